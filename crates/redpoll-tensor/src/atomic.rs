@@ -1,0 +1,63 @@
+//! Replaces files whole or not at all.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use crate::{IoContext, Result};
+
+/// Writes `path` through `fill`. After a failure, a crash or a power cut, it is the old file or the
+/// new one.
+pub fn write<T>(
+    path: &Path,
+    fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result<T>,
+) -> Result<T> {
+    replace(path, fill).cannot("write", path)
+}
+
+fn replace<T>(
+    path: &Path,
+    fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result<T>,
+) -> io::Result<T> {
+    // A link keeps pointing at its file.
+    let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+    let old = fs::metadata(&path).ok();
+    if old.as_ref().is_some_and(|old| !old.is_file()) {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    let folder = folder_of(&path);
+    // Asked first, so that the error for a missing folder doesn't speak of a temporary file.
+    fs::metadata(folder)?;
+    let draft = tempfile::Builder::new()
+        .prefix(".redpoll-")
+        .permissions(Permissions::from_mode(0o666))
+        .tempfile_in(folder)?;
+    if let Some(old) = old {
+        draft.as_file().set_permissions(old.permissions())?;
+    }
+    let mut writer = BufWriter::with_capacity(64 << 10, draft.as_file());
+    let result = fill(&mut writer)?;
+    writer.flush()?;
+    drop(writer);
+    draft.as_file().sync_all()?;
+    draft.persist(&path)?;
+    sync_folder(folder)?;
+    Ok(result)
+}
+
+/// The folder that holds `path`.
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Makes the names in `folder` survive a power cut, on file systems that can.
+pub fn sync_folder(folder: &Path) -> io::Result<()> {
+    use io::ErrorKind::{InvalidInput, PermissionDenied, Unsupported};
+    match File::open(folder).and_then(|folder| folder.sync_all()) {
+        Err(error) if matches!(error.kind(), InvalidInput | Unsupported | PermissionDenied) => {
+            Ok(())
+        }
+        other => other,
+    }
+}

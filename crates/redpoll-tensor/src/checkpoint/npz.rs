@@ -1,0 +1,102 @@
+//! NumPy's archive: a zip file of npy files.
+
+use std::io::{self, BufReader, Read, Seek, Write};
+
+use zip::read::ZipFile;
+use zip::write::SimpleFileOptions;
+use zip::{CompressionMethod, ZipArchive, ZipWriter};
+
+use super::npy_header::Header;
+use super::{in_tensor, npy};
+use crate::codec::sealed::checksum;
+use crate::{Data, Error, Model, Result, Spool, Tensor, interrupt, text};
+
+/// Deflate can't shrink anything by more than this factor.
+const MAX_RATIO: u64 = 1032;
+
+pub(super) fn read(data: &Data, spool: &mut Spool) -> Result<Model> {
+    let mut archive = ZipArchive::new(BufReader::new(data.reader())).map_err(damaged)?;
+    if archive.has_duplicate_names() {
+        return Err(Error::invalid("a name comes twice in the archive"));
+    }
+    let mut tensors = Vec::new();
+    // Entries that share their bytes could make a small file unpack without end.
+    let mut unclaimed = data.len() as u64;
+    for index in 0..archive.len() {
+        let mut entry = archive.by_index(index).map_err(damaged)?;
+        let name = entry.name().map_err(damaged)?.into_owned();
+        if entry.is_dir() {
+            continue;
+        }
+        let name = name.strip_suffix(".npy").unwrap_or(&name);
+        let left = unclaimed.checked_sub(entry.compressed_size());
+        unclaimed = left.ok_or_else(|| damaged("its entries claim more than it holds"))?;
+        let tensor = match entry.compression() {
+            CompressionMethod::Stored => stored(&entry, data, spool),
+            _ => compressed(&mut entry, spool),
+        };
+        tensors.push((name.to_owned(), tensor.map_err(in_tensor(name))?));
+    }
+    Model::new(tensors)
+}
+
+fn stored(entry: &ZipFile<'_, impl Read>, data: &Data, spool: &mut Spool) -> Result<Tensor> {
+    let file = entry.data_start().and_then(|start| {
+        data.slice(start.try_into().ok()?, entry.compressed_size().try_into().ok()?)
+    });
+    let file = file.ok_or_else(|| damaged("an entry lies outside it"))?;
+    if checksum(&file)? != entry.crc32() {
+        return Err(damaged("a checksum is wrong"));
+    }
+    npy::read(&file, spool)
+}
+
+fn compressed(entry: &mut ZipFile<'_, impl Read>, spool: &mut Spool) -> Result<Tensor> {
+    if entry.size() / MAX_RATIO > entry.compressed_size() {
+        return Err(damaged("an entry claims more than it can hold"));
+    }
+    let header = Header::read(entry)?;
+    npy::check_length(&header, entry.size())?;
+    // Reading on to the entry's end has its checksum verified.
+    let mut rest = entry.take(header.spec.bytes() as u64 + 1);
+    let mut chunk = vec![0; 64 << 10];
+    let elements = spool.append(|writer| {
+        loop {
+            interrupt::check()?;
+            match rest.read(&mut chunk).map_err(unreadable)? {
+                0 => return Ok(()),
+                count => writer.write_all(&chunk[..count])?,
+            }
+        }
+    })?;
+    if elements.len() != header.spec.bytes() {
+        return Err(damaged("an entry is not as long as it claims"));
+    }
+    npy::tensor(header, elements, spool)
+}
+
+/// Tells a failure to read the file from a failure to unpack it.
+pub(super) fn unreadable(error: io::Error) -> Error {
+    error.downcast().unwrap_or_else(damaged)
+}
+
+fn damaged(how: impl ToString) -> Error {
+    Error::invalid(format!("the archive is truncated or damaged: {}", text::line(&how.to_string())))
+}
+
+pub(super) fn write(model: &Model, writer: &mut (impl Write + Seek)) -> io::Result<()> {
+    let mut archive = ZipWriter::new(writer);
+    // The default has a fixed date, so the same model gives the same file.
+    let options = SimpleFileOptions::DEFAULT.compression_method(CompressionMethod::Stored);
+    for (name, tensor) in model.iter() {
+        if name.contains('\0') {
+            return Err(
+                in_tensor(name)(Error::invalid("a name in an npz file can't hold a NUL")).into()
+            );
+        }
+        archive.start_file(format!("{name}.npy"), options.large_file(true))?;
+        npy::write(&tensor, &mut archive)?;
+    }
+    archive.finish()?;
+    Ok(())
+}

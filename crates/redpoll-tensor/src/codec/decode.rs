@@ -1,0 +1,128 @@
+use super::{Budget, MAGIC, PREFIX, VERSION, check_structure, tag};
+use crate::{DType, Data, Dict, Error, Home, Key, Result, Spec, Tensor, Value};
+
+/// Decodes `data`, which may come from anyone. The value's bytes and tensors are slices of it.
+pub fn decode(data: &Data) -> Result<Value> {
+    let mut prefix = [0; PREFIX];
+    data.slice(0, PREFIX).ok_or_else(truncated)?.read_at(0, &mut prefix)?;
+    let [magic @ .., version, a, b, c, d] = prefix;
+    if magic != *MAGIC {
+        return Err(Error::invalid("not a Redpoll value"));
+    }
+    if version != VERSION {
+        return Err(Error::invalid(format!(
+            "the value's encoding has version {version}, and this Redpoll reads {VERSION}: upgrade it"
+        )));
+    }
+    let len = u32::from_le_bytes([a, b, c, d]) as usize;
+    check_structure(len)?;
+    let structure = data.slice(PREFIX, len).ok_or_else(truncated)?;
+    let mut scratch = Vec::new();
+    let rest = structure.view(0..len, &mut scratch)?;
+    let mut decoder = Decoder { rest, data, next_blob: PREFIX + len, budget: Budget::default() };
+    let value = decoder.value(0)?;
+    if !decoder.rest.is_empty() || decoder.next_blob != data.len() {
+        return Err(damaged("bytes are left over"));
+    }
+    Ok(value)
+}
+
+fn truncated() -> Error {
+    Error::invalid("the value is truncated")
+}
+
+fn damaged(how: &str) -> Error {
+    Error::invalid(format!("the value is damaged: {how}"))
+}
+
+struct Decoder<'a> {
+    rest: &'a [u8],
+    data: &'a Data,
+    next_blob: usize,
+    budget: Budget,
+}
+
+impl Decoder<'_> {
+    fn value(&mut self, depth: usize) -> Result<Value> {
+        self.budget.spend(depth)?;
+        Ok(match self.byte()? {
+            tag::NONE => Value::None,
+            tag::FALSE => Value::Bool(false),
+            tag::TRUE => Value::Bool(true),
+            tag::INT => Value::Int(self.word()? as i64),
+            tag::BIG_INT => Value::BigInt(self.inline()?),
+            tag::FLOAT => Value::Float(f64::from_bits(self.word()?)),
+            tag::STR => Value::Str(self.string()?),
+            tag::BYTES => {
+                let len = self.size()?;
+                Value::Bytes(self.blob(len)?)
+            }
+            tag::ARRAY => self.tensor(Home::NumPy)?,
+            tag::SCALAR => self.tensor(Home::NumPyScalar)?,
+            tag::TORCH => self.tensor(Home::Torch(None))?,
+            tag::LIST => Value::List(self.items(depth)?),
+            tag::TUPLE => Value::Tuple(self.items(depth)?),
+            tag::DICT => Value::Dict(self.entries(depth)?),
+            _ => return Err(damaged("an unknown tag")),
+        })
+    }
+
+    // Collections grow as their items arrive, so a false count allocates nothing.
+    fn items(&mut self, depth: usize) -> Result<Vec<Value>> {
+        (0..self.size()?).map(|_| self.value(depth + 1)).collect()
+    }
+
+    fn entries(&mut self, depth: usize) -> Result<Dict> {
+        let mut entries = Dict::new();
+        for _ in 0..self.size()? {
+            let key = match self.byte()? {
+                tag::STR => Key::Str(self.string()?),
+                tag::INT => Key::Int(self.word()? as i64),
+                _ => return Err(damaged("a key is neither a string nor an integer")),
+            };
+            if entries.insert(key, self.value(depth + 1)?).is_some() {
+                return Err(damaged("a key comes twice"));
+            }
+        }
+        Ok(entries)
+    }
+
+    fn tensor(&mut self, home: Home) -> Result<Value> {
+        let code = self.byte()?;
+        let dtype = DType::ALL.iter().find(|dtype| **dtype as u8 == code);
+        let dtype = *dtype.ok_or_else(|| damaged("an unknown dtype"))?;
+        let shape = (0..self.byte()?).map(|_| self.size()).collect::<Result<Vec<_>>>()?;
+        let spec = Spec::new(dtype, &shape)?.at_home(home);
+        let data = self.blob(spec.bytes())?;
+        Ok(Value::Tensor(Tensor { spec, data }))
+    }
+
+    fn blob(&mut self, len: usize) -> Result<Data> {
+        let blob = self.data.slice(self.next_blob, len).ok_or_else(truncated)?;
+        self.next_blob += len;
+        Ok(blob)
+    }
+
+    fn string(&mut self) -> Result<String> {
+        String::from_utf8(self.inline()?).map_err(|_| damaged("a string is not UTF-8"))
+    }
+
+    fn inline(&mut self) -> Result<Vec<u8>> {
+        let len = self.size()?;
+        Ok(self.rest.split_off(..len).ok_or_else(truncated)?.to_vec())
+    }
+
+    fn size(&mut self) -> Result<usize> {
+        self.word()?.try_into().map_err(|_| truncated())
+    }
+
+    fn word(&mut self) -> Result<u64> {
+        let (word, rest) = self.rest.split_first_chunk().ok_or_else(truncated)?;
+        self.rest = rest;
+        Ok(u64::from_le_bytes(*word))
+    }
+
+    fn byte(&mut self) -> Result<u8> {
+        self.rest.split_off_first().copied().ok_or_else(truncated)
+    }
+}

@@ -1,0 +1,74 @@
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::text;
+
+/// What can go wrong with a model, a value or a file that holds one.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The system refused to read or write a file.
+    #[error("cannot {action} {}: {cause}", text::path(path))]
+    Io {
+        /// What was tried, as a verb.
+        action: &'static str,
+        /// The file.
+        path: PathBuf,
+        /// The system's reason.
+        cause: io::Error,
+    },
+    /// A file was read, but is not what it should be.
+    #[error("{}: {reason}", text::path(path))]
+    BadFile {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// A tensor, model or value breaks a rule or a limit.
+    #[error("{0}")]
+    Invalid(String),
+    /// The user asked to stop.
+    #[error("interrupted")]
+    Interrupted,
+}
+
+/// A result whose error is this crate's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    pub(crate) fn invalid(reason: impl Into<String>) -> Self {
+        Self::Invalid(reason.into())
+    }
+
+    /// Blames `path` for an error that so far names no file.
+    #[doc(hidden)]
+    pub fn in_file(self, path: &Path) -> Self {
+        match self {
+            Self::Invalid(reason) => Self::BadFile { path: path.to_owned(), reason },
+            other => other,
+        }
+    }
+}
+
+/// Adds the action and the path to an I/O error.
+pub trait IoContext<T> {
+    /// Reads as "cannot `action` `path`".
+    fn cannot(self, action: &'static str, path: &Path) -> Result<T>;
+}
+
+impl<T> IoContext<T> for io::Result<T> {
+    fn cannot(self, action: &'static str, path: &Path) -> Result<T> {
+        // A failure to read the source of a copy travels through the writer; it keeps its own path.
+        self.map_err(|error| match error.downcast::<Error>() {
+            Ok(inner) => inner,
+            Err(cause) => Error::Io { action, path: path.to_owned(), cause },
+        })
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::other(error)
+    }
+}

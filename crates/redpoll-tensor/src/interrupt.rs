@@ -1,0 +1,32 @@
+//! Lets long work notice Ctrl-C.
+//!
+//! Python learns of a signal only when asked, on its main thread. The binding installs the question
+//! with [`watching`], and loops and waits call [`check`].
+
+use std::cell::Cell;
+
+use crate::{Error, Result};
+
+thread_local! {
+    static SHOULD_STOP: Cell<Option<fn() -> bool>> = const { Cell::new(None) };
+}
+
+/// Runs `work`, during which [`check`] on this thread asks `should_stop`.
+pub fn watching<T>(should_stop: fn() -> bool, work: impl FnOnce() -> T) -> T {
+    struct Restore(Option<fn() -> bool>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            SHOULD_STOP.set(self.0);
+        }
+    }
+    let _restore = Restore(SHOULD_STOP.replace(Some(should_stop)));
+    work()
+}
+
+/// Fails with [`Error::Interrupted`] once the user has asked to stop.
+pub fn check() -> Result<()> {
+    match SHOULD_STOP.get() {
+        Some(should_stop) if should_stop() => Err(Error::Interrupted),
+        _ => Ok(()),
+    }
+}

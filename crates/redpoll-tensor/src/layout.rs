@@ -1,0 +1,96 @@
+use std::fmt;
+
+use indexmap::IndexMap;
+
+use crate::{Spec, text};
+
+/// What holds a model's tensors in Python. Those of a list are named `0`, `1`, ...; a single one `0`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[allow(missing_docs)]
+pub enum Container {
+    #[default]
+    Dict,
+    OrderedDict,
+    List,
+    Tuple,
+    Single,
+}
+
+/// A model's names, dtypes and shapes, in order.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Layout {
+    pub(crate) container: Container,
+    pub(crate) specs: IndexMap<String, Spec>,
+}
+
+impl Layout {
+    /// Each tensor's name and spec.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &Spec)> {
+        self.specs.iter().map(|(name, spec)| (name.as_str(), spec))
+    }
+
+    /// The bytes that the tensors take together.
+    pub fn bytes(&self) -> usize {
+        self.specs.values().map(Spec::bytes).sum()
+    }
+
+    #[doc(hidden)]
+    pub fn container(&self) -> Container {
+        self.container
+    }
+
+    /// For each tensor of `reference`, its place in this layout.
+    #[doc(hidden)]
+    pub fn pair_with(&self, reference: &Self) -> Result<Vec<usize>, Mismatch> {
+        let mut places = Vec::with_capacity(self.specs.len());
+        let mut faults = Vec::new();
+        for (name, expected) in &reference.specs {
+            let Some((place, _, spec)) = self.specs.get_full(name) else {
+                faults.push((name.clone(), "is missing".to_owned()));
+                continue;
+            };
+            if spec.shape() != expected.shape() {
+                let cause =
+                    format!("has shape {:?}, expected {:?}", spec.shape(), expected.shape());
+                faults.push((name.clone(), cause));
+            } else if spec.dtype() != expected.dtype() {
+                let cause = format!("has dtype {}, expected {}", spec.dtype(), expected.dtype());
+                faults.push((name.clone(), cause));
+            }
+            places.push(place);
+        }
+        if places.len() < self.specs.len() {
+            let extra = self.specs.keys().filter(|name| !reference.specs.contains_key(*name));
+            faults.extend(extra.map(|name| (name.clone(), "is not expected".to_owned())));
+        }
+        match faults.is_empty() {
+            true => Ok(places),
+            false => Err(Mismatch { faults }),
+        }
+    }
+}
+
+/// How a layout differs from its reference.
+#[derive(Clone, Debug)]
+pub struct Mismatch {
+    /// Each tensor at fault, with its cause. Never empty.
+    faults: Vec<(String, String)>,
+}
+
+impl Mismatch {
+    /// The first tensor at fault.
+    pub fn tensor(&self) -> &str {
+        &self.faults[0].0
+    }
+}
+
+impl fmt::Display for Mismatch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "tensor {} {}", text::line(self.tensor()), self.faults[0].1)?;
+        let others: Vec<_> = self.faults[1..].iter().map(|(name, _)| name).collect();
+        if !others.is_empty() {
+            write!(f, "\n  (and {} more: {})", others.len(), text::some_of(&others))?;
+        }
+        Ok(())
+    }
+}

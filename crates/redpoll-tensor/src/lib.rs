@@ -1,0 +1,31 @@
+//! Tensors, models, checkpoint files and the [`Value`] codec.
+//!
+//! Everything is checked once, where it is made: a [`Tensor`] holds exactly the bytes that its
+//! shape asks for, so the code that computes on it checks nothing.
+
+#[cfg(target_endian = "big")]
+compile_error!("Redpoll lends little-endian tensors without converting them");
+
+pub mod atomic;
+pub mod checkpoint;
+pub mod codec;
+mod data;
+mod dtype;
+mod error;
+pub mod interrupt;
+mod layout;
+mod model;
+mod source;
+mod spool;
+mod tensor;
+pub mod text;
+mod value;
+
+pub use data::{Data, zeroed};
+pub use dtype::{DType, Element};
+pub use error::{Error, IoContext, Result};
+pub use layout::{Container, Layout, Mismatch};
+pub use model::Model;
+pub use spool::Spool;
+pub use tensor::{Home, Spec, Tensor};
+pub use value::{Dict, Key, Value};

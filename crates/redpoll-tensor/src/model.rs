@@ -1,0 +1,158 @@
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::{Container, Data, Error, Home, Key, Layout, Result, Tensor, Value, checkpoint, text};
+
+/// Named tensors, in order. Clones share the elements.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Model {
+    layout: Arc<Layout>,
+    data: Vec<Data>,
+    metadata: BTreeMap<String, String>,
+}
+
+impl Model {
+    /// A model of `tensors`. Fails if a name comes twice.
+    pub fn new<N: Into<String>>(tensors: impl IntoIterator<Item = (N, Tensor)>) -> Result<Self> {
+        let mut layout = Layout::default();
+        let mut data = Vec::new();
+        for (name, mut tensor) in tensors {
+            if tensor.spec.home == Home::NumPyScalar {
+                tensor.spec.home = Home::NumPy;
+            }
+            let entry = layout.specs.entry(name.into());
+            if let indexmap::map::Entry::Occupied(entry) = entry {
+                let name = text::line(entry.key());
+                return Err(Error::invalid(format!("tensor {name} comes twice")));
+            }
+            entry.or_insert(tensor.spec);
+            data.push(tensor.data);
+        }
+        Ok(Self { layout: Arc::new(layout), data, metadata: BTreeMap::new() })
+    }
+
+    /// Opens a safetensors, npz or npy file. Its tensors are read when they are used.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        checkpoint::Files::default().open(path.as_ref())
+    }
+
+    /// Writes the model in the format of the path's extension. A failure leaves the old file.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        checkpoint::Files::default().save(self, path.as_ref())
+    }
+
+    /// The names, dtypes and shapes.
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// The tensor called `name`.
+    pub fn get(&self, name: &str) -> Option<Tensor> {
+        let (place, _, spec) = self.layout.specs.get_full(name)?;
+        Some(Tensor { spec: spec.clone(), data: self.data[place].clone() })
+    }
+
+    /// Each tensor, with its name.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, Tensor)> {
+        let tensors = self.layout.iter().zip(&self.data);
+        tensors
+            .map(|((name, spec), data)| (name, Tensor { spec: spec.clone(), data: data.clone() }))
+    }
+
+    /// The text that a safetensors file keeps beside its tensors.
+    pub fn metadata(&self) -> &BTreeMap<String, String> {
+        &self.metadata
+    }
+
+    /// The model with other metadata.
+    pub fn with_metadata(self, metadata: BTreeMap<String, String>) -> Self {
+        Self { metadata, ..self }
+    }
+
+    /// A copy in memory that depends on no file, and on nobody else's array.
+    pub fn copied(&self) -> Result<Self> {
+        let data = self.data.iter().map(|data| data.to_vec().map(Data::from));
+        Ok(self.with_data(data.collect::<Result<_>>()?))
+    }
+}
+
+/// For the other crates of the workspace.
+#[doc(hidden)]
+impl Model {
+    /// Each tensor's bytes, in the layout's order.
+    pub fn data(&self) -> &[Data] {
+        &self.data
+    }
+
+    /// Each tensor's bytes, in the order of `reference`.
+    pub fn paired_with(&self, reference: &Layout) -> Result<Vec<Data>, crate::Mismatch> {
+        let places = self.layout.pair_with(reference)?;
+        Ok(places.into_iter().map(|place| self.data[place].clone()).collect())
+    }
+
+    /// A model like this one, with other bytes of the same lengths.
+    pub fn with_data(&self, data: Vec<Data>) -> Self {
+        assert!(data.iter().map(Data::len).eq(self.data.iter().map(Data::len)));
+        Self { layout: self.layout.clone(), data, metadata: self.metadata.clone() }
+    }
+
+    pub fn into_tensors(self) -> impl ExactSizeIterator<Item = (String, Tensor)> {
+        let specs = Arc::unwrap_or_clone(self.layout).specs.into_iter();
+        specs.zip(self.data).map(|((name, spec), data)| (name, Tensor { spec, data }))
+    }
+
+    pub fn in_container(mut self, container: Container) -> Self {
+        Arc::make_mut(&mut self.layout).container = container;
+        self
+    }
+
+    /// The model with each tensor's home replaced by `home` of its place.
+    pub fn rehomed(mut self, home: impl Fn(usize, &Home) -> Home) -> Self {
+        for (place, spec) in Arc::make_mut(&mut self.layout).specs.values_mut().enumerate() {
+            spec.home = home(place, &spec.home);
+        }
+        self
+    }
+
+    /// The model as a dict, a list or a tensor, without its metadata.
+    pub fn to_value(&self) -> Value {
+        let mut tensors = self.iter().map(|(_, tensor)| Value::Tensor(tensor));
+        match self.layout.container {
+            Container::Dict | Container::OrderedDict => {
+                Value::dict(self.layout.specs.keys().map(String::as_str).zip(tensors))
+            }
+            Container::List => Value::List(tensors.collect()),
+            Container::Tuple => Value::Tuple(tensors.collect()),
+            Container::Single => tensors.next().unwrap_or_default(),
+        }
+    }
+
+    /// The inverse of [`Model::to_value`].
+    pub fn from_value(value: Value) -> Result<Self> {
+        let numbered =
+            |items: Vec<Value>| (0..).map(|n: u64| Key::from(n.to_string())).zip(items).collect();
+        let (container, entries): (_, Vec<_>) = match value {
+            Value::Dict(entries) => (Container::Dict, entries.into_iter().collect()),
+            Value::List(items) => (Container::List, numbered(items)),
+            Value::Tuple(items) => (Container::Tuple, numbered(items)),
+            Value::Tensor(_) => (Container::Single, numbered(vec![value])),
+            other => {
+                return Err(Error::invalid(format!(
+                    "a model is a mapping of names to arrays, a list of arrays or one array, not {}",
+                    other.kind()
+                )));
+            }
+        };
+        let tensors = entries.into_iter().map(|entry| match entry {
+            (Key::Str(name), Value::Tensor(tensor)) => Ok((name, tensor)),
+            (Key::Str(name), other) => Err(Error::invalid(format!(
+                "tensor {} is {}, not an array",
+                text::line(&name),
+                other.kind()
+            ))),
+            (Key::Int(name), _) => Err(Error::invalid(format!("the name {name} is not a string"))),
+        });
+        Ok(Self::new(tensors.collect::<Result<Vec<_>>>()?)?.in_container(container))
+    }
+}

@@ -1,0 +1,142 @@
+use std::sync::Arc;
+
+use crate::{DType, Data, Element, Error, Result, with_element};
+
+/// NumPy's own limit.
+pub(crate) const MAX_DIMENSIONS: usize = 64;
+
+/// The library that a tensor came from, so that Python gets back the kind that it gave.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Home {
+    /// A NumPy array.
+    #[default]
+    NumPy,
+    /// A NumPy scalar, such as `np.float32(1)`.
+    NumPyScalar,
+    /// A PyTorch tensor, with its device unless that is the CPU. Devices are never stored or sent.
+    Torch(Option<Arc<str>>),
+}
+
+/// All of a tensor but its elements.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Spec {
+    dtype: DType,
+    shape: Box<[usize]>,
+    pub(crate) home: Home,
+}
+
+impl Spec {
+    /// Fails if the shape has over 64 dimensions, or more bytes than memory can address.
+    pub fn new(dtype: DType, shape: &[usize]) -> Result<Self> {
+        if shape.len() > MAX_DIMENSIONS {
+            let count = shape.len();
+            return Err(Error::invalid(format!(
+                "{count} dimensions; the limit is {MAX_DIMENSIONS}"
+            )));
+        }
+        // As in NumPy, a zero does not excuse the other dimensions.
+        let bytes = shape.iter().try_fold(dtype.size(), |bytes, n| bytes.checked_mul(*n.max(&1)));
+        if bytes.is_none_or(|bytes| bytes > isize::MAX as usize) {
+            return Err(Error::invalid(format!("shape {shape:?} is too large")));
+        }
+        Ok(Self { dtype, shape: shape.into(), home: Home::default() })
+    }
+
+    /// The elements' type.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The dimensions; none for a scalar.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// How many elements there are.
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// How many bytes they take.
+    pub fn bytes(&self) -> usize {
+        self.elements() * self.dtype.size()
+    }
+
+    #[doc(hidden)]
+    pub fn home(&self) -> &Home {
+        &self.home
+    }
+
+    #[doc(hidden)]
+    pub fn at_home(self, home: Home) -> Self {
+        Self { home, ..self }
+    }
+}
+
+/// An array of any dtype and shape: little-endian, in row-major order. Clones share the elements.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tensor {
+    pub(crate) spec: Spec,
+    pub(crate) data: Data,
+}
+
+impl Tensor {
+    /// A tensor of `values`, without a copy. Fails unless they fill `shape`.
+    pub fn new<T: Element>(shape: &[usize], values: Vec<T>) -> Result<Self> {
+        struct Values<T>(Vec<T>);
+        impl<T: Element> AsRef<[u8]> for Values<T> {
+            fn as_ref(&self) -> &[u8] {
+                bytemuck::cast_slice(&self.0)
+            }
+        }
+        Self::from_data(Spec::new(T::DTYPE, shape)?, Data::from_owner(Values(values)))
+    }
+
+    /// A tensor over raw bytes, which need not be aligned. Fails unless they fill `spec`.
+    pub fn from_data(spec: Spec, data: Data) -> Result<Self> {
+        if spec.bytes() != data.len() {
+            return Err(Error::invalid(format!(
+                "{} {:?} takes {} bytes, but has {}",
+                spec.dtype,
+                spec.shape,
+                spec.bytes(),
+                data.len()
+            )));
+        }
+        Ok(Self { spec, data })
+    }
+
+    /// The dtype and shape.
+    pub fn spec(&self) -> &Spec {
+        &self.spec
+    }
+
+    /// The raw bytes.
+    pub fn data(&self) -> &Data {
+        &self.data
+    }
+
+    /// The two halves.
+    pub fn into_parts(self) -> (Spec, Data) {
+        (self.spec, self.data)
+    }
+
+    /// A copy of the elements. Fails unless `T` is their type.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        if T::DTYPE != self.spec.dtype {
+            let reason = format!("the tensor holds {}, not {}", self.spec.dtype, T::DTYPE);
+            return Err(Error::invalid(reason));
+        }
+        let mut values = Vec::with_capacity(self.spec.elements());
+        self.data.for_each_chunk(|_, chunk| {
+            values.extend(chunk.chunks_exact(size_of::<T>()).map(T::read));
+            Ok::<_, Error>(())
+        })?;
+        Ok(values)
+    }
+
+    /// The elements, each as the nearest `f64`.
+    pub fn to_f64(&self) -> Result<Vec<f64>> {
+        with_element!(self.spec.dtype, T => Ok(self.to_vec::<T>()?.into_iter().map(T::widen).collect()))
+    }
+}

@@ -1,0 +1,37 @@
+//! Shows users' text in messages, where it must not act on a terminal or forge a line.
+
+use std::path::Path;
+
+/// `text` on one line, with its control characters escaped.
+pub fn line(text: &str) -> String {
+    escape(text, char::is_control)
+}
+
+/// `text` with its control characters escaped, but for newlines and tabs.
+pub fn block(text: &str) -> String {
+    escape(text, |c| c.is_control() && c != '\n' && c != '\t')
+}
+
+/// `path` on one line.
+pub fn path(path: &Path) -> String {
+    line(&path.to_string_lossy())
+}
+
+/// The first few of `names`, separated by commas.
+pub fn some_of<S: AsRef<str>>(names: &[S]) -> String {
+    const SHOWN: usize = 5;
+    let shown: Vec<_> = names.iter().take(SHOWN).map(|name| line(name.as_ref())).collect();
+    shown.join(", ") + if names.len() > SHOWN { ", ..." } else { "" }
+}
+
+fn escape(text: &str, is_unsafe: impl Fn(char) -> bool) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        if is_unsafe(c) {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
+        }
+    }
+    shown
+}

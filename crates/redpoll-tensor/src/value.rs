@@ -1,0 +1,201 @@
+use std::fmt;
+
+use indexmap::{Equivalent, IndexMap};
+
+use crate::{Data, Error, Result, Tensor};
+
+/// What functions take and return, and what clients keep: plain data that is never pickled.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Value {
+    #[default]
+    None,
+    Bool(bool),
+    Int(i64),
+    /// An integer that does not fit `i64`, in little-endian two's complement.
+    BigInt(Vec<u8>),
+    Float(f64),
+    Str(String),
+    Bytes(Data),
+    Tensor(Tensor),
+    List(Vec<Value>),
+    Tuple(Vec<Value>),
+    Dict(Dict),
+}
+
+/// Values by key, in the order of insertion.
+pub type Dict = IndexMap<Key, Value>;
+
+/// A dict's key. A `&str` finds a string key.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Key {
+    Str(String),
+    Int(i64),
+}
+
+impl std::hash::Hash for Key {
+    fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
+        match self {
+            Self::Str(key) => key.hash(hasher),
+            Self::Int(key) => key.hash(hasher),
+        }
+    }
+}
+
+impl Equivalent<Key> for str {
+    fn equivalent(&self, key: &Key) -> bool {
+        matches!(key, Key::Str(key) if key == self)
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Str(key) => key.fmt(f),
+            Self::Int(key) => key.fmt(f),
+        }
+    }
+}
+
+macro_rules! conversions {
+    ($($from:ty => $to:ident::$variant:ident),*) => {$(
+        impl From<$from> for $to {
+            fn from(value: $from) -> Self {
+                Self::$variant(value.into())
+            }
+        }
+    )*};
+}
+
+conversions!(
+    &str => Key::Str, String => Key::Str, i64 => Key::Int,
+    &str => Value::Str, String => Value::Str, i64 => Value::Int, f64 => Value::Float,
+    bool => Value::Bool, Tensor => Value::Tensor, Dict => Value::Dict
+);
+
+impl<T: Into<Value>> From<Option<T>> for Value {
+    fn from(value: Option<T>) -> Self {
+        value.map_or(Self::None, Into::into)
+    }
+}
+
+impl Value {
+    /// A dict of `entries`.
+    pub fn dict<K: Into<Key>>(entries: impl IntoIterator<Item = (K, Self)>) -> Self {
+        Self::Dict(entries.into_iter().map(|(key, value)| (key.into(), value)).collect())
+    }
+
+    /// The number that this is: a bool, an integer, a float, or a tensor without dimensions.
+    pub fn as_f64(&self) -> Option<f64> {
+        match self {
+            Self::Bool(value) => Some(f64::from(*value)),
+            Self::Int(value) => Some(*value as f64),
+            Self::Float(value) => Some(*value),
+            Self::Tensor(tensor) if tensor.spec().shape().is_empty() => tensor.to_f64().ok()?.pop(),
+            _ => None,
+        }
+    }
+
+    /// What kind of value this is, for messages.
+    #[doc(hidden)]
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::None => "None",
+            Self::Bool(_) => "a bool",
+            Self::Int(_) | Self::BigInt(_) => "an int",
+            Self::Float(_) => "a float",
+            Self::Str(_) => "a string",
+            Self::Bytes(_) => "bytes",
+            Self::Tensor(_) => "an array",
+            Self::List(_) => "a list",
+            Self::Tuple(_) => "a tuple",
+            Self::Dict(_) => "a dict",
+        }
+    }
+
+    /// The value with its bytes and tensors copied to memory, so that it depends on no file and on
+    /// nobody else's array.
+    #[doc(hidden)]
+    pub fn copied(self) -> Result<Self> {
+        let all = |items: Vec<Self>| items.into_iter().map(Self::copied).collect::<Result<_>>();
+        Ok(match self {
+            Self::Bytes(data) => Self::Bytes(data.to_vec()?.into()),
+            Self::Tensor(Tensor { spec, data }) => {
+                Tensor { spec, data: data.to_vec()?.into() }.into()
+            }
+            Self::List(items) => Self::List(all(items)?),
+            Self::Tuple(items) => Self::Tuple(all(items)?),
+            Self::Dict(entries) => {
+                let entries = entries.into_iter().map(|(key, value)| Ok((key, value.copied()?)));
+                Self::Dict(entries.collect::<Result<_>>()?)
+            }
+            plain => plain,
+        })
+    }
+
+    /// Takes the entry `name` out of a dict, as a `T`. An absent entry counts as `None`.
+    #[doc(hidden)]
+    pub fn take<T: FromValue>(&mut self, name: &str) -> Result<T> {
+        let Self::Dict(entries) = self else {
+            return Err(Error::invalid(format!("expected a dict, found {}", self.kind())));
+        };
+        let value = entries.get_mut(name).map(std::mem::take).unwrap_or_default();
+        let kind = value.kind();
+        T::from_value(value).ok_or_else(|| Error::invalid(format!("{name} can't be {kind}")))
+    }
+}
+
+/// A type that [`Value::take`] can give.
+pub trait FromValue: Sized {
+    /// `None` if the value is of another kind.
+    fn from_value(value: Value) -> Option<Self>;
+}
+
+macro_rules! extractions {
+    ($($type:ty: $pattern:pat => $result:expr;)*) => {$(
+        impl FromValue for $type {
+            fn from_value(value: Value) -> Option<Self> {
+                #[allow(irrefutable_let_patterns)]
+                if let $pattern = value { $result } else { None }
+            }
+        }
+    )*};
+}
+
+extractions! {
+    Value: value => Some(value);
+    bool: Value::Bool(value) => Some(value);
+    i64: Value::Int(value) => Some(value);
+    u64: Value::Int(value) => value.try_into().ok();
+    usize: Value::Int(value) => value.try_into().ok();
+    f64: Value::Float(value) => Some(value);
+    String: Value::Str(value) => Some(value);
+    Data: Value::Bytes(value) => Some(value);
+    Tensor: Value::Tensor(value) => Some(value);
+    Dict: Value::Dict(value) => Some(value);
+}
+
+impl<T: FromValue> FromValue for Option<T> {
+    fn from_value(value: Value) -> Option<Self> {
+        match value {
+            Value::None => Some(None),
+            value => T::from_value(value).map(Some),
+        }
+    }
+}
+
+impl<T: FromValue> FromValue for Vec<T> {
+    fn from_value(value: Value) -> Option<Self> {
+        let Value::List(items) = value else { return None };
+        items.into_iter().map(T::from_value).collect()
+    }
+}
+
+impl<T: FromValue> FromValue for std::collections::BTreeMap<String, T> {
+    fn from_value(value: Value) -> Option<Self> {
+        let entries = Dict::from_value(value)?.into_iter();
+        entries.map(|(key, value)| Some((key.to_string(), T::from_value(value)?))).collect()
+    }
+}
