@@ -128,6 +128,25 @@ impl Model {
         }
     }
 
+    /// All of the model as a value, for formats that give it back as it was.
+    pub fn to_record(&self) -> Value {
+        let metadata = self.metadata.iter().map(|(key, text)| (key.as_str(), text.as_str().into()));
+        Value::dict([
+            ("tensors", self.to_value()),
+            ("ordered", (self.layout.container == Container::OrderedDict).into()),
+            ("metadata", Value::dict(metadata)),
+        ])
+    }
+
+    /// The inverse of [`Model::to_record`].
+    pub fn from_record(mut record: Value) -> Result<Self> {
+        let mut model = Self::from_value(record.take("tensors")?)?;
+        if record.take("ordered")? {
+            model = model.in_container(Container::OrderedDict);
+        }
+        Ok(model.with_metadata(record.take("metadata")?))
+    }
+
     /// The inverse of [`Model::to_value`].
     pub fn from_value(value: Value) -> Result<Self> {
         let numbered =

@@ -1,0 +1,115 @@
+use std::collections::BTreeMap;
+
+use redpoll_tensor::{Data, Model, Spool};
+
+use crate::combiner::empty_round;
+use crate::reference::Reference;
+use crate::update::Peer;
+use crate::{Combiner, Label, Options, Result, Update};
+
+/// Takes a round's updates one by one, and combines them in the byte order of their peers' names,
+/// whatever the order of arrival.
+pub struct Aggregator {
+    pub(crate) combiner: Combiner,
+    /// Without a model, the round's first update is its reference.
+    pub(crate) first: Option<Reference>,
+    pub(crate) peers: BTreeMap<String, Peer>,
+    budget: usize,
+    in_memory: usize,
+    spool: Spool,
+}
+
+impl Aggregator {
+    /// An aggregator with no updates. `options` may be just a [`Strategy`](crate::Strategy).
+    pub fn new(options: impl Into<Options>) -> Result<Self> {
+        let mut options = options.into();
+        let spool = options.spill_dir.take().map_or_else(Spool::default, Spool::new);
+        let budget = options.memory;
+        let mut combiner = Combiner::new(options)?;
+        let reference = combiner.reference.take();
+        combiner.reference = reference.map(|model| model.scanned(combiner.backend)).transpose()?;
+        Ok(Self { combiner, first: None, peers: BTreeMap::new(), budget, in_memory: 0, spool })
+    }
+
+    /// Checks and copies `update`, in place of any that `peer` gave before in this round.
+    pub fn contribute(&mut self, peer: &str, update: &Update) -> Result<()> {
+        let label = Label::Peer(peer.to_owned());
+        let backend = self.combiner.backend;
+        let accepted =
+            if let Some(reference) = self.combiner.reference.as_ref().or(self.first.as_ref()) {
+                let paired = reference.pair(label, update)?;
+                reference.check_values(backend, &paired)?;
+                self.keep(paired)?
+            } else {
+                let reference = Reference::new(label.clone(), update.model.clone());
+                let paired = reference.pair(label, update)?;
+                let reference = reference.scanned(backend)?;
+                let kept = self.keep(paired)?;
+                self.first = Some(reference.with_model(update.model.with_data(kept.data.clone())));
+                kept
+            };
+        if let Some(replaced) = self.peers.insert(peer.to_owned(), accepted) {
+            self.in_memory -=
+                replaced.data.iter().filter_map(Data::in_memory).map(<[u8]>::len).sum::<usize>();
+        }
+        Ok(())
+    }
+
+    /// Makes `peer` independent of its sender's arrays and files.
+    fn keep(&mut self, peer: Peer) -> Result<Peer> {
+        if peer.data.iter().all(Data::is_in_private_file) {
+            return Ok(peer);
+        }
+        let len = peer.data.iter().map(Data::len).sum();
+        let whole = if self.in_memory + len <= self.budget {
+            let mut bytes = redpoll_tensor::zeroed(len)?;
+            let mut start = 0;
+            for data in &peer.data {
+                data.read_at(0, &mut bytes[start..][..data.len()])?;
+                start += data.len();
+            }
+            self.in_memory += len;
+            bytes.into()
+        } else {
+            self.spool
+                .append(|writer| peer.data.iter().try_for_each(|data| data.write_to(writer)))?
+        };
+        let slices = peer.data.iter().scan(0, |start, data| {
+            *start += data.len();
+            whole.slice(*start - data.len(), data.len())
+        });
+        Ok(Peer { data: slices.collect(), ..peer })
+    }
+
+    /// Ends the round; the next one starts empty. After an error the round is still open.
+    pub fn aggregate(&mut self) -> Result<Update> {
+        let reference = self.combiner.reference.as_ref().or(self.first.as_ref());
+        let reference = reference.ok_or_else(empty_round)?.clone();
+        let peers: Vec<_> = self.peers.values().collect();
+        let result = self.combiner.end_round(&reference, &peers, true)?;
+        self.clear();
+        Ok(result)
+    }
+
+    /// Drops the open round's updates.
+    pub fn clear(&mut self) {
+        self.peers.clear();
+        self.spool.reset();
+        (self.first, self.in_memory) = (None, 0);
+    }
+
+    /// Who has contributed to the open round, in order.
+    pub fn peers(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.peers.keys().map(String::as_str)
+    }
+
+    /// The last round's result or, before that, the model it was given. `None` if it was given none.
+    pub fn model(&self) -> Option<&Model> {
+        self.combiner.reference.as_ref().map(|reference| &reference.model)
+    }
+
+    #[doc(hidden)]
+    pub fn combiner(&mut self) -> &mut Combiner {
+        &mut self.combiner
+    }
+}

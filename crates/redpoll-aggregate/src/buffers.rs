@@ -1,0 +1,47 @@
+//! Which tensors a server optimiser leaves to the plain mean.
+//!
+//! Buffers are statistics, not weights: momentum would carry a variance below zero.
+
+use glob::Pattern;
+use redpoll_tensor::{Container, Layout, text};
+
+use crate::{Error, Result};
+
+const SUFFIXES: [&str; 4] = ["running_mean", "running_var", "moving_mean", "moving_variance"];
+
+/// For each tensor whether it is a buffer, and what the user should hear about `patterns`.
+pub(crate) fn find(layout: &Layout, patterns: &[String]) -> Result<(Vec<bool>, Vec<String>)> {
+    let is_list = matches!(layout.container(), Container::List | Container::Tuple);
+    let mut buffers: Vec<_> = layout
+        .iter()
+        .map(|(name, spec)| {
+            !spec.dtype().is_float() || SUFFIXES.iter().any(|end| name.ends_with(end))
+        })
+        .collect();
+    let mut warnings = Vec::new();
+    if is_list && patterns.is_empty() {
+        warnings.push(
+            "a list has no names, so the optimiser will treat batch-norm statistics as weights: \
+             give their indices as buffers"
+                .to_owned(),
+        );
+    }
+    for pattern in patterns {
+        let shown = text::line(pattern);
+        let glob = Pattern::new(pattern).map_err(|error| {
+            Error::Setting(format!("buffers: {shown} is no glob: {}", error.msg))
+        })?;
+        let from_end = pattern.strip_prefix('-').and_then(|n| n.parse::<usize>().ok());
+        let place = from_end.filter(|_| is_list).and_then(|n| buffers.len().checked_sub(n));
+        let mut found = false;
+        for (at, (name, _)) in layout.iter().enumerate() {
+            if glob.matches(name) || name == pattern || place == Some(at) {
+                (buffers[at], found) = (true, true);
+            }
+        }
+        if !found {
+            warnings.push(format!("buffers: {shown} matches no tensor"));
+        }
+    }
+    Ok((buffers, warnings))
+}

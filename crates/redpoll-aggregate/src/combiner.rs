@@ -1,0 +1,169 @@
+use std::num::NonZero;
+use std::path::PathBuf;
+
+use redpoll_tensor::{Dict, Model, Value};
+
+use crate::kernel::{self, Backend};
+use crate::pass::Pass;
+use crate::reference::Reference;
+use crate::strategies::{self, Turn};
+use crate::update::Peer;
+use crate::{Error, Label, Result, Strategy, Update, buffers, threads, weighted_metrics};
+
+/// How updates are combined. Start from the default, which is FedAvg, and set what you need.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// The rule.
+    pub strategy: Strategy,
+    /// The model that updates must match, and that a server optimiser starts from.
+    pub model: Option<Model>,
+    /// Globs of more tensors that a server optimiser leaves to the plain mean.
+    pub buffers: Vec<String>,
+    /// How many threads work; by default, one for each core. The result is the same.
+    pub threads: Option<NonZero<usize>>,
+    /// The bytes of updates that an aggregator keeps in memory; the rest go to disk.
+    pub memory: usize,
+    /// The folder for the rest; by default, the system's temporary one.
+    pub spill_dir: Option<PathBuf>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Strategy::default().into()
+    }
+}
+
+impl From<Strategy> for Options {
+    fn from(strategy: Strategy) -> Self {
+        let (buffers, memory) = (Vec::new(), 128 << 20);
+        Self { strategy, model: None, buffers, threads: None, memory, spill_dir: None }
+    }
+}
+
+/// Combines `updates` in their order, without copying them. `options` may be just a [`Strategy`].
+pub fn aggregate(updates: &[Update], options: impl Into<Options>) -> Result<Update> {
+    let labelled = updates.iter().enumerate().map(|(place, update)| (Label::Place(place), update));
+    Combiner::new(options.into())?.combine(labelled)
+}
+
+/// A strategy, with all that it carries from round to round.
+pub struct Combiner {
+    pub(crate) strategy: Strategy,
+    pub(crate) reference: Option<Reference>,
+    pub(crate) patterns: Vec<String>,
+    pub(crate) backend: &'static dyn Backend,
+    threads: Option<NonZero<usize>>,
+    buffers: Vec<bool>,
+    warnings: Vec<String>,
+    /// How many rounds have ended.
+    rounds: u64,
+    state: Dict,
+}
+
+impl Combiner {
+    /// Fails if the strategy needs a model and has none.
+    pub fn new(options: Options) -> Result<Self> {
+        let Options { strategy, model, buffers: patterns, threads, .. } = options;
+        let (buffers, warnings) = match &model {
+            _ if !strategy.is_optimiser() => Default::default(),
+            Some(model) => buffers::find(model.layout(), &patterns)?,
+            None => {
+                return Err(Error::Setting(format!(
+                    "{} steps from the current model: give that as model= or --model",
+                    strategy.name()
+                )));
+            }
+        };
+        let reference = model.map(|model| Reference::new(Label::Model, model));
+        let (backend, state) = (kernel::fastest(), Dict::new());
+        Ok(Self {
+            strategy,
+            reference,
+            patterns,
+            backend,
+            threads,
+            buffers,
+            warnings,
+            rounds: 0,
+            state,
+        })
+    }
+
+    /// What the user should hear about the options.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// Ends a round with `updates`, whose values are checked in the pass that combines them.
+    pub fn combine<'a>(
+        &mut self,
+        updates: impl IntoIterator<Item = (Label, &'a Update)>,
+    ) -> Result<Update> {
+        let mut updates = updates.into_iter().peekable();
+        let first =
+            updates.peek().map(|(label, first)| Reference::new(label.clone(), first.model.clone()));
+        let reference = self.reference.clone().or(first).ok_or_else(empty_round)?;
+        let peers = updates.map(|(label, update)| reference.pair(label, update));
+        let peers = peers.collect::<Result<Vec<_>>>()?;
+        self.end_round(&reference, &peers.iter().collect::<Vec<_>>(), false)
+    }
+
+    pub(crate) fn end_round(
+        &mut self,
+        reference: &Reference,
+        peers: &[&Peer],
+        checked: bool,
+    ) -> Result<Update> {
+        if peers.is_empty() {
+            return Err(empty_round());
+        }
+        self.strategy.check_count(peers.len())?;
+        let total =
+            peers.iter().try_fold(0_i64, |total, peer| total.checked_add(peer.samples as i64));
+        let total = total.ok_or_else(|| Error::Round("the samples add up to over 2^63".into()))?;
+
+        let bytes = reference.model.layout().bytes().saturating_mul(peers.len());
+        let threads = threads::count(self.threads, bytes);
+        let pass = Pass { reference, peers, checked, backend: self.backend, threads };
+        let turn = Turn { round: self.rounds + 1, state: &self.state, buffers: &self.buffers };
+        let (data, state) = strategies::step(&self.strategy, pass, turn)?;
+
+        let model = reference.model.with_data(data);
+        (self.rounds, self.state) = (self.rounds + 1, state);
+        self.reference = self.reference.as_ref().map(|old| old.with_model(model.clone()));
+        let metrics = weighted_metrics(peers.iter().map(|peer| (peer.samples, &peer.metrics)));
+        Ok(Update { model, samples: total as u64, metrics })
+    }
+
+    /// What the next round needs beside the model.
+    pub fn state(&self) -> Value {
+        Value::dict([
+            ("strategy", self.strategy.to_string().into()),
+            ("rounds", Value::Int(self.rounds as i64)),
+            ("state", self.state.clone().into()),
+        ])
+    }
+
+    /// Goes on from what [`Combiner::state`] gave. Fails if that was for another strategy or model.
+    pub fn set_state(&mut self, mut saved: Value) -> Result<()> {
+        let strategy = saved.take::<String>("strategy")?;
+        if strategy != self.strategy.to_string() {
+            let (saved, ours) = (redpoll_tensor::text::line(&strategy), &self.strategy);
+            return Err(Error::Setting(format!("the saved state is of {saved}, not of {ours}")));
+        }
+        let (rounds, mut state) = (saved.take("rounds")?, saved.take::<Value>("state")?.copied()?);
+        let Value::Dict(state) = &mut state else {
+            return Err(Error::Setting("the saved state is damaged".into()));
+        };
+        if let Some(reference) = &self.reference {
+            strategies::check_state(&self.strategy, &reference.model, &self.buffers, state)?;
+        }
+        (self.rounds, self.state) = (rounds, std::mem::take(state));
+        Ok(())
+    }
+}
+
+pub(crate) fn empty_round() -> Error {
+    Error::Round("there are no updates to aggregate".into())
+}

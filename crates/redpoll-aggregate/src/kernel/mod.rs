@@ -1,0 +1,107 @@
+//! The arithmetic, on blocks of little-endian elements that need not be aligned.
+//!
+//! Every back end gives the same bits: none fuses a multiply with an add or reorders a sum.
+
+mod lanes;
+mod network;
+#[cfg(test)]
+mod scalar;
+#[cfg(test)]
+mod tests;
+mod vector;
+
+use redpoll_tensor::DType;
+
+pub(crate) use network::Network;
+
+/// The bytes of one peer that are sorted side by side.
+pub(crate) const TILE: usize = 256;
+/// The elements whose squared differences are summed, in four lanes, before they join a total.
+pub(crate) const STRIP: usize = 512;
+
+/// One row of a tile.
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+pub(crate) struct TileRow(pub(crate) [u8; TILE]);
+
+/// One step of a server optimiser, on one element.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Rule {
+    Momentum { lr: f64, momentum: f64 },
+    Adam { lr: f64, beta1: f64, beta2: f64, tau: f64 },
+    Yogi { lr: f64, beta1: f64, beta2: f64, tau: f64 },
+    Adagrad { lr: f64, tau: f64 },
+}
+
+impl Rule {
+    /// Moves `x` towards `mean`, and the moments `m` and `v` with it. An infinite `x` stays.
+    #[inline(always)]
+    fn apply(self, mean: f64, x: &mut f64, m: &mut f64, v: &mut f64) {
+        let delta = if x.is_finite() { mean - *x } else { 0.0 };
+        let square = delta * delta;
+        match self {
+            Self::Momentum { lr, momentum } => {
+                *m = momentum * *m - delta;
+                *x -= lr * *m;
+            }
+            Self::Adam { lr, beta1, beta2, tau } => {
+                *m = beta1 * *m + (1.0 - beta1) * delta;
+                *v = beta2 * *v + (1.0 - beta2) * square;
+                *x += lr * *m / (v.sqrt() + tau);
+            }
+            Self::Yogi { lr, beta1, beta2, tau } => {
+                let sign =
+                    if *v > square { 1.0 } else { 0.0 } - if *v < square { 1.0 } else { 0.0 };
+                *m = beta1 * *m + (1.0 - beta1) * delta;
+                *v -= (1.0 - beta2) * square * sign;
+                *x += lr * *m / (v.sqrt() + tau);
+            }
+            Self::Adagrad { lr, tau } => {
+                *v += square;
+                *x += lr * delta / (v.sqrt() + tau);
+            }
+        }
+    }
+}
+
+pub(crate) trait Backend: Sync {
+    /// Whether `bytes` has no NaN and no infinity.
+    fn all_finite(&self, dtype: DType, bytes: &[u8]) -> bool;
+
+    /// Adds each row times its weight to `sums`, in order.
+    fn accumulate(&self, dtype: DType, rows: &[&[u8]], weights: &[f64], sums: &mut [f64]);
+
+    /// Divides each of `values` by `divisor`.
+    fn divide(&self, values: &mut [f64], divisor: f64);
+
+    /// Sets `values` to the elements of `bytes`.
+    fn widen(&self, dtype: DType, bytes: &[u8], values: &mut [f64]);
+
+    /// Rounds each of `values` once, to the nearest, with ties to even.
+    fn round(&self, dtype: DType, values: &[f64], bytes: &mut [u8]);
+
+    /// Applies `rule` to each element.
+    fn optimise(&self, rule: Rule, mean: &[f64], x: &mut [f64], m: &mut [f64], v: &mut [f64]);
+
+    /// Orders each column of `tile`, which has no NaN, as far as `network` is asked to.
+    fn sort(&self, dtype: DType, network: &Network, tile: &mut [TileRow]);
+
+    /// Adds the squared distance of each two `strips` a > b to `totals[a * (a - 1) / 2 + b]`.
+    /// Each has the same length, a multiple of four.
+    fn distances(&self, strips: &[&[f64]], totals: &mut [f64]);
+}
+
+/// The best back end that this processor can run.
+pub(crate) fn fastest() -> &'static dyn Backend {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx2) = vector::Avx2::detect() {
+        return avx2;
+    }
+    &vector::Portable
+}
+
+/// Where the distance between `a` and `b`, which differ, is kept.
+pub(crate) fn pair(a: usize, b: usize) -> usize {
+    let (a, b) = (a.max(b), a.min(b));
+    a * (a - 1) / 2 + b
+}

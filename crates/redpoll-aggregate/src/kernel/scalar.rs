@@ -1,0 +1,90 @@
+//! The kernels as plainly as they can be written: what the vector code is held to.
+
+use half::{bf16, f16};
+use redpoll_tensor::{DType, Element, with_element};
+
+use super::{Backend, Network, Rule, TILE, TileRow, pair};
+
+pub(super) struct Scalar;
+
+fn value(dtype: DType, bytes: &[u8], place: usize) -> f64 {
+    with_element!(dtype, T => T::read(&bytes[place * dtype.size()..][..dtype.size()]).widen())
+}
+
+/// The nearest number with `precision` bits after the point and an exponent of at least `least`.
+fn nearest(value: f64, precision: i32, least: i32) -> f64 {
+    let exponent = ((value.to_bits() >> 52) & 0x7ff) as i32 - 1023;
+    let unit = 2_f64.powi(exponent.clamp(least, 1023) - precision);
+    (value / unit).round_ties_even() * unit
+}
+
+impl Backend for Scalar {
+    fn all_finite(&self, dtype: DType, bytes: &[u8]) -> bool {
+        (0..bytes.len() / dtype.size()).all(|place| value(dtype, bytes, place).is_finite())
+    }
+
+    fn accumulate(&self, dtype: DType, rows: &[&[u8]], weights: &[f64], sums: &mut [f64]) {
+        for (place, sum) in sums.iter_mut().enumerate() {
+            for (row, weight) in rows.iter().zip(weights) {
+                *sum += value(dtype, row, place) * weight;
+            }
+        }
+    }
+
+    fn divide(&self, values: &mut [f64], divisor: f64) {
+        values.iter_mut().for_each(|value| *value /= divisor);
+    }
+
+    fn widen(&self, dtype: DType, bytes: &[u8], values: &mut [f64]) {
+        values.iter_mut().enumerate().for_each(|(place, x)| *x = value(dtype, bytes, place));
+    }
+
+    fn round(&self, dtype: DType, values: &[f64], bytes: &mut [u8]) {
+        for (&x, bytes) in values.iter().zip(bytes.chunks_mut(dtype.size())) {
+            match dtype {
+                DType::F64 => bytes.copy_from_slice(&x.to_le_bytes()),
+                DType::F32 => bytes.copy_from_slice(&(x as f32).to_le_bytes()),
+                DType::F16 => {
+                    bytes.copy_from_slice(&f16::from_f64(nearest(x, 10, -14)).to_le_bytes())
+                }
+                DType::BF16 => {
+                    bytes
+                        .copy_from_slice(&bf16::from_f32(nearest(x, 7, -126) as f32).to_le_bytes());
+                }
+                _ => bytes
+                    .copy_from_slice(&(x.round_ties_even() as i128).to_le_bytes()[..dtype.size()]),
+            }
+        }
+    }
+
+    fn optimise(&self, rule: Rule, mean: &[f64], x: &mut [f64], m: &mut [f64], v: &mut [f64]) {
+        (0..mean.len()).for_each(|i| rule.apply(mean[i], &mut x[i], &mut m[i], &mut v[i]));
+    }
+
+    fn sort(&self, dtype: DType, _: &Network, tile: &mut [TileRow]) {
+        let size = dtype.size();
+        // Wide integers that are one f64 differ in their low bytes.
+        let low = |bytes: &[u8]| bytes.iter().rev().copied().collect::<Vec<_>>();
+        for at in (0..TILE).step_by(size) {
+            let mut column: Vec<_> = tile.iter().map(|row| row.0[at..][..size].to_vec()).collect();
+            column.sort_by(|a, b| {
+                value(dtype, a, 0).total_cmp(&value(dtype, b, 0)).then_with(|| low(a).cmp(&low(b)))
+            });
+            for (row, bytes) in tile.iter_mut().zip(column) {
+                row.0[at..][..size].copy_from_slice(&bytes);
+            }
+        }
+    }
+
+    fn distances(&self, strips: &[&[f64]], totals: &mut [f64]) {
+        for a in 0..strips.len() {
+            for b in 0..a {
+                let mut sums = [0.0; 4];
+                for (place, (x, y)) in strips[a].iter().zip(strips[b]).enumerate() {
+                    sums[place % 4] += (x - y) * (x - y);
+                }
+                totals[pair(a, b)] += (sums[0] + sums[1]) + (sums[2] + sums[3]);
+            }
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! Combines updates into one model.
+//!
+//! [`aggregate`] borrows a round's updates all at once; an [`Aggregator`] takes them one by one.
+//! Both hand them to a [`Combiner`], which runs the [`Strategy`] over the model block by block.
+
+mod aggregator;
+mod buffers;
+mod combiner;
+mod error;
+mod kernel;
+mod pass;
+mod reference;
+mod snapshot;
+mod strategies;
+mod threads;
+mod update;
+
+pub use aggregator::Aggregator;
+pub use combiner::{Combiner, Options, aggregate};
+pub use error::{BadUpdate, Error, Result, UserError};
+pub use strategies::{Step, Strategy, register_strategy};
+pub use update::{Label, Metrics, Update, samples_from_value, weighted_metrics};

@@ -1,0 +1,206 @@
+//! One walk over a round's updates, a block at a time, so that memory follows the model alone.
+
+use std::ops::Range;
+
+use redpoll_tensor::{DType, Data, Spec, text, zeroed};
+
+use crate::kernel::Backend;
+use crate::reference::{Reference, first_fault, position};
+use crate::update::Peer;
+use crate::{Error, Label, Result, threads};
+
+/// The memory that all threads together may fill with blocks of every peer.
+const TABLE_BUDGET: usize = 64 << 20;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Pass<'a> {
+    pub(crate) reference: &'a Reference,
+    pub(crate) peers: &'a [&'a Peer],
+    /// Whether the peers' values are known to be good. If not, the pass finds the bad ones.
+    pub(crate) checked: bool,
+    pub(crate) backend: &'static dyn Backend,
+    pub(crate) threads: usize,
+}
+
+/// Consecutive elements of one tensor.
+#[derive(Clone)]
+pub(crate) struct Block<'a> {
+    /// The tensor's place in the reference.
+    pub(crate) place: usize,
+    pub(crate) name: &'a str,
+    pub(crate) spec: &'a Spec,
+    pub(crate) elements: Range<usize>,
+}
+
+impl<'a> Block<'a> {
+    pub(crate) fn dtype(&self) -> DType {
+        self.spec.dtype()
+    }
+
+    pub(crate) fn bytes(&self) -> Range<usize> {
+        self.bytes_as(self.dtype())
+    }
+
+    /// Where the block would lie in a tensor of the same shape and of `dtype`.
+    pub(crate) fn bytes_as(&self, dtype: DType) -> Range<usize> {
+        self.elements.start * dtype.size()..self.elements.end * dtype.size()
+    }
+
+    /// The block in pieces of `len` elements.
+    pub(crate) fn split(&self, len: usize) -> impl Iterator<Item = Self> + use<'a> {
+        let whole = self.clone();
+        self.elements.clone().step_by(len).map(move |start| Self {
+            elements: start..whole.elements.end.min(start + len),
+            ..whole.clone()
+        })
+    }
+}
+
+/// A thread's buffers for bytes that are in files.
+#[derive(Default)]
+pub(crate) struct Buffers {
+    rows: Vec<Vec<u8>>,
+    reference: Vec<u8>,
+}
+
+impl<'a> Pass<'a> {
+    /// The reference's tensors, each as one block.
+    pub(crate) fn tensors(&self) -> impl Iterator<Item = Block<'a>> + use<'a> {
+        let specs = self.reference.model.layout().iter().enumerate();
+        specs.map(|(place, (name, spec))| Block { place, name, spec, elements: 0..spec.elements() })
+    }
+
+    /// The elements that a thread takes at once: a huge page of output where the model allows,
+    /// since threads that fault in the same page wait for each other.
+    pub(crate) fn span(&self) -> usize {
+        let elements: usize = self.tensors().map(|tensor| tensor.elements.len()).sum();
+        (elements / self.threads.saturating_mul(8)).next_power_of_two().clamp(1 << 10, 1 << 19)
+    }
+
+    /// A buffer for each tensor of the result.
+    pub(crate) fn outputs(&self) -> Result<Vec<Vec<u8>>> {
+        self.tensors().map(|tensor| Ok(zeroed(tensor.spec.bytes())?)).collect()
+    }
+
+    /// Makes the result by calling `work` on blocks of `len` elements at most.
+    pub(crate) fn fill<Scratch: Default>(
+        &self,
+        len: usize,
+        work: impl Fn(&mut Scratch, &Block<'_>, &mut [u8]) -> Result<()> + Sync,
+    ) -> Result<Vec<Data>> {
+        let mut outputs = self.outputs()?;
+        let span = self.span();
+        let jobs = self.tensors().zip(&mut outputs).flat_map(|(tensor, output)| {
+            tensor.split(span).zip(output.chunks_mut(span * tensor.dtype().size()))
+        });
+        threads::run(self.threads, jobs.collect(), |scratch, (span, output)| {
+            let mut blocks = span.split(len).zip(output.chunks_mut(len * span.dtype().size()));
+            blocks.try_for_each(|(block, output)| work(scratch, &block, output))
+        })?;
+        Ok(outputs.into_iter().map(Data::from).collect())
+    }
+
+    /// Whether reading a block takes a system call.
+    pub(crate) fn reads_files(&self) -> bool {
+        self.peers.iter().flat_map(|peer| &peer.data).any(|data| data.in_memory().is_none())
+    }
+
+    /// The pass with few enough threads to hold a block of every peer, and that block's elements:
+    /// a multiple of `least`.
+    pub(crate) fn for_tables(self, least: usize) -> (Self, usize) {
+        let column = self.peers.len() * size_of::<f64>();
+        let threads = self.threads.min(TABLE_BUDGET / (2 * column * least)).max(1);
+        let wanted = if self.reads_files() { 16 << 10 } else { 2 << 10 };
+        let len = wanted.min(TABLE_BUDGET / (threads * column));
+        (Self { threads, ..self }, (len / least).max(1) * least)
+    }
+
+    /// The bytes of `block` in each of `peers`.
+    pub(crate) fn rows<'b>(
+        peers: &[&'b Peer],
+        block: &Block<'_>,
+        buffers: &'b mut Buffers,
+    ) -> Result<Vec<&'b [u8]>> {
+        buffers.rows.resize_with(buffers.rows.len().max(peers.len()), Vec::new);
+        let rows = peers.iter().zip(&mut buffers.rows);
+        rows.map(|(peer, buffer)| Ok(peer.data[block.place].view(block.bytes(), buffer)?)).collect()
+    }
+
+    /// The bytes of `block` in every peer, checked, and whether they hold infinities.
+    pub(crate) fn table<'b>(
+        &self,
+        block: &Block<'_>,
+        buffers: &'b mut Buffers,
+    ) -> Result<(Vec<&'b [u8]>, bool)>
+    where
+        'a: 'b,
+    {
+        let masked = self.is_masked(block, buffers)?;
+        let rows = Self::rows(self.peers, block, buffers)?;
+        let finite = || rows.iter().all(|row| self.backend.all_finite(block.dtype(), row));
+        if !self.checked && (masked || !finite()) {
+            self.check(block, &mut Buffers::default())?;
+        }
+        Ok((rows, masked))
+    }
+
+    /// The bytes of `block` in the reference.
+    pub(crate) fn expected<'b>(
+        &self,
+        block: &Block<'_>,
+        buffers: &'b mut Buffers,
+    ) -> Result<&'b [u8]>
+    where
+        'a: 'b,
+    {
+        self.reference.view(block.place, block.bytes(), &mut buffers.reference)
+    }
+
+    fn is_masked(&self, block: &Block<'_>, buffers: &mut Buffers) -> Result<bool> {
+        Ok(block.dtype().is_float()
+            && self.reference.may_be_masked(block.place)
+            && !self.backend.all_finite(block.dtype(), self.expected(block, buffers)?))
+    }
+
+    /// Vouches for a block of the result that was computed from every value of every peer. A bad
+    /// value then shows in the result, so the peers need a look only when that is not `finite`.
+    pub(crate) fn vouch(
+        &self,
+        block: &Block<'_>,
+        result: &[u8],
+        finite: bool,
+        buffers: &mut Buffers,
+    ) -> Result<()> {
+        // A reference that is one of the peers has shown its infinities already.
+        let apart = !self.checked && matches!(self.reference.label, Label::Model);
+        if finite && !(apart && self.is_masked(block, buffers)?) {
+            return Ok(());
+        }
+        if !self.checked {
+            self.check(block, buffers)?;
+        }
+        match first_fault(block.dtype(), self.expected(block, buffers)?, result) {
+            None => Ok(()),
+            Some((place, _, found)) => Err(Error::Round(format!(
+                "the result would hold {found}{} in tensor {}: the updates are too large for {}",
+                position(block.spec, block.elements.start + place),
+                text::line(block.name),
+                block.dtype(),
+            ))),
+        }
+    }
+
+    /// Compares each peer's values in `block` with the reference's.
+    fn check(&self, block: &Block<'_>, buffers: &mut Buffers) -> Result<()> {
+        let expected = self.expected(block, buffers)?;
+        let compare = |label, found: &[u8]| {
+            let tensor = (block.name, block.spec);
+            self.reference.compare(label, tensor, block.bytes().start, expected, found)
+        };
+        compare(&self.reference.label, expected)?;
+        let mut buffer = Vec::new();
+        self.peers.iter().try_for_each(|peer| {
+            compare(&peer.label, peer.data[block.place].view(block.bytes(), &mut buffer)?)
+        })
+    }
+}

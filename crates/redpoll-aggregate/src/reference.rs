@@ -1,0 +1,135 @@
+//! The model that updates are checked against.
+
+use std::ops::Range;
+
+use redpoll_tensor::{DType, Element, Model, Spec, Value, text, with_element};
+
+use crate::kernel::Backend;
+use crate::update::Peer;
+use crate::{BadUpdate, Error, Label, Result, Update, samples_from_value};
+
+#[derive(Clone)]
+pub(crate) struct Reference {
+    pub(crate) label: Label,
+    pub(crate) model: Model,
+    /// Which tensors hold infinities. Known once the model has been scanned.
+    masks: Option<Vec<bool>>,
+}
+
+impl Reference {
+    pub(crate) fn new(label: Label, model: Model) -> Self {
+        Self { label, model, masks: None }
+    }
+
+    /// The reference over a copy of its tensors, or over others with the same infinities.
+    pub(crate) fn with_model(&self, model: Model) -> Self {
+        Self { label: self.label.clone(), model, masks: self.masks.clone() }
+    }
+
+    /// Looks at every value, so that a NaN is found now and each later check is quick.
+    pub(crate) fn scanned(mut self, backend: &dyn Backend) -> Result<Self> {
+        let mut masks = Vec::new();
+        for ((name, spec), data) in self.model.layout().iter().zip(self.model.data()) {
+            let mut masked = false;
+            data.for_each_chunk(|start, chunk| {
+                if !backend.all_finite(spec.dtype(), chunk) {
+                    masked = true;
+                    self.compare(&self.label, (name, spec), start, chunk, chunk)?;
+                }
+                Ok::<_, Error>(())
+            })?;
+            masks.push(masked);
+        }
+        self.masks = Some(masks);
+        Ok(self)
+    }
+
+    /// Checks all of `update` but its values.
+    pub(crate) fn pair(&self, label: Label, update: &Update) -> Result<Peer> {
+        let count = Value::Int(update.samples.try_into().unwrap_or(i64::MAX));
+        let samples = samples_from_value(&count).map_err(|cause| BadUpdate::new(&label, cause))?;
+        let data = update.model.paired_with(self.model.layout());
+        let data = data.map_err(|mismatch| BadUpdate::mismatch(&label, &self.label, &mismatch))?;
+        Ok(Peer { label, data, samples, metrics: update.metrics.clone() })
+    }
+
+    /// Checks every value of `peer`.
+    pub(crate) fn check_values(&self, backend: &dyn Backend, peer: &Peer) -> Result<()> {
+        let mut scratch = Vec::new();
+        for (place, (name, spec)) in self.model.layout().iter().enumerate() {
+            if !spec.dtype().is_float() {
+                continue;
+            }
+            peer.data[place].for_each_chunk(|start, chunk| {
+                if self.may_be_masked(place) || !backend.all_finite(spec.dtype(), chunk) {
+                    let expected = self.view(place, start..start + chunk.len(), &mut scratch)?;
+                    self.compare(&peer.label, (name, spec), start, expected, chunk)?;
+                }
+                Ok::<_, Error>(())
+            })?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn may_be_masked(&self, place: usize) -> bool {
+        self.masks.as_ref().is_none_or(|masks| masks[place])
+    }
+
+    pub(crate) fn view<'a>(
+        &'a self,
+        place: usize,
+        bytes: Range<usize>,
+        scratch: &'a mut Vec<u8>,
+    ) -> Result<&'a [u8]> {
+        Ok(self.model.data()[place].view(bytes, scratch)?)
+    }
+
+    /// Fails if `found`, which is `label`'s bytes from `start`, has a NaN or other infinities than
+    /// `expected`.
+    pub(crate) fn compare(
+        &self,
+        label: &Label,
+        (name, spec): (&str, &Spec),
+        start: usize,
+        expected: &[u8],
+        found: &[u8],
+    ) -> Result<()> {
+        let Some((place, expected, found)) = first_fault(spec.dtype(), expected, found) else {
+            return Ok(());
+        };
+        let at = position(spec, start / spec.dtype().size() + place);
+        let fault = match found.is_nan() {
+            true => format!("holds a NaN{at}"),
+            false => format!("holds {found:?}{at}, where {} holds {expected:?}", self.label),
+        };
+        Err(match label {
+            Label::Model => {
+                Error::Setting(format!("the model's tensor {} {fault}", text::line(name)))
+            }
+            _ => BadUpdate::in_tensor(label, name, &fault).into(),
+        })
+    }
+}
+
+/// The first place where either value is not finite and they are not the same infinity.
+pub(crate) fn first_fault(
+    dtype: DType,
+    expected: &[u8],
+    found: &[u8],
+) -> Option<(usize, f64, f64)> {
+    with_element!(dtype, T => {
+        let values = |bytes| <[u8]>::chunks_exact(bytes, size_of::<T>()).map(|x| T::read(x).widen());
+        let mut pairs = values(expected).zip(values(found)).enumerate();
+        let fault = pairs.find(|(_, (a, b))| !(a.is_finite() && b.is_finite()) && a != b);
+        fault.map(|(place, (expected, found))| (place, expected, found))
+    })
+}
+
+/// " at [2, 7]", or nothing for a scalar.
+pub(crate) fn position(spec: &Spec, mut element: usize) -> String {
+    let mut index = spec.shape().to_vec();
+    for length in index.iter_mut().rev() {
+        (element, *length) = (element / *length, element % *length);
+    }
+    if index.is_empty() { String::new() } else { format!(" at {index:?}") }
+}

@@ -1,0 +1,86 @@
+//! An aggregator, or just its strategy's state, as bytes. `docs/formats.md` describes both.
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use redpoll_tensor::codec::sealed::Format;
+use redpoll_tensor::{Data, Model, Value};
+
+use crate::reference::Reference;
+use crate::{Aggregator, Combiner, Label, Metrics, Options, Result, Update};
+
+const SNAPSHOT: Format = Format { name: "snapshot", version: 1 };
+const STATE: Format = Format { name: "strategy state", version: 1 };
+
+impl Aggregator {
+    /// Writes the strategy, its state, the model and the open round's updates.
+    pub fn snapshot(&self, writer: &mut impl Write) -> io::Result<()> {
+        let reference = self.combiner.reference.as_ref().or(self.first.as_ref());
+        let updates = reference.into_iter().flat_map(|reference| {
+            self.peers.iter().map(|(name, peer)| {
+                let metrics =
+                    peer.metrics.iter().map(|(name, x)| (name.as_str(), Value::Float(*x)));
+                Value::dict([
+                    ("peer", name.as_str().into()),
+                    ("model", reference.model.with_data(peer.data.clone()).to_value()),
+                    ("samples", Value::Int(peer.samples as i64)),
+                    ("metrics", Value::dict(metrics)),
+                ])
+            })
+        });
+        let patterns = self.combiner.patterns.iter().map(|pattern| pattern.as_str().into());
+        let content = Value::dict([
+            ("strategy", self.combiner.strategy.to_string().into()),
+            ("buffers", Value::List(patterns.collect())),
+            ("state", self.combiner.state()),
+            ("reference", reference.map(|reference| reference.model.to_record()).into()),
+            ("first", self.first.as_ref().map(|first| first.label.name()).into()),
+            ("updates", Value::List(updates.collect())),
+        ]);
+        SNAPSHOT.write_to(content, writer)
+    }
+
+    /// The aggregator that wrote `snapshot`. Of `options`, only those that are about this machine
+    /// count: `threads`, `memory` and `spill_dir`.
+    pub fn restore(snapshot: &Data, mut options: Options) -> Result<Self> {
+        let mut saved = SNAPSHOT.read(snapshot)?;
+        let reference = saved.take::<Option<Value>>("reference")?;
+        let mut reference =
+            reference.map(|record| Model::from_record(record)?.copied()).transpose()?;
+        let first = saved.take::<Option<String>>("first")?;
+        options.strategy = saved.take::<String>("strategy")?.parse()?;
+        options.buffers = saved.take("buffers")?;
+        options.model = reference.take_if(|_| first.is_none());
+
+        let mut aggregator = Self::new(options)?;
+        aggregator.combiner.set_state(saved.take("state")?)?;
+        if let Some((name, model)) = first.zip(reference) {
+            let first = Reference::new(Label::Peer(name), model);
+            aggregator.first = Some(first.scanned(aggregator.combiner.backend)?);
+        }
+        for mut saved in saved.take::<Vec<Value>>("updates")? {
+            let model = Model::from_value(saved.take("model")?)?;
+            let metrics = saved.take::<Metrics>("metrics")?;
+            let update = Update { model, samples: saved.take("samples")?, metrics };
+            aggregator.contribute(&saved.take::<String>("peer")?, &update)?;
+        }
+        Ok(aggregator)
+    }
+}
+
+impl Combiner {
+    /// Writes the strategy's state to `path`, atomically.
+    pub fn save_state(&self, path: &Path) -> Result<()> {
+        Ok(STATE.save(self.state(), path)?)
+    }
+
+    /// Goes on from the state at `path`.
+    pub fn load_state(&mut self, path: &Path) -> Result<()> {
+        self.set_state(STATE.open(path)?).map_err(|error| match error {
+            crate::Error::Setting(reason) => {
+                redpoll_tensor::Error::Invalid(reason).in_file(path).into()
+            }
+            other => other,
+        })
+    }
+}

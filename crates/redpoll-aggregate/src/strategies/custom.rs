@@ -1,0 +1,131 @@
+//! Users' own strategies.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use redpoll_tensor::{DType, Data, Dict, Model, Spec, Tensor, Value, codec, text, zeroed};
+
+use super::Turn;
+use super::spec::is_built_in;
+use crate::pass::Pass;
+use crate::{Error, Label, Result, Update, UserError};
+
+/// What a strategy of your own works with.
+#[non_exhaustive]
+pub struct Step<'a> {
+    /// The current model, if the aggregator was given one.
+    pub model: Option<&'a Model>,
+    /// The checked updates, in the order of their peers. Those on disk are read when they are used.
+    pub updates: &'a [Update],
+    /// Yours to keep things in. It is saved in snapshots and checkpoints, unless the step fails.
+    pub state: &'a mut Dict,
+    /// The round, from 1.
+    pub round: u64,
+    /// The values of the options, in the order in which they were registered.
+    pub options: &'a [(String, f64)],
+}
+
+pub(super) type StepFn = Arc<dyn Fn(Step<'_>) -> Result<Model, UserError> + Send + Sync>;
+type Registered = (Vec<(String, f64)>, StepFn);
+
+fn registry() -> MutexGuard<'static, BTreeMap<String, Registered>> {
+    static REGISTRY: Mutex<BTreeMap<String, Registered>> = Mutex::new(BTreeMap::new());
+    REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Makes `name` a strategy in this process, in place of any that was registered under it before.
+///
+/// `options` are the numbers that `name:key=value` can set, with their defaults. The model that
+/// `step` returns is rounded to the dtypes of the updates, and checked as they are.
+pub fn register_strategy(
+    name: &str,
+    options: &[(&str, f64)],
+    step: impl Fn(Step<'_>) -> Result<Model, UserError> + Send + Sync + 'static,
+) -> Result<()> {
+    if is_built_in(name) {
+        return Err(Error::Setting(format!("{name} is a built-in strategy: choose another name")));
+    }
+    let is_plain = |c: char| c.is_alphanumeric() || "-_.".contains(c);
+    let mut words = options.iter().map(|(key, _)| *key).chain([name]);
+    if let Some(word) = words.find(|word| word.is_empty() || !word.chars().all(is_plain)) {
+        return Err(Error::Setting(format!(
+            "\"{}\" can't name a strategy or an option: use letters, digits, '-', '_' and '.'",
+            text::line(word)
+        )));
+    }
+    let options = options.iter().map(|(key, value)| (key.to_string(), *value)).collect();
+    // The one that is replaced is dropped after the lock, since that may run the user's code.
+    let _replaced = registry().insert(name.to_owned(), (options, Arc::new(step)));
+    Ok(())
+}
+
+pub(super) fn find(name: &str) -> Option<Registered> {
+    registry().get(name).cloned()
+}
+
+pub(super) fn names() -> Vec<String> {
+    registry().keys().cloned().collect()
+}
+
+pub(super) fn step(
+    step: &StepFn,
+    options: &[(String, f64)],
+    pass: Pass<'_>,
+    turn: Turn<'_>,
+) -> Result<(Vec<Data>, Dict)> {
+    let reference = pass.reference;
+    let model = matches!(reference.label, Label::Model).then_some(&reference.model);
+    let mut updates = Vec::new();
+    let scanned = (!pass.checked).then(|| reference.clone().scanned(pass.backend)).transpose()?;
+    for peer in pass.peers {
+        if let Some(reference) = &scanned {
+            reference.check_values(pass.backend, peer)?;
+        }
+        let model = reference.model.with_data(peer.data.clone());
+        updates.push(Update { model, samples: peer.samples, metrics: peer.metrics.clone() });
+    }
+    let mut state = turn.state.clone();
+    let result =
+        step(Step { model, updates: &updates, state: &mut state, round: turn.round, options });
+    let result = Update::new(to_dtypes(&pass, &result.map_err(Error::Strategy)?)?, 1);
+    // A state that can't be saved is refused now, not when the round is over.
+    codec::Encoded::new(&Value::Dict(state.clone()))?;
+
+    let checked = reference.pair(Label::Place(0), &result).and_then(|peer| {
+        reference.check_values(pass.backend, &peer)?;
+        Ok(peer.data.iter().map(|data| data.to_vec().map(Data::from)).collect::<Result<_, _>>()?)
+    });
+    match checked {
+        Ok(data) => Ok((data, state)),
+        Err(Error::BadUpdate(bad)) => Err(unfit(bad.cause())),
+        Err(other) => Err(other),
+    }
+}
+
+fn unfit(cause: &str) -> Error {
+    Error::Round(format!("the strategy's result is refused\n  {cause}"))
+}
+
+/// `model` in the reference's dtypes: a mean of counters, say, comes as floats.
+fn to_dtypes(pass: &Pass<'_>, model: &Model) -> Result<Model> {
+    let tensors = model.iter().map(|(name, tensor)| {
+        let wanted = pass.reference.model.get(name).map(|expected| expected.spec().dtype());
+        let Some(dtype) = wanted.filter(|dtype| *dtype != tensor.spec().dtype()) else {
+            return Ok((name, tensor));
+        };
+        let values = tensor.to_f64()?;
+        let mut bytes = zeroed(values.len() * dtype.size())?;
+        pass.backend.round(dtype, &values, &mut bytes);
+        let rounded = Tensor::from_data(Spec::new(dtype, tensor.spec().shape())?, bytes.into())?;
+        if !dtype.is_float() {
+            let fits = |(value, rounded): &(&f64, f64)| (*value - rounded).abs() <= 0.5;
+            if let Some((value, _)) = values.iter().zip(rounded.to_f64()?).find(|pair| !fits(pair))
+            {
+                let (name, dtype): (_, DType) = (text::line(name), dtype);
+                return Err(unfit(&format!("tensor {name} holds {value}, which is no {dtype}")));
+            }
+        }
+        Ok((name, rounded))
+    });
+    Ok(Model::new(tensors.collect::<Result<Vec<_>>>()?)?)
+}

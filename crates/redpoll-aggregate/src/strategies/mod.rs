@@ -1,0 +1,63 @@
+//! The rules that turn a round's updates into the next model.
+
+mod custom;
+mod krum;
+mod mean;
+mod optimiser;
+mod ranks;
+mod spec;
+
+use redpoll_tensor::{Data, Dict, Model};
+
+pub use custom::{Step, register_strategy};
+pub use spec::Strategy;
+
+use crate::Result;
+use crate::pass::Pass;
+use spec::Kind;
+
+/// What a strategy knows beside the updates.
+#[derive(Clone, Copy)]
+pub(crate) struct Turn<'a> {
+    /// From 1.
+    pub(crate) round: u64,
+    pub(crate) state: &'a Dict,
+    /// For an optimiser, whether each tensor is a buffer.
+    pub(crate) buffers: &'a [bool],
+}
+
+/// The next model's tensors, and the next state.
+pub(crate) fn step(
+    strategy: &Strategy,
+    pass: Pass<'_>,
+    turn: Turn<'_>,
+) -> Result<(Vec<Data>, Dict)> {
+    let count = pass.peers.len();
+    let data = match &strategy.kind {
+        Kind::Mean => mean::weighted(pass),
+        Kind::Optimiser(rule) => return optimiser::step(*rule, pass, turn),
+        Kind::Median => ranks::mean_of(pass, (count - 1) / 2..count / 2 + 1),
+        Kind::TrimmedMean { trim } => {
+            // 0.29 is a little less than 29/100, and the user meant the latter.
+            let cut = ((trim * count as f64 * (1.0 + f64::EPSILON)) as usize).min((count - 1) / 2);
+            ranks::mean_of(pass, cut..count - cut)
+        }
+        Kind::Krum { faulty, keep } => krum::krum(pass, *faulty, *keep),
+        Kind::Bulyan { faulty } => krum::bulyan(pass, *faulty),
+        Kind::Custom(step) => return custom::step(step, &strategy.options, pass, turn),
+    };
+    Ok((data?, Dict::new()))
+}
+
+/// Fails unless `strategy` can go on from `state` with `model`.
+pub(crate) fn check_state(
+    strategy: &Strategy,
+    model: &Model,
+    buffers: &[bool],
+    state: &Dict,
+) -> Result<()> {
+    match &strategy.kind {
+        Kind::Optimiser(rule) => optimiser::moments(*rule, model, buffers, state).map(drop),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,112 @@
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+
+use redpoll_tensor::{DType, Data, Model, Value, text};
+
+/// Every count up to here is exact in `f64`.
+pub(crate) const MAX_SAMPLES: u64 = 1 << 53;
+
+/// Numbers by name, such as a loss.
+pub type Metrics = BTreeMap<String, f64>;
+
+/// A model, and the weight that it carries.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Update {
+    /// The tensors.
+    pub model: Model,
+    /// How many samples it was trained on: from 1 to 2^53.
+    pub samples: u64,
+    /// What was measured on the way. An aggregate has their means, weighted by samples.
+    pub metrics: Metrics,
+}
+
+impl Update {
+    /// An update without metrics.
+    pub fn new(model: Model, samples: u64) -> Self {
+        Self { model, samples, metrics: Metrics::new() }
+    }
+
+    /// The update with one more metric.
+    pub fn with_metric(mut self, name: impl Into<String>, value: f64) -> Self {
+        self.metrics.insert(name.into(), value);
+        self
+    }
+}
+
+/// What messages call a model.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub enum Label {
+    Peer(String),
+    Place(usize),
+    File(PathBuf),
+    Model,
+}
+
+impl Label {
+    pub(crate) fn name(&self) -> String {
+        match self {
+            Self::Peer(name) => name.clone(),
+            Self::Place(place) => place.to_string(),
+            Self::File(path) => path.to_string_lossy().into_owned(),
+            Self::Model => self.to_string(),
+        }
+    }
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Peer(name) => write!(f, "the update of {}", text::line(name)),
+            Self::Place(place) => write!(f, "update {place}"),
+            Self::File(path) => f.write_str(&text::path(path)),
+            Self::Model => f.write_str("the model"),
+        }
+    }
+}
+
+/// An update whose tensors are paired with the reference's.
+#[derive(Clone)]
+pub(crate) struct Peer {
+    pub(crate) label: Label,
+    pub(crate) data: Vec<Data>,
+    pub(crate) samples: u64,
+    pub(crate) metrics: Metrics,
+}
+
+/// The count that `value` holds, or why it is none.
+pub fn samples_from_value(value: &Value) -> Result<u64, String> {
+    let refuse = |found: &dyn fmt::Display| {
+        Err(format!("samples must be a positive integer, at most 2^53, not {found}"))
+    };
+    let count = match value {
+        Value::Int(count) => Some(*count),
+        Value::Tensor(tensor) => match (tensor.spec().dtype(), value.as_f64()) {
+            (dtype, Some(count)) if !dtype.is_float() && dtype != DType::Bool => Some(count as i64),
+            _ => None,
+        },
+        Value::BigInt(_) => return refuse(&"an integer of over 64 bits"),
+        _ => None,
+    };
+    match (count, value) {
+        (Some(count), _) if (1..=MAX_SAMPLES as i64).contains(&count) => Ok(count as u64),
+        (Some(count), _) => refuse(&count),
+        (None, Value::Float(number)) => refuse(&format_args!("{number:?}")),
+        (None, other) => refuse(&other.kind()),
+    }
+}
+
+/// Each metric's mean over those who report it, weighted by their samples.
+pub fn weighted_metrics<'a>(reports: impl IntoIterator<Item = (u64, &'a Metrics)>) -> Metrics {
+    let mut sums = BTreeMap::<&str, (f64, f64)>::new();
+    for (samples, metrics) in reports {
+        for (name, value) in metrics {
+            let (sum, weight) = sums.entry(name).or_default();
+            *sum += value * samples as f64;
+            *weight += samples as f64;
+        }
+    }
+    sums.into_iter().map(|(name, (sum, weight))| (name.to_owned(), sum / weight)).collect()
+}
