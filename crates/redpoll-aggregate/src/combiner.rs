@@ -152,14 +152,11 @@ impl Combiner {
             let (saved, ours) = (redpoll_tensor::text::line(&strategy), &self.strategy);
             return Err(Error::Setting(format!("the saved state is of {saved}, not of {ours}")));
         }
-        let (rounds, mut state) = (saved.take("rounds")?, saved.take::<Value>("state")?.copied()?);
-        let Value::Dict(state) = &mut state else {
-            return Err(Error::Setting("the saved state is damaged".into()));
-        };
+        let (rounds, state) = (saved.take("rounds")?, Value::copied_dict(saved.take("state")?)?);
         if let Some(reference) = &self.reference {
-            strategies::check_state(&self.strategy, &reference.model, &self.buffers, state)?;
+            strategies::check_state(&self.strategy, &reference.model, &self.buffers, &state)?;
         }
-        (self.rounds, self.state) = (rounds, std::mem::take(state));
+        (self.rounds, self.state) = (rounds, state);
         Ok(())
     }
 }

@@ -7,6 +7,9 @@ use std::path::Path;
 
 use crate::{IoContext, Result};
 
+/// How the name of a file starts until it is whole. A killed process leaves such a file behind.
+pub const DRAFT: &str = ".redpoll-";
+
 /// Writes `path` through `fill`. After a failure, a crash or a power cut, it is the old file or the
 /// new one.
 pub fn write<T>(
@@ -30,7 +33,7 @@ fn replace<T>(
     // Asked first, so that the error for a missing folder doesn't speak of a temporary file.
     fs::metadata(folder)?;
     let draft = tempfile::Builder::new()
-        .prefix(".redpoll-")
+        .prefix(DRAFT)
         .permissions(Permissions::from_mode(0o666))
         .tempfile_in(folder)?;
     if let Some(old) = old {

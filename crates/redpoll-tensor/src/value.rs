@@ -127,12 +127,15 @@ impl Value {
             }
             Self::List(items) => Self::List(all(items)?),
             Self::Tuple(items) => Self::Tuple(all(items)?),
-            Self::Dict(entries) => {
-                let entries = entries.into_iter().map(|(key, value)| Ok((key, value.copied()?)));
-                Self::Dict(entries.collect::<Result<_>>()?)
-            }
+            Self::Dict(entries) => Self::Dict(Self::copied_dict(entries)?),
             plain => plain,
         })
+    }
+
+    /// [`Value::copied`] for each of `entries`.
+    #[doc(hidden)]
+    pub fn copied_dict(entries: Dict) -> Result<Dict> {
+        entries.into_iter().map(|(key, value)| Ok((key, value.copied()?))).collect()
     }
 
     /// Takes the entry `name` out of a dict, as a `T`. An absent entry counts as `None`.

@@ -1,0 +1,164 @@
+//! The user's code.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use redpoll_aggregate::{Metrics, Update, UserError};
+use redpoll_runner::Fault;
+use redpoll_runner::child::{self, Program};
+use redpoll_tensor::{Dict, Model, Value};
+
+pub(crate) type Cache = Arc<dyn Any + Send + Sync>;
+type Hook<T> = Arc<dyn Fn(&mut Context) -> Result<T, UserError> + Send + Sync>;
+type ModelHook<T> = Arc<dyn Fn(Model, &mut Context) -> Result<T, UserError> + Send + Sync>;
+
+/// The hooks that a run calls. Only `train` is needed.
+#[derive(Clone, Default)]
+pub struct App {
+    pub(crate) version: String,
+    pub(crate) setup: Option<Hook<Cache>>,
+    pub(crate) init: Option<Hook<Model>>,
+    pub(crate) train: Option<ModelHook<Option<Update>>>,
+    pub(crate) evaluate: Option<ModelHook<Option<Score>>>,
+    pub(crate) test: Option<ModelHook<Metrics>>,
+    program: Option<Arc<dyn Fn() -> Result<Program, Fault> + Send + Sync>>,
+}
+
+impl App {
+    /// An app without hooks. Its `version` is recorded with each run.
+    pub fn new(version: impl Into<String>) -> Self {
+        Self { version: version.into(), ..Self::default() }
+    }
+
+    /// Runs once in each process, before any other hook. [`Context::cache`] gives its result.
+    pub fn setup<T: Any + Send + Sync>(
+        self,
+        hook: impl Fn(&mut Context) -> Result<T, UserError> + Send + Sync + 'static,
+    ) -> Self {
+        Self { setup: Some(Arc::new(move |ctx| Ok(Arc::new(hook(ctx)?)))), ..self }
+    }
+
+    /// Makes the first model on the coordinator, unless the run is given one.
+    pub fn init(
+        self,
+        hook: impl Fn(&mut Context) -> Result<Model, UserError> + Send + Sync + 'static,
+    ) -> Self {
+        Self { init: Some(Arc::new(hook)), ..self }
+    }
+
+    /// Trains on a client. `None` sits the round out.
+    pub fn train(
+        self,
+        hook: impl Fn(Model, &mut Context) -> Result<Option<Update>, UserError> + Send + Sync + 'static,
+    ) -> Self {
+        Self { train: Some(Arc::new(hook)), ..self }
+    }
+
+    /// Scores the new model on a client. `None` gives no score.
+    pub fn evaluate(
+        self,
+        hook: impl Fn(Model, &mut Context) -> Result<Option<Score>, UserError> + Send + Sync + 'static,
+    ) -> Self {
+        Self { evaluate: Some(Arc::new(hook)), ..self }
+    }
+
+    /// Scores the new model on the coordinator.
+    pub fn test(
+        self,
+        hook: impl Fn(Model, &mut Context) -> Result<Metrics, UserError> + Send + Sync + 'static,
+    ) -> Self {
+        Self { test: Some(Arc::new(hook)), ..self }
+    }
+
+    /// Call this first in `main`. A local runner's workers are this same program, started again:
+    /// in one of those, this serves the app and never returns.
+    pub fn serve_if_worker(&self) {
+        if child::is_unprepared_child() {
+            let served = child::serve(|_| Ok(crate::service(self.clone())));
+            std::process::exit(served.map_or_else(
+                |error| {
+                    eprintln!("error: {error}");
+                    1
+                },
+                |()| 0,
+            ));
+        }
+    }
+
+    /// Sets how workers are started, for an app that is not part of this executable.
+    #[doc(hidden)]
+    pub fn started_by(
+        self,
+        program: impl Fn() -> Result<Program, Fault> + Send + Sync + 'static,
+    ) -> Self {
+        Self { program: Some(Arc::new(program)), ..self }
+    }
+
+    pub(crate) fn program(&self) -> Result<Program, Fault> {
+        if let Some(program) = &self.program {
+            return program();
+        }
+        let executable =
+            std::env::current_exe().map_err(|error| Fault::from(UserError::from(error)))?;
+        let command = [executable.into()].into_iter().chain(std::env::args_os().skip(1));
+        Ok(Program { command: command.collect(), payload: Value::None })
+    }
+}
+
+/// How a model did on one client's data.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Score {
+    /// How many samples it was tried on: the weight of the metrics.
+    pub samples: u64,
+    /// What was measured.
+    pub metrics: Metrics,
+}
+
+impl Score {
+    /// A score without metrics.
+    pub fn new(samples: u64) -> Self {
+        Self { samples, metrics: Metrics::new() }
+    }
+
+    /// The score with one more metric.
+    pub fn with_metric(mut self, name: impl Into<String>, value: f64) -> Self {
+        self.metrics.insert(name.into(), value);
+        self
+    }
+}
+
+/// What a hook knows of the run.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct Context {
+    /// The client's name, in `train` and `evaluate`.
+    pub client: Option<String>,
+    /// The client's place in the roster, in `train` and `evaluate`.
+    pub index: Option<usize>,
+    /// How many clients the roster has.
+    pub clients: usize,
+    /// The round, from 1; 0 in `setup` and `init`.
+    pub round: u64,
+    /// The run's config.
+    pub config: Dict,
+    /// The run's seed, for splitting data.
+    pub run_seed: u64,
+    /// A seed for this call, made from the run's seed, the round and the client's name.
+    pub seed: u32,
+    /// What to compute on.
+    pub device: String,
+    /// What the client keeps between rounds. Only changes made in an accepted `train` last.
+    pub state: Dict,
+    /// The limit on math libraries' threads, if the hook has to apply it.
+    #[doc(hidden)]
+    pub threads: Option<usize>,
+    pub(crate) cache: Option<Cache>,
+}
+
+impl Context {
+    /// What `setup` returned, if that is a `T`.
+    pub fn cache<T: Any>(&self) -> Option<&T> {
+        self.cache.as_ref()?.downcast_ref()
+    }
+}

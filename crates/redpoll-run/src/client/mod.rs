@@ -1,0 +1,116 @@
+//! What runs in a worker: the app's hooks, behind the two functions that a run calls.
+
+pub(crate) mod messages;
+mod state;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, OnceLock};
+
+use redpoll_aggregate::UserError;
+use redpoll_runner::{Fault, Place, Request, Service};
+use redpoll_tensor::Value;
+
+use crate::app::Cache;
+use crate::{App, Context, seeds};
+use messages::{Answer, Opening, Orders, Task};
+
+/// An app in one process, where its `setup` runs once, for the coordinator and clients alike.
+pub(crate) struct Hooks {
+    pub(crate) app: App,
+    cache: OnceLock<Option<Cache>>,
+}
+
+impl Hooks {
+    pub(crate) fn new(app: App) -> Arc<Self> {
+        Arc::new(Self { app, cache: OnceLock::new() })
+    }
+
+    /// What all calls' contexts have in common. The first time, this runs `setup`.
+    pub(crate) fn context(&self, opening: &Opening, place: &Place) -> Result<Context, Fault> {
+        let mut context = Context {
+            clients: opening.clients,
+            run_seed: opening.seed,
+            device: place.device.clone(),
+            threads: place.threads,
+            ..Context::default()
+        };
+        if self.cache.get().is_none() {
+            let seed = seeds::for_call(opening.seed, 0, seeds::SETUP, "");
+            let mut context = Context { seed, config: opening.config.clone(), ..context.clone() };
+            let cache = self.app.setup.as_ref().map(|setup| guarded(|| setup(&mut context)));
+            let _ = self.cache.set(cache.transpose()?);
+        }
+        context.cache = self.cache.get().cloned().flatten();
+        Ok(context)
+    }
+}
+
+/// Calls a hook, whose panic is one more way to fail.
+pub(crate) fn guarded<T>(hook: impl FnOnce() -> Result<T, UserError>) -> Result<T, Fault> {
+    match catch_unwind(AssertUnwindSafe(hook)) {
+        Ok(result) => result.map_err(Fault::from),
+        Err(panic) => {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or_default();
+            Err(Fault::new("Panic", &format!("it panicked: {text}")))
+        }
+    }
+}
+
+/// The service through which a run calls `app`.
+pub fn service(app: App) -> Box<dyn Service> {
+    Box::new(Clients::new(Hooks::new(app)))
+}
+
+/// Acts as whichever client it is called as.
+pub(crate) struct Clients {
+    hooks: Arc<Hooks>,
+    place: Place,
+    context: Context,
+}
+
+impl Clients {
+    pub(crate) fn new(hooks: Arc<Hooks>) -> Self {
+        Self { hooks, place: Place::default(), context: Context::default() }
+    }
+}
+
+impl Service for Clients {
+    fn prepare(&mut self, place: Place, opening: Value) -> Result<(), Fault> {
+        self.context = self.hooks.context(&Opening::from_value(opening)?, &place)?;
+        self.place = place;
+        Ok(())
+    }
+
+    fn call(&mut self, request: Request<'_>) -> Result<Value, Fault> {
+        let (orders, task) =
+            (Orders::from_value(request.shared.clone())?, Task::from_value(request.argument)?);
+        let client = request.target;
+        let before = state::load(&self.place.dir, client, task.saves)?;
+        let mut context = Context {
+            client: Some(client.to_owned()),
+            index: Some(task.index),
+            round: orders.round,
+            config: orders.config,
+            seed: seeds::for_call(self.context.run_seed, orders.round, seeds::CLIENT, client),
+            state: before.clone(),
+            ..self.context.clone()
+        };
+        let app = &self.hooks.app;
+        let answer = match (request.function, &app.train, &app.evaluate) {
+            (messages::TRAIN, Some(train), _) => {
+                let update = guarded(|| train(orders.model, &mut context))?;
+                let saved =
+                    state::save(&self.place.dir, client, task.saves, before, context.state)?;
+                Answer::of_training(update, saved)
+            }
+            (messages::EVALUATE, _, Some(evaluate)) => {
+                Answer::of_evaluation(guarded(|| evaluate(orders.model, &mut context))?)
+            }
+            (other, ..) => {
+                return Err(Fault::new("Error", &format!("the app has no {other} hook")));
+            }
+        };
+        Ok(answer.into_value())
+    }
+}

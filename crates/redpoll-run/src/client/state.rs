@@ -1,0 +1,53 @@
+//! What a client keeps between rounds.
+//!
+//! A client has two files and writes them in turn. The run says how many saves it has accepted, so
+//! one file holds the accepted state, and a round that is done again overwrites only the other.
+
+use std::path::{Path, PathBuf};
+
+use redpoll_tensor::codec::sealed::Format;
+use redpoll_tensor::{Dict, Error, IoContext, Result, Value};
+
+use crate::config::same_dict;
+
+const FORMAT: Format = Format { name: "client state", version: 1 };
+
+/// A hash stands for the name, which may be any text.
+fn path(dir: &Path, client: &str, saves: u64) -> PathBuf {
+    dir.join(format!("{}.{}", &blake3::hash(client.as_bytes()).to_hex()[..32], saves % 2))
+}
+
+/// The state of the client's save number `saves`.
+pub(super) fn load(dir: &Path, client: &str, saves: u64) -> Result<Dict> {
+    if saves == 0 {
+        return Ok(Dict::new());
+    }
+    let path = path(dir, client, saves);
+    let mut saved = FORMAT.open(&path)?.copied()?;
+    if saved.take::<u64>("saves")? != saves || saved.take::<String>("client")? != client {
+        return Err(Error::Invalid("not the state of the client's last accepted round".into())
+            .in_file(&path));
+    }
+    saved.take("state")
+}
+
+/// Saves `state` as the one after `saves`, unless it is as `before`. Says whether it did.
+pub(super) fn save(
+    dir: &Path,
+    client: &str,
+    saves: u64,
+    before: Dict,
+    state: Dict,
+) -> Result<bool> {
+    if same_dict(&before, &state) {
+        return Ok(false);
+    }
+    std::fs::create_dir_all(dir).cannot("make", dir)?;
+    let content = [
+        ("client", client.into()),
+        ("saves", Value::Int(saves as i64 + 1)),
+        ("state", state.into()),
+    ];
+    FORMAT.save(Value::dict(content), &path(dir, client, saves + 1))?;
+    Ok(true)
+}

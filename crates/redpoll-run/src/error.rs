@@ -1,0 +1,95 @@
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+
+use redpoll_runner::Fault;
+use redpoll_tensor::text;
+
+/// Why a run stopped. What it had committed is still there.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting is not valid, or does not suit the app.
+    #[error("{0}")]
+    Setting(String),
+    /// The folder holds something that this run can't go on from.
+    #[error("cannot resume the run in {}: {reason}", text::path(out))]
+    Resume {
+        /// The folder.
+        out: PathBuf,
+        /// What does not match.
+        reason: String,
+    },
+    /// Another run is at work in the folder.
+    #[error("another run is using {}: wait for it, or choose another folder", text::path(.0))]
+    InUse(PathBuf),
+    /// Too few clients succeeded.
+    #[error(transparent)]
+    RoundFailed(#[from] RoundFailed),
+    /// A hook failed on the coordinator.
+    #[error("the app's {hook} failed: {fault}")]
+    Hook {
+        /// Which one.
+        hook: &'static str,
+        /// How.
+        fault: Fault,
+    },
+    /// The updates could not be combined.
+    #[error(transparent)]
+    Aggregate(#[from] redpoll_aggregate::Error),
+    /// The runner could not go on.
+    #[error(transparent)]
+    Runner(#[from] redpoll_runner::Error),
+    /// A file could not be read or written.
+    #[error(transparent)]
+    Data(#[from] redpoll_tensor::Error),
+}
+
+/// A result whose error is this crate's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A round that ended without enough updates.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RoundFailed {
+    /// Its number.
+    pub round: u64,
+    /// What it lacked.
+    pub reason: String,
+    /// Each failed client's cause.
+    pub failures: BTreeMap<String, String>,
+}
+
+impl fmt::Display for RoundFailed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "round {} failed: {}", self.round, self.reason)?;
+        f.write_str(&describe_failures(&self.failures))
+    }
+}
+
+impl std::error::Error for RoundFailed {}
+
+/// Indented lines that give each cause once, under the clients that had it.
+pub(crate) fn describe_failures(failures: &BTreeMap<String, String>) -> String {
+    const MOST_CAUSES: usize = 10;
+    let mut by_cause = BTreeMap::<&str, Vec<&str>>::new();
+    for (client, cause) in failures {
+        by_cause.entry(cause).or_default().push(client);
+    }
+    let mut groups: Vec<_> = by_cause.into_iter().collect();
+    groups.sort_by_key(|(_, clients)| (clients[0].len(), clients[0]));
+    let mut lines = String::new();
+    for (cause, clients) in groups.iter().take(MOST_CAUSES) {
+        let who = match clients.as_slice() {
+            [crate::round::COORDINATOR] => crate::round::COORDINATOR.to_owned(),
+            [client] => format!("client {}", text::line(client)),
+            _ => format!("{} clients ({})", clients.len(), text::some_of(clients)),
+        };
+        lines += &format!("\n  {who}: {}", text::block(cause).replace('\n', "\n    "));
+    }
+    let others: usize = groups.iter().skip(MOST_CAUSES).map(|(_, clients)| clients.len()).sum();
+    if others > 0 {
+        lines += &format!("\n  (and {others} more)");
+    }
+    lines
+}

@@ -1,0 +1,22 @@
+//! Rounds of federated training.
+//!
+//! A [`Run`] picks clients and calls them through a runner; the aggregator checks and combines their
+//! updates; the run commits. Each phase of that has a file under `round`.
+
+mod app;
+mod client;
+mod config;
+mod error;
+mod folder;
+pub mod partition;
+mod round;
+mod run;
+mod seeds;
+mod settings;
+
+pub use app::{App, Context, Score};
+pub use client::service;
+pub use error::{Error, Result, RoundFailed};
+pub use round::{Phase, Progress, Round};
+pub use run::{Rounds, Run};
+pub use settings::{Roster, Settings};

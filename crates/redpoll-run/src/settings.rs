@@ -1,0 +1,209 @@
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use redpoll_aggregate::Strategy;
+use redpoll_tensor::{Dict, Model, Value, text};
+
+use crate::{App, Error, Result};
+
+const MAX_CLIENTS: usize = 10_000_000;
+const MAX_NAME: usize = 1024;
+
+/// Who may take part.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Roster {
+    /// So many clients, called `0`, `1`, ...
+    Count(usize),
+    /// These clients.
+    Names(Vec<String>),
+}
+
+/// All that decides a run, beside its app. Make it with [`Settings::new`] and set what you need.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Settings {
+    /// The roster.
+    pub clients: Roster,
+    /// The share of the roster that trains in a round: the nearest count, and at least one client.
+    pub fraction: f64,
+    /// How updates are combined.
+    pub strategy: Strategy,
+    /// Globs of more tensors that a server optimiser leaves to the plain mean.
+    pub buffers: Vec<String>,
+    /// The source of all of the run's chance.
+    pub seed: u64,
+    /// What hooks find in their context.
+    pub config: Dict,
+    /// The share of the picked clients that must succeed.
+    pub quorum: f64,
+    /// How long a try at a round may take. Evaluation gets as long again.
+    pub deadline: Option<Duration>,
+    /// How many more tries a round without quorum gets.
+    pub retries: u64,
+    /// `evaluate` and `test` run in the rounds that this divides; with 0, in none.
+    pub evaluate_every: u64,
+    /// The share of the roster that evaluates.
+    pub evaluate_fraction: f64,
+    /// The metric that decides `best.safetensors`, as in `test.accuracy:max` or `train.loss:min`.
+    pub keep_best: Option<String>,
+    /// The run's folder. Without one, a temporary folder is used, which ends with the run.
+    pub out: Option<PathBuf>,
+    /// The first model, in place of the app's `init`.
+    pub model: Option<Model>,
+}
+
+impl Settings {
+    /// FedAvg with seed 0, in which all of `clients` train and evaluate in each round.
+    pub fn new(clients: Roster) -> Self {
+        Self {
+            clients,
+            fraction: 1.0,
+            strategy: Strategy::default(),
+            buffers: Vec::new(),
+            seed: 0,
+            config: Dict::new(),
+            quorum: 1.0,
+            deadline: None,
+            retries: 0,
+            evaluate_every: 1,
+            evaluate_fraction: 1.0,
+            keep_best: None,
+            out: None,
+            model: None,
+        }
+    }
+
+    /// The clients' names, if the settings are valid for `app`.
+    pub(crate) fn check(&self, app: &App) -> Result<Vec<String>> {
+        let names = self.clients.names().map_err(Error::Setting)?;
+        let shares = [
+            ("fraction", self.fraction, self.fraction > 0.0, "above 0 and at most 1"),
+            ("quorum", self.quorum, self.quorum >= 0.0, "from 0 to 1"),
+            (
+                "evaluate_fraction",
+                self.evaluate_fraction,
+                self.evaluate_fraction >= 0.0,
+                "from 0 to 1",
+            ),
+        ];
+        for (name, share, enough, range) in shares {
+            if !enough || share > 1.0 {
+                return Err(Error::Setting(format!("{name} must be {range}, not {share}")));
+            }
+        }
+        if self.deadline.is_some_and(|deadline| deadline.is_zero()) {
+            return Err(Error::Setting("deadline must be above 0 seconds".into()));
+        }
+        if app.train.is_none() {
+            return Err(Error::Setting("the app has no train hook".into()));
+        }
+        self.goal(app)?;
+        let picked = share_of(self.fraction, names.len());
+        self.strategy.check_count(picked).map_err(|error| Error::Setting(error.to_string()))?;
+        Ok(names)
+    }
+
+    /// The metric of `keep_best`, and whether more of it is better.
+    pub(crate) fn goal(&self, app: &App) -> Result<Option<(&str, bool)>> {
+        let Some(given) = &self.keep_best else { return Ok(None) };
+        let refuse = |why: &str| {
+            Err(Error::Setting(format!("keep_best is {}, but {why}", text::line(given))))
+        };
+        let Some((metric, direction @ ("max" | "min"))) = given.rsplit_once(':') else {
+            return refuse("must end in :max or :min, as test.accuracy:max does");
+        };
+        match metric.split_once('.') {
+            Some(("evaluate", _)) if app.evaluate.is_none() => {
+                refuse("the app has no evaluate hook")
+            }
+            Some(("test", _)) if app.test.is_none() => refuse("the app has no test hook"),
+            Some(("train" | "evaluate" | "test", _)) => Ok(Some((metric, direction == "max"))),
+            _ => refuse("a metric's name starts with train., evaluate. or test."),
+        }
+    }
+
+    /// The settings that may change from round to round, for the history.
+    pub(crate) fn record(&self, app: &App, config: &Dict) -> Dict {
+        let list =
+            |texts: &[String]| Value::List(texts.iter().map(|text| text.as_str().into()).collect());
+        let clients = match &self.clients {
+            Roster::Count(count) => Value::Int(*count as i64),
+            Roster::Names(names) => list(names),
+        };
+        let entries = [
+            ("version", app.version.as_str().into()),
+            ("clients", clients),
+            ("fraction", self.fraction.into()),
+            ("buffers", list(&self.buffers)),
+            ("quorum", self.quorum.into()),
+            ("deadline", self.deadline.map(|deadline| deadline.as_secs_f64()).into()),
+            ("retries", Value::Int(self.retries as i64)),
+            ("evaluate_every", Value::Int(self.evaluate_every as i64)),
+            ("evaluate_fraction", self.evaluate_fraction.into()),
+            ("keep_best", self.keep_best.clone().into()),
+            ("config", config.clone().into()),
+        ];
+        entries.into_iter().map(|(name, value)| (name.into(), value)).collect()
+    }
+}
+
+impl Roster {
+    fn names(&self) -> Result<Vec<String>, String> {
+        let count = match self {
+            Self::Count(count) => *count,
+            Self::Names(names) => names.len(),
+        };
+        if !(1..=MAX_CLIENTS).contains(&count) {
+            return Err(format!("a run needs from 1 to {MAX_CLIENTS} clients, not {count}"));
+        }
+        let Self::Names(names) = self else {
+            return Ok((0..count).map(|n| n.to_string()).collect());
+        };
+        let mut seen = HashSet::new();
+        for name in names {
+            if !(1..=MAX_NAME).contains(&name.len()) {
+                return Err(format!(
+                    "a client's name takes from 1 to {MAX_NAME} bytes, not {}",
+                    name.len()
+                ));
+            }
+            if !seen.insert(name) {
+                return Err(format!("client {} comes twice in the roster", text::line(name)));
+            }
+        }
+        Ok(names.clone())
+    }
+}
+
+/// Decimal shares are not exact in binary: 0.07 × 100 is a little over 7.
+const SLACK: f64 = 1e-8;
+
+/// The count nearest to `share` of `whole`; at least one, unless the share is 0.
+pub(crate) fn share_of(share: f64, whole: usize) -> usize {
+    ((share * whole as f64 + SLACK).round() as usize).max(usize::from(share > 0.0))
+}
+
+/// The least count that is `quorum` of `picked`.
+pub(crate) fn quorum_of(quorum: f64, picked: usize) -> usize {
+    ((quorum * picked as f64 - SLACK).ceil() as usize).max(1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shares_mean_what_their_decimals_say() {
+        for percent in 1..=100 {
+            let share = f64::from(percent) / 100.0;
+            assert_eq!(
+                (share_of(share, 100), quorum_of(share, 100)),
+                (percent as usize, percent as usize)
+            );
+        }
+        assert_eq!([share_of(0.001, 10), share_of(0.0, 10), share_of(0.25, 10)], [1, 0, 3]);
+        assert_eq!([quorum_of(0.5, 3), quorum_of(2.0 / 3.0, 3), quorum_of(0.0, 3)], [2, 2, 1]);
+    }
+}

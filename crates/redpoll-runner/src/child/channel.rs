@@ -1,0 +1,90 @@
+//! Values over a socket: a length, a tag, and then the value, or the name of a file that holds it.
+
+use std::io::{self, BufWriter, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+
+use redpoll_tensor::codec::{Encoded, decode};
+use redpoll_tensor::{Data, Error, IoContext, Result, Value};
+use tempfile::TempPath;
+
+const INLINE: u8 = 0;
+const IN_FILE: u8 = 1;
+const HEAD: usize = 5;
+/// A longer value goes through a file, which its reader need not hold in memory.
+pub(super) const MAX_INLINE: usize = 1 << 20;
+
+pub(super) struct Channel {
+    pub(super) socket: UnixStream,
+    /// The folder of both ends' files.
+    scratch: PathBuf,
+    received: Vec<u8>,
+    chunk: Box<[u8]>,
+}
+
+/// Writes `value` to a new file in `folder`.
+pub(super) fn stage(value: &Encoded<'_>, folder: &Path) -> Result<TempPath> {
+    let write = || {
+        let file = tempfile::Builder::new().prefix("value-").tempfile_in(folder)?;
+        let mut writer = BufWriter::with_capacity(64 << 10, file.as_file());
+        value.write_to(&mut writer)?;
+        writer.flush()?;
+        drop(writer);
+        Ok(file.into_temp_path())
+    };
+    write().cannot("write a temporary file in", folder)
+}
+
+impl Channel {
+    pub(super) fn new(socket: UnixStream, scratch: PathBuf) -> Self {
+        Self { socket, scratch, received: Vec::new(), chunk: vec![0; 64 << 10].into() }
+    }
+
+    /// The bytes that carry `value`: itself, if it takes no more than `most`.
+    pub(super) fn frame(&self, value: &Value, most: usize) -> Result<Vec<u8>> {
+        let encoded = Encoded::new(value)?;
+        let mut frame = vec![0, 0, 0, 0, INLINE];
+        if encoded.size() <= most {
+            encoded.append_to(&mut frame)?;
+        } else {
+            let path = stage(&encoded, &self.scratch)?.keep().map_err(io::Error::from);
+            let path = path.cannot("write a temporary file in", &self.scratch)?;
+            frame[4] = IN_FILE;
+            frame.extend(path.file_name().unwrap_or_default().as_encoded_bytes());
+        }
+        let len = (frame.len() - HEAD) as u32;
+        frame[..4].copy_from_slice(&len.to_le_bytes());
+        Ok(frame)
+    }
+
+    /// Reads once, and says whether the other end is still there.
+    pub(super) fn read(&mut self) -> bool {
+        match self.socket.read(&mut self.chunk) {
+            Ok(count) => {
+                self.received.extend(&self.chunk[..count]);
+                count > 0
+            }
+            Err(error) => error.kind() == io::ErrorKind::Interrupted,
+        }
+    }
+
+    /// The next value, if all of it has been read.
+    pub(super) fn take(&mut self) -> Result<Option<Value>> {
+        let garbled = || Error::Invalid("the worker's connection is garbled".into());
+        let Some(&[a, b, c, d, tag]) = self.received.first_chunk::<HEAD>() else { return Ok(None) };
+        let len = u32::from_le_bytes([a, b, c, d]) as usize;
+        if len > MAX_INLINE {
+            return Err(garbled());
+        }
+        let Some(body) = self.received.get(HEAD..HEAD + len).map(<[u8]>::to_vec) else {
+            return Ok(None);
+        };
+        self.received.drain(..HEAD + len);
+        let data = match (tag, str::from_utf8(&body)) {
+            (INLINE, _) => body.into(),
+            (IN_FILE, Ok(name)) if !name.contains('/') => Data::adopt(&self.scratch.join(name))?,
+            _ => return Err(garbled()),
+        };
+        decode(&data).map(Some)
+    }
+}

@@ -1,0 +1,192 @@
+//! The parent's side of a child.
+
+use std::io::Write;
+use std::net::Shutdown;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use redpoll_tensor::codec::Encoded;
+use redpoll_tensor::{IoContext, Value};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
+use tempfile::TempPath;
+
+use super::channel::{Channel, stage};
+use super::{PARENT, Program, path_value, read_answer};
+use crate::{Call, Error, Fault, Result};
+
+/// Less than a socket holds, so that sending to an idle child does not wait.
+const MAX_SENT_INLINE: usize = 4 << 10;
+/// Each limits the threads of some math library.
+const THREAD_LIMITS: [&str; 6] = [
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+];
+
+/// All that it takes to start a child, or to start it again.
+pub(crate) struct Launch {
+    pub(crate) program: Program,
+    pub(crate) opening: Value,
+    pub(crate) dir: PathBuf,
+    pub(crate) scratch: PathBuf,
+    pub(crate) threads: usize,
+}
+
+impl Launch {
+    /// Puts `value` in a file that children can map.
+    pub(crate) fn stage(&self, value: &Value) -> Result<TempPath> {
+        Ok(stage(&Encoded::new(value)?, &self.scratch)?)
+    }
+}
+
+/// What a child did.
+pub(crate) enum Event {
+    Answered(Result<Value, Fault>),
+    /// It is gone, in the way described.
+    Ended(String),
+}
+
+/// A child and every process that it starts, all of which end when this is dropped.
+pub(crate) struct Child {
+    process: std::process::Child,
+    channel: Channel,
+    /// Where the child may write its stack as it dies.
+    last_words: TempPath,
+    killed: bool,
+}
+
+impl Child {
+    pub(crate) fn spawn(launch: &Launch, device: &str) -> Result<Self> {
+        let [executable, arguments @ ..] = launch.program.command.as_slice() else {
+            return Err(Error::Setting("the app has no program to start".into()));
+        };
+        let last_words = tempfile::Builder::new().prefix("stack-").tempfile_in(&launch.scratch);
+        let last_words =
+            last_words.cannot("write a temporary file in", &launch.scratch)?.into_temp_path();
+        let start = || {
+            let (ours, theirs) = UnixStream::pair()?;
+            ours.set_write_timeout(Some(Duration::from_secs(10)))?;
+            let mut command = Command::new(executable);
+            command.args(arguments).stdin(OwnedFd::from(theirs));
+            // A group of its own: Ctrl-C reaches the parent alone, and one signal ends the whole tree.
+            command.process_group(0);
+            command.env(PARENT, std::process::id().to_string());
+            command.env(super::serve::SCRATCH, &launch.scratch);
+            command.envs(THREAD_LIMITS.map(|name| (name, launch.threads.to_string())));
+            // The order of a set of strings must be the same in every worker.
+            if std::env::var_os("PYTHONHASHSEED").is_none() {
+                command.env("PYTHONHASHSEED", "0");
+            }
+            Ok((command.spawn()?, ours))
+        };
+        let (process, socket) = start().cannot("start", executable.as_ref())?;
+        let hello = Value::dict([
+            ("payload", launch.program.payload.clone()),
+            ("opening", launch.opening.clone()),
+            ("dir", path_value(&launch.dir)),
+            ("device", device.into()),
+            ("last_words", path_value(&last_words)),
+        ]);
+        let channel = Channel::new(socket, launch.scratch.clone());
+        let mut child = Self { process, channel, last_words, killed: false };
+        child.send(&hello)?;
+        Ok(child)
+    }
+
+    /// Starts `call`, whose shared value is in the file at `shared`.
+    pub(crate) fn call(&mut self, call: &Call, shared: &Path) -> Result<()> {
+        self.send(&Value::dict([
+            ("target", call.target.as_str().into()),
+            ("function", call.function.into()),
+            ("argument", call.argument.clone()),
+            ("shared", path_value(shared)),
+        ]))
+    }
+
+    fn send(&mut self, message: &Value) -> Result<()> {
+        let frame = self.channel.frame(message, MAX_SENT_INLINE)?;
+        if self.channel.socket.write_all(&frame).is_err() {
+            // The next look at the child reports its end.
+            self.kill();
+        }
+        Ok(())
+    }
+
+    pub(crate) fn socket(&self) -> BorrowedFd<'_> {
+        self.channel.socket.as_fd()
+    }
+
+    /// Reads from the socket, which must be readable.
+    pub(crate) fn on_readable(&mut self) -> Option<Event> {
+        if !self.channel.read() {
+            return Some(self.end());
+        }
+        match self.channel.take().and_then(|answer| answer.map(read_answer).transpose()) {
+            Ok(answer) => answer.map(Event::Answered),
+            Err(error) => {
+                self.kill();
+                Some(Event::Ended(error.to_string()))
+            }
+        }
+    }
+
+    /// Whether the process is gone. Its socket may not say so, since its own children share that.
+    pub(crate) fn has_exited(&self) -> bool {
+        // It stays a zombie until its group has been ended, so its id can't be another's by then.
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        self.killed
+            || !matches!(waitid(WaitId::Pid(Pid::from_child(&self.process)), options), Ok(None))
+    }
+
+    /// Ends what is left of the child, and says how it went.
+    pub(crate) fn end(&mut self) -> Event {
+        // A process closes its socket a moment before it has a status.
+        self.wait_for_exit(Duration::from_secs(1));
+        self.kill();
+        let mut how = match self.process.wait() {
+            Ok(status) if status.signal() == Some(Signal::KILL.as_raw()) => {
+                format!("{status}, as when memory runs out")
+            }
+            Ok(status) => status.to_string(),
+            Err(error) => error.to_string(),
+        };
+        let stack = std::fs::read(&self.last_words).unwrap_or_default();
+        how += "\n";
+        how += &String::from_utf8_lossy(&stack);
+        Event::Ended(Fault::new("", &how).detail)
+    }
+
+    /// Tells an idle child that no more calls will come, so that it can exit in good order.
+    pub(crate) fn dismiss(&self) {
+        let _ = self.channel.socket.shutdown(Shutdown::Write);
+    }
+
+    pub(crate) fn wait_for_exit(&self, most: Duration) {
+        let start = std::time::Instant::now();
+        while !self.has_exited() && start.elapsed() < most {
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    }
+
+    pub(crate) fn kill(&mut self) {
+        if !std::mem::replace(&mut self.killed, true) {
+            let _ = kill_process_group(Pid::from_child(&self.process), Signal::KILL);
+            // In case it has left its group.
+            let _ = self.process.kill();
+            let _ = self.process.wait();
+        }
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}

@@ -1,0 +1,125 @@
+//! The rules that hold above every runner: a crash gets one more try, and a deadline cuts off the rest.
+
+use std::time::{Duration, Instant};
+
+use redpoll_tensor::{Value, interrupt};
+
+use crate::{Call, Error, Outcome, Session};
+
+/// The longest wait before a look for Ctrl-C.
+const TICK: Duration = Duration::from_millis(50);
+
+/// Makes `calls`, and hands `settle` each one's id with its result or the cause of its failure, in
+/// the order in which they end. The `deadline` runs from when the workers are ready.
+pub fn gather<E: From<Error>>(
+    session: &mut dyn Session,
+    calls: Vec<Call>,
+    deadline: Option<Duration>,
+    mut settle: impl FnMut(usize, Result<Value, String>) -> Result<(), E>,
+) -> Result<(), E> {
+    let check = || interrupt::check().map_err(Error::from);
+    while !session.ready(TICK)? {
+        check()?;
+    }
+    let mut tally = Tally::new(calls.iter().map(|call| call.id), deadline, Instant::now());
+    calls.into_iter().for_each(|call| session.submit(call));
+    while !tally.open.is_empty() {
+        let left = tally.left(Instant::now());
+        let reply = session.poll(left.min(TICK))?;
+        check()?;
+        match reply
+            .map(|reply| (tally.on_reply(reply.call.id, reply.outcome, reply.at), reply.call))
+        {
+            Some((Verdict::Settled(result), call)) => settle(call.id, result)?,
+            Some((Verdict::Again, call)) => session.submit(call),
+            None if !left.is_zero() => {}
+            None | Some((Verdict::Late, _)) => {
+                session.cancel()?;
+                let seconds = deadline.unwrap_or_default().as_secs_f64();
+                for id in std::mem::take(&mut tally.open).into_keys() {
+                    settle(id, Err(format!("it missed the deadline of {seconds} s")))?;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The calls that have not ended. It does no I/O, and is told the time.
+struct Tally {
+    /// Whether each has crashed before.
+    open: std::collections::BTreeMap<usize, bool>,
+    end: Option<Instant>,
+}
+
+#[derive(Debug, PartialEq)]
+enum Verdict {
+    Settled(Result<Value, String>),
+    Again,
+    Late,
+}
+
+impl Tally {
+    fn new(ids: impl Iterator<Item = usize>, deadline: Option<Duration>, now: Instant) -> Self {
+        let end = deadline.and_then(|deadline| now.checked_add(deadline));
+        Self { open: ids.map(|id| (id, false)).collect(), end }
+    }
+
+    fn left(&self, now: Instant) -> Duration {
+        self.end.map_or(Duration::MAX, |end| end.saturating_duration_since(now))
+    }
+
+    fn on_reply(&mut self, id: usize, outcome: Outcome, at: Instant) -> Verdict {
+        if self.left(at).is_zero() {
+            return Verdict::Late;
+        }
+        let crashed_before = self.open.remove(&id) == Some(true);
+        Verdict::Settled(match outcome {
+            Outcome::Returned(value) => Ok(value),
+            Outcome::Raised(fault) => Err(fault.detail),
+            Outcome::Crashed(how) if crashed_before => {
+                Err(format!("its process crashed twice: {how}"))
+            }
+            Outcome::Crashed(_) => {
+                self.open.insert(id, true);
+                return Verdict::Again;
+            }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Fault;
+
+    #[test]
+    fn a_crash_is_forgiven_once_and_an_exception_never() {
+        let now = Instant::now();
+        let mut tally = Tally::new(0..3, None, now);
+        let crash = || Outcome::Crashed("signal 9".into());
+        assert_eq!(tally.on_reply(0, crash(), now), Verdict::Again);
+        assert_eq!(tally.on_reply(1, crash(), now), Verdict::Again);
+        let returned = tally.on_reply(0, Outcome::Returned(Value::Int(7)), now);
+        assert_eq!(returned, Verdict::Settled(Ok(Value::Int(7))));
+        let twice = Verdict::Settled(Err("its process crashed twice: signal 9".into()));
+        assert_eq!(tally.on_reply(1, crash(), now), twice);
+        let raised = tally.on_reply(2, Outcome::Raised(Fault::new("KeyError", "no x")), now);
+        assert_eq!(raised, Verdict::Settled(Err("no x".into())));
+        assert!(tally.open.is_empty());
+    }
+
+    #[test]
+    fn a_reply_counts_by_when_it_came() {
+        let (start, second) = (Instant::now(), Duration::from_secs(1));
+        let mut tally = Tally::new(0..2, Some(10 * second), start);
+        assert_eq!(tally.left(start + 4 * second), 6 * second);
+        let reply = || Outcome::Returned(Value::None);
+        assert_eq!(
+            tally.on_reply(0, reply(), start + 9 * second),
+            Verdict::Settled(Ok(Value::None))
+        );
+        assert_eq!(tally.on_reply(1, reply(), start + 10 * second), Verdict::Late);
+        assert_eq!(tally.open.keys().collect::<Vec<_>>(), [&1]);
+    }
+}

@@ -1,0 +1,15 @@
+//! Calls a named function on a named target, wherever that is.
+//!
+//! A [`Runner`] only carries calls. What is done about crashes and deadlines stands once, in
+//! [`gather`]; what answers a call is a [`Service`], which usually lives in a [`child`] process.
+
+pub mod child;
+mod gather;
+mod local;
+mod runner;
+mod service;
+
+pub use gather::gather;
+pub use local::LocalRunner;
+pub use runner::{Call, Error, Job, Outcome, Reply, Result, Runner, Session, Shared};
+pub use service::{Fault, Place, Request, Service};

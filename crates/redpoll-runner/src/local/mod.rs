@@ -1,0 +1,78 @@
+//! Runs functions on this machine.
+
+mod inline;
+mod pool;
+
+use crate::child::is_unprepared_child;
+use crate::runner::sealed::Sealed;
+use crate::{Error, Job, Place, Result, Runner, Session};
+
+/// Executes functions in processes on this machine: by default, one for each core.
+#[derive(Clone, Debug)]
+pub struct LocalRunner {
+    workers: Option<usize>,
+    threads: usize,
+    devices: Vec<String>,
+}
+
+impl Default for LocalRunner {
+    fn default() -> Self {
+        Self { workers: None, threads: 1, devices: Vec::new() }
+    }
+}
+
+impl LocalRunner {
+    /// Sets how many processes there are. With 0, functions run in this one, where a debugger works.
+    pub fn workers(self, workers: usize) -> Self {
+        Self { workers: Some(workers), ..self }
+    }
+
+    /// Sets the threads of each process's math libraries; 1 by default. Their sums depend on it.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads, ..self }
+    }
+
+    /// Deals `devices` out to the processes. By default there is then one for each.
+    pub fn devices(self, devices: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { devices: devices.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    fn device_of(&self, worker: usize) -> &str {
+        worker.checked_rem(self.devices.len()).map_or("cpu", |place| &self.devices[place])
+    }
+}
+
+impl Sealed for LocalRunner {}
+
+impl Runner for LocalRunner {
+    fn start(&self, job: Job<'_>) -> Result<Box<dyn Session>> {
+        if self.threads == 0 {
+            return Err(Error::Setting("threads must be at least 1".into()));
+        }
+        if is_unprepared_child() {
+            return Err(Error::Setting(
+                "loading the app starts a run, so each worker would start one too. In Python, put \
+                 the run under `if __name__ == \"__main__\":`; in Rust, call `App::serve_if_worker` first"
+                    .into(),
+            ));
+        }
+        let workers = self.workers.unwrap_or_else(|| match self.devices.len() {
+            0 => {
+                (std::thread::available_parallelism().map_or(1, usize::from) / self.threads).max(1)
+            }
+            devices => devices,
+        });
+        if workers == 0 {
+            let (dir, device) = (job.dir, self.device().to_owned());
+            let place = Place { dir, device, threads: Some(self.threads) };
+            return Ok(Box::new(inline::Inline::start(job.service, place, job.opening)?));
+        }
+        let devices =
+            (0..workers.min(job.width.max(1))).map(|worker| self.device_of(worker).to_owned());
+        Ok(Box::new(pool::Pool::start(job, devices.collect(), self.threads)?))
+    }
+
+    fn device(&self) -> &str {
+        self.device_of(0)
+    }
+}

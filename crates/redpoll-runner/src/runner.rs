@@ -1,0 +1,112 @@
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use redpoll_tensor::Value;
+
+use crate::child::Program;
+use crate::{Fault, Service};
+
+/// Why a runner can't go on.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting is not valid.
+    #[error("{0}")]
+    Setting(String),
+    /// A worker never got as far as taking calls.
+    #[error("a worker could not start: {0}")]
+    Start(Fault),
+    /// A value could not be read or stored.
+    #[error(transparent)]
+    Data(#[from] redpoll_tensor::Error),
+}
+
+/// A result whose error is this crate's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+pub(crate) mod sealed {
+    pub trait Sealed {}
+}
+
+/// Where functions execute. Only Redpoll implements it.
+pub trait Runner: sealed::Sealed + Send + Sync {
+    /// Starts serving `job`, until the session is dropped.
+    #[doc(hidden)]
+    fn start(&self, job: Job<'_>) -> Result<Box<dyn Session>>;
+
+    /// The device for work that the caller does itself.
+    #[doc(hidden)]
+    fn device(&self) -> &str {
+        "cpu"
+    }
+}
+
+/// What is to be served. A runner takes the parts that it needs.
+pub struct Job<'a> {
+    /// The functions, for calling them in this process.
+    pub service: Box<dyn Service + Send>,
+    /// How to start a process that has the same functions.
+    pub program: &'a dyn Fn() -> Result<Program, Fault>,
+    /// What each service hears before its first call.
+    pub opening: Value,
+    /// Where targets that have no folder of their own keep things.
+    pub dir: PathBuf,
+    /// Where values may lie on their way.
+    pub scratch: PathBuf,
+    /// The most calls that will be under way at once.
+    pub width: usize,
+}
+
+/// A runner at work. Nothing blocks for longer than it is told to, except a call in this process.
+pub trait Session: Send {
+    /// Whether calls would start at once, after waiting up to `wait` for that.
+    fn ready(&mut self, wait: Duration) -> Result<bool>;
+
+    /// Queues `call`.
+    fn submit(&mut self, call: Call);
+
+    /// The next reply, if one comes within `wait`. Each call gets one, unless it is cancelled.
+    fn poll(&mut self, wait: Duration) -> Result<Option<Reply>>;
+
+    /// Ends or forgets every call whose reply has not been given out.
+    fn cancel(&mut self) -> Result<()>;
+}
+
+/// A value that many calls need, such as the model. It travels to each worker once.
+pub type Shared = Arc<Value>;
+
+/// A function's name, its argument, and who is to execute it.
+#[derive(Clone)]
+pub struct Call {
+    /// The caller's number for it.
+    pub id: usize,
+    /// Who it is for.
+    pub target: String,
+    /// What to execute.
+    pub function: &'static str,
+    /// The part of the input that is this call's own.
+    pub argument: Value,
+    /// The rest of it.
+    pub shared: Shared,
+}
+
+/// How a call ended.
+pub struct Reply {
+    /// The call, in case it is to be made again.
+    pub call: Call,
+    /// What came of it.
+    pub outcome: Outcome,
+    /// When the runner learned that.
+    pub at: Instant,
+}
+
+/// What came of a call.
+pub enum Outcome {
+    /// The function's result.
+    Returned(Value),
+    /// The function failed.
+    Raised(Fault),
+    /// Its process ended, in the way described.
+    Crashed(String),
+}

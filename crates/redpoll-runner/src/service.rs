@@ -1,0 +1,90 @@
+use std::error::Error;
+use std::fmt;
+use std::path::PathBuf;
+
+use redpoll_tensor::{Value, text};
+
+/// The far end of a runner: the functions themselves.
+pub trait Service {
+    /// Gets ready for calls. The time that this takes counts against no deadline.
+    fn prepare(&mut self, place: Place, opening: Value) -> Result<(), Fault>;
+
+    /// Executes one function.
+    fn call(&mut self, request: Request<'_>) -> Result<Value, Fault>;
+}
+
+/// What the worker decides for its service, and no caller does.
+#[derive(Clone, Debug, Default)]
+pub struct Place {
+    /// Where to keep things from call to call.
+    pub dir: PathBuf,
+    /// What to compute on.
+    pub device: String,
+    /// How many threads math libraries may use, unless the process was started with that limit.
+    pub threads: Option<usize>,
+}
+
+/// A [`Call`](crate::Call), as its service sees it.
+#[allow(missing_docs)]
+pub struct Request<'a> {
+    pub target: &'a str,
+    pub function: &'a str,
+    pub argument: Value,
+    pub shared: &'a Value,
+}
+
+/// A failure of the user's code.
+#[derive(Debug)]
+pub struct Fault {
+    /// Its type, which holds no private data.
+    pub kind: String,
+    /// Its message and traceback, which may.
+    pub detail: String,
+    /// The error itself, while it has not left its process.
+    pub original: Option<Box<dyn Error + Send + Sync>>,
+}
+
+impl Fault {
+    /// Longer texts lose their middle: a traceback's start and end say the most.
+    const MAX_DETAIL: usize = 16 << 10;
+
+    /// A fault that is only text.
+    pub fn new(kind: impl Into<String>, detail: &str) -> Self {
+        let detail = detail.trim_end();
+        let detail = if detail.len() > Self::MAX_DETAIL {
+            let cut = |at: usize| (at..).find(|at| detail.is_char_boundary(*at)).unwrap_or(at);
+            let (head, tail) =
+                (cut(Self::MAX_DETAIL / 2), cut(detail.len() - Self::MAX_DETAIL / 2));
+            format!("{}\n...\n{}", &detail[..head], &detail[tail..])
+        } else {
+            detail.to_owned()
+        };
+        Self { kind: kind.into(), detail, original: None }
+    }
+}
+
+impl From<Box<dyn Error + Send + Sync>> for Fault {
+    fn from(error: Box<dyn Error + Send + Sync>) -> Self {
+        error.downcast().map_or_else(
+            |error| {
+                let fault = Self::new("Error", &error.to_string());
+                Self { original: Some(error), ..fault }
+            },
+            |fault| *fault,
+        )
+    }
+}
+
+impl From<redpoll_tensor::Error> for Fault {
+    fn from(error: redpoll_tensor::Error) -> Self {
+        Self::new("Error", &error.to_string())
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&text::block(&self.detail))
+    }
+}
+
+impl Error for Fault {}
