@@ -60,25 +60,13 @@ impl Aggregator {
         if peer.data.iter().all(Data::is_in_private_file) {
             return Ok(peer);
         }
-        let len = peer.data.iter().map(Data::len).sum();
-        let whole = if self.in_memory + len <= self.budget {
-            let mut bytes = redpoll_tensor::zeroed(len)?;
-            let mut start = 0;
-            for data in &peer.data {
-                data.read_at(0, &mut bytes[start..][..data.len()])?;
-                start += data.len();
-            }
-            self.in_memory += len;
-            bytes.into()
-        } else {
-            self.spool
-                .append(|writer| peer.data.iter().try_for_each(|data| data.write_to(writer)))?
-        };
-        let slices = peer.data.iter().scan(0, |start, data| {
-            *start += data.len();
-            whole.slice(*start - data.len(), data.len())
-        });
-        Ok(Peer { data: slices.collect(), ..peer })
+        let len: usize = peer.data.iter().map(Data::len).sum();
+        if self.in_memory + len > self.budget {
+            return Ok(Peer { data: self.spool.append_all(&peer.data)?, ..peer });
+        }
+        let data = Data::copy_all(&peer.data)?;
+        self.in_memory += len;
+        Ok(Peer { data, ..peer })
     }
 
     /// Ends the round; the next one starts empty. After an error the round is still open.

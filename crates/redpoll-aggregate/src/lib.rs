@@ -12,6 +12,7 @@ mod pass;
 mod reference;
 mod snapshot;
 mod strategies;
+pub mod survey;
 mod threads;
 mod update;
 

@@ -74,6 +74,11 @@ impl Combiner {
         Ok(STATE.save(self.state(), path)?)
     }
 
+    /// Writes what [`Combiner::save_state`] would.
+    pub fn write_state(&self, writer: &mut impl Write) -> io::Result<()> {
+        STATE.write_to(self.state(), writer)
+    }
+
     /// Goes on from the state at `path`.
     pub fn load_state(&mut self, path: &Path) -> Result<()> {
         self.set_state(STATE.open(path)?).map_err(|error| match error {

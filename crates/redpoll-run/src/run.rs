@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use redpoll_aggregate::{Aggregator, Options};
 use redpoll_runner::{Job, Place, Runner, Session};
-use redpoll_tensor::{Dict, Home, IoContext, Model, Value};
+use redpoll_tensor::{Dict, IoContext, Model, Value};
 use tempfile::TempDir;
 
 use crate::client::messages::Opening;
@@ -244,12 +244,7 @@ impl Plan {
                 ));
             }
         };
-        // The mark by which Hugging Face's libraries know a PyTorch checkpoint.
-        let mut metadata = model.metadata().clone();
-        if model.layout().iter().any(|(_, spec)| matches!(spec.home(), Home::Torch(_))) {
-            metadata.entry("format".into()).or_insert("pt".into());
-        }
-        Ok(model.with_metadata(metadata).copied()?)
+        Ok(model.copied()?)
     }
 }
 

@@ -89,6 +89,27 @@ impl Data {
         })
     }
 
+    /// Consecutive slices, as long as each of `parts`.
+    pub(crate) fn cut_like(&self, parts: &[Self]) -> Vec<Self> {
+        let slices = parts.iter().scan(0, |start, part| {
+            *start += part.len();
+            self.slice(*start - part.len(), part.len())
+        });
+        slices.collect()
+    }
+
+    /// A copy of each of `parts`, all in one block of memory.
+    #[doc(hidden)]
+    pub fn copy_all(parts: &[Self]) -> Result<Vec<Self>> {
+        let mut bytes = zeroed(parts.iter().map(Self::len).sum())?;
+        let mut start = 0;
+        for part in parts {
+            part.read_at(0, &mut bytes[start..][..part.len()])?;
+            start += part.len();
+        }
+        Ok(Self::from(bytes).cut_like(parts))
+    }
+
     /// Lends `range`, which must be in bounds. Bytes from a file are read into `scratch`.
     #[doc(hidden)]
     pub fn view<'a>(&'a self, range: Range<usize>, scratch: &'a mut Vec<u8>) -> Result<&'a [u8]> {

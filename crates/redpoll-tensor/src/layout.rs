@@ -1,8 +1,12 @@
+use std::collections::BTreeSet;
 use std::fmt;
 
 use indexmap::IndexMap;
 
 use crate::{Spec, text};
+
+/// What PyTorch's wrappers add to the names of a module's tensors, and who adds it.
+const WRAPPERS: &[(&str, &str)] = &[("module", "DataParallel"), ("_orig_mod", "torch.compile")];
 
 /// What holds a model's tensors in Python. Those of a list are named `0`, `1`, ...; a single one `0`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -65,8 +69,30 @@ impl Layout {
         }
         match faults.is_empty() {
             true => Ok(places),
-            false => Err(Mismatch { faults }),
+            false => Err(Mismatch { faults, wrapper: self.wrapper_against(reference) }),
         }
+    }
+
+    /// The wrapper that the names differ by, if that is all that they differ by.
+    fn wrapper_against(&self, reference: &Self) -> Option<&'static (&'static str, &'static str)> {
+        let is_wrapper = |part: &str| WRAPPERS.iter().any(|(wrapper, _)| part == *wrapper);
+        let bare = |layout: &Self| -> BTreeSet<String> {
+            let bare = |name: &String| {
+                name.split('.').filter(|part| !is_wrapper(part)).collect::<Vec<_>>().join(".")
+            };
+            layout.specs.keys().map(bare).collect()
+        };
+        let uses = |layout: &Self, wrapper: &str| {
+            layout
+                .specs
+                .keys()
+                .flat_map(|name| name.split('.'))
+                .filter(|part| *part == wrapper)
+                .count()
+        };
+        let differing =
+            WRAPPERS.iter().find(|(wrapper, _)| uses(self, wrapper) != uses(reference, wrapper));
+        differing.filter(|_| bare(self) == bare(reference))
     }
 }
 
@@ -75,6 +101,7 @@ impl Layout {
 pub struct Mismatch {
     /// Each tensor at fault, with its cause. Never empty.
     faults: Vec<(String, String)>,
+    wrapper: Option<&'static (&'static str, &'static str)>,
 }
 
 impl Mismatch {
@@ -90,6 +117,13 @@ impl fmt::Display for Mismatch {
         let others: Vec<_> = self.faults[1..].iter().map(|(name, _)| name).collect();
         if !others.is_empty() {
             write!(f, "\n  (and {} more: {})", others.len(), text::some_of(&others))?;
+        }
+        if let Some((wrapper, source)) = self.wrapper {
+            write!(
+                f,
+                "\n  The names differ only by the prefix \"{wrapper}.\", which {source} adds: "
+            )?;
+            write!(f, "save model.{wrapper}.state_dict() instead.")?;
         }
         Ok(())
     }

@@ -32,7 +32,7 @@ impl Model {
         Ok(Self { layout: Arc::new(layout), data, metadata: BTreeMap::new() })
     }
 
-    /// Opens a safetensors, npz or npy file. Its tensors are read when they are used.
+    /// Opens a safetensors, npz or npy file, or a Hugging Face folder or index. Its tensors are read when they are used.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         checkpoint::Files::default().open(path.as_ref())
     }

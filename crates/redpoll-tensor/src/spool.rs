@@ -39,6 +39,13 @@ impl Spool {
         self.try_append(fill).cannot("write a temporary file in", &self.folder)
     }
 
+    /// Keeps a copy of each of `parts`.
+    pub fn append_all(&mut self, parts: &[Data]) -> Result<Vec<Data>> {
+        let whole =
+            self.append(|writer| parts.iter().try_for_each(|part| part.write_to(writer)))?;
+        Ok(whole.cut_like(parts))
+    }
+
     /// Starts a new file with the next append, so that this one can go.
     pub fn reset(&mut self) {
         self.file = None;

@@ -17,6 +17,17 @@ pub enum Home {
     Torch(Option<Arc<str>>),
 }
 
+impl Home {
+    /// The home that users call `numpy` or `torch`.
+    pub fn of_framework(name: &str) -> Option<Self> {
+        match name {
+            "numpy" => Some(Self::NumPy),
+            "torch" => Some(Self::Torch(None)),
+            _ => None,
+        }
+    }
+}
+
 /// All of a tensor but its elements.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Spec {

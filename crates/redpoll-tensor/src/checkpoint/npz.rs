@@ -14,6 +14,12 @@ use crate::{Data, Error, Model, Result, Spool, Tensor, interrupt, text};
 /// Deflate can't shrink anything by more than this factor.
 const MAX_RATIO: u64 = 1032;
 
+/// Whether the zip file in `data` is one of PyTorch's, which have a pickle in a folder.
+pub(super) fn is_of_torch(data: &Data) -> Result<bool> {
+    let archive = ZipArchive::new(BufReader::new(data.reader())).map_err(damaged)?;
+    Ok(archive.file_names().flatten().any(|name| name.ends_with("/data.pkl")))
+}
+
 pub(super) fn read(data: &Data, spool: &mut Spool) -> Result<Model> {
     let mut archive = ZipArchive::new(BufReader::new(data.reader())).map_err(damaged)?;
     if archive.has_duplicate_names() {

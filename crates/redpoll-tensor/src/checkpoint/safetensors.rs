@@ -12,7 +12,7 @@ use serde::de::{self, MapAccess};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{in_tensor, truncated};
-use crate::{DType, Data, Error, Model, Result, Spec, Tensor, text};
+use crate::{DType, Data, Error, Home, Model, Result, Spec, Tensor, text};
 
 const METADATA: &str = "__metadata__";
 /// The format's own limit.
@@ -141,8 +141,13 @@ pub fn write(model: &Model, writer: &mut impl Write) -> io::Result<()> {
     }
 
     let mut header = serde_json::Map::new();
-    if !model.metadata().is_empty() {
-        header.insert(METADATA.into(), serde_json::to_value(model.metadata())?);
+    let mut metadata = model.metadata().clone();
+    if model.layout().iter().any(|(_, spec)| matches!(spec.home(), Home::Torch(_))) {
+        // The mark by which Hugging Face's libraries know a PyTorch checkpoint.
+        metadata.entry("format".into()).or_insert("pt".into());
+    }
+    if !metadata.is_empty() {
+        header.insert(METADATA.into(), serde_json::to_value(metadata)?);
     }
     for ((name, tensor), data_offsets) in tensors.iter().zip(offsets) {
         if *name == METADATA {

@@ -1,0 +1,41 @@
+//! Fits a line to points that five clients keep to themselves, in worker processes.
+//!
+//!     cargo run --example line
+
+use redpoll::{App, Context, LocalRunner, Model, Roster, Run, Settings, Tensor, Update, UserError};
+
+fn line(slope: f64, offset: f64) -> Result<Model, UserError> {
+    Ok(Model::new([("line", Tensor::new(&[2], vec![slope, offset])?)])?)
+}
+
+fn parameters(model: &Model) -> Result<(f64, f64), UserError> {
+    let values = model.get("line").ok_or("the model has no line")?.to_vec::<f64>()?;
+    Ok((values[0], values[1]))
+}
+
+/// Each client sees its own stretch of y = 3x + 1.
+fn train(model: Model, ctx: &mut Context) -> Result<Option<Update>, UserError> {
+    let start = ctx.index.unwrap_or(0) as f64 * 0.4 - 1.0;
+    let (mut slope, mut offset) = parameters(&model)?;
+    let mut loss = 0.0;
+    for x in (0..20).map(|step| start + f64::from(step) * 0.02) {
+        let error = slope * x + offset - (3.0 * x + 1.0);
+        (slope, offset) = (slope - 0.1 * error * x, offset - 0.1 * error);
+        loss += error * error / 20.0;
+    }
+    Ok(Some(Update::new(line(slope, offset)?, 20).with_metric("loss", loss)))
+}
+
+fn main() -> Result<(), UserError> {
+    let app = App::new("1").init(|_| line(0.0, 0.0)).train(train);
+    app.serve_if_worker();
+
+    let mut run = Run::new(app, Settings::new(Roster::Count(5)), LocalRunner::default())?;
+    for round in run.rounds(50) {
+        let round = round?;
+        println!("round {}: loss {:.6}", round.number, round.metrics["train.loss"]);
+    }
+    let (slope, offset) = parameters(run.model())?;
+    println!("y = {slope:.2}x + {offset:.2}");
+    Ok(())
+}

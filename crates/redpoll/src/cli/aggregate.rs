@@ -1,0 +1,115 @@
+use std::ffi::OsString;
+use std::io::Write;
+use std::num::NonZero;
+use std::path::PathBuf;
+
+use redpoll_aggregate::{Combiner, Label};
+use redpoll_tensor::checkpoint::Files;
+use redpoll_tensor::{IoContext, atomic, text};
+
+use super::inputs::Inputs;
+use super::output::{complain, counted, say};
+use super::{Host, Result};
+use crate::{Options, Strategy, Update};
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    #[command(flatten)]
+    inputs: Inputs,
+    /// The file to write: .safetensors, .npz, .npy or .pt
+    #[arg(short, long, visible_alias = "output", value_name = "FILE")]
+    out: PathBuf,
+    #[command(flatten)]
+    rule: Rule,
+    /// The current model, which the files must match and a server optimiser steps from
+    #[arg(long, value_name = "FILE")]
+    model: Option<PathBuf>,
+    /// Where a server optimiser keeps its state between calls; made by the first
+    #[arg(long, value_name = "FILE")]
+    state: Option<PathBuf>,
+    /// A Python file that registers a strategy of your own
+    #[arg(long, value_name = "FILE")]
+    import: Vec<OsString>,
+    /// How many threads work; the result is the same [default: one for each core]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZero<usize>>,
+    /// Where compressed and PyTorch files are unpacked [default: the temporary folder]
+    #[arg(long, value_name = "DIR")]
+    spill_dir: Option<PathBuf>,
+}
+
+/// The flags that say how updates are combined.
+#[derive(clap::Args)]
+pub(super) struct Rule {
+    /// fedavg, fedprox, fedavgm, fedadam, fedyogi, fedadagrad, median, trimmed-mean, krum or bulyan
+    #[arg(long, default_value = "fedavg", value_name = "NAME[:KEY=VALUE,...]")]
+    pub(super) strategy: String,
+    /// More tensors that a server optimiser leaves to the plain mean
+    #[arg(long, value_name = "GLOB", value_delimiter = ',')]
+    pub(super) buffers: Vec<String>,
+}
+
+pub(super) fn run(arguments: Arguments, host: &dyn Host) -> Result {
+    let Arguments { inputs, out, rule, model, state, import, threads, spill_dir } = arguments;
+    import.iter().try_for_each(|file| host.import(file))?;
+    let strategy: Strategy = rule.strategy.parse()?;
+    let mut files = Files::new(host.torch(), spill_dir);
+    files.check_output(&out)?;
+    if state
+        .as_ref()
+        .is_some_and(|state| std::path::absolute(state).ok() == std::path::absolute(&out).ok())
+    {
+        return Err("--state and --out name the same file".into());
+    }
+
+    let inputs = inputs.read()?;
+    let [counted_one, bare] =
+        [true, false].map(|has| inputs.iter().find(|input| input.samples.is_some() == has));
+    if let (Some(counted), Some(bare)) = (counted_one, bare) {
+        let (counted, bare) = (text::path(&counted.path), text::path(&bare.path));
+        return Err(format!(
+            "{counted} has a count of samples and {bare} has none: give every file one, or none"
+        )
+        .into());
+    }
+    strategy.check_count(inputs.len())?;
+
+    let mut options = Options::from(strategy.clone());
+    options.model = model.map(|path| files.open(&path)).transpose()?;
+    (options.buffers, options.threads) = (rule.buffers, threads);
+    let mut combiner = Combiner::new(options)?;
+    combiner.warnings().iter().for_each(|warning| complain("warning", warning));
+    match &state {
+        Some(state) if state.try_exists().cannot("open", state)? => combiner.load_state(state)?,
+        None if strategy.is_optimiser() => {
+            complain("warning", "without --state, each call is the optimiser's first step");
+        }
+        _ => {}
+    }
+
+    let updates = inputs
+        .iter()
+        .map(|input| Ok(Update::new(files.open(&input.path)?, input.samples.unwrap_or(1))));
+    let updates = updates.collect::<Result<Vec<_>>>()?;
+    let result = combiner
+        .combine(inputs.iter().map(|input| Label::File(input.path.clone())).zip(&updates))?;
+    match &state {
+        // The state takes its place only once both files are written, so a failure leaves both old.
+        Some(state) => atomic::write(state, |writer| {
+            combiner.write_state(writer)?;
+            writer.flush()?;
+            writer.get_ref().sync_all()?;
+            Ok(files.save(&result.model, &out)?)
+        })?,
+        None => files.save(&result.model, &out)?,
+    }
+    let samples =
+        counted_one.map(|_| format!(", {}", counted(result.samples, "sample"))).unwrap_or_default();
+    say(format!(
+        "wrote {}: {} of {}{samples}",
+        text::path(&out),
+        strategy.name(),
+        counted(inputs.len(), "file")
+    ));
+    Ok(())
+}

@@ -1,0 +1,51 @@
+//! What the command prints. A closed pipe is no reason to stop, or to panic.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use comfy_table::{CellAlignment, Table, presets};
+
+pub(super) fn say(text: impl Display) {
+    let _ = writeln!(io::stdout(), "{text}");
+}
+
+pub(super) fn complain(level: &str, text: impl Display) {
+    let _ = writeln!(io::stderr(), "{level}: {text}");
+}
+
+/// Prints `rows` under `header`. The columns at `numeric` are set to the right.
+pub(super) fn table<const N: usize>(
+    header: [&str; N],
+    numeric: &[usize],
+    rows: impl IntoIterator<Item = [String; N]>,
+) {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
+    for (place, column) in table.column_iter_mut().enumerate() {
+        column.set_padding((0, 1));
+        if numeric.contains(&place) {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    say(table.trim_fmt());
+}
+
+/// "1 tensor", "1,200 tensors".
+pub(super) fn counted(count: impl TryInto<u64>, noun: &str) -> String {
+    let count = count.try_into().unwrap_or(u64::MAX);
+    format!("{} {noun}{}", indicatif::HumanCount(count), if count == 1 { "" } else { "s" })
+}
+
+pub(super) fn size(bytes: usize) -> String {
+    indicatif::HumanBytes(bytes as u64).to_string()
+}
+
+/// About four digits of `value`.
+pub(super) fn number(value: f64) -> String {
+    match value.abs() {
+        size if size == 0.0 || !size.is_finite() => value.to_string(),
+        1e-3..10.0 => format!("{value:.4}"),
+        10.0..1e6 => format!("{value:.2}"),
+        _ => format!("{value:.3e}"),
+    }
+}

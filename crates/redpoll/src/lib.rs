@@ -1,0 +1,59 @@
+//! Federated learning and computing for fleets of devices.
+//!
+//! This is the only crate of the workspace whose API is promised, and only what these pages show.
+//!
+//! # Combining models
+//!
+//! [`aggregate`] borrows all of a round's updates. An [`Aggregator`] takes them as they come, and
+//! keeps a server optimiser's state from round to round.
+//!
+//! ```
+//! use redpoll::{Model, Strategy, Tensor, Update};
+//!
+//! let model = |x: f32| Model::new([("weight", Tensor::new(&[2], vec![x, -x])?)]);
+//! let updates = [Update::new(model(1.0)?, 120), Update::new(model(6.0)?, 80)];
+//!
+//! let mean = redpoll::aggregate(&updates, "fedavg".parse::<Strategy>()?)?;
+//! assert_eq!(mean.samples, 200);
+//! assert_eq!(mean.model.get("weight").unwrap().to_vec::<f32>()?, [3.0, -3.0]);
+//! # Ok::<(), redpoll::UserError>(())
+//! ```
+//!
+//! # Training
+//!
+//! A [`Run`] calls an [`App`]'s hooks through a [`Runner`], and commits each round to a folder.
+//! `examples/line.rs` is a whole program, with worker processes.
+//!
+//! ```
+//! use redpoll::{App, LocalRunner, Model, Roster, Run, Settings, Tensor, Update};
+//!
+//! let scalar = |x: f64| Model::new([("x", Tensor::new(&[], vec![x])?)]);
+//! let app = App::new("1").init(move |_| Ok(scalar(0.0)?)).train(move |model, ctx| {
+//!     let x = model.get("x").ok_or("no x")?.to_f64()?[0];
+//!     Ok(Some(Update::new(scalar(x + ctx.index.unwrap_or(0) as f64)?, 10)))
+//! });
+//!
+//! let mut run = Run::new(app, Settings::new(Roster::Count(3)), LocalRunner::default().workers(0))?;
+//! for round in run.rounds(5) {
+//!     println!("{:?}", round?.metrics);
+//! }
+//! assert_eq!(run.model(), &scalar(5.0)?);
+//! # Ok::<(), redpoll::UserError>(())
+//! ```
+
+#[doc(hidden)]
+pub mod cli;
+
+pub use half::{bf16, f16};
+pub use redpoll_aggregate::{
+    Aggregator, BadUpdate, Error as AggregateError, Metrics, Options, Step, Strategy, Update,
+    UserError, aggregate, register_strategy,
+};
+pub use redpoll_run::{
+    App, Context, Error as RunError, Roster, Round, RoundFailed, Rounds, Run, Score, Settings,
+    partition,
+};
+pub use redpoll_runner::{Error as RunnerError, LocalRunner, Runner};
+pub use redpoll_tensor::{
+    DType, Data, Dict, Element, Error as DataError, Key, Layout, Model, Spec, Tensor, Value,
+};
