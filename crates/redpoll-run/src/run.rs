@@ -47,6 +47,7 @@ pub(crate) struct Active {
 impl Run {
     /// Checks the settings, makes the first model, and reads how far the folder's run has come.
     pub fn new(app: App, mut settings: Settings, runner: impl Runner + 'static) -> Result<Self> {
+        runner.check()?;
         let names = settings.check(&app)?;
         let given = settings.model.take();
         settings.config = Value::copied_dict(settings.config)?;

@@ -31,6 +31,10 @@ pub(crate) mod sealed {
 
 /// Where functions execute. Only Redpoll implements it.
 pub trait Runner: sealed::Sealed + Send + Sync {
+    /// Fails if the runner could start no job.
+    #[doc(hidden)]
+    fn check(&self) -> Result<()>;
+
     /// Starts serving `job`, until the session is dropped.
     #[doc(hidden)]
     fn start(&self, job: Job<'_>) -> Result<Box<dyn Session>>;

@@ -45,7 +45,7 @@ impl LocalRunner {
 impl Sealed for LocalRunner {}
 
 impl Runner for LocalRunner {
-    fn start(&self, job: Job<'_>) -> Result<Box<dyn Session>> {
+    fn check(&self) -> Result<()> {
         if self.threads == 0 {
             return Err(Error::Setting("threads must be at least 1".into()));
         }
@@ -56,6 +56,10 @@ impl Runner for LocalRunner {
                     .into(),
             ));
         }
+        Ok(())
+    }
+
+    fn start(&self, job: Job<'_>) -> Result<Box<dyn Session>> {
         let workers = self.workers.unwrap_or_else(|| match self.devices.len() {
             0 => {
                 (std::thread::available_parallelism().map_or(1, usize::from) / self.threads).max(1)

@@ -6,7 +6,8 @@ mod npz;
 pub mod safetensors;
 mod sharded;
 
-use std::io::{self, Write};
+use std::fs::File;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::{Data, Error, IoContext, Model, Result, Spool, atomic};
@@ -14,10 +15,10 @@ use crate::{Data, Error, IoContext, Model, Result, Spool, atomic};
 /// PyTorch, which alone reads and writes its files.
 pub trait Torch: Sync {
     /// The tensors in the file at `path`, or `None` if PyTorch is not installed.
-    fn load(&self, path: &Path) -> Result<Option<Model>>;
+    fn load(&self, path: &Path) -> io::Result<Option<Model>>;
 
-    /// Streams `model` into `writer`, or gives `false` if PyTorch is not installed.
-    fn save(&self, model: &Model, writer: &mut dyn Write) -> io::Result<bool>;
+    /// Writes `model` into `file`, or gives `None` if PyTorch is not installed.
+    fn save(&self, model: &Model, file: &File) -> io::Result<Option<()>>;
 }
 
 /// Opens and saves checkpoints.
@@ -120,7 +121,8 @@ impl Files {
     }
 
     fn read_torch(&mut self, path: &Path) -> Result<Model> {
-        let Some(model) = self.torch.map(|torch| torch.load(path)).transpose()?.flatten() else {
+        let loaded = self.torch.map(|torch| torch.load(path)).transpose().cannot("read", path)?;
+        let Some(model) = loaded.flatten() else {
             return Err(Error::invalid(format!(
                 "{NO_TORCH}. Or convert it where PyTorch is:\n  \
                  safetensors.torch.save_file(torch.load(PATH, weights_only=True), \"model.safetensors\")"
@@ -151,10 +153,10 @@ impl Files {
                 ))
                 .into()),
             },
-            Format::Torch => match self.torch.map(|torch| torch.save(model, writer)).transpose()? {
-                Some(true) => Ok(()),
-                _ => Err(cannot_write_torch().into()),
-            },
+            Format::Torch => {
+                let saved = self.torch.map(|torch| torch.save(model, writer.get_ref()));
+                saved.transpose()?.flatten().ok_or_else(|| cannot_write_torch().into())
+            }
         });
         saved.map_err(|error| error.in_file(path))
     }

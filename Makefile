@@ -1,0 +1,61 @@
+# Each target does its own set-up, in .venv and target. It needs Rust, Python 3.11+ and a C compiler.
+
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find crates -name '*.rs' -o -name Cargo.toml)
+
+export VIRTUAL_ENV := $(CURDIR)/.venv
+export PYO3_PYTHON := $(BIN)/python
+export PIP_DISABLE_PIP_VERSION_CHECK := 1
+
+.PHONY: demo test quick lint format bench poisoning
+.NOTPARALLEL:
+
+demo: .venv/built
+	"$(BIN)/python" examples/digits/demo.py $(if $(WORKERS),--workers $(WORKERS))
+
+test: lint .venv/fashion-mnist
+	cargo test --locked --workspace --exclude redpoll-python
+	"$(BIN)/pytest"
+
+quick: .venv/test-tools .venv/built
+	"$(BIN)/pytest" -m "not slow" -x -q
+
+lint: .venv/test-tools .venv/built
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps -p redpoll --lib
+	"$(BIN)/ruff" format --check
+	"$(BIN)/ruff" check
+	"$(BIN)/mypy"
+
+format: .venv/test-tools
+	cargo fmt --all
+	"$(BIN)/ruff" check --fix-only -q
+	"$(BIN)/ruff" format
+
+bench: .venv/test-tools .venv/built
+	"$(BIN)/python" benchmarks/all.py $(ONLY)
+
+poisoning: .venv/test-tools .venv/built .venv/fashion-mnist
+	"$(BIN)/python" examples/poisoning/compare.py
+
+.venv/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+
+.venv/demo-tools: requirements/demo.txt | .venv/pyvenv.cfg
+	"$(BIN)/pip" install -q -r $<
+	touch $@
+
+.venv/test-tools: requirements/test.txt .venv/demo-tools
+	"$(BIN)/pip" install -q -r $<
+	touch $@
+
+.venv/built: $(SOURCES) .venv/demo-tools
+	"$(BIN)/maturin" develop --release --locked
+	touch $@
+
+.venv/fashion-mnist: | .venv/pyvenv.cfg
+	"$(BIN)/python" examples/poisoning/fashion_mnist.py
+	touch $@

@@ -1,0 +1,126 @@
+//! `redpoll.aggregate` and `redpoll.Aggregator`.
+
+use std::convert::Infallible;
+use std::num::NonZero;
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use redpoll::{AggregateError, Data, Options};
+use redpoll_aggregate::{Combiner, Label};
+use redpoll_tensor::IoContext;
+
+use crate::errors::Raise;
+use crate::files::files;
+use crate::gil::{Guarded, detached};
+use crate::models::{self, HeldModel};
+use crate::updates;
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub(crate) struct Given<'py> {
+    strategy: String,
+    model: Option<Bound<'py, PyAny>>,
+    buffers: Vec<String>,
+    threads: Option<NonZero<usize>>,
+    memory: Option<usize>,
+    spill_dir: Option<PathBuf>,
+}
+
+impl Given<'_> {
+    fn into_options(self) -> PyResult<Options> {
+        let mut options = Options::default();
+        options.strategy = self.strategy.parse().map_err(AggregateError::raise)?;
+        let mut files = files(self.spill_dir.clone());
+        options.model = self.model.map(|model| models::given(&model, &mut files)).transpose()?;
+        (options.buffers, options.threads, options.spill_dir) =
+            (self.buffers, self.threads, self.spill_dir);
+        options.memory = self.memory.unwrap_or(options.memory);
+        Ok(options)
+    }
+}
+
+/// The aggregate of `given`, and the warnings about the options.
+#[pyfunction]
+pub(crate) fn aggregate<'py>(
+    given: &Bound<'py, PyAny>,
+    options: Given<'py>,
+) -> PyResult<(Bound<'py, PyAny>, Vec<String>)> {
+    let (py, mut files) = (given.py(), files(options.spill_dir.clone()));
+    let mut combiner = Combiner::new(options.into_options()?).map_err(Raise::raise)?;
+    let mut labelled = Vec::new();
+    for (place, update) in given.try_iter()?.enumerate() {
+        let label = Label::Place(place);
+        let parts =
+            updates::parts(&update?).map_err(|error| updates::refusal(py, &label, error))?;
+        let label = models::as_path(&parts.0)?.map_or(label, Label::File);
+        let update = updates::from_parts(&parts, &mut files);
+        labelled.push((update.map_err(|error| updates::refusal(py, &label, error))?, label));
+    }
+    let warnings = combiner.warnings().to_vec();
+    // The combiner ends with the work, so that the result is not shared and need not be copied.
+    let result = detached(py, move || {
+        combiner.combine(labelled.iter().map(|(update, label)| (label.clone(), update)))
+    })?;
+    Ok((updates::to_python(py, result)?, warnings))
+}
+
+#[pyclass(frozen, module = "redpoll._native")]
+pub(crate) struct Aggregator {
+    inner: Guarded<redpoll::Aggregator>,
+    spill_dir: Option<PathBuf>,
+}
+
+#[pymethods]
+impl Aggregator {
+    #[new]
+    fn new(py: Python<'_>, options: Given<'_>, snapshot: Option<PyBackedBytes>) -> PyResult<Self> {
+        let mut options = options.into_options()?;
+        let spill_dir = options.spill_dir.clone();
+        let inner = detached(py, || match snapshot {
+            Some(snapshot) => redpoll::Aggregator::restore(&Data::from_owner(snapshot), options),
+            None => {
+                options.model = options.model.map(|model| model.copied()).transpose()?;
+                redpoll::Aggregator::new(options)
+            }
+        })?;
+        Ok(Self { inner: Guarded::new(inner), spill_dir })
+    }
+
+    fn warnings(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        self.inner.with(py, |inner| Ok::<_, Infallible>(inner.combiner().warnings().to_vec()))
+    }
+
+    fn contribute(&self, py: Python<'_>, peer: &str, update: &Bound<'_, PyAny>) -> PyResult<()> {
+        let update = updates::parts(update)
+            .and_then(|parts| updates::from_parts(&parts, &mut files(self.spill_dir.clone())))
+            .map_err(|error| updates::refusal(py, &Label::Peer(peer.to_owned()), error))?;
+        self.inner.with(py, |inner| inner.contribute(peer, &update))
+    }
+
+    fn aggregate<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        updates::to_python(py, self.inner.with(py, redpoll::Aggregator::aggregate)?)
+    }
+
+    fn clear(&self, py: Python<'_>) -> PyResult<()> {
+        self.inner.with(py, |inner| {
+            inner.clear();
+            Ok::<_, Infallible>(())
+        })
+    }
+
+    fn peers(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        self.inner.with(py, |inner| Ok::<_, Infallible>(inner.peers().map(str::to_owned).collect()))
+    }
+
+    fn model(&self, py: Python<'_>) -> PyResult<Option<HeldModel>> {
+        self.inner.with(py, |inner| Ok::<_, Infallible>(inner.model().cloned().map(HeldModel)))
+    }
+
+    fn snapshot(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
+        self.inner.with(py, |inner| {
+            let mut bytes = Vec::new();
+            inner.snapshot(&mut bytes).cannot("write", "the snapshot".as_ref()).map(|()| bytes)
+        })
+    }
+}

@@ -1,0 +1,121 @@
+//! A Python app as a Rust one, on the coordinator and in workers.
+
+use std::ffi::OsString;
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyTuple;
+use redpoll::{App, Context, Model, UserError};
+use redpoll_runner::child::{self, Program};
+
+use crate::errors::{BadValue, Raise, users_code};
+use crate::files::files;
+use crate::{models, updates, values};
+
+/// One of the user's functions.
+struct Hook {
+    name: &'static str,
+    function: Py<PyAny>,
+}
+
+impl Hook {
+    /// Calls the function, and has `read` convert its result, given the `ctx` that it had.
+    fn call<T>(
+        &self,
+        model: Option<Model>,
+        context: &mut Context,
+        read: impl FnOnce(&Bound<'_, PyAny>, &Bound<'_, PyAny>, &mut Context) -> PyResult<T>,
+    ) -> Result<T, UserError> {
+        static CALL: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        users_code(|py| {
+            let ctx = context_to_python(py, context)?;
+            let model = model.map(|model| models::to_python(py, model)).transpose()?;
+            let arguments = PyTuple::new(py, model)?;
+            let call = CALL.import(py, "redpoll._calls", "call")?;
+            let result = call.call1((&self.function, arguments, &ctx, context.threads))?;
+            read(&result, &ctx, context).map_err(|error| {
+                match error.is_instance_of::<PyTypeError>(py) {
+                    true => BadValue::new_err(format!(
+                        "{}'s result is refused: {}",
+                        self.name,
+                        error.value(py)
+                    )),
+                    false => error,
+                }
+            })
+        })
+    }
+}
+
+fn context_to_python<'py>(py: Python<'py>, context: &mut Context) -> PyResult<Bound<'py, PyAny>> {
+    static CLASS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let config = values::to_python(py, std::mem::take(&mut context.config).into())?;
+    let state = values::to_python(py, std::mem::take(&mut context.state).into())?;
+    let Context { client, index, clients, round, run_seed, seed, device, .. } = &*context;
+    let cache = context.cache::<Py<PyAny>>();
+    let fields = (client, index, clients, round, config, run_seed, seed, device, cache, state);
+    CLASS.import(py, "redpoll._app", "Context")?.call1(fields)
+}
+
+pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<App> {
+    let hooks = object.getattr("_hooks")?;
+    let hook =
+        |name| hooks.get_item(name).ok().map(|function| Hook { name, function: function.unbind() });
+    let mut app = App::new(object.getattr("version")?.extract::<String>()?);
+    if let Some(hook) = hook("setup") {
+        app = app.setup(move |context| {
+            hook.call(None, context, |cache, _, _| Ok(cache.clone().unbind()))
+        });
+    }
+    if let Some(hook) = hook("init") {
+        app = app.init(move |context| {
+            hook.call(None, context, |model, _, _| models::given(model, &mut files(None)))
+        });
+    }
+    if let Some(hook) = hook("train") {
+        app = app.train(move |model, context| {
+            hook.call(Some(model), context, |update, ctx, context| {
+                let state = ctx.getattr(intern!(ctx.py(), "state"))?;
+                context.state = values::dict_from_python(&state, "ctx.state")?;
+                let read = || updates::from_parts(&updates::parts(update)?, &mut files(None));
+                (!update.is_none()).then(read).transpose()
+            })
+        });
+    }
+    if let Some(hook) = hook("evaluate") {
+        app = app.evaluate(move |model, context| {
+            hook.call(Some(model), context, |score, _, _| {
+                (!score.is_none()).then(|| updates::score(score)).transpose()
+            })
+        });
+    }
+    if let Some(hook) = hook("test") {
+        app = app.test(move |model, context| {
+            hook.call(Some(model), context, |metrics, _, _| updates::metrics(metrics))
+        });
+    }
+    let object = object.clone().unbind();
+    Ok(app.started_by(move || Ok(users_code(|py| program(object.bind(py)))?)))
+}
+
+fn program(app: &Bound<'_, PyAny>) -> PyResult<Program> {
+    let program = app.py().import("redpoll._worker")?.call_method1("program", (app,))?;
+    let (command, payload): (Vec<OsString>, Bound<'_, PyAny>) = program.extract()?;
+    Ok(Program { command, payload: values::from_python(&payload, "the payload")? })
+}
+
+/// Serves the app that `start(payload, last_words)` gives, until the parent has no more calls.
+#[pyfunction]
+pub(crate) fn serve(py: Python<'_>, start: Py<PyAny>) -> PyResult<()> {
+    let served = py.detach(|| {
+        child::serve(|child::Start { payload, last_words }| {
+            let app = users_code(|py| {
+                from_python(&start.bind(py).call1((values::to_python(py, payload)?, last_words))?)
+            })?;
+            Ok(redpoll_run::service(app))
+        })
+    });
+    served.map_err(Raise::raise)
+}

@@ -1,0 +1,36 @@
+//! The `redpoll` command, with Python as its host.
+
+use std::convert::Infallible;
+use std::ffi::{OsStr, OsString};
+
+use pyo3::prelude::*;
+use redpoll::cli::Host;
+use redpoll::{App, UserError};
+use redpoll_tensor::checkpoint::Torch;
+
+use crate::errors::users_code;
+use crate::gil::detached;
+use crate::{app, files};
+
+struct Interpreter;
+
+impl Host for Interpreter {
+    fn torch(&self) -> Option<&'static dyn Torch> {
+        Some(&files::PyTorch)
+    }
+
+    fn app(&self, path: &OsStr) -> Result<App, UserError> {
+        users_code(|py| {
+            app::from_python(&py.import("redpoll._loading")?.call_method1("app", (path,))?)
+        })
+    }
+
+    fn import(&self, path: &OsStr) -> Result<(), UserError> {
+        users_code(|py| py.import("redpoll._loading")?.call_method1("module", (path,)).map(drop))
+    }
+}
+
+#[pyfunction]
+pub(crate) fn cli(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<u8> {
+    detached(py, || Ok::<_, Infallible>(redpoll::cli::run(arguments, &Interpreter)))
+}

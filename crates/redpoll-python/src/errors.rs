@@ -1,0 +1,112 @@
+//! Rust's errors as Python's exceptions, and the user's exceptions as faults.
+
+use pyo3::exceptions::{PyKeyboardInterrupt, PyOSError};
+use pyo3::prelude::*;
+use redpoll::{AggregateError, DataError, RunnerError, UserError};
+use redpoll_runner::Fault;
+
+use crate::gil;
+
+pyo3::import_exception!(redpoll._errors, BadFile);
+pyo3::import_exception!(redpoll._errors, BadUpdate);
+pyo3::import_exception!(redpoll._errors, BadValue);
+pyo3::import_exception!(redpoll._errors, CannotResume);
+pyo3::import_exception!(redpoll._errors, RoundFailed);
+pyo3::import_exception!(redpoll._errors, RunError);
+pyo3::import_exception!(bdb, BdbQuit);
+
+/// An error that Python has an exception for.
+pub(crate) trait Raise: Send {
+    fn raise(self) -> PyErr;
+}
+
+impl Raise for std::convert::Infallible {
+    fn raise(self) -> PyErr {
+        match self {}
+    }
+}
+
+impl Raise for DataError {
+    fn raise(self) -> PyErr {
+        let message = self.to_string();
+        match self {
+            Self::Io { cause, .. } => match cause.raw_os_error() {
+                // The number picks the subclass, such as FileNotFoundError.
+                Some(code) => {
+                    let bare = message.strip_suffix(&format!(" (os error {code})"));
+                    PyOSError::new_err((code, bare.unwrap_or(&message).to_owned()))
+                }
+                None => std::io::Error::new(cause.kind(), message).into(),
+            },
+            Self::BadFile { path, .. } => BadFile::new_err((message, path)),
+            Self::Interrupted => PyKeyboardInterrupt::new_err(()),
+            _ => BadValue::new_err(message),
+        }
+    }
+}
+
+impl Raise for redpoll::BadUpdate {
+    fn raise(self) -> PyErr {
+        let (peer, tensor) = (self.peer().to_owned(), self.tensor().map(str::to_owned));
+        BadUpdate::new_err((self.to_string(), peer, tensor, self.cause().to_owned()))
+    }
+}
+
+impl Raise for AggregateError {
+    fn raise(self) -> PyErr {
+        let message = self.to_string();
+        match self {
+            Self::BadUpdate(bad) => bad.raise(),
+            Self::Strategy(error) => original(error.into(), message),
+            Self::Data(error) => error.raise(),
+            _ => BadValue::new_err(message),
+        }
+    }
+}
+
+impl Raise for redpoll::RunError {
+    fn raise(self) -> PyErr {
+        let message = self.to_string();
+        match self {
+            Self::Setting(_) | Self::Runner(RunnerError::Setting(_)) => BadValue::new_err(message),
+            Self::Resume { .. } => CannotResume::new_err(message),
+            Self::RoundFailed(failed) => {
+                RoundFailed::new_err((message, failed.round, failed.failures))
+            }
+            Self::Hook { fault, .. } | Self::Runner(RunnerError::Start(fault)) => {
+                original(fault, message)
+            }
+            Self::Aggregate(error) => error.raise(),
+            Self::Data(error) | Self::Runner(RunnerError::Data(error)) => error.raise(),
+            _ => RunError::new_err(message),
+        }
+    }
+}
+
+/// The exception behind `fault`, if it was raised in this process.
+fn original(fault: Fault, message: String) -> PyErr {
+    let original = fault.original.and_then(|error| error.downcast().ok());
+    original.map_or_else(|| RunError::new_err(message), |error| *error)
+}
+
+/// Whether `error` means that the user wants to stop, not that some code failed.
+pub(crate) fn is_a_stop(py: Python<'_>, error: &PyErr) -> bool {
+    error.is_instance_of::<PyKeyboardInterrupt>(py) || error.is_instance_of::<BdbQuit>(py)
+}
+
+/// Runs the user's code from Rust. Its exception becomes a fault with the traceback.
+pub(crate) fn users_code<T>(code: impl FnOnce(Python<'_>) -> PyResult<T>) -> Result<T, UserError> {
+    Python::attach(|py| {
+        code(py).map_err(|error| {
+            if is_a_stop(py, &error) {
+                gil::stop_with(error.clone_ref(py));
+            }
+            let kind = error.get_type(py).name().map(|name| name.to_string()).unwrap_or_default();
+            let described = py.import("redpoll._errors").and_then(|errors| {
+                errors.call_method1("describe", (error.clone_ref(py),))?.extract::<String>()
+            });
+            let fault = Fault::new(kind, &described.unwrap_or_else(|_| error.to_string()));
+            Fault { original: Some(error.into()), ..fault }.into()
+        })
+    })
+}

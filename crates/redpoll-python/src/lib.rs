@@ -1,0 +1,33 @@
+//! `redpoll._native`: converts between Python's objects and the other crates' types.
+
+mod aggregate;
+mod app;
+mod cli;
+mod errors;
+mod files;
+mod gil;
+mod models;
+mod partition;
+mod run;
+mod strategy;
+mod tensors;
+mod updates;
+mod values;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::{
+        aggregate::{Aggregator, aggregate},
+        app::serve,
+        cli::cli,
+        files::{load, save},
+        models::HeldModel,
+        partition::{dirichlet, iid, shards},
+        run::Run,
+        strategy::{HeldUpdates, check_strategy, register_strategy},
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

@@ -1,0 +1,74 @@
+"""The user's code."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from redpoll import _checks
+
+_Hook = TypeVar("_Hook", bound=Callable[..., Any])
+
+
+@dataclass(slots=True)
+class Context:
+    """What a hook knows of the run. Make one yourself to try a hook in a test."""
+
+    client: str | Any = None
+    """The client's name; None outside `train` and `evaluate`."""
+    index: int | Any = None
+    """The client's place in the roster; None outside `train` and `evaluate`."""
+    clients: int = 1
+    """How many clients the roster has."""
+    round: int = 0
+    """The round, from 1; 0 in `setup` and `init`."""
+    config: dict[str, Any] = field(default_factory=dict)
+    """A copy of the run's config."""
+    run_seed: int = 0
+    """The run's seed, for splitting data."""
+    seed: int = 0
+    """32 bits from the run's seed, the round and the client's name."""
+    device: str = "cpu"
+    """What to compute on, as PyTorch's `.to()` takes it."""
+    cache: Any = field(default=None, repr=False)
+    """What `setup` returned in this process."""
+    state: dict[Any, Any] = field(default_factory=dict, repr=False)
+    """What the client keeps between rounds. Only changes made in an accepted `train` last."""
+
+
+class App:
+    """The hooks that a run calls, each set with a decorator. Only `train` is needed.
+
+    Before each call, Python's, NumPy's and PyTorch's global generators are seeded with `ctx.seed`.
+    """
+
+    def __init__(self, version: str = "1") -> None:
+        self.version = _checks.text("version", version)
+        self._hooks: dict[str, Callable[..., Any]] = {}
+        # The file that `redpoll run` found it in, as FILE:NAME.
+        self._source: str | None = None
+
+    def setup(self, hook: _Hook) -> _Hook:
+        """`hook(ctx)` runs once in each process, before any other. Its result is `ctx.cache`."""
+        return self._set("setup", hook)
+
+    def init(self, hook: _Hook) -> _Hook:
+        """`hook(ctx)` gives the first model, unless the run is given one."""
+        return self._set("init", hook)
+
+    def train(self, hook: _Hook) -> _Hook:
+        """`hook(model, ctx)` runs on a client, and gives an `Update`, or None to sit out."""
+        return self._set("train", hook)
+
+    def evaluate(self, hook: _Hook) -> _Hook:
+        """`hook(model, ctx)` runs on a client with the new model, and gives a `Score` or None."""
+        return self._set("evaluate", hook)
+
+    def test(self, hook: _Hook) -> _Hook:
+        """`hook(model, ctx)` runs on the coordinator with the new model, and gives metrics."""
+        return self._set("test", hook)
+
+    def _set(self, name: str, hook: _Hook) -> _Hook:
+        if not callable(hook):
+            raise TypeError(f"app.{name} takes a function, not {hook!r}")
+        self._hooks[name] = hook
+        return hook

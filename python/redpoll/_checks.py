@@ -1,0 +1,40 @@
+"""Checks of arguments' types, whose errors name the argument. Their ranges are checked in Rust."""
+
+import numbers
+import operator
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from redpoll._errors import BadValue
+
+
+def count(name: str, value: Any, least: int = 0) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    whole = operator.index(value)
+    if not least <= whole < 2**64:
+        raise BadValue(f"{name} must be at least {least} and below 2**64, not {whole}")
+    return whole
+
+
+def number(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    return float(value)
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, not {value!r}")
+    return value
+
+
+def path(name: str, value: Any) -> str | None:
+    if value is not None and not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be a path, not {value!r}")
+    return None if value is None else os.fspath(value)
+
+
+def buffers(given: str | Iterable[str | int] | None) -> list[str]:
+    return [given] if isinstance(given, str) else [] if given is None else list(map(str, given))

@@ -1,0 +1,81 @@
+"""Redpoll's exceptions. The system's own refusals, such as a full disk, are `OSError`s."""
+
+import os
+import traceback
+from pathlib import Path
+
+
+class Error(Exception):
+    """The base of Redpoll's exceptions."""
+
+    __module__ = "redpoll"
+
+    def __str__(self) -> str:
+        return str(self.args[0]) if self.args else ""
+
+
+class BadValue(Error, ValueError):
+    """A setting or a value breaks a rule, or a round has no result."""
+
+    __module__ = "redpoll"
+
+
+class BadUpdate(BadValue):
+    """An update was refused. The round stays as it was."""
+
+    __module__ = "redpoll"
+
+    def __init__(self, message: str, peer: str, tensor: str | None, cause: str) -> None:
+        super().__init__(message, peer, tensor, cause)
+        self.peer = peer
+        """Who sent it: a peer's name, a file's path, or a place in a list."""
+        self.tensor = tensor
+        """The tensor at fault, if one is."""
+        self.cause = cause
+        """What is wrong."""
+
+
+class BadFile(BadValue):
+    """A file is damaged, or is not what it should be."""
+
+    __module__ = "redpoll"
+
+    def __init__(self, message: str, path: Path) -> None:
+        super().__init__(message, path)
+        self.path = path
+
+
+class RunError(Error, RuntimeError):
+    """A run can't go on. What it has committed is still there."""
+
+    __module__ = "redpoll"
+
+
+class CannotResume(RunError, BadValue):
+    """The folder holds a run with another seed, strategy or layout."""
+
+    __module__ = "redpoll"
+
+
+class RoundFailed(RunError):
+    """A round ended without a quorum."""
+
+    __module__ = "redpoll"
+
+    def __init__(self, message: str, round: int, failures: dict[str, str]) -> None:
+        super().__init__(message, round, failures)
+        self.round = round
+        self.failures = failures
+        """Each failed client's cause."""
+
+
+def describe(error: BaseException) -> str:
+    """The traceback of `error`, from where the user's code begins."""
+    ours = (os.path.dirname(__file__) + os.sep, "<frozen importlib")
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(ours):
+        frames = frames.tb_next
+    if frames is None and isinstance(error, Error):
+        return str(error)
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,45 @@
+"""Finds the app in a Python file."""
+
+import importlib.machinery
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from redpoll._app import App
+from redpoll._errors import BadValue
+
+
+def module(given: str) -> ModuleType:
+    """Runs a file as `import` would, with its folder first on the path."""
+    path = Path(given).absolute()
+    if not path.is_file():
+        raise BadValue(f"cannot open {given}: there is no such file")
+    sys.path.insert(0, str(path.parent))
+    sys.argv[:] = [given]
+    is_free = path.stem.isidentifier() and path.stem not in sys.modules
+    name = path.stem if is_free else f"_redpoll_app_{len(sys.modules)}"
+    loader = importlib.machinery.SourceFileLoader(name, str(path))
+    spec = importlib.machinery.ModuleSpec(name, loader, origin=str(path))
+    spec.has_location = True
+    loaded = sys.modules[name] = importlib.util.module_from_spec(spec)
+    # Cached bytecode would miss an edit made within the same second.
+    exec(loader.source_to_code(path.read_bytes(), str(path)), vars(loaded))
+    return loaded
+
+
+def app(given: str) -> App:
+    """The app of `FILE` or `FILE:NAME`."""
+    path, _, name = given.rpartition(":")
+    if Path(given).is_file() or not path:
+        path, name = given, ""
+    absolute = Path(path).absolute()
+    apps = {key: value for key, value in vars(module(path)).items() if isinstance(value, App)}
+    if not apps:
+        raise BadValue(f"{path} has no app: it needs a line such as `app = redpoll.App()`")
+    if not name:
+        name = next(iter(apps)) if len(set(apps.values())) == 1 else "app"
+    if name not in apps:
+        raise BadValue(f"{path} has no app called {name}, but {', '.join(apps)}: give FILE:NAME")
+    apps[name]._source = f"{absolute}:{name}"
+    return apps[name]

@@ -1,0 +1,213 @@
+"""Rounds of training."""
+
+import logging
+import os
+import weakref
+from collections.abc import Generator, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn
+
+from redpoll import _checks, _native
+from redpoll._app import App
+from redpoll._config import Config
+from redpoll._errors import RunError
+from redpoll._runners import LocalRunner, Runner
+from redpoll.strategies import Strategy, _spec
+
+_log = logging.getLogger("redpoll")
+
+
+@dataclass(frozen=True)
+class Round:
+    """A committed round."""
+
+    number: int
+    """From 1."""
+    metrics: dict[str, float]
+    """`train.loss`, `evaluate.accuracy`, `test.accuracy`, ... Clients' are weighted by samples."""
+    clients: list[str] = field(repr=False)
+    """Those whose updates were combined, in the roster's order."""
+    samples: int
+    """The samples of those updates together."""
+    client_metrics: dict[str, dict[str, float]] = field(repr=False)
+    """Each client's own metrics, under the same names."""
+    failures: dict[str, str]
+    """The cause for each client that failed, and for `coordinator` if `test` did."""
+    seconds: float
+    """How long it took."""
+    _model: _native.HeldModel = field(repr=False, compare=False)
+
+    @cached_property
+    def model(self) -> Any:
+        """The model that the round made. It is a copy: changing it does not change the run."""
+        return self._model.copy()
+
+
+class _Player:
+    """The native run, and what can be asked of it while it is busy with a round."""
+
+    def __init__(self, native: _native.Run) -> None:
+        self.native = native
+        self.round, self.model = native.latest()
+        self.busy = False
+        self.process = os.getpid()
+
+    def save(self, config: Config) -> None:
+        # An assignment during a round, from a hook or another thread, is saved after it.
+        if not self.busy:
+            self.native.set_config(config)
+
+    def play(self, last: int, config: Config) -> Round | None:
+        if self.busy or os.getpid() != self.process:
+            raise RunError("a run plays one round at a time, in the process that made it")
+        self.save(config)
+        self.busy, before = True, self.round
+        try:
+            played = self.native.next_round(last)
+        finally:
+            self.busy = False
+            self.round, self.model = self.native.latest()
+        if self.round != before + (played is not None):
+            # Another process has taken the folder's run further.
+            config._fill(self.native.config())
+        if played is None:
+            return None
+        for warning in played[1]:
+            _log.warning("%s", warning)
+        return Round(**played[0])
+
+    def is_idle(self) -> bool:
+        return not self.busy and os.getpid() == self.process
+
+    def close(self) -> None:
+        if self.is_idle():
+            self.native.close()
+
+
+class Run:
+    """One training run, which goes on from whatever `out` holds.
+
+    Args:
+        clients: The roster: names, or a count of clients called "0", "1", ...
+        fraction: The share of the roster that trains in a round.
+        strategy: `name`, `name:key=value,...`, or an object from `redpoll.strategies`.
+        seed: The source of all of the run's chance.
+        config: What hooks find in `ctx.config`.
+        quorum: The share of the picked clients that must succeed.
+        deadline: The seconds after which the rest of a round's clients are cut off.
+        retries: How many more tries a round without quorum gets.
+        evaluate_every: `evaluate` and `test` run in the rounds that this divides; with 0, never.
+        evaluate_fraction: The share of the roster that evaluates.
+        keep_best: The metric that decides `best.safetensors`, such as `"test.accuracy:max"`.
+        out: The run's folder. Without one, nothing outlasts this object.
+        runner: Where clients execute; by default a `LocalRunner()`.
+        model: The first model or its path, in place of the app's `init`.
+        buffers: Globs or indices of more tensors that a server optimiser leaves to the mean.
+    """
+
+    def __init__(
+        self,
+        app: App,
+        clients: int | Iterable[str],
+        *,
+        fraction: float = 1.0,
+        strategy: str | Strategy = "fedavg",
+        seed: int = 0,
+        config: Mapping[str, Any] | None = None,
+        quorum: float = 1.0,
+        deadline: float | None = None,
+        retries: int = 0,
+        evaluate_every: int = 1,
+        evaluate_fraction: float = 1.0,
+        keep_best: str | None = None,
+        out: str | os.PathLike[str] | None = None,
+        runner: Runner | None = None,
+        model: Any = None,
+        buffers: Iterable[str | int] | None = None,
+    ) -> None:
+        runner = LocalRunner() if runner is None else runner
+        if not isinstance(app, App):
+            raise TypeError(f"app must be a redpoll.App, not {app!r}")
+        if not isinstance(runner, LocalRunner):
+            raise TypeError(f"runner must be one such as redpoll.LocalRunner(), not {runner!r}")
+        settings = {
+            "clients": _roster(clients),
+            "fraction": _checks.number("fraction", fraction),
+            "strategy": _spec(strategy),
+            "seed": _checks.count("seed", seed),
+            "config": {} if config is None else config,
+            "quorum": _checks.number("quorum", quorum),
+            "deadline": None if deadline is None else _checks.number("deadline", deadline),
+            "retries": _checks.count("retries", retries),
+            "evaluate_every": _checks.count("evaluate_every", evaluate_every),
+            "evaluate_fraction": _checks.number("evaluate_fraction", evaluate_fraction),
+            "keep_best": None if keep_best is None else _checks.text("keep_best", keep_best),
+            "out": _checks.path("out", out),
+            "model": model,
+            "buffers": _checks.buffers(buffers),
+        }
+        native = _native.Run(app, settings, runner)
+        self._player = _Player(native)
+        self._config = Config(native.config(), self._player.save)
+        self._out = native.out()
+        # At exit too, so that workers end in good order and a temporary folder goes.
+        self._finalizer = weakref.finalize(self, self._player.close)
+
+    def rounds(self, last: int) -> Generator[Round, None, None]:
+        """Plays the rounds up to number `last`, and gives each once it is committed.
+
+        When the loop ends or is left, the workers end and the folder is free. A later call goes on
+        from the last committed round.
+
+        Raises:
+            RoundFailed: A round ended without a quorum.
+        """
+        return self._rounds(_checks.count("the last round", last))
+
+    def _rounds(self, last: int) -> Generator[Round, None, None]:
+        try:
+            while round := self._player.play(last, self._config):
+                yield round
+        except GeneratorExit:
+            # For changes inside the config's lists and dicts, which it can't see.
+            if self._player.is_idle() and self._finalizer.alive:
+                self._player.save(self._config)
+            raise
+        finally:
+            if self._player.is_idle():
+                self._player.native.pause()
+
+    @property
+    def round(self) -> int:
+        """The number of the last committed round; 0 before the first."""
+        return self._player.round
+
+    @property
+    def model(self) -> Any:
+        """A copy of the last committed round's model, or of the first model."""
+        return self._player.model.copy()
+
+    @property
+    def out(self) -> Path:
+        """The run's folder."""
+        return self._out
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """Assignments to it apply from the next round, and are checkpointed."""
+        return self._config
+
+    @config.setter
+    def config(self, config: Mapping[str, Any]) -> None:
+        self._config._change(Config._fill, config)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Run stays with the coordinator; hooks get what they need from ctx")
+
+
+def _roster(clients: object) -> int | list[str]:
+    if isinstance(clients, Iterable) and not isinstance(clients, str):
+        return [_checks.text("a client's name", name) for name in clients]
+    return _checks.count("clients", clients, least=1)

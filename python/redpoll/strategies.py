@@ -1,0 +1,191 @@
+"""The rules that turn a round's updates into the next model.
+
+Wherever one of these objects is taken, so is its text, such as `"fedadam:lr=0.01"`.
+"""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar, overload
+
+from redpoll import _checks, _native
+from redpoll._errors import BadValue
+from redpoll._update import Update
+
+__all__ = [
+    "Bulyan",
+    "FedAdagrad",
+    "FedAdam",
+    "FedAvg",
+    "FedAvgM",
+    "FedProx",
+    "FedYogi",
+    "Krum",
+    "Median",
+    "Strategy",
+    "TrimmedMean",
+    "register",
+]
+
+_Step = TypeVar("_Step", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """The base of the built-in strategies. To write your own, see `register`."""
+
+    name: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        _native.check_strategy(str(self))
+
+    def __str__(self) -> str:
+        options = ",".join(f"{key}={value}" for key, value in dataclasses.asdict(self).items())
+        return f"{self.name}:{options}" if options else self.name
+
+
+@dataclass(frozen=True)
+class FedAvg(Strategy):
+    """The mean, weighted by samples (McMahan et al. 2017)."""
+
+    name = "fedavg"
+
+
+@dataclass(frozen=True)
+class FedProx(Strategy):
+    """FedAvg, with `mu` as the clients' `ctx.config["proximal_mu"]` (Li et al. 2020)."""
+
+    name = "fedprox"
+    mu: float = 0.01
+
+
+@dataclass(frozen=True)
+class FedAvgM(Strategy):
+    """FedAvg with momentum on the server (Hsu et al. 2019)."""
+
+    name = "fedavgm"
+    lr: float = 1.0
+    momentum: float = 0.9
+
+
+@dataclass(frozen=True)
+class FedAdam(Strategy):
+    """Adam on the server (Reddi et al. 2021), with Flower's bias correction."""
+
+    name = "fedadam"
+    lr: float = 0.1
+    beta1: float = 0.9
+    beta2: float = 0.99
+    tau: float = 1e-3
+
+
+@dataclass(frozen=True)
+class FedYogi(Strategy):
+    """Yogi on the server (Reddi et al. 2021)."""
+
+    name = "fedyogi"
+    lr: float = 0.01
+    beta1: float = 0.9
+    beta2: float = 0.99
+    tau: float = 1e-3
+
+
+@dataclass(frozen=True)
+class FedAdagrad(Strategy):
+    """Adagrad on the server (Reddi et al. 2021)."""
+
+    name = "fedadagrad"
+    lr: float = 0.1
+    tau: float = 1e-3
+
+
+@dataclass(frozen=True)
+class Median(Strategy):
+    """Each element's median, unweighted (Yin et al. 2018)."""
+
+    name = "median"
+
+
+@dataclass(frozen=True)
+class TrimmedMean(Strategy):
+    """Each element's mean without the share `trim` at each end, unweighted (Yin et al. 2018)."""
+
+    name = "trimmed-mean"
+    trim: float = 0.2
+
+
+@dataclass(frozen=True)
+class Krum(Strategy):
+    """The mean of the `keep` updates that lie nearest to the others (Blanchard et al. 2017)."""
+
+    name = "krum"
+    faulty: int = 0
+    keep: int = 1
+
+
+@dataclass(frozen=True)
+class Bulyan(Strategy):
+    """Repeated Krum, then a mean around each element's median (El Mhamdi et al. 2018)."""
+
+    name = "bulyan"
+    faulty: int = 0
+
+
+def _spec(strategy: object) -> str:
+    if not isinstance(strategy, str | Strategy):
+        raise TypeError(
+            f"strategy must be a name or an object from redpoll.strategies, not {strategy!r}; "
+            "give a function of your own a name with redpoll.strategies.register"
+        )
+    return str(strategy)
+
+
+class _Updates(Sequence[Update]):
+    """Reads each update when it is asked for, so that a loop holds one at a time."""
+
+    def __init__(self, held: _native.HeldUpdates) -> None:
+        self._held = held
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def __getitem__(self, place: Any) -> Any:
+        places = range(len(self))[place]
+        if isinstance(places, range):
+            return [self._held.copy(place) for place in places]
+        return self._held.copy(places)
+
+
+@overload
+def register(name: str) -> Callable[[_Step], _Step]: ...
+@overload
+def register(name: str, step: _Step) -> _Step: ...
+def register(name: str, step: Callable[..., Any] | None = None) -> Any:
+    """Makes `step(model, updates, state, round) -> model` a strategy; a decorator without `step`.
+
+    `model` is the current model, or None if there is none. `updates` is a lazy sequence of checked
+    `Update`s, in the order of their peers. `state` is a dict that is checkpointed. `round` counts
+    from 1. Further parameters whose defaults are numbers become options: `name:key=value`.
+    """
+    _checks.text("a strategy's name", name)
+    if step is None:
+        return lambda step: register(name, step)
+    extras = list(inspect.signature(step).parameters.values())[4:]
+    defaults = {p.name: p.default for p in extras if isinstance(p.default, int | float)}
+
+    def option(key: str, value: float) -> float:
+        kind = type(defaults[key])
+        return kind(value) if issubclass(kind, int) and value.is_integer() else value
+
+    def call(
+        model: Any, held: _native.HeldUpdates, state: Any, round: int, given: dict[str, float]
+    ) -> Any:
+        options = {key: option(key, value) for key, value in given.items()}
+        result = step(model, _Updates(held), state, round, **options)
+        if result is None:
+            raise BadValue(f"the strategy {name} returned None, not the next model")
+        return result
+
+    _native.register_strategy(name, list(defaults.items()), call)
+    return step
