@@ -1,0 +1,65 @@
+"""Timing, peak memory and the report that the benchmarks share."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+# A process inherits its parent's peak, so a small one stands between us and the command.
+_LAUNCHER = """
+import os, sys
+quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
+_, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ, file_actions=quiet), 0)
+print(usage.ru_maxrss)
+sys.exit(os.waitstatus_to_exitcode(status))
+"""
+
+_missed: list[str] = []
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def medians(works: Mapping[str, Callable[[], object]], runs: int) -> dict[str, float]:
+    """Each work's median time. They take turns, so that the machine's moods hit all alike."""
+    turns = [{name: seconds(work) for name, work in works.items()} for _ in range(runs)]
+    return {name: statistics.median(turn[name] for turn in turns) for name in works}
+
+
+def peak_and_seconds(command: Sequence[str | os.PathLike[str]]) -> tuple[float, float]:
+    """The command's peak RSS in MiB, and its time."""
+    start = time.perf_counter()
+    launcher = [sys.executable, "-S", "-c", _LAUNCHER, *command]
+    peak = int(subprocess.run(launcher, check=True, stdout=subprocess.PIPE, timeout=900).stdout)
+    return peak / (2**20 if sys.platform == "darwin" else 2**10), time.perf_counter() - start
+
+
+def heading(text: str) -> None:
+    print(f"\n{text}", flush=True)
+
+
+def figure(name: str, value: float, unit: str, note: str = "") -> None:
+    print(f"  {name:46} {value:10,.2f} {unit:4} {note}".rstrip(), flush=True)
+
+
+def at_least(name: str, value: float, unit: str, target: float) -> None:
+    _judge(name, value, unit, f"at least {target:,.4g}", value >= target)
+
+
+def at_most(name: str, value: float, unit: str, target: float) -> None:
+    _judge(name, value, unit, f"at most {target:,.4g}", value <= target)
+
+
+def _judge(name: str, value: float, unit: str, target: str, met: bool) -> None:
+    figure(name, value, unit, f"target: {target}" + ("" if met else "  MISSED"))
+    if not met:
+        _missed.append(name)
+
+
+def finish() -> None:
+    sys.exit(f"missed: {'; '.join(_missed)}" if _missed else 0)
