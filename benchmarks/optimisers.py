@@ -21,7 +21,7 @@ def main() -> None:
     aggregators = {name: redpoll.Aggregator(name, base, memory=4 << 30) for name in names}
     steps: dict[str, list[float]] = {name: [] for name in names}
     passes: dict[str, list[float]] = {name: [] for name in ARRAYS}
-    for _ in range(8):
+    for _ in range(16):
         for name, aggregator in aggregators.items():
             for peer, (model, n) in enumerate(updates):
                 aggregator.contribute(str(peer), model, n)
@@ -29,8 +29,8 @@ def main() -> None:
         for name, count in ARRAYS.items():
             passes[name].append(seconds(lambda: [x + 1 for x in flat[:count]]))  # noqa: B023
 
-    # The first round has no state to read.
-    times = {name: statistics.median(times[1:]) * 1e3 for name, times in steps.items()}
+    # The first rounds have no state to read, and take the memory for it.
+    times = {name: statistics.median(times[2:]) * 1e3 for name, times in steps.items()}
     figure("fedavg", times["fedavg"], "ms")
     for name in ARRAYS:
         one_pass = statistics.median(passes[name]) * 1e3

@@ -59,6 +59,7 @@ pub struct Combiner {
     /// How many rounds have ended.
     rounds: u64,
     state: Dict,
+    spare: Dict,
 }
 
 impl Combiner {
@@ -87,6 +88,7 @@ impl Combiner {
             warnings,
             rounds: 0,
             state,
+            spare: Dict::new(),
         })
     }
 
@@ -126,11 +128,17 @@ impl Combiner {
         let bytes = reference.model.layout().bytes().saturating_mul(peers.len());
         let threads = threads::count(self.threads, bytes);
         let pass = Pass { reference, peers, checked, backend: self.backend, threads };
-        let turn = Turn { round: self.rounds + 1, state: &self.state, buffers: &self.buffers };
+        let spare = std::mem::take(&mut self.spare);
+        let turn =
+            Turn { round: self.rounds + 1, state: &self.state, spare, buffers: &self.buffers };
         let (data, state) = strategies::step(&self.strategy, pass, turn)?;
 
         let model = reference.model.with_data(data);
-        (self.rounds, self.state) = (self.rounds + 1, state);
+        self.rounds += 1;
+        let old = std::mem::replace(&mut self.state, state);
+        if self.strategy.is_optimiser() {
+            self.spare = old;
+        }
         self.reference = self.reference.as_ref().map(|old| old.with_model(model.clone()));
         let metrics = weighted_metrics(peers.iter().map(|peer| (peer.samples, &peer.metrics)));
         Ok(Update { model, samples: total as u64, metrics })

@@ -8,6 +8,7 @@ mod buffers;
 mod combiner;
 mod error;
 mod kernel;
+mod output;
 mod pass;
 mod reference;
 mod snapshot;

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use redpoll_tensor::{DType, Data, Spec, text, zeroed};
+use redpoll_tensor::{DType, Data, Spec, text};
 
 use crate::kernel::Backend;
+use crate::output::Output;
 use crate::reference::{Reference, first_fault, position};
 use crate::update::Peer;
 use crate::{Error, Label, Result, threads};
@@ -78,8 +79,8 @@ impl<'a> Pass<'a> {
     }
 
     /// A buffer for each tensor of the result.
-    pub(crate) fn outputs(&self) -> Result<Vec<Vec<u8>>> {
-        self.tensors().map(|tensor| Ok(zeroed(tensor.spec.bytes())?)).collect()
+    pub(crate) fn outputs(&self) -> Result<Vec<Output>> {
+        self.tensors().map(|tensor| Output::new(tensor.spec.bytes())).collect()
     }
 
     /// Makes the result by calling `work` on blocks of `len` elements at most.
@@ -91,13 +92,14 @@ impl<'a> Pass<'a> {
         let mut outputs = self.outputs()?;
         let span = self.span();
         let jobs = self.tensors().zip(&mut outputs).flat_map(|(tensor, output)| {
-            tensor.split(span).zip(output.chunks_mut(span * tensor.dtype().size()))
+            tensor.split(span).zip(output.blank().chunks(span * tensor.dtype().size()))
         });
         threads::run(self.threads, jobs.collect(), |scratch, (span, output)| {
-            let mut blocks = span.split(len).zip(output.chunks_mut(len * span.dtype().size()));
-            blocks.try_for_each(|(block, output)| work(scratch, &block, output))
+            let mut blocks =
+                span.split(len).zip(output.populated().chunks(len * span.dtype().size()));
+            blocks.try_for_each(|(block, output)| work(scratch, &block, output.zero()))
         })?;
-        Ok(outputs.into_iter().map(Data::from).collect())
+        Ok(outputs.into_iter().map(Output::finish).collect())
     }
 
     /// Whether reading a block takes a system call.

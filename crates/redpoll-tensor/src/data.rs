@@ -1,11 +1,13 @@
 use std::fmt;
 use std::io::{self, Read, Seek, SeekFrom, Write};
+
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
+use crate::memory::reserved;
 use crate::source::Source;
 use crate::{Error, Result, interrupt};
 
@@ -101,13 +103,16 @@ impl Data {
     /// A copy of each of `parts`, all in one block of memory.
     #[doc(hidden)]
     pub fn copy_all(parts: &[Self]) -> Result<Vec<Self>> {
-        let mut bytes = zeroed(parts.iter().map(Self::len).sum())?;
-        let mut start = 0;
-        for part in parts {
-            part.read_at(0, &mut bytes[start..][..part.len()])?;
-            start += part.len();
-        }
+        let mut bytes = reserved(parts.iter().map(Self::len).sum())?;
+        parts.iter().try_for_each(|part| part.append_to(&mut bytes))?;
         Ok(Self::from(bytes).cut_like(parts))
+    }
+
+    pub(crate) fn append_to(&self, bytes: &mut Vec<u8>) -> Result<()> {
+        self.for_each_chunk(|_, chunk| {
+            bytes.extend_from_slice(chunk);
+            Ok(())
+        })
     }
 
     /// Lends `range`, which must be in bounds. Bytes from a file are read into `scratch`.
@@ -156,8 +161,8 @@ impl Data {
 
     /// A copy of the bytes.
     pub fn to_vec(&self) -> Result<Vec<u8>> {
-        let mut bytes = zeroed(self.len())?;
-        self.read_at(0, &mut bytes)?;
+        let mut bytes = reserved(self.len())?;
+        self.append_to(&mut bytes)?;
         Ok(bytes)
     }
 
@@ -227,27 +232,3 @@ impl Seek for Reader<'_> {
         Ok(self.position)
     }
 }
-
-/// `len` zero bytes that are quick to fill, or an error where `vec!` would end the process.
-pub fn zeroed(len: usize) -> Result<Vec<u8>> {
-    let mut bytes = bytemuck::allocation::try_zeroed_vec::<u8>(len)
-        .map_err(|()| Error::invalid(format!("not enough memory for {len} bytes")))?;
-    prefer_huge_pages(&mut bytes);
-    Ok(bytes)
-}
-
-/// Faulting a fresh buffer in, 4 KiB at a time, costs several times as much as filling it.
-#[cfg(target_os = "linux")]
-fn prefer_huge_pages(bytes: &mut [u8]) {
-    const HUGE: usize = 2 << 20;
-    let Some(aligned) = bytes.get_mut(bytes.as_ptr().align_offset(HUGE)..) else { return };
-    let len = aligned.len() / HUGE * HUGE;
-    if len > 0 {
-        let advice = rustix::mm::Advice::LinuxHugepage;
-        // SAFETY: the range lies inside `bytes`, and this advice leaves its contents as they are.
-        let _ = unsafe { rustix::mm::madvise(aligned.as_mut_ptr().cast(), len, advice) };
-    }
-}
-
-#[cfg(not(target_os = "linux"))]
-fn prefer_huge_pages(_: &mut [u8]) {}

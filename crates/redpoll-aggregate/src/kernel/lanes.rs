@@ -9,6 +9,9 @@ pub(super) const LANES: usize = 8;
 
 /// The conversions that some processors have an instruction for.
 pub(super) trait Isa {
+    /// Whether `mul_add` is one instruction.
+    const FUSES: bool = false;
+
     #[inline(always)]
     fn from_f16(halves: [u16; LANES]) -> [f32; LANES] {
         halves.map(|bits| f16::from_bits(bits).to_f32_const())
@@ -18,6 +21,26 @@ pub(super) trait Isa {
     fn to_f16(values: [f32; LANES]) -> [u16; LANES] {
         values.map(|value| f16::from_f32_const(value).to_bits())
     }
+
+    #[inline(always)]
+    fn from_bf16(halves: [u16; LANES]) -> [f32; LANES] {
+        halves.map(|bits| f32::from_bits(u32::from(bits) << 16))
+    }
+
+    #[inline(always)]
+    fn to_bf16(values: [f32; LANES]) -> [u16; LANES] {
+        values.map(to_bf16)
+    }
+
+    /// [`round_to_odd`] of each of `values`.
+    #[inline(always)]
+    fn to_odd(values: &[f64; LANES]) -> [f32; LANES] {
+        values.map(round_to_odd)
+    }
+
+    /// Asks for the memory at `address`, which need not be valid.
+    #[inline(always)]
+    fn prefetch(_address: *const u8) {}
 }
 
 pub(super) trait Lane: Element {
@@ -128,10 +151,26 @@ impl Lane for bf16 {
 
     #[inline(always)]
     fn narrow(value: f64) -> Self {
-        let bits = round_to_odd(value).to_bits();
-        let nearest = bits.wrapping_add(0x7fff + ((bits >> 16) & 1)) >> 16;
-        Self::from_bits(if value.is_nan() { 0x7fc0 } else { nearest as u16 })
+        Self::from_bits(to_bf16(round_to_odd(value)))
     }
+
+    #[inline(always)]
+    fn load<I: Isa>(bytes: &[u8]) -> [f64; LANES] {
+        let singles = I::from_bf16(bytemuck::pod_read_unaligned(bytes));
+        f32::load::<I>(bytemuck::cast_slice(&singles))
+    }
+
+    #[inline(always)]
+    fn store<I: Isa>(values: &[f64; LANES], bytes: &mut [u8]) {
+        bytes.copy_from_slice(bytemuck::cast_slice(&I::to_bf16(I::to_odd(values))));
+    }
+}
+
+#[inline(always)]
+fn to_bf16(value: f32) -> u16 {
+    let bits = value.to_bits();
+    let nearest = bits.wrapping_add(0x7fff + ((bits >> 16) & 1)) >> 16;
+    if value.is_nan() { 0x7fc0 } else { nearest as u16 }
 }
 
 impl Lane for f16 {
@@ -150,11 +189,7 @@ impl Lane for f16 {
 
     #[inline(always)]
     fn store<I: Isa>(values: &[f64; LANES], bytes: &mut [u8]) {
-        let mut singles = [0.0; LANES];
-        for (single, value) in singles.iter_mut().zip(values) {
-            *single = round_to_odd(*value);
-        }
-        bytes.copy_from_slice(bytemuck::cast_slice(&I::to_f16(singles)));
+        bytes.copy_from_slice(bytemuck::cast_slice(&I::to_f16(I::to_odd(values))));
     }
 }
 

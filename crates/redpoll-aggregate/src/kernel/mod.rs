@@ -1,7 +1,10 @@
 //! The arithmetic, on blocks of little-endian elements that need not be aligned.
 //!
-//! Every back end gives the same bits: none fuses a multiply with an add or reorders a sum.
+//! Every back end gives the same bits: none reorders a sum, or fuses a multiply with an add unless
+//! the product is exact.
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
 mod lanes;
 mod network;
 #[cfg(test)]
@@ -80,8 +83,16 @@ pub(crate) trait Backend: Sync {
     /// Rounds each of `values` once, to the nearest, with ties to even.
     fn round(&self, dtype: DType, values: &[f64], bytes: &mut [u8]);
 
-    /// Applies `rule` to each element.
-    fn optimise(&self, rule: Rule, mean: &[f64], x: &mut [f64], m: &mut [f64], v: &mut [f64]);
+    /// Applies `rule` to each element. `old` and `new` are the model, which holds floats, and its two
+    /// moments, in [`moment_dtype`]. A moment that is empty counts as zero, or is not kept.
+    fn optimise(
+        &self,
+        rule: Rule,
+        dtype: DType,
+        mean: &[f64],
+        old: [&[u8]; 3],
+        new: [&mut [u8]; 3],
+    );
 
     /// Orders each column of `tile`, which has no NaN, as far as `network` is asked to.
     fn sort(&self, dtype: DType, network: &Network, tile: &mut [TileRow]);
@@ -94,10 +105,15 @@ pub(crate) trait Backend: Sync {
 /// The best back end that this processor can run.
 pub(crate) fn fastest() -> &'static dyn Backend {
     #[cfg(target_arch = "x86_64")]
-    if let Some(avx2) = vector::Avx2::detect() {
+    if let Some(avx2) = avx2::Avx2::detect() {
         return avx2;
     }
     &vector::Portable
+}
+
+/// What an optimiser keeps the moments of a tensor of `dtype` in.
+pub(crate) fn moment_dtype(dtype: DType) -> DType {
+    if dtype == DType::F64 { DType::F64 } else { DType::F32 }
 }
 
 /// Where the distance between `a` and `b`, which differ, is kept.

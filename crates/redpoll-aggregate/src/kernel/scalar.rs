@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 use redpoll_tensor::{DType, Element, with_element};
 
-use super::{Backend, Network, Rule, TILE, TileRow, pair};
+use super::{Backend, Network, Rule, TILE, TileRow, moment_dtype, pair};
 
 pub(super) struct Scalar;
 
@@ -57,8 +57,26 @@ impl Backend for Scalar {
         }
     }
 
-    fn optimise(&self, rule: Rule, mean: &[f64], x: &mut [f64], m: &mut [f64], v: &mut [f64]) {
-        (0..mean.len()).for_each(|i| rule.apply(mean[i], &mut x[i], &mut m[i], &mut v[i]));
+    fn optimise(
+        &self,
+        rule: Rule,
+        dtype: DType,
+        mean: &[f64],
+        old: [&[u8]; 3],
+        mut new: [&mut [u8]; 3],
+    ) {
+        let dtypes = [dtype, moment_dtype(dtype), moment_dtype(dtype)];
+        for (place, mean) in mean.iter().enumerate() {
+            let read =
+                |k: usize| if old[k].is_empty() { 0.0 } else { value(dtypes[k], old[k], place) };
+            let [mut x, mut m, mut v] = [0, 1, 2].map(read);
+            rule.apply(*mean, &mut x, &mut m, &mut v);
+            for (k, value) in [x, m, v].into_iter().enumerate() {
+                if !new[k].is_empty() {
+                    self.round(dtypes[k], &[value], &mut new[k][place * dtypes[k].size()..]);
+                }
+            }
+        }
     }
 
     fn sort(&self, dtype: DType, _: &Network, tile: &mut [TileRow]) {

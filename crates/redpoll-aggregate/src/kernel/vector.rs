@@ -1,10 +1,16 @@
 //! Kernels written over fixed lanes, and compiled once for each instruction set.
 
 use bytemuck::Zeroable;
+use half::{bf16, f16};
 use redpoll_tensor::{DType, with_element};
 
+#[cfg(target_arch = "x86_64")]
+use super::avx2::Avx2;
 use super::lanes::{Isa, LANES, Lane};
 use super::{Backend, Network, Rule, TILE, TileRow, pair};
+
+/// How many bytes ahead of a read its memory is asked for.
+const AHEAD: usize = 512;
 
 /// Implements [`Backend`] with the kernels below, compiled for `$features`.
 macro_rules! backend {
@@ -14,7 +20,7 @@ macro_rules! backend {
     (@methods $isa:ident, $attribute:tt) => {
         impl Backend for $isa {
             backend!(@one $attribute all_finite(dtype: DType, bytes: &[u8]) -> bool {
-                with_element!(dtype, T => all_finite::<T>(bytes))
+                with_element!(dtype, T => all_finite::<$isa, T>(bytes))
             });
             backend!(@one $attribute accumulate(dtype: DType, rows: &[&[u8]], weights: &[f64], sums: &mut [f64]) -> () {
                 with_element!(dtype, T => accumulate::<$isa, T>(rows, weights, sums))
@@ -30,8 +36,13 @@ macro_rules! backend {
             backend!(@one $attribute round(dtype: DType, values: &[f64], bytes: &mut [u8]) -> () {
                 with_element!(dtype, T => round::<$isa, T>(values, bytes))
             });
-            backend!(@one $attribute optimise(rule: Rule, mean: &[f64], x: &mut [f64], m: &mut [f64], v: &mut [f64]) -> () {
-                optimise(rule, mean, x, m, v)
+            backend!(@one $attribute optimise(rule: Rule, dtype: DType, mean: &[f64], old: [&[u8]; 3], new: [&mut [u8]; 3]) -> () {
+                match dtype {
+                    DType::F64 => optimise::<$isa, f64, f64>(rule, mean, old, new),
+                    DType::F32 => optimise::<$isa, f32, f32>(rule, mean, old, new),
+                    DType::F16 => optimise::<$isa, f16, f32>(rule, mean, old, new),
+                    _ => optimise::<$isa, bf16, f32>(rule, mean, old, new),
+                }
             });
             backend!(@one $attribute sort(dtype: DType, network: &Network, tile: &mut [TileRow]) -> () {
                 with_element!(dtype, T => sort::<T>(network, tile))
@@ -57,61 +68,51 @@ impl Isa for Portable {}
 backend!(Portable);
 
 #[cfg(target_arch = "x86_64")]
-pub(super) use avx2::Avx2;
-
-#[cfg(target_arch = "x86_64")]
-mod avx2 {
-    use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps_ph};
-
-    use bytemuck::cast;
-
-    use super::*;
-
-    pub(in crate::kernel) struct Avx2(());
-
-    impl Avx2 {
-        pub(in crate::kernel) fn detect() -> Option<&'static Self> {
-            let able = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c");
-            able.then_some(&Self(()))
-        }
-    }
-
-    impl Isa for Avx2 {
-        #[inline(always)]
-        fn from_f16(halves: [u16; LANES]) -> [f32; LANES] {
-            // SAFETY: only this back end's kernels get here, and it has F16C.
-            cast(unsafe { _mm256_cvtph_ps(cast(halves)) })
-        }
-
-        #[inline(always)]
-        fn to_f16(values: [f32; LANES]) -> [u16; LANES] {
-            // SAFETY: only this back end's kernels get here, and it has F16C.
-            cast(unsafe { _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(values)) })
-        }
-    }
-
-    backend!(Avx2, "avx2,f16c");
-}
+backend!(Avx2, "avx2,f16c,fma");
 
 #[inline(always)]
-fn all_finite<T: Lane>(bytes: &[u8]) -> bool {
-    let mut finite = true;
-    for element in bytes.chunks_exact(size_of::<T>()) {
-        finite &= T::is_finite(bytemuck::pod_read_unaligned(element));
+fn all_finite<I: Isa, T: Lane>(bytes: &[u8]) -> bool {
+    let all = |bytes: &[u8]| {
+        let elements = bytes.chunks_exact(size_of::<T>());
+        elements.fold(true, |finite, x| finite & T::is_finite(bytemuck::pod_read_unaligned(x)))
+    };
+    let (pieces, tail) = bytes.as_chunks::<AHEAD>();
+    let mut finite = all(tail);
+    for piece in pieces {
+        for line in (0..AHEAD).step_by(64) {
+            I::prefetch(piece.as_ptr().wrapping_add(2 * AHEAD + line));
+        }
+        finite &= all(piece);
     }
     finite
+}
+
+/// Ends a step over `LANES` elements. Without it the compiler vectorises across steps as well, with
+/// gathers, at a third of the speed.
+#[inline(always)]
+fn end_step() {
+    std::hint::black_box(());
 }
 
 /// Several rows at a time: the sums are loaded less often, and more reads are under way at once.
 #[inline(always)]
 fn accumulate<I: Isa, T: Lane>(rows: &[&[u8]], weights: &[f64], sums: &mut [f64]) {
-    let (rows, weights) = add_groups::<I, T, 4>(rows, &weights[..rows.len()], sums);
-    add_groups::<I, T, 1>(rows, weights, sums);
+    let (mut rows, mut weights) = (rows, &weights[..rows.len()]);
+    // Halves are read faster than they are summed. Times a count below 2^42 they are exact in f64,
+    // so fused and unfused paths give the same bits.
+    if I::FUSES
+        && matches!(T::DTYPE, DType::F16 | DType::BF16)
+        && weights.iter().all(|weight| *weight < (1_u64 << 42) as f64)
+    {
+        (rows, weights) = add_groups::<I, T, 8, true>(rows, weights, sums);
+    }
+    (rows, weights) = add_groups::<I, T, 4, false>(rows, weights, sums);
+    add_groups::<I, T, 1, false>(rows, weights, sums);
 }
 
 /// Adds rows in groups of `N`, and gives those that are left.
 #[inline(always)]
-fn add_groups<'a, I: Isa, T: Lane, const N: usize>(
+fn add_groups<'a, I: Isa, T: Lane, const N: usize, const FUSED: bool>(
     rows: &'a [&'a [u8]],
     weights: &'a [f64],
     sums: &mut [f64],
@@ -126,13 +127,18 @@ fn add_groups<'a, I: Isa, T: Lane, const N: usize>(
             let bytes = step * LANES * size..(step + 1) * LANES * size;
             let mut lanes = *sums;
             for row in 0..N {
+                I::prefetch(rows[row].as_ptr().wrapping_add(bytes.start + AHEAD));
                 // SAFETY: each row was cut to `len` elements, and `whole` has no more than that.
                 let values = T::load::<I>(unsafe { rows[row].get_unchecked(bytes.clone()) });
                 for lane in 0..LANES {
-                    lanes[lane] += values[lane] * weights[row];
+                    lanes[lane] = match FUSED {
+                        true => values[lane].mul_add(weights[row], lanes[lane]),
+                        false => values[lane] * weights[row] + lanes[lane],
+                    };
                 }
             }
             *sums = lanes;
+            end_step();
         }
         for (row, weight) in rows.iter().zip(weights) {
             for (sum, bytes) in tail.iter_mut().zip(row[whole.len() * LANES * size..].chunks(size))
@@ -152,7 +158,9 @@ fn widen<I: Isa, T: Lane>(bytes: &[u8], values: &mut [f64]) {
         *value = T::read(bytes).widen();
     }
     for (values, bytes) in whole.iter_mut().zip(chunks) {
+        I::prefetch(bytes.as_ptr().wrapping_add(4 * AHEAD));
         *values = T::load::<I>(bytes);
+        end_step();
     }
 }
 
@@ -162,6 +170,7 @@ fn round<I: Isa, T: Lane>(values: &[f64], bytes: &mut [u8]) {
     let mut chunks = bytes.chunks_exact_mut(LANES * size_of::<T>());
     for (values, bytes) in whole.iter().zip(&mut chunks) {
         T::store::<I>(values, bytes);
+        end_step();
     }
     for (value, bytes) in tail.iter().zip(chunks.into_remainder().chunks_mut(size_of::<T>())) {
         bytes.copy_from_slice(bytemuck::bytes_of(&T::narrow(*value)));
@@ -169,20 +178,80 @@ fn round<I: Isa, T: Lane>(values: &[f64], bytes: &mut [u8]) {
 }
 
 #[inline(always)]
-fn optimise(rule: Rule, mean: &[f64], x: &mut [f64], m: &mut [f64], v: &mut [f64]) {
-    // One loop for each rule, so that none has a branch in it.
-    macro_rules! loops {
-        ($($variant:ident),*) => {
-            match rule {$(
-                Rule::$variant { .. } => {
-                    for (((mean, x), m), v) in mean.iter().zip(x).zip(m).zip(v) {
-                        rule.apply(*mean, x, m, v);
-                    }
-                }
-            )*}
-        };
+fn optimise<I: Isa, T: Lane, M: Lane>(
+    rule: Rule,
+    mean: &[f64],
+    old: [&[u8]; 3],
+    new: [&mut [u8]; 3],
+) {
+    // One loop for each rule, so that none has a branch on it.
+    match rule {
+        Rule::Momentum { .. } => optimise_by::<I, T, M>(rule, mean, old, new),
+        Rule::Adam { .. } => optimise_by::<I, T, M>(rule, mean, old, new),
+        Rule::Yogi { .. } => optimise_by::<I, T, M>(rule, mean, old, new),
+        Rule::Adagrad { .. } => optimise_by::<I, T, M>(rule, mean, old, new),
     }
-    loops!(Momentum, Adam, Yogi, Adagrad);
+}
+
+#[inline(always)]
+fn optimise_by<I: Isa, T: Lane, M: Lane>(
+    rule: Rule,
+    mean: &[f64],
+    old: [&[u8]; 3],
+    new: [&mut [u8]; 3],
+) {
+    let ([old_x, old_m, old_v], [new_x, new_m, new_v]) = (old, new);
+    let (whole, tail) = mean.as_chunks::<LANES>();
+    for (step, mean) in whole.iter().enumerate() {
+        let (mut x, mut m, mut v) =
+            (load::<I, T>(old_x, step), load::<I, M>(old_m, step), load::<I, M>(old_v, step));
+        for lane in 0..LANES {
+            rule.apply(mean[lane], &mut x[lane], &mut m[lane], &mut v[lane]);
+        }
+        store::<I, T>(&x, new_x, step);
+        store::<I, M>(&m, new_m, step);
+        store::<I, M>(&v, new_v, step);
+        end_step();
+    }
+    for (place, mean) in (whole.len() * LANES..).zip(tail) {
+        let (mut x, mut m, mut v) =
+            (read::<T>(old_x, place), read::<M>(old_m, place), read::<M>(old_v, place));
+        rule.apply(*mean, &mut x, &mut m, &mut v);
+        write::<T>(x, new_x, place);
+        write::<M>(m, new_m, place);
+        write::<M>(v, new_v, place);
+    }
+}
+
+/// The elements of `step`, or zeros if `bytes` has none.
+#[inline(always)]
+fn load<I: Isa, T: Lane>(bytes: &[u8], step: usize) -> [f64; LANES] {
+    let len = LANES * size_of::<T>();
+    let Some(bytes) = bytes.get(step * len..step * len + len) else { return [0.0; LANES] };
+    I::prefetch(bytes.as_ptr().wrapping_add(2 * AHEAD));
+    T::load::<I>(bytes)
+}
+
+#[inline(always)]
+fn store<I: Isa, T: Lane>(values: &[f64; LANES], bytes: &mut [u8], step: usize) {
+    let (len, next_block) = (LANES * size_of::<T>(), bytes.len());
+    if let Some(bytes) = bytes.get_mut(step * len..step * len + len) {
+        // It arrives while this block's square roots are taken.
+        I::prefetch(bytes.as_ptr().wrapping_add(next_block));
+        T::store::<I>(values, bytes);
+    }
+}
+
+#[inline(always)]
+fn read<T: Lane>(bytes: &[u8], place: usize) -> f64 {
+    bytes.chunks_exact(size_of::<T>()).nth(place).map_or(0.0, |bytes| T::read(bytes).widen())
+}
+
+#[inline(always)]
+fn write<T: Lane>(value: f64, bytes: &mut [u8], place: usize) {
+    if let Some(bytes) = bytes.chunks_exact_mut(size_of::<T>()).nth(place) {
+        bytes.copy_from_slice(bytemuck::bytes_of(&T::narrow(value)));
+    }
 }
 
 #[inline(always)]

@@ -17,11 +17,12 @@ use crate::pass::Pass;
 use spec::Kind;
 
 /// What a strategy knows beside the updates.
-#[derive(Clone, Copy)]
 pub(crate) struct Turn<'a> {
     /// From 1.
     pub(crate) round: u64,
     pub(crate) state: &'a Dict,
+    /// For an optimiser, the state before that one, whose memory it may use.
+    pub(crate) spare: Dict,
     /// For an optimiser, whether each tensor is a buffer.
     pub(crate) buffers: &'a [bool],
 }

@@ -4,16 +4,17 @@
 //! Federated Visual Classification". FedAdam, FedYogi and FedAdagrad: Reddi et al. 2021, "Adaptive
 //! Federated Optimization".
 
-use redpoll_tensor::{DType, Data, Dict, Key, Model, Spec, Tensor, Value, text, zeroed};
+use redpoll_tensor::{Data, Dict, Key, Model, Spec, Tensor, Value, text};
 
 use super::Turn;
 use super::mean::{self, BLOCK, Sums, Weights};
-use crate::kernel::Rule;
+use crate::kernel::{Rule, moment_dtype};
+use crate::output::{Blank, Output};
 use crate::pass::{Block, Buffers, Pass};
 use crate::{Error, Result, threads};
 
-/// Elements stepped at a time, all within the first cache.
-const STEP: usize = 512;
+/// Elements stepped at a time, few enough for the next step's memory to wait in a core's cache.
+const STEP: usize = 4 << 10;
 
 /// One tensor's first and second moment, or as much as is kept of them.
 type Pair<T> = [Option<T>; 2];
@@ -25,10 +26,6 @@ fn names(rule: Rule) -> Pair<&'static str> {
         Rule::Adagrad { .. } => [None, Some("v")],
         Rule::Adam { .. } | Rule::Yogi { .. } => [Some("m"), Some("v")],
     }
-}
-
-fn state_dtype(dtype: DType) -> DType {
-    if dtype == DType::F64 { DType::F64 } else { DType::F32 }
 }
 
 /// Each tensor's moments in `state`. Before the first round there are none, and they count as zero.
@@ -46,7 +43,7 @@ pub(super) fn moments(
                 Some(Value::Dict(tensors)) => tensors.get(name),
                 _ => None,
             };
-            let expected = (state_dtype(spec.dtype()), spec.shape());
+            let expected = (moment_dtype(spec.dtype()), spec.shape());
             match saved {
                 None if *is_buffer => Ok(None),
                 Some(Value::Tensor(saved))
@@ -77,7 +74,11 @@ fn power(mut base: f64, mut exponent: u64) -> f64 {
 }
 
 /// The new moments go to new buffers, so that a round that fails changes no state.
-pub(super) fn step(mut rule: Rule, pass: Pass<'_>, turn: Turn<'_>) -> Result<(Vec<Data>, Dict)> {
+pub(super) fn step(
+    mut rule: Rule,
+    pass: Pass<'_>,
+    mut turn: Turn<'_>,
+) -> Result<(Vec<Data>, Dict)> {
     if let Rule::Adam { lr, beta1, beta2, .. } = &mut rule {
         // Flower's correction, which counts one round more than the paper's.
         let t = turn.round + 1;
@@ -87,22 +88,27 @@ pub(super) fn step(mut rule: Rule, pass: Pass<'_>, turn: Turn<'_>) -> Result<(Ve
     let mut outputs = pass.outputs()?;
     let mut new = Vec::new();
     for tensor in pass.tensors() {
-        let len = tensor.bytes_as(state_dtype(tensor.dtype())).len();
+        let len = tensor.bytes_as(moment_dtype(tensor.dtype())).len();
         let kept = names(rule).map(|name| name.filter(|_| !turn.buffers[tensor.place]));
-        let [first, second] = kept.map(|name| name.map(|_| zeroed(len)).transpose());
+        let mut output = |moment: &str| {
+            let spare =
+                turn.spare.get_mut(moment).map(|tensors| tensors.take::<Tensor>(tensor.name));
+            Output::reusing(spare.and_then(|spare| spare.ok()?.into_parts().1.into_vec().ok()), len)
+        };
+        let [first, second] = kept.map(|name| name.map(&mut output).transpose());
         new.push([first?, second?]);
     }
 
     let span = pass.span();
     let mut jobs = Vec::new();
     for ((tensor, x), moments) in pass.tensors().zip(&mut outputs).zip(&mut new) {
-        let moments = moments.each_mut().map(Option::as_deref_mut);
-        jobs.extend(Outputs { block: tensor, x, moments }.split(span));
+        let moments = moments.each_mut().map(|moment| moment.as_mut().map(Output::blank));
+        jobs.extend(Outputs { block: tensor, x: x.blank(), moments }.split(span));
     }
     let weights = Weights::by_samples(&pass);
     threads::run(pass.threads, jobs, |scratch, span| {
         span.split(BLOCK).try_for_each(|out| match turn.buffers[out.block.place] {
-            true => mean::of_block(&pass, &weights, scratch, &out.block, out.x),
+            true => mean::of_block(&pass, &weights, scratch, &out.block, out.x.zero()),
             false => step_block(rule, &pass, &weights, &old[out.block.place], scratch, out),
         })
     })?;
@@ -113,30 +119,31 @@ pub(super) fn step(mut rule: Rule, pass: Pass<'_>, turn: Turn<'_>) -> Result<(Ve
         let mut tensors = Dict::new();
         for (tensor, moments) in pass.tensors().zip(&mut new) {
             if let Some(bytes) = moments[which].take() {
-                let spec = Spec::new(state_dtype(tensor.dtype()), tensor.spec.shape())?;
-                tensors
-                    .insert(Key::from(tensor.name), Tensor::from_data(spec, bytes.into())?.into());
+                let spec = Spec::new(moment_dtype(tensor.dtype()), tensor.spec.shape())?;
+                tensors.insert(
+                    Key::from(tensor.name),
+                    Tensor::from_data(spec, bytes.finish())?.into(),
+                );
             }
         }
         state.insert(moment.into(), tensors.into());
     }
-    Ok((outputs.into_iter().map(Data::from).collect(), state))
+    Ok((outputs.into_iter().map(Output::finish).collect(), state))
 }
 
 /// Where a block's new values and moments go.
 struct Outputs<'a> {
     block: Block<'a>,
-    x: &'a mut [u8],
-    moments: Pair<&'a mut [u8]>,
+    x: Blank<'a>,
+    moments: Pair<Blank<'a>>,
 }
 
 impl<'a> Outputs<'a> {
     fn split(self, len: usize) -> impl Iterator<Item = Outputs<'a>> {
         let dtype = self.block.dtype();
-        let size = state_dtype(dtype).size();
-        let mut moments =
-            self.moments.map(|moment| moment.map(|bytes| bytes.chunks_mut(len * size)));
-        self.block.split(len).zip(self.x.chunks_mut(len * dtype.size())).map(move |(block, x)| {
+        let size = moment_dtype(dtype).size();
+        let mut moments = self.moments.map(|moment| moment.map(|bytes| bytes.chunks(len * size)));
+        self.block.split(len).zip(self.x.chunks(len * dtype.size())).map(move |(block, x)| {
             let moments = moments.each_mut().map(|chunks| chunks.as_mut().and_then(Iterator::next));
             Outputs { block, x, moments }
         })
@@ -149,45 +156,29 @@ fn step_block(
     weights: &Weights,
     old: &Pair<Data>,
     (sums, buffers): &mut (Sums, Buffers),
-    Outputs { block, x: result, moments }: Outputs<'_>,
+    outputs: Outputs<'_>,
 ) -> Result<()> {
-    let (backend, dtype) = (pass.backend, block.dtype());
-    let kept_as = state_dtype(dtype);
+    let (backend, block) = (pass.backend, outputs.block.clone());
+    let (dtype, kept_as) = (block.dtype(), moment_dtype(block.dtype()));
     sums.add_peers(pass, &block, weights, buffers)?;
     let mean = sums.mean(backend, weights);
-    // Where the model is infinite the step ignores the mean, which may be bad all the same.
-    let mut finite = backend.all_finite(DType::F64, bytemuck::cast_slice(mean));
     let mut state_is_finite = true;
-
-    let model = pass.expected(&block, buffers)?.chunks(STEP * dtype.size());
-    let steps = Outputs { block: block.clone(), x: result, moments }.split(STEP);
-    let (mut x, mut wide, mut scratch) = ([0.0; STEP], [[0.0; STEP]; 2], Vec::new());
-    for ((out, mean), model) in steps.zip(mean.chunks(STEP)).zip(model) {
-        let x = &mut x[..mean.len()];
-        let mut wide = wide.each_mut().map(|moment| &mut moment[..mean.len()]);
-        backend.widen(dtype, model, x);
-        for (old, wide) in old.iter().zip(&mut wide) {
-            match old {
-                Some(old) => backend.widen(
-                    kept_as,
-                    old.view(out.block.bytes_as(kept_as), &mut scratch)?,
-                    wide,
-                ),
-                None => wide.fill(0.0),
-            }
-        }
-        let [m, v] = &mut wide;
-        backend.optimise(rule, mean, x, m, v);
-        backend.round(dtype, x, out.x);
-        finite &= backend.all_finite(dtype, out.x);
-        for (new, wide) in out.moments.into_iter().zip(wide) {
-            if let Some(new) = new {
-                backend.round(kept_as, wide, new);
-                state_is_finite &= backend.all_finite(kept_as, new);
-            }
-        }
+    let mut scratch = [Vec::new(), Vec::new()];
+    for (out, mean) in outputs.split(STEP).zip(mean.chunks(STEP)) {
+        let bytes = out.block.bytes_as(kept_as);
+        let mut moments = old.iter().zip(&mut scratch).map(|(old, scratch)| {
+            old.as_ref().map_or(Ok(&[][..]), |old| old.view(bytes.clone(), scratch))
+        });
+        let mut moment = || moments.next().transpose().map(Option::unwrap_or_default);
+        let old = [pass.expected(&out.block, buffers)?, moment()?, moment()?];
+        let (x, [m, v]) =
+            (out.x.zero(), out.moments.map(|new| new.map(Blank::zero).unwrap_or_default()));
+        backend.optimise(rule, dtype, mean, old, [x, m, v]);
+        // Where the model is infinite the step ignores the mean, which may be bad all the same; but
+        // then the result is infinite too, and the peers get a look.
+        pass.vouch(&out.block, x, backend.all_finite(dtype, x), buffers)?;
+        state_is_finite &= backend.all_finite(kept_as, m) && backend.all_finite(kept_as, v);
     }
-    pass.vouch(&block, result, finite, buffers)?;
     if !state_is_finite {
         return Err(Error::Round(format!(
             "the optimiser's state for tensor {} would overflow: the updates are too far from the model",

@@ -39,12 +39,7 @@ impl<'a> Encoded<'a> {
     pub fn append_to(&self, bytes: &mut Vec<u8>) -> Result<()> {
         bytes.reserve(self.size());
         bytes.extend(&self.head);
-        self.blobs.iter().try_for_each(|blob| {
-            blob.for_each_chunk(|_, chunk| {
-                bytes.extend_from_slice(chunk);
-                Ok(())
-            })
-        })
+        self.blobs.iter().try_for_each(|blob| blob.append_to(bytes))
     }
 
     fn value(&mut self, value: &'a Value, depth: usize) -> Result<()> {

@@ -1,0 +1,70 @@
+//! The buffer for a tensor of the result.
+//!
+//! It is zeroed a block at a time, by the thread that is about to fill that block. Zeroing all of
+//! it first would be one more trip through memory, on one thread.
+
+use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use redpoll_tensor::{Data, memory};
+
+use crate::Result;
+
+pub(crate) struct Output {
+    bytes: Vec<u8>,
+    len: usize,
+    zeroed: AtomicUsize,
+}
+
+/// Bytes of an [`Output`] that nobody else has, and that nobody has written.
+pub(crate) struct Blank<'a> {
+    bytes: &'a mut [MaybeUninit<u8>],
+    zeroed: &'a AtomicUsize,
+}
+
+impl Output {
+    pub(crate) fn new(len: usize) -> Result<Self> {
+        Ok(Self { bytes: memory::reserved(len)?, len, zeroed: AtomicUsize::new(0) })
+    }
+
+    /// An output in the memory of `spare`, if that is large enough. Its pages need no faulting in.
+    pub(crate) fn reusing(spare: Option<Vec<u8>>, len: usize) -> Result<Self> {
+        let Some(mut bytes) = spare.filter(|spare| spare.capacity() >= len) else {
+            return Self::new(len);
+        };
+        bytes.clear();
+        Ok(Self { bytes, len, zeroed: AtomicUsize::new(0) })
+    }
+
+    /// All of the buffer.
+    pub(crate) fn blank(&mut self) -> Blank<'_> {
+        *self.zeroed.get_mut() = 0;
+        Blank { bytes: &mut self.bytes.spare_capacity_mut()[..self.len], zeroed: &self.zeroed }
+    }
+
+    pub(crate) fn finish(mut self) -> Data {
+        assert_eq!(self.zeroed.into_inner(), self.len, "a part of the result was left out");
+        // SAFETY: blanks don't overlap and each is counted once, so every byte has been written.
+        unsafe { self.bytes.set_len(self.len) };
+        self.bytes.into()
+    }
+}
+
+impl<'a> Blank<'a> {
+    pub(crate) fn chunks(self, len: usize) -> impl Iterator<Item = Blank<'a>> {
+        self.bytes.chunks_mut(len).map(move |bytes| Blank { bytes, zeroed: self.zeroed })
+    }
+
+    /// Has the system provide the pages now, all in one call.
+    pub(crate) fn populated(self) -> Self {
+        memory::populate(self.bytes);
+        self
+    }
+
+    pub(crate) fn zero(self) -> &'a mut [u8] {
+        self.bytes.fill(MaybeUninit::new(0));
+        self.zeroed.fetch_add(self.bytes.len(), Ordering::Relaxed);
+        // SAFETY: the bytes were initialised just above, and `MaybeUninit<u8>` is laid out as `u8`.
+        unsafe { std::slice::from_raw_parts_mut(self.bytes.as_mut_ptr().cast(), self.bytes.len()) }
+    }
+}

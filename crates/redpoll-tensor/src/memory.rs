@@ -1,0 +1,40 @@
+//! Large buffers. Faulting a fresh one in, 4 KiB at a time, costs several times as much as filling it.
+
+use std::mem::MaybeUninit;
+
+use crate::{Error, Result};
+
+/// Room for `len` bytes that is quick to fill, or an error where `vec!` would end the process.
+pub fn reserved(len: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let too_large = |_| Error::invalid(format!("not enough memory for {len} bytes"));
+    bytes.try_reserve_exact(len).map_err(too_large)?;
+    #[cfg(target_os = "linux")]
+    advise(bytes.spare_capacity_mut(), 2 << 20, rustix::mm::Advice::LinuxHugepage);
+    Ok(bytes)
+}
+
+/// As [`reserved`], and filled with zeros.
+pub fn zeroed(len: usize) -> Result<Vec<u8>> {
+    let mut bytes = reserved(len)?;
+    bytes.resize(len, 0);
+    Ok(bytes)
+}
+
+/// Faults `bytes` in at once, on systems that can.
+#[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
+pub fn populate(bytes: &mut [MaybeUninit<u8>]) {
+    #[cfg(target_os = "linux")]
+    advise(bytes, 64 << 10, rustix::mm::Advice::LinuxPopulateWrite);
+}
+
+/// Gives `advice` on the whole, aligned `unit`s in `bytes`. It is only a hint, so it may fail.
+#[cfg(target_os = "linux")]
+fn advise(bytes: &mut [MaybeUninit<u8>], unit: usize, advice: rustix::mm::Advice) {
+    let Some(aligned) = bytes.get_mut(bytes.as_ptr().align_offset(unit)..) else { return };
+    let len = aligned.len() / unit * unit;
+    if len > 0 {
+        // SAFETY: the range lies inside `bytes`, and neither advice that we give changes contents.
+        let _ = unsafe { rustix::mm::madvise(aligned.as_mut_ptr().cast(), len, advice) };
+    }
+}
