@@ -13,7 +13,9 @@ def main() -> None:
         sys.exit(f"no benchmark is called {', '.join(unknown)}; there are {', '.join(NAMES)}")
     os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
     folder = Path(__file__).parent
-    codes = [subprocess.call([sys.executable, folder / f"{name}.py"]) for name in sys.argv[1:] or NAMES]
+    codes = [
+        subprocess.call([sys.executable, folder / f"{name}.py"]) for name in sys.argv[1:] or NAMES
+    ]
     sys.exit(any(codes))
 
 

@@ -4,19 +4,20 @@ from functools import partial
 
 import ml_dtypes
 import numpy as np
+import redpoll
 import torch
 from flwr.app import Array, ArrayRecord, MetricRecord, RecordDict
 from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
 from measure import at_least, at_most, figure, finish, heading, medians
 from workloads import noisy, resnet18
 
-import redpoll
-
 
 def main() -> None:
     updates = noisy(resnet18(), 32)
     records = [
-        RecordDict({"a": ArrayRecord({k: Array(v) for k, v in model.items()}), "m": MetricRecord({"n": n})})
+        RecordDict(
+            {"a": ArrayRecord({k: Array(v) for k, v in model.items()}), "m": MetricRecord({"n": n})}
+        )
         for model, n in updates
     ]
     tensors = [({k: torch.from_numpy(v) for k, v in model.items()}, n) for model, n in updates]

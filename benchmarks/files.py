@@ -5,10 +5,9 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import redpoll
 from measure import at_most, figure, finish, heading, peak_and_seconds
 from workloads import resnet18_path, smollm2_path
-
-import redpoll
 
 COMMAND = [sys.executable, "-m", "redpoll", "aggregate"]
 OPTIMISERS = {"fedavgm": 1, "fedadagrad": 1, "fedadam": 2, "fedyogi": 2}

@@ -3,10 +3,9 @@
 import statistics
 
 import numpy as np
+import redpoll
 from measure import at_most, figure, finish, heading, seconds
 from workloads import noisy, resnet18
-
-import redpoll
 
 # How many arrays of the model's size each reads and writes: the model, and its moments.
 ARRAYS = {"fedavgm": 2, "fedadagrad": 2, "fedadam": 3, "fedyogi": 3}
@@ -34,7 +33,9 @@ def main() -> None:
     figure("fedavg", times["fedavg"], "ms")
     for name in ARRAYS:
         one_pass = statistics.median(passes[name]) * 1e3
-        at_most(f"{name} adds (target: one NumPy pass)", times[name] - times["fedavg"], "ms", one_pass)
+        at_most(
+            f"{name} adds (target: one NumPy pass)", times[name] - times["fedavg"], "ms", one_pass
+        )
 
 
 if __name__ == "__main__":

@@ -3,11 +3,10 @@
 from functools import partial
 
 import numpy as np
+import redpoll
 from flwr.server.strategy import aggregate as flower
 from measure import at_least, figure, finish, heading, medians, seconds
 from workloads import noisy, resnet18
-
-import redpoll
 
 PEERS = {
     "median": flower.aggregate_median,

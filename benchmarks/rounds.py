@@ -9,9 +9,8 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from measure import at_most, figure, finish, heading
-
 import redpoll
+from measure import at_most, figure, finish, heading
 
 app = redpoll.App()
 

@@ -3,9 +3,8 @@
 from typing import Any
 
 import numpy as np
-from huggingface_hub import hf_hub_download
-
 import redpoll
+from huggingface_hub import hf_hub_download
 
 Model = dict[str, Any]
 
@@ -27,7 +26,10 @@ def noisy(base: Model, count: int) -> list[tuple[Model, int]]:
     """`count` updates around `base`, each with its samples."""
     rng = np.random.default_rng(0)
     models = [
-        {k: v + rng.standard_normal(v.shape, np.float32) * np.float32(0.01) for k, v in base.items()}
+        {
+            k: v + rng.standard_normal(v.shape, np.float32) * np.float32(0.01)
+            for k, v in base.items()
+        }
         for _ in range(count)
     ]
     return list(zip(models, map(int, rng.integers(50, 500, count)), strict=True))

@@ -6,10 +6,9 @@ redpoll run examples/poisoning/app.py --clients 20 --rounds 30 --strategy median
 from typing import Any
 
 import fashion_mnist
+import redpoll
 import torch
 from torch import nn
-
-import redpoll
 
 Model = dict[str, torch.Tensor]
 
@@ -55,4 +54,6 @@ def train(model: Model, ctx: redpoll.Context) -> redpoll.Update:
 def test(model: Model, ctx: redpoll.Context) -> dict[str, float]:
     images, labels = ctx.cache["t10k"]
     with torch.no_grad():
-        return {"accuracy": (network(model)(images / 255).argmax(1) == labels).float().mean().item()}
+        return {
+            "accuracy": (network(model)(images / 255).argmax(1) == labels).float().mean().item()
+        }

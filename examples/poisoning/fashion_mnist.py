@@ -17,7 +17,11 @@ from numpy.typing import NDArray
 INSTALLED = Path("/usr/share/datasets/fashion-mnist")
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "redpoll/fashion-mnist"
 UPSTREAM = "https://github.com/zalandoresearch/fashion-mnist/raw/master/data/fashion"
-FILES = [f"{part}-{kind}-ubyte.gz" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
+FILES = [
+    f"{part}-{kind}-ubyte.gz"
+    for part in ("train", "t10k")
+    for kind in ("images-idx3", "labels-idx1")
+]
 
 
 def folder() -> Path:
@@ -53,7 +57,9 @@ def _from_upstream(scratch: Path) -> Path:
 
 def load(part: str) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
     """The images of "train" or "t10k", a row each, and their labels."""
-    images, labels = (gzip.decompress((folder() / f).read_bytes()) for f in FILES if f.startswith(part))
+    images, labels = (
+        gzip.decompress((folder() / f).read_bytes()) for f in FILES if f.startswith(part)
+    )
     pixels = np.frombuffer(images, np.uint8, offset=16)
     return pixels.reshape(-1, 28 * 28), np.frombuffer(labels, np.uint8, offset=8)
 

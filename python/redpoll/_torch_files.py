@@ -12,6 +12,7 @@ import torch
 
 # Where training scripts put the weights, beside such things as the epoch and the optimiser.
 _WRAPPERS = ("state_dict", "model", "model_state_dict", "model_state", "net", "module")
+_OLD_FORMAT = b"\x80\x02\x8a\x0a"
 _SAVE_WEIGHTS = "save its weights with torch.save(model.state_dict(), PATH)"
 
 
@@ -55,20 +56,39 @@ def _unpickle(path: Path) -> Any:
     try:
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
         stand_ins = [(type(name, (_Inert,), {}), name) for name in names]
+        mapped = is_zip and _is_uncompressed(path)
         with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
-    except pickle.UnpicklingError as error:
-        if name := re.search(r"GLOBAL (\S+)", str(error)):
-            raise ValueError(
-                f"a whole pickled module or object ({name[1]}), never loaded: {_SAVE_WEIGHTS}"
-            ) from None
-        raise ValueError("not a PyTorch checkpoint of weights, or a damaged one") from None
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except Exception as error:
-        if "torchscript" in str(error).lower():
-            raise ValueError(f"a TorchScript program, never loaded: {_SAVE_WEIGHTS}") from None
-        reason = str(error).partition("\n")[0] or type(error).__name__
-        raise ValueError(f"truncated or damaged; PyTorch says: {reason}") from None
+        raise ValueError(_reason(error, path)) from None
+
+
+def _is_uncompressed(path: Path) -> bool:
+    """PyTorch would map compressed bytes as if they were the elements."""
+    with zipfile.ZipFile(path) as archive:
+        entries = [entry for entry in archive.infolist() if "/data/" in entry.filename]
+    return all(entry.compress_type == zipfile.ZIP_STORED for entry in entries)
+
+
+def _reason(error: Exception, path: Path) -> str:
+    text = str(error)
+    if name := re.search(r"GLOBAL (\S+)", text):
+        return f"a whole pickled module or object ({name[1]}), never loaded: {_SAVE_WEIGHTS}"
+    if "torchscript" in text.lower():
+        return f"a TorchScript program, never loaded: {_SAVE_WEIGHTS}"
+    with path.open("rb") as file:
+        start = file.read(4)
+    if start == _OLD_FORMAT and "zipfile format" in text:
+        return (
+            "the format from before PyTorch 1.6, which this PyTorch can't read safely. If you "
+            "trust the file, convert it:\n  torch.save(torch.load(PATH, weights_only=False), PATH)"
+        )
+    if start != _OLD_FORMAT and not start.startswith(b"PK"):
+        return "not a file of torch.save"
+    if isinstance(error, pickle.UnpicklingError):
+        return f"it is damaged, or holds objects that are never loaded: {_SAVE_WEIGHTS}"
+    return "truncated or damaged; PyTorch says: " + (text.partition("\n")[0] or repr(error))
 
 
 def save(model: Any, descriptor: int) -> None:

@@ -1,0 +1,69 @@
+//! The Rust API, as its users see it.
+
+use redpoll::{
+    AggregateError, Aggregator, App, LocalRunner, Model, Options, Roster, Run, RunError, Settings,
+    Strategy, Tensor, Update, Value,
+};
+
+fn scalar(x: f32) -> Model {
+    Model::new([("x", Tensor::new(&[], vec![x]).unwrap())]).unwrap()
+}
+
+fn read(model: &Model) -> f32 {
+    model.get("x").unwrap().to_vec::<f32>().unwrap()[0]
+}
+
+#[test]
+fn an_aggregator_refuses_a_bad_update_and_outlasts_a_snapshot() {
+    let mut options = Options::from("fedavgm".parse::<Strategy>().unwrap());
+    options.model = Some(scalar(0.0));
+    let mut aggregator = Aggregator::new(options).unwrap();
+    aggregator.contribute("a", &Update::new(scalar(1.0), 5)).unwrap();
+    let refused = aggregator.contribute("b", &Update::new(scalar(f32::NAN), 5));
+    assert!(
+        matches!(refused, Err(AggregateError::BadUpdate(bad)) if (bad.peer(), bad.tensor()) == ("b", Some("x")))
+    );
+    assert_eq!(read(&aggregator.aggregate().unwrap().model), 1.0);
+
+    let mut snapshot = Vec::new();
+    aggregator.snapshot(&mut snapshot).unwrap();
+    let mut aggregator = Aggregator::restore(&snapshot.into(), Options::default()).unwrap();
+    aggregator.contribute("a", &Update::new(scalar(2.0), 5)).unwrap();
+    assert_eq!(read(&aggregator.aggregate().unwrap().model), 2.9);
+}
+
+#[test]
+fn a_strategy_of_ones_own_keeps_its_state_across_a_resume() {
+    redpoll::register_strategy("tally", &[("step", 1.0)], |step| {
+        let before = step.state.get("tally").and_then(Value::as_f64).unwrap_or(0.0);
+        let tally = before + step.options[0].1 * step.updates.len() as f64;
+        step.state.insert("tally".into(), tally.into());
+        Ok(scalar(tally as f32))
+    })
+    .unwrap();
+    let out = tempfile::tempdir().unwrap();
+    for (last, expected) in [(2, 3.0), (5, 7.5)] {
+        let app = App::new("1")
+            .init(|_| Ok(scalar(0.0)))
+            .train(|model, _| Ok(Some(Update::new(model, 1))));
+        let mut settings = Settings::new(Roster::Count(3));
+        (settings.strategy, settings.out) =
+            ("tally:step=0.5".parse().unwrap(), Some(out.path().into()));
+        let mut run = Run::new(app, settings, LocalRunner::default().workers(0)).unwrap();
+        assert_eq!(read(&run.rounds(last).last().unwrap().unwrap().model), expected);
+    }
+}
+
+#[test]
+fn a_hook_that_panics_fails_its_client() {
+    let app = App::new("1").init(|_| Ok(scalar(0.0))).train(|model, ctx| {
+        assert_ne!(ctx.index, Some(1), "no data");
+        Ok(Some(Update::new(model, 1)))
+    });
+    let mut run =
+        Run::new(app, Settings::new(Roster::Count(3)), LocalRunner::default().workers(0)).unwrap();
+    let Some(Err(RunError::RoundFailed(failed))) = run.rounds(1).next() else {
+        panic!("the round passed")
+    };
+    assert!(failed.failures.len() == 1 && failed.failures["1"].contains("no data"));
+}

@@ -1,0 +1,80 @@
+"""Each way to install gives a working command."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, run, write
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
+
+APP = """
+    import numpy as np, redpoll
+    app = redpoll.App()
+    app.init(lambda ctx: np.zeros(1))
+    app.train(lambda model, ctx: (model + 1, 1))
+"""
+
+
+def build(*arguments):
+    # One folder for all builds, so that the dependencies are compiled once.
+    return run(
+        arguments,
+        timeout=1400,
+        env={**os.environ, "CARGO_TARGET_DIR": str(ROOT / "target/install")},
+    )
+
+
+def repository():
+    """A git repository of the project's files as they are now."""
+    ignored = (line.strip("/") for line in (ROOT / ".gitignore").read_text().split())
+    shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".git", *ignored))
+    git = ["git", "-C", "source", "-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
+        run([*git, *step])
+    return Path("source").absolute()
+
+
+@pytest.mark.parametrize("route", ["folder", "wheel", "git"])
+def test_pip(route):
+    run([sys.executable, "-m", "venv", "env"])
+    source = repository()
+    if route == "wheel":
+        build("env/bin/pip", "wheel", "--no-deps", source)
+        (source,) = Path().glob("redpoll-*-abi3-*.whl")
+    build("env/bin/pip", "install", f"git+file://{source}" if route == "git" else source)
+    shutil.rmtree("source")
+
+    installed = {
+        line.split("==")[0].replace("-", "_")
+        for line in run(["env/bin/pip", "list", "--format=freeze"]).split()
+    }
+    assert installed - {"pip", "setuptools"} == {
+        "redpoll",
+        "numpy",
+        "ml_dtypes",
+        "cloudpickle",
+        "threadpoolctl",
+    }
+    assert list(Path("env").glob("lib/*/site-packages/redpoll/py.typed"))
+    assert "round 2/2" in run(
+        ["env/bin/redpoll", "run", write("app.py", APP), "--clients=2", "--rounds=2"]
+    )
+
+
+def test_cargo():
+    build(
+        "cargo", "install", "--locked", "--debug", "--root", ".", "--path", ROOT / "crates/redpoll"
+    )
+    model = ROOT / "tests/samples/v1/run/model.safetensors"
+    assert "wrote" in run(["bin/redpoll", "aggregate", model, "-o", "out.npz"], env={})
+    assert "has no Python" in run(
+        ["bin/redpoll", "run", "app.py", "--clients=1", "--rounds=1"], status=1
+    )
+
+
+def test_the_rust_example():
+    printed = run(["cargo", "run", "--locked", "-q", "--example", "line"], timeout=1400, cwd=ROOT)
+    assert printed.endswith("y = 3.00x + 1.00\n")

@@ -1,0 +1,156 @@
+"""Runs that are stopped, killed or mixed up."""
+
+import os
+import random
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import redpoll
+from helpers import REDPOLL, command, f32, history, python, started, write
+from redpoll import Run
+from test_run import INLINE, app_of, noisy
+
+
+def files(out):
+    lines = [
+        {k: v for k, v in line.items() if k not in ("time", "seconds")} for line in history(out)
+    ]
+    return lines, [Path(out, f"{name}.safetensors").read_bytes() for name in ("model", "best")]
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        "fedavg",
+        "fedavgm",
+        "fedadam",
+        "fedyogi",
+        "fedadagrad",
+        "median",
+        "trimmed-mean",
+        "krum",
+        "bulyan:faulty=1",
+    ],
+)
+def test_a_run_in_pieces_ends_on_the_same_bits(strategy):
+    app = app_of(setup=lambda ctx: 1, train=noisy, test=lambda model, ctx: {"w": model["w"][0]})
+    for out, lasts in {"whole": [6], "pieces": [1, 4, 2, 6]}.items():
+        for last in lasts:
+            settings = {"strategy": strategy, "keep_best": "test.w:min", "fraction": 0.7}
+            list(Run(app, 10, out=out, runner=INLINE, **settings).rounds(last))
+    assert files("pieces") == files("whole")
+
+
+APP = """
+    import numpy as np, redpoll
+    app = redpoll.App()
+    app.init(lambda ctx: {"w": np.random.randn(300_000).astype("f4"), "n": np.array(0)})
+    app.test(lambda model, ctx: {"w": model["w"][0]})
+
+    @app.train
+    def train(model, ctx):
+        ctx.state["drift"] = ctx.state.get("drift", 0) + np.random.randn(1).astype("f4")
+        return {"w": model["w"] * 0.9 + ctx.state["drift"], "n": model["n"] + 1}, ctx.index + 1
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", ["0", "2"])
+def test_kill_9_at_any_moment(workers):
+    run = ["run", write("app.py", APP), "--clients=6", "--fraction=0.5", "--workers", workers]
+    run += ["--strategy=fedadam", "--keep-best=test.w:max"]
+    chance = random.Random(0)
+    for _ in range(40):
+        with started(
+            [*REDPOLL, *run, "--rounds=100000", "--out=killed"], stdout=subprocess.PIPE
+        ) as process:
+            if chance.random() < 0.2:
+                time.sleep(chance.uniform(0, 0.5))
+            else:
+                assert any(line.startswith(b"round") for line in process.stdout)
+                time.sleep(chance.uniform(0, 0.06))
+    last = Path("killed/rounds.jsonl").read_text().count("\n") + 3
+    for out in ("killed", "calm"):
+        command(*run, f"--rounds={last}", "--out", out)
+    assert files("killed") == files("calm")
+    assert sorted(p.relative_to("killed") for p in Path("killed").rglob("*")) == sorted(
+        p.relative_to("calm") for p in Path("calm").rglob("*")
+    )
+
+
+def test_a_torn_history_and_a_lost_model_file_are_mended():
+    list(Run(app_of(), 2, out="out", runner=INLINE).rounds(3))
+    whole, model = history("out"), Path("out/model.safetensors").read_bytes()
+    os.truncate("out/rounds.jsonl", os.path.getsize("out/rounds.jsonl") - 20)
+    os.remove("out/model.safetensors")
+    assert Run(app_of(), 2, out="out").round == 3
+    assert (history("out"), Path("out/model.safetensors").read_bytes()) == (whole, model)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"seed": 1}, "its seed is 0, not 1"),
+        ({"strategy": "median"}, "its strategy is fedavg, not median"),
+        ({"model": {"w": f32(0, 0)}}, "another layout\n  tensor w has shape"),
+    ],
+)
+def test_a_resume_that_cannot_match(settings, message):
+    list(Run(app_of(), 2, out="out", runner=INLINE).rounds(1))
+    with pytest.raises(redpoll.CannotResume, match=message):
+        Run(app_of(), 2, out="out", **settings)
+    assert Run(app_of(), 2, out="out").round == 1
+
+
+def test_other_changes_are_recorded():
+    list(Run(app_of(), 2, out="out", runner=INLINE).rounds(1))
+    list(Run(app_of(), 4, quorum=0.5, out="out", runner=INLINE).rounds(2))
+    assert history("out")[1]["changes"] == {
+        "clients": {"from": 2, "to": 4},
+        "quorum": {"from": 1, "to": 0.5},
+    }
+
+
+@pytest.mark.parametrize("name", ["checkpoint", "model-2", "strategy-2"])
+def test_a_damaged_file_is_noticed(name):
+    list(Run(app_of(), 2, strategy="fedadam", out="out", runner=INLINE).rounds(2))
+    path = Path("out/resume", name)
+    content = path.read_bytes()
+    path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    with pytest.raises(redpoll.Error, match="damaged"):
+        Run(app_of(), 2, strategy="fedadam", out="out")
+
+
+def test_somebody_elses_model_is_not_overwritten():
+    Path("model.safetensors").write_text("precious")
+    with pytest.raises(redpoll.CannotResume, match="would overwrite"):
+        Run(app_of(), 2, out=".")
+    assert Path("model.safetensors").read_text() == "precious"
+
+
+def test_two_runs_in_one_folder():
+    first, second = (Run(app_of(), 2, out="out", runner=INLINE) for _ in range(2))
+    for _ in first.rounds(2):
+        with pytest.raises(redpoll.RunError, match="another run is using"):
+            list(second.rounds(5))
+    assert [r.number for r in second.rounds(3)] == [3]
+
+
+def test_a_full_disk_leaves_the_last_round():
+    printed = python("""
+        import numpy as np, redpoll, resource
+        app = redpoll.App()
+        app.train(lambda model, ctx: (model + 1, 1))
+        run = redpoll.Run(app, 2, model=np.zeros(50_000), out="out", runner=redpoll.LocalRunner(0))
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        try:
+            for r in run.rounds(2):
+                resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+        except OSError:
+            print(run.round, redpoll.load("out/model.safetensors")["0"].mean())
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        print([float(r.model.mean()) for r in run.rounds(3)])
+    """)
+    assert printed == "1 1.0\n[2.0, 3.0]\n"
