@@ -17,16 +17,20 @@ from redpoll import LocalRunner, Run
 from test_run import app_of
 
 SCRIPT = """
-import numpy as np, redpoll
+import functools, numpy as np, redpoll
 
 class Step:
     size = 2
+
+@functools.cache
+def step():
+    return Step()
 
 app = redpoll.App()
 
 @app.train
 def train(model, ctx):
-    return model + Step().size, 1
+    return model + step().size, 1
 
 print([float(r.model) for r in redpoll.Run(app, 3, model=np.array(0.0)).rounds(2)])
 """
@@ -37,20 +41,22 @@ def test_an_app_in_a_script_needs_no_main_guard():
 
 
 def test_an_app_in_a_notebook(monkeypatch):
-    monkeypatch.setenv("IPYTHONDIR", "ipython")
+    monkeypatch.setenv("IPYTHONDIR", os.path.abspath("ipython"))
     manager = KernelManager(transport="ipc", ip="kernel", connection_file="kernel.json")
     manager.start_kernel()
     client, messages = manager.client(), []
     try:
         client.start_channels()
         client.wait_for_ready(60)
-        for cell in (SCRIPT, SCRIPT.replace("size = 2", "size = 5")):
+        for cell in (SCRIPT, *(SCRIPT.replace("size = 2", f"size = {x}") for x in (5, None))):
             client.execute_interactive(cell, output_hook=messages.append, timeout=60)
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
     printed = "".join(m["content"]["text"] for m in messages if m["msg_type"] == "stream")
     assert printed == "[2.0, 4.0]\n[5.0, 10.0]\n"
+    (error,) = (m["content"]["evalue"] for m in messages if m["msg_type"] == "error")
+    assert "return model + step().size, 1" in error
 
 
 def test_a_module_that_starts_a_run_when_imported_is_told_so():

@@ -63,7 +63,7 @@ impl Backend for Scalar {
         dtype: DType,
         mean: &[f64],
         old: [&[u8]; 3],
-        mut new: [&mut [u8]; 3],
+        new: [&mut [u8]; 3],
     ) {
         let dtypes = [dtype, moment_dtype(dtype), moment_dtype(dtype)];
         for (place, mean) in mean.iter().enumerate() {
