@@ -1,5 +1,6 @@
 """FedAvg of 32 ResNet-18 updates in memory, beside Flower and PyTorch."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import ml_dtypes
@@ -30,6 +31,10 @@ def main() -> None:
             torch._foreach_add_(sums, model, alpha=n / total)
         return sums
 
+    def read() -> list[object]:
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            return list(pool.map(lambda u: [v.view("i4").max() for v in u[0].values()], updates))
+
     for ours, theirs in zip(redpoll.aggregate(updates).model.values(), foreach(), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-6)
 
@@ -39,6 +44,7 @@ def main() -> None:
         "Redpoll, NumPy arrays": partial(redpoll.aggregate, updates),
         "Redpoll, PyTorch tensors": partial(redpoll.aggregate, tensors),
         "PyTorch, _foreach_add_": foreach,
+        "NumPy, merely reading the bytes": read,
     }
     times = medians(works, runs=11)
     for name, time in times.items():
