@@ -5,20 +5,21 @@ BIN := $(CURDIR)/.venv/bin
 SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find crates -name '*.rs' -o -name Cargo.toml)
 
 export VIRTUAL_ENV := $(CURDIR)/.venv
+export PATH := $(PATH):$(BIN)
 export PYO3_PYTHON := $(BIN)/python
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test quick lint format bench poisoning
+.PHONY: demo test quick lint format bench poisoning redis
 .NOTPARALLEL:
 
 demo: .venv/built
 	"$(BIN)/python" examples/digits/demo.py $(if $(WORKERS),--workers $(WORKERS))
 
-test: lint .venv/fashion-mnist
+test: redis lint .venv/fashion-mnist
 	cargo test --locked --workspace --exclude redpoll-python
 	"$(BIN)/pytest"
 
-quick: .venv/test-tools .venv/built
+quick: redis .venv/test-tools .venv/built
 	"$(BIN)/pytest" -m "not slow" -x -q
 
 lint: .venv/test-tools .venv/built
@@ -34,11 +35,14 @@ format: .venv/test-tools
 	"$(BIN)/ruff" check --fix-only -q
 	"$(BIN)/ruff" format
 
-bench: .venv/test-tools .venv/built
+bench: redis .venv/test-tools .venv/built
 	"$(BIN)/python" benchmarks/all.py $(ONLY)
 
 poisoning: .venv/test-tools .venv/built .venv/fashion-mnist
 	"$(BIN)/python" examples/poisoning/compare.py
+
+redis: | .venv/pyvenv.cfg
+	@sh tests/install-redis.sh
 
 .venv/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-NAMES = ["fedavg", "robust", "optimisers", "files", "rounds"]
+NAMES = ["fedavg", "robust", "optimisers", "files", "rounds", "mapper"]
 
 
 def main() -> None:

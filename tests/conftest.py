@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import servers
 from hypothesis import settings
 
 # Flower would call home.
@@ -13,3 +14,32 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def server():
+    """A Redis of the test's own, to fill, stop or kill."""
+    with servers.Server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def shared_server():
+    with servers.Server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with servers.Cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture(params=["directory", "redis", "cluster"])
+def store(request, tmp_path):
+    """An empty store of each kind."""
+    if request.param == "directory":
+        return servers.Directory(tmp_path / "store")
+    found = request.getfixturevalue("shared_server" if request.param == "redis" else "cluster")
+    found.flush()
+    return found

@@ -9,12 +9,17 @@ from redpoll._errors import (
     BadValue,
     CannotResume,
     Error,
+    KeyInUse,
+    MissingKey,
     RoundFailed,
     RunError,
+    StoreError,
+    Timeout,
 )
 from redpoll._files import load, save
+from redpoll._mapper import Mapper
 from redpoll._run import Round, Run
-from redpoll._runners import LocalRunner, Runner
+from redpoll._runners import LocalRunner, Runner, StoreRunner
 from redpoll._update import Score, Update
 
 __version__: str = _native.VERSION
@@ -28,13 +33,19 @@ __all__ = [
     "CannotResume",
     "Context",
     "Error",
+    "KeyInUse",
     "LocalRunner",
+    "Mapper",
+    "MissingKey",
     "Round",
     "RoundFailed",
     "Run",
     "RunError",
     "Runner",
     "Score",
+    "StoreError",
+    "StoreRunner",
+    "Timeout",
     "Update",
     "aggregate",
     "load",

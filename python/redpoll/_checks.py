@@ -36,5 +36,12 @@ def path(name: str, value: Any) -> str | None:
     return None if value is None else os.fspath(value)
 
 
+def store(given: Any) -> str:
+    if given is not None and not isinstance(given, str | os.PathLike):
+        # Not its repr, which may hold a password.
+        raise TypeError(f"store must be a URL or a path, not {type(given).__name__}")
+    return ".redpoll" if given is None else os.fsdecode(given)
+
+
 def buffers(given: str | Iterable[str | int] | None) -> list[str]:
     return [given] if isinstance(given, str) else [] if given is None else list(map(str, given))

@@ -2,6 +2,7 @@
 
 import os
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 
 
@@ -21,14 +22,14 @@ class BadValue(Error, ValueError):
 
 
 class BadUpdate(BadValue):
-    """An update was refused. The round stays as it was."""
+    """An update was refused, and the round stays as it was; or a value does not fit a reduction."""
 
     __module__ = "redpoll"
 
     def __init__(self, message: str, peer: str, tensor: str | None, cause: str) -> None:
         super().__init__(message, peer, tensor, cause)
         self.peer = peer
-        """Who sent it: a peer's name, a file's path, or a place in a list."""
+        """Who sent it: a peer's name, a file's path, a place in a list, or a Mapper's key."""
         self.tensor = tensor
         """The tensor at fault, if one is."""
         self.cause = cause
@@ -67,6 +68,39 @@ class RoundFailed(RunError):
         self.round = round
         self.failures = failures
         """Each failed client's cause."""
+
+
+class StoreError(Error, OSError):
+    """A store is down, full, or has lost or damaged a value."""
+
+    __module__ = "redpoll"
+
+
+class KeyInUse(Error):
+    """Another live device has registered the key."""
+
+    __module__ = "redpoll"
+
+    def __init__(self, message: str, key: str) -> None:
+        super().__init__(message, key)
+        self.key = key
+
+
+class MissingKey(Error, KeyError):
+    """The key has no value, or it has expired."""
+
+    __module__ = "redpoll"
+
+
+class Timeout(Error, TimeoutError):
+    """Too few peers came to a step of `all_reduce`."""
+
+    __module__ = "redpoll"
+
+    def __init__(self, message: str, arrived: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.arrived = list(arrived)
+        """The keys of those that came."""
 
 
 def describe(error: BaseException) -> str:

@@ -13,7 +13,7 @@ from redpoll import _checks, _native
 from redpoll._app import App
 from redpoll._config import Config
 from redpoll._errors import RunError
-from redpoll._runners import LocalRunner, Runner
+from redpoll._runners import LocalRunner, Runner, StoreRunner
 from redpoll.strategies import Strategy, _spec
 
 _log = logging.getLogger("redpoll")
@@ -90,7 +90,8 @@ class Run:
     """One training run, which goes on from whatever `out` holds.
 
     Args:
-        clients: The roster: names, or a count of clients called "0", "1", ...
+        clients: The roster: names, or a count. Simulated clients are then called "0", "1", ...;
+            workers are the first so many to join.
         fraction: The share of the roster that trains in a round.
         strategy: `name`, `name:key=value,...`, or an object from `redpoll.strategies`.
         seed: The source of all of the run's chance.
@@ -130,8 +131,10 @@ class Run:
         runner = LocalRunner() if runner is None else runner
         if not isinstance(app, App):
             raise TypeError(f"app must be a redpoll.App, not {app!r}")
-        if not isinstance(runner, LocalRunner):
-            raise TypeError(f"runner must be one such as redpoll.LocalRunner(), not {runner!r}")
+        if not isinstance(runner, LocalRunner | StoreRunner):
+            # Not its repr, which may be a URL with a password.
+            kind = type(runner).__name__
+            raise TypeError(f"runner must be one such as redpoll.LocalRunner(), not {kind}")
         settings = {
             "clients": _roster(clients),
             "fraction": _checks.number("fraction", fraction),

@@ -1,9 +1,10 @@
 """Where clients execute."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from redpoll import _checks
+from redpoll import _checks, _native
 
 
 class Runner:
@@ -28,3 +29,18 @@ class LocalRunner(Runner):
         if self.devices is not None:
             devices = [self.devices] if isinstance(self.devices, str) else self.devices
             object.__setattr__(self, "devices", tuple(map(str, devices)))
+
+
+@dataclass(frozen=True, repr=False)
+class StoreRunner(Runner):
+    """Trains on workers that share only a store: `redpoll worker app.py --store URL`."""
+
+    url: str | os.PathLike[str]
+    """A directory, a URL such as `redis://host:6379`, or a file that holds a URL."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "url", _checks.store(self.url))
+        _native.show_store(self.url)
+
+    def __repr__(self) -> str:
+        return f"StoreRunner({_native.show_store(self.url)!r})"

@@ -16,9 +16,11 @@ from redpoll._app import App
 _START = "import sys; sys.path[:] = sys.argv[1:]; from redpoll._worker import main; main()"
 
 
-def program(app: App) -> tuple[list[str], dict[str, Any]]:
-    """The command that starts a worker for `app`, and what that worker needs to hear."""
+def program(app: App | str) -> tuple[list[str], dict[str, Any]]:
+    """The command that starts a worker for an app or its file, and what it needs to hear."""
     command = [sys.executable, "-c", _START, *map(os.fspath, sys.path)]
+    if isinstance(app, str):
+        return command, {"file": os.fsencode(app)}
     if app._source is not None:
         return command, {"file": os.fsencode(app._source)}
     from redpoll._pickling import dumps

@@ -7,14 +7,15 @@ mod aggregator;
 mod buffers;
 mod combiner;
 mod error;
+pub mod fold;
 mod kernel;
-mod output;
+pub mod output;
 mod pass;
 mod reference;
 mod snapshot;
 mod strategies;
 pub mod survey;
-mod threads;
+pub mod threads;
 mod update;
 
 pub use aggregator::Aggregator;

@@ -6,24 +6,24 @@
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use redpoll_tensor::{Data, memory};
+use redpoll_tensor::{Data, Result, memory};
 
-use crate::Result;
-
-pub(crate) struct Output {
+/// Room for bytes, each of which is written through a [`Blank`].
+pub struct Output {
     bytes: Vec<u8>,
     len: usize,
     zeroed: AtomicUsize,
 }
 
 /// Bytes of an [`Output`] that nobody else has, and that nobody has written.
-pub(crate) struct Blank<'a> {
+pub struct Blank<'a> {
     bytes: &'a mut [MaybeUninit<u8>],
     zeroed: &'a AtomicUsize,
 }
 
 impl Output {
-    pub(crate) fn new(len: usize) -> Result<Self> {
+    /// Fails if there is not enough memory.
+    pub fn new(len: usize) -> Result<Self> {
         Ok(Self { bytes: memory::reserved(len)?, len, zeroed: AtomicUsize::new(0) })
     }
 
@@ -37,12 +37,13 @@ impl Output {
     }
 
     /// All of the buffer.
-    pub(crate) fn blank(&mut self) -> Blank<'_> {
+    pub fn blank(&mut self) -> Blank<'_> {
         *self.zeroed.get_mut() = 0;
         Blank { bytes: &mut self.bytes.spare_capacity_mut()[..self.len], zeroed: &self.zeroed }
     }
 
-    pub(crate) fn finish(mut self) -> Data {
+    /// The bytes, once all are written.
+    pub fn finish(mut self) -> Data {
         assert_eq!(self.zeroed.into_inner(), self.len, "a part of the result was left out");
         // SAFETY: blanks don't overlap and each is counted once, so every byte has been written.
         unsafe { self.bytes.set_len(self.len) };
@@ -55,13 +56,21 @@ impl<'a> Blank<'a> {
         self.bytes.chunks_mut(len).map(move |bytes| Blank { bytes, zeroed: self.zeroed })
     }
 
+    /// Takes the first `len` bytes.
+    pub fn split_off(&mut self, len: usize) -> Self {
+        let (bytes, rest) = std::mem::take(&mut self.bytes).split_at_mut(len);
+        self.bytes = rest;
+        Self { bytes, zeroed: self.zeroed }
+    }
+
     /// Has the system provide the pages now, all in one call.
-    pub(crate) fn populated(self) -> Self {
+    pub fn populated(self) -> Self {
         memory::populate(self.bytes);
         self
     }
 
-    pub(crate) fn zero(self) -> &'a mut [u8] {
+    /// The bytes, as zeros.
+    pub fn zero(self) -> &'a mut [u8] {
         self.bytes.fill(MaybeUninit::new(0));
         self.zeroed.fetch_add(self.bytes.len(), Ordering::Relaxed);
         // SAFETY: the bytes were initialised just above, and `MaybeUninit<u8>` is laid out as `u8`.

@@ -80,7 +80,7 @@ impl<'a> Pass<'a> {
 
     /// A buffer for each tensor of the result.
     pub(crate) fn outputs(&self) -> Result<Vec<Output>> {
-        self.tensors().map(|tensor| Output::new(tensor.spec.bytes())).collect()
+        self.tensors().map(|tensor| Ok(Output::new(tensor.spec.bytes())?)).collect()
     }
 
     /// Makes the result by calling `work` on blocks of `len` elements at most.

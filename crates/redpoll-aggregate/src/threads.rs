@@ -4,15 +4,13 @@ use std::num::NonZero;
 use std::sync::Mutex;
 use std::thread;
 
-use redpoll_tensor::interrupt;
-
-use crate::Result;
+use redpoll_tensor::{Error, interrupt};
 
 /// Bytes of input below which starting a thread costs more than it saves.
 const BYTES_PER_THREAD: usize = 1 << 20;
 
 /// How many threads to use on `bytes` of input, given the user's wish.
-pub(crate) fn count(wanted: Option<NonZero<usize>>, bytes: usize) -> usize {
+pub fn count(wanted: Option<NonZero<usize>>, bytes: usize) -> usize {
     match wanted {
         Some(wanted) => wanted.get(),
         None if bytes < 2 * BYTES_PER_THREAD => 1,
@@ -24,11 +22,11 @@ pub(crate) fn count(wanted: Option<NonZero<usize>>, bytes: usize) -> usize {
 
 /// Runs `work` on each job, with a scratch value for each thread. If jobs fail, the error is that
 /// of the first, however they were spread.
-pub(crate) fn run<Job: Send, Scratch: Default>(
+pub fn run<Job: Send, Scratch: Default, E: From<Error> + Send>(
     threads: usize,
     jobs: Vec<Job>,
-    work: impl Fn(&mut Scratch, Job) -> Result<()> + Sync,
-) -> Result<()> {
+    work: impl Fn(&mut Scratch, Job) -> Result<(), E> + Sync,
+) -> Result<(), E> {
     let threads = threads.min(jobs.len());
     let queue = Mutex::new(jobs.into_iter().enumerate());
     let next = || queue.lock().ok()?.next();
@@ -59,19 +57,19 @@ pub(crate) fn run<Job: Send, Scratch: Default>(
 
 /// `torch.set_flush_denormal`, and libraries built with fast math, make a thread treat tiny numbers
 /// as zero. That would change our bits.
-mod float_mode {
-    pub(super) struct Ieee(#[cfg(target_arch = "x86_64")] u32);
+pub(crate) mod float_mode {
+    pub(crate) struct Ieee(#[cfg(target_arch = "x86_64")] u32);
 
     #[cfg(not(target_arch = "x86_64"))]
     impl Ieee {
-        pub(super) fn enter() -> Self {
+        pub(crate) fn enter() -> Self {
             Self()
         }
     }
 
     #[cfg(target_arch = "x86_64")]
     impl Ieee {
-        pub(super) fn enter() -> Self {
+        pub(crate) fn enter() -> Self {
             const DEFAULT: u32 = 0x1f80;
             let mut before = 0_u32;
             // SAFETY: this writes `before`, then sets the mode that Rust assumes anyway.

@@ -97,11 +97,12 @@ pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<App> {
         });
     }
     let object = object.clone().unbind();
-    Ok(app.started_by(move || Ok(users_code(|py| program(object.bind(py)))?)))
+    Ok(app.started_by(move || Ok(users_code(|py| program(py, object.bind(py)))?)))
 }
 
-fn program(app: &Bound<'_, PyAny>) -> PyResult<Program> {
-    let program = app.py().import("redpoll._worker")?.call_method1("program", (app,))?;
+/// How to start a process that serves `app`: an `App`, or the path of its file.
+pub(crate) fn program<'py>(py: Python<'py>, app: impl IntoPyObject<'py>) -> PyResult<Program> {
+    let program = py.import("redpoll._worker")?.call_method1("program", (app,))?;
     let (command, payload): (Vec<OsString>, Bound<'_, PyAny>) = program.extract()?;
     Ok(Program { command, payload: values::from_python(&payload, "the payload")? })
 }

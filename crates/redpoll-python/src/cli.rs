@@ -6,6 +6,7 @@ use std::ffi::{OsStr, OsString};
 use pyo3::prelude::*;
 use redpoll::cli::Host;
 use redpoll::{App, UserError};
+use redpoll_runner::child::Program;
 use redpoll_tensor::checkpoint::Torch;
 
 use crate::errors::users_code;
@@ -23,6 +24,10 @@ impl Host for Interpreter {
         users_code(|py| {
             app::from_python(&py.import("redpoll._loading")?.call_method1("app", (path,))?)
         })
+    }
+
+    fn program(&self, path: &OsStr) -> Result<Program, UserError> {
+        users_code(|py| app::program(py, path))
     }
 
     fn import(&self, path: &OsStr) -> Result<(), UserError> {

@@ -13,6 +13,9 @@ pyo3::import_exception!(redpoll._errors, BadValue);
 pyo3::import_exception!(redpoll._errors, CannotResume);
 pyo3::import_exception!(redpoll._errors, RoundFailed);
 pyo3::import_exception!(redpoll._errors, RunError);
+pyo3::import_exception!(redpoll._errors, KeyInUse);
+pyo3::import_exception!(redpoll._errors, StoreError);
+pyo3::import_exception!(redpoll._errors, Timeout);
 pyo3::import_exception!(bdb, BdbQuit);
 
 /// An error that Python has an exception for.
@@ -64,6 +67,23 @@ impl Raise for AggregateError {
     }
 }
 
+impl Raise for redpoll::StoreError {
+    fn raise(self) -> PyErr {
+        let message = self.to_string();
+        match self {
+            Self::Setting(_) | Self::Reduce(_) => BadValue::new_err(message),
+            Self::KeyInUse { key, .. } => KeyInUse::new_err((message, key)),
+            Self::Misfit(misfit) => {
+                let (key, cause) = (misfit.key().to_owned(), misfit.cause().to_owned());
+                BadUpdate::new_err((message, key, None::<String>, cause))
+            }
+            Self::Timeout { arrived, .. } => Timeout::new_err((message, arrived)),
+            Self::Data(error) => error.raise(),
+            _ => StoreError::new_err(message),
+        }
+    }
+}
+
 impl Raise for redpoll::RunError {
     fn raise(self) -> PyErr {
         let message = self.to_string();
@@ -77,6 +97,7 @@ impl Raise for redpoll::RunError {
                 original(fault, message)
             }
             Self::Aggregate(error) => error.raise(),
+            Self::Runner(RunnerError::Store(error)) => error.raise(),
             Self::Data(error) | Self::Runner(RunnerError::Data(error)) => error.raise(),
             _ => RunError::new_err(message),
         }

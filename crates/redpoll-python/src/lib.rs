@@ -6,6 +6,7 @@ mod cli;
 mod errors;
 mod files;
 mod gil;
+mod mapper;
 mod models;
 mod partition;
 mod run;
@@ -22,6 +23,7 @@ mod _native {
         app::serve,
         cli::cli,
         files::{load, save},
+        mapper::{Mapper, show_store},
         models::HeldModel,
         partition::{dirichlet, iid, shards},
         run::Run,

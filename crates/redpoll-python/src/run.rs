@@ -1,15 +1,16 @@
 //! `redpoll.Run`.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use redpoll::{AggregateError, LocalRunner, Roster, Round, RunError, Settings};
+use redpoll::{AggregateError, LocalRunner, Roster, Round, RunError, Settings, StoreRunner};
 
-use crate::errors::{BadValue, Raise};
+use crate::errors::{Raise, users_code};
 use crate::files::files;
 use crate::gil::{Guarded, detached};
+use crate::mapper::duration;
 use crate::models::{self, HeldModel};
 use crate::{app, values};
 
@@ -44,12 +45,7 @@ impl Given<'_> {
             Clients::Count(count) => Roster::Count(count),
             Clients::Names(names) => Roster::Names(names),
         });
-        let deadline = self.deadline.filter(|seconds| *seconds != f64::INFINITY).map(|seconds| {
-            Duration::try_from_secs_f64(seconds).map_err(|_| {
-                BadValue::new_err(format!("deadline must be above 0 seconds, not {seconds}"))
-            })
-        });
-        settings.deadline = deadline.transpose()?;
+        settings.deadline = duration("deadline", self.deadline)?;
         settings.strategy = self.strategy.parse().map_err(AggregateError::raise)?;
         settings.config = values::dict_from_python(&self.config, "config")?;
         settings.model =
@@ -65,18 +61,33 @@ impl Given<'_> {
 }
 
 #[derive(FromPyObject)]
-struct GivenRunner {
-    workers: Option<usize>,
-    threads: usize,
-    devices: Option<Vec<String>>,
+enum GivenRunner {
+    Local { workers: Option<usize>, threads: usize, devices: Option<Vec<String>> },
+    Store { url: OsString },
 }
 
-impl From<GivenRunner> for LocalRunner {
-    fn from(given: GivenRunner) -> Self {
-        let runner =
-            Self::default().threads(given.threads).devices(given.devices.unwrap_or_default());
-        given.workers.into_iter().fold(runner, Self::workers)
+impl GivenRunner {
+    fn run(self, app: redpoll::App, settings: Settings) -> Result<redpoll::Run, RunError> {
+        match self {
+            Self::Local { workers, threads, devices } => {
+                let runner =
+                    LocalRunner::default().threads(threads).devices(devices.unwrap_or_default());
+                redpoll::Run::new(
+                    app,
+                    settings,
+                    workers.into_iter().fold(runner, LocalRunner::workers),
+                )
+            }
+            Self::Store { url } => redpoll::Run::new(app, settings, StoreRunner::new(url)?),
+        }
     }
+}
+
+fn log(notice: &str) {
+    let _ = users_code(|py| {
+        let logger = py.import("logging")?.call_method1("getLogger", ("redpoll",))?;
+        logger.call_method1("warning", ("%s", notice)).map(drop)
+    });
 }
 
 /// It is empty once it has been closed.
@@ -99,7 +110,8 @@ impl Run {
     #[new]
     fn new(app: &Bound<'_, PyAny>, settings: Given<'_>, runner: GivenRunner) -> PyResult<Self> {
         let (py, app, settings) = (app.py(), app::from_python(app)?, settings.into_settings()?);
-        let run = detached(py, || redpoll::Run::new(app, settings, LocalRunner::from(runner)))?;
+        let mut run = detached(py, || runner.run(app, settings))?;
+        run.on_notice(log);
         Ok(Self(Guarded::new(Some(run))))
     }
 

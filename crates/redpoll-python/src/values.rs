@@ -44,11 +44,7 @@ pub(crate) fn from_python(object: &Bound<'_, PyAny>, name: &str) -> PyResult<Val
         if !error.is_instance_of::<PyTypeError>(py) {
             return error;
         }
-        let step = |key: &Key| match key {
-            Key::Str(key) => format!("[{key:?}]"),
-            Key::Int(key) => format!("[{key}]"),
-        };
-        let path: String = path.iter().map(step).collect();
+        let path = Key::path(&path);
         PyTypeError::new_err(format!("{name}{path} is {}: {KINDS}", error.value(py)))
     })
 }

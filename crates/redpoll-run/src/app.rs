@@ -1,11 +1,12 @@
 //! The user's code.
 
 use std::any::Any;
+use std::ffi::OsStr;
 use std::sync::Arc;
 
 use redpoll_aggregate::{Metrics, Update, UserError};
-use redpoll_runner::Fault;
 use redpoll_runner::child::{self, Program};
+use redpoll_runner::{Error as RunnerError, Fault, Worker};
 use redpoll_tensor::{Dict, Model, Value};
 
 pub(crate) type Cache = Arc<dyn Any + Send + Sync>;
@@ -25,7 +26,7 @@ pub struct App {
 }
 
 impl App {
-    /// An app without hooks. Its `version` is recorded with each run.
+    /// An app without hooks. A worker whose app has another `version` than the run's is turned away.
     pub fn new(version: impl Into<String>) -> Self {
         Self { version: version.into(), ..Self::default() }
     }
@@ -70,8 +71,8 @@ impl App {
         Self { test: Some(Arc::new(hook)), ..self }
     }
 
-    /// Call this first in `main`. A local runner's workers are this same program, started again:
-    /// in one of those, this serves the app and never returns.
+    /// Call this first in `main`. Hooks run in this same program, started again: there, this serves
+    /// the app and never returns.
     pub fn serve_if_worker(&self) {
         if child::is_unprepared_child() {
             let served = child::serve(|_| Ok(crate::service(self.clone())));
@@ -83,6 +84,17 @@ impl App {
                 |()| 0,
             ));
         }
+    }
+
+    /// Serves the runs that use `store`, as `redpoll worker` does, and logs to standard error. Call
+    /// [`App::serve_if_worker`] first.
+    pub fn serve_store(
+        &self,
+        store: impl AsRef<OsStr>,
+        worker: &Worker,
+    ) -> Result<(), RunnerError> {
+        let program = self.program().map_err(RunnerError::Start)?;
+        worker.serve_store(program, store.as_ref(), crate::run::to_standard_error())
     }
 
     /// Sets how workers are started, for an app that is not part of this executable.

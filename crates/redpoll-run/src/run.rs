@@ -1,8 +1,10 @@
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use redpoll_aggregate::{Aggregator, Options};
-use redpoll_runner::{Job, Place, Runner, Session};
+use redpoll_runner::{Error as RunnerError, Job, Notify, Place, Runner, Session};
+use redpoll_store::Id;
 use redpoll_tensor::{Dict, IoContext, Model, Value};
 use tempfile::TempDir;
 
@@ -10,10 +12,14 @@ use crate::client::messages::Opening;
 use crate::client::{Clients, Hooks, guarded};
 use crate::folder::{Checkpoint, Folder};
 use crate::settings::share_of;
-use crate::{App, Context, Error, Progress, Result, Round, Settings, config, round, seeds};
+use crate::{App, Context, Error, Progress, Result, Roster, Round, Settings, config, round, seeds};
 
 /// The bytes of updates that the coordinator keeps in memory.
 const MEMORY: usize = 64 << 20;
+
+pub(crate) fn to_standard_error() -> Notify {
+    Arc::new(|line| drop(writeln!(std::io::stderr(), "{line}")))
+}
 
 /// One training run, which goes on from whatever its folder holds.
 pub struct Run {
@@ -25,10 +31,11 @@ pub struct Run {
     /// What was last read from the folder, or written to it.
     pub(crate) checkpoint: Checkpoint,
     active: Option<Active>,
+    notify: Notify,
     _temporary: Option<TempDir>,
 }
 
-/// What stays the same throughout a run.
+/// What stays the same from round to round.
 pub(crate) struct Plan {
     pub(crate) settings: Settings,
     pub(crate) names: Vec<String>,
@@ -64,8 +71,16 @@ impl Run {
         let model = plan.first_model(given)?;
         let checkpoint = Checkpoint::before_any_round(&plan.settings);
         let runner = Box::new(runner);
-        let mut run =
-            Self { plan, runner, out, model, checkpoint, active: None, _temporary: temporary };
+        let mut run = Self {
+            plan,
+            runner,
+            out,
+            model,
+            checkpoint,
+            active: None,
+            notify: to_standard_error(),
+            _temporary: temporary,
+        };
         let folder = run.out.exists().then(|| run.open()).transpose()?;
         run.aggregator(folder.as_ref())?;
         Ok(run)
@@ -167,25 +182,42 @@ impl Run {
             return Ok(None);
         }
         let aggregator = self.aggregator(Some(&folder))?;
+        let id = self.checkpoint.id.clone().map_or_else(|| Id::new().map(|id| id.to_string()), Ok);
+        let id = self.checkpoint.id.insert(id.map_err(RunnerError::from)?).clone();
         let Plan { settings, names, hooks, .. } = &self.plan;
         let evaluating =
             if hooks.app.evaluate.is_some() { settings.evaluate_fraction } else { 0.0 };
-        let session = self.runner.start(Job {
+        let mut session = self.runner.start(Job {
             service: Box::new(Clients::new(hooks.clone())),
             program: &|| hooks.app.program(),
             opening: self.plan.opening().to_value(),
             dir: folder.clients(),
             scratch: folder.scratch(),
             width: share_of(settings.fraction.max(evaluating), names.len()),
+            run: id,
+            patience: settings.deadline,
+            notify: self.notify.clone(),
         })?;
+        if let Roster::Count(count) = settings.clients {
+            let roster = &mut self.checkpoint.roster;
+            if let Some(names) = session.enlist(count, roster)? {
+                *roster = names;
+            }
+            if roster.len() == count {
+                self.plan.names = roster.clone();
+            }
+        }
         Ok(Some(Active { session, aggregator, folder }))
     }
 
     /// Plays one round, unless round `last` has been played. The run stays active after a round.
     #[doc(hidden)]
     pub fn next_round(&mut self, last: u64) -> Result<Option<Round>> {
+        if self.round() >= last {
+            self.pause();
+            return Ok(None);
+        }
         let active = match self.active.take() {
-            _ if self.round() >= last => None,
             None => self.activate(last)?,
             active => active,
         };
@@ -198,7 +230,14 @@ impl Run {
     /// Ends the workers and frees the folder.
     #[doc(hidden)]
     pub fn pause(&mut self) {
-        self.active = None;
+        if let Some(mut active) = self.active.take() {
+            active.session.finish();
+        }
+    }
+
+    /// Sets where the run says what it is waiting for; by default, to standard error.
+    pub fn on_notice(&mut self, show: impl Fn(&str) + Send + Sync + 'static) {
+        self.notify = Arc::new(show);
     }
 
     #[doc(hidden)]

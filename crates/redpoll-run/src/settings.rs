@@ -14,7 +14,7 @@ const MAX_NAME: usize = 1024;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Roster {
-    /// So many clients, called `0`, `1`, ...
+    /// So many clients: simulated ones called `0`, `1`, ..., or the first workers to join.
     Count(usize),
     /// These clients.
     Names(Vec<String>),

@@ -1,4 +1,5 @@
-//! The rules that hold above every runner: a crash gets one more try, and a deadline cuts off the rest.
+//! The rules that hold above every runner: a crash gets one more try, a target that is not there is
+//! waited for while it is needed, and a deadline cuts off the rest.
 
 use std::time::{Duration, Instant};
 
@@ -11,38 +12,46 @@ const TICK: Duration = Duration::from_millis(50);
 
 /// Makes `calls`, and hands `settle` each one's id with its result or the cause of its failure, in
 /// the order in which they end. The `deadline` runs from when the workers are ready.
+///
+/// `needed` is how many more calls must succeed, and `settle` gives that number anew.
 pub fn gather<E: From<Error>>(
     session: &mut dyn Session,
     calls: Vec<Call>,
     deadline: Option<Duration>,
-    mut settle: impl FnMut(usize, Result<Value, String>) -> Result<(), E>,
+    mut needed: usize,
+    mut settle: impl FnMut(usize, Result<Value, String>) -> Result<usize, E>,
 ) -> Result<(), E> {
     let check = || interrupt::check().map_err(Error::from);
-    while !session.ready(TICK)? {
+    while !session.ready(&calls, TICK)? {
         check()?;
     }
     let mut tally = Tally::new(calls.iter().map(|call| call.id), deadline, Instant::now());
-    calls.into_iter().for_each(|call| session.submit(call));
-    while !tally.open.is_empty() {
+    calls.into_iter().try_for_each(|call| session.submit(call))?;
+    let cause = loop {
+        if tally.open.is_empty() {
+            return Ok(());
+        }
         let left = tally.left(Instant::now());
         let reply = session.poll(left.min(TICK))?;
         check()?;
         match reply
             .map(|reply| (tally.on_reply(reply.call.id, reply.outcome, reply.at), reply.call))
         {
-            Some((Verdict::Settled(result), call)) => settle(call.id, result)?,
-            Some((Verdict::Again, call)) => session.submit(call),
+            Some((Verdict::Settled(result), call)) => needed = settle(call.id, result)?,
+            Some((Verdict::Again, call)) => session.submit(call)?,
+            None if !tally.can_give(needed) && session.is_deserted() => {
+                break "its worker is not there".to_owned();
+            }
             None if !left.is_zero() => {}
             None | Some((Verdict::Late, _)) => {
-                session.cancel()?;
                 let seconds = deadline.unwrap_or_default().as_secs_f64();
-                for id in std::mem::take(&mut tally.open).into_keys() {
-                    settle(id, Err(format!("it missed the deadline of {seconds} s")))?;
-                }
+                let absent = if session.is_deserted() { ": its worker is not there" } else { "" };
+                break format!("it missed the deadline of {seconds} s{absent}");
             }
         }
-    }
-    Ok(())
+    };
+    session.cancel()?;
+    tally.open.into_keys().try_for_each(|id| settle(id, Err(cause.clone())).map(drop))
 }
 
 /// The calls that have not ended. It does no I/O, and is told the time.
@@ -63,6 +72,11 @@ impl Tally {
     fn new(ids: impl Iterator<Item = usize>, deadline: Option<Duration>, now: Instant) -> Self {
         let end = deadline.and_then(|deadline| now.checked_add(deadline));
         Self { open: ids.map(|id| (id, false)).collect(), end }
+    }
+
+    /// Whether successes are `needed`, and the open calls could bring them.
+    fn can_give(&self, needed: usize) -> bool {
+        (1..=self.open.len()).contains(&needed)
     }
 
     fn left(&self, now: Instant) -> Duration {

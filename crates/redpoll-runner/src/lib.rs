@@ -8,8 +8,12 @@ mod gather;
 mod local;
 mod runner;
 mod service;
+mod store;
+mod worker;
 
 pub use gather::gather;
 pub use local::LocalRunner;
-pub use runner::{Call, Error, Job, Outcome, Reply, Result, Runner, Session, Shared};
+pub use runner::{Call, Error, Job, Notify, Outcome, Reply, Result, Runner, Session, Shared};
 pub use service::{Fault, Place, Request, Service};
+pub use store::StoreRunner;
+pub use worker::Worker;

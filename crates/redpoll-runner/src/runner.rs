@@ -17,6 +17,15 @@ pub enum Error {
     /// A worker never got as far as taking calls.
     #[error("a worker could not start: {0}")]
     Start(Fault),
+    /// A store, a name or a folder is in use by another run or worker.
+    #[error("{0}")]
+    Taken(String),
+    /// The worker does not match the run.
+    #[error("this worker is turned away: {0}")]
+    TurnedAway(String),
+    /// The store failed.
+    #[error(transparent)]
+    Store(#[from] redpoll_store::Error),
     /// A value could not be read or stored.
     #[error(transparent)]
     Data(#[from] redpoll_tensor::Error),
@@ -33,7 +42,9 @@ pub(crate) mod sealed {
 pub trait Runner: sealed::Sealed + Send + Sync {
     /// Fails if the runner could start no job.
     #[doc(hidden)]
-    fn check(&self) -> Result<()>;
+    fn check(&self) -> Result<()> {
+        crate::child::refuse_while_loading()
+    }
 
     /// Starts serving `job`, until the session is dropped.
     #[doc(hidden)]
@@ -60,21 +71,45 @@ pub struct Job<'a> {
     pub scratch: PathBuf,
     /// The most calls that will be under way at once.
     pub width: usize,
+    /// What tells the run from all others, and stays the same when it is resumed.
+    pub run: String,
+    /// How long the first calls wait for a remote worker that is preparing.
+    pub patience: Option<Duration>,
+    /// Where to say what the runner is waiting for.
+    pub notify: Notify,
 }
 
-/// A runner at work. Nothing blocks for longer than it is told to, except a call in this process.
-pub trait Session: Send {
-    /// Whether calls would start at once, after waiting up to `wait` for that.
-    fn ready(&mut self, wait: Duration) -> Result<bool>;
+/// Shows the user a line of text.
+pub type Notify = Arc<dyn Fn(&str) + Send + Sync>;
 
-    /// Queues `call`.
-    fn submit(&mut self, call: Call);
+/// A runner at work. Nothing waits for longer than it is told to, except for a call in this process
+/// or for a store.
+pub trait Session: Send {
+    /// Waits for `count` targets, those `known` from before among them, and gives their names in
+    /// order. `None` if any name will do.
+    fn enlist(&mut self, _count: usize, _known: &[String]) -> Result<Option<Vec<String>>> {
+        Ok(None)
+    }
+
+    /// Whether `calls` would start at once, after waiting up to `wait` for that.
+    fn ready(&mut self, calls: &[Call], wait: Duration) -> Result<bool>;
+
+    /// Queues `call`. A target has one call at a time.
+    fn submit(&mut self, call: Call) -> Result<()>;
 
     /// The next reply, if one comes within `wait`. Each call gets one, unless it is cancelled.
     fn poll(&mut self, wait: Duration) -> Result<Option<Reply>>;
 
     /// Ends or forgets every call whose reply has not been given out.
     fn cancel(&mut self) -> Result<()>;
+
+    /// Whether the last poll found every open call's target lost, or not there yet.
+    fn is_deserted(&self) -> bool {
+        false
+    }
+
+    /// Tells the workers that the run has ended in good order.
+    fn finish(&mut self) {}
 }
 
 /// A value that many calls need, such as the model. It travels to each worker once.

@@ -2,10 +2,13 @@ use std::error::Error;
 use std::fmt;
 use std::path::PathBuf;
 
-use redpoll_tensor::{Value, text};
+use redpoll_tensor::{Dict, Value, text};
 
 /// The far end of a runner: the functions themselves.
 pub trait Service {
+    /// The version of the code. A worker and its caller must agree on it.
+    fn version(&self) -> String;
+
     /// Gets ready for calls. The time that this takes counts against no deadline.
     fn prepare(&mut self, place: Place, opening: Value) -> Result<(), Fault>;
 
@@ -22,6 +25,8 @@ pub struct Place {
     pub device: String,
     /// How many threads math libraries may use, unless the process was started with that limit.
     pub threads: Option<usize>,
+    /// Entries that take the place of the caller's settings.
+    pub overrides: Dict,
 }
 
 /// A [`Call`](crate::Call), as its service sees it.

@@ -21,7 +21,16 @@ pub struct Data(Place);
 #[derive(Clone)]
 enum Place {
     Memory(Bytes),
-    File { source: Arc<Source>, offset: u64, len: usize },
+    File {
+        source: Arc<Source>,
+        offset: u64,
+        len: usize,
+    },
+    /// In an encoding that is not at hand.
+    Elsewhere {
+        offset: usize,
+        len: usize,
+    },
 }
 
 impl Data {
@@ -52,11 +61,21 @@ impl Data {
         Self(Place::File { source, offset, len })
     }
 
+    pub(crate) fn elsewhere(len: usize) -> Self {
+        Self(Place::Elsewhere { offset: 0, len })
+    }
+
+    /// For the data of an [outline](crate::codec::outline), where it starts in the encoding.
+    #[doc(hidden)]
+    pub fn offset(&self) -> usize {
+        if let Place::Elsewhere { offset, .. } = self.0 { offset } else { 0 }
+    }
+
     /// How many bytes there are.
     pub fn len(&self) -> usize {
         match &self.0 {
             Place::Memory(bytes) => bytes.len(),
-            Place::File { len, .. } => *len,
+            Place::File { len, .. } | Place::Elsewhere { len, .. } => *len,
         }
     }
 
@@ -69,7 +88,7 @@ impl Data {
     pub fn in_memory(&self) -> Option<&[u8]> {
         match &self.0 {
             Place::Memory(bytes) => Some(bytes),
-            Place::File { .. } => None,
+            Place::File { .. } | Place::Elsewhere { .. } => None,
         }
     }
 
@@ -87,6 +106,9 @@ impl Data {
             Place::Memory(bytes) => Self(Place::Memory(bytes.slice(start..end))),
             Place::File { source, offset, .. } => {
                 Self::in_file(source.clone(), offset + start as u64, len)
+            }
+            Place::Elsewhere { offset, .. } => {
+                Self(Place::Elsewhere { offset: offset + start, len })
             }
         })
     }
@@ -136,6 +158,7 @@ impl Data {
         match &self.0 {
             Place::Memory(bytes) => into.copy_from_slice(&bytes[start..][..into.len()]),
             Place::File { source, offset, .. } => source.read(offset + start as u64, into)?,
+            Place::Elsewhere { .. } => return Err(Error::invalid("an outline has no contents")),
         }
         Ok(())
     }

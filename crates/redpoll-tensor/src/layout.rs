@@ -53,14 +53,7 @@ impl Layout {
                 faults.push((name.clone(), "is missing".to_owned()));
                 continue;
             };
-            if spec.shape() != expected.shape() {
-                let cause =
-                    format!("has shape {:?}, expected {:?}", spec.shape(), expected.shape());
-                faults.push((name.clone(), cause));
-            } else if spec.dtype() != expected.dtype() {
-                let cause = format!("has dtype {}, expected {}", spec.dtype(), expected.dtype());
-                faults.push((name.clone(), cause));
-            }
+            faults.extend(spec.difference_from(expected).map(|cause| (name.clone(), cause)));
             places.push(place);
         }
         if places.len() < self.specs.len() {

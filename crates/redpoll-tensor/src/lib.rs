@@ -14,6 +14,7 @@ mod dtype;
 mod error;
 pub mod interrupt;
 mod layout;
+pub mod lock;
 pub mod memory;
 mod model;
 mod source;

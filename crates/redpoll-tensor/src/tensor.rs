@@ -73,6 +73,18 @@ impl Spec {
         self.elements() * self.dtype.size()
     }
 
+    /// What an error says of a tensor that has this spec and should have `expected`.
+    #[doc(hidden)]
+    pub fn difference_from(&self, expected: &Self) -> Option<String> {
+        if self.shape != expected.shape {
+            Some(format!("has shape {:?}, expected {:?}", self.shape, expected.shape))
+        } else if self.dtype != expected.dtype {
+            Some(format!("has dtype {}, expected {}", self.dtype, expected.dtype))
+        } else {
+            None
+        }
+    }
+
     #[doc(hidden)]
     pub fn home(&self) -> &Home {
         &self.home
@@ -125,6 +137,11 @@ impl Tensor {
     /// The raw bytes.
     pub fn data(&self) -> &Data {
         &self.data
+    }
+
+    #[doc(hidden)]
+    pub fn at_home(self, home: Home) -> Self {
+        Self { spec: self.spec.at_home(home), ..self }
     }
 
     /// The two halves.

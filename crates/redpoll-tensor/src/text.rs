@@ -19,9 +19,13 @@ pub fn path(path: &Path) -> String {
 
 /// The first few of `names`, separated by commas.
 pub fn some_of<S: AsRef<str>>(names: &[S]) -> String {
-    const SHOWN: usize = 5;
-    let shown: Vec<_> = names.iter().take(SHOWN).map(|name| line(name.as_ref())).collect();
-    shown.join(", ") + if names.len() > SHOWN { ", ..." } else { "" }
+    first_of(names, 5)
+}
+
+/// Up to `most` of `names`, separated by commas.
+pub fn first_of<S: AsRef<str>>(names: &[S], most: usize) -> String {
+    let shown: Vec<_> = names.iter().take(most).map(|name| line(name.as_ref())).collect();
+    shown.join(", ") + if names.len() > most { ", ..." } else { "" }
 }
 
 fn escape(text: &str, is_unsafe: impl Fn(char) -> bool) -> String {

@@ -50,6 +50,18 @@ impl Equivalent<Key> for str {
     }
 }
 
+impl Key {
+    /// The way through nested dicts and lists, as Python spells it.
+    #[doc(hidden)]
+    pub fn path(keys: &[Self]) -> String {
+        let step = |key: &Self| match key {
+            Self::Str(key) => format!("[{key:?}]"),
+            Self::Int(key) => format!("[{key}]"),
+        };
+        keys.iter().map(step).collect()
+    }
+}
+
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -118,18 +130,35 @@ impl Value {
     /// The value with its bytes and tensors copied to memory, so that it depends on no file and on
     /// nobody else's array.
     #[doc(hidden)]
-    pub fn copied(self) -> Result<Self> {
-        let all = |items: Vec<Self>| items.into_iter().map(Self::copied).collect::<Result<_>>();
-        Ok(match self {
-            Self::Bytes(data) => Self::Bytes(data.to_vec()?.into()),
-            Self::Tensor(Tensor { spec, data }) => {
-                Tensor { spec, data: data.to_vec()?.into() }.into()
+    pub fn copied(mut self) -> Result<Self> {
+        for data in self.data_mut() {
+            *data = data.to_vec()?.into();
+        }
+        Ok(self)
+    }
+
+    /// The values in this one that hold no others, in the order of the encoding.
+    #[doc(hidden)]
+    pub fn leaves_mut(&mut self) -> Vec<&mut Self> {
+        let (mut leaves, mut stack) = (Vec::new(), vec![self]);
+        while let Some(value) = stack.pop() {
+            match value {
+                Self::List(items) | Self::Tuple(items) => stack.extend(items.iter_mut().rev()),
+                Self::Dict(entries) => stack.extend(entries.values_mut().rev()),
+                leaf => leaves.push(leaf),
             }
-            Self::List(items) => Self::List(all(items)?),
-            Self::Tuple(items) => Self::Tuple(all(items)?),
-            Self::Dict(entries) => Self::Dict(Self::copied_dict(entries)?),
-            plain => plain,
-        })
+        }
+        leaves
+    }
+
+    /// The contents of its bytes and tensors. What replaces one must have its length.
+    #[doc(hidden)]
+    pub fn data_mut(&mut self) -> Vec<&mut Data> {
+        let contents = self.leaves_mut().into_iter().filter_map(|leaf| match leaf {
+            Self::Bytes(data) | Self::Tensor(Tensor { data, .. }) => Some(data),
+            _ => None,
+        });
+        contents.collect()
     }
 
     /// [`Value::copied`] for each of `entries`.

@@ -19,6 +19,21 @@
 //! # Ok::<(), redpoll::UserError>(())
 //! ```
 //!
+//! # Sharing values
+//!
+//! Devices that open a [`Mapper`] of one name, in one directory or Redis, see each other's values.
+//!
+//! ```
+//! use redpoll::{Mapper, Op, Value};
+//!
+//! # let folder = tempfile::tempdir()?;
+//! # let store = folder.path();
+//! Mapper::new("visits", store)?.with_key("north")?.map(&Value::Int(120))?;
+//! Mapper::new("visits", store)?.with_key("south")?.map(&Value::Int(80))?;
+//! assert_eq!(Mapper::new("visits", store)?.reduce(Op::Sum, None)?, Value::Int(200));
+//! # Ok::<(), redpoll::UserError>(())
+//! ```
+//!
 //! # Training
 //!
 //! A [`Run`] calls an [`App`]'s hooks through a [`Runner`], and commits each round to a folder.
@@ -44,6 +59,9 @@
 #[doc(hidden)]
 pub mod cli;
 
+pub use redpoll_aggregate::fold::Op;
+pub use redpoll_store::{Error as StoreError, Mapper, Misfit};
+
 pub use half::{bf16, f16};
 pub use redpoll_aggregate::{
     Aggregator, BadUpdate, Error as AggregateError, Metrics, Options, Step, Strategy, Update,
@@ -53,7 +71,7 @@ pub use redpoll_run::{
     App, Context, Error as RunError, Roster, Round, RoundFailed, Rounds, Run, Score, Settings,
     partition,
 };
-pub use redpoll_runner::{Error as RunnerError, LocalRunner, Runner};
+pub use redpoll_runner::{Error as RunnerError, LocalRunner, Runner, StoreRunner, Worker};
 pub use redpoll_tensor::{
     DType, Data, Dict, Element, Error as DataError, Key, Layout, Model, Spec, Tensor, Value,
 };

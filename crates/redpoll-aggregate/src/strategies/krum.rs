@@ -43,7 +43,7 @@ fn distances(pass: Pass<'_>) -> Result<Vec<f64>> {
                     add_block(&pass, &block, buffers, wide, sums)?;
                 }
             }
-            Ok(())
+            Ok::<_, crate::Error>(())
         },
     )?;
     let add = |mut total: Vec<f64>, part: Vec<f64>| {

@@ -1,7 +1,7 @@
 //! FedAvg: McMahan et al. 2017, "Communication-Efficient Learning of Deep Networks from
 //! Decentralized Data". The other strategies end in its sums.
 
-use redpoll_tensor::{DType, Data};
+use redpoll_tensor::{DType, Data, Element, with_element};
 
 use crate::Result;
 use crate::kernel::Backend;
@@ -98,9 +98,7 @@ impl Sums {
         }
         let total = i128::from(weights.total);
         for (sum, bytes) in self.integers.iter().zip(out.chunks_exact_mut(dtype.size())) {
-            let (floor, twice_rest) = (sum.div_euclid(total), 2 * sum.rem_euclid(total));
-            let up = twice_rest > total || (twice_rest == total && floor % 2 != 0);
-            bytes.copy_from_slice(&(floor + i128::from(up)).to_le_bytes()[..dtype.size()]);
+            bytes.copy_from_slice(&rounded_quotient(*sum, total).to_le_bytes()[..dtype.size()]);
         }
     }
 
@@ -121,13 +119,21 @@ impl Sums {
     }
 }
 
+/// `sum / total`, rounded half to even.
+pub(crate) fn rounded_quotient(sum: i128, total: i128) -> i128 {
+    let (floor, twice_rest) = (sum.div_euclid(total), 2 * sum.rem_euclid(total));
+    floor + i128::from(twice_rest > total || (twice_rest == total && floor % 2 != 0))
+}
+
 /// The integer or bool in `bytes`.
-pub(super) fn integer(dtype: DType, bytes: &[u8]) -> i128 {
-    let negative = dtype.numpy_kind() == b'i' && bytes[bytes.len() - 1] >= 0x80;
-    let mut wide = [if negative { 0xff } else { 0 }; 16];
-    wide[..bytes.len()].copy_from_slice(bytes);
-    let value = i128::from_le_bytes(wide);
-    if dtype == DType::Bool { value.min(1) } else { value }
+#[inline(always)]
+pub(crate) fn integer(dtype: DType, bytes: &[u8]) -> i128 {
+    match dtype {
+        DType::I64 => i64::read(bytes).into(),
+        DType::U64 => u64::read(bytes).into(),
+        // An `f64` holds the narrower ones exactly.
+        _ => with_element!(dtype, T => (T::read(bytes).widen() as i64).into()),
+    }
 }
 
 /// Writes the weighted mean of `block` to `out`.

@@ -10,6 +10,7 @@ mod spec;
 use redpoll_tensor::{Data, Dict, Model};
 
 pub use custom::{Step, register_strategy};
+pub(crate) use mean::{integer, rounded_quotient};
 pub use spec::Strategy;
 
 use crate::Result;

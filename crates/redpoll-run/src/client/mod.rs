@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 
 use redpoll_aggregate::UserError;
 use redpoll_runner::{Fault, Place, Request, Service};
-use redpoll_tensor::Value;
+use redpoll_tensor::{Dict, Value};
 
 use crate::app::Cache;
 use crate::{App, Context, seeds};
@@ -36,13 +36,19 @@ impl Hooks {
         };
         if self.cache.get().is_none() {
             let seed = seeds::for_call(opening.seed, 0, seeds::SETUP, "");
-            let mut context = Context { seed, config: opening.config.clone(), ..context.clone() };
+            let config = overridden(opening.config.clone(), place);
+            let mut context = Context { seed, config, ..context.clone() };
             let cache = self.app.setup.as_ref().map(|setup| guarded(|| setup(&mut context)));
             let _ = self.cache.set(cache.transpose()?);
         }
         context.cache = self.cache.get().cloned().flatten();
         Ok(context)
     }
+}
+
+fn overridden(mut config: Dict, place: &Place) -> Dict {
+    config.extend(place.overrides.clone());
+    config
 }
 
 /// Calls a hook, whose panic is one more way to fail.
@@ -76,6 +82,10 @@ impl Clients {
 }
 
 impl Service for Clients {
+    fn version(&self) -> String {
+        self.hooks.app.version.clone()
+    }
+
     fn prepare(&mut self, place: Place, opening: Value) -> Result<(), Fault> {
         self.context = self.hooks.context(&Opening::from_value(opening)?, &place)?;
         self.place = place;
@@ -91,7 +101,7 @@ impl Service for Clients {
             client: Some(client.to_owned()),
             index: Some(task.index),
             round: orders.round,
-            config: orders.config,
+            config: overridden(orders.config, &self.place),
             seed: seeds::for_call(self.context.run_seed, orders.round, seeds::CLIENT, client),
             state: before.clone(),
             ..self.context.clone()

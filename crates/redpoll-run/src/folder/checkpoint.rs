@@ -11,6 +11,10 @@ const FORMAT: Format = Format { name: "checkpoint", version: 1 };
 /// All that resuming needs, beside the round's model and its strategy's and clients' state.
 #[derive(Clone, Default)]
 pub(crate) struct Checkpoint {
+    /// What tells the run from all others. Workers keep their state under it.
+    pub(crate) id: Option<String>,
+    /// The workers that joined, if the run was given only their count.
+    pub(crate) roster: Vec<String>,
     pub(crate) round: u64,
     pub(crate) seed: u64,
     pub(crate) strategy: String,
@@ -60,6 +64,8 @@ impl Checkpoint {
             ])
         });
         let content = Value::dict([
+            ("id", self.id.clone().into()),
+            ("roster", Value::List(self.roster.iter().map(|name| name.as_str().into()).collect())),
             ("round", count(self.round)),
             ("seed", count(self.seed)),
             ("strategy", self.strategy.as_str().into()),
@@ -93,6 +99,8 @@ impl Checkpoint {
             })
         });
         Ok(Self {
+            id: saved.take("id")?,
+            roster: saved.take::<Option<_>>("roster")?.unwrap_or_default(),
             round: saved.take("round")?,
             seed: saved.take::<i64>("seed")? as u64,
             strategy: saved.take("strategy")?,

@@ -6,13 +6,14 @@
 mod checkpoint;
 mod history;
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use redpoll_tensor::checkpoint::safetensors;
 use redpoll_tensor::codec::sealed::{Checksummed, checksum};
+use redpoll_tensor::lock::Lock;
 use redpoll_tensor::{Data, IoContext, Model, atomic};
 
 pub(crate) use checkpoint::{Best, Checkpoint};
@@ -27,22 +28,16 @@ const HISTORY: &str = "rounds.jsonl";
 pub(crate) struct Folder {
     out: PathBuf,
     resume: PathBuf,
-    lock: File,
-    process: u32,
+    lock: Lock,
 }
 
 impl Folder {
     pub(crate) fn lock(out: &Path) -> Result<Self> {
         let resume = out.join("resume");
         fs::create_dir_all(&resume).cannot("make the folder", &resume)?;
-        let path = resume.join("lock");
-        let lock = File::options().append(true).create(true).open(&path).cannot("open", &path)?;
-        match lock.try_lock() {
-            Ok(()) => {}
-            Err(TryLockError::WouldBlock) => return Err(Error::InUse(out.to_owned())),
-            Err(TryLockError::Error(error)) => Err(error).cannot("lock", &path)?,
-        }
-        let folder = Self { out: out.to_owned(), resume, lock, process: std::process::id() };
+        let lock =
+            Lock::try_take(&resume.join("lock"))?.ok_or_else(|| Error::InUse(out.to_owned()))?;
+        let folder = Self { out: out.to_owned(), resume, lock };
         // What a killed run had under way.
         let _ = fs::remove_dir_all(folder.scratch());
         remove_in(&folder.clients(), |name| name.starts_with(atomic::DRAFT));
@@ -145,10 +140,8 @@ impl Folder {
 
 impl Drop for Folder {
     fn drop(&mut self) {
-        // Closing is not enough while a fork of this process has the file open.
-        if std::process::id() == self.process {
+        if self.lock.is_own() {
             let _ = fs::remove_dir_all(self.scratch());
-            let _ = self.lock.unlock();
         }
     }
 }

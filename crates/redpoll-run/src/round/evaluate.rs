@@ -27,12 +27,12 @@ fn on_clients(draft: &mut Draft<'_>, session: &mut dyn Session) -> Result<()> {
     let picked =
         seeds::pick(settings.seed, draft.round.number, Phase::Evaluate.name(), names, count);
     let (mut scores, mut failures) = (BTreeMap::new(), Vec::new());
-    draft.ask(session, Phase::Evaluate, &picked, |place, answer| {
+    draft.ask(session, Phase::Evaluate, &picked, 0, |place, answer| {
         match answer {
             Ok(answer) => scores.extend(answer.score.map(|score| (place, score))),
             Err(cause) => failures.push((place, cause)),
         }
-        Ok(())
+        Ok(0)
     })?;
     draft.round.add_scores(Phase::Evaluate, names, &scores);
     for (place, cause) in failures {

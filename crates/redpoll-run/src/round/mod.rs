@@ -121,12 +121,14 @@ impl Draft<'_> {
     }
 
     /// Calls the clients at `places`, and hands `settle` each one's answer or the cause of its failure.
+    /// Clients that are not there are waited for while successes are `needed`, as `settle` counts them.
     fn ask(
         &self,
         session: &mut dyn Session,
         phase: Phase,
         places: &[usize],
-        mut settle: impl FnMut(usize, Result<Answer, String>) -> Result<()>,
+        needed: usize,
+        mut settle: impl FnMut(usize, Result<Answer, String>) -> Result<usize>,
     ) -> Result<()> {
         let shared = self.orders();
         let calls = places.iter().map(|&index| {
@@ -142,7 +144,7 @@ impl Draft<'_> {
         });
         let mut progress = Progress { phase, done: 0, calls: places.len() };
         (self.plan.on_progress)(progress);
-        gather(session, calls.collect(), self.plan.settings.deadline, |place, result| {
+        gather(session, calls.collect(), self.plan.settings.deadline, needed, |place, result| {
             progress.done += 1;
             (self.plan.on_progress)(progress);
             settle(

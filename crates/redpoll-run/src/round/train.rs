@@ -30,21 +30,29 @@ pub(super) fn train(draft: &mut Draft<'_>, active: &mut Active) -> Result<()> {
             settings.strategy.check_count(updates).err().map(|error| error.to_string())
         }
     };
+    // How many more must succeed. Too few updates call for one more, as often as it takes.
+    let lacking = |succeeded: usize, updates: usize| {
+        let has_too_few = updates == 0 || settings.strategy.check_count(updates).is_err();
+        needed.saturating_sub(succeeded).max(has_too_few.into())
+    };
     for retries_left in (0..=settings.retries).rev() {
+        let mut succeeded = count - waiting.len();
+        let lack = lacking(succeeded, scores.len());
         failures.clear();
-        draft.ask(active.session.as_mut(), Phase::Train, &waiting, |place, answer| {
+        draft.ask(active.session.as_mut(), Phase::Train, &waiting, lack, |place, answer| {
             let accepted = match answer {
                 Ok(answer) => accept(&mut active.aggregator, &names[place], answer)?,
                 Err(cause) => Err(cause),
             };
             match accepted {
                 Ok(answer) => {
+                    succeeded += 1;
                     saved.extend(answer.saved.then_some(place));
                     scores.extend(answer.score.map(|score| (place, score)));
                 }
                 Err(cause) => drop(failures.insert(place, cause)),
             }
-            Ok(())
+            Ok(lacking(succeeded, scores.len()))
         })?;
         waiting = failures.keys().copied().collect();
         let Some(reason) = shortfall(failures.len(), scores.len()) else { break };

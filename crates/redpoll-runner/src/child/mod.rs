@@ -1,8 +1,9 @@
 //! The long-lived process in which users' code runs, and its parent's hold on it.
 //!
 //! The two talk over a socket that is the child's standard input. The parent sends a hello, which
-//! the child answers once it is prepared; then come calls, one at a time, each with one answer. Both
-//! ends are the same build, so the messages carry no version.
+//! the child answers with its service's version; then an opening, which it answers once it is
+//! prepared; then calls, one at a time, each with one answer. A hello may hold the opening, and then
+//! has only that answer. Both ends are the same build, so the messages carry no version.
 
 mod channel;
 mod process;
@@ -14,10 +15,10 @@ use std::path::{Path, PathBuf};
 
 use redpoll_tensor::{Data, Result, Value};
 
-pub(crate) use process::{Child, Event, Launch};
+pub(crate) use process::{Child, Event, GRACE, Launch};
 pub use serve::{Start, is_unprepared_child, serve};
 
-use crate::Fault;
+use crate::{Error, Fault, Place};
 
 /// Holds the parent's process id in a child.
 const PARENT: &str = "REDPOLL_PARENT";
@@ -29,6 +30,34 @@ pub struct Program {
     pub command: Vec<OsString>,
     /// What that process needs to make its service.
     pub payload: Value,
+}
+
+/// Fails in a child that is still loading the code that it is to serve.
+pub(crate) fn refuse_while_loading() -> crate::Result<()> {
+    if is_unprepared_child() {
+        return Err(Error::Setting(
+            "loading the app starts a run, so each worker would start one too. In Python, put \
+             the run under `if __name__ == \"__main__\":`; in Rust, call `App::serve_if_worker` first"
+                .into(),
+        ));
+    }
+    Ok(())
+}
+
+fn preparation(place: &Place, opening: &Value) -> Value {
+    Value::dict([
+        ("opening", opening.clone()),
+        ("dir", path_value(&place.dir)),
+        ("device", place.device.as_str().into()),
+        ("overrides", place.overrides.clone().into()),
+    ])
+}
+
+fn read_preparation(message: Value) -> Result<(Place, Value)> {
+    let mut message = message.copied()?;
+    let (dir, device) = (take_path(&mut message, "dir")?, message.take("device")?);
+    let place = Place { dir, device, threads: None, overrides: message.take("overrides")? };
+    Ok((place, message.take("opening")?))
 }
 
 fn path_value(path: &Path) -> Value {

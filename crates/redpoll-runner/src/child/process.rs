@@ -11,12 +11,16 @@ use std::time::Duration;
 
 use redpoll_tensor::codec::Encoded;
 use redpoll_tensor::{IoContext, Value};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 use tempfile::TempPath;
 
 use super::channel::{Channel, stage};
-use super::{PARENT, Program, path_value, read_answer};
-use crate::{Call, Error, Fault, Result};
+use super::{PARENT, Program, path_value, preparation, read_answer};
+use crate::{Error, Fault, Outcome, Place, Result};
+
+/// The time that an idle child gets to exit by itself.
+pub(crate) const GRACE: Duration = Duration::from_secs(3);
 
 /// Less than a socket holds, so that sending to an idle child does not wait.
 const MAX_SENT_INLINE: usize = 4 << 10;
@@ -33,10 +37,9 @@ const THREAD_LIMITS: [&str; 6] = [
 /// All that it takes to start a child, or to start it again.
 pub(crate) struct Launch {
     pub(crate) program: Program,
-    pub(crate) opening: Value,
-    pub(crate) dir: PathBuf,
     pub(crate) scratch: PathBuf,
-    pub(crate) threads: usize,
+    /// The limit for math libraries, if there is one.
+    pub(crate) threads: Option<usize>,
 }
 
 impl Launch {
@@ -53,6 +56,15 @@ pub(crate) enum Event {
     Ended(String),
 }
 
+impl From<Event> for Outcome {
+    fn from(event: Event) -> Self {
+        match event {
+            Event::Answered(result) => result.map_or_else(Self::Raised, Self::Returned),
+            Event::Ended(how) => Self::Crashed(how),
+        }
+    }
+}
+
 /// A child and every process that it starts, all of which end when this is dropped.
 pub(crate) struct Child {
     process: std::process::Child,
@@ -63,7 +75,8 @@ pub(crate) struct Child {
 }
 
 impl Child {
-    pub(crate) fn spawn(launch: &Launch, device: &str) -> Result<Self> {
+    /// Starts a child, which prepares at once if it is given its place and opening.
+    pub(crate) fn spawn(launch: &Launch, prepared: Option<(&Place, &Value)>) -> Result<Self> {
         let [executable, arguments @ ..] = launch.program.command.as_slice() else {
             return Err(Error::Setting("the app has no program to start".into()));
         };
@@ -79,7 +92,9 @@ impl Child {
             command.process_group(0);
             command.env(PARENT, std::process::id().to_string());
             command.env(super::serve::SCRATCH, &launch.scratch);
-            command.envs(THREAD_LIMITS.map(|name| (name, launch.threads.to_string())));
+            if let Some(threads) = launch.threads {
+                command.envs(THREAD_LIMITS.map(|name| (name, threads.to_string())));
+            }
             // The order of a set of strings must be the same in every worker.
             if std::env::var_os("PYTHONHASHSEED").is_none() {
                 command.env("PYTHONHASHSEED", "0");
@@ -89,9 +104,7 @@ impl Child {
         let (process, socket) = start().cannot("start", executable.as_ref())?;
         let hello = Value::dict([
             ("payload", launch.program.payload.clone()),
-            ("opening", launch.opening.clone()),
-            ("dir", path_value(&launch.dir)),
-            ("device", device.into()),
+            ("preparation", prepared.map(|(place, opening)| preparation(place, opening)).into()),
             ("last_words", path_value(&last_words)),
         ]);
         let channel = Channel::new(socket, launch.scratch.clone());
@@ -100,12 +113,22 @@ impl Child {
         Ok(child)
     }
 
-    /// Starts `call`, whose shared value is in the file at `shared`.
-    pub(crate) fn call(&mut self, call: &Call, shared: &Path) -> Result<()> {
+    pub(crate) fn prepare(&mut self, place: &Place, opening: &Value) -> Result<()> {
+        self.send(&preparation(place, opening))
+    }
+
+    /// Starts a call whose shared value is in the file at `shared`.
+    pub(crate) fn call(
+        &mut self,
+        target: &str,
+        function: &str,
+        argument: &Value,
+        shared: &Path,
+    ) -> Result<()> {
         self.send(&Value::dict([
-            ("target", call.target.as_str().into()),
-            ("function", call.function.into()),
-            ("argument", call.argument.clone()),
+            ("target", target.into()),
+            ("function", function.into()),
+            ("argument", argument.clone()),
             ("shared", path_value(shared)),
         ]))
     }
@@ -121,6 +144,18 @@ impl Child {
 
     pub(crate) fn socket(&self) -> BorrowedFd<'_> {
         self.channel.socket.as_fd()
+    }
+
+    /// What the child does next, unless it is silent for `wait`.
+    pub(crate) fn next_event(&mut self, wait: Duration) -> Option<Event> {
+        let wait = Timespec::try_from(wait).ok();
+        while poll(&mut [PollFd::new(&self.channel.socket, PollFlags::IN)], wait.as_ref()) == Ok(1)
+        {
+            if let Some(event) = self.on_readable() {
+                return Some(event);
+            }
+        }
+        self.has_exited().then(|| self.end())
     }
 
     /// Reads from the socket, which must be readable.

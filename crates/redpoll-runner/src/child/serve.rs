@@ -14,8 +14,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Signal, kill_current_process_group};
 
 use super::channel::{Channel, MAX_INLINE};
-use super::{PARENT, answer, take_path};
-use crate::{Fault, Place, Request, Service};
+use super::{PARENT, answer, read_preparation, take_path};
+use crate::{Fault, Request, Service};
 
 /// Holds the folder of the channel's files in a child.
 pub(super) const SCRATCH: &str = "REDPOLL_SCRATCH";
@@ -46,17 +46,22 @@ pub fn serve(make: impl FnOnce(Start) -> Result<Box<dyn Service>, Fault>) -> Res
 
     let start =
         Start { payload: hello.take("payload")?, last_words: take_path(&mut hello, "last_words")? };
-    let place =
-        Place { dir: take_path(&mut hello, "dir")?, device: hello.take("device")?, threads: None };
-    let opening = hello.take::<Value>("opening")?.copied()?;
-    let service = make(start).and_then(|mut service| {
-        HAS_SERVICE.store(true, Ordering::Relaxed);
-        service.prepare(place, opening).map(|()| service)
-    });
-    let mut service = match service {
+    let mut service = match make(start) {
         Ok(service) => service,
         Err(fault) => return parent.reply(Err(fault)),
     };
+    HAS_SERVICE.store(true, Ordering::Relaxed);
+    let mut preparation = hello.take::<Option<Value>>("preparation")?;
+    if preparation.is_none() {
+        parent.reply(Ok(service.version().into()))?;
+        preparation = parent.receive()?;
+    }
+    let Some((place, opening)) = preparation.map(read_preparation).transpose()? else {
+        return Ok(());
+    };
+    if let Err(fault) = service.prepare(place, opening) {
+        return parent.reply(Err(fault));
+    }
     parent.reply(Ok(Value::None))?;
 
     let mut shared = (PathBuf::new(), Value::None);

@@ -24,12 +24,13 @@ impl Inline {
 }
 
 impl Session for Inline {
-    fn ready(&mut self, _: Duration) -> Result<bool> {
+    fn ready(&mut self, _: &[Call], _: Duration) -> Result<bool> {
         Ok(true)
     }
 
-    fn submit(&mut self, call: Call) {
+    fn submit(&mut self, call: Call) -> Result<()> {
         self.queue.push_back(call);
+        Ok(())
     }
 
     fn poll(&mut self, wait: Duration) -> Result<Option<Reply>> {

@@ -3,7 +3,7 @@
 mod inline;
 mod pool;
 
-use crate::child::is_unprepared_child;
+use crate::child::refuse_while_loading;
 use crate::runner::sealed::Sealed;
 use crate::{Error, Job, Place, Result, Runner, Session};
 
@@ -49,14 +49,7 @@ impl Runner for LocalRunner {
         if self.threads == 0 {
             return Err(Error::Setting("threads must be at least 1".into()));
         }
-        if is_unprepared_child() {
-            return Err(Error::Setting(
-                "loading the app starts a run, so each worker would start one too. In Python, put \
-                 the run under `if __name__ == \"__main__\":`; in Rust, call `App::serve_if_worker` first"
-                    .into(),
-            ));
-        }
-        Ok(())
+        refuse_while_loading()
     }
 
     fn start(&self, job: Job<'_>) -> Result<Box<dyn Session>> {
@@ -68,7 +61,7 @@ impl Runner for LocalRunner {
         });
         if workers == 0 {
             let (dir, device) = (job.dir, self.device().to_owned());
-            let place = Place { dir, device, threads: Some(self.threads) };
+            let place = Place { dir, device, threads: Some(self.threads), ..Place::default() };
             return Ok(Box::new(inline::Inline::start(job.service, place, job.opening)?));
         }
         let devices =

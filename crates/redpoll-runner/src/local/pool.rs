@@ -8,17 +8,16 @@ use redpoll_tensor::{IoContext, Value};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tempfile::{TempDir, TempPath};
 
-use crate::child::{Child, Event, Launch};
-use crate::{Call, Error, Fault, Job, Outcome, Reply, Result, Session};
+use crate::child::{Child, Event, GRACE, Launch};
+use crate::{Call, Error, Fault, Job, Place, Reply, Result, Session};
 
 /// How often a silent child is checked for life.
 const PULSE: Duration = Duration::from_millis(100);
-/// The time that idle children get to exit by themselves.
-const GRACE: Duration = Duration::from_secs(3);
 
 pub(super) struct Pool {
     workers: Vec<Worker>,
     launch: Launch,
+    opening: Value,
     queue: VecDeque<Call>,
     replies: VecDeque<Reply>,
     /// The file of each shared value that is still in use.
@@ -30,7 +29,7 @@ pub(super) struct Pool {
 
 struct Worker {
     child: Child,
-    device: String,
+    place: Place,
     state: State,
 }
 
@@ -44,20 +43,16 @@ impl Pool {
     pub(super) fn start(job: Job<'_>, devices: Vec<String>, threads: usize) -> Result<Self> {
         let program = (job.program)().map_err(Error::Start)?;
         let scratch = TempDir::new_in(&job.scratch).cannot("make a folder in", &job.scratch)?;
-        let launch = Launch {
-            program,
-            opening: job.opening,
-            dir: job.dir,
-            scratch: scratch.path().to_owned(),
-            threads,
-        };
+        let launch = Launch { program, scratch: scratch.path().to_owned(), threads: Some(threads) };
         let workers = devices.into_iter().map(|device| {
             let state = State::Starting { crashed_before: false };
-            Ok(Worker { child: Child::spawn(&launch, &device)?, device, state })
+            let place = Place { dir: job.dir.clone(), device, ..Place::default() };
+            Ok(Worker { child: Child::spawn(&launch, Some((&place, &job.opening)))?, place, state })
         });
         Ok(Self {
             workers: workers.collect::<Result<_>>()?,
             launch,
+            opening: job.opening,
             queue: VecDeque::new(),
             replies: VecDeque::new(),
             staged: Vec::new(),
@@ -80,7 +75,12 @@ impl Pool {
             if known.is_none() {
                 self.staged.push((Arc::downgrade(&call.shared), self.launch.stage(&call.shared)?));
             }
-            worker.child.call(&call, &self.staged[place].1)?;
+            worker.child.call(
+                &call.target,
+                call.function,
+                &call.argument,
+                &self.staged[place].1,
+            )?;
             worker.state = State::Busy(call);
         }
         Ok(())
@@ -129,13 +129,7 @@ impl Pool {
                 )));
             }
             (State::Busy(call), event) => {
-                let outcome = match event {
-                    Event::Answered(result) => {
-                        result.map_or_else(Outcome::Raised, Outcome::Returned)
-                    }
-                    Event::Ended(how) => Outcome::Crashed(how),
-                };
-                self.replies.push_back(Reply { call, outcome, at: Instant::now() });
+                self.replies.push_back(Reply { call, outcome: event.into(), at: Instant::now() });
             }
             (State::Starting { .. } | State::Idle, _) => {}
         }
@@ -149,22 +143,23 @@ impl Pool {
         let worker = &mut self.workers[place];
         // The old one frees its memory first.
         worker.child.kill();
-        worker.child = Child::spawn(&self.launch, &worker.device)?;
+        worker.child = Child::spawn(&self.launch, Some((&worker.place, &self.opening)))?;
         worker.state = State::Starting { crashed_before };
         Ok(())
     }
 }
 
 impl Session for Pool {
-    fn ready(&mut self, wait: Duration) -> Result<bool> {
+    fn ready(&mut self, _: &[Call], wait: Duration) -> Result<bool> {
         let idle =
             |pool: &Self| pool.workers.iter().all(|worker| matches!(worker.state, State::Idle));
         self.turn(if idle(self) { Duration::ZERO } else { wait })?;
         Ok(idle(self))
     }
 
-    fn submit(&mut self, call: Call) {
+    fn submit(&mut self, call: Call) -> Result<()> {
         self.queue.push_back(call);
+        Ok(())
     }
 
     fn poll(&mut self, wait: Duration) -> Result<Option<Reply>> {

@@ -5,7 +5,20 @@ use crate::{DType, Data, Dict, Error, Home, Key, Result, Spec, Tensor, Value};
 pub fn decode(data: &Data) -> Result<Value> {
     let mut prefix = [0; PREFIX];
     data.slice(0, PREFIX).ok_or_else(truncated)?.read_at(0, &mut prefix)?;
-    let [magic @ .., version, a, b, c, d] = prefix;
+    let len = head_len(&prefix)?;
+    let head = data.slice(0, len).ok_or_else(truncated)?;
+    decode_head(head.view(0..len, &mut Vec::new())?, data)
+}
+
+/// The value whose encoding has `size` bytes and starts with `head`. Its bytes and tensors have a
+/// length and an [offset](Data::offset), and can't be read.
+pub fn outline(head: &[u8], size: usize) -> Result<Value> {
+    decode_head(head.get(..head_len(head)?).ok_or_else(truncated)?, &Data::elsewhere(size))
+}
+
+/// How much of the encoding that has this `start` comes before its bytes and tensors.
+pub fn head_len(start: &[u8]) -> Result<usize> {
+    let [magic @ .., version, a, b, c, d] = *start.first_chunk::<PREFIX>().ok_or_else(truncated)?;
     if magic != *MAGIC {
         return Err(Error::invalid("not a Redpoll value"));
     }
@@ -16,10 +29,12 @@ pub fn decode(data: &Data) -> Result<Value> {
     }
     let len = u32::from_le_bytes([a, b, c, d]) as usize;
     check_structure(len)?;
-    let structure = data.slice(PREFIX, len).ok_or_else(truncated)?;
-    let mut scratch = Vec::new();
-    let rest = structure.view(0..len, &mut scratch)?;
-    let mut decoder = Decoder { rest, data, next_blob: PREFIX + len, budget: Budget::default() };
+    Ok(PREFIX + len)
+}
+
+fn decode_head(head: &[u8], data: &Data) -> Result<Value> {
+    let mut decoder =
+        Decoder { rest: &head[PREFIX..], data, next_blob: head.len(), budget: Budget::default() };
     let value = decoder.value(0)?;
     if !decoder.rest.is_empty() || decoder.next_blob != data.len() {
         return Err(damaged("bytes are left over"));

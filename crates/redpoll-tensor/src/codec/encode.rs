@@ -1,7 +1,7 @@
 use std::io::{self, Write};
 
 use super::{Budget, MAGIC, PREFIX, VERSION, check_structure, tag};
-use crate::{Data, Home, Key, Result, Value};
+use crate::{Data, Error, Home, Key, Result, Value};
 
 /// A value that is ready to be written. It borrows the value's tensors.
 pub struct Encoded<'a> {
@@ -31,8 +31,16 @@ impl<'a> Encoded<'a> {
 
     /// Streams the encoding into `writer`.
     pub fn write_to(&self, writer: &mut (impl Write + ?Sized)) -> io::Result<()> {
-        writer.write_all(&self.head)?;
-        self.blobs.iter().try_for_each(|blob| blob.write_to(writer))
+        self.for_each_piece(|piece| writer.write_all(piece))
+    }
+
+    /// Hands `visit` the encoding, piece by piece.
+    pub fn for_each_piece<E: From<Error>>(
+        &self,
+        mut visit: impl FnMut(&[u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        visit(&self.head)?;
+        self.blobs.iter().try_for_each(|blob| blob.for_each_chunk(|_, chunk| visit(chunk)))
     }
 
     /// Adds the encoding to the end of `bytes`.

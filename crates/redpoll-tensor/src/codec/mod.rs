@@ -7,7 +7,7 @@ mod decode;
 mod encode;
 pub mod sealed;
 
-pub use decode::decode;
+pub use decode::{decode, head_len, outline};
 pub use encode::Encoded;
 
 /// The deepest nesting of lists, tuples and dicts.

@@ -6,10 +6,14 @@ mod inputs;
 mod inspect;
 mod output;
 mod run;
+mod store;
+mod values;
+mod worker;
 
 use std::ffi::{OsStr, OsString};
 
 use clap::Parser;
+use redpoll_runner::child::Program;
 use redpoll_tensor::checkpoint::Torch;
 use redpoll_tensor::{interrupt, text};
 
@@ -24,6 +28,9 @@ pub trait Host {
 
     /// The app in the Python file at `path`, which may end in `:NAME`.
     fn app(&self, path: &OsStr) -> Result<App>;
+
+    /// How to start a process that loads that app, and serves it.
+    fn program(&self, path: &OsStr) -> Result<Program>;
 
     /// Runs the Python file at `path`, for the strategies that it registers.
     fn import(&self, path: &OsStr) -> Result;
@@ -44,6 +51,10 @@ impl Host for NoPython {
         Err(NEEDS_PYTHON.into())
     }
 
+    fn program(&self, _: &OsStr) -> Result<Program> {
+        Err(NEEDS_PYTHON.into())
+    }
+
     fn import(&self, _: &OsStr) -> Result {
         Err(NEEDS_PYTHON.into())
     }
@@ -57,17 +68,37 @@ enum Command {
     Aggregate(aggregate::Arguments),
     /// Show what checkpoints hold, how they differ, and which lies far from the rest
     Inspect(inspect::Arguments),
-    /// Train an app with simulated clients, or go on with its run
+    /// Train an app, or go on with its run
     Run(Box<run::Arguments>),
+    /// Look at the values that devices share, and change them
+    #[command(subcommand)]
+    Store(store::Command),
+    /// Take part in runs as one client
+    Worker(Box<worker::Arguments>),
+}
+
+fn without_password(argument: OsString) -> OsString {
+    let text = argument.to_string_lossy();
+    match text.split_once("://").and_then(|(start, rest)| Some((start, rest.rsplit_once('@')?.1))) {
+        Some((start, end)) => format!("{start}://***@{end}").into(),
+        None => argument,
+    }
 }
 
 /// Runs the command with `arguments`, which leave out its name, and gives its exit status.
 pub fn run(arguments: impl IntoIterator<Item = OsString>, host: &dyn Host) -> u8 {
-    let result = match Command::try_parse_from(["redpoll".into()].into_iter().chain(arguments)) {
+    let arguments: Vec<_> = ["redpoll".into()].into_iter().chain(arguments).collect();
+    let result = match Command::try_parse_from(&arguments) {
         Ok(Command::Aggregate(arguments)) => aggregate::run(arguments, host),
         Ok(Command::Inspect(arguments)) => inspect::run(arguments, host),
         Ok(Command::Run(arguments)) => run::run(*arguments, host),
+        Ok(Command::Store(command)) => store::run(command, host),
+        Ok(Command::Worker(arguments)) => worker::run(*arguments, host),
         Err(usage) => {
+            // The error may repeat an argument, so it is made again from arguments that can be shown.
+            let usage = Command::try_parse_from(arguments.into_iter().map(without_password))
+                .err()
+                .unwrap_or(usage);
             let _ = usage.print();
             return usage.exit_code() as u8;
         }

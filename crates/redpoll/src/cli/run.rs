@@ -5,12 +5,12 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use redpoll_tensor::checkpoint::Files;
 use redpoll_tensor::{Home, text};
-use serde_json::Value as Json;
 
 use super::aggregate::Rule;
 use super::output::{complain, counted, number, say};
+use super::values::{config, seconds};
 use super::{Host, Result};
-use crate::{Dict, LocalRunner, Roster, Round, Run, Settings, Value};
+use crate::{Dict, LocalRunner, Roster, Round, Run, Settings, StoreRunner};
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -61,6 +61,9 @@ pub(super) struct Arguments {
     /// Whose tensors the hooks get from --model [default: torch for its own files, else numpy]
     #[arg(long, value_parser = ["numpy", "torch"], requires = "model")]
     framework: Option<String>,
+    /// Train on the workers that share this directory or Redis [default: simulate the clients]
+    #[arg(long, value_name = "URL", conflicts_with_all = ["workers", "threads", "devices"])]
+    store: Option<OsString>,
     /// Worker processes; 0 runs clients in this one [default: one for each core or device]
     #[arg(long, value_name = "N")]
     workers: Option<usize>,
@@ -79,45 +82,6 @@ fn roster(given: &str) -> Result<Roster, String> {
             Err("give a whole count, or names with commas between them".into())
         }
         Err(_) => Ok(Roster::Names(given.split(',').map(|name| name.trim().to_owned()).collect())),
-    }
-}
-
-fn seconds(given: &str) -> Result<Duration, &'static str> {
-    given
-        .parse()
-        .ok()
-        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
-        .ok_or("give seconds, above 0")
-}
-
-fn config(given: &str) -> Result<Dict, &'static str> {
-    if let Ok(Value::Dict(entries)) = serde_json::from_str(given).map(from_json) {
-        return Ok(entries);
-    }
-    let (key, text) =
-        given.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or("give KEY=VALUE")?;
-    let value = match (text, serde_json::from_str(text), text.parse::<f64>()) {
-        (_, Ok(json), _) => from_json(json),
-        // As Python spells them.
-        ("True", ..) => true.into(),
-        ("False", ..) => false.into(),
-        ("None", ..) => Value::None,
-        (_, _, Ok(number)) if text.contains('.') => number.into(),
-        _ => text.into(),
-    };
-    Ok(Dict::from([(key.into(), value)]))
-}
-
-fn from_json(json: Json) -> Value {
-    match json {
-        Json::Null => Value::None,
-        Json::Bool(value) => value.into(),
-        Json::Number(number) => number.as_i64().map_or_else(|| number.as_f64().into(), Value::Int),
-        Json::String(text) => text.into(),
-        Json::Array(items) => Value::List(items.into_iter().map(from_json).collect()),
-        Json::Object(entries) => {
-            Value::dict(entries.into_iter().map(|(key, value)| (key, from_json(value))))
-        }
     }
 }
 
@@ -142,6 +106,9 @@ impl Arguments {
             let model = Files::new(host.torch(), None).open(&path)?;
             settings.model = Some(model.rehomed(|_, own| home.as_ref().unwrap_or(own).clone()));
         }
+        if let Some(store) = self.store {
+            return Ok(Run::new(app, settings, StoreRunner::new(store)?)?);
+        }
         let runner = LocalRunner::default().threads(self.threads).devices(self.devices);
         let runner = self.workers.into_iter().fold(runner, LocalRunner::workers);
         Ok(Run::new(app, settings, runner)?)
@@ -161,6 +128,8 @@ pub(super) fn run(arguments: Arguments, host: &dyn Host) -> Result {
         "{bar:30} {pos}/{len} rounds  {elapsed}, {eta} left  {wide_msg}",
     )?);
     bar.reset_eta();
+    let under = bar.clone();
+    run.on_notice(move |notice| under.suspend(|| complain("note", notice)));
     if !bar.is_hidden() {
         let bar = bar.clone();
         bar.enable_steady_tick(Duration::from_millis(200));

@@ -1,0 +1,38 @@
+//! Calls workers through a store, with no server.
+//!
+//! The coordinator puts a call under its worker's name, and the worker puts the reply under the call's
+//! id. A worker executes a call while it is there and its reply is not, so either side can be
+//! restarted, and a late reply answers nothing.
+
+mod board;
+mod presence;
+mod session;
+mod worker;
+
+use std::ffi::OsStr;
+
+use redpoll_store::Address;
+
+use crate::runner::sealed::Sealed;
+use crate::{Job, Result, Runner, Session};
+
+/// Executes functions on workers with which it shares only a directory or a Redis.
+#[derive(Clone, Debug)]
+pub struct StoreRunner {
+    address: Address,
+}
+
+impl StoreRunner {
+    /// The runner for `store`: a directory, a URL, or a file that holds a URL.
+    pub fn new(store: impl AsRef<OsStr>) -> Result<Self> {
+        Ok(Self { address: Address::parse(store)? })
+    }
+}
+
+impl Sealed for StoreRunner {}
+
+impl Runner for StoreRunner {
+    fn start(&self, job: Job<'_>) -> Result<Box<dyn Session>> {
+        Ok(Box::new(session::Coordinator::start(&self.address, job)?))
+    }
+}

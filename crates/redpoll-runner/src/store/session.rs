@@ -1,0 +1,334 @@
+//! The coordinator's side. The caller's polls drive it.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use redpoll_store::wait::Wait;
+use redpoll_store::{Address, Claim, Condition, Error as StoreError, Id, RENEWAL, Space, Terms};
+use redpoll_tensor::{Spool, Value, text};
+
+use super::board::{self, Badge, Board, COORDINATOR, ENDED, Opening, Order};
+use super::presence::Presence;
+use crate::{Call, Error, Job, Notify, Reply, Result, Session, Shared};
+
+/// How often the store is checked for what it has lost, and for who is there.
+const ROUNDS_OF_CHECKS: Duration = Duration::from_millis(500);
+/// The time that workers started together with the coordinator get, to show up for the first round.
+const HEAD_START: Duration = Duration::from_secs(3);
+/// The replies in a row that may be lost, before the store counts as unfit.
+const MAX_LOSSES: usize = 10;
+
+type StoreResult<T = ()> = redpoll_store::Result<T>;
+
+pub(super) struct Coordinator {
+    board: Board,
+    badge: Badge,
+    notify: Notify,
+    /// The calls that have no reply yet, by the key that it will have.
+    open: HashMap<String, Open>,
+    /// The opening and the shared values that should be in the store, and whether they are.
+    shared: HashMap<Id, (Shared, bool)>,
+    /// The keys of replies that have been seen, with the times at which they came.
+    arrived: VecDeque<(String, Instant)>,
+    spool: Spool,
+    presence: Presence,
+    /// `None` calls for a check at once.
+    checked: Option<Instant>,
+    /// When the store last failed or lost something. Workers' claims take a while to come back.
+    troubled: Option<Instant>,
+    losses: usize,
+    /// Since the start, until the first calls have been made.
+    starting: Option<Instant>,
+    patience: Option<Duration>,
+    wait: Wait,
+    last_notice: String,
+    process: u32,
+    claim: Claim,
+}
+
+struct Open {
+    call: Call,
+    order: Order,
+    /// The id under which the store has it.
+    posted: Option<Id>,
+}
+
+impl Coordinator {
+    pub(super) fn start(address: &Address, job: Job<'_>) -> Result<Self> {
+        let (board, badge) = (Board::at(address), Badge::new(&job.service.version(), None));
+        let claim = Claim::take(&board.run, COORDINATOR, badge.to_value(), false).map_err(
+            |error| match error {
+                StoreError::KeyInUse { holder, .. } => Error::Taken(format!(
+                    "another run is using {address}, in {}: wait for it, or choose another store",
+                    text::line(&holder)
+                )),
+                other => other.into(),
+            },
+        )?;
+        board.clear()?;
+        let opening = Opening { run: job.run, content: job.opening }.to_value();
+        Ok(Self {
+            board,
+            badge,
+            notify: job.notify,
+            open: HashMap::new(),
+            shared: HashMap::from([(claim.token(), (opening.into(), false))]),
+            arrived: VecDeque::new(),
+            spool: Spool::new(job.scratch),
+            presence: Presence::default(),
+            checked: None,
+            troubled: None,
+            losses: 0,
+            starting: Some(Instant::now()),
+            patience: job.patience,
+            wait: Wait::start(),
+            last_notice: String::new(),
+            process: std::process::id(),
+            claim,
+        })
+    }
+
+    /// Says `notice`, unless that was the last thing said.
+    fn say(&mut self, notice: String) {
+        if notice != self.last_notice {
+            (self.notify)(&notice);
+            self.last_notice = notice;
+        }
+    }
+
+    /// Does `work`. A store that is away for now is no error, and gives `None`.
+    fn attempt<T>(&mut self, work: impl FnOnce(&mut Self) -> StoreResult<T>) -> Result<Option<T>> {
+        if self.claim.check().is_err() {
+            return Err(Error::Taken(format!("another run has taken over {}", self.board.address)));
+        }
+        match work(self) {
+            Err(error) if board::is_passing(&error) && self.losses < MAX_LOSSES => {
+                self.losses += usize::from(!matches!(error, StoreError::Unreachable(_)));
+                (self.troubled, self.checked) = (Some(Instant::now()), None);
+                self.say(format!("{error}; trying again"));
+                Ok(None)
+            }
+            other => Ok(Some(other?)),
+        }
+    }
+
+    /// Makes the store hold what is under way, and nothing else.
+    fn synchronise(&mut self) -> StoreResult {
+        if self.checked.is_none_or(|at| at.elapsed() > ROUNDS_OF_CHECKS) {
+            self.find_losses()?;
+            match self.presence.survey(&self.board.workers, &self.badge, &self.notify) {
+                // An evicted claim is renewed, or expires.
+                Err(StoreError::Damaged(_)) => self.troubled = Some(Instant::now()),
+                other => other?,
+            }
+            self.checked = Some(Instant::now());
+        }
+        let used: HashSet<_> = self.open.values().map(|open| open.order.shared).collect();
+        let unused =
+            self.shared.extract_if(|id, _| *id != self.claim.token() && !used.contains(id));
+        for (id, _) in unused.collect::<Vec<_>>() {
+            self.board.shared.remove(&id.to_string(), Condition::Always)?;
+        }
+        for (id, (value, is_there)) in self.shared.iter_mut().filter(|(_, (_, is_there))| !is_there)
+        {
+            self.board.shared.put(&id.to_string(), value, Terms::default())?;
+            *is_there = true;
+        }
+        for open in self.open.values_mut().filter(|open| open.posted.is_none()) {
+            open.posted = self.board.calls.put(
+                &open.call.target,
+                &open.order.to_value(),
+                Terms::default(),
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Marks what the store has lost, and removes what it should not have.
+    fn find_losses(&mut self) -> StoreResult {
+        let mut lost = false;
+        let mut listed = list(&self.board.shared)?.entries;
+        for (id, (_, is_there)) in &mut self.shared {
+            let found = listed.extract_if(.., |entry| entry.key == id.to_string()).count() > 0;
+            lost |= std::mem::replace(is_there, found) && !found;
+        }
+        self.board.shared.remove_all(&listed)?;
+        let mut listed: HashMap<_, _> =
+            list(&self.board.calls)?.entries.into_iter().map(|entry| (entry.id, entry)).collect();
+        for open in self.open.values_mut() {
+            lost |= open.posted.take_if(|id| listed.remove(id).is_none()).is_some();
+        }
+        if lost {
+            self.troubled = Some(Instant::now());
+            self.say(format!(
+                "{} has lost what was on its way; sending it again",
+                self.board.address
+            ));
+        }
+        self.board.calls.remove_all(listed.values())
+    }
+
+    fn next_reply(&mut self) -> StoreResult<Option<Reply>> {
+        self.synchronise()?;
+        if self.arrived.is_empty() {
+            let (listing, now) = (list(&self.board.replies)?, Instant::now());
+            let (mut awaited, late): (Vec<_>, Vec<_>) =
+                listing.entries.into_iter().partition(|entry| self.open.contains_key(&entry.key));
+            self.board.replies.remove_all(&late)?;
+            awaited.sort_by_key(|entry| entry.written);
+            // A reply is in time by when it came, however long those before it take to read.
+            let came = |written| {
+                now.checked_sub(Duration::from_millis(listing.now.saturating_sub(written)))
+            };
+            self.arrived.extend(
+                awaited.into_iter().map(|entry| (entry.key, came(entry.written).unwrap_or(now))),
+            );
+        }
+        let Some((key, at)) = self.arrived.pop_front() else { return Ok(None) };
+        let reply = self.board.replies.download(&key, &mut self.spool);
+        if let Err(StoreError::Damaged(_)) = reply {
+            // Its worker then does the call again.
+            self.board.replies.remove(&key, Condition::Always)?;
+        }
+        let Some((reply, open)) = reply?.zip(self.open.get(&key)) else { return Ok(None) };
+        // In this order, a worker never finds the call without its reply.
+        self.board.calls.remove(&open.call.target, Condition::Always)?;
+        self.board.replies.remove(&key, Condition::Always)?;
+        let outcome = board::reply_from_value(reply);
+        Ok(self.open.remove(&key).map(|open| Reply { call: open.call, outcome, at }))
+    }
+
+    fn pause(&self, most: Duration) {
+        std::thread::sleep(self.wait.next_pause().min(most));
+    }
+}
+
+/// A space whose index was partly evicted is started anew: all that it held can be made again.
+fn list(space: &Space) -> StoreResult<redpoll_store::Listing> {
+    match space.list() {
+        Err(StoreError::Damaged(_)) => space.clear().and_then(|()| space.list()),
+        other => other,
+    }
+}
+
+impl Session for Coordinator {
+    fn enlist(&mut self, count: usize, known: &[String]) -> Result<Option<Vec<String>>> {
+        loop {
+            self.checked = None;
+            let is_up = self.attempt(Self::synchronise)?.is_some();
+            let roster = self.presence.roster(count, known);
+            if roster.len() == count {
+                self.starting = Some(Instant::now());
+                return Ok(Some(roster));
+            }
+            if is_up && self.wait.elapsed() > ROUNDS_OF_CHECKS {
+                let (joined, address) = (roster.len(), &self.board.address);
+                self.say(format!(
+                    "waiting for workers at {address}: {joined} of {count} have joined"
+                ));
+            }
+            self.wait.pause()?;
+        }
+    }
+
+    fn ready(&mut self, calls: &[Call], wait: Duration) -> Result<bool> {
+        let Some(waited) = self.starting.map(|start| start.elapsed()) else { return Ok(true) };
+        self.checked = None;
+        self.attempt(Self::synchronise)?;
+        let is_coming = |name: &&str| match self.presence.has(name) {
+            true => {
+                !self.presence.is_prepared(name, self.claim.token())
+                    && self
+                        .patience
+                        .is_none_or(|patience| waited < HEAD_START.saturating_add(patience))
+            }
+            false => waited < HEAD_START,
+        };
+        let coming: Vec<_> =
+            calls.iter().map(|call| call.target.as_str()).filter(is_coming).collect();
+        if coming.is_empty() {
+            self.starting = None;
+            return Ok(true);
+        }
+        if waited > HEAD_START {
+            self.say(format!("waiting for {} to set up", text::some_of(&coming)));
+        }
+        self.pause(wait);
+        Ok(false)
+    }
+
+    fn submit(&mut self, call: Call) -> Result<()> {
+        if self.open.is_empty() {
+            self.spool.reset();
+        }
+        if !self.presence.has(&call.target) {
+            self.checked = None;
+        }
+        let known = self.shared.iter().find(|(_, (value, _))| Arc::ptr_eq(value, &call.shared));
+        let shared = known.map_or_else(Id::new, |(id, _)| Ok(*id))?;
+        self.shared.entry(shared).or_insert((call.shared.clone(), false));
+        let (id, from) = (Id::new()?, self.claim.token());
+        let order = Order {
+            id,
+            from,
+            function: call.function.into(),
+            argument: call.argument.clone(),
+            shared,
+        };
+        self.open.insert(id.to_string(), Open { call, order, posted: None });
+        self.wait = Wait::start();
+        Ok(())
+    }
+
+    fn poll(&mut self, wait: Duration) -> Result<Option<Reply>> {
+        if self.is_deserted() && self.wait.elapsed() > ROUNDS_OF_CHECKS {
+            let mut names: Vec<_> =
+                self.open.values().map(|open| open.call.target.as_str()).collect();
+            names.sort_by_key(|name| (name.len(), *name));
+            self.say(format!(
+                "waiting for {} to join at {}",
+                text::some_of(&names),
+                self.board.address
+            ));
+        }
+        let mut reply = self.attempt(Self::next_reply)?.flatten();
+        if reply.is_none() && !wait.is_zero() {
+            self.pause(wait);
+            reply = self.attempt(Self::next_reply)?.flatten();
+        }
+        if reply.is_some() {
+            (self.losses, self.last_notice) = (0, String::new());
+        }
+        Ok(reply)
+    }
+
+    fn is_deserted(&self) -> bool {
+        self.checked.is_some()
+            && self.troubled.is_none_or(|at| at.elapsed() > 2 * RENEWAL)
+            && self.open.values().all(|open| !self.presence.has(&open.call.target))
+    }
+
+    fn cancel(&mut self) -> Result<()> {
+        self.open.clear();
+        self.arrived.clear();
+        self.checked = None;
+        self.attempt(Self::synchronise).map(drop)
+    }
+
+    fn finish(&mut self) {
+        let terms =
+            Terms { ttl: Some(Duration::from_secs(24 * 60 * 60)), vital: true, ..Terms::default() };
+        if std::process::id() == self.process {
+            let _ = self.board.run.put(ENDED, &Value::None, terms);
+        }
+    }
+}
+
+impl Drop for Coordinator {
+    fn drop(&mut self) {
+        if std::process::id() == self.process && self.claim.check().is_ok() {
+            let _ = self.board.clear();
+        }
+    }
+}

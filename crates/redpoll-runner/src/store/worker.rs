@@ -1,0 +1,235 @@
+//! The worker's side: it follows whichever coordinator is there, and executes its calls.
+
+use std::ffi::OsStr;
+use std::time::{Duration, Instant};
+
+use redpoll_store::wait::Wait;
+use redpoll_store::{Address, Claim, Condition, Error as StoreError, Holder, Id, Terms};
+use redpoll_tensor::{Value, text};
+use tempfile::TempPath;
+
+use super::board::{self, Badge, Board, COORDINATOR, ENDED, Opening, Order};
+use crate::child::Program;
+use crate::worker::Executor;
+use crate::{Error, Fault, Notify, Outcome, Result, Worker};
+
+/// How often an idle worker looks for another coordinator.
+const LOOK: Duration = Duration::from_millis(250);
+/// How long a call may be missing before it counts as cancelled. One that was lost is back by then.
+const GRACE: Duration = Duration::from_secs(2);
+
+impl Worker {
+    /// Serves the functions of `program` to the runs that use `store`.
+    #[doc(hidden)]
+    pub fn serve_store(&self, program: Program, store: &OsStr, log: Notify) -> Result<()> {
+        let board = Board::at(&Address::parse(store)?);
+        let executor = Executor::start(self, program, log.clone())?;
+        let badge = Badge::new(executor.version(), None).to_value();
+        let claim = Claim::take(&board.workers, &self.name, badge, false).map_err(name_in_use)?;
+        log(&format!("worker {} has joined at {}", text::line(&self.name), board.address));
+        let link = Link { worker: self, board, claim, log };
+        Serving { link, executor, run: None, shared: None, looked: None }.serve()
+    }
+}
+
+fn name_in_use(error: StoreError) -> Error {
+    match error {
+        StoreError::KeyInUse { .. } => {
+            Error::Taken(format!("the name {error}: give this worker another"))
+        }
+        other => other.into(),
+    }
+}
+
+struct Serving<'a> {
+    link: Link<'a>,
+    executor: Executor<'a>,
+    /// The token of the coordinator that it follows, and what that has said.
+    run: Option<(Id, Opening)>,
+    /// The last call's shared value.
+    shared: Option<(Id, TempPath)>,
+    looked: Option<Instant>,
+}
+
+struct Link<'a> {
+    worker: &'a Worker,
+    board: Board,
+    claim: Claim,
+    log: Notify,
+}
+
+enum Turn {
+    Idle,
+    Worked,
+    Done,
+}
+
+impl Link<'_> {
+    fn has_ended(&self) -> Result<bool> {
+        let since = self.claim.since();
+        Ok(self.worker.once
+            && self.board.run.entry(ENDED)?.is_some_and(|ended| ended.written >= since))
+    }
+
+    fn order(&self) -> Result<Option<Order>> {
+        let found = self.board.calls.get(&self.worker.name)?;
+        Ok(found.map(|(_, value)| Order::from_value(value)).transpose()?)
+    }
+
+    /// Whether `order` is still to be executed, and since when it has been `missing`.
+    fn still_wants(&self, order: &Order, missing: &mut Option<Instant>) -> bool {
+        match self.order() {
+            Ok(None) => missing.get_or_insert_with(Instant::now).elapsed() < GRACE,
+            found => {
+                *missing = None;
+                self.claim.check().is_ok()
+                    && !matches!(found, Ok(Some(other)) if other.id != order.id)
+            }
+        }
+    }
+
+    /// A value that the coordinator sends again if it is missing.
+    fn shared(&self, key: Id) -> Result<Option<Value>> {
+        let found = self.board.shared.get(&key.to_string());
+        if let Err(StoreError::Damaged(_)) = found {
+            self.board.shared.remove(&key.to_string(), Condition::Always)?;
+        }
+        Ok(found?.map(|(_, value)| value))
+    }
+
+    /// Puts the reply. A store that is away is waited for, since the work would be lost.
+    fn reply(&self, order: &Order, outcome: Outcome) -> Result<()> {
+        let (key, wait, mut missing) = (order.id.to_string(), Wait::start(), None);
+        let put = |value: &Value, vital| {
+            self.board.replies.put(&key, value, Terms { vital, ..Terms::default() })
+        };
+        let reply = board::reply_to_value(outcome);
+        while let Err(error) = put(&reply, false) {
+            redpoll_tensor::interrupt::check()?;
+            if !matches!(error, StoreError::Unreachable(_)) {
+                let cause = format!("its reply could not be sent: {error}");
+                (self.log)(&cause);
+                put(&board::reply_to_value(Outcome::Raised(Fault::new("Error", &cause))), true)?;
+                break;
+            }
+            if !self.still_wants(order, &mut missing) {
+                return Ok(());
+            }
+            wait.pause()?;
+        }
+        Ok(())
+    }
+}
+
+impl Serving<'_> {
+    fn serve(mut self) -> Result<()> {
+        let (mut wait, mut trouble) = (Wait::start(), None);
+        loop {
+            self.link.claim.check().map_err(name_in_use)?;
+            match self.turn() {
+                Ok(Turn::Done) => return Ok(()),
+                Ok(Turn::Worked) => (wait, trouble) = (Wait::start(), None),
+                Ok(Turn::Idle) => {
+                    if trouble.take().is_some() {
+                        (self.link.log)("the store works again");
+                    }
+                }
+                Err(Error::Store(error)) => {
+                    redpoll_tensor::interrupt::check()?;
+                    let notice = format!("{error}; trying again");
+                    if trouble.replace(notice.clone()).is_none_or(|last| last != notice) {
+                        (self.link.log)(&notice);
+                    }
+                }
+                Err(error) => return Err(error),
+            }
+            wait.pause()?;
+        }
+    }
+
+    fn turn(&mut self) -> Result<Turn> {
+        if self.looked.is_none_or(|at| at.elapsed() > LOOK) {
+            if self.link.has_ended()? {
+                (self.link.log)("the run has ended");
+                return Ok(Turn::Done);
+            }
+            let has_prepared = self.follow()?;
+            self.looked = Some(Instant::now());
+            if has_prepared {
+                return Ok(Turn::Worked);
+            }
+        }
+        let Some((coordinator, opening)) = &self.run else { return Ok(Turn::Idle) };
+        let Some(order) = self.link.order()?.filter(|order| order.from == *coordinator) else {
+            return Ok(Turn::Idle);
+        };
+        // The coordinator removes a call before its reply, so the call is looked for once more.
+        if self.link.board.replies.entry(&order.id.to_string())?.is_some()
+            || self.link.order()?.is_none_or(|again| again.id != order.id)
+        {
+            return Ok(Turn::Idle);
+        }
+        self.shared.take_if(|(id, _)| *id != order.shared);
+        let (_, shared) = match &mut self.shared {
+            Some(shared) => shared,
+            none => match self.link.shared(order.shared)? {
+                Some(value) => none.insert((order.shared, self.executor.stage(&value)?)),
+                None => return Ok(Turn::Idle),
+            },
+        };
+        let mut missing = None;
+        let mut is_wanted = || self.link.still_wants(&order, &mut missing);
+        let outcome = match self.executor.prepare(&opening.run, &opening.content, &mut is_wanted)? {
+            Some(Outcome::Returned(_)) => {
+                self.executor.call(&order.function, &order.argument, shared, &mut is_wanted)?
+            }
+            failed => failed,
+        };
+        match outcome {
+            Some(outcome) => self.link.reply(&order, outcome)?,
+            None => (self.link.log)(&format!("{} was called off", text::line(&order.function))),
+        }
+        Ok(Turn::Worked)
+    }
+
+    /// Prepares for the coordinator that is there, unless that is the one that it follows.
+    fn follow(&mut self) -> Result<bool> {
+        let link = &self.link;
+        let Some(coordinator) = Holder::of(&link.board.run, COORDINATOR)? else { return Ok(false) };
+        let token = coordinator.token;
+        // One that has been silent since this worker came may be what a killed run has left.
+        if self.run.as_ref().is_some_and(|(followed, _)| *followed == token)
+            || coordinator.entry.written < link.claim.since()
+                && self.mismatch(&coordinator).is_some()
+        {
+            return Ok(false);
+        }
+        if self.mismatch(&coordinator).is_some() {
+            // The app's file may have been brought up to date.
+            self.executor.reload()?;
+        }
+        if let Some(why) = self.mismatch(&coordinator) {
+            // Long enough for the coordinator to see it, and tell its own user.
+            std::thread::sleep(Duration::from_secs(1));
+            return Err(Error::TurnedAway(why));
+        }
+        let Some(opening) = link.shared(token)?.map(Opening::from_value).transpose()? else {
+            return Ok(false);
+        };
+        let is_replaced = || matches!(Holder::of(&link.board.run, COORDINATOR), Ok(Some(other)) if other.token != token);
+        let mut is_wanted = || !is_replaced() && !matches!(link.has_ended(), Ok(true));
+        // If this fails it is tried again with each call, whose reply then gives the cause.
+        if self.executor.prepare(&opening.run, &opening.content, &mut is_wanted)?.is_none() {
+            return Ok(false);
+        }
+        link.claim.announce(Badge::new(self.executor.version(), Some(token)).to_value());
+        (link.log)("serving a run");
+        self.run = Some((token, opening));
+        Ok(true)
+    }
+
+    fn mismatch(&self, coordinator: &Holder) -> Option<String> {
+        Badge::new(self.executor.version(), None)
+            .mismatch_with(&Badge::from_value(coordinator.details.clone()))
+    }
+}

@@ -1,0 +1,252 @@
+//! A live process's hold on a key: a value that soon expires, and that a thread keeps renewing.
+
+use std::collections::HashMap;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::Duration;
+
+use redpoll_tensor::Value;
+
+use crate::process::{self, PerProcess, lock};
+use crate::wait::Wait;
+use crate::{Condition, Entry, Error, Id, Result, Space, Terms};
+
+/// How often a claim is renewed.
+pub const RENEWAL: Duration = Duration::from_secs(2);
+const TTL: Duration = Duration::from_secs(10);
+const VERSION: i64 = 1;
+
+/// This process's claims, by their tokens.
+static OWN: PerProcess<HashMap<Id, Weak<Hold>>> = PerProcess::new();
+
+/// Who has claimed a key.
+#[derive(Clone, Debug)]
+pub struct Holder {
+    /// The key, and when the claim was last renewed.
+    pub entry: Entry,
+    /// What tells this claim from all others.
+    pub token: Id,
+    /// When it was made, by the store's clock.
+    pub since: u64,
+    /// What it says of itself.
+    pub details: Value,
+    host: String,
+    process: i64,
+    id_space: Option<String>,
+}
+
+impl Holder {
+    fn parse(entry: Entry, mut value: Value) -> Result<Self> {
+        match value.take("version")? {
+            VERSION => {}
+            version => return Err(Error::too_new("another device's claim", version)),
+        }
+        Ok(Self {
+            token: value.take::<String>("token")?.parse()?,
+            since: value.take::<Option<u64>>("since")?.unwrap_or(entry.written),
+            details: value.take("details")?,
+            host: value.take("host")?,
+            process: value.take("process")?,
+            id_space: value.take("id_space")?,
+            entry,
+        })
+    }
+
+    fn find(space: &Space, key: &str) -> Result<Option<Self>> {
+        space.get(key)?.map(|(entry, value)| Self::parse(entry, value)).transpose()
+    }
+
+    /// The holder of `key`, unless it is known to be dead.
+    pub fn of(space: &Space, key: &str) -> Result<Option<Self>> {
+        Ok(Self::find(space, key)?.filter(|holder| !holder.is_dead()))
+    }
+
+    /// All holders in `space` that are not known to be dead, in key order.
+    pub fn all(space: &Space) -> Result<Vec<Self>> {
+        let mut holders = Vec::new();
+        space.for_each(&space.list()?.entries, |entry, value| {
+            holders.extend(Some(Self::parse(entry, value)?).filter(|holder| !holder.is_dead()));
+            Ok(())
+        })?;
+        Ok(holders)
+    }
+
+    /// On the same machine there is no need to wait for the claim to expire.
+    fn is_dead(&self) -> bool {
+        process::is_gone(self.process)
+            && self.id_space.is_some()
+            && self.id_space == process::id_space()
+    }
+
+    fn describe(&self) -> String {
+        format!("process {} on {}", self.process, self.host)
+    }
+}
+
+/// It is given up when it is dropped, and expires if its process is killed.
+pub struct Claim {
+    hold: Arc<Hold>,
+    since: u64,
+    displaced: bool,
+    process: u32,
+    /// Dropping it ends the thread.
+    alive: Option<Sender<()>>,
+}
+
+struct Hold {
+    space: Space,
+    key: String,
+    token: Id,
+    /// Who has taken the key over.
+    lost_to: OnceLock<String>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    id: Option<Id>,
+    since: Option<u64>,
+    details: Value,
+    is_given_up: bool,
+}
+
+impl Claim {
+    /// Claims `key`. If another holds it, this waits to see whether that one renews or expires. A
+    /// holder in this process is displaced if `displace` is set, as when a notebook's cell runs again.
+    pub fn take(space: &Space, key: &str, details: Value, displace: bool) -> Result<Self> {
+        let state = Mutex::new(State { details, ..State::default() });
+        let (token, lost_to) = (Id::new()?, OnceLock::new());
+        let hold = Arc::new(Hold { space: space.clone(), key: key.into(), token, lost_to, state });
+        let displaced = hold.acquire(displace)?;
+        let since = match space.entry(key)? {
+            Some(entry) => entry.written,
+            None => space.list()?.now,
+        };
+        lock(&hold.state).since = Some(since);
+        OWN.lock().insert(token, Arc::downgrade(&hold));
+        let (alive, dropped) = mpsc::channel();
+        let claim = Self {
+            hold: hold.clone(),
+            since,
+            displaced,
+            process: std::process::id(),
+            alive: Some(alive),
+        };
+        let renew = move || {
+            while dropped.recv_timeout(RENEWAL) == Err(RecvTimeoutError::Timeout) {
+                // A store that is away is tried again; its users hear of it from their own calls.
+                let _ = hold.renew(&mut lock(&hold.state));
+            }
+        };
+        let thread = std::thread::Builder::new().name("redpoll-claim".into()).spawn(renew);
+        thread.map_err(|cause| Error::Refused(format!("cannot start a thread: {cause}")))?;
+        Ok(claim)
+    }
+
+    /// Fails if another has taken the key, as it can while this process is asleep or cut off.
+    pub fn check(&self) -> Result<()> {
+        self.hold.lost_to.get().map_or(Ok(()), |holder| Err(self.hold.in_use(holder.clone())))
+    }
+
+    /// Changes what the claim says of its holder. The store hears of it now, or with a later renewal.
+    pub fn announce(&self, details: Value) {
+        let mut state = lock(&self.hold.state);
+        state.details = details;
+        let _ = self.hold.renew(&mut state);
+    }
+
+    /// What tells this claim from all others.
+    pub fn token(&self) -> Id {
+        self.hold.token
+    }
+
+    /// When it was made, by the store's clock. What was written since then is no leftover.
+    pub fn since(&self) -> u64 {
+        self.since
+    }
+
+    pub(crate) fn has_displaced(&self) -> bool {
+        self.displaced
+    }
+}
+
+impl Hold {
+    fn in_use(&self, holder: String) -> Error {
+        Error::KeyInUse { key: self.key.clone(), holder }
+    }
+
+    /// Says whether it displaced another claim of this process.
+    fn acquire(&self, displace: bool) -> Result<bool> {
+        const RIVAL: &str = "another object in this process";
+        let (wait, mut first_seen) = (Wait::start(), None);
+        loop {
+            let holder = match Holder::find(&self.space, &self.key) {
+                Err(Error::Damaged(_)) if self.space.remove(&self.key, Condition::Always)? => None,
+                other => other?,
+            };
+            let own = holder.as_ref().and_then(|holder| OWN.lock().get(&holder.token)?.upgrade());
+            match (&holder, &own) {
+                (_, Some(_)) if !displace => return Err(self.in_use(RIVAL.into())),
+                (_, Some(own)) => drop(own.lost_to.set(RIVAL.into())),
+                (Some(holder), None) if !holder.is_dead() => {
+                    let is_renewed = *first_seen.get_or_insert(holder.entry.id) != holder.entry.id;
+                    if is_renewed || wait.elapsed() > 2 * TTL {
+                        return Err(self.in_use(holder.describe()));
+                    }
+                    wait.pause()?;
+                    continue;
+                }
+                _ => {}
+            }
+            if self.write(&mut lock(&self.state), holder.map(|holder| holder.entry.id))? {
+                return Ok(own.is_some());
+            }
+        }
+    }
+
+    /// Writes the claim in the place of `seen`, and says whether that was still there.
+    fn write(&self, state: &mut State, seen: Option<Id>) -> Result<bool> {
+        let value = Value::dict([
+            ("version", VERSION.into()),
+            ("token", self.token.to_string().into()),
+            ("since", state.since.map(|since| since as i64).into()),
+            ("host", process::host_name().into()),
+            ("process", i64::from(std::process::id()).into()),
+            ("id_space", process::id_space().into()),
+            ("details", state.details.clone()),
+        ]);
+        let terms = Terms { ttl: Some(TTL), condition: Condition::unchanged(seen), vital: true };
+        let id = self.space.put(&self.key, &value, terms)?;
+        state.id = id.or(state.id);
+        Ok(id.is_some())
+    }
+
+    fn renew(&self, state: &mut State) -> Result<()> {
+        if state.is_given_up || self.lost_to.get().is_some() || self.write(state, state.id)? {
+            return Ok(());
+        }
+        // The claim has expired or been lost, or the answer to the last renewal was.
+        match Holder::find(&self.space, &self.key) {
+            Ok(Some(holder)) if holder.token != self.token => {
+                drop(self.lost_to.set(holder.describe()))
+            }
+            Ok(holder) => drop(self.write(state, holder.map(|holder| holder.entry.id))?),
+            Err(Error::Damaged(_)) => drop(self.write(state, None)?),
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if std::process::id() != self.process {
+            // A fork has no thread, and leaves the claim to its parent.
+            return std::mem::forget(self.alive.take());
+        }
+        OWN.lock().remove(&self.hold.token);
+        let mut state = lock(&self.hold.state);
+        state.is_given_up = true;
+        let _ = self.hold.space.remove(&self.hold.key, Condition::unchanged(state.id));
+    }
+}

@@ -1,0 +1,63 @@
+//! The file server's time, which all of its clients can agree on.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use crate::Id;
+use crate::process::PerProcess;
+
+/// How long a reading of the server's clock is used.
+const FRESH: Duration = Duration::from_secs(60);
+/// Files' times are coarse: a clock within this many milliseconds of them is taken to be right.
+const CLOSE: u64 = 1500;
+
+pub(super) struct Clock {
+    folder: PathBuf,
+    last: PerProcess<Option<Reading>>,
+}
+
+struct Reading {
+    at: Instant,
+    /// This machine's time then.
+    local: u64,
+    /// How far the server was ahead.
+    lead: i64,
+}
+
+/// Unix milliseconds.
+pub(super) fn millis(time: SystemTime) -> u64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64
+}
+
+impl Clock {
+    pub(super) fn new(folder: PathBuf) -> Self {
+        Self { folder, last: PerProcess::new() }
+    }
+
+    pub(super) fn now(&self) -> u64 {
+        let mut last = self.last.lock();
+        let local = millis(SystemTime::now());
+        let is_fresh = |reading: &Reading| {
+            // This machine's clock may have been set since.
+            let expected = reading.local + reading.at.elapsed().as_millis() as u64;
+            reading.at.elapsed() < FRESH && expected.abs_diff(local) < CLOSE
+        };
+        if !last.as_ref().is_some_and(is_fresh) {
+            *last = self.lead().map(|lead| Reading { at: Instant::now(), local, lead });
+        }
+        local.saturating_add_signed(last.as_ref().map_or(0, |reading| reading.lead))
+    }
+
+    /// Asks by making a file, unless the folder is missing or may only be read.
+    fn lead(&self) -> Option<i64> {
+        let path = self.folder.join(format!(".clock-{}", Id::new().ok()?));
+        let before = millis(SystemTime::now());
+        let made = File::create_new(&path).ok()?.metadata().and_then(|file| file.modified());
+        let after = millis(SystemTime::now());
+        let _ = fs::remove_file(path);
+        let server = millis(made.ok()?);
+        let lead = server as i64 - server.clamp(before.min(after), after) as i64;
+        Some(if lead.unsigned_abs() < CLOSE { 0 } else { lead })
+    }
+}

@@ -1,0 +1,159 @@
+//! The files of one space.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use redpoll_tensor::{IoContext, text};
+
+use super::clock::millis;
+use super::file::ValueFile;
+use crate::wait::Wait;
+use crate::{Error, Id, Result};
+
+/// The milliseconds after its last write at which a draft counts as abandoned.
+pub(super) const ABANDONED: u64 = 10 * 60 * 1000;
+/// The lock is held only for a check and a rename; whoever keeps it this long has been stopped.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
+const EXTENSION: &str = ".value";
+
+/// A name for `text` that is safe, and its own, on any file system: a readable part and a hash.
+pub fn file_name(text: &str) -> String {
+    let plain = |c: char| if c.is_ascii_alphanumeric() { c } else { '_' };
+    let readable: String = text.chars().map(plain).take(40).collect();
+    format!("{readable}-{}", &blake3::hash(text.as_bytes()).to_hex()[..24])
+}
+
+/// The names in `folder` that are not hidden. A folder that is missing has none.
+pub(super) fn names_in(folder: &Path) -> Result<Vec<String>> {
+    let entries = match fs::read_dir(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        other => other.and_then(Iterator::collect::<io::Result<Vec<_>>>).cannot("list", folder)?,
+    };
+    let names = entries.into_iter().filter_map(|entry| entry.file_name().into_string().ok());
+    Ok(names.filter(|name| !name.starts_with('.')).collect())
+}
+
+pub(super) struct Folder {
+    pub(super) path: PathBuf,
+}
+
+/// A file that is removed unless it has been renamed.
+pub(super) struct Draft {
+    pub(super) file: File,
+    pub(super) path: PathBuf,
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+impl Folder {
+    pub(super) fn new(path: PathBuf) -> Self {
+        Self { path }
+    }
+
+    pub(super) fn path_of(&self, key: &str) -> PathBuf {
+        self.path.join(file_name(key) + EXTENSION)
+    }
+
+    /// An NFS client remembers what names stood for, until the folder is opened.
+    pub(super) fn forget_names(&self) {
+        let _ = File::open(&self.path);
+    }
+
+    pub(super) fn open(&self, key: &str) -> Result<Option<ValueFile>> {
+        let path = self.path_of(key);
+        match ValueFile::open(&path)? {
+            Some(file) if file.entry.key != key => Err(super::file::damaged(&path)),
+            found => Ok(found),
+        }
+    }
+
+    /// The values' files. A copy under another name, as sync tools make them, is not one.
+    pub(super) fn files(&self) -> Result<impl Iterator<Item = Result<ValueFile>>> {
+        // A listing may miss a name, or have it twice, while it is renamed. Who can't lock, can look.
+        let mut names = self.locked(|| self.names()).or_else(|_| self.names())?;
+        names.sort_unstable();
+        names.dedup();
+        Ok(names.into_iter().filter_map(|name| {
+            let path = self.path.join(name);
+            let is_own = |file: &ValueFile| self.path_of(&file.entry.key) == path;
+            ValueFile::open(&path).map(|file| file.filter(is_own)).transpose()
+        }))
+    }
+
+    fn names(&self) -> Result<Vec<String>> {
+        let mut names = names_in(&self.path)?;
+        names.retain(|name| name.ends_with(EXTENSION));
+        Ok(names)
+    }
+
+    /// Says whether there was a file.
+    pub(super) fn remove(&self, key: &str) -> Result<bool> {
+        remove(&self.path_of(key))
+    }
+
+    pub(super) fn clear(&self) -> Result<()> {
+        if !self.path.exists() {
+            return Ok(());
+        }
+        self.remove_drafts(u64::MAX);
+        self.locked(|| {
+            self.names()?.iter().try_for_each(|name| remove(&self.path.join(name)).map(drop))
+        })
+    }
+
+    pub(super) fn draft(&self, id: Id) -> Result<Draft> {
+        let drafts = self.path.join("drafts");
+        let path = drafts.join(id.to_string());
+        let file = File::create_new(&path)
+            .or_else(|_| fs::create_dir_all(&drafts).and_then(|()| File::create_new(&path)));
+        Ok(Draft { file: file.cannot("write in", &self.path)?, path })
+    }
+
+    /// Removes the drafts that were last written `before`. Any that stay only take up room.
+    pub(super) fn remove_drafts(&self, before: u64) {
+        for draft in fs::read_dir(self.path.join("drafts")).into_iter().flatten().flatten() {
+            if draft.metadata().and_then(|file| file.modified()).is_ok_and(|at| millis(at) < before)
+            {
+                let _ = fs::remove_file(draft.path());
+            }
+        }
+    }
+
+    /// Runs `work` while nobody else changes the folder.
+    pub(super) fn locked<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let path = self.path.join("lock");
+        // Another user's lock file can be locked through a reading handle, though not over NFS.
+        let lock = File::options().append(true).create(true).open(&path);
+        let lock = lock.or_else(|error| File::open(&path).or(Err(error))).cannot("open", &path)?;
+        let wait = Wait::start();
+        // Where the file system has no locks, renames still keep each value whole.
+        while let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            if wait.elapsed() > LOCK_TIMEOUT {
+                let (path, seconds) = (text::path(&path), LOCK_TIMEOUT.as_secs());
+                return Err(Error::Unreachable(format!(
+                    "another process has held {path} for {seconds} s"
+                )));
+            }
+            std::thread::sleep(wait.next_pause().min(Duration::from_millis(5)));
+            redpoll_tensor::interrupt::check()?;
+        }
+        self.forget_names();
+        let result = work();
+        // Closing is not enough if this process has forked meanwhile.
+        let _ = lock.unlock();
+        result
+    }
+}
+
+fn remove(path: &Path) -> Result<bool> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+        other => Ok(other.map(|()| true).cannot("remove", path)?),
+    }
+}

@@ -1,0 +1,137 @@
+//! A store in a directory: a folder for each space, and a file for each value.
+//!
+//! A value is written as a draft and renamed into place, and an open file keeps its bytes when it is
+//! replaced. Only what NFS offers is used: renames, locks, and looking again.
+
+mod clock;
+mod file;
+mod folder;
+mod snapshot;
+
+use std::fs;
+use std::path::PathBuf;
+
+use redpoll_tensor::codec::Encoded;
+use redpoll_tensor::{IoContext, atomic};
+
+use crate::store::{Snapshot, Store};
+use crate::{Condition, Entry, Error, Id, Listing, Result, Terms};
+use clock::Clock;
+pub use folder::file_name;
+use folder::{Folder, names_in};
+
+pub(crate) struct Directory {
+    values: PathBuf,
+    clock: Clock,
+}
+
+impl Directory {
+    pub(crate) fn new(root: PathBuf) -> Self {
+        let values = root.join("values");
+        Self { clock: Clock::new(values.clone()), values }
+    }
+
+    fn folder(&self, space: &str) -> Folder {
+        Folder::new(self.values.join(file_name(space)))
+    }
+
+    /// Whether `condition` holds for `key`. An expired value is none.
+    fn holds(&self, folder: &Folder, key: &str, condition: Condition) -> Result<bool> {
+        if condition == Condition::Always {
+            return Ok(true);
+        }
+        let found = folder.open(key)?.filter(|file| file.is_live(self.clock.now()));
+        Ok(condition == Condition::unchanged(found.map(|file| file.entry.id)))
+    }
+
+    /// The live entries of `folder`. Those that have expired are removed, if that is allowed.
+    fn entries(&self, folder: &Folder, now: u64) -> Result<Vec<Entry>> {
+        let mut entries = Vec::new();
+        for file in folder.files()? {
+            match file? {
+                file if file.is_live(now) => entries.push(file.entry),
+                file => drop(folder.locked(|| match folder.open(&file.entry.key)? {
+                    Some(found) if !found.is_live(now) => folder.remove(&found.entry.key),
+                    _ => Ok(false),
+                })),
+            }
+        }
+        Ok(entries)
+    }
+}
+
+impl Store for Directory {
+    fn spaces(&self) -> Result<Vec<String>> {
+        let (mut spaces, now) = (Vec::new(), self.clock.now());
+        for name in names_in(&self.values)? {
+            let folder = Folder::new(self.values.join(name));
+            if folder.path.is_dir() {
+                let live = folder.files()?.flatten().find(|file| file.is_live(now));
+                spaces.extend(live.map(|file| file.space));
+            }
+        }
+        Ok(spaces)
+    }
+
+    fn list(&self, space: &str) -> Result<Listing> {
+        let now = self.clock.now();
+        Ok(Listing { now, entries: self.entries(&self.folder(space), now)? })
+    }
+
+    fn open(&self, space: &str, keys: &[&str]) -> Result<Box<dyn Snapshot + '_>> {
+        Ok(Box::new(snapshot::Files::open(self.folder(space), keys, self.clock.now())?))
+    }
+
+    fn put(&self, space: &str, key: &str, value: &Encoded<'_>, terms: Terms) -> Result<Option<Id>> {
+        let (folder, id) = (self.folder(space), Id::new()?);
+        let draft = folder.draft(id)?;
+        folder.remove_drafts(self.clock.now().saturating_sub(folder::ABANDONED));
+        file::write(&draft, space, value, id, key.len())?;
+        let written = self.clock.now();
+        let expires = terms.ttl_ms().map(|ttl| written + ttl);
+        file::seal(
+            &draft,
+            space,
+            &Entry { key: key.into(), id, size: value.size(), written, expires },
+        )?;
+        let path = folder.path_of(key);
+        let done = folder.locked(|| {
+            if !self.holds(&folder, key, terms.condition)? {
+                return Ok(false);
+            }
+            match fs::rename(&draft.path, &path) {
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+                    Err(Error::Contended("its draft was cleared away".into()))
+                }
+                other => Ok(other.map(|()| true).cannot("write", &path)?),
+            }
+        })?;
+        atomic::sync_folder(&folder.path).cannot("write", &path)?;
+        Ok(done.then_some(id))
+    }
+
+    fn remove(&self, space: &str, keys: &[(&str, Condition)]) -> Result<usize> {
+        let folder = self.folder(space);
+        if !folder.path.exists() {
+            return Ok(0);
+        }
+        folder.locked(|| {
+            keys.iter().try_fold(0, |count, &(key, condition)| {
+                // A damaged value can be removed too.
+                let is_there = !matches!(self.holds(&folder, key, Condition::Absent), Ok(true));
+                let goes = is_there && self.holds(&folder, key, condition)?;
+                Ok(count + usize::from(goes && folder.remove(key)?))
+            })
+        })
+    }
+
+    fn clear(&self, space: &str) -> Result<()> {
+        self.folder(space).clear()
+    }
+
+    fn sweep(&self, space: &str) -> Result<()> {
+        let (folder, now) = (self.folder(space), self.clock.now());
+        folder.remove_drafts(now.saturating_sub(folder::ABANDONED));
+        self.entries(&folder, now).map(drop)
+    }
+}

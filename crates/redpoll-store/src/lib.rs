@@ -1,0 +1,28 @@
+//! Values that devices share through a directory or Redis.
+//!
+//! A back end keeps checksummed chunks behind the private `Store` trait. A [`Space`] reads and writes
+//! whole values on any of them; a [`Claim`] says that a device is alive; the [`Mapper`] is what users
+//! see.
+
+mod address;
+mod chunk;
+mod claim;
+mod directory;
+mod error;
+mod mapper;
+mod process;
+mod reader;
+mod redis;
+mod reduce;
+mod space;
+mod store;
+pub mod wait;
+
+pub use address::Address;
+pub use claim::{Claim, Holder, RENEWAL};
+pub use directory::file_name;
+pub use error::{Error, Misfit, Result};
+pub use mapper::{Mapper, check_name};
+pub use process::host_name;
+pub use space::Space;
+pub use store::{Condition, Entry, Id, Listing, Terms};

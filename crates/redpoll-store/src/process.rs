@@ -1,0 +1,52 @@
+//! Who this process is, and what a fork of it must not share.
+
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+use rustix::process::{Pid, test_kill_process};
+
+/// A `T` of this process's own. A fork starts with a new one, and never touches its parent's, whose
+/// lock may be held by a thread that the fork does not have.
+pub(crate) struct PerProcess<T>(OnceLock<Box<Owned<T>>>);
+
+struct Owned<T> {
+    process: u32,
+    value: Mutex<T>,
+    of_forks: PerProcess<T>,
+}
+
+impl<T: Default> PerProcess<T> {
+    pub(crate) const fn new() -> Self {
+        Self(OnceLock::new())
+    }
+
+    pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
+        let process = std::process::id();
+        let new = || Box::new(Owned { process, value: Mutex::default(), of_forks: Self::new() });
+        match self.0.get_or_init(new) {
+            owned if owned.process == process => lock(&owned.value),
+            owned => owned.of_forks.lock(),
+        }
+    }
+}
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// This machine's name.
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// A text that is the same for processes that see each other's ids, where the system can tell.
+pub(crate) fn id_space() -> Option<String> {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    let namespace = std::fs::read_link("/proc/self/ns/pid").ok()?;
+    Some(format!("{} {} {}", host_name(), boot.trim(), namespace.display()))
+}
+
+/// Whether no process has this id.
+pub(crate) fn is_gone(process: i64) -> bool {
+    let id = i32::try_from(process).ok().filter(|id| *id > 0).and_then(Pid::from_raw);
+    id.is_some_and(|id| test_kill_process(id) == Err(rustix::io::Errno::SRCH))
+}

@@ -1,0 +1,200 @@
+//! Pipelines requests to one server or to a cluster's nodes, and follows redirections.
+//!
+//! The `redis` crate's own cluster connection follows none inside a pipeline, and its waits can't
+//! be interrupted. Every request here may be made twice.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use redis::{Cmd, Connection, FromRedisValue, Value, cmd};
+
+use super::connection::{Server, Setback};
+use super::topology::Topology;
+use crate::address::{Node, RedisUrl};
+use crate::process::PerProcess;
+use crate::wait::Wait;
+use crate::{Error, Result};
+
+/// The most idle connections to a node.
+const IDLE: usize = 8;
+
+pub(super) struct Request {
+    slot: u16,
+    packed: Vec<u8>,
+}
+
+impl Request {
+    pub(super) fn at(slot: u16, command: &Cmd) -> Self {
+        Self { slot, packed: command.get_packed_command() }
+    }
+}
+
+pub(super) struct Pool {
+    pub(super) url: RedisUrl,
+    state: PerProcess<State>,
+}
+
+#[derive(Default)]
+struct State {
+    idle: Vec<Connections>,
+    topology: Option<Arc<Topology>>,
+    is_stale: bool,
+}
+
+/// They have no reply outstanding.
+type Connections = HashMap<Node, Connection>;
+
+impl Pool {
+    pub(super) fn new(url: RedisUrl) -> Self {
+        Self { url, state: PerProcess::new() }
+    }
+
+    pub(super) fn ask<T: FromRedisValue>(&self, request: Request) -> Result<T> {
+        let mut answer = Value::Nil;
+        self.run(&[request], |_, reply| {
+            answer = reply;
+            Ok(())
+        })?;
+        super::parse(answer)
+    }
+
+    /// Hands `visit` the reply to each of `requests`, in order, as it comes.
+    pub(super) fn run(
+        &self,
+        requests: &[Request],
+        mut visit: impl FnMut(usize, Value) -> Result<()>,
+    ) -> Result<()> {
+        let (mut done, mut detour, mut broke_before) = (0, None::<Node>, false);
+        let mut stuck = None::<(usize, Wait)>;
+        while done < requests.len() {
+            let end = if detour.is_some() { done + 1 } else { requests.len() };
+            let exchanged =
+                self.exchange(&requests[done..end], detour.take().as_ref(), &mut |reply| {
+                    done += 1;
+                    visit(done - 1, reply)
+                });
+            let error = match exchanged {
+                Ok(()) => continue,
+                Err(Setback::Final(error)) => return Err(error),
+                Err(Setback::Broken(error)) => {
+                    // After a restart the idle ones are dead too, and a replica may have taken over.
+                    let mut state = self.state.lock();
+                    (state.idle, state.is_stale) = (Vec::new(), true);
+                    if std::mem::replace(&mut broke_before, true) {
+                        return Err(error);
+                    }
+                    continue;
+                }
+                Err(Setback::Later(error) | Setback::Moved(error)) => {
+                    self.state.lock().is_stale = true;
+                    error
+                }
+                Err(Setback::Ask(node, error)) => {
+                    detour = Some(node);
+                    error
+                }
+            };
+            match stuck.as_ref().filter(|(at, _)| *at == done) {
+                Some((_, wait)) if wait.elapsed() > self.url.timeout => return Err(error),
+                Some((_, wait)) => wait.pause()?,
+                None => stuck = Some((done, Wait::start())),
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends all of `requests`, and visits the replies up to the first that is a refusal.
+    fn exchange(
+        &self,
+        requests: &[Request],
+        detour: Option<&Node>,
+        visit: &mut dyn FnMut(Value) -> Result<()>,
+    ) -> Result<(), Setback> {
+        let topology = self.topology()?;
+        let server_of = |request: &Request| Server {
+            url: &self.url,
+            node: detour.unwrap_or(topology.node_of(request.slot)),
+        };
+        let mut connections = self.state.lock().idle.pop().unwrap_or_default();
+        for request in requests {
+            let server = server_of(request);
+            let connection = connection_to(server, &mut connections)?;
+            if detour.is_some() {
+                send(server, connection, &cmd("ASKING").get_packed_command())?;
+                server.receive(connection)?;
+            }
+            send(server, connection, &request.packed)?;
+        }
+        let mut outcome = Ok(());
+        for request in requests {
+            let server = server_of(request);
+            match server.receive(connection_to(server, &mut connections)?)? {
+                _ if outcome.is_err() => {}
+                Value::ServerError(error) => outcome = Err(server.refusal(&error)),
+                reply => visit(reply).map_err(Setback::Final)?,
+            }
+        }
+        let mut state = self.state.lock();
+        if state.idle.len() < IDLE {
+            state.idle.push(connections);
+        }
+        outcome
+    }
+
+    pub(super) fn a_slot_of_each_node(&self) -> Result<Vec<u16>> {
+        self.state.lock().is_stale = true;
+        Ok(self.topology()?.nodes().map(|(slot, _)| *slot).collect())
+    }
+
+    fn topology(&self) -> Result<Arc<Topology>, Setback> {
+        let known = match &*self.state.lock() {
+            State { topology: Some(topology), is_stale: false, .. } => return Ok(topology.clone()),
+            state => state.topology.clone(),
+        };
+        let found = Arc::new(match self.url.cluster {
+            true => self.discover(known.as_deref())?,
+            false => Topology::of_one(self.url.nodes[0].clone()),
+        });
+        let mut state = self.state.lock();
+        (state.topology, state.is_stale) = (Some(found.clone()), false);
+        Ok(found)
+    }
+
+    /// Asks the nodes of the URL, and then those `known` from before, until one answers.
+    fn discover(&self, known: Option<&Topology>) -> Result<Topology, Setback> {
+        let ask = |node: &Node| {
+            let server = Server { url: &self.url, node };
+            let mut connection = server.connect()?;
+            send(server, &mut connection, &cmd("CLUSTER").arg("SLOTS").get_packed_command())?;
+            match server.receive(&mut connection)? {
+                Value::ServerError(error) => Err(server.refusal(&error)),
+                reply => Topology::parse(reply, node).ok_or_else(|| {
+                    Setback::Final(Error::Unreachable(format!(
+                        "the cluster of Redis at {node} has no slots"
+                    )))
+                }),
+            }
+        };
+        let others = known.into_iter().flat_map(Topology::nodes).map(|(_, node)| node);
+        let others =
+            self.url.nodes[1..].iter().chain(others.filter(|node| !self.url.nodes.contains(node)));
+        others.fold(ask(&self.url.nodes[0]), |found, node| {
+            found.or_else(|first| ask(node).or(Err(first)))
+        })
+    }
+}
+
+fn connection_to<'a>(
+    server: Server<'_>,
+    connections: &'a mut Connections,
+) -> Result<&'a mut Connection, Setback> {
+    Ok(match connections.entry(server.node.clone()) {
+        Entry::Occupied(entry) => entry.into_mut(),
+        Entry::Vacant(entry) => entry.insert(server.connect()?),
+    })
+}
+
+fn send(server: Server<'_>, connection: &mut Connection, packed: &[u8]) -> Result<(), Setback> {
+    connection.send_packed_command(packed).map_err(|error| server.failure(&error))
+}

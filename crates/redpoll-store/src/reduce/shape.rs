@@ -1,0 +1,162 @@
+//! Pairs the numbers and arrays of values: by key in dicts, and by place in lists and tuples.
+
+use redpoll_tensor::{Data, Key, Spec, Tensor, Value, text};
+
+use super::numbers::Number;
+use crate::Misfit;
+
+/// What all values of a reduction must look like.
+pub(super) struct Shape {
+    /// Whose shape it is, in the words of errors.
+    owner: String,
+    value: Value,
+    arrays: Vec<(Spec, String)>,
+}
+
+/// A value's numbers and arrays, in the order of a shape.
+#[derive(Default)]
+pub(super) struct Leaves {
+    pub(super) numbers: Vec<Number>,
+    pub(super) arrays: Vec<Data>,
+}
+
+fn spell(path: &[Key]) -> String {
+    format!("value{}", Key::path(path))
+}
+
+impl Shape {
+    /// That of the value of `key`, or of the initial one.
+    pub(super) fn of(key: Option<&str>, value: &Value) -> Result<(Self, Leaves), Misfit> {
+        let owner = key.map_or("initial".into(), |key| format!("key {}", text::line(key)));
+        let mut arrays = Vec::new();
+        let leaves = pair(value, value, |spec, path| arrays.push((spec.clone(), spell(path))));
+        match leaves {
+            Ok(leaves) => Ok((Self { owner, value: value.clone(), arrays }, leaves)),
+            Err(cause) => {
+                let key = key.unwrap_or("initial").into();
+                Err(Misfit { key, headline: format!("{owner} can't be reduced"), cause })
+            }
+        }
+    }
+
+    pub(super) fn pair(&self, key: &str, value: &Value) -> Result<Leaves, Misfit> {
+        pair(&self.value, value, |_, _| ()).map_err(|cause| {
+            let headline = format!("key {} does not match {}", text::line(key), self.owner);
+            Misfit { key: key.into(), headline, cause }
+        })
+    }
+
+    pub(super) fn specs(&self) -> impl Iterator<Item = &Spec> {
+        self.arrays.iter().map(|(spec, _)| spec)
+    }
+
+    pub(super) fn spec(&self, array: usize) -> &Spec {
+        &self.arrays[array].0
+    }
+
+    pub(super) fn path(&self, array: usize) -> &str {
+        &self.arrays[array].1
+    }
+
+    /// The value of this shape that has these leaves.
+    pub(super) fn filled(mut self, numbers: Vec<Value>, arrays: Vec<Data>) -> Value {
+        self.value.data_mut().into_iter().zip(arrays).for_each(|(old, new)| *old = new);
+        let places = self.value.leaves_mut().into_iter().filter(|leaf| Number::of(leaf).is_some());
+        places.zip(numbers).for_each(|(old, new)| *old = new);
+        self.value
+    }
+}
+
+/// The leaves of `value`, or what is wrong with it.
+fn pair(
+    expected: &Value,
+    value: &Value,
+    on_array: impl FnMut(&Spec, &[Key]),
+) -> Result<Leaves, String> {
+    let mut walk = Walk { leaves: Leaves::default(), path: Vec::new(), on_array };
+    match walk.pair(expected, value) {
+        Ok(()) => Ok(walk.leaves),
+        Err(fault) => Err(format!("{} {fault}", spell(&walk.path))),
+    }
+}
+
+struct Walk<F> {
+    leaves: Leaves,
+    /// After an error it leads to the fault.
+    path: Vec<Key>,
+    on_array: F,
+}
+
+impl<F: FnMut(&Spec, &[Key])> Walk<F> {
+    fn pair(&mut self, expected: &Value, value: &Value) -> Result<(), String> {
+        use Value::{Dict, List, Tuple};
+        match (expected, value) {
+            (Value::None, Value::None) => {}
+            (_, Value::Str(_) | Value::Bytes(_)) => {
+                return Err(format!("is {}, not a number or an array", value.kind()));
+            }
+            (_, Value::BigInt(_)) => return Err("is an int that overflows int64".into()),
+            (Value::Tensor(expected), Value::Tensor(tensor)) => {
+                if let Some(fault) = tensor.spec().difference_from(expected.spec()) {
+                    return Err(fault);
+                }
+                (self.on_array)(tensor.spec(), &self.path);
+                self.leaves.arrays.push(tensor.data().clone());
+            }
+            (List(expected) | Tuple(expected), List(items) | Tuple(items)) => {
+                if items.len() != expected.len() {
+                    return Err(format!("has length {}, expected {}", items.len(), expected.len()));
+                }
+                for (place, (expected, item)) in (0..).zip(expected.iter().zip(items)) {
+                    self.inner(Key::Int(place), expected, Some(item))?;
+                }
+            }
+            (Dict(expected), Dict(entries)) => {
+                for (key, expected) in expected {
+                    self.inner(key.clone(), expected, entries.get(key))?;
+                }
+                if let Some(extra) = entries.keys().find(|key| !expected.contains_key(*key)) {
+                    self.path.push(extra.clone());
+                    return Err("is not expected".into());
+                }
+            }
+            _ => match Number::of(expected).and(Number::of(value)) {
+                Some(number) => self.leaves.numbers.push(number),
+                None => return Err(format!("is {}, expected {}", value.kind(), expected.kind())),
+            },
+        }
+        Ok(())
+    }
+
+    fn inner(&mut self, key: Key, expected: &Value, value: Option<&Value>) -> Result<(), String> {
+        self.path.push(key);
+        self.pair(expected, value.ok_or("is missing")?)?;
+        self.path.pop();
+        Ok(())
+    }
+}
+
+/// `result` with the containers, the order of keys and the kinds of array that `own` has.
+pub(crate) fn arranged_like(result: Value, own: &Value) -> Value {
+    use Value::{Dict, List, Tuple};
+    match (result, own) {
+        (Value::Tensor(tensor), Value::Tensor(own)) => {
+            Tensor::at_home(tensor, own.spec().home().clone()).into()
+        }
+        (List(items) | Tuple(items), List(others) | Tuple(others))
+            if items.len() == others.len() =>
+        {
+            let items = items.into_iter().zip(others).map(|(item, own)| arranged_like(item, own));
+            if matches!(own, List(_)) { List(items.collect()) } else { Tuple(items.collect()) }
+        }
+        (Dict(mut entries), Dict(own)) => {
+            let paired = own.iter().filter_map(|(key, own)| {
+                Some((key.clone(), arranged_like(entries.swap_remove(key)?, own)))
+            });
+            let mut arranged: redpoll_tensor::Dict = paired.collect();
+            arranged.extend(entries);
+            Dict(arranged)
+        }
+        (result, _) => result,
+    }
+}

@@ -1,0 +1,158 @@
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use redpoll_store::Address;
+use redpoll_tensor::checkpoint::Files;
+use redpoll_tensor::{atomic, text};
+
+use super::output::{counted, say, size, table};
+use super::values::{plain, seconds, show};
+use super::{Host, Result};
+use crate::{Mapper, Model, Value};
+
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    /// List the Mappers in a store, or the keys of one
+    Ls {
+        /// A directory, a URL, or a file that holds one
+        store: OsString,
+        /// The Mapper's name
+        name: Option<String>,
+    },
+    /// Show a value, or save it
+    Get {
+        #[command(flatten)]
+        mapper: Named,
+        /// The value's key
+        key: String,
+        /// Save a model as a checkpoint, or bytes as they are
+        #[arg(short, long, value_name = "FILE")]
+        out: Option<PathBuf>,
+    },
+    /// Publish a checkpoint or a plain value
+    #[command(allow_negative_numbers = true)]
+    Put {
+        #[command(flatten)]
+        mapper: Named,
+        /// The value's key
+        key: String,
+        /// A checkpoint
+        #[arg(required_unless_present = "value", conflicts_with = "value")]
+        file: Option<PathBuf>,
+        /// JSON or text, in place of a file
+        #[arg(long)]
+        value: Option<String>,
+        /// Let it expire
+        #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+        ttl: Option<Duration>,
+    },
+    /// Remove values
+    Rm {
+        #[command(flatten)]
+        mapper: Named,
+        /// Their keys
+        #[arg(required_unless_present = "all", conflicts_with = "all")]
+        keys: Vec<String>,
+        /// Remove all that the Mapper has
+        #[arg(long)]
+        all: bool,
+    },
+}
+
+#[derive(clap::Args)]
+pub(super) struct Named {
+    /// A directory, a URL, or a file that holds one
+    store: OsString,
+    /// The Mapper's name
+    name: String,
+}
+
+impl Named {
+    fn open(&self) -> Result<Mapper> {
+        Ok(Mapper::new(&self.name, &self.store)?)
+    }
+}
+
+pub(super) fn run(command: Command, host: &dyn Host) -> Result {
+    let mut files = Files::new(host.torch(), None);
+    match command {
+        Command::Ls { store, name: None } => list_mappers(&store),
+        Command::Ls { store, name: Some(name) } => list_keys(&Named { store, name }.open()?),
+        Command::Get { mapper, key, out } => {
+            let mapper = mapper.open()?;
+            let value = mapper.get(&key)?.ok_or_else(|| missing(&mapper, &[&key]))?;
+            match out {
+                Some(path) => save(value, &path, &mut files)?,
+                None => say(show(&value)?),
+            }
+            Ok(())
+        }
+        Command::Put { mapper, key, file, value, ttl } => {
+            let value = match file {
+                Some(path) => files.open(&path)?.to_value(),
+                None => plain(&value.unwrap_or_default()),
+            };
+            Ok(mapper.open()?.map_as(&key, &value, ttl)?)
+        }
+        Command::Rm { mapper, all: true, .. } => Ok(mapper.open()?.clear()?),
+        Command::Rm { mapper, keys, .. } => {
+            let (mapper, mut absent) = (mapper.open()?, Vec::new());
+            for key in &keys {
+                absent.extend((!mapper.remove(key)?).then_some(key));
+            }
+            if absent.is_empty() { Ok(()) } else { Err(missing(&mapper, &absent).into()) }
+        }
+    }
+}
+
+fn missing(mapper: &Mapper, keys: &[&String]) -> String {
+    format!("{} has no value for {}", text::line(mapper.name()), text::some_of(keys))
+}
+
+fn save(value: Value, path: &Path, files: &mut Files) -> Result {
+    match value {
+        Value::Bytes(data) => Ok(atomic::write(path, |writer| data.write_to(writer))?),
+        other => Ok(files.save(&Model::from_value(other)?, path)?),
+    }
+}
+
+fn list_mappers(store: &OsString) -> Result {
+    let address = Address::parse(store)?;
+    let mut rows = Vec::new();
+    for name in Mapper::names(&address)? {
+        let entries = Mapper::new(&name, store)?.list()?.entries;
+        let bytes = entries.iter().fold(0, |sum, entry| entry.size.saturating_add(sum));
+        rows.extend(
+            (!entries.is_empty())
+                .then(|| [text::line(&name), counted(entries.len(), "key"), size(bytes)]),
+        );
+    }
+    match rows.is_empty() {
+        true => say(format!("{address} has no values")),
+        false => table(["name", "keys", "size"], &[1, 2], rows),
+    }
+    Ok(())
+}
+
+fn list_keys(mapper: &Mapper) -> Result {
+    let listing = mapper.list()?;
+    let span = |from: u64, to: u64| {
+        indicatif::HumanDuration(Duration::from_millis(to.saturating_sub(from)))
+    };
+    let rows = listing.entries.iter().map(|entry| {
+        let expires =
+            entry.expires.map_or("never".into(), |at| format!("in {}", span(listing.now, at)));
+        [
+            text::line(&entry.key),
+            size(entry.size),
+            format!("{} ago", span(entry.written, listing.now)),
+            expires,
+        ]
+    });
+    match listing.entries.is_empty() {
+        true => say(format!("{} has no values", text::line(mapper.name()))),
+        false => table(["key", "size", "written", "expires"], &[1], rows),
+    }
+    Ok(())
+}

@@ -1,0 +1,91 @@
+//! Values as the command reads and shows them.
+
+use std::time::Duration;
+
+use serde_json::{Value as Json, json};
+
+use super::Result;
+use crate::{Dict, Value};
+
+pub(super) fn seconds(given: &str) -> Result<Duration, &'static str> {
+    given
+        .parse()
+        .ok()
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+        .ok_or("give seconds, above 0")
+}
+
+pub(super) fn config(given: &str) -> Result<Dict, &'static str> {
+    if let Ok(Value::Dict(entries)) = serde_json::from_str(given).map(from_json) {
+        return Ok(entries);
+    }
+    let (key, text) =
+        given.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or("give KEY=VALUE")?;
+    Ok(Dict::from([(key.into(), plain(text))]))
+}
+
+/// The value that `text` is as JSON, or else the text.
+pub(super) fn plain(text: &str) -> Value {
+    match (text, serde_json::from_str(text), text.parse::<f64>()) {
+        (_, Ok(json), _) => from_json(json),
+        // As Python spells them.
+        ("True", ..) => true.into(),
+        ("False", ..) => false.into(),
+        ("None", ..) => Value::None,
+        (_, _, Ok(number)) if text.contains('.') => number.into(),
+        _ => text.into(),
+    }
+}
+
+fn from_json(json: Json) -> Value {
+    match json {
+        Json::Null => Value::None,
+        Json::Bool(value) => value.into(),
+        Json::Number(number) => number.as_i64().map_or_else(|| number.as_f64().into(), Value::Int),
+        Json::String(text) => text.into(),
+        Json::Array(items) => Value::List(items.into_iter().map(from_json).collect()),
+        Json::Object(entries) => {
+            Value::dict(entries.into_iter().map(|(key, value)| (key, from_json(value))))
+        }
+    }
+}
+
+/// `value` as JSON, in which bytes and long arrays are only described.
+pub(super) fn show(value: &Value) -> Result<String> {
+    // JSON leaves some control characters as they are.
+    Ok(redpoll_tensor::text::block(&serde_json::to_string_pretty(&to_json(value)?)?))
+}
+
+fn to_json(value: &Value) -> Result<Json> {
+    const MOST_ELEMENTS: usize = 16;
+    Ok(match value {
+        Value::None => Json::Null,
+        Value::Bool(value) => json!(value),
+        Value::Int(value) => json!(value),
+        Value::Float(value) if value.is_finite() => json!(value),
+        Value::Float(value) => json!(value.to_string()),
+        Value::Str(text) => json!(text),
+        Value::Bytes(data) => json!(format!("<{} bytes>", data.len())),
+        Value::Tensor(tensor) => {
+            let spec = tensor.spec();
+            let mut text = format!("<{} {:?}", spec.dtype(), spec.shape());
+            if (1..=MOST_ELEMENTS).contains(&spec.elements()) {
+                let digits = |x: f64| match spec.dtype().is_float() && spec.dtype().size() < 8 {
+                    true => (x as f32).to_string(),
+                    false => x.to_string(),
+                };
+                let elements: Vec<_> = tensor.to_f64()?.into_iter().map(digits).collect();
+                text += &format!(": {}", elements.join(", "));
+            }
+            json!(text + ">")
+        }
+        Value::List(items) | Value::Tuple(items) => {
+            items.iter().map(to_json).collect::<Result<_>>()?
+        }
+        Value::Dict(entries) => {
+            let entries = entries.iter().map(|(key, value)| Ok((key.to_string(), to_json(value)?)));
+            entries.collect::<Result<_>>()?
+        }
+        other => json!(format!("<{}>", other.kind())),
+    })
+}
