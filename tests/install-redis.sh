@@ -30,6 +30,6 @@ for manager in apt-get dnf yum zypper apk pacman brew micromamba conda; do
     fi
 done
 found || {
-    echo "error: install redis-server (6.2 or later) or valkey-server, and put it on PATH" >&2
+    echo "error: install redis-server (6 or later) or valkey-server, and put it on PATH" >&2
     exit 1
 }

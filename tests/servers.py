@@ -1,6 +1,7 @@
 """Real stores for tests and benchmarks, on loopback."""
 
 import contextlib
+import random
 import shutil
 import socket
 import subprocess
@@ -17,8 +18,13 @@ from redis.retry import Retry
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """One that no outgoing connection takes meanwhile, and whose cluster bus is free too."""
+    while True:
+        port = random.SystemRandom().randrange(11_000, 21_000)
+        with contextlib.suppress(OSError):
+            for wanted in (port, port + 10_000):
+                socket.create_server(("127.0.0.1", wanted)).close()
+            return port
 
 
 def program():
@@ -89,13 +95,10 @@ class Cluster(contextlib.ExitStack):
         with contextlib.ExitStack() as stack:
             self.nodes = []
             for first, last in [(0, 5460), (5461, 10922), (10923, 16383)]:
-                bus = free_port()
-                node = stack.enter_context(
-                    Server("--cluster-enabled", "yes", "--cluster-port", bus)
-                )
+                node = stack.enter_context(Server("--cluster-enabled", "yes"))
                 self.ask(node, "ADDSLOTS", *range(first, last + 1))
                 for other in self.nodes:
-                    self.ask(other, "MEET", "127.0.0.1", node.port, bus)
+                    self.ask(other, "MEET", "127.0.0.1", node.port)
                 self.nodes.append(node)
             wait_until(lambda: all(b"cluster_state:ok" in self.ask(n, "INFO") for n in self.nodes))
             self.push(stack.pop_all())
@@ -116,7 +119,7 @@ class Cluster(contextlib.ExitStack):
     @contextlib.contextmanager
     def migrating(self, key):
         """Moves `key` to the next node, and hands over its slot only after the block."""
-        place = next(n for n, node in enumerate(self.nodes) if key in node.client.keys())
+        place = next(n for n, node in enumerate(self.nodes) if node.client.keys(key))
         source, target = self.nodes[place], self.nodes[(place + 1) % 3]
         slot = self.ask(source, "KEYSLOT", key)
         self.ask(target, "SETSLOT", slot, "IMPORTING", self.ask(source, "MYID"))

@@ -1,13 +1,16 @@
 """What an earlier release stored opens whole, and goes on to the bits that this one gives."""
 
+import gzip
+import json
 import shutil
+import time
 import zlib
 from pathlib import Path
 
 import pytest
 import redpoll
-from helpers import ROOT, bits, history
-from samples import make
+from helpers import ROOT, bits, history, started, wait_until
+from samples import make, stores
 
 
 @pytest.fixture(params=sorted(path.name for path in (ROOT / "tests/samples").glob("v*")))
@@ -33,6 +36,37 @@ def test_a_snapshot(sample):
 
 def test_a_strategys_state(sample):
     assert make.step(sample / "strategy-state", sample)["w"] == pytest.approx(1.9)
+
+
+def test_a_directory_store(sample):
+    assert repr(redpoll.Mapper(stores.NAME, sample / "store").all_gather()) == repr(stores.VALUES)
+
+
+def test_a_redis_store(sample, server):
+    for words in json.loads(gzip.decompress((sample / "redis.json.gz").read_bytes())):
+        server.client.execute_command(*(word.encode("latin-1") for word in words))
+    mapper = redpoll.Mapper(stores.NAME, server.url)
+    assert repr(mapper.all_gather()) == repr(stores.VALUES)
+    mapper.clear()
+    assert server.footprint() == (0, 0)
+
+
+def test_a_step_of_all_reduce(sample):
+    stores.revive(sample / "step", time.time() + 60)
+    mapper = redpoll.Mapper("step", sample / "step")
+    assert mapper.all_reduce([10], peers=2, step=0, timeout=0) == [3]
+    assert mapper.all_reduce([10], peers=2, step=1) == [11]
+
+
+def test_a_worker_answers_a_call_as_it_did(sample):
+    [reply] = sample.glob("round/*/train_replies-*/*.value")
+    expected = stores.content(reply)
+    for path in [reply, *sample.glob("round/*/train_workers-*/*.value")]:
+        path.unlink()
+    stores.revive(sample / "round", time.time())
+    with started(stores.worker(sample / "round", "dir")):
+        wait_until(reply.exists)
+    assert stores.content(reply) == expected
 
 
 def test_a_later_version_asks_for_an_upgrade():

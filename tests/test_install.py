@@ -3,10 +3,11 @@
 import os
 import shutil
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, run, write
+from helpers import ROOT, run, started, write
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 
@@ -76,5 +77,11 @@ def test_cargo():
 
 
 def test_the_rust_example():
-    printed = run(["cargo", "run", "--locked", "-q", "--example", "line"], timeout=1400, cwd=ROOT)
+    example = ["cargo", "run", "--locked", "-q", "--manifest-path", ROOT / "Cargo.toml"]
+    example += ["--example", "line", "--"]
+    printed = run(example, timeout=1400)
     assert printed.endswith("y = 3.00x + 1.00\n")
+    with ExitStack() as stack:
+        workers = [stack.enter_context(started([*example, "store", name])) for name in "01234"]
+        assert run([*example, "store"]).endswith(printed)
+        assert [worker.wait(60) for worker in workers] == [0] * 5

@@ -21,6 +21,10 @@ def test_passwords_users_and_databases():
         assert Mapper("m", f"redis://:{SECRET}@{at}").keys() == []
         with pytest.raises(StoreError, match="needs a password"):
             Mapper("m", server.url).keys()
+        with pytest.raises(StoreError, match=r"unauthenticated|needs a password"):
+            Mapper("m", server.url).map(np.ones(10**6))
+        with pytest.raises(StoreError, match="refuses the user or the password"):
+            Mapper("m", f"redis://:wrong@{at}").keys()
         with pytest.raises(StoreError, match="out of range"):
             Mapper("m", f"redis://:{SECRET}@{at}/99").keys()
 
@@ -68,9 +72,9 @@ def test_tls_with_certificates_on_both_sides(tmp_path):
         mapper.map(np.arange(10**6))
         assert np.array_equal(mapper.reduce(), np.arange(10**6))
         for query in (own, f"ca=other.pem&{own}", "ca=ca.pem"):
-            with pytest.raises(StoreError, match="(?i)certificate|reset|pipe"):
+            with pytest.raises(StoreError, match=r"(?i)certificate|reset|pipe"):
                 Mapper("m", f"{url}?{query}").keys()
-        with pytest.raises(FileNotFoundError, match="none.pem"):
+        with pytest.raises(FileNotFoundError, match=r"none.pem"):
             Mapper("m", f"{url}?ca=none.pem").keys()
         server.client.config_set("tls-auth-clients", "no")
         assert len(Mapper("m", f"{url}?ca=ca.pem").keys()) == 1

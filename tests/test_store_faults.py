@@ -203,7 +203,7 @@ def test_every_harm_to_a_file_is_reported():
     flipped = [whole[:n] + bytes([whole[n] ^ 0x81]) + whole[n + 1 :] for n in range(len(whole))]
     for harmed in flipped + [whole[:n] for n in range(len(whole))]:
         path.write_bytes(harmed)
-        with pytest.raises(StoreError, match="damaged|upgrade"):
+        with pytest.raises(StoreError, match=r"damaged|upgrade"):
             mapper.all_gather()
     assert mapper.remove("a") and mapper.keys() == []
 
@@ -256,7 +256,7 @@ def test_chunks_spread_over_a_cluster_whose_slots_migrate():
 
         # With half of the index on each of two nodes, a write has to wait.
         with cluster.migrating(b"redpoll:{map/m}:heads"):
-            with pytest.raises(StoreError, match="not ready|redirecting"):
+            with pytest.raises(StoreError, match=r"not ready|redirecting"):
                 Mapper("m", f"{cluster.url}?timeout=0.3").keys()
             thread = threading.Thread(target=mapper.map, args=(value + 1, "a"))
             thread.start()

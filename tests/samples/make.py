@@ -1,4 +1,5 @@
-"""Writes a sample of each stored format into a new folder: `python make.py FOLDER`.
+"""Writes a sample of each stored format into a new folder: in `tests`,
+`python -m samples.make samples/FOLDER`.
 
 A sample is never written again. When a format's version goes up, a new folder joins the old ones.
 """
@@ -10,6 +11,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import redpoll
+from samples import stores
 
 VALUES = {"list": [None, True, False, -3, 2**70, 0.5, "é", b"\0"], 7: (np.float16(2),)}
 
@@ -79,3 +81,4 @@ if __name__ == "__main__":
     play(folder / "run", 3)
     (folder / "snapshot").write_bytes(aggregator().snapshot())
     step(folder / "strategy-state", folder)
+    stores.make(folder)

@@ -1,8 +1,16 @@
 //! Fits a line to points that five clients keep to themselves, in worker processes.
 //!
 //!     cargo run --example line
+//!
+//! Or on five workers that share a directory or a Redis with the run:
+//!
+//!     cargo run --example line STORE NAME    # each worker
+//!     cargo run --example line STORE         # the run
 
-use redpoll::{App, Context, LocalRunner, Model, Roster, Run, Settings, Tensor, Update, UserError};
+use redpoll::{
+    App, Context, LocalRunner, Model, Roster, Run, Settings, StoreRunner, Tensor, Update,
+    UserError, Worker,
+};
 
 fn line(slope: f64, offset: f64) -> Result<Model, UserError> {
     Ok(Model::new([("line", Tensor::new(&[2], vec![slope, offset])?)])?)
@@ -30,7 +38,16 @@ fn main() -> Result<(), UserError> {
     let app = App::new("1").init(|_| line(0.0, 0.0)).train(train);
     app.serve_if_worker();
 
-    let mut run = Run::new(app, Settings::new(Roster::Count(5)), LocalRunner::default())?;
+    let settings = Settings::new(Roster::Count(5));
+    let mut run = match &std::env::args().collect::<Vec<_>>()[..] {
+        [_, store, name] => {
+            let mut worker = Worker::new(name);
+            worker.once = true;
+            return Ok(app.serve_store(store, &worker)?);
+        }
+        [_, store] => Run::new(app, settings, StoreRunner::new(store)?)?,
+        _ => Run::new(app, settings, LocalRunner::default())?,
+    };
     for round in run.rounds(50) {
         let round = round?;
         println!("round {}: loss {:.6}", round.number, round.metrics["train.loss"]);

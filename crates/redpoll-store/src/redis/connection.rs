@@ -1,25 +1,27 @@
 //! One connection to one server, and the words for what goes wrong with it.
+//!
+//! The `redis` crate packs commands and parses replies. Its own connection drops a reply when a
+//! signal arrives during the wait, and can't look for Ctrl-C.
 
-use std::error::Error as StdError;
 use std::fmt::Display;
-use std::io;
-use std::path::PathBuf;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::io::{BufReader, ErrorKind, Read, Write};
 
-use redis::io::tcp::TcpSettings;
-use redis::{
-    Client, ClientTlsConfig, ConnectionAddr, IntoConnectionInfo, RedisConnectionInfo, RedisError,
-    ServerError, TlsCertificates, Value,
-};
-use redpoll_tensor::{IoContext, interrupt, text};
+use redis::{Cmd, Parser, RedisError, ServerError, Value, cmd};
+use redpoll_tensor::{interrupt, text};
 
+use super::socket::{self, Stream};
 use crate::address::{Node, RedisUrl};
 use crate::{Error, Result};
 
-/// The longest wait before a look for Ctrl-C.
-const TICK: Duration = Duration::from_millis(100);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// The parser asks for 8 KiB at a time.
+const BUFFER: usize = 128 << 10;
+/// The longest reply is a listing, with about 100 bytes for each key.
+const MAX_REPLY: u64 = 1 << 30;
+
+pub(super) struct Connection {
+    stream: BufReader<Box<dyn Stream>>,
+    parser: Parser,
+}
 
 /// Why an exchange with a server stopped short.
 pub(super) enum Setback {
@@ -50,80 +52,64 @@ pub(super) struct Server<'a> {
 }
 
 impl Server<'_> {
-    pub(super) fn connect(self) -> Result<redis::Connection, Setback> {
-        let client = self.client().map_err(Setback::Final)?;
-        let connect = || {
-            let connection =
-                client.get_connection_with_timeout(self.url.timeout.min(CONNECT_TIMEOUT))?;
-            connection.set_read_timeout(Some(TICK))?;
-            connection.set_write_timeout(Some(self.url.timeout))?;
-            Ok(connection)
-        };
-        connect().map_err(|error: RedisError| self.failure(&error))
-    }
-
-    fn client(self) -> Result<Client> {
-        let (url, Node { host, port }) = (self.url, self.node.clone());
-        let mut login =
-            RedisConnectionInfo::default().set_skip_set_lib_name().set_db(url.db.into());
-        login = url.user.iter().fold(login, RedisConnectionInfo::set_username);
+    pub(super) fn connect(self) -> Result<Connection, Setback> {
+        let url = self.url;
+        let tls = url.tls.then(|| socket::tls_config(url)).transpose().map_err(Setback::Final)?;
+        let stream = socket::connect(self.node, url.timeout, tls)
+            .map_err(|error| self.failure(error.into()))?;
+        let mut connection =
+            Connection { stream: BufReader::with_capacity(BUFFER, stream), parser: Parser::new() };
         if url.user.is_some() || url.password.is_some() {
-            login = login.set_password(url.password.as_deref().unwrap_or_default());
+            self.ask(
+                &mut connection,
+                cmd("AUTH").arg(&url.user).arg(url.password.as_deref().unwrap_or("")),
+            )?;
         }
-        let address = match url.tls {
-            true => ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None },
-            false => ConnectionAddr::Tcp(host, port),
-        };
-        let invalid = |error| Error::Setting(self.says("can't be used", error));
-        let info = address.into_connection_info().map_err(invalid)?.set_redis_settings(login);
-        let info = info.set_tcp_settings(TcpSettings::default().set_nodelay(true));
-        if !url.tls {
-            return Client::open(info).map_err(invalid);
+        if url.db != 0 {
+            self.ask(&mut connection, cmd("SELECT").arg(url.db))?;
         }
-        // It fails if the program has chosen a provider, which then serves.
-        #[allow(deprecated, reason = "ring lacks post-quantum keys, but builds for any device")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        let read = |path: &Option<PathBuf>| {
-            path.as_ref().map(|path| std::fs::read(path).cannot("read", path)).transpose()
-        };
-        let own = read(&url.cert)?.zip(read(&url.key)?);
-        let client_tls =
-            own.map(|(client_cert, client_key)| ClientTlsConfig { client_cert, client_key });
-        Client::build_with_tls(info, TlsCertificates { client_tls, root_cert: read(&url.ca)? })
-            .map_err(invalid)
+        Ok(connection)
     }
 
-    /// The next reply, which may be a refusal. The parser keeps what it has when a read times out.
-    pub(super) fn receive(self, connection: &mut redis::Connection) -> Result<Value, Setback> {
-        let start = Instant::now();
-        loop {
-            match connection.recv_response() {
-                Err(error) if error.is_timeout() || is_a_signal(&error) => {
-                    interrupt::check().map_err(|stop| Setback::Final(stop.into()))?;
-                    if start.elapsed() > self.url.timeout {
-                        return Err(self.silence());
-                    }
-                }
-                other => return other.map_err(|error| self.failure(&error)),
+    /// Makes a request on a connection that has no other under way.
+    pub(super) fn ask(self, connection: &mut Connection, command: &Cmd) -> Result<Value, Setback> {
+        self.send(connection, &command.get_packed_command())?;
+        match self.receive(connection)? {
+            Value::ServerError(error) => Err(self.refusal(&error)),
+            reply => Ok(reply),
+        }
+    }
+
+    pub(super) fn send(self, connection: &mut Connection, packed: &[u8]) -> Result<(), Setback> {
+        let stream = connection.stream.get_mut();
+        stream.write_all(packed).and_then(|()| stream.flush()).map_err(|error| {
+            // A server that hangs up on a request may have said why.
+            let has_hung_up =
+                matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset);
+            match has_hung_up.then(|| self.receive(connection)) {
+                Some(Ok(Value::ServerError(why))) => self.refusal(&why),
+                _ => self.failure(error.into()),
             }
-        }
+        })
     }
 
-    fn silence(self) -> Setback {
-        let seconds = self.url.timeout.as_secs_f64();
-        let cause = format!("it does not answer in time (timeout={seconds})");
-        Setback::Final(Error::Unreachable(self.says("can't be reached", cause)))
+    /// The next reply, which may be a refusal.
+    pub(super) fn receive(self, connection: &mut Connection) -> Result<Value, Setback> {
+        let reply = connection.parser.parse_value(connection.stream.by_ref().take(MAX_REPLY));
+        reply.map_err(|error| self.failure(error))
     }
 
-    pub(super) fn failure(self, error: &RedisError) -> Setback {
-        if error.is_timeout() {
-            self.silence()
-        } else if error.kind() == redis::ErrorKind::AuthenticationFailed {
-            Setback::Final(Error::Refused(self.says("refuses the user or the password", error)))
+    fn failure(self, error: RedisError) -> Setback {
+        if let Err(stop) = interrupt::check() {
+            Setback::Final(stop.into())
+        } else if error.is_timeout() {
+            let cause =
+                format!("it does not answer in time (timeout={})", self.url.timeout.as_secs_f64());
+            Setback::Final(Error::Unreachable(self.says("can't be reached", cause)))
         } else if error.is_io_error() {
             Setback::Broken(Error::Unreachable(self.says("can't be reached", error)))
         } else {
-            Setback::Final(Error::Refused(self.says("can't be used", error)))
+            Setback::Final(Error::Refused(self.says("does not speak Redis's protocol", error)))
         }
     }
 
@@ -141,6 +127,7 @@ impl Server<'_> {
             ("TRYAGAIN" | "LOADING" | "BUSY" | "CLUSTERDOWN" | "MASTERDOWN", _) => {
                 Setback::Later(Error::Unreachable(says("is not ready")))
             }
+            ("WRONGPASS", _) => refused("refuses the user or the password"),
             ("NOAUTH", _) => refused("needs a password, as in redis://:PASSWORD@HOST"),
             // Redis 6 wraps the errors of a script's commands.
             _ if code == "OOM" || details.contains("OOM command") => refused("is full"),
@@ -158,12 +145,4 @@ impl Server<'_> {
         let cause: String = cause.chars().take(400).collect();
         format!("Redis at {} {what}: {}", self.node, text::line(&cause))
     }
-}
-
-fn is_a_signal(error: &RedisError) -> bool {
-    // That is how the crate keeps an I/O error.
-    let source =
-        error.source().and_then(|source| source.downcast_ref::<Arc<dyn StdError + Send + Sync>>());
-    let source = source.and_then(|source| source.downcast_ref::<io::Error>());
-    source.is_some_and(|source| source.kind() == io::ErrorKind::Interrupted)
 }

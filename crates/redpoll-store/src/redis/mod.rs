@@ -8,6 +8,7 @@ mod connection;
 mod index;
 mod pool;
 mod snapshot;
+mod socket;
 mod topology;
 mod upload;
 
@@ -117,7 +118,7 @@ impl Store for Redis {
         let result = upload::upload(&index, value, id, terms.ttl_ms())
             .and_then(|()| commit(chunk::count(size), &[]));
         if !matches!(result, Ok(Some(_)) | Err(Error::Unreachable(_))) {
-            let _ = index.change("sweep", index::blob(id, chunk::count(size)));
+            let _ = index.change("abandon", (index::blob(id, chunk::count(size)), key));
         }
         result
     }

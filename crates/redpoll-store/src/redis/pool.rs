@@ -1,15 +1,15 @@
 //! Pipelines requests to one server or to a cluster's nodes, and follows redirections.
 //!
-//! The `redis` crate's own cluster connection follows none inside a pipeline, and its waits can't
-//! be interrupted. Every request here may be made twice.
+//! The `redis` crate's own cluster connection follows none inside a pipeline. Every request here
+//! may be made twice.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use redis::{Cmd, Connection, FromRedisValue, Value, cmd};
+use redis::{Cmd, FromRedisValue, Value, cmd};
 
-use super::connection::{Server, Setback};
+use super::connection::{Connection, Server, Setback};
 use super::topology::Topology;
 use crate::address::{Node, RedisUrl};
 use crate::process::PerProcess;
@@ -121,10 +121,9 @@ impl Pool {
             let server = server_of(request);
             let connection = connection_to(server, &mut connections)?;
             if detour.is_some() {
-                send(server, connection, &cmd("ASKING").get_packed_command())?;
-                server.receive(connection)?;
+                server.ask(connection, &cmd("ASKING"))?;
             }
-            send(server, connection, &request.packed)?;
+            server.send(connection, &request.packed)?;
         }
         let mut outcome = Ok(());
         for request in requests {
@@ -165,16 +164,10 @@ impl Pool {
     fn discover(&self, known: Option<&Topology>) -> Result<Topology, Setback> {
         let ask = |node: &Node| {
             let server = Server { url: &self.url, node };
-            let mut connection = server.connect()?;
-            send(server, &mut connection, &cmd("CLUSTER").arg("SLOTS").get_packed_command())?;
-            match server.receive(&mut connection)? {
-                Value::ServerError(error) => Err(server.refusal(&error)),
-                reply => Topology::parse(reply, node).ok_or_else(|| {
-                    Setback::Final(Error::Unreachable(format!(
-                        "the cluster of Redis at {node} has no slots"
-                    )))
-                }),
-            }
+            let reply = server.ask(&mut server.connect()?, cmd("CLUSTER").arg("SLOTS"))?;
+            let no_slots =
+                || Error::Unreachable(format!("the cluster of Redis at {node} has no slots"));
+            Topology::parse(reply, node).ok_or_else(|| Setback::Final(no_slots()))
         };
         let others = known.into_iter().flat_map(Topology::nodes).map(|(_, node)| node);
         let others =
@@ -193,8 +186,4 @@ fn connection_to<'a>(
         Entry::Occupied(entry) => entry.into_mut(),
         Entry::Vacant(entry) => entry.insert(server.connect()?),
     })
-}
-
-fn send(server: Server<'_>, connection: &mut Connection, packed: &[u8]) -> Result<(), Setback> {
-    connection.send_packed_command(packed).map_err(|error| server.failure(&error))
 }

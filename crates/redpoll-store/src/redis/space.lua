@@ -183,10 +183,18 @@ function verbs.clear()
   return tidy(1)
 end
 
--- Ends a reader's pins, or the lease of a blob that was not put.
-function verbs.sweep(reader_or_blob)
-  redis.call('HDEL', readers, reader_or_blob)
-  redis.call('ZADD', loose, 'XX', 0, reader_or_blob)
+-- Gives up a blob, unless its put has happened after all. Its lease may have been lost.
+function verbs.abandon(blob, key)
+  write_even_if_full()
+  if id_of(redis.call('HGET', heads, key)) ~= string.match(blob, '^%x+') then
+    redis.call('ZADD', loose, 0, blob)
+  end
+  return tidy(1)
+end
+
+-- Ends a reader's pins.
+function verbs.sweep(reader)
+  redis.call('HDEL', readers, reader)
   return tidy(1)
 end
 

@@ -9,7 +9,7 @@ mod shape;
 use redpoll_aggregate::fold::{Fold, Op};
 use redpoll_tensor::{Data, Value};
 
-use crate::{Entry, Error, Result, Space};
+use crate::{Entry, Error, Misfit, Result, Space};
 use numbers::{Number, Numbers};
 pub(crate) use shape::arranged_like;
 use shape::{Leaves, Shape};
@@ -121,10 +121,12 @@ impl Totals {
             Start::Nothing => {}
             Start::Number(number) if dtype.is_float() => fold.fill_float(number.float()),
             Start::Number(number) => fold.fill_integer(number.integer().ok_or_else(|| {
-                let path = self.shape.path(array);
-                Error::Reduce(format!(
-                    "initial is not a whole number, and {path} has dtype {dtype}"
-                ))
+                let cause = format!("{} has dtype {dtype}", self.shape.path(array));
+                Misfit {
+                    key: "initial".into(),
+                    headline: "initial is not a whole number".into(),
+                    cause,
+                }
             })?),
             Start::Arrays(arrays) => {
                 let bytes = elements.start * dtype.size()..elements.end * dtype.size();

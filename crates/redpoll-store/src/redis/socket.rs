@@ -1,0 +1,116 @@
+//! A socket whose waits end on Ctrl-C or after a silence, and not on any other signal.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{TcpStream, ToSocketAddrs};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use redpoll_tensor::{IoContext, interrupt, text};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
+
+use crate::address::{Node, RedisUrl};
+use crate::{Error, Result};
+
+/// The longest wait before a look for Ctrl-C.
+const TICK: Duration = Duration::from_millis(100);
+/// For each of a host's addresses.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub(super) trait Stream: Read + Write + Send {}
+impl<T: Read + Write + Send> Stream for T {}
+
+struct Socket {
+    stream: TcpStream,
+    timeout: Duration,
+}
+
+impl Socket {
+    fn patiently(
+        &mut self,
+        mut transfer: impl FnMut(&mut TcpStream) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        let start = Instant::now();
+        loop {
+            match transfer(&mut self.stream) {
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
+                other => return other,
+            }
+            interrupt::check()?;
+            if start.elapsed() > self.timeout {
+                return Err(ErrorKind::TimedOut.into());
+            }
+        }
+    }
+}
+
+impl Read for Socket {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.patiently(|stream| stream.read(into))
+    }
+}
+
+impl Write for Socket {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.patiently(|stream| stream.write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub(super) fn connect(
+    node: &Node,
+    timeout: Duration,
+    tls: Option<ClientConfig>,
+) -> io::Result<Box<dyn Stream>> {
+    let mut stream = Err(io::Error::other("it has no address"));
+    for address in (node.host.as_str(), node.port).to_socket_addrs()? {
+        stream =
+            stream.or_else(|_| TcpStream::connect_timeout(&address, timeout.min(CONNECT_TIMEOUT)));
+    }
+    let stream = stream?;
+    stream.set_nodelay(true)?;
+    stream.set_read_timeout(Some(TICK))?;
+    stream.set_write_timeout(Some(TICK))?;
+    let socket = Socket { stream, timeout };
+    let Some(config) = tls else { return Ok(Box::new(socket)) };
+    let name = ServerName::try_from(node.host.clone()).map_err(io::Error::other)?;
+    let session = ClientConnection::new(Arc::new(config), name).map_err(io::Error::other)?;
+    Ok(Box::new(StreamOwned::new(session, socket)))
+}
+
+/// The URL's own authority is trusted, or else the system's.
+pub(super) fn tls_config(url: &RedisUrl) -> Result<ClientConfig> {
+    let invalid = |cause| Error::Setting(format!("TLS can't be set up: {cause}"));
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(match &url.ca {
+        Some(path) => certificates(path)?,
+        None => rustls_native_certs::load_native_certs().certs,
+    });
+    #[allow(deprecated, reason = "ring lacks post-quantum keys, but builds for any device")]
+    let provider = rustls::crypto::ring::default_provider();
+    let config = ClientConfig::builder_with_provider(provider.into());
+    let config = config.with_safe_default_protocol_versions().map_err(invalid)?;
+    let config = config.with_root_certificates(roots);
+    let Some((cert, key)) = url.cert.as_ref().zip(url.key.as_ref()) else {
+        return Ok(config.with_no_client_auth());
+    };
+    let found = PrivateKeyDer::from_pem_slice(&std::fs::read(key).cannot("read", key)?);
+    let key = found.map_err(|_| lacks(key, "unencrypted private key"))?;
+    config.with_client_auth_cert(certificates(cert)?, key).map_err(invalid)
+}
+
+fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    let pem = std::fs::read(path).cannot("read", path)?;
+    let found: Vec<_> = CertificateDer::pem_slice_iter(&pem).map_while(Result::ok).collect();
+    if found.is_empty() { Err(lacks(path, "certificate")) } else { Ok(found) }
+}
+
+fn lacks(path: &Path, what: &str) -> Error {
+    Error::Setting(format!("{} holds no {what} in PEM", text::path(path)))
+}
