@@ -1,5 +1,7 @@
+import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -58,9 +60,11 @@ def test_a_timeout_says_who_came_and_can_be_tried_again(store):
         a.all_reduce(1, peers=3, step=3, timeout=0.05)
     with pytest.raises(redpoll.Timeout, match=r"step 3 .* 2 of 3 peers arrived \(a, b\)") as late:
         b.all_reduce(2, peers=3, step=3, timeout=0.05)
-    assert late.value.arrived == ["a", "b"]
+    assert late.value.arrived == ["a", "b"] and "c at step 4" in str(late.value)
     assert c.all_reduce(4, peers=3, step=3) == 7
     assert a.all_reduce(1, peers=3, step=3, timeout=0.1) == 7
+    with pytest.raises(redpoll.BadValue, match="with another value that this peer gave it before"):
+        b.all_reduce(20, peers=3, step=3)
 
 
 def test_what_a_killed_job_left_does_not_count(store):
@@ -78,7 +82,46 @@ def test_a_restarted_peer_gets_the_result_that_the_others_got(store):
     a, b = Mapper("m", store.url, "a"), Mapper("m", store.url, "b")
     assert together([a, b], lambda n, m: m.all_reduce(n + 1, peers=2, step=7)) == [3, 3]
     b.close()
-    assert Mapper("m", store.url, "b").all_reduce(2, peers=2, step=7) == 3
+    b = Mapper("m", store.url, "b")
+    # So far it could as well be the first of a job that starts anew.
+    with pytest.raises(redpoll.Timeout):
+        b.all_reduce(200, peers=2, step=7, timeout=0.1)
+    steps = [[8], [7, 8]]
+    play = lambda n, m: [m.all_reduce(s, peers=2, step=s) for s in steps[n]]  # noqa: E731
+    assert together([a, b], play) == [[16], [3, 16]]
+
+
+def test_one_too_many_gets_the_same_bits():
+    mappers = [Mapper("m", key=key) for key in "abc"]
+    results = together(mappers, lambda n, m: m.all_reduce(10**n, peers=2, step=0))
+    assert results in [[total] * 3 for total in (11, 101, 110)]
+
+
+def test_a_device_that_is_back_under_another_key_counts_once(server):
+    first = Mapper("m", server.url, "first")
+    code = f"import redpoll; redpoll.Mapper('m', {server.url!r}).all_reduce(100, peers=3)"
+    with started([sys.executable, "-c", code]) as vanished:
+        wait_until(lambda: server.client.keys("*steps*"))
+        # Its claim lasts, as it would on another machine.
+        vanished.send_signal(signal.SIGSTOP)
+        time.sleep(0.01)
+        mappers = [first, Mapper("m", server.url), Mapper("m", server.url)]
+
+        def play(n, mapper):
+            time.sleep(n == 2)
+            return mapper.all_reduce([1, 100, 10][n], peers=3)
+
+        assert together(mappers, play) == [111] * 3
+
+
+def test_threads_of_one_mapper_are_in_different_steps(store):
+    def play(n, mapper):
+        return [mapper.all_reduce(step, peers=2, step=step) for step in range(n // 2, 40, 2)]
+
+    results = together([Mapper("m", store.url), Mapper("m", store.url)] * 2, play)
+    assert results == [list(range(0, 80, 4))] * 2 + [list(range(2, 80, 4))] * 2
+    errors = together([Mapper("m")] * 2, lambda _, m: m.all_reduce(1, peers=2, timeout=1))
+    assert any("a Mapper of its own" in str(error) for error in errors)
 
 
 def test_all_hear_of_a_misfit_and_go_on(store):
@@ -108,3 +151,4 @@ def test_ctrl_c_ends_the_wait(server):
         wait_until(lambda: server.client.keys("*steps*"))
         peer.send_signal(2)
         assert "KeyboardInterrupt" in peer.communicate(timeout=20)[1]
+    assert server.footprint() == (0, 0)

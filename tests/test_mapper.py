@@ -63,6 +63,7 @@ def test_values_expire(store):
     mapper.map(3, "forever", ttl=float("inf"))
     wait_until(lambda: mapper.refresh() == ["forever", "longer"])
     assert mapper.reduce() == 5
+    mapper.refresh()
     assert store.footprint()[1] < 10_000
 
 
@@ -81,6 +82,7 @@ def test_the_default_store_and_a_file_that_holds_a_url(shared_server):
     [
         (lambda: Mapper(""), ValueError, "name takes from 1"),
         (lambda: Mapper("m", "localhost:6379"), ValueError, "redis://HOST:PORT"),
+        (lambda: Mapper("redis://127.0.0.1"), ValueError, "in the place of a Mapper's name"),
         (lambda: Mapper("m", 6379), TypeError, "a URL or a path"),
         (lambda: Mapper("m").map(1, "k" * 1025), ValueError, "1024 bytes"),
         (lambda: Mapper("m").map(1, key=7), TypeError, "key must be a string"),
@@ -124,6 +126,8 @@ def test_both_mappers_of_one_process_are_told():
     assert new.get() == 1
     new.close()
     old.map(3)
+    with pytest.raises(redpoll.KeyInUse):
+        new.map(4)
     assert new.get() == 3
 
 

@@ -21,7 +21,7 @@ def test_passwords_users_and_databases():
         assert Mapper("m", f"redis://:{SECRET}@{at}").keys() == []
         with pytest.raises(StoreError, match="needs a password"):
             Mapper("m", server.url).keys()
-        with pytest.raises(StoreError, match=r"unauthenticated|needs a password"):
+        with pytest.raises(StoreError, match="needs a password"):
             Mapper("m", server.url).map(np.ones(10**6))
         with pytest.raises(StoreError, match="refuses the user or the password"):
             Mapper("m", f"redis://:wrong@{at}").keys()

@@ -131,7 +131,7 @@ def test_initial_counts_once_and_is_left_alone():
         ({"w": f32(1)}, r'value\["w"\] has shape \[1\], expected'),
         ({"b": [np.zeros(1)]}, r'value\["b"\]\[0\] has dtype float64, expected float32'),
         ({"b": []}, "has length 0, expected 1"),
-        ({"b": [1.0]}, "is a float, expected an array"),
+        ({"b": [1.0]}, "is a float of Python's, expected an array"),
         ({"b": ["text"]}, "is a string, not a number or an array"),
         ({"c": 1}, r'value\["c"\] is not expected'),
     ],

@@ -177,6 +177,7 @@ def test_redis_evicts():
         (lambda redis, chunks: redis.setrange(chunks[3], 9, "?"), "fails its checksum"),
         (lambda redis, chunks: redis.set(chunks[3], redis.get(chunks[4])), "fails its checksum"),
         (lambda redis, _: redis.delete("redpoll:{map/m}:heads"), "has evicted the value of"),
+        (lambda redis, _: redis.delete("redpoll:{map/m}:expiry"), "has evicted the value of"),
         (lambda redis, _: redis.hset("redpoll:{map/m}:heads", "b", "1 x"), "of b is damaged"),
         (lambda redis, _: redis.hset("redpoll:{map/m}:heads", "b", "2 x"), "version 2.*upgrade"),
     ],
@@ -268,6 +269,27 @@ def test_chunks_spread_over_a_cluster_whose_slots_migrate():
         cluster.nodes[0].kill()
         with pytest.raises(StoreError, match="can't be reached"):
             mapper.get("a")
+
+
+def test_a_replica_takes_over_from_a_silent_node():
+    with Cluster() as cluster, Server("--cluster-enabled", "yes") as replica:
+        silent = cluster.nodes[1]
+        silent.client.config_set("repl-diskless-sync-delay", 0)
+        cluster.ask(silent, "MEET", "127.0.0.1", replica.port)
+        for node in (replica, *cluster.nodes):
+            wait_until(lambda node=node: cluster.ask(node, "NODES").count(b" master ") == 3)
+        cluster.ask(replica, "REPLICATE", cluster.ask(silent, "MYID"))
+        mapper = Mapper("m", f"{cluster.url}?timeout=1")
+        mapper.map(np.arange(4_000_000), "a")
+        wait_until(lambda: replica.client.dbsize() == silent.client.dbsize())
+        silent.process.send_signal(signal.SIGSTOP)
+        cluster.ask(replica, "FAILOVER", "TAKEOVER")
+
+        def is_whole():
+            with contextlib.suppress(StoreError):
+                return np.array_equal(mapper.get("a"), np.arange(4_000_000))
+
+        wait_until(is_whole)
 
 
 @pytest.mark.parametrize(

@@ -215,6 +215,39 @@ def test_a_call_past_its_deadline_is_ended_and_the_worker_serves_on(folder):
     folder.play("--clients=a", "--rounds=1")
 
 
+def test_a_worker_whose_setup_outlasts_the_deadline_comes_back(folder):
+    held("b-2")
+    folder.worker("a", "--set=in_train=time.sleep(0.2)")
+    folder.worker("b", "--set=in_setup=time.sleep(1.5)")
+    flags = ["--clients=2", "--rounds=12", "--quorum=0.5", "--deadline=1", "--evaluate-every=0"]
+    folder.play(*flags)
+    clients = [line["clients"] for line in history("out")]
+    assert clients[1] == ["a"] and ["a", "b"] in clients[2:]
+
+
+def test_a_resumed_run_gets_the_mended_app(folder):
+    write("app.py", APP.replace("ctx.index + 1", "[1, 1][ctx.round]"))
+    folder.workers("a")
+    assert "IndexError" in folder.play("--clients=a", "--rounds=2", status=1)
+    write("app.py", APP)
+    folder.play("--clients=a", "--rounds=2")
+
+
+@pytest.mark.parametrize("part", ["heads", "bodies", "expiry"])
+def test_a_run_outlasts_the_eviction_of_an_index(server, part):
+    with Site(server.url) as site:
+        hold, _ = held("a-2"), site.workers("a")
+        run = site.run("--clients=a,b", "--rounds=3")
+        logged("run", "waiting for b")
+        server.client.delete(*server.client.keys(f"*:{part}"))
+        site.worker("b")
+        began("a-2")
+        server.client.delete(*server.client.keys(f"*:{part}"))
+        hold.unlink()
+        assert run.wait(60) == 0, log("run")
+        assert site.is_as_simulated("--clients=a,b", "--rounds=3")
+
+
 def test_a_quorum_goes_on_without_the_lost(site):
     held("b-2")
     _, b = site.workers("ab")
@@ -265,6 +298,7 @@ def test_a_count_takes_the_first_to_join_and_keeps_them(folder):
     workers["pi 9"].kill()
     run = folder.run("--clients=2", "--rounds=2")
     logged("run", "waiting for pi 9 to join")
+    assert "(joined: a, pi 10)" in log("run")
     folder.worker("pi 9")
     assert run.wait(60) == 0
     folder.play("--clients=3", "--rounds=3")
@@ -282,6 +316,10 @@ def test_a_worker_serves_run_after_run_and_keeps_their_state_apart(folder):
         command("run", "app.py", "--store=store", *flags)
         metrics = history(out)[-1]["metrics"]
         assert (metrics["train.calls"], metrics["train.x"]) == (last, 7)
+    [home] = Path(".redpoll").iterdir()
+    (home / "state").rename("moved")
+    flags = ["--clients=1", "--rounds=4", "--out=one"]
+    assert "StateIsLost" in command("run", "app.py", "--store=store", *flags, status=1)
 
 
 def test_only_a_failures_type_leaves_the_device(folder):

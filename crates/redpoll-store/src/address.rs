@@ -106,11 +106,19 @@ fn refuse(why: &str) -> Error {
 
 /// Making a folder of that name would hide the mistake, and could show a password.
 fn is_a_mistyped_url(text: &str) -> bool {
-    let first = text.split('/').next().unwrap_or_default().to_ascii_lowercase();
-    let Some((scheme, _)) = first.split_once(':') else { return false };
-    SCHEMES.contains(&scheme.trim().trim_end_matches("+cluster"))
-        || first.contains('@')
-        || first.split_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok())
+    let text = text.trim().to_ascii_lowercase();
+    let has_a_port = |text: &str| {
+        let first = text.split('/').next().unwrap_or_default();
+        first.split_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok())
+    };
+    let schemes = [text.split_once(':'), text.split_once("//")].into_iter().flatten();
+    schemes
+        .map(|(scheme, _)| scheme.trim_end_matches("+cluster"))
+        .any(|scheme| SCHEMES.contains(&scheme))
+        || has_a_port(&text)
+        || text
+            .rsplit_once('@')
+            .is_some_and(|(login, host)| login.contains(':') && has_a_port(host))
 }
 
 fn decoded(text: &str) -> String {
@@ -249,6 +257,8 @@ mod tests {
     fn a_mistake_is_refused_without_being_repeated() {
         for given in [
             "redis:/:secret@h",
+            "redis//:secret@h",
+            "rdis/:secret@h:1",
             "redis://:secret",
             "redis://h:secret",
             "redis://h?password=secret",

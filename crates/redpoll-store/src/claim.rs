@@ -58,24 +58,30 @@ impl Holder {
 
     /// The holder of `key`, unless it is known to be dead.
     pub fn of(space: &Space, key: &str) -> Result<Option<Self>> {
-        Ok(Self::find(space, key)?.filter(|holder| !holder.is_dead()))
+        Ok(Self::find(space, key)?.filter(|holder| !holder.is_dead(&process::id_space())))
     }
 
     /// All holders in `space` that are not known to be dead, in key order.
     pub fn all(space: &Space) -> Result<Vec<Self>> {
-        let mut holders = Vec::new();
-        space.for_each(&space.list()?.entries, |entry, value| {
-            holders.extend(Some(Self::parse(entry, value)?).filter(|holder| !holder.is_dead()));
-            Ok(())
-        })?;
-        Ok(holders)
+        let (mut holders, here) = (Vec::new(), process::id_space());
+        let read = space.list().and_then(|listing| {
+            space.for_each(&listing.entries, |entry, value| {
+                holders.extend(
+                    Some(Self::parse(entry, value)?).filter(|holder| !holder.is_dead(&here)),
+                );
+                Ok(())
+            })
+        });
+        if let Err(Error::Damaged(_)) = read {
+            // It might never expire. The living write theirs again.
+            space.clear()?;
+        }
+        read.map(|()| holders)
     }
 
     /// On the same machine there is no need to wait for the claim to expire.
-    fn is_dead(&self) -> bool {
-        process::is_gone(self.process)
-            && self.id_space.is_some()
-            && self.id_space == process::id_space()
+    fn is_dead(&self, here: &Option<String>) -> bool {
+        here.is_some() && self.id_space == *here && process::is_gone(self.process)
     }
 
     fn describe(&self) -> String {
@@ -188,7 +194,7 @@ impl Hold {
             match (&holder, &own) {
                 (_, Some(_)) if !displace => return Err(self.in_use(RIVAL.into())),
                 (_, Some(own)) => drop(own.lost_to.set(RIVAL.into())),
-                (Some(holder), None) if !holder.is_dead() => {
+                (Some(holder), None) if !holder.is_dead(&process::id_space()) => {
                     let is_renewed = *first_seen.get_or_insert(holder.entry.id) != holder.entry.id;
                     if is_renewed || wait.elapsed() > 2 * TTL {
                         return Err(self.in_use(holder.describe()));

@@ -39,8 +39,9 @@ pub enum Error {
     Reduce(String),
     /// Too few peers came to a step of `all_reduce`.
     #[error(
-        "step {step} timed out after {} s: {} of {peers} peers arrived ({})",
-        timeout.as_secs_f64(), arrived.len(), text::first_of(arrived, 100)
+        "step {step} timed out after {} s: {} of {peers} peers arrived ({}){}{}",
+        timeout.as_secs_f64(), arrived.len(), text::first_of(arrived, 100),
+        if elsewhere.is_empty() { "" } else { "; seen elsewhere: " }, text::some_of(elsewhere)
     )]
     #[non_exhaustive]
     Timeout {
@@ -50,6 +51,8 @@ pub enum Error {
         peers: usize,
         /// The keys of those that came.
         arrived: Vec<String>,
+        /// Who has come to which other step, in words.
+        elsewhere: Vec<String>,
         /// How long it waited.
         timeout: Duration,
     },

@@ -45,8 +45,10 @@ pub(crate) fn id_space() -> Option<String> {
     Some(format!("{} {} {}", host_name(), boot.trim(), namespace.display()))
 }
 
-/// Whether no process has this id.
+/// Whether the process with this id has ended, though its parent may not have noticed yet.
 pub(crate) fn is_gone(process: i64) -> bool {
     let id = i32::try_from(process).ok().filter(|id| *id > 0).and_then(Pid::from_raw);
-    id.is_some_and(|id| test_kill_process(id) == Err(rustix::io::Errno::SRCH))
+    let status = std::fs::read_to_string(format!("/proc/{process}/stat")).unwrap_or_default();
+    status.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with('Z'))
+        || id.is_some_and(|id| test_kill_process(id) == Err(rustix::io::Errno::SRCH))
 }

@@ -96,7 +96,10 @@ impl Service for Clients {
         let (orders, task) =
             (Orders::from_value(request.shared.clone())?, Task::from_value(request.argument)?);
         let client = request.target;
-        let before = state::load(&self.place.dir, client, task.saves)?;
+        let before = state::load(&self.place.dir, client, task.saves).map_err(|error| {
+    let advice = "It is where the client last trained: in its worker's --dir, or a simulation's folder.";
+    Fault::new("StateIsLost", &format!("ctx.state is lost: {error}\n  {advice}"))
+})?;
         let mut context = Context {
             client: Some(client.to_owned()),
             index: Some(task.index),

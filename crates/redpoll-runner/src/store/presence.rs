@@ -45,6 +45,17 @@ impl Presence {
         self.workers.contains_key(name)
     }
 
+    /// Words for a notice, in which a misspelt name stands out.
+    pub(super) fn describe(&self) -> String {
+        let mut names: Vec<_> = self.workers.keys().collect();
+        names.sort_unstable();
+        if names.is_empty() {
+            String::new()
+        } else {
+            format!(" (joined: {})", text::first_of(&names, 10))
+        }
+    }
+
     pub(super) fn is_prepared(&self, name: &str, coordinator: Id) -> bool {
         self.workers.get(name).is_some_and(|worker| worker.prepared_for == Some(coordinator))
     }

@@ -286,11 +286,8 @@ impl Session for Coordinator {
             let mut names: Vec<_> =
                 self.open.values().map(|open| open.call.target.as_str()).collect();
             names.sort_by_key(|name| (name.len(), *name));
-            self.say(format!(
-                "waiting for {} to join at {}",
-                text::some_of(&names),
-                self.board.address
-            ));
+            let (names, others) = (text::some_of(&names), self.presence.describe());
+            self.say(format!("waiting for {names} to join at {}{others}", self.board.address));
         }
         let mut reply = self.attempt(Self::next_reply)?.flatten();
         if reply.is_none() && !wait.is_zero() {

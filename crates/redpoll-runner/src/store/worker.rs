@@ -4,7 +4,9 @@ use std::ffi::OsStr;
 use std::time::{Duration, Instant};
 
 use redpoll_store::wait::Wait;
-use redpoll_store::{Address, Claim, Condition, Error as StoreError, Holder, Id, Terms};
+use redpoll_store::{
+    Address, Claim, Condition, Entry, Error as StoreError, Holder, Id, Space, Terms,
+};
 use redpoll_tensor::{Value, text};
 use tempfile::TempPath;
 
@@ -28,7 +30,7 @@ impl Worker {
         let claim = Claim::take(&board.workers, &self.name, badge, false).map_err(name_in_use)?;
         log(&format!("worker {} has joined at {}", text::line(&self.name), board.address));
         let link = Link { worker: self, board, claim, log };
-        Serving { link, executor, run: None, shared: None, looked: None }.serve()
+        Serving { link, executor, run: None, shared: None, loaded_for: None, looked: None }.serve()
     }
 }
 
@@ -41,6 +43,15 @@ fn name_in_use(error: StoreError) -> Error {
     }
 }
 
+/// A value that the coordinator sends again if it is missing. So one that is damaged is removed.
+fn fetch(space: &Space, key: &str) -> Result<Option<Value>> {
+    let found = space.get(key);
+    if let Err(StoreError::Damaged(_)) = found {
+        space.remove(key, Condition::Always)?;
+    }
+    Ok(found?.map(|(_, value)| value))
+}
+
 struct Serving<'a> {
     link: Link<'a>,
     executor: Executor<'a>,
@@ -48,6 +59,8 @@ struct Serving<'a> {
     run: Option<(Id, Opening)>,
     /// The last call's shared value.
     shared: Option<(Id, TempPath)>,
+    /// The coordinator for which the program was last loaded.
+    loaded_for: Option<Id>,
     looked: Option<Instant>,
 }
 
@@ -65,15 +78,19 @@ enum Turn {
 }
 
 impl Link<'_> {
-    fn has_ended(&self) -> Result<bool> {
-        let since = self.claim.since();
-        Ok(self.worker.once
-            && self.board.run.entry(ENDED)?.is_some_and(|ended| ended.written >= since))
+    fn has_ended(&self) -> bool {
+        let is_new = |ended: Entry| ended.written >= self.claim.since();
+        self.worker.once && self.board.run.entry(ENDED).is_ok_and(|ended| ended.is_some_and(is_new))
+    }
+
+    /// Whether it is worth going on with the `setup` for this coordinator, whatever its deadlines.
+    fn still_follows(&self, coordinator: Id) -> bool {
+        let holder = Holder::of(&self.board.run, COORDINATOR);
+        !self.has_ended() && !matches!(holder, Ok(Some(other)) if other.token != coordinator)
     }
 
     fn order(&self) -> Result<Option<Order>> {
-        let found = self.board.calls.get(&self.worker.name)?;
-        Ok(found.map(|(_, value)| Order::from_value(value)).transpose()?)
+        Ok(fetch(&self.board.calls, &self.worker.name)?.map(Order::from_value).transpose()?)
     }
 
     /// Whether `order` is still to be executed, and since when it has been `missing`.
@@ -88,13 +105,8 @@ impl Link<'_> {
         }
     }
 
-    /// A value that the coordinator sends again if it is missing.
     fn shared(&self, key: Id) -> Result<Option<Value>> {
-        let found = self.board.shared.get(&key.to_string());
-        if let Err(StoreError::Damaged(_)) = found {
-            self.board.shared.remove(&key.to_string(), Condition::Always)?;
-        }
-        Ok(found?.map(|(_, value)| value))
+        fetch(&self.board.shared, &key.to_string())
     }
 
     /// Puts the reply. A store that is away is waited for, since the work would be lost.
@@ -149,7 +161,7 @@ impl Serving<'_> {
 
     fn turn(&mut self) -> Result<Turn> {
         if self.looked.is_none_or(|at| at.elapsed() > LOOK) {
-            if self.link.has_ended()? {
+            if self.link.has_ended() {
                 (self.link.log)("the run has ended");
                 return Ok(Turn::Done);
             }
@@ -177,17 +189,25 @@ impl Serving<'_> {
                 None => return Ok(Turn::Idle),
             },
         };
-        let mut missing = None;
-        let mut is_wanted = || self.link.still_wants(&order, &mut missing);
-        let outcome = match self.executor.prepare(&opening.run, &opening.content, &mut is_wanted)? {
+        let (link, mut missing) = (&self.link, None);
+        let prepare = |executor: &mut Executor<'_>| {
+            executor
+                .prepare(&opening.run, &opening.content, &mut || link.still_follows(*coordinator))
+        };
+        let mut is_wanted = || link.still_wants(&order, &mut missing);
+        let outcome = match prepare(&mut self.executor)? {
             Some(Outcome::Returned(_)) => {
                 self.executor.call(&order.function, &order.argument, shared, &mut is_wanted)?
             }
             failed => failed,
         };
         match outcome {
-            Some(outcome) => self.link.reply(&order, outcome)?,
-            None => (self.link.log)(&format!("{} was called off", text::line(&order.function))),
+            Some(outcome) => link.reply(&order, outcome)?,
+            None => {
+                (link.log)(&format!("{} was called off", text::line(&order.function)));
+                // Now, and not at the cost of the next call's time.
+                prepare(&mut self.executor)?;
+            }
         }
         Ok(Turn::Worked)
     }
@@ -204,9 +224,16 @@ impl Serving<'_> {
         {
             return Ok(false);
         }
-        if self.mismatch(&coordinator).is_some() {
-            // The app's file may have been brought up to date.
-            self.executor.reload()?;
+        // The app's file may have changed, unless it was first loaded after this run began.
+        let is_fresh = self
+            .loaded_for
+            .replace(token)
+            .map_or(coordinator.since <= link.claim.since(), |last| last == token);
+        if !is_fresh {
+            match self.executor.reload() {
+                Err(Error::Start(fault)) => (link.log)(&format!("loading the app failed: {fault}")),
+                other => other?,
+            }
         }
         if let Some(why) = self.mismatch(&coordinator) {
             // Long enough for the coordinator to see it, and tell its own user.
@@ -216,8 +243,7 @@ impl Serving<'_> {
         let Some(opening) = link.shared(token)?.map(Opening::from_value).transpose()? else {
             return Ok(false);
         };
-        let is_replaced = || matches!(Holder::of(&link.board.run, COORDINATOR), Ok(Some(other)) if other.token != token);
-        let mut is_wanted = || !is_replaced() && !matches!(link.has_ended(), Ok(true));
+        let mut is_wanted = || link.still_follows(token);
         // If this fails it is tried again with each call, whose reply then gives the cause.
         if self.executor.prepare(&opening.run, &opening.content, &mut is_wanted)?.is_none() {
             return Ok(false);

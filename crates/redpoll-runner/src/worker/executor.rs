@@ -68,7 +68,9 @@ impl<'a> Executor<'a> {
 
     /// Loads the program anew.
     pub(crate) fn reload(&mut self) -> Result<()> {
-        match self.load(&mut || true)? {
+        let loaded = self.load(&mut || true)?;
+        self.child.take_if(|_| !matches!(loaded, Some(Outcome::Returned(_))));
+        match loaded {
             Some(Outcome::Returned(version)) => {
                 self.version =
                     if let Value::Str(version) = version { version } else { String::new() };

@@ -16,6 +16,8 @@ use crate::{Error, Id, Result};
 pub(super) const ABANDONED: u64 = 10 * 60 * 1000;
 /// The lock is held only for a check and a rename; whoever keeps it this long has been stopped.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a reader waits for it, who can do without.
+const BRIEFLY: Duration = Duration::from_millis(300);
 const EXTENSION: &str = ".value";
 
 /// A name for `text` that is safe, and its own, on any file system: a readable part and a hash.
@@ -76,7 +78,7 @@ impl Folder {
     /// The values' files. A copy under another name, as sync tools make them, is not one.
     pub(super) fn files(&self) -> Result<impl Iterator<Item = Result<ValueFile>>> {
         // A listing may miss a name, or have it twice, while it is renamed. Who can't lock, can look.
-        let mut names = self.locked(|| self.names()).or_else(|_| self.names())?;
+        let mut names = self.locked_within(BRIEFLY, || self.names()).or_else(|_| self.names())?;
         names.sort_unstable();
         names.dedup();
         Ok(names.into_iter().filter_map(|name| {
@@ -127,6 +129,14 @@ impl Folder {
 
     /// Runs `work` while nobody else changes the folder.
     pub(super) fn locked<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.locked_within(LOCK_TIMEOUT, work)
+    }
+
+    pub(super) fn locked_within<T>(
+        &self,
+        most: Duration,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
         let path = self.path.join("lock");
         // Another user's lock file can be locked through a reading handle, though not over NFS.
         let lock = File::options().append(true).create(true).open(&path);
@@ -134,8 +144,8 @@ impl Folder {
         let wait = Wait::start();
         // Where the file system has no locks, renames still keep each value whole.
         while let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            if wait.elapsed() > LOCK_TIMEOUT {
-                let (path, seconds) = (text::path(&path), LOCK_TIMEOUT.as_secs());
+            if wait.elapsed() > most {
+                let (path, seconds) = (text::path(&path), most.as_secs());
                 return Err(Error::Unreachable(format!(
                     "another process has held {path} for {seconds} s"
                 )));

@@ -10,6 +10,7 @@ mod snapshot;
 
 use std::fs;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use redpoll_tensor::codec::Encoded;
 use redpoll_tensor::{IoContext, atomic};
@@ -50,9 +51,11 @@ impl Directory {
         for file in folder.files()? {
             match file? {
                 file if file.is_live(now) => entries.push(file.entry),
-                file => drop(folder.locked(|| match folder.open(&file.entry.key)? {
-                    Some(found) if !found.is_live(now) => folder.remove(&found.entry.key),
-                    _ => Ok(false),
+                file => drop(folder.locked_within(Duration::ZERO, || {
+                    match folder.open(&file.entry.key)? {
+                        Some(found) if !found.is_live(now) => folder.remove(&found.entry.key),
+                        _ => Ok(false),
+                    }
                 })),
             }
         }

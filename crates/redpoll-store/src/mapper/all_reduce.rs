@@ -5,10 +5,11 @@
 //! read once, and all get the same bits. A contribution counts only while its peer's claim lives, so
 //! what a killed job has left never enters the next one.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use redpoll_aggregate::fold::Op;
+use redpoll_tensor::codec::Encoded;
 use redpoll_tensor::{Value, text};
 
 use super::Mapper;
@@ -34,6 +35,10 @@ pub(super) struct Memory {
     next_step: u64,
     /// The verdict that it took last. If the same step is asked for again, that one is over.
     taken: Option<Id>,
+    /// The steps that its threads are in.
+    under_way: HashSet<u64>,
+    /// The digest of the value that it gave to the step that timed out last.
+    left: Option<blake3::Hash>,
 }
 
 struct Contribution<'a> {
@@ -49,6 +54,15 @@ impl<'a> Contribution<'a> {
     }
 }
 
+fn digest(value: &Value) -> Result<blake3::Hash> {
+    let mut hasher = blake3::Hasher::new();
+    Encoded::new(value)?.for_each_piece(|piece| {
+        hasher.update(piece);
+        Ok::<_, Error>(())
+    })?;
+    Ok(hasher.finalize())
+}
+
 fn device_key(key: &str) -> &str {
     key.splitn(3, ' ').last().unwrap_or(key)
 }
@@ -62,7 +76,7 @@ struct Peer<'a> {
     key: String,
     id: Id,
     /// The step's verdict, if one has been seen that this peer has no part in.
-    foreign: Option<(Id, Verdict)>,
+    foreign: Option<(Entry, Verdict)>,
     wait: Wait,
     /// How long it had waited when enough peers were there.
     complete_at: Option<Duration>,
@@ -71,8 +85,19 @@ struct Peer<'a> {
 }
 
 pub(super) fn run(mapper: &Mapper, value: &Value, ask: Ask) -> Result<Value> {
-    let claim = mapper.claim()?;
     let step = ask.step.unwrap_or(mapper.own.lock().memory.next_step);
+    if !mapper.own.lock().memory.under_way.insert(step) {
+        return Err(Error::Setting(format!(
+            "another thread is in step {step} of this Mapper: each peer needs a Mapper of its own"
+        )));
+    }
+    let result = take_part(mapper, value, step, ask);
+    mapper.own.lock().memory.under_way.remove(&step);
+    result
+}
+
+fn take_part(mapper: &Mapper, value: &Value, step: u64, ask: Ask) -> Result<Value> {
+    let claim = mapper.claim()?;
     let key = format!("{step} {} {}", claim.token(), mapper.key);
     let contribute =
         || Ok::<_, Error>(mapper.steps.put(&key, value, Terms::default())?.unwrap_or_default());
@@ -97,17 +122,32 @@ pub(super) fn run(mapper: &Mapper, value: &Value, ask: Ask) -> Result<Value> {
         }
         if is_last_look {
             // The contribution stays, for those who come later.
+            mapper.own.lock().memory.left = digest(value).ok();
             let timeout = ask.timeout.unwrap_or_default();
-            return Err(Error::Timeout { step, peers: ask.peers, arrived: peer.arrived, timeout });
+            let others =
+                entries.iter().filter_map(Contribution::of).filter(|other| other.step != step);
+            let elsewhere = others
+                .map(|other| format!("{} at step {}", device_key(&other.entry.key), other.step));
+            return Err(Error::Timeout {
+                step,
+                peers: ask.peers,
+                arrived: peer.arrived,
+                elsewhere: elsewhere.collect(),
+                timeout,
+            });
         }
         if !entries.iter().any(|entry| entry.id == peer.id) {
             // The store has been restarted or cleared.
             peer.id = contribute()?;
+            mapper.own.lock().memory.left = digest(value).ok();
         }
         claim.check()?;
-        peer.wait.pause()?;
+        peer.wait.pause().inspect_err(|_| drop(mapper.steps.remove(&key, Condition::Always)))?;
     };
-    mapper.own.lock().memory = Memory { next_step: step.wrapping_add(1), taken: Some(taken) };
+    {
+        let memory = &mut mapper.own.lock().memory;
+        (memory.next_step, memory.taken) = (step.wrapping_add(1), Some(taken));
+    }
     // What stays is removed after a later step.
     let _ = peer.clean_up(&entries);
     if (verdict.op.as_str(), verdict.members.len()) != (&ask.op.to_string(), ask.peers) {
@@ -115,6 +155,14 @@ pub(super) fn run(mapper: &Mapper, value: &Value, ask: Ask) -> Result<Value> {
         return Err(Error::Setting(format!(
             "the peers of step {step} disagree: this one asks for the {} of {}, another for the {op} of {peers}",
             ask.op, ask.peers
+        )));
+    }
+    let left = mapper.own.lock().memory.left.take();
+    let is_from_before =
+        verdict.members.iter().any(|&(token, id)| token == claim.token() && id != peer.id);
+    if is_from_before && left != Some(digest(value)?) {
+        return Err(Error::Setting(format!(
+            "step {step} has ended meanwhile, with another value that this peer gave it before"
         )));
     }
     Ok(arranged_like(verdict.outcome?, value))
@@ -125,7 +173,7 @@ impl Peer<'_> {
     fn look(&mut self, entries: &[Entry], is_last: bool) -> Result<Option<(Id, Verdict)>> {
         let verdict_key = self.step.to_string();
         let listed = entries.iter().find(|entry| entry.key == verdict_key).map(|entry| entry.id);
-        if listed != self.foreign.as_ref().map(|(id, _)| *id) {
+        if listed != self.foreign_id() {
             self.foreign = None;
             let Some((entry, value)) = self.mapper.steps.get(&verdict_key)? else {
                 return Ok(None);
@@ -134,7 +182,7 @@ impl Peer<'_> {
             if verdict.members.iter().any(|(_, id)| *id == self.id) {
                 return Ok(Some((entry.id, verdict)));
             }
-            self.foreign = Some((entry.id, verdict));
+            self.foreign = Some((entry, verdict));
         }
         let used = self.foreign.as_ref().map_or(&[][..], |(_, verdict)| &verdict.members);
         let mut present: Vec<_> = entries.iter().filter_map(Contribution::of).collect();
@@ -145,16 +193,24 @@ impl Peer<'_> {
             return Ok(None);
         }
 
-        let renewals = self.renewals()?;
+        let holders = self.holders()?;
         present.retain(|other| {
-            other.token == self.claim.token() || renewals.contains_key(&other.token)
+            other.token == self.claim.token() || holders.contains_key(&other.token)
         });
         self.arrived = present.iter().map(|other| device_key(&other.entry.key).into()).collect();
         self.arrived.sort_unstable();
-        // A claim outlives its process by some seconds. A write since this peer came proves life.
-        let since = self.claim.since();
-        let is_alive = |token: &Id| renewals.get(token).is_some_and(|renewed| *renewed >= since);
-        present.retain(|other| other.entry.written >= since || is_alive(&other.token));
+        // A claim outlives its process by some seconds, in which the process may be back under another
+        // key. So each must have written something since the newest of them started.
+        let starts = present.iter().filter_map(|other| Some(holders.get(&other.token)?.since));
+        let newest = starts.fold(self.claim.since(), u64::max);
+        let is_alive = |other: &Contribution<'_>| {
+            let renewed = holders.get(&other.token).map_or(0, |holder| holder.entry.written);
+            other.entry.written.max(renewed) >= newest
+        };
+        if present.iter().any(|other| other.entry.id == self.id && !is_alive(other)) {
+            self.claim.announce(Value::None);
+        }
+        present.retain(|other| other.entry.id == self.id || is_alive(other));
         if present.len() >= self.ask.peers {
             present.sort_by_key(|other| (other.entry.written, other.token));
             present.truncate(self.ask.peers);
@@ -164,21 +220,36 @@ impl Peer<'_> {
                 Ok(None)
             };
         }
-        // One that was restarted, or one too many, gets the verdict of its job, unless it turns out
-        // to be the first of a job that does the step anew.
-        let taken = self.mapper.own.lock().memory.taken;
-        let has_waited = is_last || self.wait.elapsed() > RENEWAL;
-        Ok(self.foreign.take_if(|(id, verdict)| {
-            has_waited
-                && taken != Some(*id)
-                && verdict.members.iter().any(|(token, _)| is_alive(token))
-        }))
+        // A verdict without this contribution may be an earlier job's, so it takes a reason.
+        let (taken, has_waited) =
+            (self.mapper.own.lock().memory.taken, is_last || self.wait.elapsed() > RENEWAL);
+        let foreign = self.foreign.take_if(|(entry, verdict)| {
+            let has = |token: Id| verdict.members.iter().any(|member| member.0 == token);
+            let is_tried_again = has(self.claim.token());
+            let is_one_too_many = self.claim.since() < entry.written;
+            let is_awaited_further_on =
+                (entries.iter().filter_map(Contribution::of)).any(|other| {
+                    other.step > self.step
+                        && has(other.token)
+                        && holders.contains_key(&other.token)
+                        && is_alive(&other)
+                });
+            taken != Some(entry.id)
+                && (is_tried_again || is_awaited_further_on || is_one_too_many && has_waited)
+        });
+        Ok(foreign.map(|(entry, verdict)| (entry.id, verdict)))
     }
 
-    /// When each live claim was last renewed, by its token.
-    fn renewals(&self) -> Result<HashMap<Id, u64>> {
-        let holders = Holder::all(&self.mapper.claims)?;
-        Ok(holders.iter().map(|holder| (holder.token, holder.entry.written)).collect())
+    fn foreign_id(&self) -> Option<Id> {
+        self.foreign.as_ref().map(|(entry, _)| entry.id)
+    }
+
+    /// The live claims, by their tokens.
+    fn holders(&self) -> Result<HashMap<Id, Holder>> {
+        Ok(Holder::all(&self.mapper.claims)?
+            .into_iter()
+            .map(|holder| (holder.token, holder))
+            .collect())
     }
 
     fn is_my_turn(&mut self, by_arrival: &[Contribution<'_>]) -> bool {
@@ -203,7 +274,7 @@ impl Peer<'_> {
         };
         let members = members.iter().map(|member| (member.token, member.entry.id)).collect();
         let verdict = Verdict { op: self.ask.op.to_string(), members, outcome };
-        let condition = Condition::unchanged(self.foreign.as_ref().map(|(id, _)| *id));
+        let condition = Condition::unchanged(self.foreign_id());
         let terms = Terms {
             condition,
             ttl: self.mapper.ttl.map(|ttl| ttl.max(10 * RENEWAL)),
@@ -218,10 +289,13 @@ impl Peer<'_> {
         steps.remove(&self.key, Condition::Is(self.id))?;
         let mut others: Vec<_> = entries.iter().filter_map(Contribution::of).collect();
         others.retain(|other| other.entry.id != self.id);
-        let renewals = if others.is_empty() { HashMap::new() } else { self.renewals()? };
-        let (left, awaited): (Vec<_>, Vec<_>) = others
-            .iter()
-            .partition(|other| other.token == own || !renewals.contains_key(&other.token));
+        let holders = if others.is_empty() { HashMap::new() } else { self.holders()? };
+        let under_way = self.mapper.own.lock().memory.under_way.clone();
+        let (awaited, left): (Vec<_>, Vec<_>) =
+            others.iter().partition(|other| match other.token == own {
+                true => under_way.contains(&other.step),
+                false => holders.contains_key(&other.token),
+            });
         let is_over = |entry: &&Entry| {
             let step = entry.key.parse::<u64>();
             step.is_ok_and(|step| {

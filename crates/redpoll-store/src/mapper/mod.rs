@@ -44,10 +44,14 @@ pub struct Mapper {
     /// What `all_reduce` exchanges.
     steps: Space,
     own: PerProcess<Own>,
+    /// Held while a thread makes a claim.
+    claiming: PerProcess<()>,
 }
 
 #[derive(Default)]
 struct Own {
+    /// Whether this process registered the key, and so needs its claim to publish under it.
+    is_registered: bool,
     claim: Option<Arc<Claim>>,
     memory: all_reduce::Memory,
 }
@@ -57,6 +61,11 @@ impl Mapper {
     /// one that no other has. The store is not touched until it is needed.
     pub fn new(name: &str, store: impl AsRef<OsStr>) -> Result<Self> {
         check_name("a Mapper's name", name)?;
+        if name.contains("://") && name.starts_with("redis") {
+            return Err(Error::Setting(
+                "a store's URL was given in the place of a Mapper's name".into(),
+            ));
+        }
         let address = Address::parse(store)?;
         let [values, claims, steps] =
             [VALUES, "claims/", "steps/"].map(|kind| Space::new(&address, format!("{kind}{name}")));
@@ -71,6 +80,7 @@ impl Mapper {
             claims,
             steps,
             own: PerProcess::new(),
+            claiming: PerProcess::new(),
         })
     }
 
@@ -79,7 +89,8 @@ impl Mapper {
     pub fn with_key(self, key: &str) -> Result<Self> {
         let mapper = self.with_unregistered_key(key)?;
         let claim = Claim::take(&mapper.claims, key, Value::None, true)?;
-        mapper.own.lock().claim = Some(claim.into());
+        *mapper.own.lock() =
+            Own { is_registered: true, claim: Some(claim.into()), ..Own::default() };
         Ok(mapper)
     }
 
@@ -110,7 +121,7 @@ impl Mapper {
         if ttl.is_some_and(|ttl| ttl.is_zero()) {
             return Err(Error::Setting("ttl must be above 0 seconds".into()));
         }
-        if key == self.key && self.own.lock().claim.is_some() {
+        if key == self.key && self.own.lock().is_registered {
             self.claim()?;
         }
         self.values.put(key, value, Terms { ttl, ..Terms::default() }).map(drop)
@@ -185,6 +196,7 @@ impl Mapper {
 
     /// The claim on this device's key. One that is missing or has been lost is made anew.
     fn claim(&self) -> Result<Arc<Claim>> {
+        let _turn = self.claiming.lock();
         let held = self.own.lock().claim.clone();
         if let Some(claim) = held.filter(|claim| claim.check().is_ok()) {
             return Ok(claim);

@@ -128,7 +128,10 @@ impl Server<'_> {
                 Setback::Later(Error::Unreachable(says("is not ready")))
             }
             ("WRONGPASS", _) => refused("refuses the user or the password"),
-            ("NOAUTH", _) => refused("needs a password, as in redis://:PASSWORD@HOST"),
+            // Before a login, Redis does not even read a long request.
+            _ if code == "NOAUTH" || details.contains("unauthenticated") => {
+                refused("needs a password, as in redis://:PASSWORD@HOST")
+            }
             // Redis 6 wraps the errors of a script's commands.
             _ if code == "OOM" || details.contains("OOM command") => refused("is full"),
             _ => refused("refuses"),

@@ -125,9 +125,9 @@ pub(super) fn blob(id: Id, count: usize) -> String {
 }
 
 /// The entry of a key that the index knows. An `expires` of 0 is never.
-pub(super) fn entry(key: String, head: Option<String>, expires: u64) -> Result<Entry> {
+pub(super) fn entry(key: String, head: Option<String>, expires: Option<u64>) -> Result<Entry> {
     let what = || format!("the value of {}", text::line(&key));
-    let Some(head) = head else {
+    let (Some(head), Some(expires)) = (head, expires) else {
         return Err(Error::Damaged(format!(
             "Redis has evicted {}: write it again, or clear the rest",
             what()

@@ -80,11 +80,11 @@ impl Store for Redis {
         for (key, expires) in expiry {
             let (head, expires) = (heads.remove(&key), expires as u64);
             if expires == 0 || now < expires {
-                entries.push(index::entry(key, head, expires)?);
+                entries.push(index::entry(key, head, Some(expires))?);
             }
         }
         for (key, head) in heads {
-            entries.push(index::entry(key, Some(head), 0)?);
+            entries.push(index::entry(key, Some(head), None)?);
         }
         Ok(Listing { now, entries })
     }

@@ -76,11 +76,14 @@ impl Pool {
                 });
             let error = match exchanged {
                 Ok(()) => continue,
-                Err(Setback::Final(error)) => return Err(error),
+                Err(Setback::Final(error)) => {
+                    if matches!(error, Error::Unreachable(_)) {
+                        self.start_anew();
+                    }
+                    return Err(error);
+                }
                 Err(Setback::Broken(error)) => {
-                    // After a restart the idle ones are dead too, and a replica may have taken over.
-                    let mut state = self.state.lock();
-                    (state.idle, state.is_stale) = (Vec::new(), true);
+                    self.start_anew();
                     if std::mem::replace(&mut broke_before, true) {
                         return Err(error);
                     }
@@ -102,6 +105,12 @@ impl Pool {
             }
         }
         Ok(())
+    }
+
+    /// After a restart the idle connections are dead too, and a replica may have taken over.
+    fn start_anew(&self) {
+        let mut state = self.state.lock();
+        (state.idle, state.is_stale) = (Vec::new(), true);
     }
 
     /// Sends all of `requests`, and visits the replies up to the first that is a refusal.

@@ -30,7 +30,7 @@ impl<'a> Pinned<'a> {
         for (key, found) in keys.iter().zip(found) {
             let (head, expires, body): Found = super::parse(found)?;
             if head.is_some() || expires.is_some() {
-                this.entries.push(entry((*key).into(), head, expires.unwrap_or(0))?);
+                this.entries.push(entry((*key).into(), head, expires)?);
                 this.bodies.push(body);
             }
         }

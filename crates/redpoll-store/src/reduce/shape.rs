@@ -67,6 +67,16 @@ impl Shape {
     }
 }
 
+fn kind(value: &Value) -> String {
+    match value {
+        Value::Tensor(tensor) if tensor.spec().shape().is_empty() => {
+            format!("a NumPy or PyTorch {}", tensor.spec().dtype())
+        }
+        Value::Int(_) | Value::Float(_) => format!("{} of Python's", value.kind()),
+        other => other.kind().into(),
+    }
+}
+
 /// The leaves of `value`, or what is wrong with it.
 fn pair(
     expected: &Value,
@@ -122,7 +132,7 @@ impl<F: FnMut(&Spec, &[Key])> Walk<F> {
             }
             _ => match Number::of(expected).and(Number::of(value)) {
                 Some(number) => self.leaves.numbers.push(number),
-                None => return Err(format!("is {}, expected {}", value.kind(), expected.kind())),
+                None => return Err(format!("is {}, expected {}", kind(value), kind(expected))),
             },
         }
         Ok(())

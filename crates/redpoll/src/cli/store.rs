@@ -91,7 +91,14 @@ pub(super) fn run(command: Command, host: &dyn Host) -> Result {
         Command::Put { mapper, key, file, value, ttl } => {
             let value = match file {
                 Some(path) => files.open(&path)?.to_value(),
-                None => plain(&value.unwrap_or_default()),
+                None => {
+                    let text = value.unwrap_or_default();
+                    if text.starts_with(['{', '[']) {
+                        let parsed = serde_json::from_str::<serde_json::Value>(&text);
+                        parsed.map_err(|cause| format!("--value is not JSON: {cause}"))?;
+                    }
+                    plain(&text)
+                }
             };
             Ok(mapper.open()?.map_as(&key, &value, ttl)?)
         }
@@ -113,7 +120,11 @@ fn missing(mapper: &Mapper, keys: &[&String]) -> String {
 fn save(value: Value, path: &Path, files: &mut Files) -> Result {
     match value {
         Value::Bytes(data) => Ok(atomic::write(path, |writer| data.write_to(writer))?),
-        other => Ok(files.save(&Model::from_value(other)?, path)?),
+        other => {
+            let model = Model::from_value(other)
+                .map_err(|cause| format!("only a model or bytes can be saved: {cause}"))?;
+            Ok(files.save(&model, path)?)
+        }
     }
 }
 
