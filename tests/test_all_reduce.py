@@ -69,8 +69,14 @@ def test_a_timeout_says_who_came_and_can_be_tried_again(store):
 
 def test_what_a_killed_job_left_does_not_count(store):
     code = f"import redpoll; redpoll.Mapper('m', {store.url!r}).all_reduce([1] * 9000, peers=2)"
+
+    def has_come():
+        with Mapper("m", store.url) as onlooker, pytest.raises(redpoll.Timeout) as late:
+            onlooker.all_reduce(0, peers=2, step=99, timeout=0)
+        return "at step 0" in str(late.value)
+
     with started([sys.executable, "-c", code]):
-        wait_until(lambda: store.footprint()[1] > 80_000)
+        wait_until(has_come)
     mappers = [Mapper("m", store.url) for _ in range(2)]
     with pytest.raises(redpoll.Timeout, match="1 of 2"):
         mappers[0].all_reduce(0, peers=2, timeout=0.3)
@@ -93,6 +99,7 @@ def test_a_restarted_peer_gets_the_result_that_the_others_got(store):
 
 def test_one_too_many_gets_the_same_bits():
     mappers = [Mapper("m", key=key) for key in "abc"]
+    time.sleep(0.01)
     results = together(mappers, lambda n, m: m.all_reduce(10**n, peers=2, step=0))
     assert results in [[total] * 3 for total in (11, 101, 110)]
 
