@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find crates -name '*.rs' -o -name Cargo.toml)
+SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find crates -name '*.rs' -o -name '*.lua' -o -name Cargo.toml)
 
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(PATH):$(BIN)
