@@ -4,15 +4,15 @@ use std::time::{Duration, Instant};
 
 use redpoll_tensor::{Result, interrupt};
 
+const SHORTEST: Duration = Duration::from_micros(500);
+const LONGEST: Duration = Duration::from_millis(200);
+
 /// A wait whose pauses grow with it, so it overshoots by a tenth at most.
 pub struct Wait {
     start: Instant,
 }
 
 impl Wait {
-    /// The longest pause.
-    pub const LONGEST: Duration = Duration::from_millis(200);
-
     /// One that starts now.
     pub fn start() -> Self {
         Self { start: Instant::now() }
@@ -23,14 +23,14 @@ impl Wait {
         self.start.elapsed()
     }
 
-    /// The time until the next look.
-    pub fn next_pause(&self) -> Duration {
-        (self.elapsed() / 10).clamp(Duration::from_micros(500), Self::LONGEST)
-    }
-
     /// Sleeps until the next look. Fails on Ctrl-C.
     pub fn pause(&self) -> Result<()> {
-        std::thread::sleep(self.next_pause());
+        self.pause_at_most(Duration::MAX)
+    }
+
+    /// As [`Wait::pause`], for one who must look again within `most`.
+    pub fn pause_at_most(&self, most: Duration) -> Result<()> {
+        std::thread::sleep((self.elapsed() / 10).clamp(SHORTEST, LONGEST).min(most));
         interrupt::check()
     }
 }

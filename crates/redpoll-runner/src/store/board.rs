@@ -1,6 +1,6 @@
 //! What the coordinator and its workers put where, as `docs/formats.md` describes it.
 
-use redpoll_store::{Address, Error, Id, Result, Space};
+use redpoll_store::{Address, Condition, Error, Id, Result, Space};
 use redpoll_tensor::Value;
 
 use crate::{Fault, Outcome};
@@ -40,6 +40,19 @@ impl Board {
 /// Whether the same request may work in a moment.
 pub(super) fn is_passing(error: &Error) -> bool {
     matches!(error, Error::Unreachable(_) | Error::Damaged(_) | Error::Contended(_))
+}
+
+/// Reads `key`, whose writer puts it again if it is missing. So a damaged value is removed.
+pub(super) fn read_or_discard<T>(
+    space: &Space,
+    key: &str,
+    read: impl FnOnce(&Space) -> Result<T>,
+) -> Result<T> {
+    let found = read(space);
+    if let Err(Error::Damaged(_)) = found {
+        space.remove(key, Condition::Always)?;
+    }
+    found
 }
 
 /// What a claim says of a worker or a coordinator.

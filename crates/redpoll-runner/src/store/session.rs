@@ -186,21 +186,15 @@ impl Coordinator {
             );
         }
         let Some((key, at)) = self.arrived.pop_front() else { return Ok(None) };
-        let reply = self.board.replies.download(&key, &mut self.spool);
-        if let Err(StoreError::Damaged(_)) = reply {
-            // Its worker then does the call again.
-            self.board.replies.remove(&key, Condition::Always)?;
-        }
-        let Some((reply, open)) = reply?.zip(self.open.get(&key)) else { return Ok(None) };
+        // If it is damaged, its worker does the call again.
+        let download = |replies: &Space| replies.download(&key, &mut self.spool);
+        let reply = board::read_or_discard(&self.board.replies, &key, download)?;
+        let Some((reply, open)) = reply.zip(self.open.get(&key)) else { return Ok(None) };
         // In this order, a worker never finds the call without its reply.
         self.board.calls.remove(&open.call.target, Condition::Always)?;
         self.board.replies.remove(&key, Condition::Always)?;
         let outcome = board::reply_from_value(reply);
         Ok(self.open.remove(&key).map(|open| Reply { call: open.call, outcome, at }))
-    }
-
-    fn pause(&self, most: Duration) {
-        std::thread::sleep(self.wait.next_pause().min(most));
     }
 }
 
@@ -254,7 +248,7 @@ impl Session for Coordinator {
         if waited > HEAD_START {
             self.say(format!("waiting for {} to set up", text::some_of(&coming)));
         }
-        self.pause(wait);
+        self.wait.pause_at_most(wait)?;
         Ok(false)
     }
 
@@ -291,7 +285,7 @@ impl Session for Coordinator {
         }
         let mut reply = self.attempt(Self::next_reply)?.flatten();
         if reply.is_none() && !wait.is_zero() {
-            self.pause(wait);
+            self.wait.pause_at_most(wait)?;
             reply = self.attempt(Self::next_reply)?.flatten();
         }
         if reply.is_some() {

@@ -4,9 +4,7 @@ use std::ffi::OsStr;
 use std::time::{Duration, Instant};
 
 use redpoll_store::wait::Wait;
-use redpoll_store::{
-    Address, Claim, Condition, Entry, Error as StoreError, Holder, Id, Space, Terms,
-};
+use redpoll_store::{Address, Claim, Entry, Error as StoreError, Holder, Id, Space, Terms};
 use redpoll_tensor::{Value, text};
 use tempfile::TempPath;
 
@@ -43,13 +41,8 @@ fn name_in_use(error: StoreError) -> Error {
     }
 }
 
-/// A value that the coordinator sends again if it is missing. So one that is damaged is removed.
 fn fetch(space: &Space, key: &str) -> Result<Option<Value>> {
-    let found = space.get(key);
-    if let Err(StoreError::Damaged(_)) = found {
-        space.remove(key, Condition::Always)?;
-    }
-    Ok(found?.map(|(_, value)| value))
+    Ok(board::read_or_discard(space, key, |space| space.get(key))?.map(|(_, value)| value))
 }
 
 struct Serving<'a> {

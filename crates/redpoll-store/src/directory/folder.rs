@@ -150,8 +150,7 @@ impl Folder {
                     "another process has held {path} for {seconds} s"
                 )));
             }
-            std::thread::sleep(wait.next_pause().min(Duration::from_millis(5)));
-            redpoll_tensor::interrupt::check()?;
+            wait.pause_at_most(Duration::from_millis(5))?;
         }
         self.forget_names();
         let result = work();

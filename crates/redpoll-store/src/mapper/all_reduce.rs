@@ -37,7 +37,7 @@ pub(super) struct Memory {
     taken: Option<Id>,
     /// The steps that its threads are in.
     under_way: HashSet<u64>,
-    /// The digest of the value that it gave to the step that timed out last.
+    /// The digest of the value in the last contribution that it left behind or had to make again.
     left: Option<blake3::Hash>,
 }
 
