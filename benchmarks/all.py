@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-NAMES = ["fedavg", "robust", "optimisers", "files", "rounds", "mapper"]
+NAMES = ["fedavg", "robust", "optimisers", "files", "rounds", "mapper", "graph", "orders"]
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """Federated learning and computing for fleets of devices."""
 
-from redpoll import _native, partition, strategies
+from redpoll import _native, graph, partition, strategies
 from redpoll._aggregate import Aggregator, aggregate
 from redpoll._app import App, Context
 from redpoll._errors import (
@@ -48,6 +48,7 @@ __all__ = [
     "Timeout",
     "Update",
     "aggregate",
+    "graph",
     "load",
     "partition",
     "save",

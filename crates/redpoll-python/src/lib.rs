@@ -6,6 +6,7 @@ mod cli;
 mod errors;
 mod files;
 mod gil;
+mod graph;
 mod mapper;
 mod models;
 mod partition;
@@ -23,6 +24,13 @@ mod _native {
         app::serve,
         cli::cli,
         files::{load, save},
+        graph::{
+            fuse::{fuse, fuse_nodes},
+            plan::Plan,
+            serial::{evaluate, evaluate_subgraph},
+            structure::{cull, cull_nodes, order, toposort},
+            threads::{cores, get},
+        },
         mapper::{Mapper, show_store},
         models::HeldModel,
         partition::{dirichlet, iid, shards},

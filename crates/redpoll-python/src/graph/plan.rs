@@ -1,0 +1,51 @@
+//! A schedule that Python follows step by step, for callbacks, a cache or a pool.
+
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use redpoll_graph::{Id, Schedule};
+
+use super::keys::{Keys, Object};
+use super::program::Compiled;
+
+/// Steps are numbered in the best order. Plain values are finished from the start.
+#[pyclass(module = "redpoll._native")]
+pub(crate) struct Plan {
+    schedule: Schedule,
+    /// Each step's key, the steps that it reads, and whether it is a plain value.
+    #[pyo3(get)]
+    steps: Vec<(Py<PyAny>, Vec<Id>, bool)>,
+}
+
+#[pymethods]
+impl Plan {
+    /// The caller has the values of `given`, which are not in `graph`.
+    #[new]
+    fn new<'py>(
+        graph: &Bound<'py, PyDict>,
+        outputs: Vec<Object<'py>>,
+        given: Vec<Object<'py>>,
+    ) -> PyResult<Self> {
+        let (mut keys, values) = Keys::sorted(graph)?;
+        given.into_iter().try_for_each(|key| keys.intern(key).map(drop))?;
+        let compiled = Compiled::new(graph.py(), &keys, &values)?;
+        let mut schedule = compiled.schedule(&keys, &outputs)?;
+        let is_data = |task| compiled.programs.is_data(task);
+        schedule.provide(is_data);
+        let steps = (0..).zip(schedule.tasks()).map(|(step, &task)| {
+            (keys.get(task).clone().unbind(), schedule.inputs(step).to_vec(), is_data(task))
+        });
+        Ok(Self { steps: steps.collect(), schedule })
+    }
+
+    /// The earliest step that can start, which now counts as running.
+    fn start(&mut self) -> Option<Id> {
+        self.schedule.start()
+    }
+
+    /// Ends a running step, and gives those whose results are needed no more.
+    fn finish(&mut self, step: Id) -> Vec<Id> {
+        let mut released = Vec::new();
+        self.schedule.finish(step, |input| released.push(input));
+        released
+    }
+}

@@ -1,0 +1,75 @@
+"""The scheduler."""
+
+import contextlib
+import contextvars
+import sys
+import threading
+from collections.abc import Callable, Iterable, MutableMapping
+from typing import Any
+
+from redpoll import _checks, _native
+from redpoll.graph._dask import as_dict, setting
+from redpoll.graph._keys import flat, nested
+
+
+def get(
+    dsk: Any,
+    keys: Any,
+    cache: MutableMapping[Any, Any] | None = None,
+    num_workers: int | None = None,
+    pool: Any = None,
+    *,
+    callbacks: Iterable[Any] | None = None,
+    rerun_exceptions_locally: bool | None = None,
+    **ignored: Any,
+) -> Any:
+    """Computes `keys` on threads, and frees every other result after its last use.
+
+    What is not given comes from Dask's config, if Dask is imported. A task's exception arrives as it
+    is. After that, or after Ctrl-C, no task starts, and those that are running are not waited for.
+
+    Args:
+        dsk: A mapping of keys to tasks, or one of Dask's expressions.
+        keys: A key, or nested lists of keys, for which the results come in nested tuples.
+        cache: Where results are kept. What it holds under other keys, tasks may read.
+        num_workers: How many tasks run at once; by default one for each core.
+        pool: An `Executor` or a `multiprocessing` pool that runs the tasks.
+        callbacks: Tuples of `start`, `start_state`, `pretask`, `posttask` and `finish`, in place
+            of the `dask.callbacks.Callback`s that are active.
+        rerun_exceptions_locally: Runs a task that failed again on this thread, for a debugger.
+
+    Raises:
+        KeyError: One of `keys` is not in the graph.
+        ValueError: A task reads a key that is not in the graph.
+        RuntimeError: The graph has a cycle.
+    """
+    graph, outputs = as_dict(dsk), flat(keys)
+    cache = setting("cache") if cache is None else cache
+    pool = pool or setting("pool")
+    threads = num_workers or setting("num_workers") or _native.cores()
+    threads = _checks.count("num_workers", threads, least=1)
+    rerun = rerun_exceptions_locally
+    rerun = bool(setting("rerun_exceptions_locally") if rerun is None else rerun)
+
+    with _taken(callbacks) as taken:
+        hooks = [getattr(callback, "_callback", callback) for callback in taken]
+        if hooks or rerun or cache is not None or pool is not None:
+            from redpoll.graph._observed import compute
+
+            results = compute(graph, outputs, cache, threads, pool, hooks, rerun)
+        else:
+            results = _native.get(graph, outputs, threads, contextvars.copy_context(), _spawn)
+    return nested(keys, iter(results))
+
+
+def _taken(callbacks: Iterable[Any] | None) -> contextlib.AbstractContextManager[Iterable[Any]]:
+    """The callbacks to call. Active ones are put aside meanwhile: they are not for nested calls."""
+    dask = sys.modules.get("dask.callbacks")
+    if callbacks is None and dask is not None and dask.Callback.active:
+        return dask.local_callbacks()  # type: ignore[no-any-return]
+    return contextlib.nullcontext(callbacks or ())
+
+
+def _spawn(work: Callable[[], None]) -> None:
+    # Not a daemon: Python would end it at exit by unwinding through Rust, which aborts.
+    threading.Thread(target=work, name="redpoll-graph", daemon=False).start()

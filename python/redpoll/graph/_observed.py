@@ -1,0 +1,156 @@
+"""Computes a graph with the calling thread between any two tasks.
+
+Callbacks must run there, and neither a cache nor a pool need be safe to use from other threads.
+"""
+
+import contextlib
+import contextvars
+import functools
+import queue
+import threading
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from redpoll import _native
+from redpoll.graph._dask import as_nodes
+from redpoll.graph._state import State
+
+Hooks = Sequence[Any]
+Outcome = tuple[Any, BaseException | None, int]
+Submit = Callable[[Any, dict[Any, Any], Callable[[Outcome], None]], None]
+
+
+def compute(
+    graph: dict[Any, Any],
+    outputs: list[Any],
+    cache: MutableMapping[Any, Any] | None,
+    threads: int,
+    pool: Any,
+    callbacks: list[Hooks],
+    rerun: bool,
+) -> list[Any]:
+    cache = {} if cache is None else cache
+    if callbacks:
+        graph = as_nodes(graph, {*graph, *cache})
+    started: list[Hooks] = []
+    shown: dict[str, Any] = {}
+    failed = True
+    try:
+        for hooks in callbacks:
+            if hooks[0]:
+                hooks[0](graph)
+            started.append(hooks)
+        computation = _Computation(graph, outputs, cache, callbacks)
+        if computation.state is not None:
+            shown = computation.state.shown
+        _call(callbacks, 1, graph, shown)
+        with _submitter(pool, threads) as (submit, width):
+            computation.run(submit, width, rerun)
+        failed = False
+    finally:
+        _call(started, 4, graph, shown, failed)
+    return [cache[key] for key in outputs]
+
+
+def _call(callbacks: list[Hooks], hook: int, *arguments: Any) -> None:
+    for hooks in callbacks:
+        if hooks[hook]:
+            hooks[hook](*arguments)
+
+
+class _Computation:
+    def __init__(
+        self,
+        graph: dict[Any, Any],
+        outputs: list[Any],
+        cache: MutableMapping[Any, Any],
+        callbacks: list[Hooks],
+    ) -> None:
+        self.graph, self.cache, self.callbacks = graph, cache, callbacks
+        self.plan = _native.Plan(graph, outputs, [key for key in cache if key not in graph])
+        self.steps = self.plan.steps
+        for key, _, is_data in self.steps:
+            if is_data and key in graph:
+                cache[key] = _native.evaluate(graph[key], {})
+        self.state = State(self.steps, cache) if callbacks else None
+
+    def run(self, submit: Submit, width: int, rerun: bool) -> None:
+        ended: queue.SimpleQueue[tuple[int, Outcome]] = queue.SimpleQueue()
+
+        def report(step: int, outcome: Outcome) -> None:
+            ended.put((step, outcome))
+
+        running = 0
+        while True:
+            while running < width and (step := self.plan.start()) is not None:
+                if self.state is not None:
+                    self.state.start(step)
+                    _call(self.callbacks, 2, self.steps[step][0], self.graph, self.state.shown)
+                submit(*self._task(step), functools.partial(report, step))
+                running += 1
+            if not running:
+                return
+            self._finish(*ended.get(), rerun)
+            running -= 1
+
+    def _task(self, step: int) -> tuple[Any, dict[Any, Any]]:
+        key, inputs, _ = self.steps[step]
+        keys = (self.steps[input][0] for input in inputs)
+        return self.graph[key], {key: self.cache[key] for key in keys}
+
+    def _finish(self, step: int, outcome: Outcome, rerun: bool) -> None:
+        (result, error, thread), key = outcome, self.steps[step][0]
+        if error is not None:
+            if rerun:
+                _native.evaluate(*self._task(step))
+            raise error
+        self.cache[key] = result
+        released = [self.steps[input][0] for input in self.plan.finish(step)]
+        for input in released:
+            # What the caller put into the cache stays.
+            if input in self.graph:
+                del self.cache[input]
+        if self.state is not None:
+            self.state.finish(step, released)
+            _call(self.callbacks, 3, key, result, self.graph, self.state.shown, thread)
+
+
+def _attempt(task: Any, inputs: dict[Any, Any]) -> Outcome:
+    try:
+        return _native.evaluate(task, inputs), None, threading.get_ident()
+    except BaseException as error:
+        return None, error, threading.get_ident()
+    finally:
+        # The pool may hold on to the dict until its next task.
+        inputs.clear()
+
+
+@contextlib.contextmanager
+def _submitter(pool: Any, threads: int) -> Iterator[tuple[Submit, int]]:
+    """How to start a task, and how many may run at once."""
+    import multiprocessing.pool
+
+    with contextlib.ExitStack() as stack:
+        if pool is None:
+            pool = ThreadPoolExecutor(threads, "redpoll-graph")
+            stack.callback(pool.shutdown, wait=False)
+        is_local = isinstance(pool, ThreadPoolExecutor | multiprocessing.pool.ThreadPool)
+
+        def submit(task: Any, inputs: dict[Any, Any], report: Callable[[Outcome], None]) -> None:
+            def fail(error: BaseException) -> None:
+                report((None, error, 0))
+
+            def settle(future: Any) -> None:
+                try:
+                    report(future.result())
+                except BaseException as error:
+                    fail(error)
+
+            call = (contextvars.copy_context().run, _attempt) if is_local else (_attempt,)
+            if isinstance(pool, multiprocessing.pool.Pool):
+                pool.apply_async(call[0], (*call[1:], task, inputs), {}, report, fail)
+            else:
+                pool.submit(*call, task, inputs).add_done_callback(settle)
+
+        yield submit, getattr(pool, "_max_workers", None) or getattr(pool, "_processes", threads)
