@@ -5,7 +5,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-NAMES = ["fedavg", "robust", "optimisers", "files", "rounds", "mapper", "graph", "orders"]
+NAMES = [
+    "fedavg",
+    "robust",
+    "optimisers",
+    "files",
+    "rounds",
+    "mapper",
+    "graph",
+    "orders",
+    "cluster",
+]
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ from redpoll._errors import (
 from redpoll._files import load, save
 from redpoll._mapper import Mapper
 from redpoll._run import Round, Run
-from redpoll._runners import LocalRunner, Runner, StoreRunner
+from redpoll._runners import DaskRunner, LocalRunner, Runner, StoreRunner
 from redpoll._update import Score, Update
 
 __version__: str = _native.VERSION
@@ -32,6 +32,7 @@ __all__ = [
     "BadValue",
     "CannotResume",
     "Context",
+    "DaskRunner",
     "Error",
     "KeyInUse",
     "LocalRunner",

@@ -1,4 +1,4 @@
-"""Pickles a script's or a notebook's hooks: only from a process to its own child, never back."""
+"""Pickles a script's or a notebook's hooks: only for a simulation's workers, and never back."""
 
 import functools
 import io

@@ -13,7 +13,7 @@ from redpoll import _checks, _native
 from redpoll._app import App
 from redpoll._config import Config
 from redpoll._errors import RunError
-from redpoll._runners import LocalRunner, Runner, StoreRunner
+from redpoll._runners import DaskRunner, LocalRunner, Runner, StoreRunner
 from redpoll.strategies import Strategy, _spec
 
 _log = logging.getLogger("redpoll")
@@ -131,7 +131,7 @@ class Run:
         runner = LocalRunner() if runner is None else runner
         if not isinstance(app, App):
             raise TypeError(f"app must be a redpoll.App, not {app!r}")
-        if not isinstance(runner, LocalRunner | StoreRunner):
+        if not isinstance(runner, LocalRunner | DaskRunner | StoreRunner):
             # Not its repr, which may be a URL with a password.
             kind = type(runner).__name__
             raise TypeError(f"runner must be one such as redpoll.LocalRunner(), not {kind}")

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from redpoll import _checks, _native
 
@@ -25,10 +26,37 @@ class LocalRunner(Runner):
     def __post_init__(self) -> None:
         if self.workers is not None:
             _checks.count("workers", self.workers)
-        _checks.count("threads", self.threads, least=1)
-        if self.devices is not None:
-            devices = [self.devices] if isinstance(self.devices, str) else self.devices
-            object.__setattr__(self, "devices", tuple(map(str, devices)))
+        _check_processes(self)
+
+
+@dataclass(frozen=True)
+class DaskRunner(Runner):
+    """Simulates clients on a `dask.distributed` cluster, in one process beside each worker."""
+
+    client: Any
+    """A `distributed.Client`, its scheduler's address, or the scheduler's file."""
+    threads: int = 1
+    """The threads of each process's math libraries, whose sums depend on it."""
+    devices: Sequence[str] | None = None
+    """Dealt out to the workers as `ctx.device`."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.client, str | os.PathLike) and os.fspath(self.client):
+            object.__setattr__(self, "client", os.fspath(self.client))
+        elif not hasattr(self.client, "scatter"):
+            raise TypeError(
+                f"client must be a distributed.Client or an address, not {self.client!r}"
+            )
+        elif self.client.asynchronous:
+            raise TypeError("client must be a blocking one, not one made with asynchronous=True")
+        _check_processes(self)
+
+
+def _check_processes(runner: LocalRunner | DaskRunner) -> None:
+    _checks.count("threads", runner.threads, least=1)
+    if runner.devices is not None:
+        devices = [runner.devices] if isinstance(runner.devices, str) else runner.devices
+        object.__setattr__(runner, "devices", tuple(map(str, devices)))
 
 
 @dataclass(frozen=True, repr=False)

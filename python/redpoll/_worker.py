@@ -16,17 +16,25 @@ from redpoll._app import App
 _START = "import sys; sys.path[:] = sys.argv[1:]; from redpoll._worker import main; main()"
 
 
+def command(path: list[str]) -> list[str]:
+    """The command that starts a worker which finds its modules on `path`."""
+    return [sys.executable, "-c", _START, *map(os.fspath, path)]
+
+
 def program(app: App | str) -> tuple[list[str], dict[str, Any]]:
     """The command that starts a worker for an app or its file, and what it needs to hear."""
-    command = [sys.executable, "-c", _START, *map(os.fspath, sys.path)]
+    return command(sys.path), _payload(app)
+
+
+def _payload(app: App | str) -> dict[str, Any]:
     if isinstance(app, str):
-        return command, {"file": os.fsencode(app)}
+        return {"file": os.fsencode(app)}
     if app._source is not None:
-        return command, {"file": os.fsencode(app._source)}
+        return {"file": os.fsencode(app._source)}
     from redpoll._pickling import dumps
 
     hooks = {name: hook for name, hook in app._hooks.items() if name not in ("init", "test")}
-    return command, {"hooks": dumps(hooks), "argv": list(map(os.fsencode, sys.argv))}
+    return {"hooks": dumps(hooks), "argv": list(map(os.fsencode, sys.argv))}
 
 
 def _start(payload: dict[str, Any], last_words: Path) -> App:

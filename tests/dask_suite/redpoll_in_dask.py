@@ -52,7 +52,7 @@ def pytest_configure():
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     global current
-    current = item.path.name
+    current = item.nodeid.partition("::")[0]
 
 
 def pytest_sessionfinish():

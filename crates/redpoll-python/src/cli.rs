@@ -4,11 +4,14 @@ use std::convert::Infallible;
 use std::ffi::{OsStr, OsString};
 
 use pyo3::prelude::*;
+use pyo3::types::PyString;
 use redpoll::cli::Host;
 use redpoll::{App, UserError};
 use redpoll_runner::child::Program;
+use redpoll_runner::cluster::Cluster;
 use redpoll_tensor::checkpoint::Torch;
 
+use crate::dask::Dask;
 use crate::errors::users_code;
 use crate::gil::detached;
 use crate::{app, files};
@@ -28,6 +31,10 @@ impl Host for Interpreter {
 
     fn program(&self, path: &OsStr) -> Result<Program, UserError> {
         users_code(|py| app::program(py, path))
+    }
+
+    fn dask(&self, address: &str) -> Result<Box<dyn Cluster>, UserError> {
+        Ok(Box::new(Dask(Python::attach(|py| PyString::new(py, address).into_any().unbind()))))
     }
 
     fn import(&self, path: &OsStr) -> Result<(), UserError> {

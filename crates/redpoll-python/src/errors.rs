@@ -93,7 +93,8 @@ impl Raise for redpoll::RunError {
             Self::RoundFailed(failed) => {
                 RoundFailed::new_err((message, failed.round, failed.failures))
             }
-            Self::Hook { fault, .. } | Self::Runner(RunnerError::Start(fault)) => {
+            Self::Hook { fault, .. }
+            | Self::Runner(RunnerError::Start(fault) | RunnerError::Cluster(fault)) => {
                 original(fault, message)
             }
             Self::Aggregate(error) => error.raise(),

@@ -3,6 +3,7 @@
 mod aggregate;
 mod app;
 mod cli;
+mod dask;
 mod errors;
 mod files;
 mod gil;
@@ -23,6 +24,7 @@ mod _native {
         aggregate::{Aggregator, aggregate},
         app::serve,
         cli::cli,
+        dask::Host,
         files::{load, save},
         graph::{
             fuse::{fuse, fuse_nodes},

@@ -7,6 +7,9 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use redpoll::{AggregateError, LocalRunner, Roster, Round, RunError, Settings, StoreRunner};
 
+use redpoll_runner::cluster::ClusterRunner;
+
+use crate::dask::Dask;
 use crate::errors::{Raise, users_code};
 use crate::files::files;
 use crate::gil::{Guarded, detached};
@@ -64,6 +67,7 @@ impl Given<'_> {
 enum GivenRunner {
     Local { workers: Option<usize>, threads: usize, devices: Option<Vec<String>> },
     Store { url: OsString },
+    Dask { client: Py<PyAny>, threads: usize, devices: Option<Vec<String>> },
 }
 
 impl GivenRunner {
@@ -77,6 +81,10 @@ impl GivenRunner {
                     settings,
                     workers.into_iter().fold(runner, LocalRunner::workers),
                 )
+            }
+            Self::Dask { client, threads, devices } => {
+                let (cluster, devices) = (Box::new(Dask(client)), devices.unwrap_or_default());
+                redpoll::Run::new(app, settings, ClusterRunner { cluster, threads, devices })
             }
             Self::Store { url } => redpoll::Run::new(app, settings, StoreRunner::new(url)?),
         }

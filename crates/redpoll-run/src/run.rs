@@ -192,6 +192,7 @@ impl Run {
             program: &|| hooks.app.program(),
             opening: self.plan.opening().to_value(),
             dir: folder.clients(),
+            files: crate::client::files,
             scratch: folder.scratch(),
             width: share_of(settings.fraction.max(evaluating), names.len()),
             run: id,

@@ -4,6 +4,7 @@
 //! [`gather`]; what answers a call is a [`Service`], which usually lives in a [`child`] process.
 
 pub mod child;
+pub mod cluster;
 mod gather;
 mod local;
 mod runner;
@@ -13,7 +14,9 @@ mod worker;
 
 pub use gather::gather;
 pub use local::LocalRunner;
-pub use runner::{Call, Error, Job, Notify, Outcome, Reply, Result, Runner, Session, Shared};
+pub use runner::{
+    Call, Error, Files, Job, Notify, Outcome, Reply, Result, Runner, Session, Shared,
+};
 pub use service::{Fault, Place, Request, Service};
 pub use store::StoreRunner;
 pub use worker::Worker;

@@ -23,6 +23,9 @@ pub enum Error {
     /// The worker does not match the run.
     #[error("this worker is turned away: {0}")]
     TurnedAway(String),
+    /// The cluster failed, as a whole.
+    #[error("{0}")]
+    Cluster(Fault),
     /// The store failed.
     #[error(transparent)]
     Store(#[from] redpoll_store::Error),
@@ -67,6 +70,8 @@ pub struct Job<'a> {
     pub opening: Value,
     /// Where targets that have no folder of their own keep things.
     pub dir: PathBuf,
+    /// What a call uses there, for runners that must take it along.
+    pub files: fn(&Call) -> Files,
     /// Where values may lie on their way.
     pub scratch: PathBuf,
     /// The most calls that will be under way at once.
@@ -77,6 +82,14 @@ pub struct Job<'a> {
     pub patience: Option<Duration>,
     /// Where to say what the runner is waiting for.
     pub notify: Notify,
+}
+
+/// The names of the files that a call uses in its [`Place`](crate::Place)'s folder.
+pub struct Files {
+    /// The one that it needs.
+    pub reads: Option<String>,
+    /// The one that it may make.
+    pub writes: String,
 }
 
 /// Shows the user a line of text.

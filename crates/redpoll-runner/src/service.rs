@@ -66,6 +66,10 @@ impl Fault {
         };
         Self { kind: kind.into(), detail, original: None }
     }
+
+    pub(crate) fn crashed_twice(how: &str) -> Self {
+        Self::new("Crash", &format!("its process crashed twice: {how}"))
+    }
 }
 
 impl From<Box<dyn Error + Send + Sync>> for Fault {

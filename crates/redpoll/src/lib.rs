@@ -55,9 +55,23 @@
 //! assert_eq!(run.model(), &scalar(5.0)?);
 //! # Ok::<(), redpoll::UserError>(())
 //! ```
+//!
+//! # Task graphs
+//!
+//! A [`TaskGraph`] runs closures on threads, and drops each result after its last use.
+//!
+//! ```
+//! let mut graph = redpoll::TaskGraph::new();
+//! graph.add("a", [], |_| Ok(20)).add("b", [], |_| Ok(22));
+//! graph.add("sum", ["a", "b"], |inputs| Ok(inputs[0] + inputs[1]));
+//! assert_eq!(*graph.run(&["sum"], 2)?[0], 42);
+//! # Ok::<(), redpoll::UserError>(())
+//! ```
 
 #[doc(hidden)]
 pub mod cli;
+
+pub use redpoll_graph::{Error as GraphError, TaskGraph};
 
 pub use redpoll_aggregate::fold::Op;
 pub use redpoll_store::{Error as StoreError, Mapper, Misfit};

@@ -14,7 +14,7 @@ from redpoll.graph._dask import as_dict, parameters
 from redpoll.graph._get import get
 
 # The releases, as year and month, whose internals do what the replacements do.
-_OLDEST, _NEWEST = (2026, 11), (2026, 11)
+_OLDEST, _NEWEST = (2025, 5), (2026, 11)
 
 
 def cull_nodes(dsk: Mapping[Any, Any], keys: Iterable[Any]) -> dict[Any, Any]:
@@ -46,8 +46,8 @@ def accelerate_dask() -> contextlib.AbstractContextManager[None]:
     """Makes `get` Dask's default scheduler, and has Dask order, cull and fuse with Redpoll.
 
     It takes effect at once. Used in a `with`, it is undone at the block's end. A `distributed`
-    client stays the default while it is open. If this release of Dask is not one that Redpoll knows,
-    it warns and sets only the scheduler.
+    client stays the default while it is open. On a release of Dask that Redpoll does not know, it
+    warns and sets only the scheduler.
     """
     import dask
 

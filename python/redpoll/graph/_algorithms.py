@@ -87,7 +87,7 @@ def fuse(
     Args:
         keys: Those that must stay. Tasks that nothing reads always do.
         ave_width: The most tasks for each level of a merged tree. With 1, only chains are merged.
-        max_width: The most leaves of such a tree; by default 1.5 + w ln(w + 1), w being `ave_width`.
+        max_width: The most leaves of such a tree; by default 1.5 + w ln(w + 1), for `ave_width` w.
         max_height: Its most levels.
         max_depth_new_edges: From this many levels on, a task that reads something new takes nothing
             in; by default 1.5 w.
@@ -106,7 +106,9 @@ def fuse(
     depth = _or_setting(max_depth_new_edges, "max-depth-new-edges", None)
     limits = (
         width,
-        1.5 + width * math.log(width + 1) if leaves is None else _checks.number("max_width", leaves),
+        1.5 + width * math.log(width + 1)
+        if leaves is None
+        else _checks.number("max_width", leaves),
         _checks.number("max_height", height),
         1.5 * width if depth is None else _checks.number("max_depth_new_edges", depth),
     )

@@ -3,13 +3,14 @@
 import contextlib
 import contextvars
 import sys
-import threading
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Iterable, MutableMapping
 from typing import Any
 
 from redpoll import _checks, _native
 from redpoll.graph._dask import as_dict, setting
 from redpoll.graph._keys import flat, nested
+from redpoll.graph._observed import compute
+from redpoll.graph._pools import spawn
 
 
 def get(
@@ -25,8 +26,8 @@ def get(
 ) -> Any:
     """Computes `keys` on threads, and frees every other result after its last use.
 
-    What is not given comes from Dask's config, if Dask is imported. A task's exception arrives as it
-    is. After that, or after Ctrl-C, no task starts, and those that are running are not waited for.
+    What is not given comes from Dask's config, if Dask is imported. A task's exception arrives as
+    it is. After that, or after Ctrl-C, no task starts, and running ones are not waited for.
 
     Args:
         dsk: A mapping of keys to tasks, or one of Dask's expressions.
@@ -54,11 +55,9 @@ def get(
     with _taken(callbacks) as taken:
         hooks = [getattr(callback, "_callback", callback) for callback in taken]
         if hooks or rerun or cache is not None or pool is not None:
-            from redpoll.graph._observed import compute
-
             results = compute(graph, outputs, cache, threads, pool, hooks, rerun)
         else:
-            results = _native.get(graph, outputs, threads, contextvars.copy_context(), _spawn)
+            results = _native.get(graph, outputs, threads, contextvars.copy_context(), spawn)
     return nested(keys, iter(results))
 
 
@@ -68,8 +67,3 @@ def _taken(callbacks: Iterable[Any] | None) -> contextlib.AbstractContextManager
     if callbacks is None and dask is not None and dask.Callback.active:
         return dask.local_callbacks()  # type: ignore[no-any-return]
     return contextlib.nullcontext(callbacks or ())
-
-
-def _spawn(work: Callable[[], None]) -> None:
-    # Not a daemon: Python would end it at exit by unwinding through Rust, which aborts.
-    threading.Thread(target=work, name="redpoll-graph", daemon=False).start()

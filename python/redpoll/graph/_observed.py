@@ -3,22 +3,17 @@
 Callbacks must run there, and neither a cache nor a pool need be safe to use from other threads.
 """
 
-import contextlib
-import contextvars
 import functools
 import queue
-import threading
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import MutableMapping, Sequence
 from typing import Any
 
 from redpoll import _native
 from redpoll.graph._dask import as_nodes
+from redpoll.graph._pools import Outcome, Submit, submitter
 from redpoll.graph._state import State
 
 Hooks = Sequence[Any]
-Outcome = tuple[Any, BaseException | None, int]
-Submit = Callable[[Any, dict[Any, Any], Callable[[Outcome], None]], None]
 
 
 def compute(
@@ -45,7 +40,7 @@ def compute(
         if computation.state is not None:
             shown = computation.state.shown
         _call(callbacks, 1, graph, shown)
-        with _submitter(pool, threads) as (submit, width):
+        with submitter(pool, threads) as (submit, width):
             computation.run(submit, width, rerun)
         failed = False
     finally:
@@ -114,43 +109,3 @@ class _Computation:
         if self.state is not None:
             self.state.finish(step, released)
             _call(self.callbacks, 3, key, result, self.graph, self.state.shown, thread)
-
-
-def _attempt(task: Any, inputs: dict[Any, Any]) -> Outcome:
-    try:
-        return _native.evaluate(task, inputs), None, threading.get_ident()
-    except BaseException as error:
-        return None, error, threading.get_ident()
-    finally:
-        # The pool may hold on to the dict until its next task.
-        inputs.clear()
-
-
-@contextlib.contextmanager
-def _submitter(pool: Any, threads: int) -> Iterator[tuple[Submit, int]]:
-    """How to start a task, and how many may run at once."""
-    import multiprocessing.pool
-
-    with contextlib.ExitStack() as stack:
-        if pool is None:
-            pool = ThreadPoolExecutor(threads, "redpoll-graph")
-            stack.callback(pool.shutdown, wait=False)
-        is_local = isinstance(pool, ThreadPoolExecutor | multiprocessing.pool.ThreadPool)
-
-        def submit(task: Any, inputs: dict[Any, Any], report: Callable[[Outcome], None]) -> None:
-            def fail(error: BaseException) -> None:
-                report((None, error, 0))
-
-            def settle(future: Any) -> None:
-                try:
-                    report(future.result())
-                except BaseException as error:
-                    fail(error)
-
-            call = (contextvars.copy_context().run, _attempt) if is_local else (_attempt,)
-            if isinstance(pool, multiprocessing.pool.Pool):
-                pool.apply_async(call[0], (*call[1:], task, inputs), {}, report, fail)
-            else:
-                pool.submit(*call, task, inputs).add_done_callback(settle)
-
-        yield submit, getattr(pool, "_max_workers", None) or getattr(pool, "_processes", threads)

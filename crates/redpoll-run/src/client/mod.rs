@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 
 use redpoll_aggregate::UserError;
-use redpoll_runner::{Fault, Place, Request, Service};
+use redpoll_runner::{Call, Fault, Files, Place, Request, Service};
 use redpoll_tensor::{Dict, Value};
 
 use crate::app::Cache;
@@ -66,6 +66,11 @@ pub(crate) fn guarded<T>(hook: impl FnOnce() -> Result<T, UserError>) -> Result<
 /// The service through which a run calls `app`.
 pub fn service(app: App) -> Box<dyn Service> {
     Box::new(Clients::new(Hooks::new(app)))
+}
+
+/// The files in which `call` finds and leaves its client's state.
+pub(crate) fn files(call: &Call) -> Files {
+    state::files(&call.target, Task::from_value(call.argument.clone()).map_or(0, |task| task.saves))
 }
 
 /// Acts as whichever client it is called as.

@@ -3,7 +3,9 @@
 //! A client has two files and writes them in turn. The run says how many saves it has accepted, so
 //! one file holds the accepted state, and a round that is done again overwrites only the other.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
+
+use redpoll_runner::Files;
 
 use redpoll_tensor::codec::sealed::Format;
 use redpoll_tensor::{Dict, Error, IoContext, Result, Value};
@@ -13,8 +15,13 @@ use crate::config::same_dict;
 const FORMAT: Format = Format { name: "client state", version: 1 };
 
 /// A hash stands for the name, which may be any text.
-fn path(dir: &Path, client: &str, saves: u64) -> PathBuf {
-    dir.join(format!("{}.{}", &blake3::hash(client.as_bytes()).to_hex()[..32], saves % 2))
+fn name(client: &str, saves: u64) -> String {
+    format!("{}.{}", &blake3::hash(client.as_bytes()).to_hex()[..32], saves % 2)
+}
+
+/// The files of a call that comes after `saves`.
+pub(super) fn files(client: &str, saves: u64) -> Files {
+    Files { reads: (saves > 0).then(|| name(client, saves)), writes: name(client, saves + 1) }
 }
 
 /// The state of the client's save number `saves`.
@@ -22,7 +29,7 @@ pub(super) fn load(dir: &Path, client: &str, saves: u64) -> Result<Dict> {
     if saves == 0 {
         return Ok(Dict::new());
     }
-    let path = path(dir, client, saves);
+    let path = dir.join(name(client, saves));
     let mut saved = FORMAT.open(&path)?.copied()?;
     if saved.take::<u64>("saves")? != saves || saved.take::<String>("client")? != client {
         return Err(Error::Invalid("not the state of the client's last accepted round".into())
@@ -48,6 +55,6 @@ pub(super) fn save(
         ("saves", Value::Int(saves as i64 + 1)),
         ("state", state.into()),
     ];
-    FORMAT.save(Value::dict(content), &path(dir, client, saves + 1))?;
+    FORMAT.save(Value::dict(content), &dir.join(name(client, saves + 1)))?;
     Ok(true)
 }

@@ -44,6 +44,13 @@ pub(crate) fn refuse_while_loading() -> crate::Result<()> {
     Ok(())
 }
 
+pub(crate) fn check_threads(threads: usize) -> crate::Result<()> {
+    match threads {
+        0 => Err(Error::Setting("threads must be at least 1".into())),
+        _ => Ok(()),
+    }
+}
+
 fn preparation(place: &Place, opening: &Value) -> Value {
     Value::dict([
         ("opening", opening.clone()),
@@ -68,14 +75,14 @@ fn take_path(message: &mut Value, name: &str) -> Result<PathBuf> {
     Ok(OsString::from_vec(message.take::<Data>(name)?.to_vec()?).into())
 }
 
-fn answer(result: Result<Value, Fault>) -> Value {
+pub(crate) fn answer(result: Result<Value, Fault>) -> Value {
     match result {
         Ok(value) => Value::dict([("value", value)]),
         Err(fault) => Value::dict([("kind", fault.kind.into()), ("detail", fault.detail.into())]),
     }
 }
 
-fn read_answer(mut answer: Value) -> Result<Result<Value, Fault>> {
+pub(crate) fn read_answer(mut answer: Value) -> Result<Result<Value, Fault>> {
     Ok(match answer.take::<Option<String>>("kind")? {
         Some(kind) => Err(Fault::new(kind, &answer.take::<String>("detail")?)),
         None => Ok(answer.take("value")?),

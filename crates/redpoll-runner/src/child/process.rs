@@ -10,7 +10,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use redpoll_tensor::codec::Encoded;
-use redpoll_tensor::{IoContext, Value};
+use redpoll_tensor::{IoContext, Value, interrupt};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 use tempfile::TempPath;
@@ -21,6 +21,9 @@ use crate::{Error, Fault, Outcome, Place, Result};
 
 /// The time that an idle child gets to exit by itself.
 pub(crate) const GRACE: Duration = Duration::from_secs(3);
+
+/// How often a child's parent asks whether its work is still wanted.
+const LOOK: Duration = Duration::from_millis(200);
 
 /// Less than a socket holds, so that sending to an idle child does not wait.
 const MAX_SENT_INLINE: usize = 4 << 10;
@@ -95,8 +98,9 @@ impl Child {
             if let Some(threads) = launch.threads {
                 command.envs(THREAD_LIMITS.map(|name| (name, threads.to_string())));
             }
-            // The order of a set of strings must be the same in every worker.
-            if std::env::var_os("PYTHONHASHSEED").is_none() {
+            // The order of a set of strings must be the same in every worker. 6640 is not the user's
+            // choice: Dask sets it in its workers, and in the process that starts them.
+            if std::env::var_os("PYTHONHASHSEED").is_none_or(|seed| seed == "6640") {
                 command.env("PYTHONHASHSEED", "0");
             }
             Ok((command.spawn()?, ours))
@@ -147,7 +151,7 @@ impl Child {
     }
 
     /// What the child does next, unless it is silent for `wait`.
-    pub(crate) fn next_event(&mut self, wait: Duration) -> Option<Event> {
+    fn next_event(&mut self, wait: Duration) -> Option<Event> {
         let wait = Timespec::try_from(wait).ok();
         while poll(&mut [PollFd::new(&self.channel.socket, PollFlags::IN)], wait.as_ref()) == Ok(1)
         {
@@ -156,6 +160,28 @@ impl Child {
             }
         }
         self.has_exited().then(|| self.end())
+    }
+
+    /// Waits for the answer of the child in `slot`, which is emptied if the child crashes or its
+    /// answer is no longer wanted.
+    pub(crate) fn outcome(
+        slot: &mut Option<Self>,
+        is_wanted: &mut dyn FnMut() -> bool,
+    ) -> Result<Option<Outcome>> {
+        let Some(mut child) = slot.take() else { return Ok(None) };
+        loop {
+            match child.next_event(LOOK).map(Outcome::from) {
+                Some(crash @ Outcome::Crashed(_)) => return Ok(Some(crash)),
+                Some(outcome) => {
+                    *slot = Some(child);
+                    return Ok(Some(outcome));
+                }
+                None => interrupt::check()?,
+            }
+            if !is_wanted() {
+                return Ok(None);
+            }
+        }
     }
 
     /// Reads from the socket, which must be readable.
@@ -201,6 +227,12 @@ impl Child {
     /// Tells an idle child that no more calls will come, so that it can exit in good order.
     pub(crate) fn dismiss(&self) {
         let _ = self.channel.socket.shutdown(Shutdown::Write);
+    }
+
+    /// Ends an idle child in good order.
+    pub(crate) fn retire(self) {
+        self.dismiss();
+        self.wait_for_exit(GRACE);
     }
 
     pub(crate) fn wait_for_exit(&self, most: Duration) {

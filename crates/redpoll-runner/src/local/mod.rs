@@ -3,9 +3,9 @@
 mod inline;
 mod pool;
 
-use crate::child::refuse_while_loading;
+use crate::child::{check_threads, refuse_while_loading};
 use crate::runner::sealed::Sealed;
-use crate::{Error, Job, Place, Result, Runner, Session};
+use crate::{Job, Place, Result, Runner, Session};
 
 /// Executes functions in processes on this machine: by default, one for each core.
 #[derive(Clone, Debug)]
@@ -46,9 +46,7 @@ impl Sealed for LocalRunner {}
 
 impl Runner for LocalRunner {
     fn check(&self) -> Result<()> {
-        if self.threads == 0 {
-            return Err(Error::Setting("threads must be at least 1".into()));
-        }
+        check_threads(self.threads)?;
         refuse_while_loading()
     }
 

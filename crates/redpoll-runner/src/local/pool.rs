@@ -123,10 +123,7 @@ impl Pool {
                 return Err(Error::Start(fault));
             }
             (State::Starting { crashed_before: true }, Event::Ended(how)) => {
-                return Err(Error::Start(Fault::new(
-                    "Crash",
-                    &format!("its process crashed twice: {how}"),
-                )));
+                return Err(Error::Start(Fault::crashed_twice(&how)));
             }
             (State::Busy(call), event) => {
                 self.replies.push_back(Reply { call, outcome: event.into(), at: Instant::now() });

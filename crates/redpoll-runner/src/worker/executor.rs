@@ -2,19 +2,16 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use redpoll_store::{check_name, file_name};
 use redpoll_tensor::lock::Lock;
-use redpoll_tensor::{IoContext, Value, interrupt, text};
+use redpoll_tensor::{IoContext, Value, text};
 use tempfile::TempPath;
 
 use super::Worker;
-use crate::child::{Child, Launch, Program};
+use crate::child::{Child, Launch, Program, check_threads};
 use crate::{Error, Fault, Notify, Outcome, Place, Result};
-
-/// How often a busy worker asks whether its work is still wanted.
-const LOOK: Duration = Duration::from_millis(200);
 
 pub(crate) struct Executor<'a> {
     worker: &'a Worker,
@@ -32,9 +29,7 @@ impl<'a> Executor<'a> {
     /// Takes the worker's folder, and loads the program.
     pub(crate) fn start(worker: &'a Worker, program: Program, log: Notify) -> Result<Self> {
         check_name("a worker's name", &worker.name)?;
-        if worker.threads == Some(0) {
-            return Err(Error::Setting("threads must be at least 1".into()));
-        }
+        worker.threads.map(check_threads).transpose()?;
         let dir = std::path::absolute(&worker.dir).cannot("use the folder", &worker.dir)?;
         fs::create_dir_all(&dir).cannot("make the folder", &dir)?;
         let Some(_lock) = Lock::try_take(&dir.join("redpoll.lock"))? else {
@@ -86,7 +81,7 @@ impl<'a> Executor<'a> {
         // The old one frees its memory first.
         (self.child, self.prepared) = (None, None);
         self.child = Some(Child::spawn(&self.launch, None)?);
-        self.outcome(is_wanted)
+        Child::outcome(&mut self.child, is_wanted)
     }
 
     /// Makes sure that the child has heard `opening`. `None` if that was no longer wanted.
@@ -124,7 +119,7 @@ impl<'a> Executor<'a> {
             overrides: self.worker.set.clone(),
         };
         self.child.iter_mut().try_for_each(|child| child.prepare(&place, opening))?;
-        let outcome = self.outcome(is_wanted)?;
+        let outcome = Child::outcome(&mut self.child, is_wanted)?;
         match outcome {
             Some(Outcome::Returned(_)) => self.prepared = Some((run.into(), opening.clone())),
             _ => self.child = None,
@@ -148,29 +143,11 @@ impl<'a> Executor<'a> {
         let name = &self.worker.name;
         self.child.iter_mut().try_for_each(|child| child.call(name, function, argument, shared))?;
         let (start, function) = (Instant::now(), text::line(function));
-        let outcome = self.outcome(is_wanted)?;
+        let outcome = Child::outcome(&mut self.child, is_wanted)?;
         if let Some(Outcome::Returned(_)) = outcome {
             (self.log)(&format!("{function} took {:.2} s", start.elapsed().as_secs_f64()));
         }
         Ok(outcome.map(|outcome| self.censor(&function, outcome)))
-    }
-
-    /// Waits for the child's answer. A child whose answer is no longer wanted is ended.
-    fn outcome(&mut self, is_wanted: &mut dyn FnMut() -> bool) -> Result<Option<Outcome>> {
-        let Some(mut child) = self.child.take() else { return Ok(None) };
-        loop {
-            match child.next_event(LOOK).map(Outcome::from) {
-                Some(crash @ Outcome::Crashed(_)) => return Ok(Some(crash)),
-                Some(outcome) => {
-                    self.child = Some(child);
-                    return Ok(Some(outcome));
-                }
-                None => interrupt::check()?,
-            }
-            if !is_wanted() {
-                return Ok(None);
-            }
-        }
     }
 
     /// Logs a failure of `what`, and gives as much of it as may leave the device.
@@ -196,10 +173,7 @@ impl<'a> Executor<'a> {
 
 impl Drop for Executor<'_> {
     fn drop(&mut self) {
-        if let Some(child) = self.child.take() {
-            child.dismiss();
-            child.wait_for_exit(crate::child::GRACE);
-        }
+        self.child.take().into_iter().for_each(Child::retire);
         let _ = fs::remove_dir_all(&self.launch.scratch);
     }
 }

@@ -14,6 +14,7 @@ use std::ffi::{OsStr, OsString};
 
 use clap::Parser;
 use redpoll_runner::child::Program;
+use redpoll_runner::cluster::Cluster;
 use redpoll_tensor::checkpoint::Torch;
 use redpoll_tensor::{interrupt, text};
 
@@ -31,6 +32,9 @@ pub trait Host {
 
     /// How to start a process that loads that app, and serves it.
     fn program(&self, path: &OsStr) -> Result<Program>;
+
+    /// The Dask cluster whose scheduler has `address`.
+    fn dask(&self, address: &str) -> Result<Box<dyn Cluster>>;
 
     /// Runs the Python file at `path`, for the strategies that it registers.
     fn import(&self, path: &OsStr) -> Result;
@@ -52,6 +56,10 @@ impl Host for NoPython {
     }
 
     fn program(&self, _: &OsStr) -> Result<Program> {
+        Err(NEEDS_PYTHON.into())
+    }
+
+    fn dask(&self, _: &str) -> Result<Box<dyn Cluster>> {
         Err(NEEDS_PYTHON.into())
     }
 

@@ -2,7 +2,9 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use clap::builder::NonEmptyStringValueParser;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use redpoll_runner::cluster::ClusterRunner;
 use redpoll_tensor::checkpoint::Files;
 use redpoll_tensor::{Home, text};
 
@@ -64,6 +66,9 @@ pub(super) struct Arguments {
     /// Train on the workers that share this directory or Redis [default: simulate the clients]
     #[arg(long, value_name = "URL", conflicts_with_all = ["workers", "threads", "devices"])]
     store: Option<OsString>,
+    /// Simulate the clients on a Dask cluster: its scheduler's address, or its scheduler file
+    #[arg(long, value_name = "ADDRESS", conflicts_with_all = ["workers", "store"], value_parser = NonEmptyStringValueParser::new())]
+    dask: Option<String>,
     /// Worker processes; 0 runs clients in this one [default: one for each core or device]
     #[arg(long, value_name = "N")]
     workers: Option<usize>,
@@ -108,6 +113,14 @@ impl Arguments {
         }
         if let Some(store) = self.store {
             return Ok(Run::new(app, settings, StoreRunner::new(store)?)?);
+        }
+        if let Some(address) = self.dask {
+            let Self { threads, devices, .. } = self;
+            return Ok(Run::new(
+                app,
+                settings,
+                ClusterRunner { cluster: host.dask(&address)?, threads, devices },
+            )?);
         }
         let runner = LocalRunner::default().threads(self.threads).devices(self.devices);
         let runner = self.workers.into_iter().fold(runner, LocalRunner::workers);

@@ -1,0 +1,144 @@
+//! Random graphs against what each algorithm promises, and closures on real threads.
+
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Barrier, Mutex};
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use redpoll_graph::{Error, Graph, Id, TaskGraph};
+
+/// Each task's inputs. They have lower numbers, unless `may_loop`.
+fn inputs(may_loop: bool) -> impl Strategy<Value = Vec<Vec<Id>>> {
+    let count = prop_oneof![20 => 0..4_usize, 1 => 17..40_usize];
+    let task = count.prop_flat_map(|count| prop::collection::vec(any::<Id>(), count));
+    prop::collection::vec(task, 1..80).prop_map(move |tasks| {
+        let all = tasks.len() as Id;
+        let cut = |(task, inputs): (Id, Vec<Id>)| {
+            let below = if may_loop { all } else { task };
+            inputs.iter().filter_map(|input| input.checked_rem(below)).collect()
+        };
+        (0..).zip(tasks).map(cut).collect()
+    })
+}
+
+fn is_sorted(graph: &Graph, tasks: &[Id]) -> bool {
+    let places = graph.places(tasks);
+    let follows =
+        |task: Id| graph.of(task).iter().all(|x| places[*x as usize] < places[task as usize]);
+    tasks.len() == graph.len() && !places.contains(&Id::MAX) && graph.ids().all(follows)
+}
+
+fn peak(graph: &Graph, tasks: &[Id]) -> usize {
+    let alive = |done: usize| {
+        let is_wanted =
+            |task: &&Id| tasks[done..].iter().any(|later| graph.of(*later).contains(task));
+        tasks[..done].iter().filter(is_wanted).count()
+    };
+    (0..tasks.len()).map(alive).max().unwrap_or(0)
+}
+
+fn mix(inputs: &[&u64]) -> u64 {
+    inputs.iter().fold(1, |sum, input| sum.wrapping_mul(31).wrapping_add(**input))
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn an_order_is_valid_and_knows_its_peak(inputs in inputs(false)) {
+        let graph: Graph = inputs.into_iter().collect();
+        let order = graph.order().unwrap();
+        prop_assert!(is_sorted(&graph, &order.tasks));
+        prop_assert_eq!(order.peak, peak(&graph, &order.tasks));
+    }
+
+    #[test]
+    fn a_graph_is_sorted_or_shows_a_cycle(inputs in inputs(true)) {
+        let graph: Graph = inputs.into_iter().collect();
+        match graph.toposort() {
+            Ok(tasks) => prop_assert!(is_sorted(&graph, &tasks)),
+            Err(cycle) => {
+                prop_assert!(cycle.0.len() > 1 && cycle.0.first() == cycle.0.last());
+                prop_assert!(cycle.0.windows(2).all(|pair| graph.of(pair[0]).contains(&pair[1])));
+                prop_assert_eq!(graph.order().unwrap_err(), cycle);
+            }
+        }
+        let mut chained = graph.chains(|_, _| true).concat();
+        chained.sort_unstable();
+        prop_assert_eq!(chained, graph.ids().collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn threads_run_just_what_is_needed_once(inputs in inputs(false), threads in 1..6_usize) {
+        let (ran, mut expected) = (Mutex::new(Vec::new()), Vec::new());
+        let mut graph = TaskGraph::new();
+        for (task, inputs) in (0..).zip(&inputs) {
+            expected.push(mix(&inputs.iter().map(|x| &expected[*x as usize]).collect::<Vec<_>>()));
+            let ran = &ran;
+            graph.add(task, inputs.clone(), move |inputs| {
+                ran.lock().unwrap().push(task);
+                Ok(mix(inputs))
+            });
+        }
+        let outputs = [inputs.len() as Id - 1, inputs.len() as Id / 2];
+        let results: Vec<_> = graph.run(&outputs, threads).unwrap().iter().map(|x| **x).collect();
+        prop_assert_eq!(results, outputs.map(|output| expected[output as usize]));
+
+        graph.cull(&outputs).unwrap();
+        let (mut ran, mut left) = (ran.lock().unwrap().clone(), graph.order().unwrap());
+        ran.sort_unstable();
+        left.sort_unstable();
+        prop_assert_eq!(ran, left);
+    }
+}
+
+#[test]
+fn a_long_chain_needs_no_stack() {
+    let mut graph = TaskGraph::new();
+    for task in (0..200_000_u32).rev() {
+        graph.add(task, task.checked_sub(1), |inputs| Ok(inputs.first().map_or(0, |x| *x + 1)));
+    }
+    assert_eq!(*graph.run(&[199_999], 2).unwrap()[0], 199_999);
+    assert!(graph.toposort().unwrap().is_sorted());
+}
+
+#[test]
+fn threads_run_side_by_side_and_free_what_they_have_used() {
+    struct Block<'a>(&'a AtomicUsize);
+    impl Drop for Block<'_> {
+        fn drop(&mut self) {
+            self.0.fetch_sub(1, SeqCst);
+        }
+    }
+    let (alive, most, barrier) = (AtomicUsize::new(0), AtomicUsize::new(0), Barrier::new(2));
+    let mut graph = TaskGraph::new();
+    for i in 0..200 {
+        graph.add(("sum", i), [("load", i)], |_| Ok(None)).add(("load", i), [], |_| {
+            most.fetch_max(alive.fetch_add(1, SeqCst) + 1, SeqCst);
+            barrier.wait();
+            Ok(Some(Block(&alive)))
+        });
+    }
+    graph.run(&(0..200).map(|i| ("sum", i)).collect::<Vec<_>>(), 2).unwrap();
+    assert_eq!((most.load(SeqCst), alive.load(SeqCst)), (2, 0));
+}
+
+#[test]
+fn errors_name_their_tasks() {
+    let mut graph = TaskGraph::new();
+    graph.add("a", ["b", "c"], |_| Ok(0)).add("b", [], |_| Err("no data".into()));
+    graph.add("c", ["a"], |_| Ok(0)).add("d", ["e"], |_| Ok(0)).add("f", ["b"], |_| panic!("oh"));
+    let error = |key| graph.run(&[key], 3).unwrap_err().to_string();
+    assert_eq!(error("a"), r#"the graph has a cycle: ["a", "c", "a"]"#);
+    assert_eq!(error("f"), r#"task "b" failed: no data"#);
+    assert_eq!(error("d"), r#"task "d" reads "e", which is not in the graph"#);
+    assert!(matches!(graph.run(&["z"], 1), Err(Error::MissingOutput("z"))));
+}
+
+#[test]
+#[should_panic(expected = "the task's own words")]
+fn a_panic_reaches_the_caller() {
+    let mut graph = TaskGraph::new();
+    graph.add(0, [], |_| Ok(())).add(1, [], |_| panic!("the task's own words"));
+    let _ = graph.run(&[0, 1], 2);
+}

@@ -1,0 +1,300 @@
+//! The coordinator's side: it gives each member one batch of calls at a time, and fetches one answer
+//! at a time, so that updates wait on the members and not here.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fs;
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use redpoll_tensor::codec::decode;
+use redpoll_tensor::{Data, IoContext, Value, atomic, text};
+
+use super::{BATCH_BYTES, ClusterRunner, Delivery, Link, to_bytes};
+use crate::child::read_answer;
+use crate::{Call, Error, Fault, Files, Job, Notify, Outcome, Reply, Result, Session};
+
+/// How often the cluster is asked who is there. Members whose message was lost rest till then.
+const ROLL_CALL: Duration = Duration::from_millis(500);
+/// If every member has lost this many messages in a row, it is not the members that are failing.
+const MAX_LOSSES: u32 = 10;
+const MAX_BATCH: usize = 1024;
+
+pub(super) struct Dispatcher {
+    link: Box<dyn Link>,
+    members: BTreeMap<String, Member>,
+    queue: VecDeque<Call>,
+    replies: VecDeque<Reply>,
+    /// The value that the link shares.
+    shared: Weak<Value>,
+    last_roll_call: Option<Instant>,
+    is_empty_handed: bool,
+    /// Under a deadline, a call that hangs must not keep others' answers back.
+    has_deadline: bool,
+    width: usize,
+    threads: usize,
+    devices: Vec<String>,
+    opening: Value,
+    dir: PathBuf,
+    files: fn(&Call) -> Files,
+    notify: Notify,
+}
+
+struct Member {
+    state: State,
+    device: String,
+    /// How many calls its next batch may have.
+    appetite: usize,
+    losses: u32,
+    /// The shared value that its host has been sent.
+    shared: Weak<Value>,
+}
+
+enum State {
+    Resting,
+    Unprepared,
+    Preparing,
+    Idle,
+    Busy(Vec<Call>),
+}
+
+impl Dispatcher {
+    pub(super) fn new(link: Box<dyn Link>, runner: &ClusterRunner, job: Job<'_>) -> Self {
+        Self {
+            link,
+            members: BTreeMap::new(),
+            queue: VecDeque::new(),
+            replies: VecDeque::new(),
+            shared: Weak::new(),
+            last_roll_call: None,
+            is_empty_handed: false,
+            has_deadline: job.patience.is_some(),
+            width: job.width.max(1),
+            threads: runner.threads,
+            devices: runner.devices.clone(),
+            opening: job.opening,
+            dir: job.dir,
+            files: job.files,
+            notify: job.notify,
+        }
+    }
+
+    fn turn(&mut self, wait: Duration) -> Result<()> {
+        if self.last_roll_call.is_none_or(|last| last.elapsed() >= ROLL_CALL) {
+            self.call_the_roll()?;
+            self.last_roll_call = Some(Instant::now());
+        }
+        self.dispatch()?;
+        if let Some((name, answer)) = self.link.receive(wait).map_err(Error::Cluster)? {
+            self.on_answer(&name, answer)?;
+            // The member goes on while the caller deals with its replies.
+            self.dispatch()?;
+        }
+        Ok(())
+    }
+
+    fn call_the_roll(&mut self) -> Result<()> {
+        let present = self.link.members().map_err(Error::Cluster)?;
+        let gone = self.members.keys().filter(|name| !present.contains(name));
+        for name in gone.cloned().collect::<Vec<_>>() {
+            self.link.recall(&name, true).map_err(Error::Cluster)?;
+            (self.notify)(&format!("the worker {} has left the cluster", text::line(&name)));
+            if let Some(Member { state: State::Busy(calls), .. }) = self.members.remove(&name) {
+                self.put_back(calls);
+            }
+        }
+        for member in self.members.values_mut().filter(|m| matches!(m.state, State::Resting)) {
+            member.state = State::Unprepared;
+        }
+        for name in present {
+            if self.members.len() < self.width && !self.members.contains_key(&name) {
+                let users = |device| self.members.values().filter(|m| m.device == device).count();
+                let device = self.devices.iter().map(String::as_str).min_by_key(|d| users(*d));
+                let device = device.unwrap_or("cpu").to_owned();
+                let (state, shared) = (State::Unprepared, Weak::new());
+                self.members.insert(name, Member { state, device, appetite: 1, losses: 0, shared });
+            }
+        }
+        if !std::mem::replace(&mut self.is_empty_handed, self.members.is_empty())
+            && self.is_empty_handed
+        {
+            (self.notify)("waiting for the cluster to have a worker");
+        }
+        Ok(())
+    }
+
+    fn put_back(&mut self, calls: Vec<Call>) {
+        calls.into_iter().rev().for_each(|call| self.queue.push_front(call));
+    }
+
+    fn dispatch(&mut self) -> Result<()> {
+        let mut members = std::mem::take(&mut self.members);
+        // Batches shrink towards a round's end, so that the members finish together.
+        let share = |queue: &VecDeque<Call>, members: usize| queue.len().div_ceil(2 * members);
+        let count = members.len();
+        let sent = members.iter_mut().try_for_each(|(name, member)| {
+            match member.state {
+                State::Unprepared => {
+                    let message = Value::dict([
+                        ("threads", Value::Int(self.threads as i64)),
+                        ("device", member.device.as_str().into()),
+                        ("opening", self.opening.clone()),
+                    ]);
+                    self.link.prepare(name, &to_bytes(&message)?).map_err(Error::Cluster)?;
+                    (member.state, member.shared) = (State::Preparing, Weak::new());
+                }
+                State::Idle if !self.queue.is_empty() => {
+                    let most = member.appetite.min(share(&self.queue, count));
+                    member.state = State::Busy(self.send_batch(name, most, &mut member.shared)?);
+                }
+                _ => {}
+            }
+            Ok(())
+        });
+        self.members = members;
+        sent
+    }
+
+    fn send_batch(
+        &mut self,
+        member: &str,
+        most: usize,
+        has: &mut Weak<Value>,
+    ) -> Result<Vec<Call>> {
+        let shared = self.queue[0].shared.clone();
+        if self.shared.as_ptr() != Arc::as_ptr(&shared) {
+            self.link.share(&to_bytes(&shared)?).map_err(Error::Cluster)?;
+            self.shared = Arc::downgrade(&shared);
+        }
+        let (mut calls, mut packed, mut size) = (Vec::new(), Vec::new(), 0);
+        let fits = |call: &Call| Arc::ptr_eq(&call.shared, &shared);
+        while calls.len() < most && size <= BATCH_BYTES && self.queue.front().is_some_and(fits) {
+            let Some(call) = self.queue.pop_front() else { break };
+            let Files { reads, writes } = (self.files)(&call);
+            let content = reads.as_ref().map(|name| self.read(name)).transpose()?.flatten();
+            size += content.as_ref().map_or(0, Vec::len);
+            packed.push(Value::dict([
+                ("target", call.target.as_str().into()),
+                ("function", call.function.into()),
+                ("argument", call.argument.clone()),
+                ("reads", reads.into()),
+                ("content", content.map(|bytes| Value::Bytes(bytes.into())).into()),
+                ("writes", writes.into()),
+            ]));
+            calls.push(call);
+        }
+        let message = to_bytes(&Value::dict([("calls", Value::List(packed))]))?;
+        let needs_shared = !std::mem::replace(has, self.shared.clone()).ptr_eq(&self.shared);
+        self.link.perform(member, &message, needs_shared).map_err(Error::Cluster)?;
+        Ok(calls)
+    }
+
+    /// A file that is missing is for the service to complain of.
+    fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        let path = self.dir.join(name);
+        match fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            read => Ok(Some(read.cannot("read", &path)?)),
+        }
+    }
+
+    fn on_answer(&mut self, name: &str, answer: Delivery) -> Result<()> {
+        let Some(mut member) = self.members.remove(name) else { return Ok(()) };
+        let mut lost = None;
+        member.state = match (member.state, answer) {
+            (State::Busy(mut calls), Ok(answer)) => {
+                let mut answer = decode(&answer)?;
+                let answers = answer.take::<Vec<Value>>("answers")?;
+                let rest = calls.split_off(answers.len().min(calls.len()));
+                if calls.is_empty() {
+                    lost = Some("its process ended before it took a call".to_owned());
+                } else if !self.has_deadline {
+                    let (done, before) = (calls.len(), member.appetite);
+                    member.appetite =
+                        if rest.is_empty() { (4 * done).clamp(before, MAX_BATCH) } else { done };
+                }
+                member.losses *= u32::from(calls.is_empty());
+                self.put_back(rest);
+                calls
+                    .into_iter()
+                    .zip(answers)
+                    .try_for_each(|(call, answer)| self.settle(call, answer))?;
+                if answer.take("has_child")? { State::Idle } else { State::Unprepared }
+            }
+            (_, Ok(answer)) => {
+                read_answer(decode(&answer)?)?.map_err(Error::Start)?;
+                State::Idle
+            }
+            (state, Err(cause)) => {
+                if let State::Busy(calls) = state {
+                    self.put_back(calls);
+                }
+                lost = Some(cause);
+                State::Resting
+            }
+        };
+        member.losses += u32::from(lost.is_some());
+        self.members.insert(name.to_owned(), member);
+        match lost {
+            Some(cause) if self.members.values().all(|member| member.losses >= MAX_LOSSES) => Err(
+                Error::Cluster(Fault::new("Lost", &format!("no worker gives answers: {cause}"))),
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    fn settle(&mut self, call: Call, mut answer: Value) -> Result<()> {
+        let at = Instant::now();
+        if let Some(content) = answer.take::<Option<Data>>("written")? {
+            fs::create_dir_all(&self.dir).cannot("make", &self.dir)?;
+            atomic::write(&self.dir.join((self.files)(&call).writes), |file| {
+                content.write_to(file)
+            })?;
+        }
+        let outcome = match answer.take("crash")? {
+            Some(how) => Outcome::Crashed(how),
+            None => read_answer(answer)?.map_or_else(Outcome::Raised, Outcome::Returned),
+        };
+        self.replies.push_back(Reply { call, outcome, at });
+        Ok(())
+    }
+
+    fn is_ready(&self) -> bool {
+        let mut idle = self.members.values().map(|member| matches!(member.state, State::Idle));
+        // Under a deadline, nobody's time may go to a worker's setup.
+        !self.members.is_empty()
+            && if self.has_deadline { idle.all(|x| x) } else { idle.any(|x| x) }
+    }
+}
+
+impl Session for Dispatcher {
+    fn ready(&mut self, _: &[Call], wait: Duration) -> Result<bool> {
+        self.turn(if self.is_ready() { Duration::ZERO } else { wait })?;
+        Ok(self.is_ready())
+    }
+
+    fn submit(&mut self, call: Call) -> Result<()> {
+        self.queue.push_back(call);
+        Ok(())
+    }
+
+    fn poll(&mut self, wait: Duration) -> Result<Option<Reply>> {
+        if self.replies.is_empty() {
+            self.turn(wait)?;
+        }
+        Ok(self.replies.pop_front())
+    }
+
+    fn cancel(&mut self) -> Result<()> {
+        self.queue.clear();
+        self.replies.clear();
+        for (name, member) in &mut self.members {
+            if let State::Busy(_) = member.state {
+                self.link.recall(name, false).map_err(Error::Cluster)?;
+                member.state = State::Unprepared;
+            }
+        }
+        Ok(())
+    }
+}
