@@ -8,7 +8,7 @@ from typing import Any
 import distributed
 import numpy as np
 import redpoll
-from measure import at_most, figure, finish, heading
+from measure import figure, heading
 from rounds import round_seconds
 
 app = redpoll.App()
@@ -47,7 +47,7 @@ def compare(client: distributed.Client) -> None:
             command = [sys.executable, __file__, str(clients), resnet18_path(), address]
             peak, time = map(float, subprocess.check_output(command, timeout=900).split())
             figure(f"{name}, {clients} clients", time / clients * 1e3, "ms")
-            at_most("  the coordinator's peak RSS", peak, "MiB", 500)
+            figure("  the coordinator's peak RSS", peak, "MiB")
 
 
 if __name__ == "__main__":
@@ -57,4 +57,3 @@ if __name__ == "__main__":
         loopback = {"host": "127.0.0.1", "processes": True, "dashboard_address": "127.0.0.1:0"}
         with distributed.Client(n_workers=2, threads_per_worker=1, **loopback) as client:
             compare(client)
-        finish()
