@@ -140,11 +140,14 @@ def test_a_local_cluster_gives_the_same_bits_though_it_sets_a_hash_seed():
 
 
 def test_the_model_reaches_each_worker_once_a_round_and_updates_wait_there(shared):
-    def received(dask_worker):
-        keys = [key for entry in dask_worker.transfer_incoming_log for key in entry["keys"]]
-        return [key for key in keys if key.startswith("redpoll-model")]
+    def note_what_is_sent(dask_worker):
+        def update_data(data, **options):
+            dask_worker.was_sent.extend(data)
+            return dask_worker.update_data(data, **options)
 
-    before = sum(map(len, shared.client.run(received).values()))
+        dask_worker.handlers["update_data"], dask_worker.was_sent = update_data, []
+
+    shared.client.run(note_what_is_sent)
     printed = python(f"""
         import numpy as np, psutil, redpoll
         app = redpoll.App()
@@ -158,8 +161,8 @@ def test_the_model_reaches_each_worker_once_a_round_and_updates_wait_there(share
     few, many = (int(kib) / 1024 for kib in printed.split())
     # 48 more updates are 384 MiB.
     assert many < few + 100
-    # One worker has it from the run, and the other from that one.
-    assert sum(map(len, shared.client.run(received).values())) - before == 4
+    sent = shared.client.run(lambda dask_worker: dask_worker.was_sent)
+    assert [len(keys) for keys in sent.values()] == [4, 4]
 
 
 def test_many_quick_clients_go_in_batches(shared):
@@ -228,6 +231,80 @@ def test_a_client_that_raises_crashes_or_hangs_fails_alone(shared):
     assert "ValueError: no data" in first.failures["1"] and "crashed twice" in first.failures["2"]
     assert second.failures == {"3": "it missed the deadline of 4 s"}
     assert not third.failures and len(shared.client.nthreads()) == 2
+
+
+def test_a_frozen_worker_costs_one_client_one_round(own):
+    run = Run(
+        make_app(),
+        6,
+        model={"w": np.zeros(4)},
+        runner=DaskRunner(own.client),
+        deadline=3,
+        quorum=0.5,
+        evaluate_every=0,
+    )
+    counts = []
+    for round in run.rounds(3):
+        counts.append(len(round.clients))
+        own.workers[0].send_signal(signal.SIGSTOP)
+    assert counts == [6, 5, 6]
+
+
+def test_a_paused_worker_costs_only_time(own):
+    def pause(dask_worker):
+        dask_worker.periodic_callbacks["memory_monitor"].stop()
+        dask_worker.status = distributed.Status.paused
+
+    run = Run(make_app(), 12, model={"w": np.zeros(4)}, runner=DaskRunner(own.client))
+    for round in run.rounds(3):
+        own.client.run(pause, workers=[min(own.client.nthreads())])
+        assert len(round.clients) == 12 and not round.failures
+
+
+def test_a_worker_without_redpoll_is_named_and_lives_on(own):
+    def forget():
+        import sys
+
+        sys.modules["redpoll"] = None
+
+    own.client.run(forget)
+    with pytest.raises(redpoll.RunError, match=r"(?s)worker tcp://.*Each worker needs Redpoll"):
+        play(DaskRunner(own.client))
+    assert own.client.submit(abs, -1).result() == 1 and len(own.client.nthreads()) == 2
+
+
+def test_a_client_that_ends_every_worker_ends_the_run():
+    printed = python(
+        """
+        import distributed, logging, os, time, numpy as np, redpoll
+        app = redpoll.App()
+        app.train(lambda model, ctx: os.kill(os.getppid(), 9) or time.sleep(60))
+
+        if __name__ == "__main__":
+            options = {"host": "127.0.0.1", "processes": True, "dashboard_address": "127.0.0.1:0"}
+            with distributed.Client(n_workers=2, **options) as client:
+                runner = redpoll.DaskRunner(client)
+                next(redpoll.Run(app, 1, model=np.zeros(1), runner=runner).rounds(1))
+    """,
+        status=1,
+    )
+    assert "10 workers in a row were lost over one call" in printed
+
+
+def test_clients_have_the_runs_folder_and_hash_seed(shared, monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "5")
+    write("data", "7")
+    app = redpoll.App()
+    app.train(lambda model, ctx: redpoll.Update(model, 1, {"x": hash(Path("data").read_text())}))
+    assert result(play(DaskRunner(shared.client), app, 1, 1)) == result(play(None, app, 1, 1))
+
+
+def test_a_closed_client_is_named(shared):
+    client = distributed.Client(scheduler_file=shared.file, set_as_default=False)
+    run = Run(make_app(), 4, model={"w": np.zeros(4)}, runner=DaskRunner(client))
+    with pytest.raises(redpoll.RunError, match="client is closed"):
+        for _ in run.rounds(3):
+            client.close()
 
 
 def test_a_failed_setup_is_the_runs_error(shared):

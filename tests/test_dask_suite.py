@@ -39,7 +39,7 @@ FILES = {
     "array/tests/test_rechunk.py": [SYNC, CULL, FUSE],
     "bag/tests/test_bag.py": [SYNC, GET, CULL, FUSE],
     "dataframe/dask_expr/tests/test_fusion.py": [SYNC],
-    "dataframe/dask_expr/tests/test_shuffle.py": [SYNC],
+    "dataframe/dask_expr/tests/test_shuffle.py": [SYNC, GET],
 }
 
 

@@ -4,6 +4,7 @@ import collections
 import contextvars
 import gc
 import io
+import os
 import signal
 import subprocess
 import sys
@@ -109,7 +110,7 @@ def test_a_failure_waits_for_no_task_and_starts_none(get):
     with pytest.raises(ZeroDivisionError):
         get(graph, ["late", "bad"], num_workers=2)
     release.set()
-    wait_until(lambda: not any("redpoll-graph" in t.name for t in threading.enumerate()))
+    wait_until(lambda: not ours._threads._busy)
     assert not late
 
 
@@ -195,6 +196,67 @@ def test_ctrl_c_returns_at_once(task, options):
         assert process.communicate(timeout=20)[0] == "stopped\n" and process.returncode == 0
 
 
+def test_a_second_ctrl_c_does_not_wait_for_a_task():
+    write(
+        "script.py",
+        """
+        import atexit, redpoll
+        atexit.register(print, "leaving")
+
+        def spin():
+            print("running")
+            while True:
+                pass
+
+        redpoll.graph.get({"a": (spin,)}, "a")
+    """,
+    )
+    with started([sys.executable, "-u", "script.py"], stdout=subprocess.PIPE, text=True) as process:
+        for line in ("running\n", "leaving\n"):
+            assert process.stdout.readline() == line
+            time.sleep(0.5)
+            process.send_signal(signal.SIGINT)
+        assert process.wait(20) == -signal.SIGINT
+
+
+@pytest.mark.parametrize("options", ["", "cache={}"])
+def test_computations_that_nobody_waits_for_do_not_hold_up_the_exit(options):
+    code = f"""
+        import threading, time, redpoll
+        running = threading.Semaphore(0)
+
+        def long():
+            graph = {{str(i): (lambda: running.release() or time.sleep(0.1),) for i in range(9999)}}
+            redpoll.graph.get(graph, list(graph), {options})
+
+        try:
+            graph = {{"long": (long,), "bad": (lambda: running.acquire() / 0,)}}
+            redpoll.graph.get(graph, list(graph), num_workers=2, {options})
+        except ZeroDivisionError:
+            threading.Thread(target=long, daemon=True).start()
+            time.sleep(0.3)
+    """
+    assert python(code, timeout=30) == ""
+
+
+def test_threads_are_used_again_but_not_by_a_fork():
+    printed = python(
+        """
+        import os, threading, time, redpoll
+        def thread():
+            time.sleep(0.02)
+            return redpoll.graph.get({"a": (threading.current_thread,)}, "a")
+        print(len({thread() for _ in range(20)}) < 10, flush=True)
+        if not os.fork():
+            print(thread().name)
+        else:
+            os.wait()
+    """,
+        env={**os.environ, "PYTHONWARNINGS": "ignore"},
+    )
+    assert printed == "True\nredpoll-graph\n"
+
+
 def test_a_cache_gives_inputs_and_keeps_outputs():
     cache = {"given": 0, "b": "stale"}
     graph = {"a": (inc, "given"), "b": (inc, "a"), "c": (lambda _: sorted(cache), "b")}
@@ -275,6 +337,14 @@ def test_accelerating_is_undone_at_the_blocks_end():
             assert collection.compute() == pytest.approx(answer)
             assert collection.compute(scheduler="sync") == pytest.approx(answer)
     assert functions() == before and thread_name() != "redpoll-graph"
+
+
+def test_fusing_leaves_a_bag_no_iterator_that_is_read_twice():
+    some = db.from_sequence(range(6), npartitions=2).map(abs)
+    joined, doubled = db.concat([some, db.range(6, 2).map(abs)]), some.map(max, some)
+    with accelerate_dask():
+        assert dask.compute(joined.sum(), joined.count()) == (30, 12)
+        assert doubled.product(doubled).count().compute() == 36
 
 
 def test_a_plain_call_lasts_and_reaches_modules_imported_later():

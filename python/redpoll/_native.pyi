@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from redpoll._app import App
 from redpoll._runners import Runner
 from redpoll._update import Update
+from redpoll.graph._threads import Crew
 
 VERSION: str
 
@@ -111,6 +112,6 @@ def get(
     outputs: list[Any],
     threads: int,
     context: object,
-    spawn: Callable[[Callable[[], None]], None],
+    crew: Crew,
 ) -> list[Any]: ...
 def cores() -> int: ...

@@ -1,8 +1,9 @@
-"""Gets an app into a worker process on this machine.
+"""Gets an app into a worker process.
 
 An app that `redpoll run` found in a file is loaded from that file again. Any other is pickled.
 """
 
+import contextlib
 import faulthandler
 import os
 import pickle
@@ -39,6 +40,10 @@ def _payload(app: App | str) -> dict[str, Any]:
 
 def _start(payload: dict[str, Any], last_words: Path) -> App:
     faulthandler.enable(os.open(last_words, os.O_WRONLY), all_threads=False)
+    if "folder" in payload:
+        # A cluster's worker may not see the run's.
+        with contextlib.suppress(OSError):
+            os.chdir(payload["folder"])
     if "file" in payload:
         return _loading.app(os.fsdecode(payload["file"]))
     sys.argv[:] = map(os.fsdecode, payload["argv"])

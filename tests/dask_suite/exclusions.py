@@ -16,8 +16,4 @@ EXCLUDED = {
     "tests/test_order.py::test_gh_3055_explicit": (
         "Incidental order. Its peak holds; it then pins the order in which three inputs are loaded."
     ),
-    "tests/test_task_spec.py::test_linear_fusion_two_branches": (
-        "Incidental order. Dask joins a task of two inputs to the chain after it only if the dict "
-        "lists that chain first. Ours always does."
-    ),
 }

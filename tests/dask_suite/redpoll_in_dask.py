@@ -41,11 +41,13 @@ def pytest_configure():
     _accelerate.rebind(list(pairs.items()))
     schedulers = dask.base.named_schedulers
     schedulers.update({name: pairs.get(get, get) for name, get in schedulers.items()})
+    from dask.array import Array
     from dask.bag import Bag, Item
+    from dask.dataframe.dask_expr import FrameBase
     from dask.delayed import Delayed
 
     # These were set at import. Bags would start a pool of processes for each computation.
-    for collection in (Bag, Item, Delayed):
+    for collection in (Array, Bag, Item, FrameBase, Delayed):
         collection.__dask_scheduler__ = staticmethod(schedulers["threads"])
 
 

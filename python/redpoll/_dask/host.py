@@ -16,7 +16,6 @@ from redpoll._errors import RunError
 
 
 class Program(NamedTuple):
-    release: str
     payload: dict[str, Any]
     source: bytes | None
     """The app's file, if it was found in one."""
@@ -40,7 +39,7 @@ class _Tenant:
     def __init__(self, worker: Any, program: Program) -> None:
         self.folder = tempfile.TemporaryDirectory(prefix="redpoll-", dir=worker.local_directory)
         self.anchors: set[str] = set()
-        command = _worker.command([*sys.path, *filter(os.path.isdir, program.path)])
+        command = _worker.command([*filter(os.path.isdir, program.path), *sys.path])
         self.host = _native.Host(command, self._payload(program), self.folder.name)
 
     def _payload(self, program: Program) -> dict[str, Any]:
@@ -52,7 +51,7 @@ class _Tenant:
         copy = Path(self.folder.name, "app", Path(path).name)
         copy.parent.mkdir()
         copy.write_bytes(program.source)
-        return {"file": os.fsencode(f"{copy}:{name}")}
+        return {**program.payload, "file": os.fsencode(f"{copy}:{name}")}
 
 
 # By job and worker: several workers may share a process.
@@ -60,20 +59,20 @@ _tenants: dict[tuple[str, str], _Tenant] = {}
 _lock = threading.Lock()
 
 
-def prepare(job: str, program: Program, message: bytes) -> bytes | None:
+def prepare(job: str, theirs: str, program: tuple[Any, ...], message: bytes) -> bytes | None:
     worker = distributed.get_worker()
-    if program.release != release():
-        raise RunError(f"it has {release()}, and the run has {program.release}")
+    if theirs != release():
+        raise RunError(f"it has {release()}, and the run has {theirs}")
     with _lock:
         tenant = _tenants.get((job, worker.id))
         if tenant is None:
-            tenant = _tenants[job, worker.id] = _Tenant(worker, program)
+            tenant = _tenants[job, worker.id] = _Tenant(worker, Program(*program))
             threading.Thread(target=_watch, args=(job, worker, tenant), daemon=True).start()
         tenant.anchors.add(worker.get_current_task())
     return tenant.host.prepare(message, _is_wanted(worker))
 
 
-def perform(job: str, message: bytes, shared: bytes | None) -> bytes | None:
+def perform(job: str, message: bytes, shared: bytes | None = None) -> bytes | None:
     worker = distributed.get_worker()
     tenant = _tenants.get((job, worker.id))
     return None if tenant is None else tenant.host.perform(message, shared, _is_wanted(worker))

@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+import queue
 import sys
+import time
 import uuid
 from concurrent.futures import CancelledError
 from pathlib import Path
@@ -16,97 +18,93 @@ except ImportError as error:
     raise RunError("a run on Dask needs it installed: pip install 'dask[distributed]'") from error
 
 from redpoll._dask import host
-from redpoll._dask.fetcher import Fetcher
+from redpoll._dask.errand import Errand, Route
 
-# What a worker's end looks like from here.
-_LOSSES = (CancelledError, asyncio.CancelledError, distributed.KilledWorker, OSError)
+# What a worker's end looks like from here. Scattering to one that has just left is a KeyError.
+_LOSSES = (CancelledError, asyncio.CancelledError, distributed.KilledWorker, OSError, KeyError)
+# A worker that Dask has paused for lack of memory counts as gone after this many seconds.
+_LONGEST_PAUSE = 5
 
 
 class Link:
     def __init__(self, client: Any, payload: dict[str, Any]) -> None:
         self._owns_client = isinstance(client, str)
-        self._client = _connect(client) if self._owns_client else client
-        self._job = uuid.uuid4().hex
         self._program = _program(payload)
+        self._route = Route(_connect(client) if self._owns_client else client)
+        self._job = uuid.uuid4().hex
         self._shared = b""
-        self._scattered: Any = None
-        self._sent: dict[str, Any] = {}
+        self._sent: dict[str, Errand] = {}
         # A host lives as long as the task that prepared it, which Dask forgets when we are gone.
-        self._anchors: dict[str, list[Any]] = {}
-        self._fetcher = Fetcher()
-        self._refusals: list[tuple[str, None, str]] = []
+        self._anchors: dict[str, list[Errand]] = {}
+        self._last_running: dict[str, float] = {}
+
+    def _check_client(self) -> None:
+        if self._route.client.status in ("closing", "closed"):
+            raise RunError("the Dask client is closed, or has lost its scheduler")
 
     def members(self) -> list[str]:
-        if self._client.status in ("closing", "closed"):
-            raise RunError("the Dask client is closed, or has lost its scheduler")
+        self._check_client()
         try:
-            return sorted(self._client.nthreads())
+            workers = self._route.client.scheduler_info(n_workers=-1).get("workers", {})
         except (OSError, AttributeError) as error:
             raise RunError(f"the Dask scheduler does not answer: {error}") from error
+        now, before = time.monotonic(), self._last_running
+        self._last_running = {
+            address: now if worker["status"] == "running" else before[address]
+            for address, worker in workers.items()
+            if worker["status"] == "running" or address in before
+        }
+        return sorted(x for x, last in self._last_running.items() if now - last < _LONGEST_PAUSE)
 
     def prepare(self, member: str, message: bytes) -> None:
-        future = self._submit(member, host.prepare, self._program, message)
-        # The one before keeps the host until this one has taken over.
-        self._anchors[member] = [*self._anchors.get(member, [])[-1:], future]
+        errand = self._sent[member] = Errand(self._route, member, 0)
+        self._anchors.setdefault(member, []).append(errand)
+        errand.start("prepare", self._job, host.release(), tuple(self._program), message)
 
     def share(self, shared: bytes) -> None:
-        self._shared, self._scattered = shared, None
+        self._shared = shared
 
     def perform(self, member: str, message: bytes, needs_shared: bool) -> None:
-        try:
-            shared = self._scatter(member) if needs_shared else None
-        except (*_LOSSES, KeyError) as error:
-            self._refusals.append((member, None, repr(error)))
-        else:
-            self._submit(member, host.perform, message, shared)
-
-    def _scatter(self, member: str) -> Any:
-        """The shared value on the cluster. Other workers fetch it from those that have it."""
-        if self._scattered is None or self._scattered.status != "finished":
-            key = f"redpoll-model-{uuid.uuid4().hex}"
-            scattered = self._client.scatter({key: self._shared}, workers=[member], timeout=2)
-            self._scattered = scattered[key]
-        return self._scattered
-
-    def _submit(self, member: str, function: Any, *arguments: Any) -> Any:
-        key = f"redpoll-{function.__name__}-{uuid.uuid4().hex}"
-        future = self._sent[member] = self._client.submit(
-            function, self._job, *arguments, key=key, workers=[member]
-        )
-        self._fetcher.add(future)
-        return future
+        errand = self._sent[member] = Errand(self._route, member, len(self._shared))
+        errand.start("perform", self._job, message, shared=self._shared if needs_shared else None)
 
     def receive(self, wait: float) -> tuple[str, bytes | None, str] | None:
-        if self._refusals:
-            return self._refusals.pop()
-        future, answer = self._fetcher.take(wait)
-        member = next((member for member, sent in self._sent.items() if sent is future), None)
-        if member is None:
+        try:
+            errand = self._route.ended.get(timeout=wait)
+        except queue.Empty:
+            return None
+        member, answer = errand.member, errand.take_outcome()
+        if self._sent.get(member) is not errand:
             return None
         del self._sent[member]
+        anchors = self._anchors[member]
+        if errand not in anchors:
+            errand.recall()
+        elif isinstance(answer, bytes):
+            # It has taken over from those before it.
+            while anchors[0] is not errand:
+                anchors.pop(0).recall()
         if isinstance(answer, bytes | None):
             return member, answer, "the worker has no process for the run"
-        if isinstance(answer, _LOSSES):
+        if isinstance(answer, _LOSSES) and not isinstance(answer, Error):
             return member, None, repr(answer)
-        if isinstance(answer, Error):
-            raise RunError(f"the Dask worker {member} can't serve the run: {answer}") from answer
+        self._check_client()
+        advice = f"\n  Each worker needs {host.release()}." * isinstance(answer, ImportError)
         raise RunError(
-            f"the Dask worker {member} can't serve the run: {answer!r}\n"
-            f"  The scheduler and each worker need {host.release()}."
+            f"the Dask worker {member} can't serve the run: {answer}{advice}"
         ) from answer
 
     def recall(self, member: str, is_gone: bool) -> None:
         anchors = self._anchors.pop(member, []) if is_gone else []
-        for future in filter(None, [self._sent.pop(member, None), *anchors]):
-            future.release()
+        for errand in filter(None, [self._sent.pop(member, None), *anchors]):
+            errand.recall()
 
     def close(self) -> None:
         for member in list(self._anchors):
             self.recall(member, is_gone=True)
         self.share(b"")
-        self._fetcher.close()
         if self._owns_client:
-            self._client.close()
+            self._route.client.close()
 
 
 def _connect(address: str) -> Any:
@@ -125,4 +123,4 @@ def _program(payload: dict[str, Any]) -> host.Program:
     folders = [os.path.abspath(folder) for folder in sys.path]
     path = [folder for folder in folders if not any(map(Path(folder).is_relative_to, ours))]
     source = Path(host.file_of(payload)[0]).read_bytes() if "file" in payload else None
-    return host.Program(host.release(), payload, source, path)
+    return host.Program({**payload, "folder": os.getcwdb()}, source, path)

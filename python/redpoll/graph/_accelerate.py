@@ -10,6 +10,7 @@ from typing import Any
 
 from redpoll import _native
 from redpoll.graph._algorithms import cull, fuse, order, toposort
+from redpoll.graph._bags import needed_as_lists
 from redpoll.graph._dask import as_dict, parameters
 from redpoll.graph._get import get
 
@@ -29,7 +30,8 @@ def fuse_nodes(dsk: Mapping[Any, Any], keys: Iterable[Any]) -> dict[Any, Any]:
     def join(nodes: list[Any], key: Any) -> Any:
         return Task.fuse(*nodes, key=key)
 
-    return _native.fuse_nodes(as_dict(dsk), list(keys), join, Alias)
+    graph = as_dict(dsk)
+    return _native.fuse_nodes(graph, [*keys, *needed_as_lists(graph)], join, Alias)
 
 
 _REPLACEMENTS: dict[str, Callable[..., Any]] = {

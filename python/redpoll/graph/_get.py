@@ -10,7 +10,7 @@ from redpoll import _checks, _native
 from redpoll.graph._dask import as_dict, setting
 from redpoll.graph._keys import flat, nested
 from redpoll.graph._observed import compute
-from redpoll.graph._pools import spawn
+from redpoll.graph._threads import Crew
 
 
 def get(
@@ -52,12 +52,12 @@ def get(
     rerun = rerun_exceptions_locally
     rerun = bool(setting("rerun_exceptions_locally") if rerun is None else rerun)
 
-    with _taken(callbacks) as taken:
+    with _taken(callbacks) as taken, Crew() as crew:
         hooks = [getattr(callback, "_callback", callback) for callback in taken]
         if hooks or rerun or cache is not None or pool is not None:
-            results = compute(graph, outputs, cache, threads, pool, hooks, rerun)
+            results = compute(graph, outputs, cache, threads, pool, hooks, rerun, crew)
         else:
-            results = _native.get(graph, outputs, threads, contextvars.copy_context(), spawn)
+            results = _native.get(graph, outputs, threads, contextvars.copy_context(), crew)
     return nested(keys, iter(results))
 
 

@@ -12,6 +12,7 @@ from redpoll import _native
 from redpoll.graph._dask import as_nodes
 from redpoll.graph._pools import Outcome, Submit, submitter
 from redpoll.graph._state import State
+from redpoll.graph._threads import Crew
 
 Hooks = Sequence[Any]
 
@@ -24,6 +25,7 @@ def compute(
     pool: Any,
     callbacks: list[Hooks],
     rerun: bool,
+    crew: Crew,
 ) -> list[Any]:
     cache = {} if cache is None else cache
     if callbacks:
@@ -40,8 +42,8 @@ def compute(
         if computation.state is not None:
             shown = computation.state.shown
         _call(callbacks, 1, graph, shown)
-        with submitter(pool, threads) as (submit, width):
-            computation.run(submit, width, rerun)
+        with submitter(pool, threads, crew) as (submit, width):
+            computation.run(submit, width, rerun, crew)
         failed = False
     finally:
         _call(started, 4, graph, shown, failed)
@@ -52,6 +54,15 @@ def _call(callbacks: list[Hooks], hook: int, *arguments: Any) -> None:
     for hooks in callbacks:
         if hooks[hook]:
             hooks[hook](*arguments)
+
+
+def _next(ended: queue.SimpleQueue[tuple[int, Outcome]], crew: Crew) -> tuple[int, Outcome]:
+    while True:
+        crew.check()
+        try:
+            return ended.get(timeout=0.02)
+        except queue.Empty:
+            continue
 
 
 class _Computation:
@@ -70,7 +81,7 @@ class _Computation:
                 cache[key] = _native.evaluate(graph[key], {})
         self.state = State(self.steps, cache) if callbacks else None
 
-    def run(self, submit: Submit, width: int, rerun: bool) -> None:
+    def run(self, submit: Submit, width: int, rerun: bool, crew: Crew) -> None:
         ended: queue.SimpleQueue[tuple[int, Outcome]] = queue.SimpleQueue()
 
         def report(step: int, outcome: Outcome) -> None:
@@ -86,7 +97,7 @@ class _Computation:
                 running += 1
             if not running:
                 return
-            self._finish(*ended.get(), rerun)
+            self._finish(*_next(ended, crew), rerun)
             running -= 1
 
     def _task(self, step: int) -> tuple[Any, dict[Any, Any]]:

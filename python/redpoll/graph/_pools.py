@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from redpoll import _native
+from redpoll.graph._threads import Crew
 
 Outcome = tuple[Any, BaseException | None, int]
 """A task's result or its exception, and the thread that it ran on."""
@@ -15,19 +16,14 @@ Report = Callable[[Outcome], None]
 Submit = Callable[[Any, dict[Any, Any], Report], None]
 
 
-def spawn(work: Callable[[], None]) -> None:
-    # Not a daemon: Python would end it at exit by unwinding through Rust, which aborts.
-    threading.Thread(target=work, name="redpoll-graph", daemon=False).start()
-
-
 @contextlib.contextmanager
-def submitter(pool: Any, count: int) -> Iterator[tuple[Submit, int]]:
+def submitter(pool: Any, count: int, crew: Crew) -> Iterator[tuple[Submit, int]]:
     """How to start a task, and how many may run at once."""
     if pool is not None:
         size = getattr(pool, "_max_workers", None) or getattr(pool, "_processes", count)
         yield _submit_to(pool), size
         return
-    threads = _Threads()
+    threads = _Threads(crew)
     try:
         yield threads.submit, count
     finally:
@@ -47,7 +43,8 @@ def _attempt(task: Any, inputs: dict[Any, Any]) -> Outcome:
 class _Threads:
     """As many threads as there have been tasks at once. An executor's futures would cost more."""
 
-    def __init__(self) -> None:
+    def __init__(self, crew: Crew) -> None:
+        self._crew = crew
         self.jobs: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
         self._idle: list[None] = []
 
@@ -56,7 +53,7 @@ class _Threads:
         if self._idle:
             self._idle.pop()
         else:
-            spawn(self._work)
+            self._crew.spawn(self._work)
 
     def _work(self) -> None:
         for context, task, inputs, report in iter(self.jobs.get, None):

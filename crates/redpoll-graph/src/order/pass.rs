@@ -100,7 +100,8 @@ impl<'a> Pass<'a> {
     fn adds_a_result(&self, task: Id) -> bool {
         let inputs = self.survey.inputs.of(task);
         let frees = || inputs.iter().any(|input| self.tasks[*input as usize].readers == 1);
-        !self.survey.drains[task as usize] && !frees()
+        // This is asked after each detour, so many inputs are not looked at.
+        inputs.len() > FEW || !self.survey.drains[task as usize] && !frees()
     }
 
     /// How soon `reader` should turn to `task`: the highest goes first. Floats that are not negative

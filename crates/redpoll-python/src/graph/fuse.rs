@@ -177,6 +177,11 @@ pub(crate) fn fuse_nodes<'py>(
     (values.len()..keys.len()).for_each(|_| inputs.push([]));
     apart.resize(keys.len(), true);
     let kept = keys.mark(&kept)?;
+    // As in Dask, a task at which chains meet is not the start of another.
+    let readers = inputs.reversed();
+    for task in inputs.ids().filter(|task| inputs.of(*task).len() > 1) {
+        apart[task as usize] |= inputs.of(task).iter().any(|input| readers.of(*input).len() == 1);
+    }
     let chains = inputs.chains(|input, reader| {
         !(kept[input as usize] || apart[input as usize] || apart[reader as usize])
     });

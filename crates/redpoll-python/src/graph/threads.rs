@@ -25,8 +25,8 @@ struct Work {
     programs: Programs,
     /// The caller's context variables. Each task gets a copy.
     context: Py<PyAny>,
-    /// Calls its argument on a new thread.
-    spawn: Py<PyAny>,
+    /// A `redpoll.graph._threads.Crew`.
+    crew: Py<PyAny>,
 }
 
 #[pymethods]
@@ -62,7 +62,7 @@ impl Worker for Thread<'_, '_> {
     }
 
     fn recruit(&mut self) {
-        let _ = self.work.get().spawn.call1(self.work.py(), (self.work,));
+        let _ = self.work.get().crew.call_method1(self.work.py(), "spawn", (self.work,));
     }
 
     fn idle(&mut self, wait: impl FnOnce() + Send) {
@@ -71,14 +71,14 @@ impl Worker for Thread<'_, '_> {
     }
 }
 
-/// The results of `outputs`. `spawn(work)` calls `work` on a new thread.
+/// The results of `outputs`.
 #[pyfunction]
 pub(crate) fn get<'py>(
     graph: &Bound<'py, PyDict>,
     outputs: Vec<Object<'py>>,
     threads: usize,
     context: Py<PyAny>,
-    spawn: Object<'py>,
+    crew: Object<'py>,
 ) -> PyResult<Vec<Py<PyAny>>> {
     let py = graph.py();
     let (schedule, programs) = {
@@ -87,12 +87,11 @@ pub(crate) fn get<'py>(
         (compiled.schedule(&keys, &outputs)?, compiled.programs)
     };
     let execution = Execution::new(schedule, threads, QUICK);
-    let work =
-        Bound::new(py, Work { execution, programs, context, spawn: spawn.clone().unbind() })?;
+    let work = Bound::new(py, Work { execution, programs, context, crew: crew.clone().unbind() })?;
     let execution = &work.get().execution;
-    let mut waited = spawn.call1((&work,)).map(drop);
+    let mut waited = crew.call_method1("spawn", (&work,)).map(drop);
     while waited.is_ok() && !py.detach(|| execution.wait(TURN)) {
-        waited = py.check_signals();
+        waited = py.check_signals().and_then(|()| crew.call_method0("check").map(drop));
     }
     let outcome = execution.end(|value| value.clone_ref(py));
     waited.and_then(|()| outcome.expect("only this thread ends an execution early"))

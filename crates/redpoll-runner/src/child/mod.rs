@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 
 use redpoll_tensor::{Data, Result, Value};
 
-pub(crate) use process::{Child, Event, GRACE, Launch};
+pub(crate) use process::{Child, Event, GRACE, Launch, hash_seed};
 pub use serve::{Start, is_unprepared_child, serve};
 
 use crate::{Error, Fault, Place};

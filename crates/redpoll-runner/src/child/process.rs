@@ -43,9 +43,20 @@ pub(crate) struct Launch {
     pub(crate) scratch: PathBuf,
     /// The limit for math libraries, if there is one.
     pub(crate) threads: Option<usize>,
+    pub(crate) hash_seed: String,
+}
+
+/// What Python hashes strings with. The order of a set must be the same in every worker.
+pub(crate) fn hash_seed() -> String {
+    // 6640 is not the user's choice: Dask sets it in the process that starts its workers.
+    std::env::var("PYTHONHASHSEED").ok().filter(|seed| seed != "6640").unwrap_or("0".into())
 }
 
 impl Launch {
+    pub(crate) fn new(program: Program, scratch: PathBuf, threads: Option<usize>) -> Self {
+        Self { program, scratch, threads, hash_seed: hash_seed() }
+    }
+
     /// Puts `value` in a file that children can map.
     pub(crate) fn stage(&self, value: &Value) -> Result<TempPath> {
         Ok(stage(&Encoded::new(value)?, &self.scratch)?)
@@ -98,11 +109,7 @@ impl Child {
             if let Some(threads) = launch.threads {
                 command.envs(THREAD_LIMITS.map(|name| (name, threads.to_string())));
             }
-            // The order of a set of strings must be the same in every worker. 6640 is not the user's
-            // choice: Dask sets it in its workers, and in the process that starts them.
-            if std::env::var_os("PYTHONHASHSEED").is_none_or(|seed| seed == "6640") {
-                command.env("PYTHONHASHSEED", "0");
-            }
+            command.env("PYTHONHASHSEED", &launch.hash_seed);
             Ok((command.spawn()?, ours))
         };
         let (process, socket) = start().cannot("start", executable.as_ref())?;

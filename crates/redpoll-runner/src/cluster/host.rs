@@ -27,7 +27,7 @@ pub struct Host {
 impl Host {
     /// A host that will start `program`, and has the folder `scratch` to itself.
     pub fn new(program: Program, scratch: PathBuf) -> Self {
-        Self { child: None, launch: Launch { program, scratch, threads: None }, shared: None }
+        Self { child: None, launch: Launch::new(program, scratch, None), shared: None }
     }
 
     fn dir(&self) -> PathBuf {
@@ -42,6 +42,7 @@ impl Host {
     ) -> Result<Vec<u8>> {
         let mut message = decode(message)?;
         self.launch.threads = Some(message.take("threads")?);
+        self.launch.hash_seed = message.take("hash_seed")?;
         let place = Place { dir: self.dir(), device: message.take("device")?, ..Place::default() };
         let opening = message.take("opening")?;
         self.child.take_if(|child| child.has_exited());

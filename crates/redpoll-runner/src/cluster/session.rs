@@ -12,12 +12,13 @@ use redpoll_tensor::codec::decode;
 use redpoll_tensor::{Data, IoContext, Value, atomic, text};
 
 use super::{BATCH_BYTES, ClusterRunner, Delivery, Link, to_bytes};
-use crate::child::read_answer;
+use crate::child::{hash_seed, read_answer};
 use crate::{Call, Error, Fault, Files, Job, Notify, Outcome, Reply, Result, Session};
 
 /// How often the cluster is asked who is there. Members whose message was lost rest till then.
 const ROLL_CALL: Duration = Duration::from_millis(500);
-/// If every member has lost this many messages in a row, it is not the members that are failing.
+/// If every member has lost this many messages in a row, or so many have left over one call with no
+/// answer in between, it is not chance.
 const MAX_LOSSES: u32 = 10;
 const MAX_BATCH: usize = 1024;
 
@@ -31,7 +32,11 @@ pub(super) struct Dispatcher {
     last_roll_call: Option<Instant>,
     is_empty_handed: bool,
     /// Under a deadline, a call that hangs must not keep others' answers back.
-    has_deadline: bool,
+    deadline: Option<Duration>,
+    /// The longest that a member has taken to prepare.
+    slowest_start: Duration,
+    /// For each call, how many members have left over it since the last answer.
+    departures: BTreeMap<usize, u32>,
     width: usize,
     threads: usize,
     devices: Vec<String>,
@@ -47,6 +52,8 @@ struct Member {
     /// How many calls its next batch may have.
     appetite: usize,
     losses: u32,
+    /// The first call of a batch that it has not answered.
+    owes: Option<usize>,
     /// The shared value that its host has been sent.
     shared: Weak<Value>,
 }
@@ -54,7 +61,7 @@ struct Member {
 enum State {
     Resting,
     Unprepared,
-    Preparing,
+    Preparing(Instant),
     Idle,
     Busy(Vec<Call>),
 }
@@ -69,7 +76,9 @@ impl Dispatcher {
             shared: Weak::new(),
             last_roll_call: None,
             is_empty_handed: false,
-            has_deadline: job.patience.is_some(),
+            deadline: job.patience,
+            slowest_start: Duration::ZERO,
+            departures: BTreeMap::new(),
             width: job.width.max(1),
             threads: runner.threads,
             devices: runner.devices.clone(),
@@ -98,11 +107,7 @@ impl Dispatcher {
         let present = self.link.members().map_err(Error::Cluster)?;
         let gone = self.members.keys().filter(|name| !present.contains(name));
         for name in gone.cloned().collect::<Vec<_>>() {
-            self.link.recall(&name, true).map_err(Error::Cluster)?;
-            (self.notify)(&format!("the worker {} has left the cluster", text::line(&name)));
-            if let Some(Member { state: State::Busy(calls), .. }) = self.members.remove(&name) {
-                self.put_back(calls);
-            }
+            self.on_departure(&name)?;
         }
         for member in self.members.values_mut().filter(|m| matches!(m.state, State::Resting)) {
             member.state = State::Unprepared;
@@ -113,7 +118,10 @@ impl Dispatcher {
                 let device = self.devices.iter().map(String::as_str).min_by_key(|d| users(*d));
                 let device = device.unwrap_or("cpu").to_owned();
                 let (state, shared) = (State::Unprepared, Weak::new());
-                self.members.insert(name, Member { state, device, appetite: 1, losses: 0, shared });
+                self.members.insert(
+                    name,
+                    Member { state, device, appetite: 1, losses: 0, owes: None, shared },
+                );
             }
         }
         if !std::mem::replace(&mut self.is_empty_handed, self.members.is_empty())
@@ -122,6 +130,29 @@ impl Dispatcher {
             (self.notify)("waiting for the cluster to have a worker");
         }
         Ok(())
+    }
+
+    fn on_departure(&mut self, name: &str) -> Result<()> {
+        self.link.recall(name, true).map_err(Error::Cluster)?;
+        (self.notify)(&format!(
+            "the worker {} has left the cluster, or is paused",
+            text::line(name)
+        ));
+        let Some(member) = self.members.remove(name) else { return Ok(()) };
+        if let State::Busy(calls) = member.state {
+            self.put_back(calls);
+        }
+        let Some(count) = member.owes.map(|call| self.departures.entry(call).or_default()) else {
+            return Ok(());
+        };
+        *count += 1;
+        if *count < MAX_LOSSES {
+            return Ok(());
+        }
+        let cause = format!(
+            "{count} workers in a row were lost over one call\n  Each needs a memory limit of more than four times the model's size."
+        );
+        Err(Error::Cluster(Fault::new("Lost", &cause)))
     }
 
     fn put_back(&mut self, calls: Vec<Call>) {
@@ -139,12 +170,14 @@ impl Dispatcher {
                     let message = Value::dict([
                         ("threads", Value::Int(self.threads as i64)),
                         ("device", member.device.as_str().into()),
+                        ("hash_seed", hash_seed().into()),
                         ("opening", self.opening.clone()),
                     ]);
                     self.link.prepare(name, &to_bytes(&message)?).map_err(Error::Cluster)?;
-                    (member.state, member.shared) = (State::Preparing, Weak::new());
+                    (member.state, member.shared) = (State::Preparing(Instant::now()), Weak::new());
                 }
                 State::Idle if !self.queue.is_empty() => {
+                    member.owes = Some(self.queue[0].id);
                     let most = member.appetite.min(share(&self.queue, count));
                     member.state = State::Busy(self.send_batch(name, most, &mut member.shared)?);
                 }
@@ -209,12 +242,14 @@ impl Dispatcher {
                 let rest = calls.split_off(answers.len().min(calls.len()));
                 if calls.is_empty() {
                     lost = Some("its process ended before it took a call".to_owned());
-                } else if !self.has_deadline {
-                    let (done, before) = (calls.len(), member.appetite);
-                    member.appetite =
-                        if rest.is_empty() { (4 * done).clamp(before, MAX_BATCH) } else { done };
+                } else {
+                    self.departures.clear();
+                    (member.losses, member.owes) = (0, None);
                 }
-                member.losses *= u32::from(calls.is_empty());
+                if self.deadline.is_none() {
+                    let more = (4 * calls.len()).clamp(member.appetite, MAX_BATCH);
+                    member.appetite = if rest.is_empty() { more } else { calls.len().max(1) };
+                }
                 self.put_back(rest);
                 calls
                     .into_iter()
@@ -222,7 +257,10 @@ impl Dispatcher {
                     .try_for_each(|(call, answer)| self.settle(call, answer))?;
                 if answer.take("has_child")? { State::Idle } else { State::Unprepared }
             }
-            (_, Ok(answer)) => {
+            (state, Ok(answer)) => {
+                if let State::Preparing(since) = state {
+                    self.slowest_start = self.slowest_start.max(since.elapsed());
+                }
                 read_answer(decode(&answer)?)?.map_err(Error::Start)?;
                 State::Idle
             }
@@ -261,10 +299,18 @@ impl Dispatcher {
     }
 
     fn is_ready(&self) -> bool {
-        let mut idle = self.members.values().map(|member| matches!(member.state, State::Idle));
-        // Under a deadline, nobody's time may go to a worker's setup.
-        !self.members.is_empty()
-            && if self.has_deadline { idle.all(|x| x) } else { idle.any(|x| x) }
+        // A deadline should not run while members that could help are starting. But one may be frozen,
+        // or busy with other people's work.
+        let patience = self
+            .deadline
+            .map_or(Duration::ZERO, |deadline| deadline.saturating_add(self.slowest_start));
+        let is_awaited = |state: &State| match state {
+            State::Unprepared => self.deadline.is_some(),
+            State::Preparing(since) => since.elapsed() < patience,
+            _ => false,
+        };
+        let states = || self.members.values().map(|member| &member.state);
+        states().any(|state| matches!(state, State::Idle)) && !states().any(is_awaited)
     }
 }
 
@@ -292,7 +338,7 @@ impl Session for Dispatcher {
         for (name, member) in &mut self.members {
             if let State::Busy(_) = member.state {
                 self.link.recall(name, false).map_err(Error::Cluster)?;
-                member.state = State::Unprepared;
+                (member.state, member.owes) = (State::Unprepared, None);
             }
         }
         Ok(())

@@ -43,7 +43,7 @@ impl Pool {
     pub(super) fn start(job: Job<'_>, devices: Vec<String>, threads: usize) -> Result<Self> {
         let program = (job.program)().map_err(Error::Start)?;
         let scratch = TempDir::new_in(&job.scratch).cannot("make a folder in", &job.scratch)?;
-        let launch = Launch { program, scratch: scratch.path().to_owned(), threads: Some(threads) };
+        let launch = Launch::new(program, scratch.path().to_owned(), Some(threads));
         let workers = devices.into_iter().map(|device| {
             let state = State::Starting { crashed_before: false };
             let place = Place { dir: job.dir.clone(), device, ..Place::default() };

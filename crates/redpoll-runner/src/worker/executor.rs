@@ -41,7 +41,7 @@ impl<'a> Executor<'a> {
         let scratch = dir.join("redpoll-scratch");
         let _ = fs::remove_dir_all(&scratch);
         fs::create_dir(&scratch).cannot("make the folder", &scratch)?;
-        let launch = Launch { program, scratch, threads: worker.threads };
+        let launch = Launch::new(program, scratch, worker.threads);
         let mut this = Self {
             worker,
             child: None,
