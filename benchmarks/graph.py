@@ -1,6 +1,7 @@
 """Redpoll's graph functions beside Dask's, called from Python on the same graphs."""
 
 import functools
+import io
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -12,26 +13,31 @@ import dask.threaded
 import redpoll.graph
 import shapes
 from dask._task_spec import convert_legacy_graph
+from dask.diagnostics import ProgressBar
 from measure import at_least, at_most, figure, finish, heading, medians, peak_and_seconds
 
 THREADS = 2
 SCHEDULERS = {"Dask": dask.threaded.get, "Redpoll": redpoll.graph.get}
 
 
-def compare(name: str, theirs: Any, ours: Any, tasks: int, target: float) -> None:
-    times = medians({"Dask": theirs, "Redpoll": ours}, 3)
+def compare(name: str, theirs: Any, ours: Any, tasks: int, target: float | None) -> None:
+    times = medians({"Dask": theirs, "Redpoll": ours}, 3 if name.startswith("get") else 9)
     for who, time in times.items():
         figure(f"{name}, {who}", time / tasks * 1e6, "µs")
-    at_least(name, times["Dask"] / times["Redpoll"], "x", target)
+    if target is None:
+        figure(name, times["Dask"] / times["Redpoll"], "x")
+    else:
+        at_least(name, times["Dask"] / times["Redpoll"], "x", target)
 
 
 def functions(name: str, graph: shapes.Graph, keys: list[Any]) -> None:
     heading(f"The {name} graph, {len(graph):,} tasks: the time for each")
     nodes = convert_legacy_graph(graph)
     on_threads = {"num_workers": THREADS}
+    # The array's tasks are not trivial, so no target holds for running them.
+    for_get = None if name == "array" else 20
     for theirs, ours, arguments, options, target in [
-        # The array's tasks are not trivial, so no target holds for running them.
-        (dask.threaded.get, redpoll.graph.get, (nodes, keys), on_threads, 20 * (name != "array")),
+        (dask.threaded.get, redpoll.graph.get, (nodes, keys), on_threads, for_get),
         (dask.order.order, redpoll.graph.order, (nodes,), {}, 10),
         (dask.optimization.fuse, redpoll.graph.fuse, (graph, keys), {}, 5),
         (dask.optimization.cull, redpoll.graph.cull, (nodes, keys), {}, 4),
@@ -40,6 +46,12 @@ def functions(name: str, graph: shapes.Graph, keys: list[Any]) -> None:
         works = [functools.partial(f, *arguments, **options) for f in (theirs, ours)]
         compare(ours.__name__, *works, len(graph), target)
     assert redpoll.graph.get(nodes, keys) == dask.threaded.get(nodes, keys)
+    if name == "chains":
+        with ProgressBar(out=io.StringIO()):
+            works = [
+                functools.partial(get, nodes, keys, **on_threads) for get in SCHEDULERS.values()
+            ]
+            compare("get under a progress bar", *works, len(graph), None)
 
 
 def whole_compute() -> None:

@@ -20,7 +20,7 @@ pub(super) enum Prefer {
     WeightAlone,
 }
 
-/// Chosen one after another from all combinations, on some 400 graphs of Dask's arrays: each for
+/// Chosen one after another from all combinations, on some hundreds of graphs of Dask's arrays: each for
 /// lowering the most peaks that those before it left high. The earlier wins a tie.
 pub(super) const RULES: [Rule; 6] = [
     Rule { prefer: Prefer::Pull, detour: 1.9, light_first: false, ascending: false },

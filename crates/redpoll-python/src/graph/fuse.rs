@@ -28,7 +28,10 @@ pub(crate) fn fuse<'py>(
     let merged = inputs.fuse(&movable, limits).map_err(|cycle| keys.name(cycle))?;
     let is_merged = |task: &Id| merged[*task as usize];
 
-    let (fused, listed) = (PyDict::new(py), PyDict::new(py));
+    // Where all keys stay, a copy saves growing a dict again and again.
+    let is_unchanged = !merged.contains(&true);
+    let start = || if is_unchanged { graph.copy() } else { Ok(PyDict::new(py)) };
+    let (fused, listed) = (start()?, start()?);
     let mut merger = Merger { reader: Reader::new(py, &keys)?, values: &values, merged: &merged };
     for task in inputs.ids().filter(|task| !is_merged(task)) {
         let (key, mut value) = (keys.get(task), values[task as usize].clone());
@@ -47,6 +50,7 @@ pub(crate) fn fuse<'py>(
                 fused.set_item(key, &alias)?;
                 listed.set_item(key, PySet::new(py, [alias])?)?;
             }
+            _ if is_unchanged => listed.set_item(key, outside)?,
             _ => {
                 fused.set_item(key, value)?;
                 listed.set_item(key, outside)?;
