@@ -1,9 +1,15 @@
 """Federated learning and computing for fleets of devices."""
 
-from redpoll import _native, graph, partition, strategies
+from redpoll import _native, device, graph, partition, strategies
 from redpoll._aggregate import Aggregator, aggregate
 from redpoll._app import App, Context
 from redpoll._errors import (
+    AccessDenied,
+    CannotConnect,
+    FleetError,
+    RemoteError,
+    WorkerCrashed,
+    WorkerLost,
     BadFile,
     BadUpdate,
     BadValue,
@@ -17,9 +23,11 @@ from redpoll._errors import (
     Timeout,
 )
 from redpoll._files import load, save
+from redpoll._functions import Measurement, get_include
+from redpoll._sessions import ManagerSession, RemoteModule, WorkerSession, connect_manager, connect_worker
 from redpoll._mapper import Mapper
 from redpoll._run import Round, Run
-from redpoll._runners import DaskRunner, LocalRunner, Runner, StoreRunner
+from redpoll._runners import DaskRunner, FleetRunner, LocalRunner, Runner, StoreRunner
 from redpoll._update import Score, Update
 
 __version__: str = _native.VERSION
@@ -27,6 +35,21 @@ __version__: str = _native.VERSION
 __all__ = [
     "Aggregator",
     "App",
+    "AccessDenied",
+    "CannotConnect",
+    "FleetError",
+    "RemoteError",
+    "WorkerCrashed",
+    "WorkerLost",
+    "Measurement",
+    "get_include",
+    "ManagerSession",
+    "RemoteModule",
+    "WorkerSession",
+    "connect_manager",
+    "connect_worker",
+    "FleetRunner",
+    "device",
     "BadFile",
     "BadUpdate",
     "BadValue",

@@ -1,12 +1,16 @@
 """The user's code."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from redpoll import _checks
 
 _Hook = TypeVar("_Hook", bound=Callable[..., Any])
+
+# The app that was last given a function of each name.
+owners: weakref.WeakValueDictionary[str, "App"] = weakref.WeakValueDictionary()
 
 
 @dataclass(slots=True)
@@ -36,14 +40,15 @@ class Context:
 
 
 class App:
-    """The hooks that a run calls, each set with a decorator. Only `train` is needed.
+    """The hooks that a run calls, of which it needs only `train`, and the functions to serve.
 
-    Before each call, Python's, NumPy's and PyTorch's global generators are seeded with `ctx.seed`.
+    Before each hook, Python's, NumPy's and PyTorch's global generators are seeded with `ctx.seed`.
     """
 
     def __init__(self, version: str = "1") -> None:
         self.version = _checks.text("version", version)
         self._hooks: dict[str, Callable[..., Any]] = {}
+        self._functions: dict[str, Callable[..., Any]] = {}
         # The file that `redpoll run` found it in, as FILE:NAME.
         self._source: str | None = None
 
@@ -66,6 +71,20 @@ class App:
     def test(self, hook: _Hook) -> _Hook:
         """`hook(model, ctx)` runs on the coordinator with the new model, and gives metrics."""
         return self._set("test", hook)
+
+    @overload
+    def function(self, function: _Hook, *, name: str | None = None) -> _Hook: ...
+    @overload
+    def function(self, *, name: str) -> Callable[[_Hook], _Hook]: ...
+    def function(self, function: Any = None, *, name: str | None = None) -> Any:
+        """Serves a function under its own name, or `name`. It takes and gives plain values."""
+        if function is None and name is not None:
+            return lambda function: self.function(function, name=name)
+        if not callable(function):
+            raise TypeError(f"app.function takes a function, not {function!r}")
+        name = _checks.text("name", getattr(function, "__name__", None) if name is None else name)
+        self._functions[name], owners[name] = function, self
+        return function
 
     def _set(self, name: str, hook: _Hook) -> _Hook:
         if not callable(hook):

@@ -24,6 +24,10 @@ def number(name: str, value: Any) -> float:
     return float(value)
 
 
+def seconds(name: str, value: Any) -> float | None:
+    return None if value is None else number(name, value)
+
+
 def text(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a string, not {value!r}")

@@ -93,14 +93,55 @@ class MissingKey(Error, KeyError):
 
 
 class Timeout(Error, TimeoutError):
-    """Too few peers came to a step of `all_reduce`."""
+    """A wait for peers or for a worker, a lease or a call has run out of time."""
 
     __module__ = "redpoll"
 
     def __init__(self, message: str, arrived: Sequence[str] = ()) -> None:
         super().__init__(message)
         self.arrived = list(arrived)
-        """The keys of those that came."""
+        """The keys of those that came to a step of `all_reduce`."""
+
+
+class FleetError(Error):
+    """A manager or a worker has trouble."""
+
+    __module__ = "redpoll"
+
+
+class CannotConnect(FleetError, ConnectionError):
+    """A manager or a worker can't be reached, or its certificate is not trusted."""
+
+    __module__ = "redpoll"
+
+
+class AccessDenied(FleetError, PermissionError):
+    """The token, or the worker, does not allow it."""
+
+    __module__ = "redpoll"
+
+
+class WorkerLost(FleetError, ConnectionError):
+    """The session's worker is gone, or the connection to it."""
+
+    __module__ = "redpoll"
+
+
+class RemoteError(Error):
+    """A function has raised an exception. The message is as much of it as its worker sends."""
+
+    __module__ = "redpoll"
+
+    def __init__(self, message: str, type: str) -> None:
+        super().__init__(message, type)
+        self.type = type
+        """The name of the exception's class, such as `KeyError`."""
+
+
+class WorkerCrashed(RemoteError):
+    """A function's process has ended. The worker serves on, with a new one."""
+
+    __module__ = "redpoll"
 
 
 def describe(error: BaseException) -> str:

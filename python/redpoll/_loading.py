@@ -3,8 +3,10 @@
 import importlib.machinery
 import importlib.util
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from redpoll._app import App
 from redpoll._errors import BadValue
@@ -26,6 +28,18 @@ def module(given: str) -> ModuleType:
     # Cached bytecode would miss an edit made within the same second.
     exec(loader.source_to_code(path.read_bytes(), str(path)), vars(loaded))
     return loaded
+
+
+def functions(given: str) -> dict[str, Callable[..., Any]]:
+    """Those of an uploaded file's app, or else all whose names start with no underscore."""
+    # It may import the other uploads, which can have changed since the last look.
+    sys.dont_write_bytecode = True
+    sys.path.insert(0, str(Path.cwd()))
+    importlib.invalidate_caches()
+    names = vars(module(given))
+    apps = [value for value in names.values() if isinstance(value, App)]
+    served = {name: function for app in apps for name, function in app._functions.items()}
+    return served or {k: v for k, v in names.items() if callable(v) and not k.startswith("_")}
 
 
 def app(given: str) -> App:

@@ -142,7 +142,7 @@ class Run:
             "seed": _checks.count("seed", seed),
             "config": {} if config is None else config,
             "quorum": _checks.number("quorum", quorum),
-            "deadline": None if deadline is None else _checks.number("deadline", deadline),
+            "deadline": _checks.seconds("deadline", deadline),
             "retries": _checks.count("retries", retries),
             "evaluate_every": _checks.count("evaluate_every", evaluate_every),
             "evaluate_fraction": _checks.number("evaluate_fraction", evaluate_fraction),

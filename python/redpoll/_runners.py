@@ -1,20 +1,92 @@
-"""Where clients execute."""
+"""Where clients and functions execute."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from redpoll import _checks, _native
+from redpoll import _app, _checks, _functions, _native, _sessions, _worker
+from redpoll._app import App
+from redpoll._errors import BadValue
+from redpoll._functions import Measurement
+from redpoll.device import Device
 
 
 class Runner:
-    """The base of Redpoll's runners. It is not meant to be subclassed elsewhere."""
+    """The base of Redpoll's runners. It is not meant to be subclassed elsewhere.
+
+    `LocalRunner` and `FleetRunner` also call an app's functions. On a fleet, each call leases a
+    worker of the kind or name `on` with `priority`, after a wait of up to `wait` seconds, and is
+    made again if that worker is lost. `timeout` ends a call that takes longer.
+    """
+
+    def map(
+        self,
+        function_name: str,
+        inputs: Iterable[Any],
+        *more: Iterable[Any],
+        on: str | None = None,
+        priority: int = 1,
+        wait: float | None = None,
+        timeout: float | None = None,
+    ) -> list[Any]:
+        """The function's result for each input, in order. The first error ends the other calls.
+
+        With `more`, it gets an argument from each, as with Python's `map`.
+        """
+        terms, manner = _functions.terms(on, priority, wait, None), _functions.calling(timeout)
+        calls = list(zip(inputs, *more, strict=True))
+        return self._caller(function_name).map(function_name, terms, manner, calls)
+
+    def measure(
+        self,
+        function_name: str,
+        inputs: Iterable[Any],
+        *more: Iterable[Any],
+        device: Device | str | None = None,
+        number: int = 10,
+        repeat: int = 1,
+        min_repeat_ms: float = 0,
+        cooldown_interval_ms: float = 0,
+        on: str | None = None,
+        priority: int = 1,
+        wait: float | None = None,
+        timeout: float | None = None,
+    ) -> list[Measurement]:
+        """As `map`, but gives what `WorkerSession.time_evaluator` would for each input."""
+        manner = _functions.measuring(
+            device, number, repeat, min_repeat_ms, cooldown_interval_ms, timeout
+        )
+        terms = _functions.terms(on, priority, wait, None)
+        calls = list(zip(inputs, *more, strict=True))
+        return self._caller(function_name).map(function_name, terms, manner, calls)
+
+    def function(
+        self,
+        name: str,
+        on: str | None = None,
+        *,
+        priority: int = 1,
+        wait: float | None = None,
+        timeout: float | None = None,
+    ) -> Callable[..., Any]:
+        """The function as a plain callable, which any thread and any task graph can call."""
+        terms, manner = _functions.terms(on, priority, wait, None), _functions.calling(timeout)
+        caller = self._caller(name)
+
+        def function(*positional: Any, **named: Any) -> Any:
+            return caller.call(name, terms, manner, positional, named)
+
+        function.__name__ = function.__qualname__ = name
+        return function
+
+    def _caller(self, name: str) -> _native.Caller:
+        raise TypeError(f"a {type(self).__name__} only trains: use a LocalRunner or a FleetRunner")
 
 
 @dataclass(frozen=True)
 class LocalRunner(Runner):
-    """Simulates clients in processes on this machine."""
+    """Simulates clients, and calls functions, in processes on this machine."""
 
     workers: int | None = None
     """By default one for each core or device. With 0, clients run in this process."""
@@ -23,10 +95,32 @@ class LocalRunner(Runner):
     devices: Sequence[str] | None = None
     """Dealt out to the workers as `ctx.device`, such as `["cuda:0", "cuda:1"]`."""
 
+    app: App | None = field(default=None, kw_only=True, repr=False)
+    """Whose functions it calls; by default the app that was last given one of that name."""
+    _kept: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
     def __post_init__(self) -> None:
         if self.workers is not None:
             _checks.count("workers", self.workers)
+        if not isinstance(self.app, App | None):
+            raise TypeError(f"app must be a redpoll.App, not {self.app!r}")
         _check_processes(self)
+
+    def _caller(self, name: str) -> _native.Caller:
+        app = self.app or _app.owners.get(_checks.text("a function's name", name))
+        if app is None or name not in app._functions:
+            known = ", ".join(app._functions if app else _app.owners) or "none"
+            raise BadValue(f"no @app.function is called {name!r}; there are: {known}")
+        program = None if self.workers == 0 else _worker.program(app, for_runs=False)
+        # The processes are kept for as long as they would get the same code and globals.
+        key = os.getpid(), program or dict(app._functions)
+        if self._kept.get("key") != key:
+            self._kept.update(key=key, caller=_native.Caller.local(self, app, program))
+        caller: _native.Caller = self._kept["caller"]
+        return caller
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LocalRunner, (self.workers, self.threads, self.devices), {"app": self.app}
 
 
 @dataclass(frozen=True)
@@ -72,3 +166,23 @@ class StoreRunner(Runner):
 
     def __repr__(self) -> str:
         return f"StoreRunner({_native.show_store(self.url)!r})"
+
+
+class FleetRunner(Runner):
+    """Calls functions on a manager's workers. The arguments are those of `connect_manager`."""
+
+    def __init__(
+        self,
+        url: str | os.PathLike[str],
+        *,
+        ca: str | os.PathLike[str] | None = None,
+        via: str | None = None,
+    ) -> None:
+        self._endpoint = _sessions.endpoint(url, ca, via)
+        self._fleet = _native.Caller.fleet(self._endpoint)
+
+    def _caller(self, name: str) -> _native.Caller:
+        return self._fleet
+
+    def __repr__(self) -> str:
+        return f"<FleetRunner {self._endpoint}>"

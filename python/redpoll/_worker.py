@@ -22,24 +22,29 @@ def command(path: list[str]) -> list[str]:
     return [sys.executable, "-c", _START, *map(os.fspath, path)]
 
 
-def program(app: App | str) -> tuple[list[str], dict[str, Any]]:
+def program(app: App | str | None, for_runs: bool = True) -> tuple[list[str], Any]:
     """The command that starts a worker for an app or its file, and what it needs to hear."""
-    return command(sys.path), _payload(app)
+    return command(sys.path), None if app is None else _payload(app, for_runs)
 
 
-def _payload(app: App | str) -> dict[str, Any]:
+def _payload(app: App | str, for_runs: bool) -> dict[str, Any]:
     if isinstance(app, str):
         return {"file": os.fsencode(app)}
     if app._source is not None:
         return {"file": os.fsencode(app._source)}
     from redpoll._pickling import dumps
 
+    argv = list(map(os.fsencode, sys.argv))
+    if not for_runs:
+        return {"functions": dumps(app._functions), "argv": argv}
     hooks = {name: hook for name, hook in app._hooks.items() if name not in ("init", "test")}
-    return {"hooks": dumps(hooks), "argv": list(map(os.fsencode, sys.argv))}
+    return {"hooks": dumps(hooks), "argv": argv}
 
 
-def _start(payload: dict[str, Any], last_words: Path) -> App:
+def _start(payload: dict[str, Any] | None, last_words: Path) -> App:
     faulthandler.enable(os.open(last_words, os.O_WRONLY), all_threads=False)
+    if payload is None:
+        return App()
     if "folder" in payload:
         # A cluster's worker may not see the run's.
         with contextlib.suppress(OSError):
@@ -48,7 +53,10 @@ def _start(payload: dict[str, Any], last_words: Path) -> App:
         return _loading.app(os.fsdecode(payload["file"]))
     sys.argv[:] = map(os.fsdecode, payload["argv"])
     app = App()
-    app._hooks = pickle.loads(payload.pop("hooks"))
+    if "hooks" in payload:
+        app._hooks = pickle.loads(payload.pop("hooks"))
+    else:
+        app._functions = pickle.loads(payload.pop("functions"))
     return app
 
 

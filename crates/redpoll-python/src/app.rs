@@ -1,6 +1,7 @@
 //! A Python app as a Rust one, on the coordinator and in workers.
 
 use std::ffi::OsString;
+use std::sync::Arc;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
@@ -12,7 +13,7 @@ use redpoll_runner::child::{self, Program};
 
 use crate::errors::{BadValue, Raise, users_code};
 use crate::files::files;
-use crate::{models, updates, values};
+use crate::{functions, models, updates, values};
 
 /// One of the user's functions.
 struct Hook {
@@ -96,13 +97,20 @@ pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<App> {
             hook.call(Some(model), context, |metrics, _, _| updates::metrics(metrics))
         });
     }
+    for (name, function) in values::entries(&object.getattr("_functions")?)?.unwrap_or_default() {
+        app.functions.own.insert(name.extract()?, Arc::new(functions::Callable(function.unbind())));
+    }
+    app.functions.importer = Some(functions::import);
     let object = object.clone().unbind();
     Ok(app.started_by(move || Ok(users_code(|py| program(py, object.bind(py)))?)))
 }
 
-/// How to start a process that serves `app`: an `App`, or the path of its file.
+/// How to start a process that serves `app`: an `App`, the path of its file, or none.
 pub(crate) fn program<'py>(py: Python<'py>, app: impl IntoPyObject<'py>) -> PyResult<Program> {
-    let program = py.import("redpoll._worker")?.call_method1("program", (app,))?;
+    read_program(&py.import("redpoll._worker")?.call_method1("program", (app,))?)
+}
+
+pub(crate) fn read_program(program: &Bound<'_, PyAny>) -> PyResult<Program> {
     let (command, payload): (Vec<OsString>, Bound<'_, PyAny>) = program.extract()?;
     Ok(Program { command, payload: values::from_python(&payload, "the payload")? })
 }

@@ -29,7 +29,7 @@ impl Host for Interpreter {
         })
     }
 
-    fn program(&self, path: &OsStr) -> Result<Program, UserError> {
+    fn program(&self, path: Option<&OsStr>) -> Result<Program, UserError> {
         users_code(|py| app::program(py, path))
     }
 

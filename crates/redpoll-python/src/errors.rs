@@ -1,8 +1,8 @@
 //! Rust's errors as Python's exceptions, and the user's exceptions as faults.
 
-use pyo3::exceptions::{PyKeyboardInterrupt, PyOSError};
+use pyo3::exceptions::{PyFileNotFoundError, PyKeyboardInterrupt, PyOSError};
 use pyo3::prelude::*;
-use redpoll::{AggregateError, DataError, RunnerError, UserError};
+use redpoll::{AggregateError, CallError, DataError, RunnerError, UserError};
 use redpoll_runner::Fault;
 
 use crate::gil;
@@ -16,6 +16,12 @@ pyo3::import_exception!(redpoll._errors, RunError);
 pyo3::import_exception!(redpoll._errors, KeyInUse);
 pyo3::import_exception!(redpoll._errors, StoreError);
 pyo3::import_exception!(redpoll._errors, Timeout);
+pyo3::import_exception!(redpoll._errors, AccessDenied);
+pyo3::import_exception!(redpoll._errors, CannotConnect);
+pyo3::import_exception!(redpoll._errors, FleetError);
+pyo3::import_exception!(redpoll._errors, RemoteError);
+pyo3::import_exception!(redpoll._errors, WorkerCrashed);
+pyo3::import_exception!(redpoll._errors, WorkerLost);
 pyo3::import_exception!(bdb, BdbQuit);
 
 /// An error that Python has an exception for.
@@ -101,6 +107,25 @@ impl Raise for redpoll::RunError {
             Self::Runner(RunnerError::Store(error)) => error.raise(),
             Self::Data(error) | Self::Runner(RunnerError::Data(error)) => error.raise(),
             _ => RunError::new_err(message),
+        }
+    }
+}
+
+impl Raise for redpoll::FleetError {
+    fn raise(self) -> PyErr {
+        let message = self.to_string();
+        match self {
+            Self::Invalid(_) => BadValue::new_err(message),
+            Self::Denied(_) => AccessDenied::new_err(message),
+            Self::Untrusted(_) | Self::Unreachable(_) => CannotConnect::new_err(message),
+            Self::Lost(_) => WorkerLost::new_err(message),
+            Self::Timeout(_) | Self::Call(CallError::Timeout(_)) => Timeout::new_err(message),
+            Self::NoSuchFile(_) => PyFileNotFoundError::new_err(message),
+            Self::Call(CallError::Raised { kind, .. }) => RemoteError::new_err((message, kind)),
+            Self::Call(_) => WorkerCrashed::new_err((message, "Crash")),
+            Self::Runner(error) => redpoll::RunError::from(error).raise(),
+            Self::Data(error) => error.raise(),
+            _ => FleetError::new_err(message),
         }
     }
 }

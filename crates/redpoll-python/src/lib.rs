@@ -6,12 +6,15 @@ mod cli;
 mod dask;
 mod errors;
 mod files;
+mod functions;
 mod gil;
 mod graph;
 mod mapper;
 mod models;
 mod partition;
 mod run;
+mod runners;
+mod sessions;
 mod strategy;
 mod tensors;
 mod updates;
@@ -26,6 +29,7 @@ mod _native {
         cli::cli,
         dask::Host,
         files::{load, save},
+        functions::{Manner, current_device, parse_device},
         graph::{
             fuse::{fuse, fuse_nodes},
             plan::Plan,
@@ -37,6 +41,8 @@ mod _native {
         models::HeldModel,
         partition::{dirichlet, iid, shards},
         run::Run,
+        runners::Caller,
+        sessions::{HeldEndpoint, HeldFunction, HeldModule, ManagerSession, WorkerSession},
         strategy::{HeldUpdates, check_strategy, register_strategy},
     };
 

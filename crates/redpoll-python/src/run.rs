@@ -1,20 +1,17 @@
 //! `redpoll.Run`.
 
-use std::ffi::OsString;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use redpoll::{AggregateError, LocalRunner, Roster, Round, RunError, Settings, StoreRunner};
+use redpoll::{AggregateError, Roster, Round, RunError, Settings};
 
-use redpoll_runner::cluster::ClusterRunner;
-
-use crate::dask::Dask;
 use crate::errors::{Raise, users_code};
 use crate::files::files;
 use crate::gil::{Guarded, detached};
 use crate::mapper::duration;
 use crate::models::{self, HeldModel};
+use crate::runners::GivenRunner;
 use crate::{app, values};
 
 #[derive(FromPyObject)]
@@ -60,34 +57,6 @@ impl Given<'_> {
             (self.evaluate_every, self.evaluate_fraction);
         (settings.keep_best, settings.out) = (self.keep_best, self.out);
         Ok(settings)
-    }
-}
-
-#[derive(FromPyObject)]
-enum GivenRunner {
-    Local { workers: Option<usize>, threads: usize, devices: Option<Vec<String>> },
-    Store { url: OsString },
-    Dask { client: Py<PyAny>, threads: usize, devices: Option<Vec<String>> },
-}
-
-impl GivenRunner {
-    fn run(self, app: redpoll::App, settings: Settings) -> Result<redpoll::Run, RunError> {
-        match self {
-            Self::Local { workers, threads, devices } => {
-                let runner =
-                    LocalRunner::default().threads(threads).devices(devices.unwrap_or_default());
-                redpoll::Run::new(
-                    app,
-                    settings,
-                    workers.into_iter().fold(runner, LocalRunner::workers),
-                )
-            }
-            Self::Dask { client, threads, devices } => {
-                let (cluster, devices) = (Box::new(Dask(client)), devices.unwrap_or_default());
-                redpoll::Run::new(app, settings, ClusterRunner { cluster, threads, devices })
-            }
-            Self::Store { url } => redpoll::Run::new(app, settings, StoreRunner::new(url)?),
-        }
     }
 }
 

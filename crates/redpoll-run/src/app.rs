@@ -5,7 +5,8 @@ use std::ffi::OsStr;
 use std::sync::Arc;
 
 use redpoll_aggregate::{Metrics, Update, UserError};
-use redpoll_runner::child::{self, Program};
+use redpoll_runner::child::{self, Code, Program};
+use redpoll_runner::functions::{Closure, Functions};
 use redpoll_runner::{Error as RunnerError, Fault, Worker};
 use redpoll_tensor::{Dict, Model, Value};
 
@@ -13,7 +14,7 @@ pub(crate) type Cache = Arc<dyn Any + Send + Sync>;
 type Hook<T> = Arc<dyn Fn(&mut Context) -> Result<T, UserError> + Send + Sync>;
 type ModelHook<T> = Arc<dyn Fn(Model, &mut Context) -> Result<T, UserError> + Send + Sync>;
 
-/// The hooks that a run calls. Only `train` is needed.
+/// The hooks that a run calls, of which it needs only `train`, and the functions that a worker serves.
 #[derive(Clone, Default)]
 pub struct App {
     pub(crate) version: String,
@@ -22,6 +23,8 @@ pub struct App {
     pub(crate) train: Option<ModelHook<Option<Update>>>,
     pub(crate) evaluate: Option<ModelHook<Option<Score>>>,
     pub(crate) test: Option<ModelHook<Metrics>>,
+    #[doc(hidden)]
+    pub functions: Functions,
     program: Option<Arc<dyn Fn() -> Result<Program, Fault> + Send + Sync>>,
 }
 
@@ -71,6 +74,17 @@ impl App {
         Self { test: Some(Arc::new(hook)), ..self }
     }
 
+    /// Serves `function` under `name` to those who lease the worker.
+    pub fn function(
+        mut self,
+        name: impl Into<String>,
+        function: impl Fn(&[Value]) -> Result<Value, UserError> + Send + Sync + 'static,
+    ) -> Self {
+        let guarded = move |arguments: &[Value]| crate::client::guarded(|| function(arguments));
+        self.functions.own.insert(name.into(), Arc::new(Closure(guarded)));
+        self
+    }
+
     /// Call this first in `main`. Hooks run in this same program, started again: there, this serves
     /// the app and never returns.
     pub fn serve_if_worker(&self) {
@@ -93,8 +107,18 @@ impl App {
         store: impl AsRef<OsStr>,
         worker: &Worker,
     ) -> Result<(), RunnerError> {
-        let program = self.program().map_err(RunnerError::Start)?;
-        worker.serve_store(program, store.as_ref(), crate::run::to_standard_error())
+        let code = self.code(worker.in_process)?;
+        worker.serve_store(code, store.as_ref(), crate::run::to_standard_error())
+    }
+
+    /// How a worker gets at the app.
+    #[doc(hidden)]
+    pub fn code(&self, in_process: bool) -> Result<Code, RunnerError> {
+        if !in_process {
+            return self.program().map(Code::Program).map_err(RunnerError::Start);
+        }
+        let app = self.clone();
+        Ok(Code::Here(Arc::new(move || crate::service(app.clone()))))
     }
 
     /// Sets how workers are started, for an app that is not part of this executable.

@@ -18,5 +18,5 @@ pub use app::{App, Context, Score};
 pub use client::service;
 pub use error::{Error, Result, RoundFailed};
 pub use round::{Phase, Progress, Round};
-pub use run::{Rounds, Run};
+pub use run::{Rounds, Run, to_standard_error};
 pub use settings::{Roster, Settings};

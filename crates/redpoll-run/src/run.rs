@@ -17,7 +17,8 @@ use crate::{App, Context, Error, Progress, Result, Roster, Round, Settings, conf
 /// The bytes of updates that the coordinator keeps in memory.
 const MEMORY: usize = 64 << 20;
 
-pub(crate) fn to_standard_error() -> Notify {
+/// Where notices go by default.
+pub fn to_standard_error() -> Notify {
     Arc::new(|line| drop(writeln!(std::io::stderr(), "{line}")))
 }
 

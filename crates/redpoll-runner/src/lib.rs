@@ -5,7 +5,9 @@
 
 pub mod child;
 pub mod cluster;
+pub mod functions;
 mod gather;
+pub mod hardware;
 mod local;
 mod runner;
 mod service;
@@ -13,10 +15,10 @@ mod store;
 mod worker;
 
 pub use gather::gather;
-pub use local::LocalRunner;
+pub use local::{LocalFunctions, LocalRunner};
 pub use runner::{
-    Call, Error, Files, Job, Notify, Outcome, Reply, Result, Runner, Session, Shared,
+    Call, Error, Files, Job, Notify, Outcome, Reply, Result, Runner, Session, Shared, sealed,
 };
 pub use service::{Fault, Place, Request, Service};
 pub use store::StoreRunner;
-pub use worker::Worker;
+pub use worker::{Executor, Worker};

@@ -26,6 +26,9 @@ pub enum Error {
     /// The cluster failed, as a whole.
     #[error("{0}")]
     Cluster(Fault),
+    /// A function gave no result.
+    #[error(transparent)]
+    Call(#[from] crate::functions::CallError),
     /// The store failed.
     #[error(transparent)]
     Store(#[from] redpoll_store::Error),
@@ -37,7 +40,9 @@ pub enum Error {
 /// A result whose error is this crate's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-pub(crate) mod sealed {
+/// Users can't name this, so they can't implement [`Runner`].
+#[allow(missing_docs)]
+pub mod sealed {
     pub trait Sealed {}
 }
 
@@ -161,4 +166,15 @@ pub enum Outcome {
     Raised(Fault),
     /// Its process ended, in the way described.
     Crashed(String),
+}
+
+impl Outcome {
+    /// The answer of a service that was loaded.
+    pub(crate) fn into_started(self) -> Result<Value> {
+        match self {
+            Self::Returned(value) => Ok(value),
+            Self::Raised(fault) => Err(Error::Start(fault)),
+            Self::Crashed(how) => Err(Error::Start(Fault::new("Crash", &how))),
+        }
+    }
 }

@@ -9,7 +9,10 @@ pub trait Service {
     /// The version of the code. A worker and its caller must agree on it.
     fn version(&self) -> String;
 
-    /// Gets ready for calls. The time that this takes counts against no deadline.
+    /// The names of the functions that users may call.
+    fn functions(&self) -> Vec<String>;
+
+    /// Gets ready for a run's calls. The time that this takes counts against no deadline.
     fn prepare(&mut self, place: Place, opening: Value) -> Result<(), Fault>;
 
     /// Executes one function.

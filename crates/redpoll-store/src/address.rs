@@ -56,7 +56,8 @@ impl Address {
             return Self::from_url(text.trim());
         }
         if path.is_file() {
-            return Self::from_file(path);
+            let no_url = || refuse(&format!("{} is a file, and holds no URL", text::path(path)));
+            return Self::from_url(&url_in_file(path)?.ok_or_else(no_url)?);
         }
         if text.is_empty() || (!path.exists() && is_a_mistyped_url(&text)) {
             return Err(refuse(FORMS));
@@ -66,16 +67,6 @@ impl Address {
 
     fn directory(path: &Path) -> Result<Self> {
         Ok(Self(Place::Directory(std::path::absolute(path).cannot("use the folder", path)?)))
-    }
-
-    fn from_file(path: &Path) -> Result<Self> {
-        let mut bytes = Vec::new();
-        let file = std::fs::File::open(path).cannot("open", path)?;
-        file.take(64 << 10).read_to_end(&mut bytes).cannot("read", path)?;
-        match String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').trim() {
-            url if url.contains("://") && !url.contains('\n') => Self::from_url(url),
-            _ => Err(refuse(&format!("{} is a file, and holds no URL", text::path(path)))),
-        }
     }
 
     fn from_url(url: &str) -> Result<Self> {
@@ -98,6 +89,16 @@ impl Address {
         url.read(rest).map_err(refuse)?;
         Ok(Self(Place::Redis(url.into())))
     }
+}
+
+/// The URL that is all of the file at `path`, however an editor has saved it.
+pub fn url_in_file(path: &Path) -> redpoll_tensor::Result<Option<String>> {
+    let mut bytes = Vec::new();
+    let file = std::fs::File::open(path).cannot("open", path)?;
+    file.take(64 << 10).read_to_end(&mut bytes).cannot("read", path)?;
+    let text = String::from_utf8_lossy(&bytes);
+    let url = text.trim_start_matches('\u{feff}').trim();
+    Ok((url.contains("://") && !url.contains('\n')).then(|| url.to_owned()))
 }
 
 fn refuse(why: &str) -> Error {

@@ -6,7 +6,7 @@ use rustix::process::{Pid, test_kill_process};
 
 /// A `T` of this process's own. A fork starts with a new one, and never touches its parent's, whose
 /// lock may be held by a thread that the fork does not have.
-pub(crate) struct PerProcess<T>(OnceLock<Box<Owned<T>>>);
+pub struct PerProcess<T>(OnceLock<Box<Owned<T>>>);
 
 struct Owned<T> {
     process: u32,
@@ -15,11 +15,14 @@ struct Owned<T> {
 }
 
 impl<T: Default> PerProcess<T> {
-    pub(crate) const fn new() -> Self {
+    /// One whose `T` is made on first use.
+    #[allow(clippy::new_without_default, reason = "it is for statics, which need a const")]
+    pub const fn new() -> Self {
         Self(OnceLock::new())
     }
 
-    pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
+    /// This process's `T`.
+    pub fn lock(&self) -> MutexGuard<'_, T> {
         let process = std::process::id();
         let new = || Box::new(Owned { process, value: Mutex::default(), of_forks: Self::new() });
         match self.0.get_or_init(new) {
@@ -29,7 +32,8 @@ impl<T: Default> PerProcess<T> {
     }
 }
 
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+/// Locks `mutex`, even if a thread has panicked with it.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 
 use crate::{IoContext, Result};
@@ -16,11 +16,25 @@ pub fn write<T>(
     path: &Path,
     fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result<T>,
 ) -> Result<T> {
-    replace(path, fill).cannot("write", path)
+    replace(path, false, fill).cannot("write", path)
+}
+
+/// As [`write`], for a file that only its owner may read.
+pub fn write_private(
+    path: &Path,
+    fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>,
+) -> Result<()> {
+    replace(path, true, fill).cannot("write", path)
+}
+
+/// Makes those folders on the way to `path` that are missing, for their owner alone.
+pub fn make_private_folder(path: &Path) -> Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(path).cannot("make the folder", path)
 }
 
 fn replace<T>(
     path: &Path,
+    is_private: bool,
     fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result<T>,
 ) -> io::Result<T> {
     // A link keeps pointing at its file.
@@ -34,9 +48,9 @@ fn replace<T>(
     fs::metadata(folder)?;
     let draft = tempfile::Builder::new()
         .prefix(DRAFT)
-        .permissions(Permissions::from_mode(0o666))
+        .permissions(Permissions::from_mode(if is_private { 0o600 } else { 0o666 }))
         .tempfile_in(folder)?;
-    if let Some(old) = old {
+    if let Some(old) = old.filter(|_| !is_private) {
         draft.as_file().set_permissions(old.permissions())?;
     }
     let mut writer = BufWriter::with_capacity(64 << 10, draft.as_file());

@@ -9,7 +9,7 @@ use bytes::Bytes;
 
 use crate::memory::reserved;
 use crate::source::Source;
-use crate::{Error, Result, interrupt};
+use crate::{Error, IoContext, Result, interrupt};
 
 /// Bytes read at a time: few system calls, and still within a core's cache.
 const CHUNK: usize = 128 << 10;
@@ -51,8 +51,19 @@ impl Data {
         Self::whole(path, true)
     }
 
+    /// The bytes that `file` has now. It needs no name; errors speak of `place`.
+    #[doc(hidden)]
+    pub fn of_temporary(file: std::fs::File, place: &Path) -> Result<Self> {
+        let len = file.metadata().cannot("read", place)?.len();
+        Self::of_source(Source::anonymous(file, place), len, place)
+    }
+
     fn whole(path: &Path, adopted: bool) -> Result<Self> {
         let (source, len) = Source::open(path, adopted)?;
+        Self::of_source(source, len, path)
+    }
+
+    fn of_source(source: Source, len: u64, path: &Path) -> Result<Self> {
         let too_large = |_| Error::invalid("too large for this processor").in_file(path);
         Ok(Self::in_file(Arc::new(source), 0, len.try_into().map_err(too_large)?))
     }
@@ -135,6 +146,18 @@ impl Data {
             bytes.extend_from_slice(chunk);
             Ok(())
         })
+    }
+
+    /// Adds `range`, which must be in bounds, to the end of `bytes`.
+    #[doc(hidden)]
+    pub fn append_range(&self, range: Range<usize>, bytes: &mut Vec<u8>) -> Result<()> {
+        if let Place::Memory(own) = &self.0 {
+            bytes.extend_from_slice(&own[range]);
+            return Ok(());
+        }
+        let start = bytes.len();
+        bytes.resize(start + range.len(), 0);
+        self.read_at(range.start, &mut bytes[start..])
     }
 
     /// Lends `range`, which must be in bounds. Bytes from a file are read into `scratch`.

@@ -3,12 +3,15 @@
 //! Python learns of a signal only when asked, on its main thread. The binding installs the question
 //! with [`watching`], and loops and waits call [`check`].
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::{Error, Result};
 
 thread_local! {
     static SHOULD_STOP: Cell<Option<fn() -> bool>> = const { Cell::new(None) };
+    static FLAG: RefCell<Arc<AtomicBool>> = RefCell::default();
 }
 
 /// Runs `work`, during which [`check`] on this thread asks `should_stop`.
@@ -21,6 +24,17 @@ pub fn watching<T>(should_stop: fn() -> bool, work: impl FnOnce() -> T) -> T {
     }
     let _restore = Restore(SHOULD_STOP.replace(Some(should_stop)));
     work()
+}
+
+/// Runs `work` on a helper thread, which is to stop once `flag` is set.
+pub fn watching_flag<T>(flag: Arc<AtomicBool>, work: impl FnOnce() -> T) -> T {
+    FLAG.set(flag);
+    watching(|| FLAG.with_borrow(|flag| flag.load(Ordering::Relaxed)), work)
+}
+
+/// Whether [`check`] can fail on this thread. If not, a wait need not wake for it.
+pub fn is_watched() -> bool {
+    SHOULD_STOP.get().is_some()
 }
 
 /// Fails with [`Error::Interrupted`] once the user has asked to stop.

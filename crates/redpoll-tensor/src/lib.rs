@@ -10,6 +10,7 @@ pub mod atomic;
 pub mod checkpoint;
 pub mod codec;
 mod data;
+mod device;
 mod dtype;
 mod error;
 pub mod interrupt;
@@ -24,6 +25,7 @@ pub mod text;
 mod value;
 
 pub use data::Data;
+pub use device::Device;
 pub use dtype::{DType, Element};
 pub use error::{Error, IoContext, Result};
 pub use layout::{Container, Layout, Mismatch};

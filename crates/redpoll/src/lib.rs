@@ -56,6 +56,30 @@
 //! # Ok::<(), redpoll::UserError>(())
 //! ```
 //!
+//! # A fleet
+//!
+//! A [`Manager`] leases its workers out, and a [`WorkerSession`] calls their functions. A worker is an
+//! [`App`] that a [`Venue`] serves; `examples/worker.rs` is a whole one.
+//!
+//! ```
+//! use redpoll::{App, Endpoint, LeaseRequest, Listen, Manager, ManagerSession, Value, Venue, Worker};
+//!
+//! # let folder = tempfile::tempdir()?;
+//! # let dir = folder.path();
+//! let _manager = Manager::start(&Listen::new("127.0.0.1:0"), dir, |line| println!("{line}"))?;
+//!
+//! let app = App::new("1").function("count", |arguments| Ok(Value::Int(arguments.len() as i64)));
+//! let (mut worker, venue) = (Worker::new("pi-7"), Venue::Join(Endpoint::new(dir.join("join.url"))?));
+//! (worker.dir, worker.in_process) = (dir.join("pi-7"), true);
+//! std::thread::spawn(move || venue.serve(&app, &worker));
+//!
+//! let manager = ManagerSession::connect(Endpoint::new(dir.join("admin.url"))?)?;
+//! let mut leased = manager.request(&LeaseRequest::new("pi-7"))?;
+//! let count = leased.get_function("count")?;
+//! assert_eq!(leased.call(&count, vec!["a".into(), "b".into()])?, Value::Int(2));
+//! # Ok::<(), redpoll::UserError>(())
+//! ```
+//!
 //! # Task graphs
 //!
 //! A [`TaskGraph`] runs closures on threads, and drops each result after its last use.
@@ -73,6 +97,15 @@ pub mod cli;
 
 pub use redpoll_graph::{Error as GraphError, TaskGraph};
 
+#[doc(hidden)]
+pub use redpoll_fleet::FleetRunner;
+pub use redpoll_fleet::{
+    Endpoint, Error as FleetError, LeaseRequest, LeaseStatus, Listen, Manager, ManagerSession,
+    Profile, RemoteFunction, RemoteModule, RequestStatus, Summary, Venue, WorkerSession,
+    WorkerStatus,
+};
+pub use redpoll_runner::functions::{CallError, Measurement, Timing};
+
 pub use redpoll_aggregate::fold::Op;
 pub use redpoll_store::{Error as StoreError, Mapper, Misfit};
 
@@ -87,5 +120,5 @@ pub use redpoll_run::{
 };
 pub use redpoll_runner::{Error as RunnerError, LocalRunner, Runner, StoreRunner, Worker};
 pub use redpoll_tensor::{
-    DType, Data, Dict, Element, Error as DataError, Key, Layout, Model, Spec, Tensor, Value,
+    DType, Data, Device, Dict, Element, Error as DataError, Key, Layout, Model, Spec, Tensor, Value,
 };

@@ -7,6 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 
 use redpoll_aggregate::UserError;
+use redpoll_runner::functions::Functions;
 use redpoll_runner::{Call, Fault, Files, Place, Request, Service};
 use redpoll_tensor::{Dict, Value};
 
@@ -64,7 +65,7 @@ pub(crate) fn guarded<T>(hook: impl FnOnce() -> Result<T, UserError>) -> Result<
 }
 
 /// The service through which a run calls `app`.
-pub fn service(app: App) -> Box<dyn Service> {
+pub fn service(app: App) -> Box<dyn Service + Send> {
     Box::new(Clients::new(Hooks::new(app)))
 }
 
@@ -78,17 +79,23 @@ pub(crate) struct Clients {
     hooks: Arc<Hooks>,
     place: Place,
     context: Context,
+    functions: Functions,
 }
 
 impl Clients {
     pub(crate) fn new(hooks: Arc<Hooks>) -> Self {
-        Self { hooks, place: Place::default(), context: Context::default() }
+        let functions = hooks.app.functions.clone();
+        Self { hooks, place: Place::default(), context: Context::default(), functions }
     }
 }
 
 impl Service for Clients {
     fn version(&self) -> String {
         self.hooks.app.version.clone()
+    }
+
+    fn functions(&self) -> Vec<String> {
+        self.functions.own.keys().cloned().collect()
     }
 
     fn prepare(&mut self, place: Place, opening: Value) -> Result<(), Fault> {
@@ -98,6 +105,9 @@ impl Service for Clients {
     }
 
     fn call(&mut self, request: Request<'_>) -> Result<Value, Fault> {
+        if Functions::is_meant(&request) {
+            return self.functions.serve(request);
+        }
         let (orders, task) =
             (Orders::from_value(request.shared.clone())?, Task::from_value(request.argument)?);
         let client = request.target;

@@ -23,7 +23,7 @@ pub(super) struct Channel {
 }
 
 /// Writes `value` to a new file in `folder`.
-pub(super) fn stage(value: &Encoded<'_>, folder: &Path) -> Result<TempPath> {
+pub(crate) fn stage(value: &Encoded<'_>, folder: &Path) -> Result<TempPath> {
     let write = || {
         let file = tempfile::Builder::new().prefix("value-").tempfile_in(folder)?;
         let mut writer = BufWriter::with_capacity(64 << 10, file.as_file());

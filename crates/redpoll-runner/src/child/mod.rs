@@ -1,13 +1,15 @@
 //! The long-lived process in which users' code runs, and its parent's hold on it.
 //!
 //! The two talk over a socket that is the child's standard input. The parent sends a hello, which
-//! the child answers with its service's version; then an opening, which it answers once it is
-//! prepared; then calls, one at a time, each with one answer. A hello may hold the opening, and then
-//! has only that answer. Both ends are the same build, so the messages carry no version.
+//! the child answers with its service's description; then calls and at most one opening, each with one
+//! answer. A hello may hold the opening, and then has only that answer. Both ends are the same build,
+//! so the messages carry no version.
 
 mod channel;
 mod process;
 mod serve;
+mod supervised;
+mod tree;
 
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -15,10 +17,13 @@ use std::path::{Path, PathBuf};
 
 use redpoll_tensor::{Data, Result, Value};
 
+pub(crate) use channel::stage;
 pub(crate) use process::{Child, Event, GRACE, Launch, hash_seed};
 pub use serve::{Start, is_unprepared_child, serve};
+pub(crate) use supervised::Supervised;
+pub use supervised::{Code, IsWanted};
 
-use crate::{Error, Fault, Place};
+use crate::{Error, Fault, Place, Service};
 
 /// Holds the parent's process id in a child.
 const PARENT: &str = "REDPOLL_PARENT";
@@ -51,6 +56,11 @@ pub(crate) fn check_threads(threads: usize) -> crate::Result<()> {
     }
 }
 
+fn description(service: &dyn Service) -> Value {
+    let functions = Value::List(service.functions().into_iter().map(Value::Str).collect());
+    Value::dict([("version", service.version().into()), ("functions", functions)])
+}
+
 fn preparation(place: &Place, opening: &Value) -> Value {
     Value::dict([
         ("opening", opening.clone()),
@@ -67,11 +77,11 @@ fn read_preparation(message: Value) -> Result<(Place, Value)> {
     Ok((place, message.take("opening")?))
 }
 
-fn path_value(path: &Path) -> Value {
+pub(crate) fn path_value(path: &Path) -> Value {
     Value::Bytes(path.as_os_str().as_bytes().to_vec().into())
 }
 
-fn take_path(message: &mut Value, name: &str) -> Result<PathBuf> {
+pub(crate) fn take_path(message: &mut Value, name: &str) -> Result<PathBuf> {
     Ok(OsString::from_vec(message.take::<Data>(name)?.to_vec()?).into())
 }
 

@@ -25,6 +25,9 @@ pub(crate) const GRACE: Duration = Duration::from_secs(3);
 /// How often a child's parent asks whether its work is still wanted.
 const LOOK: Duration = Duration::from_millis(200);
 
+/// Holds a text that only one child's descendants have in their environment.
+const MARK: &str = "REDPOLL_CHILD";
+
 /// Less than a socket holds, so that sending to an idle child does not wait.
 const MAX_SENT_INLINE: usize = 4 << 10;
 /// Each limits the threads of some math library.
@@ -73,7 +76,7 @@ pub(crate) enum Event {
 impl From<Event> for Outcome {
     fn from(event: Event) -> Self {
         match event {
-            Event::Answered(result) => result.map_or_else(Self::Raised, Self::Returned),
+            Event::Answered(result) => result.into(),
             Event::Ended(how) => Self::Crashed(how),
         }
     }
@@ -105,6 +108,7 @@ impl Child {
             // A group of its own: Ctrl-C reaches the parent alone, and one signal ends the whole tree.
             command.process_group(0);
             command.env(PARENT, std::process::id().to_string());
+            command.env(MARK, &last_words);
             command.env(super::serve::SCRATCH, &launch.scratch);
             if let Some(threads) = launch.threads {
                 command.envs(THREAD_LIMITS.map(|name| (name, threads.to_string())));
@@ -125,7 +129,7 @@ impl Child {
     }
 
     pub(crate) fn prepare(&mut self, place: &Place, opening: &Value) -> Result<()> {
-        self.send(&preparation(place, opening))
+        self.send(&Value::dict([("preparation", preparation(place, opening))]))
     }
 
     /// Starts a call whose shared value is in the file at `shared`.
@@ -250,6 +254,10 @@ impl Child {
     }
 
     pub(crate) fn kill(&mut self) {
+        if !self.has_exited() {
+            let mark = [MARK.as_bytes(), b"=", self.last_words.as_os_str().as_encoded_bytes()];
+            super::tree::kill(Pid::from_child(&self.process), &mark.concat());
+        }
         if !std::mem::replace(&mut self.killed, true) {
             let _ = kill_process_group(Pid::from_child(&self.process), Signal::KILL);
             // In case it has left its group.

@@ -14,7 +14,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Signal, kill_current_process_group};
 
 use super::channel::{Channel, MAX_INLINE};
-use super::{PARENT, answer, read_preparation, take_path};
+use super::{PARENT, answer, description, read_preparation, take_path};
 use crate::{Fault, Request, Service};
 
 /// Holds the folder of the channel's files in a child.
@@ -51,24 +51,24 @@ pub fn serve(make: impl FnOnce(Start) -> Result<Box<dyn Service>, Fault>) -> Res
         Err(fault) => return parent.reply(Err(fault)),
     };
     HAS_SERVICE.store(true, Ordering::Relaxed);
-    let mut preparation = hello.take::<Option<Value>>("preparation")?;
-    if preparation.is_none() {
-        parent.reply(Ok(service.version().into()))?;
-        preparation = parent.receive()?;
-    }
-    let Some((place, opening)) = preparation.map(read_preparation).transpose()? else {
-        return Ok(());
+    let prepare = |service: &mut dyn Service, preparation| {
+        let (place, opening) = read_preparation(preparation)?;
+        service.prepare(place, opening).map(|()| Value::None)
     };
-    if let Err(fault) = service.prepare(place, opening) {
-        return parent.reply(Err(fault));
-    }
-    parent.reply(Ok(Value::None))?;
+    parent.reply(match hello.take("preparation")? {
+        Some(preparation) => prepare(service.as_mut(), preparation),
+        None => Ok(description(service.as_ref())),
+    })?;
 
     let mut shared = (PathBuf::new(), Value::None);
     while let Some(mut call) = parent.receive()? {
+        if let Some(preparation) = call.take("preparation")? {
+            parent.reply(prepare(service.as_mut(), preparation))?;
+            continue;
+        }
         let path = take_path(&mut call, "shared")?;
         if path != shared.0 {
-            shared.1 = map(&path)?;
+            shared.1 = if path.as_os_str().is_empty() { Value::None } else { map(&path)? };
             shared.0 = path;
         }
         let (target, function) = (call.take::<String>("target")?, call.take::<String>("function")?);

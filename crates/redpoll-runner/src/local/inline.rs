@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use redpoll_tensor::Value;
 
-use crate::{Call, Error, Outcome, Place, Reply, Request, Result, Service, Session};
+use crate::{Call, Error, Place, Reply, Request, Result, Service, Session};
 
 pub(super) struct Inline {
     service: Box<dyn Service + Send>,
@@ -40,8 +40,7 @@ impl Session for Inline {
         Ok(self.queue.pop_front().map(|call| {
             let Call { target, function, shared, .. } = &call;
             let request = Request { target, function, argument: call.argument.clone(), shared };
-            let outcome =
-                self.service.call(request).map_or_else(Outcome::Raised, Outcome::Returned);
+            let outcome = self.service.call(request).into();
             Reply { call, outcome, at: Instant::now() }
         }))
     }

@@ -1,7 +1,10 @@
 //! Runs functions on this machine.
 
+mod functions;
 mod inline;
 mod pool;
+
+pub use functions::LocalFunctions;
 
 use crate::child::{check_threads, refuse_while_loading};
 use crate::runner::sealed::Sealed;
@@ -37,6 +40,13 @@ impl LocalRunner {
         Self { devices: devices.into_iter().map(Into::into).collect(), ..self }
     }
 
+    fn count(&self) -> usize {
+        self.workers.unwrap_or_else(|| match self.devices.len() {
+            0 => (crate::hardware::cores() / self.threads).max(1),
+            devices => devices,
+        })
+    }
+
     fn device_of(&self, worker: usize) -> &str {
         worker.checked_rem(self.devices.len()).map_or("cpu", |place| &self.devices[place])
     }
@@ -51,12 +61,7 @@ impl Runner for LocalRunner {
     }
 
     fn start(&self, job: Job<'_>) -> Result<Box<dyn Session>> {
-        let workers = self.workers.unwrap_or_else(|| match self.devices.len() {
-            0 => {
-                (std::thread::available_parallelism().map_or(1, usize::from) / self.threads).max(1)
-            }
-            devices => devices,
-        });
+        let workers = self.count();
         if workers == 0 {
             let (dir, device) = (job.dir, self.device().to_owned());
             let place = Place { dir, device, threads: Some(self.threads), ..Place::default() };

@@ -9,7 +9,7 @@ use redpoll_tensor::{Value, text};
 use tempfile::TempPath;
 
 use super::board::{self, Badge, Board, COORDINATOR, ENDED, Opening, Order};
-use crate::child::Program;
+use crate::child::Code;
 use crate::worker::Executor;
 use crate::{Error, Fault, Notify, Outcome, Result, Worker};
 
@@ -19,11 +19,11 @@ const LOOK: Duration = Duration::from_millis(250);
 const GRACE: Duration = Duration::from_secs(2);
 
 impl Worker {
-    /// Serves the functions of `program` to the runs that use `store`.
+    /// Serves the functions of `code` to the runs that use `store`.
     #[doc(hidden)]
-    pub fn serve_store(&self, program: Program, store: &OsStr, log: Notify) -> Result<()> {
+    pub fn serve_store(&self, code: Code, store: &OsStr, log: Notify) -> Result<()> {
         let board = Board::at(&Address::parse(store)?);
-        let executor = Executor::start(self, program, log.clone())?;
+        let executor = Executor::start(self, code, log.clone())?;
         let badge = Badge::new(executor.version(), None).to_value();
         let claim = Claim::take(&board.workers, &self.name, badge, false).map_err(name_in_use)?;
         log(&format!("worker {} has joined at {}", text::line(&self.name), board.address));
@@ -47,7 +47,7 @@ fn fetch(space: &Space, key: &str) -> Result<Option<Value>> {
 
 struct Serving<'a> {
     link: Link<'a>,
-    executor: Executor<'a>,
+    executor: Executor,
     /// The token of the coordinator that it follows, and what that has said.
     run: Option<(Id, Opening)>,
     /// The last call's shared value.
@@ -183,7 +183,7 @@ impl Serving<'_> {
             },
         };
         let (link, mut missing) = (&self.link, None);
-        let prepare = |executor: &mut Executor<'_>| {
+        let prepare = |executor: &mut Executor| {
             executor
                 .prepare(&opening.run, &opening.content, &mut || link.still_follows(*coordinator))
         };

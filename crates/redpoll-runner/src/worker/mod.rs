@@ -1,13 +1,13 @@
-//! A process on a device that serves one client, however its calls reach it.
+//! A process on a device that serves an app, however its calls reach it.
 
 mod executor;
 
 use std::path::{Path, PathBuf};
 
 use redpoll_store::file_name;
-use redpoll_tensor::Dict;
+use redpoll_tensor::{Device, Dict};
 
-pub(crate) use executor::Executor;
+pub use executor::Executor;
 
 /// A worker's settings. Make it with [`Worker::new`] and set what you need.
 #[derive(Clone, Debug)]
@@ -15,7 +15,18 @@ pub(crate) use executor::Executor;
 pub struct Worker {
     /// The client that it is.
     pub name: String,
-    /// Where it keeps that client's state; by default `.redpoll/NAME`.
+    /// The kind of device under which a fleet's users can ask for it; by default its processor's.
+    pub kind: String,
+    /// Hardware to report to a fleet, beside what it finds itself.
+    pub devices: Vec<Device>,
+    /// Whether a fleet's users may have it load the code that they upload.
+    pub allow_code: bool,
+    /// The most bytes that one lease may have uploaded, or one call may send; 64 GiB by default.
+    pub max_upload: u64,
+    /// Whether the app runs in this process, as when many workers share one. A crash then ends them
+    /// all, a timeout stops nothing, and the working folder stays as it is.
+    pub in_process: bool,
+    /// Where it keeps its identity and that client's state; by default `.redpoll/NAME`.
     pub dir: PathBuf,
     /// What it computes on.
     pub device: String,
@@ -39,6 +50,11 @@ impl Worker {
         Self {
             dir: Path::new(".redpoll").join(if is_plain { name.clone() } else { file_name(&name) }),
             name,
+            kind: std::env::consts::ARCH.into(),
+            devices: Vec::new(),
+            allow_code: false,
+            max_upload: 64 << 30,
+            in_process: false,
             device: "cpu".into(),
             threads: None,
             set: Dict::new(),

@@ -2,17 +2,15 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
-use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use redpoll_tensor::{IoContext, interrupt, text};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
-use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
+use redpoll_tensor::interrupt;
+use rustls::pki_types::ServerName;
+use rustls::{ClientConfig, ClientConnection, StreamOwned};
 
 use crate::address::{Node, RedisUrl};
-use crate::{Error, Result};
+use crate::{Error, Result, tls};
 
 /// The longest wait before a look for Ctrl-C.
 const TICK: Duration = Duration::from_millis(100);
@@ -87,30 +85,12 @@ pub(super) fn connect(
 /// The URL's own authority is trusted, or else the system's.
 pub(super) fn tls_config(url: &RedisUrl) -> Result<ClientConfig> {
     let invalid = |cause| Error::Setting(format!("TLS can't be set up: {cause}"));
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(match &url.ca {
-        Some(path) => certificates(path)?,
-        None => rustls_native_certs::load_native_certs().certs,
-    });
-    #[allow(deprecated, reason = "ring lacks post-quantum keys, but builds for any device")]
-    let provider = rustls::crypto::ring::default_provider();
-    let config = ClientConfig::builder_with_provider(provider.into());
+    let roots = tls::roots(url.ca.as_deref())?;
+    let config = ClientConfig::builder_with_provider(tls::provider());
     let config = config.with_safe_default_protocol_versions().map_err(invalid)?;
     let config = config.with_root_certificates(roots);
     let Some((cert, key)) = url.cert.as_ref().zip(url.key.as_ref()) else {
         return Ok(config.with_no_client_auth());
     };
-    let found = PrivateKeyDer::from_pem_slice(&std::fs::read(key).cannot("read", key)?);
-    let key = found.map_err(|_| lacks(key, "unencrypted private key"))?;
-    config.with_client_auth_cert(certificates(cert)?, key).map_err(invalid)
-}
-
-fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let pem = std::fs::read(path).cannot("read", path)?;
-    let found: Vec<_> = CertificateDer::pem_slice_iter(&pem).map_while(Result::ok).collect();
-    if found.is_empty() { Err(lacks(path, "certificate")) } else { Ok(found) }
-}
-
-fn lacks(path: &Path, what: &str) -> Error {
-    Error::Setting(format!("{} holds no {what} in PEM", text::path(path)))
+    config.with_client_auth_cert(tls::certificates(cert)?, tls::private_key(key)?).map_err(invalid)
 }

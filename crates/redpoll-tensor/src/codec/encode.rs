@@ -43,6 +43,11 @@ impl<'a> Encoded<'a> {
         self.blobs.iter().try_for_each(|blob| blob.for_each_chunk(|_, chunk| visit(chunk)))
     }
 
+    /// The encoding, in parts that share the value's bytes.
+    pub fn into_parts(self) -> Vec<Data> {
+        [self.head.into()].into_iter().chain(self.blobs.into_iter().cloned()).collect()
+    }
+
     /// Adds the encoding to the end of `bytes`.
     pub fn append_to(&self, bytes: &mut Vec<u8>) -> Result<()> {
         bytes.reserve(self.size());

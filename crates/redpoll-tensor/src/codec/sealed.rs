@@ -33,6 +33,11 @@ impl Format {
         atomic::write(path, |writer| self.write_to(content, writer))
     }
 
+    /// As [`Format::save`], for its owner's eyes alone.
+    pub fn save_private(&self, content: Value, path: &Path) -> Result<()> {
+        atomic::write_private(path, |writer| self.write_to(content, writer))
+    }
+
     /// Verifies `data` and gives its content.
     pub fn read(&self, data: &Data) -> Result<Value> {
         let name = self.name;

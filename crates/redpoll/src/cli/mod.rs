@@ -2,11 +2,14 @@
 
 mod aggregate;
 mod client_list;
+mod fleet;
 mod inputs;
 mod inspect;
 mod output;
 mod run;
+mod status;
 mod store;
+mod token;
 mod values;
 mod worker;
 
@@ -30,8 +33,8 @@ pub trait Host {
     /// The app in the Python file at `path`, which may end in `:NAME`.
     fn app(&self, path: &OsStr) -> Result<App>;
 
-    /// How to start a process that loads that app, and serves it.
-    fn program(&self, path: &OsStr) -> Result<Program>;
+    /// How to start a process that loads that app, or none, and serves it.
+    fn program(&self, path: Option<&OsStr>) -> Result<Program>;
 
     /// The Dask cluster whose scheduler has `address`.
     fn dask(&self, address: &str) -> Result<Box<dyn Cluster>>;
@@ -55,8 +58,11 @@ impl Host for NoPython {
         Err(NEEDS_PYTHON.into())
     }
 
-    fn program(&self, _: &OsStr) -> Result<Program> {
-        Err(NEEDS_PYTHON.into())
+    fn program(&self, path: Option<&OsStr>) -> Result<Program> {
+        if path.is_some() {
+            return Err(NEEDS_PYTHON.into());
+        }
+        Ok(Program { command: vec![std::env::current_exe()?.into()], payload: crate::Value::None })
     }
 
     fn dask(&self, _: &str) -> Result<Box<dyn Cluster>> {
@@ -76,12 +82,23 @@ enum Command {
     Aggregate(aggregate::Arguments),
     /// Show what checkpoints hold, how they differ, and which lies far from the rest
     Inspect(inspect::Arguments),
+    /// Know a fleet's workers, and lease them out
+    Manager(fleet::ManagerArguments),
+    /// Be the gateway through which a closed network's workers reach their manager
+    Proxy(fleet::ProxyArguments),
+    /// Let another device take a worker's name
+    Release(token::Release),
     /// Train an app, or go on with its run
     Run(Box<run::Arguments>),
+    /// Show a manager's workers and leases, and why each request waits
+    Status(status::Arguments),
     /// Look at the values that devices share, and change them
     #[command(subcommand)]
     Store(store::Command),
-    /// Take part in runs as one client
+    /// Issue, list and revoke a manager's tokens
+    #[command(subcommand)]
+    Token(token::Command),
+    /// Serve an app on this device: its functions, and one client of its runs
     Worker(Box<worker::Arguments>),
 }
 
@@ -99,6 +116,11 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, host: &dyn Host) -> u8
     let result = match Command::try_parse_from(&arguments) {
         Ok(Command::Aggregate(arguments)) => aggregate::run(arguments, host),
         Ok(Command::Inspect(arguments)) => inspect::run(arguments, host),
+        Ok(Command::Manager(arguments)) => fleet::manager(arguments),
+        Ok(Command::Proxy(arguments)) => fleet::proxy(arguments),
+        Ok(Command::Release(arguments)) => token::release(arguments),
+        Ok(Command::Status(arguments)) => status::run(arguments),
+        Ok(Command::Token(command)) => token::run(command),
         Ok(Command::Run(arguments)) => run::run(*arguments, host),
         Ok(Command::Store(command)) => store::run(command, host),
         Ok(Command::Worker(arguments)) => worker::run(*arguments, host),

@@ -13,6 +13,11 @@ pub(super) fn complain(level: &str, text: impl Display) {
     let _ = writeln!(io::stderr(), "{level}: {text}");
 }
 
+pub(super) fn json(shown: &impl serde::Serialize) -> super::Result {
+    say(serde_json::to_string_pretty(shown)?);
+    Ok(())
+}
+
 /// Prints `rows` under `header`. The columns at `numeric` are set to the right.
 pub(super) fn table<const N: usize>(
     header: [&str; N],

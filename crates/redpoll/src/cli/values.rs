@@ -15,6 +15,20 @@ pub(super) fn seconds(given: &str) -> Result<Duration, &'static str> {
         .ok_or("give seconds, above 0")
 }
 
+/// A count that may end in K, M, G or T, each 1024 times the one before.
+pub(super) fn bytes(given: &str) -> Result<u64, &'static str> {
+    let given = given.to_ascii_uppercase();
+    let given = given.trim_end_matches(['B', 'I']);
+    let power =
+        given.chars().last().and_then(|unit| "KMGT".find(unit)).map_or(0, |place| place + 1);
+    let count = given[..given.len() - power.min(1)]
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .filter(|count| *count >= 0.0);
+    Ok((count.ok_or("give bytes, as in 1000, 500M or 2G")? * (1u64 << (10 * power)) as f64) as u64)
+}
+
 pub(super) fn config(given: &str) -> Result<Dict, &'static str> {
     if let Ok(Value::Dict(entries)) = serde_json::from_str(given).map(from_json) {
         return Ok(entries);

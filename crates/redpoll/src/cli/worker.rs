@@ -2,50 +2,82 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use redpoll_runner::child::Code;
+
+use super::fleet::{Face, Way};
 use super::output::say;
-use super::values::config;
+use super::values::{bytes, config};
 use super::{Host, Result};
-use crate::{Dict, Worker};
+use crate::{Device, Dict, Venue, Worker};
 
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("venue").required(true).args(["join", "listen", "store"]))]
 pub(super) struct Arguments {
-    /// The Python file of the app; FILE:NAME if it has several
-    app: OsString,
-    /// The directory or Redis that the run uses, or a file that holds its URL
+    /// The Python file of the app; FILE:NAME if it has several. Without one it serves only files and modules
+    app: Option<OsString>,
+    /// Join a manager: its join.url, or that file's text
     #[arg(long, value_name = "URL")]
-    store: OsString,
-    /// The client that this worker is [default: the machine's name]
+    join: Option<OsString>,
+    /// Listen for users, with no manager, and write admin.url in --dir
+    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["ca", "via"])]
+    listen: Option<String>,
+    /// Train for the runs that use this directory or Redis
+    #[arg(long, value_name = "URL", requires = "app", conflicts_with_all = ["kind", "devices", "allow_code", "max_upload", "ca", "via"])]
+    store: Option<OsString>,
+    /// What it is called, as a worker and as a client [default: the machine's name]
     #[arg(long)]
     name: Option<String>,
-    /// Where it keeps the client's state [default: .redpoll/NAME]
+    /// The kind of device under which users can ask for it [default: its processor's]
+    #[arg(long)]
+    kind: Option<String>,
+    /// Where it keeps its identity and the client's state [default: .redpoll/NAME]
     #[arg(long)]
     dir: Option<PathBuf>,
     /// What to compute on, as ctx.device
     #[arg(long, default_value = "cpu")]
     device: String,
+    /// Hardware to report beside what it finds itself, as in opencl:0,vulkan:0
+    #[arg(long, value_name = "DEVICE,...", value_delimiter = ',')]
+    devices: Vec<Device>,
     /// Threads for math libraries, whose sums depend on it [default: all]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
     /// Override an entry of ctx.config, as JSON or text. It never leaves the device
     #[arg(long, value_name = "KEY=VALUE", value_parser = config)]
     set: Vec<Dict>,
-    /// Tell the coordinator a failure's text, which may hold private data, and not only its type
+    /// Let those who lease it run the code that they upload, with all of your rights
+    #[arg(long)]
+    allow_code: bool,
+    /// The most that one lease may upload, or one call may send, as in 500M [default: 64G]
+    #[arg(long, value_name = "BYTES", value_parser = bytes)]
+    max_upload: Option<u64>,
+    /// Send a failure's text, which may hold private data, and not only its type
     #[arg(long)]
     send_tracebacks: bool,
     /// Stop once a run has ended
     #[arg(long)]
     once: bool,
+    #[command(flatten)]
+    way: Way,
+    #[command(flatten)]
+    face: Face,
 }
 
 pub(super) fn run(arguments: Arguments, host: &dyn Host) -> Result {
     let mut worker = Worker::new(arguments.name.unwrap_or_else(redpoll_store::host_name));
+    worker.kind = arguments.kind.unwrap_or(worker.kind);
     worker.dir = arguments.dir.unwrap_or(worker.dir);
     (worker.device, worker.threads) = (arguments.device, arguments.threads);
+    (worker.devices, worker.allow_code) = (arguments.devices, arguments.allow_code);
+    worker.max_upload = arguments.max_upload.unwrap_or(worker.max_upload);
     worker.set = arguments.set.into_iter().flatten().collect();
     (worker.send_tracebacks, worker.once) = (arguments.send_tracebacks, arguments.once);
-    Ok(worker.serve_store(
-        host.program(&arguments.app)?,
-        &arguments.store,
-        Arc::new(|line| say(line)),
-    )?)
+    let code = Code::Program(host.program(arguments.app.as_deref())?);
+    let log = Arc::new(|line: &str| say(line));
+    let venue = match (arguments.join, arguments.listen) {
+        (Some(url), _) => Venue::Join(arguments.way.to(url)?),
+        (_, Some(address)) => Venue::Listen(arguments.face.at(address)),
+        _ => return Ok(worker.serve_store(code, &arguments.store.unwrap_or_default(), log)?),
+    };
+    Ok(venue.serve_code(code, &worker, log)?)
 }

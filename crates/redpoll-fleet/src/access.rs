@@ -1,0 +1,161 @@
+//! The way to a manager: a connection, or calls within its own process.
+
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use futures_util::future::BoxFuture;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{FutureExt, StreamExt, TryStreamExt};
+use http::HeaderValue;
+use hyper::client::conn::http2::{Builder, SendRequest};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::runtime::Handle;
+use tonic::body::Body;
+use tonic::{Response, Status, Streaming};
+
+use crate::link::{Frames, Link};
+use crate::manager::{Caller, Hub};
+use crate::net::{Watched, dial, tls};
+use crate::runtime::Task;
+use crate::wire::manager_client::ManagerClient;
+use crate::wire::{self, Frame, JoinRequest, Nothing, Summary, Summons};
+use crate::{Endpoint, Error, Result};
+
+#[derive(Clone)]
+pub(crate) enum Access {
+    Remote(Arc<Connection>),
+    Local(Arc<Hub>),
+}
+
+/// It is closed when it, and every link on it, has been dropped.
+pub(crate) struct Connection {
+    channel: Channel,
+    origin: http::Uri,
+    _tasks: [Task; 2],
+}
+
+/// Adds the token to each request.
+#[derive(Clone)]
+pub(crate) struct Channel {
+    requests: SendRequest<Body>,
+    authorization: HeaderValue,
+}
+
+impl tower::Service<http::Request<Body>> for Channel {
+    type Response = http::Response<hyper::body::Incoming>;
+    type Error = hyper::Error;
+    type Future = BoxFuture<'static, hyper::Result<Self::Response>>;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<hyper::Result<()>> {
+        self.requests.poll_ready(context)
+    }
+
+    fn call(&mut self, mut request: http::Request<Body>) -> Self::Future {
+        request.headers_mut().insert(http::header::AUTHORIZATION, self.authorization.clone());
+        self.requests.send_request(request).boxed()
+    }
+}
+
+impl Connection {
+    /// Connects, and has the token checked.
+    pub(crate) async fn open(endpoint: &Endpoint) -> Result<Arc<Self>> {
+        let url = endpoint.url();
+        let socket = Watched::new(dial(endpoint.via.as_ref().unwrap_or(&url.address)).await?);
+        let socket = tls::connect(socket, &url, endpoint.ca.as_deref()).await?;
+        let (requests, connection) = Builder::new(TokioExecutor::new())
+            .initial_stream_window_size(wire::STREAM_WINDOW)
+            .initial_connection_window_size(wire::CONNECTION_WINDOW)
+            .max_frame_size(wire::MAX_HTTP_FRAME)
+            .handshake(TokioIo::new(socket))
+            .await
+            .map_err(|error| Status::from_error(error.into()))?;
+        let driver = Task::spawn(&Handle::current(), connection);
+        let invalid = || Error::Invalid("the URL is not valid".into());
+        let mut authorization =
+            HeaderValue::try_from(format!("Bearer {}", url.token)).map_err(|_| invalid())?;
+        authorization.set_sensitive(true);
+        let origin: http::Uri =
+            format!("https://{}", url.address).parse().map_err(|_| invalid())?;
+        let channel = Channel { requests, authorization };
+        let mut client = ManagerClient::with_origin(channel.clone(), origin.clone());
+        let beats = client.pulse(wire::beats()).await?.into_inner();
+        let pulse = Task::spawn(&Handle::current(), beats.try_for_each(async |_| Ok(())));
+        Ok(Arc::new(Self { channel, origin, _tasks: [driver, pulse] }))
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.channel.requests.is_closed()
+    }
+
+    fn client_within(&self, longest: usize) -> ManagerClient<Channel> {
+        ManagerClient::with_origin(self.channel.clone(), self.origin.clone())
+            .max_decoding_message_size(longest)
+    }
+
+    /// A client for the calls that have one answer.
+    pub(crate) fn client(&self) -> ManagerClient<Channel> {
+        self.client_within(wire::MAX_LISTING)
+    }
+
+    /// The frames of a call, which is made when they are first asked for.
+    fn frames(
+        self: &Arc<Self>,
+        call: impl Future<Output = Result<Response<Streaming<Frame>>, Status>> + Send + 'static,
+    ) -> Frames {
+        let connection = self.clone();
+        let frames = stream::once(call).map_ok(Response::into_inner).try_flatten();
+        let keeping_it_open = move |status| {
+            let _ = &connection;
+            Error::from(status)
+        };
+        frames.map_err(keeping_it_open).boxed()
+    }
+}
+
+impl Access {
+    /// The user's end of a session.
+    pub(crate) fn lease(&self) -> Link {
+        Link::new(|sent| match self {
+            Self::Remote(connection) => {
+                let mut client = connection.client_within(wire::MAX_MESSAGE);
+                connection.frames(async move { client.lease(sent).await })
+            }
+            Self::Local(hub) => hub.lease(sent.map(Ok), Caller::local()).map(Ok).boxed(),
+        })
+    }
+
+    /// The worker's end of a session.
+    pub(crate) fn attend(&self) -> Link {
+        Link::new(|sent| match self {
+            Self::Remote(connection) => {
+                let mut client = connection.client_within(wire::MAX_MESSAGE);
+                connection.frames(async move { client.attend(sent).await })
+            }
+            Self::Local(hub) => hub.attend(sent.map(Ok), Caller::local()).map(Ok).boxed(),
+        })
+    }
+
+    pub(crate) async fn join(
+        &self,
+        request: JoinRequest,
+    ) -> Result<BoxStream<'static, Result<Summons, Status>>> {
+        Ok(match self {
+            Self::Remote(connection) => connection
+                .client_within(wire::MAX_MESSAGE)
+                .join(request)
+                .await?
+                .into_inner()
+                .boxed(),
+            Self::Local(hub) => hub.join(request, Caller::local()).await?,
+        })
+    }
+
+    pub(crate) async fn summary(&self) -> Result<Summary> {
+        Ok(match self {
+            Self::Remote(connection) => {
+                connection.client().summarize(Nothing {}).await?.into_inner()
+            }
+            Self::Local(hub) => hub.summary(),
+        })
+    }
+}

@@ -1,0 +1,143 @@
+use redpoll_runner::functions::CallError;
+use redpoll_tensor::text;
+use tonic::{Code, Status};
+
+use crate::wire::Failure;
+use crate::wire::failure::Cause;
+
+/// What can go wrong in a fleet. No text here holds a token.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting or a request breaks a rule or a limit.
+    #[error("{0}")]
+    Invalid(String),
+    /// The token, or the worker, does not allow it.
+    #[error("{0}")]
+    Denied(String),
+    /// The other end's certificate is not the one expected.
+    #[error("{0}")]
+    Untrusted(String),
+    /// There is no connection.
+    #[error("{0}")]
+    Unreachable(String),
+    /// The session's worker, or the connection to it, is gone.
+    #[error("{0}")]
+    Lost(String),
+    /// No worker came in time, or the lease has run out.
+    #[error("{0}")]
+    Timeout(String),
+    /// The scratch folder has no such file.
+    #[error("{0}")]
+    NoSuchFile(String),
+    /// A function gave no result.
+    #[error(transparent)]
+    Call(#[from] CallError),
+    /// The other end has trouble of its own, or breaks the protocol.
+    #[error("{0}")]
+    Other(String),
+    /// This process's worker can't go on.
+    #[error(transparent)]
+    Runner(redpoll_runner::Error),
+    /// A file or a value could not be read or written here.
+    #[error(transparent)]
+    Data(#[from] redpoll_tensor::Error),
+}
+
+/// A result whose error is this crate's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    pub(crate) fn garbled(what: &str) -> Self {
+        Self::Other(format!("the other end breaks the protocol: {what}"))
+    }
+
+    pub(crate) fn is_interrupted(&self) -> bool {
+        matches!(self, Self::Data(redpoll_tensor::Error::Interrupted))
+    }
+}
+
+impl From<redpoll_runner::Error> for Error {
+    fn from(error: redpoll_runner::Error) -> Self {
+        match error {
+            redpoll_runner::Error::Call(error) => Self::Call(error),
+            redpoll_runner::Error::Data(error) => Self::Data(error),
+            other => Self::Runner(other),
+        }
+    }
+}
+
+/// The innermost cause, which says the most.
+pub(crate) fn cause(mut error: &dyn std::error::Error) -> String {
+    while let Some(inner) = error.source() {
+        error = inner;
+    }
+    text::line(&error.to_string())
+}
+
+impl From<Status> for Error {
+    fn from(status: Status) -> Self {
+        let message = text::block(status.message());
+        if let Some(source) = std::error::Error::source(&status) {
+            return Self::Unreachable(format!("the connection is lost: {}", cause(source)));
+        }
+        match status.code() {
+            Code::InvalidArgument | Code::ResourceExhausted => Self::Invalid(message),
+            Code::Unauthenticated | Code::PermissionDenied | Code::AlreadyExists => {
+                Self::Denied(message)
+            }
+            Code::Unimplemented => Self::Invalid(
+                "the other end is no Redpoll, or speaks another protocol: upgrade the older".into(),
+            ),
+            Code::FailedPrecondition | Code::OutOfRange => Self::Other(message),
+            _ => Self::Unreachable(format!("the connection is lost: {message}")),
+        }
+    }
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Invalid(message) => Self::invalid_argument(message),
+            Error::Denied(message) => Self::permission_denied(message),
+            other => Self::failed_precondition(other.to_string()),
+        }
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        let message = text::block(&redpoll_runner::Fault::new("", &failure.message).detail);
+        match failure.cause() {
+            Cause::Other => Self::Other(message),
+            Cause::Invalid => Self::Invalid(message),
+            Cause::Denied => Self::Denied(message),
+            Cause::NoSuchFile => Self::NoSuchFile(message),
+            Cause::Raised => CallError::Raised { kind: failure.kind, detail: message }.into(),
+            Cause::Crashed => CallError::Crashed(message).into(),
+            Cause::CallTimeout => CallError::Timeout(message).into(),
+            Cause::Timeout => Self::Timeout(message),
+            Cause::Lost => Self::Lost(message),
+        }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let message = redpoll_runner::Fault::new("", &error.to_string()).detail;
+        let (cause, kind) = match error {
+            Error::Invalid(_) | Error::Data(redpoll_tensor::Error::Invalid(_)) => {
+                (Cause::Invalid, None)
+            }
+            Error::Denied(_) => (Cause::Denied, None),
+            Error::NoSuchFile(_) => (Cause::NoSuchFile, None),
+            Error::Call(CallError::Raised { kind, .. }) => (Cause::Raised, Some(kind)),
+            Error::Call(CallError::Crashed(_)) => (Cause::Crashed, None),
+            Error::Call(CallError::Timeout(_)) => (Cause::CallTimeout, None),
+            Error::Timeout(_) => (Cause::Timeout, None),
+            Error::Lost(_) => (Cause::Lost, None),
+            _ => (Cause::Other, None),
+        };
+        Self { cause: cause.into(), message, kind: kind.unwrap_or_default() }
+    }
+}

@@ -1,0 +1,28 @@
+//! A manager, its workers and their users, over gRPC and TLS.
+//!
+//! `fleet.proto` is the protocol. A session is a pair of streams of frames, a `Link`, which the manager
+//! passes on between a user and a worker. An end in the manager's own process has a link in memory, so
+//! a worker that listens is a manager with that one worker. Sockets are served by tokio; everything
+//! that this crate exports blocks.
+
+mod access;
+mod error;
+mod link;
+mod manager;
+mod net;
+mod proxy;
+mod runner;
+mod runtime;
+mod session;
+mod url;
+mod wire;
+mod worker;
+
+pub use error::{Error, Result};
+pub use manager::{Listen, Manager};
+pub use proxy::Proxy;
+pub use runner::FleetRunner;
+pub use session::{LeaseRequest, ManagerSession, RemoteFunction, RemoteModule, WorkerSession};
+pub use url::Endpoint;
+pub use wire::{LeaseStatus, Profile, RequestStatus, Summary, Token, WorkerStatus};
+pub use worker::Venue;

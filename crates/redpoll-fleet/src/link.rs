@@ -1,0 +1,192 @@
+//! One end of a session: frames out, frames in, and messages made of them.
+
+use std::io::Write;
+use std::path::Path;
+
+use bytes::Bytes;
+use futures_util::stream::BoxStream;
+use futures_util::{FutureExt, Stream, StreamExt};
+use redpoll_tensor::codec::Encoded;
+use redpoll_tensor::{Data, IoContext, Value};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+
+use crate::wire::Frame;
+use crate::wire::frame::Head;
+use crate::{Error, Result};
+
+/// The most of a body in one frame: few hand-overs, and still within a core's cache.
+const CHUNK: usize = 256 << 10;
+/// The frames that may wait for the socket.
+const QUEUE: usize = 4;
+/// A longer body goes to a file, so that its sender's word costs no memory.
+const IN_MEMORY: u64 = 1 << 20;
+
+pub(crate) type Frames = BoxStream<'static, Result<Frame>>;
+
+/// Dropping it ends the session.
+pub(crate) struct Link {
+    pub(crate) out: mpsc::Sender<Frame>,
+    pub(crate) inbox: Inbox,
+}
+
+pub(crate) struct Inbox {
+    /// `None` once it has ended.
+    frames: Option<Frames>,
+    /// What has been looked at and not taken.
+    next: Option<Result<Frame>>,
+}
+
+/// Bytes to send, in parts.
+#[derive(Clone, Default)]
+pub(crate) struct Body(pub(crate) Vec<Data>);
+
+impl Body {
+    pub(crate) fn of(value: &Value) -> Result<Self> {
+        Ok(Self(Encoded::new(value)?.into_parts()))
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.0.iter().map(Data::len).sum()
+    }
+
+    /// The frames of a message with this body.
+    fn frames(self, id: u64, head: Head) -> impl Iterator<Item = Result<Frame>> {
+        let (mut left, mut head) = (self.size(), Some(head));
+        let (mut parts, mut at) = (self.0.into_iter().peekable(), 0);
+        std::iter::from_fn(move || {
+            let size = if head.is_some() { left as u64 } else { 0 };
+            (head.is_some() || left > 0).then(|| {
+                let mut data = Vec::with_capacity(left.min(CHUNK));
+                while let Some(part) = parts.peek().filter(|_| data.len() < CHUNK) {
+                    let count = (part.len() - at).min(CHUNK - data.len());
+                    part.append_range(at..at + count, &mut data)?;
+                    (at, left) = (at + count, left - count);
+                    if at == part.len() {
+                        (_, at) = (parts.next(), 0);
+                    }
+                }
+                Ok(Frame { id, size, data: data.into(), head: head.take() })
+            })
+        })
+    }
+}
+
+impl From<Head> for Frame {
+    fn from(head: Head) -> Self {
+        Self { head: Some(head), ..Self::default() }
+    }
+}
+
+impl Link {
+    /// A link for which `carry` takes what is sent, and gives what comes.
+    pub(crate) fn new(carry: impl FnOnce(ReceiverStream<Frame>) -> Frames) -> Self {
+        let (out, sent) = mpsc::channel(QUEUE);
+        Self { out, inbox: Inbox { frames: Some(carry(sent.into())), next: None } }
+    }
+
+    /// A link that hears `frames`, and what is sent on it.
+    pub(crate) fn hearing(
+        frames: impl Stream<Item = Result<Frame>> + Send + 'static,
+    ) -> (Self, ReceiverStream<Frame>) {
+        let (out, sent) = mpsc::channel(QUEUE);
+        (Self { out, inbox: Inbox { frames: Some(frames.boxed()), next: None } }, sent.into())
+    }
+
+    /// Sends a message. It stops early at the end of the link, and at a frame with a head that
+    /// `is_an_end`; either is then the next thing to be received. Other frames are dropped.
+    pub(crate) async fn send(
+        &mut self,
+        id: u64,
+        head: Head,
+        body: Body,
+        is_an_end: impl Fn(&Frame) -> bool,
+    ) -> Result<()> {
+        let ends = |frame: &Frame| frame.head.is_some() && is_an_end(frame);
+        for frame in body.frames(id, head) {
+            let frame = frame?;
+            tokio::select! {
+                biased;
+                () = self.inbox.skip_to(&ends) => break,
+                room = self.out.reserve() => match room {
+                    Ok(room) => room.send(frame),
+                    Err(_) => break,
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Inbox {
+    /// The next frame, or why none will come.
+    pub(crate) async fn receive(&mut self) -> Result<Frame> {
+        if let Some(next) = self.next.take() {
+            return next;
+        }
+        let frame = match &mut self.frames {
+            Some(frames) => frames.next().await,
+            None => None,
+        };
+        self.frames.take_if(|_| !matches!(frame, Some(Ok(_))));
+        frame.unwrap_or_else(|| Err(Error::Unreachable("the connection is closed".into())))
+    }
+
+    /// Drops frames until the next is `wanted`, or the link has ended.
+    pub(crate) async fn skip_to(&mut self, wanted: impl Fn(&Frame) -> bool) {
+        loop {
+            let next = self.receive().await;
+            if next.as_ref().map_or(true, &wanted) {
+                self.next = Some(next);
+                return;
+            }
+        }
+    }
+
+    /// Whether the link is open, and no new message has come.
+    pub(crate) fn is_quiet(&mut self) -> bool {
+        self.skip_to(|frame| frame.head.is_some()).now_or_never().is_none()
+    }
+
+    /// Hands `keep` each piece of the body that `first` begins. If a head cuts it off, this gives
+    /// false, and that is the next frame.
+    pub(crate) async fn body(
+        &mut self,
+        first: &Frame,
+        mut keep: impl FnMut(&Bytes) -> Result<()>,
+    ) -> Result<bool> {
+        let (mut left, mut piece) = (first.size, first.data.clone());
+        loop {
+            left = left
+                .checked_sub(piece.len() as u64)
+                .ok_or_else(|| Error::garbled("a body is longer than its head says"))?;
+            keep(&piece)?;
+            if left == 0 {
+                return Ok(true);
+            }
+            let frame = self.receive().await?;
+            if frame.head.is_some() {
+                self.next = Some(Ok(frame));
+                return Ok(false);
+            }
+            piece = frame.data;
+        }
+    }
+
+    /// The body that `first` begins, unless it is cut off. A long one lies in a file in `folder`.
+    pub(crate) async fn data(&mut self, first: &Frame, folder: &Path) -> Result<Option<Data>> {
+        if first.size <= IN_MEMORY {
+            let mut bytes = Vec::with_capacity(first.size as usize);
+            let keep = |piece: &Bytes| {
+                bytes.extend_from_slice(piece);
+                Ok(())
+            };
+            return Ok(self.body(first, keep).await?.then(|| bytes.into()));
+        }
+        const ACTION: &str = "write a temporary file in";
+        let mut file = tempfile::tempfile_in(folder).cannot(ACTION, folder)?;
+        let keep = |piece: &Bytes| Ok(file.write_all(piece).cannot(ACTION, folder)?);
+        let is_whole = self.body(first, keep).await?;
+        Ok(is_whole.then(|| Data::of_temporary(file, folder)).transpose()?)
+    }
+}

@@ -1,0 +1,221 @@
+//! The queue, and the streams that wait for what it decides.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
+use prost::Message;
+use redpoll_runner::Notify;
+use redpoll_store::lock;
+use redpoll_tensor::text;
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Status;
+
+use super::Caller;
+use super::lease::Event;
+use super::names::{Binding, Names};
+use super::queue::{Effect, Queue, RequestId, Time, WorkerId};
+use super::tokens::Tokens;
+use super::tvm::Tracker;
+use crate::wire::{JoinRequest, MAX_PROFILE, Profile, Summons, check_name};
+use crate::{Error, Result};
+
+/// How late a timeout may be.
+const TICK: Duration = Duration::from_millis(50);
+
+pub(crate) struct Hub {
+    pub(crate) runtime: Handle,
+    /// Whether it is a listening worker's.
+    pub(super) is_a_worker: bool,
+    pub(super) tokens: Mutex<Tokens>,
+    /// Taken before `state` where both are needed.
+    pub(super) names: Mutex<Names>,
+    pub(super) tracker: Arc<Mutex<Tracker>>,
+    pub(super) log: Notify,
+    state: Mutex<State>,
+    start: Instant,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub(super) queue: Queue,
+    pub(super) members: HashMap<WorkerId, Member>,
+    by_name: HashMap<String, WorkerId>,
+    pub(super) users: HashMap<RequestId, User>,
+}
+
+/// A worker that has joined.
+pub(super) struct Member {
+    pub(super) profile: Profile,
+    pub(super) address: String,
+    pub(super) connection: u64,
+    pub(super) since: Time,
+    summonses: mpsc::Sender<Result<Summons, Status>>,
+}
+
+/// Whoever has made a request.
+pub(super) struct User {
+    pub(super) name: String,
+    pub(super) events: mpsc::UnboundedSender<Event>,
+}
+
+impl State {
+    /// Takes a worker off the list, and ends its stream: with `status`, or so that it joins again.
+    pub(super) fn dismiss(&mut self, id: WorkerId, status: Option<Status>) -> Option<String> {
+        let member = self.members.remove(&id)?;
+        self.by_name.remove(&member.profile.name);
+        self.queue.on_leave(id);
+        status.map(|status| member.summonses.try_send(Err(status)));
+        Some(member.profile.name)
+    }
+
+    fn dismiss_named(&mut self, name: &str, status: Status) {
+        self.by_name.get(name).copied().and_then(|id| self.dismiss(id, Some(status)));
+    }
+
+    fn pass_effects_on(&mut self) {
+        for (lease, effect) in self.queue.effects() {
+            let event = match effect {
+                Effect::Granted(worker) => {
+                    let Some(member) = self.members.get(&worker) else { continue };
+                    // A worker that reads none of them is dismissed when it fails to attend.
+                    let _ = member.summonses.try_send(Ok(Summons { lease }));
+                    Event::Granted(worker, member.profile.name.clone())
+                }
+                end => Event::Ended(end),
+            };
+            self.users.get(&lease).map(|user| user.events.send(event));
+        }
+    }
+}
+
+/// Takes a worker off the list when its stream is dropped.
+struct Membership(Arc<Hub>, WorkerId, #[expect(dead_code, reason = "it counts the stream")] Caller);
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        if let Some(name) = self.0.change(|state, _| state.dismiss(self.1, None)) {
+            (self.0.log)(&format!("worker {} has left", text::line(&name)));
+        }
+    }
+}
+
+impl Hub {
+    pub(super) fn new(
+        runtime: Handle,
+        tokens: Tokens,
+        names: Names,
+        is_a_worker: bool,
+        log: Notify,
+    ) -> Arc<Self> {
+        let (tokens, names, start) = (tokens.into(), names.into(), Instant::now());
+        Arc::new(Self {
+            runtime,
+            is_a_worker,
+            tokens,
+            names,
+            tracker: Arc::default(),
+            log,
+            state: Mutex::default(),
+            start,
+        })
+    }
+
+    /// Every use of the state goes through here, so that no effect is left lying.
+    pub(super) fn change<T>(&self, change: impl FnOnce(&mut State, Time) -> T) -> T {
+        let mut state = lock(&self.state);
+        let result = change(&mut state, self.start.elapsed());
+        state.pass_effects_on();
+        result
+    }
+
+    pub(super) async fn keep_time(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(TICK).await;
+            self.change(|state, now| state.queue.on_tick(now));
+        }
+    }
+
+    pub(crate) async fn join(
+        self: &Arc<Self>,
+        request: JoinRequest,
+        caller: Caller,
+    ) -> Result<BoxStream<'static, Result<Summons, Status>>> {
+        let (profile, binding) = self.admit(request, &caller).await?;
+        let (name, (summonses, summoned)) = (text::line(&profile.name), mpsc::channel(64));
+        let names = lock(&self.names);
+        if binding.is_some_and(|binding| !names.holds(&binding)) {
+            return Err(released(&name).into());
+        }
+        let id = self.change(|state, since| {
+            // Its old connection may be dead without anyone knowing yet.
+            let why =
+                format!("another process has joined as {name}, with a copy of this one's --dir");
+            state.dismiss_named(&profile.name, Status::already_exists(why));
+            let id = state.queue.on_join(Some(&profile.name), &profile.kind, since);
+            state.by_name.insert(profile.name.clone(), id);
+            let (address, connection) = (caller.address.clone(), caller.connection);
+            state.members.insert(id, Member { profile, address, connection, since, summonses });
+            id
+        });
+        drop(names);
+        if !self.is_a_worker {
+            (self.log)(&format!("worker {name} has joined from {}", caller.address));
+        }
+        let membership = Membership(self.clone(), id, caller);
+        Ok(ReceiverStream::new(summoned).inspect(move |_| _ = &membership).boxed())
+    }
+
+    /// Checks what a worker says, and binds its name.
+    async fn admit(
+        self: &Arc<Self>,
+        request: JoinRequest,
+        caller: &Caller,
+    ) -> Result<(Profile, Option<Binding>)> {
+        let profile = request.profile.unwrap_or_default();
+        check_name("a worker's name", &profile.name)?;
+        check_name("a worker's kind", &profile.kind)?;
+        if profile.encoded_len() > MAX_PROFILE || !(16..=64).contains(&request.secret.len()) {
+            let limits = "a worker's profile takes at most 64 KiB, and its secret 16 to 64 bytes";
+            return Err(Error::Invalid(limits.into()));
+        }
+        if self.is_a_worker {
+            return match &caller.pass {
+                Some(_) => Err(Error::Denied("that is a worker, which no other can join".into())),
+                None => Ok((profile, None)),
+            };
+        }
+        let only = caller.pass.as_ref().and_then(|pass| pass.token.worker.as_ref());
+        if let Some(only) = only.filter(|only| **only != profile.name) {
+            return Err(Error::Denied(format!(
+                "the token is for the worker {} alone",
+                text::line(only)
+            )));
+        }
+        let binding = Binding::new(&profile.name, &profile.kind, &request.secret);
+        let Some(path) = lock(&self.names).bind(&binding)? else {
+            return Ok((profile, Some(binding)));
+        };
+        let (hub, name) = (self.clone(), profile.name.clone());
+        let save = move || {
+            binding.save(path).map(|()| binding).inspect_err(|_| lock(&hub.names).forget(&name))
+        };
+        let saved = self.runtime.spawn_blocking(save).await;
+        Ok((profile, Some(saved.map_err(|_| Error::Other("the manager is stopping".into()))??)))
+    }
+
+    pub(super) fn release_name(&self, name: &str) -> Result<()> {
+        let mut names = lock(&self.names);
+        names.release(name)?;
+        self.change(|state, _| state.dismiss_named(name, released(&text::line(name))));
+        Ok(())
+    }
+}
+
+fn released(name: &str) -> Status {
+    Status::permission_denied(format!("an admin has released the name {name}"))
+}

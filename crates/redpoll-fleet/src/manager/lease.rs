@@ -1,0 +1,201 @@
+//! One lease from its request to its end, and the frames that pass through it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::Stream;
+use redpoll_tensor::text;
+use tokio::sync::mpsc::{self, Sender, UnboundedReceiver};
+use tokio::time::timeout;
+use tokio_stream::wrappers::ReceiverStream;
+
+use super::hub::{Hub, User};
+use super::queue::{Effect, RequestId, Terms, Wanted, WorkerId};
+use super::{Caller, summary};
+use crate::link::{Inbox, Link};
+use crate::wire::frame::Head;
+use crate::wire::{self, Frame, LeaseRequest, SILENCE, check_name, lease_request};
+use crate::{Error, Result};
+
+/// The time that a worker has to answer a summons.
+const NO_SHOW: Duration = Duration::from_secs(30);
+
+pub(super) enum Event {
+    /// With the worker's name.
+    Granted(WorkerId, String),
+    Attended(Box<Link>, Caller),
+    Ended(Effect),
+}
+
+/// A request in the queue. Dropping it frees its worker.
+struct Lease {
+    hub: Arc<Hub>,
+    id: RequestId,
+    terms: Terms,
+    events: UnboundedReceiver<Event>,
+    worker: Option<(WorkerId, String)>,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.hub.change(|state, now| {
+            state.users.remove(&self.id);
+            state.queue.on_release(self.id, now);
+        });
+    }
+}
+
+impl Hub {
+    /// Serves the user who sends `frames`, and gives the frames for that user.
+    pub(crate) fn lease(
+        self: &Arc<Self>,
+        frames: impl Stream<Item = Result<Frame>> + Send + 'static,
+        caller: Caller,
+    ) -> ReceiverStream<Frame> {
+        let ((mut user, sent), hub) = (Link::hearing(frames), self.clone());
+        self.runtime.spawn(async move {
+            if let Err(error) = hub.serve(&mut user, &caller).await {
+                let _ = timeout(SILENCE, user.out.send(Head::Failure(error.into()).into())).await;
+            }
+        });
+        sent
+    }
+
+    /// Hands the lease that `frames` names its worker's end, and gives the frames for that worker.
+    pub(crate) fn attend(
+        self: &Arc<Self>,
+        frames: impl Stream<Item = Result<Frame>> + Send + 'static,
+        caller: Caller,
+    ) -> ReceiverStream<Frame> {
+        let ((mut worker, sent), hub) = (Link::hearing(frames), self.clone());
+        self.runtime.spawn(async move {
+            let Some(Head::Summons(summons)) = first_head(&mut worker).await else { return };
+            hub.change(|state, _| {
+                let summoned = state.members.get(&state.queue.request(summons.lease)?.worker?)?;
+                // Else any device could take what is meant for another.
+                let user = state.users.get(&summons.lease)?;
+                (summoned.connection == caller.connection)
+                    .then(|| user.events.send(Event::Attended(worker.into(), caller)).is_ok())
+            });
+        });
+        sent
+    }
+
+    /// Ends well if the user is the one who ends it.
+    async fn serve(self: Arc<Self>, user: &mut Link, caller: &Caller) -> Result<()> {
+        let Some(Head::Lease(request)) = first_head(user).await else {
+            return Err(Error::garbled("a lease begins with its request"));
+        };
+        let mut lease = self.enqueue(request, caller)?;
+        let (mut worker, _counted) = tokio::select! {
+            attended = lease.attendance() => attended?,
+            _ = user.inbox.receive() => return Ok(()),
+        };
+        let from_user = async {
+            // If the worker takes no more, what it has sent is still to be passed on.
+            if !pass_on(&mut user.inbox, &worker.out).await {
+                std::future::pending().await
+            }
+        };
+        let effect = tokio::select! {
+            () = from_user => return Ok(()),
+            () = user.out.closed() => return Ok(()),
+            _ = pass_on(&mut worker.inbox, &user.out) => Effect::WorkerLeft,
+            effect = lease.end() => effect,
+        };
+        Err(lease.error(effect))
+    }
+
+    fn enqueue(self: Arc<Self>, request: LeaseRequest, caller: &Caller) -> Result<Lease> {
+        let wanted = match request.wanted {
+            Some(lease_request::Wanted::Listener(_)) if !self.is_a_worker => {
+                let why = "that is a manager's URL, not a worker's: use connect_manager";
+                return Err(Error::Invalid(why.into()));
+            }
+            Some(lease_request::Wanted::Listener(_)) | None => Wanted::Any,
+            Some(lease_request::Wanted::Key(key)) => Wanted::Key(key),
+            Some(lease_request::Wanted::Name(name)) => Wanted::Name(name),
+        };
+        if let Wanted::Key(key) | Wanted::Name(key) = &wanted {
+            check_name("a kind or a name", key)?;
+        }
+        let terms = Terms {
+            wanted,
+            priority: request.priority,
+            timeout: wire::duration(request.timeout)?,
+            lease_timeout: wire::duration(request.lease_timeout)?,
+        };
+        let mut name: String = request.user.chars().take(200).collect();
+        name.extend(caller.pass.as_ref().map(|pass| format!(" ({})", pass.token.name)));
+        let (sender, events) = mpsc::unbounded_channel();
+        let id = self.change(|state, now| {
+            let id = state.queue.on_request(terms.clone(), now);
+            state.users.insert(id, User { name, events: sender });
+            id
+        });
+        Ok(Lease { hub: self, id, terms, events, worker: None })
+    }
+}
+
+async fn first_head(link: &mut Link) -> Option<Head> {
+    timeout(SILENCE, link.inbox.receive()).await.ok()?.ok()?.head
+}
+
+/// Says whether it is `from` that has ended, and not `to`.
+async fn pass_on(from: &mut Inbox, to: &Sender<Frame>) -> bool {
+    while let Ok(frame) = from.receive().await {
+        if to.send(frame).await.is_err() {
+            return false;
+        }
+    }
+    true
+}
+
+impl Lease {
+    /// Waits for a worker, and for its end of the session.
+    async fn attendance(&mut self) -> Result<(Link, Caller)> {
+        loop {
+            let event = match &self.worker {
+                None => self.events.recv().await,
+                Some((worker, _)) => {
+                    timeout(NO_SHOW, self.events.recv()).await.unwrap_or_else(|_| {
+                        self.hub.change(|state, _| state.dismiss(*worker, None));
+                        None
+                    })
+                }
+            };
+            match event.unwrap_or(Event::Ended(Effect::WorkerLeft)) {
+                Event::Granted(worker, name) => self.worker = Some((worker, name)),
+                Event::Attended(link, caller) => return Ok((*link, caller)),
+                Event::Ended(effect) => return Err(self.error(effect)),
+            }
+        }
+    }
+
+    async fn end(&mut self) -> Effect {
+        while let Some(event) = self.events.recv().await {
+            if let Event::Ended(effect) = event {
+                return effect;
+            }
+        }
+        Effect::WorkerLeft
+    }
+
+    fn error(&self, effect: Effect) -> Error {
+        let name = text::line(self.worker.as_ref().map_or("", |(_, name)| name));
+        match effect {
+            Effect::QueueIsFull => Error::Invalid("the manager's queue is full".into()),
+            Effect::WaitedTooLong(why) => Error::Timeout(format!(
+                "no worker came in time: {}",
+                summary::reason(&self.terms.wanted, why)
+            )),
+            Effect::LeaseRanOut => {
+                let seconds = self.terms.lease_timeout.unwrap_or_default().as_secs_f64();
+                Error::Timeout(format!("the lease on {name} has run out after {seconds} s"))
+            }
+            Effect::WorkerLeft | Effect::Granted(_) => {
+                Error::Lost(format!("worker {name} is lost"))
+            }
+        }
+    }
+}

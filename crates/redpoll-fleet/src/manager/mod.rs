@@ -1,0 +1,151 @@
+//! The control plane: it knows the workers, leases them out, and pairs the two ends of a session.
+
+mod door;
+mod folder;
+mod hub;
+mod lease;
+mod lobby;
+mod names;
+mod queue;
+mod service;
+mod summary;
+mod tokens;
+mod tvm;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use redpoll_runner::Notify;
+use redpoll_tensor::lock::Lock;
+use tokio::runtime::Handle;
+
+pub(crate) use door::Caller;
+pub(crate) use hub::Hub;
+
+use crate::net::{bind, tls};
+use crate::runtime::{self, Task, Threads, wait};
+use crate::url::{HostPort, Url};
+use crate::{Error, Result};
+use folder::Folder;
+use tokens::{Role, Tokens};
+
+/// Where and as whom to listen. Make it with [`Listen::new`] and set what you need.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Listen {
+    /// `HOST:PORT`. Port 0 picks the port of the last start, or else a free one.
+    pub address: String,
+    /// `NAME:PORT`, or `NAME`, for the URLs, if others reach it under another address.
+    pub advertise: Option<String>,
+    /// PEM files of a certificate and its key. The URLs then have no fingerprint.
+    pub certificate: Option<(PathBuf, PathBuf)>,
+    /// A port on the same host, where TVM's servers and clients find a tracker, with no token.
+    pub tvm_port: Option<u16>,
+}
+
+impl Listen {
+    /// At `address`, with a certificate of its own making.
+    pub fn new(address: impl Into<String>) -> Self {
+        Self { address: address.into(), advertise: None, certificate: None, tvm_port: None }
+    }
+
+    /// What others are to dial, if it has been bound to `bound`.
+    fn advertised(&self, bound: &HostPort) -> Result<HostPort> {
+        let is_any = bound.host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_unspecified());
+        match &self.advertise {
+            Some(given) => given.parse().or_else(|_| format!("{given}:{}", bound.port).parse()),
+            None if is_any => Ok(HostPort { host: redpoll_store::host_name(), port: bound.port }),
+            None => Ok(bound.clone()),
+        }
+    }
+}
+
+/// A manager that serves from threads of its own, until it is dropped.
+pub struct Manager {
+    pub(crate) hub: Arc<Hub>,
+    address: HostPort,
+    tvm_port: Option<u16>,
+    _tasks: Vec<Task>,
+    _threads: Option<Threads>,
+    _lock: Lock,
+}
+
+impl Manager {
+    /// Starts one that keeps its identity in `dir`, and writes `join.url` and `admin.url` there.
+    /// `log` hears who comes and goes.
+    pub fn start(
+        listen: &Listen,
+        dir: impl Into<PathBuf>,
+        log: impl Fn(&str) + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let threads = Threads::start()?;
+        let manager = Self::on(&threads.handle, listen, dir.into(), false, Arc::new(log))?;
+        Ok(Self { _threads: Some(threads), ..manager })
+    }
+
+    /// Starts one that only a worker in this process can join.
+    pub(crate) fn of_one_worker(listen: &Listen, dir: PathBuf, log: Notify) -> Result<Self> {
+        Self::on(&runtime::shared()?, listen, dir, true, log)
+    }
+
+    fn on(
+        runtime: &Handle,
+        listen: &Listen,
+        dir: PathBuf,
+        is_a_worker: bool,
+        log: Notify,
+    ) -> Result<Self> {
+        let mut address: HostPort = listen.address.parse()?;
+        let (folder, _lock) = Folder::take(dir)?;
+        let (cert, key) = listen.certificate.clone().map_or_else(|| folder.certificate(), Ok)?;
+        let (acceptor, fingerprint) = tls::acceptor(&cert, &key)?;
+        let last = folder.last_port().filter(|_| address.port == 0);
+        let again = last.map(|port| wait(runtime, bind(&HostPort { port, ..address.clone() })));
+        let listener;
+        (listener, address.port) = match again {
+            Some(Ok(bound)) => bound,
+            _ => wait(runtime, bind(&address))?,
+        };
+        folder.keep_port(address.port)?;
+        let tvm = listen.tvm_port.map(|port| HostPort { port, ..address.clone() });
+        let tvm = tvm.map(|address| wait(runtime, bind(&address))).transpose()?;
+
+        let mut tokens = Tokens::open(folder.clone())?;
+        let fingerprint = listen.certificate.is_none().then_some(fingerprint);
+        let roles: &[_] = if is_a_worker { &[Role::Admin] } else { &[Role::Admin, Role::Join] };
+        for role in roles {
+            let url = Url {
+                token: tokens.own(*role)?,
+                address: listen.advertised(&address)?,
+                fingerprint,
+            };
+            folder.write_url(role.name(), &url)?;
+        }
+        let hub = Hub::new(runtime.clone(), tokens, names::Names::open(&folder)?, is_a_worker, log);
+        let mut _tasks = vec![
+            Task::spawn(runtime, door::serve(listener, acceptor, hub.clone())),
+            Task::spawn(runtime, hub.clone().keep_time()),
+        ];
+        let (tvm, tvm_port) = tvm.unzip();
+        _tasks.extend(
+            tvm.map(|listener| Task::spawn(runtime, tvm::serve(listener, hub.tracker.clone()))),
+        );
+        Ok(Self { hub, address, tvm_port, _tasks, _threads: None, _lock })
+    }
+
+    /// Where it listens, as `HOST:PORT`.
+    pub fn address(&self) -> String {
+        self.address.to_string()
+    }
+
+    /// The port of the tracker, if there is one.
+    pub fn tvm_port(&self) -> Option<u16> {
+        self.tvm_port
+    }
+
+    /// Blocks while it serves.
+    #[doc(hidden)]
+    pub fn serve(self) -> Result<()> {
+        wait(&self.hub.runtime, std::future::pending::<Result<(), Error>>())
+    }
+}

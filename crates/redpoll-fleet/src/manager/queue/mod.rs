@@ -1,0 +1,240 @@
+//! Which request gets which worker, and for how long. It does no I/O, and is told the time.
+
+#[cfg(test)]
+mod tests;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Duration;
+
+/// The most requests that may wait.
+const MAX_WAITING: usize = 100_000;
+
+/// Since any fixed moment.
+pub(super) type Time = Duration;
+pub(super) type WorkerId = u64;
+/// It counts up, so it gives a request's age too. A lease keeps that of its request.
+pub(super) type RequestId = u64;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Wanted {
+    Any,
+    /// A kind or a name.
+    Key(String),
+    Name(String),
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Terms {
+    pub(super) wanted: Wanted,
+    pub(super) priority: i32,
+    pub(super) timeout: Option<Duration>,
+    pub(super) lease_timeout: Option<Duration>,
+}
+
+/// What has become of a request. All but the first are its end.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Effect {
+    Granted(WorkerId),
+    QueueIsFull,
+    WaitedTooLong(Why),
+    LeaseRanOut,
+    WorkerLeft,
+}
+
+/// Why a request waits.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Why {
+    /// The workers that would do. All are leased.
+    pub(super) workers: usize,
+    /// The requests for the same that go first.
+    pub(super) ahead: usize,
+}
+
+pub(super) struct Request {
+    pub(super) terms: Terms,
+    pub(super) worker: Option<WorkerId>,
+    /// When it began to wait, or got its worker.
+    pub(super) since: Time,
+    pub(super) end: Option<Time>,
+}
+
+struct Worker {
+    /// What it is an answer to.
+    meets: Vec<Wanted>,
+    state: State,
+}
+
+#[derive(Clone, Copy)]
+enum State {
+    /// Since this turn. The one that has been free the longest goes first.
+    Free(u64),
+    Leased(RequestId),
+}
+
+/// The workers and requests for one thing that can be wanted. `free` or `waiting` is empty.
+#[derive(Default)]
+struct Line {
+    workers: usize,
+    free: BTreeSet<(u64, WorkerId)>,
+    waiting: BTreeSet<(Reverse<i32>, RequestId)>,
+}
+
+#[derive(Default)]
+pub(super) struct Queue {
+    workers: HashMap<WorkerId, Worker>,
+    requests: BTreeMap<RequestId, Request>,
+    lines: HashMap<Wanted, Line>,
+    ends: BTreeSet<(Time, RequestId)>,
+    waiting: usize,
+    turns: u64,
+    effects: Vec<(RequestId, Effect)>,
+}
+
+impl Queue {
+    fn turn(&mut self) -> u64 {
+        self.turns += 1;
+        self.turns
+    }
+
+    /// What has happened since this was last asked, in order.
+    pub(super) fn effects(&mut self) -> Vec<(RequestId, Effect)> {
+        std::mem::take(&mut self.effects)
+    }
+
+    pub(super) fn on_join(&mut self, name: Option<&str>, kind: &str, now: Time) -> WorkerId {
+        let mut meets = vec![Wanted::Any, Wanted::Key(kind.into())];
+        meets.extend(name.map(|name| Wanted::Name(name.into())));
+        meets.extend(name.filter(|name| *name != kind).map(|name| Wanted::Key(name.into())));
+        meets.iter().for_each(|wanted| self.lines.entry(wanted.clone()).or_default().workers += 1);
+        let id = self.turn();
+        self.workers.insert(id, Worker { meets, state: State::Free(id) });
+        self.offer(id, now);
+        id
+    }
+
+    pub(super) fn on_leave(&mut self, id: WorkerId) {
+        let Some(worker) = self.workers.remove(&id) else { return };
+        for wanted in &worker.meets {
+            self.change_line(wanted, |line| {
+                line.workers -= 1;
+                if let State::Free(turn) = worker.state {
+                    line.free.remove(&(turn, id));
+                }
+            });
+        }
+        if let State::Leased(lease) = worker.state {
+            self.remove(lease);
+            self.effects.push((lease, Effect::WorkerLeft));
+        }
+    }
+
+    pub(super) fn on_request(&mut self, terms: Terms, now: Time) -> RequestId {
+        let id = self.turn();
+        let free = self.lines.get(&terms.wanted).and_then(|line| line.free.first().copied());
+        if free.is_none() && self.waiting >= MAX_WAITING {
+            self.effects.push((id, Effect::QueueIsFull));
+            return id;
+        }
+        let line = self.lines.entry(terms.wanted.clone()).or_default();
+        line.waiting.insert((Reverse(terms.priority), id));
+        self.waiting += 1;
+        let end = terms.timeout.map(|timeout| now + timeout);
+        self.ends.extend(end.map(|end| (end, id)));
+        self.requests.insert(id, Request { terms, worker: None, since: now, end });
+        if let Some((_, worker)) = free {
+            self.grant(id, worker, now);
+        }
+        id
+    }
+
+    /// The user no longer wants the request, or the lease.
+    pub(super) fn on_release(&mut self, id: RequestId, now: Time) {
+        if let Some(worker) = self.remove(id).and_then(|request| request.worker) {
+            self.offer(worker, now);
+        }
+    }
+
+    pub(super) fn on_tick(&mut self, now: Time) {
+        while let Some(&(_, id)) = self.ends.first().filter(|(end, _)| *end <= now) {
+            self.effects
+                .push((id, self.why(id).map_or(Effect::LeaseRanOut, Effect::WaitedTooLong)));
+            self.on_release(id, now);
+        }
+    }
+
+    /// Gives a worker that has nothing to do to the first request that it meets, or lists it as free.
+    fn offer(&mut self, id: WorkerId, now: Time) {
+        let turn = self.turn();
+        let Some(worker) = self.workers.get_mut(&id) else { return };
+        worker.state = State::Free(turn);
+        let first =
+            worker.meets.iter().filter_map(|wanted| self.lines.get(wanted)?.waiting.first());
+        if let Some(&(_, request)) = first.min() {
+            return self.grant(request, id, now);
+        }
+        for wanted in &worker.meets {
+            self.lines.entry(wanted.clone()).or_default().free.insert((turn, id));
+        }
+    }
+
+    fn grant(&mut self, id: RequestId, to: WorkerId, now: Time) {
+        let Some(Request { terms, .. }) = self.remove(id) else { return };
+        let Some(worker) = self.workers.get_mut(&to) else { return };
+        if let State::Free(turn) = std::mem::replace(&mut worker.state, State::Leased(id)) {
+            for wanted in &worker.meets {
+                self.lines.get_mut(wanted).map(|line| line.free.remove(&(turn, to)));
+            }
+        }
+        let end = terms.lease_timeout.map(|timeout| now + timeout);
+        self.ends.extend(end.map(|end| (end, id)));
+        self.requests.insert(id, Request { terms, worker: Some(to), since: now, end });
+        self.effects.push((id, Effect::Granted(to)));
+    }
+
+    fn remove(&mut self, id: RequestId) -> Option<Request> {
+        let request = self.requests.remove(&id)?;
+        request.end.map(|end| self.ends.remove(&(end, id)));
+        if request.worker.is_none() {
+            self.waiting -= 1;
+            let place = (Reverse(request.terms.priority), id);
+            self.change_line(&request.terms.wanted, |line| _ = line.waiting.remove(&place));
+        }
+        Some(request)
+    }
+
+    /// A line that is left empty is forgotten.
+    fn change_line(&mut self, wanted: &Wanted, change: impl FnOnce(&mut Line)) {
+        let Some(line) = self.lines.get_mut(wanted) else { return };
+        change(line);
+        if line.workers == 0 && line.waiting.is_empty() {
+            self.lines.remove(wanted);
+        }
+    }
+
+    /// `None` unless it waits. Those ahead are counted up to a hundred.
+    pub(super) fn why(&self, id: RequestId) -> Option<Why> {
+        let request = self.requests.get(&id).filter(|request| request.worker.is_none())?;
+        let line = self.lines.get(&request.terms.wanted)?;
+        let ahead =
+            line.waiting.range(..(Reverse(request.terms.priority), id)).take(Why::MOST).count();
+        Some(Why { workers: line.workers, ahead })
+    }
+
+    /// The requests and leases, the oldest first.
+    pub(super) fn requests(&self) -> impl Iterator<Item = (RequestId, &Request)> {
+        self.requests.iter().map(|(id, request)| (*id, request))
+    }
+
+    pub(super) fn request(&self, id: RequestId) -> Option<&Request> {
+        self.requests.get(&id)
+    }
+
+    pub(super) fn is_leased(&self, id: WorkerId) -> bool {
+        self.workers.get(&id).is_some_and(|worker| matches!(worker.state, State::Leased(_)))
+    }
+}
+
+impl Why {
+    pub(super) const MOST: usize = 100;
+}

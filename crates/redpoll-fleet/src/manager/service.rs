@@ -1,0 +1,103 @@
+//! The calls of `fleet.proto`, once the door has let them in.
+
+use std::sync::Arc;
+
+use futures_util::stream::{self, BoxStream};
+use futures_util::{StreamExt, TryStreamExt};
+use redpoll_store::lock;
+use redpoll_tensor::text;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::{Caller, Hub};
+use crate::wire::manager_server::Manager;
+use crate::wire::{
+    self, Frame, JoinRequest, Name, Nothing, Secret, Summary, Summons, Token, Tokens,
+};
+use crate::{Error, Result};
+
+pub(super) struct Service(pub(super) Arc<Hub>);
+
+type Answer<T> = Result<Response<T>, Status>;
+type Answers<T> = BoxStream<'static, Result<T, Status>>;
+
+fn open<T>(request: Request<T>) -> Result<(T, Caller), Status> {
+    let (_, mut extensions, message) = request.into_parts();
+    Ok((message, extensions.remove().ok_or_else(|| Status::internal("the call has no caller"))?))
+}
+
+impl Service {
+    /// Does what writes to the disk, and logs the `deed`.
+    async fn manage<T: Send + 'static>(
+        &self,
+        deed: String,
+        work: impl FnOnce(&Hub) -> Result<T> + Send + 'static,
+    ) -> Answer<T> {
+        let hub = self.0.clone();
+        let done = tokio::task::spawn_blocking(move || work(&hub)).await;
+        let done = done.map_err(|_| Status::unavailable("the manager is stopping"))??;
+        (self.0.log)(&text::line(&deed));
+        Ok(done.into())
+    }
+}
+
+#[tonic::async_trait]
+impl Manager for Service {
+    type PulseStream = Answers<Nothing>;
+    type JoinStream = Answers<Summons>;
+    type AttendStream = Answers<Frame>;
+    type LeaseStream = Answers<Frame>;
+
+    async fn pulse(&self, request: Request<Streaming<Nothing>>) -> Answer<Answers<Nothing>> {
+        let (heard, caller) = open(request)?;
+        let heard = heard.filter(move |beat| {
+            let _ = &caller;
+            std::future::ready(beat.is_err())
+        });
+        Ok(stream::select(wire::beats().map(Ok), heard).boxed().into())
+    }
+
+    async fn join(&self, request: Request<JoinRequest>) -> Answer<Answers<Summons>> {
+        let (request, caller) = open(request)?;
+        Ok(self.0.join(request, caller).await?.into())
+    }
+
+    async fn attend(&self, request: Request<Streaming<Frame>>) -> Answer<Answers<Frame>> {
+        let (frames, caller) = open(request)?;
+        Ok(self.0.attend(frames.err_into(), caller).map(Ok).boxed().into())
+    }
+
+    async fn lease(&self, request: Request<Streaming<Frame>>) -> Answer<Answers<Frame>> {
+        let (frames, caller) = open(request)?;
+        Ok(self.0.lease(frames.err_into(), caller).map(Ok).boxed().into())
+    }
+
+    async fn summarize(&self, _: Request<Nothing>) -> Answer<Summary> {
+        Ok(self.0.summary().into())
+    }
+
+    async fn issue_token(&self, request: Request<Token>) -> Answer<Secret> {
+        let token = request.into_inner();
+        let deed = format!("the {} token {} is issued", token.role, token.name);
+        self.manage(deed, |hub| Ok(Secret { secret: lock(&hub.tokens).issue(token)? })).await
+    }
+
+    async fn list_tokens(&self, _: Request<Nothing>) -> Answer<Tokens> {
+        Ok(Tokens { tokens: lock(&self.0.tokens).list() }.into())
+    }
+
+    async fn revoke_token(&self, request: Request<Name>) -> Answer<Nothing> {
+        let (Name { name }, caller) = open(request)?;
+        if caller.pass.is_some_and(|pass| pass.token.name == name) {
+            let why = "a token can't revoke itself: issue another admin token, and use that";
+            return Err(Error::Invalid(why.into()).into());
+        }
+        let deed = format!("the token {name} is revoked");
+        self.manage(deed, move |hub| lock(&hub.tokens).revoke(&name).map(|()| Nothing {})).await
+    }
+
+    async fn release_name(&self, request: Request<Name>) -> Answer<Nothing> {
+        let Name { name } = request.into_inner();
+        let deed = format!("the name {name} is released");
+        self.manage(deed, move |hub| hub.release_name(&name).map(|()| Nothing {})).await
+    }
+}

@@ -1,0 +1,10 @@
+//! Sockets, and TLS on them.
+
+mod dial;
+mod listen;
+pub(crate) mod tls;
+mod watched;
+
+pub(crate) use dial::dial;
+pub(crate) use listen::{accept, bind};
+pub(crate) use watched::Watched;

@@ -1,0 +1,142 @@
+//! Where blocking callers meet tokio.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::Duration;
+
+use redpoll_store::PerProcess;
+use redpoll_tensor::interrupt;
+use tokio::runtime::{Builder, Handle, Runtime};
+use tokio::task::AbortHandle;
+
+use crate::{Error, Result};
+
+/// The longest wait before a look for Ctrl-C.
+const TICK: Duration = Duration::from_millis(50);
+
+fn no_threads(error: std::io::Error) -> Error {
+    Error::Other(format!("the network's threads can't start: {error}"))
+}
+
+/// The one thread that serves this process's own connections. More would only hand work around.
+pub(crate) fn shared() -> Result<Handle> {
+    static SHARED: PerProcess<Option<Handle>> = PerProcess::new();
+    let mut shared = SHARED.lock();
+    if let Some(handle) = &*shared {
+        return Ok(handle.clone());
+    }
+    let runtime = Builder::new_current_thread().enable_all().max_blocking_threads(8).build();
+    let runtime = runtime.map_err(no_threads)?;
+    let handle = runtime.handle().clone();
+    let run = move || runtime.block_on(std::future::pending::<()>());
+    thread::Builder::new().name("redpoll-net".into()).spawn(run).map_err(no_threads)?;
+    Ok(shared.insert(handle).clone())
+}
+
+/// A thread for each core, until this is dropped.
+pub(crate) struct Threads {
+    runtime: Option<Runtime>,
+    pub(crate) handle: Handle,
+    process: u32,
+}
+
+impl Threads {
+    pub(crate) fn start() -> Result<Self> {
+        let mut builder = Builder::new_multi_thread();
+        builder.enable_all().max_blocking_threads(8).thread_name("redpoll-net");
+        let runtime = builder.build().map_err(no_threads)?;
+        Ok(Self {
+            handle: runtime.handle().clone(),
+            runtime: Some(runtime),
+            process: std::process::id(),
+        })
+    }
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        match self.runtime.take() {
+            Some(runtime) if self.process != std::process::id() => std::mem::forget(runtime),
+            Some(runtime) if Handle::try_current().is_ok() => runtime.shutdown_background(),
+            Some(runtime) => runtime.shutdown_timeout(Duration::from_secs(2)),
+            None => {}
+        }
+    }
+}
+
+/// A task that ends when this is dropped.
+pub(crate) struct Task(AbortHandle, u32);
+
+impl Task {
+    pub(crate) fn spawn(on: &Handle, work: impl Future<Output: Send> + Send + 'static) -> Self {
+        Self(on.spawn(work).abort_handle(), std::process::id())
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        if self.1 == std::process::id() {
+            self.0.abort();
+        }
+    }
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+/// Does `work` on this thread, with the sockets and timers of `runtime`. Fails on Ctrl-C.
+pub(crate) fn wait<T>(runtime: &Handle, work: impl Future<Output = Result<T>>) -> Result<T> {
+    thread_local!(static WAKER: Waker = Arc::new(Unpark(thread::current())).into());
+    let (_entered, waker) = (runtime.enter(), WAKER.with(Waker::clone));
+    // A caller that is itself a task of tokio's has a budget, which is never refilled while it blocks.
+    let mut work = pin!(tokio::task::unconstrained(work));
+    loop {
+        if let Poll::Ready(result) = work.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return result;
+        }
+        if interrupt::is_watched() {
+            thread::park_timeout(TICK);
+        } else {
+            thread::park();
+        }
+        interrupt::check()?;
+    }
+}
+
+/// Sleeps, but for Ctrl-C.
+pub(crate) fn pause(runtime: &Handle, time: Duration) -> Result<()> {
+    wait(runtime, async {
+        tokio::time::sleep(time).await;
+        Ok(())
+    })
+}
+
+/// Random bytes, from the system.
+pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes)
+        .map_err(|error| Error::Other(format!("the system gives no random numbers: {error}")))?;
+    Ok(bytes)
+}
+
+/// The pauses between tries to connect. They grow, and differ so that a fleet does not come at once.
+#[derive(Default)]
+pub(crate) struct Backoff {
+    tries: u32,
+}
+
+impl Backoff {
+    pub(crate) fn next(&mut self) -> Duration {
+        const LONGEST: Duration = Duration::from_secs(8);
+        let most = Duration::from_millis(100 << self.tries.min(10)).min(LONGEST);
+        self.tries = self.tries.saturating_add(1);
+        most.mul_f64(0.5 + f64::from(random::<1>().unwrap_or_default()[0]) / 512.0)
+    }
+}

@@ -1,0 +1,8 @@
+//! The user's side: a manager to ask for workers, and a worker to use.
+
+mod exchange;
+mod manager;
+mod worker;
+
+pub use manager::{LeaseRequest, ManagerSession};
+pub use worker::{RemoteFunction, RemoteModule, WorkerSession};

@@ -1,0 +1,208 @@
+//! One lease, as its worker serves it: a request at a time.
+
+use std::path::PathBuf;
+
+use redpoll_runner::functions::{Action, Arguments, Invocation, Timing};
+use redpoll_tensor::codec::decode;
+use redpoll_tensor::{Device, Value, text};
+
+use super::Serving;
+use super::scratch::Scratch;
+use crate::link::{Body, Link};
+use crate::runtime::wait;
+use crate::wire::frame::Head;
+use crate::wire::{self, Done, Frame, Function};
+use crate::{Error, Result};
+
+const MAX_MODULES: usize = 10_000;
+
+/// An answer, unless the request has been called off.
+type Answer = Result<Option<(Done, Body)>>;
+
+fn done(body: Body) -> Answer {
+    Ok(Some((Done::default(), body)))
+}
+
+pub(super) struct Session<'a, 'w> {
+    serving: &'a mut Serving<'w>,
+    link: Link,
+    /// Their files. The first has the number 1; one that failed to load has none.
+    modules: Vec<Option<PathBuf>>,
+    scratch: Scratch,
+}
+
+impl<'a, 'w> Session<'a, 'w> {
+    pub(super) fn new(serving: &'a mut Serving<'w>, link: Link) -> Self {
+        let scratch = Scratch::new(serving.executor.scratch(), serving.worker.max_upload);
+        Self { serving, link, modules: Vec::new(), scratch }
+    }
+
+    /// Serves until the lease ends. Only Ctrl-C makes it fail.
+    pub(super) fn serve(mut self) -> Result<()> {
+        let runtime = self.serving.runtime.clone();
+        while let Ok(mut frame) = wait(&runtime, async { Ok(self.link.inbox.receive().await) })? {
+            // A frame without a head is the rest of a request that was refused.
+            let Some(head) = frame.head.take() else { continue };
+            let send = |link: &mut Link, head, body| {
+                wait(&runtime, link.send(frame.id, head, body, |_| true))
+            };
+            let sent = self.answer(head, &frame).and_then(|answer| match answer {
+                Some((done, body)) => send(&mut self.link, Head::Done(done), body),
+                None => Ok(()),
+            });
+            match sent {
+                Err(error) if error.is_interrupted() => return Err(error),
+                Err(error) => send(&mut self.link, Head::Failure(error.into()), Body::default())?,
+                Ok(()) => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn answer(&mut self, head: Head, first: &Frame) -> Answer {
+        match head {
+            Head::Cancel(_) => Ok(None),
+            Head::Upload(name) => self.upload(&name, first),
+            Head::Download(name) => done(Body(vec![self.scratch.read(&name)?])),
+            Head::Listdir(name) => done(Body::of(&Value::List(
+                self.scratch.list(&name)?.into_iter().map(Value::Str).collect(),
+            ))?),
+            Head::Remove(name) => self.scratch.remove(&name).and_then(|()| done(Body::default())),
+            Head::LoadModule(name) => self.load_module(&name),
+            Head::Find(function) => {
+                Ok(self.find(&function)?.map(|module| (Done { module }, Body::default())))
+            }
+            Head::Call(call) => self.call(call, first),
+            _ => Err(Error::Invalid("the worker does not know that request".into())),
+        }
+    }
+
+    fn upload(&mut self, name: &str, first: &Frame) -> Answer {
+        let mut upload = self.scratch.begin_upload(name, first.size)?;
+        if !wait(&self.serving.runtime, self.link.inbox.body(first, |piece| upload.write(piece)))? {
+            return Ok(None);
+        }
+        self.scratch.end_upload(upload).and_then(|()| done(Body::default()))
+    }
+
+    fn load_module(&mut self, name: &str) -> Answer {
+        if !self.serving.worker.allow_code {
+            let worker = text::line(&self.serving.worker.name);
+            return Err(Error::Denied(format!(
+                "worker {worker} loads no code: it was started without --allow-code"
+            )));
+        }
+        if self.modules.len() >= MAX_MODULES {
+            return Err(Error::Invalid(format!("a lease loads at most {MAX_MODULES} modules")));
+        }
+        let number = self.modules.len() + 1;
+        let file = self.scratch.set_aside(name, number)?;
+        self.modules.push(None);
+        // A search loads it.
+        let search = Invocation {
+            name: name.into(),
+            action: Action::Find,
+            module: Some(file.clone()),
+            ..Invocation::default()
+        };
+        let loaded = self.invoke(search)?;
+        self.modules[number - 1] = loaded.is_some().then_some(file);
+        Ok(loaded.map(|_| (Done { module: number as u32 }, Body::default())))
+    }
+
+    fn module(&self, number: u32) -> Option<PathBuf> {
+        self.modules.get((number as usize).checked_sub(1)?)?.clone()
+    }
+
+    /// The number of the module that has `function`, or 0 for the app.
+    fn find(&mut self, function: &Function) -> Result<Option<u32>> {
+        let Function { name, module } = function;
+        if *module == 0 && self.serving.executor.functions().contains(name) {
+            return Ok(Some(0));
+        }
+        let numbers = if *module == 0 { 1..=self.modules.len() as u32 } else { *module..=*module };
+        for number in numbers.rev() {
+            let Some(file) = self.module(number) else { continue };
+            let search = Invocation {
+                name: name.clone(),
+                action: Action::Find,
+                module: Some(file),
+                ..Invocation::default()
+            };
+            match self.invoke(search)? {
+                Some(Value::Bool(true)) => return Ok(Some(number)),
+                Some(_) => {}
+                None => return Ok(None),
+            }
+        }
+        let (name, worker) = (text::line(name), text::line(&self.serving.worker.name));
+        Err(Error::Invalid(match (module, self.serving.executor.functions()) {
+            (0, []) => format!("worker {worker} has no function {name}, and its app has none"),
+            (0, own) => format!(
+                "worker {worker} has no function {name}; it has {}",
+                text::first_of(own, 20)
+            ),
+            _ => format!("the module has no function {name}"),
+        }))
+    }
+
+    fn call(&mut self, call: wire::Call, first: &Frame) -> Answer {
+        let mut function = call.function.unwrap_or_default();
+        if self.module(function.module).is_none() {
+            let Some(module) = self.find(&function)? else { return Ok(None) };
+            function.module = module;
+        }
+        let device = call.device.map(|name| name.parse::<Device>()).transpose()?;
+        let owner = || format!("worker {}", text::line(&self.serving.worker.name));
+        device
+            .map(|device| device.check_among(&self.serving.profile.devices, &owner()))
+            .transpose()?;
+        let action = call.timing.map(timing).transpose()?.map_or(Action::Call, Action::Time);
+        let (size, limit) = (first.size, self.serving.worker.max_upload);
+        if size > limit {
+            return Err(Error::Invalid(format!(
+                "the arguments take {size} bytes, and the worker's --max-upload is {limit}"
+            )));
+        }
+        let Serving { runtime, executor, .. } = &self.serving;
+        let Some(arguments) = wait(runtime, self.link.inbox.data(first, executor.scratch()))?
+        else {
+            return Ok(None);
+        };
+        let result = self.invoke(Invocation {
+            name: function.name,
+            action,
+            arguments: Arguments::from_value(decode(&arguments)?)?,
+            timeout: wire::duration(call.timeout)?,
+            device: device.map(Device::in_torch).unwrap_or_default(),
+            module: self.module(function.module),
+            folder: None,
+        })?;
+        result.map_or(Ok(None), |result| done(Body::of(&result)?))
+    }
+
+    /// Any message from the user, and the end of the lease, call it off.
+    fn invoke(&mut self, mut invocation: Invocation) -> Result<Option<Value>> {
+        invocation.folder = Some(self.scratch.folder()?);
+        let name = invocation.name.clone();
+        let outcome =
+            self.serving.executor.invoke(invocation, &mut || self.link.inbox.is_quiet())?;
+        Ok(outcome.map(|outcome| outcome.into_result(&name)).transpose()?)
+    }
+}
+
+fn timing(given: wire::Timing) -> Result<Timing> {
+    let mut timing = Timing::default();
+    (timing.number, timing.repeat) = (given.number, given.repeat);
+    timing.min_repeat = wire::duration(Some(given.min_repeat))?.unwrap_or_default();
+    timing.cooldown_interval = wire::duration(Some(given.cooldown_interval))?.unwrap_or_default();
+    timing.check()?;
+    Ok(timing)
+}
+
+impl Drop for Session<'_, '_> {
+    fn drop(&mut self) {
+        // Before the folder goes, so that nothing writes to it any more.
+        self.serving.executor.unload_modules();
+    }
+}

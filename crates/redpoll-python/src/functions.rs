@@ -1,0 +1,158 @@
+//! Python's functions and files, as a worker serves them.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+use redpoll::{Device, Measurement, Timing, Value};
+use redpoll_runner::Fault;
+use redpoll_runner::functions::{self, Arguments, Function, Module};
+
+use crate::errors::{BadValue, Raise, users_code};
+use crate::mapper::duration;
+use crate::values;
+
+pub(crate) struct Callable(pub(crate) Py<PyAny>);
+
+fn to_python(
+    py: Python<'_>,
+    arguments: Arguments,
+) -> PyResult<(Bound<'_, PyTuple>, Bound<'_, PyDict>)> {
+    let positional = values::to_python(py, Value::Tuple(arguments.positional))?;
+    Ok((positional.cast_into()?, values::to_python(py, arguments.named.into())?.cast_into()?))
+}
+
+impl Function for Callable {
+    fn call(&self, arguments: Arguments, _: Device) -> Result<Value, Fault> {
+        Ok(users_code(|py| {
+            let (positional, named) = to_python(py, arguments)?;
+            let result = self.0.bind(py).call(positional, Some(&named))?;
+            values::from_python(&result, "the result").map_err(|error| {
+                match error.is_instance_of::<PyTypeError>(py) {
+                    true => BadValue::new_err(error.value(py).to_string()),
+                    false => error,
+                }
+            })
+        })?)
+    }
+
+    fn time(&self, arguments: Arguments, _: Device, timing: &Timing) -> Result<Vec<f64>, Fault> {
+        Ok(users_code(|py| {
+            let ((positional, named), function) = (to_python(py, arguments)?, self.0.bind(py));
+            let wait = py.import("redpoll._functions")?.getattr("wait_for_device")?;
+            timing.measure(|count| {
+                (0..count).try_for_each(|_| function.call(&positional, Some(&named)).map(drop))?;
+                wait.call0().map(drop)
+            })
+        })?)
+    }
+}
+
+/// A dict of functions by name.
+struct File(Py<PyDict>);
+
+impl Module for File {
+    fn function(&self, name: &str) -> Option<Arc<dyn Function>> {
+        Python::attach(|py| {
+            Some(Arc::new(Callable(self.0.bind(py).get_item(name).ok()??.unbind())) as _)
+        })
+    }
+}
+
+pub(crate) fn import(path: &Path) -> Result<Box<dyn Module>, Fault> {
+    let functions = users_code(|py| {
+        Ok(py
+            .import("redpoll._loading")?
+            .call_method1("functions", (path.as_os_str(),))?
+            .cast_into::<PyDict>()?
+            .unbind())
+    })?;
+    Ok(Box::new(File(functions)))
+}
+
+#[pyfunction]
+pub(crate) fn current_device() -> String {
+    functions::current_device()
+}
+
+/// The main name of its kind, DLPack's code for that, and its index.
+#[pyfunction]
+pub(crate) fn parse_device(name: &str) -> PyResult<(&'static str, i32, u16)> {
+    let device: Device = name.parse().map_err(Raise::raise)?;
+    Ok((device.kind(), device.code(), device.index()))
+}
+
+pub(crate) fn arguments(
+    positional: &Bound<'_, PyTuple>,
+    named: Option<&Bound<'_, PyAny>>,
+) -> PyResult<Arguments> {
+    let positional = positional.iter().enumerate();
+    let positional = positional
+        .map(|(place, item)| values::from_python(&item, &format!("argument {}", place + 1)));
+    let named = named.map(|named| values::dict_from_python(named, "the arguments"));
+    Ok(Arguments {
+        positional: positional.collect::<PyResult<_>>()?,
+        named: named.transpose()?.unwrap_or_default(),
+    })
+}
+
+/// How a function is to be used.
+#[pyclass(frozen, module = "redpoll._native")]
+pub(crate) struct Manner {
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) device: Option<Device>,
+    pub(crate) timing: Option<Timing>,
+}
+
+#[pymethods]
+impl Manner {
+    #[new]
+    fn new(
+        timeout: Option<f64>,
+        device: Option<&str>,
+        timing: Option<(u64, u64, f64, f64)>,
+    ) -> PyResult<Self> {
+        let milliseconds = |name: &str, given: f64| {
+            Duration::try_from_secs_f64(given / 1e3)
+                .map_err(|_| BadValue::new_err(format!("{name} must be 0 or more, not {given}")))
+        };
+        let timing = timing.map(|(number, repeat, min_repeat, cooldown_interval)| {
+            let mut timing = Timing::default();
+            (timing.number, timing.repeat) = (number, repeat);
+            timing.min_repeat = milliseconds("min_repeat_ms", min_repeat)?;
+            timing.cooldown_interval = milliseconds("cooldown_interval_ms", cooldown_interval)?;
+            timing.check().map(|()| timing).map_err(Raise::raise)
+        });
+        Ok(Self {
+            timeout: duration("timeout", timeout)?,
+            device: device.map(str::parse).transpose().map_err(Raise::raise)?,
+            timing: timing.transpose()?,
+        })
+    }
+}
+
+impl Manner {
+    /// The result, or the fields of a measurement.
+    pub(crate) fn result<'py>(
+        &self,
+        py: Python<'py>,
+        answer: Value,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        if self.timing.is_none() {
+            return values::to_python(py, answer);
+        }
+        let Measurement { results, mean, median, min, max, std, .. } =
+            Measurement::from_value(answer).map_err(Raise::raise)?;
+        py.import("redpoll._functions")?.getattr("Measurement")?.call1((
+            PyTuple::new(py, results)?,
+            mean,
+            median,
+            min,
+            max,
+            std,
+        ))
+    }
+}

@@ -1,0 +1,142 @@
+//! Python's runners, for runs and for calls of functions.
+
+use std::ffi::OsString;
+
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use redpoll::{
+    App, FleetError, FleetRunner, LeaseRequest, LocalRunner, RunError, Settings, StoreRunner, Value,
+};
+use redpoll_runner::LocalFunctions;
+use redpoll_runner::child::{Code, Program};
+use redpoll_runner::cluster::ClusterRunner;
+use redpoll_runner::functions::{Action, Arguments, Invocation, spread};
+
+use crate::app;
+use crate::dask::Dask;
+use crate::errors::Raise;
+use crate::functions::{Manner, arguments};
+use crate::gil::detached;
+use crate::sessions::{HeldEndpoint, Terms};
+
+#[derive(FromPyObject)]
+pub(crate) struct Local {
+    workers: Option<usize>,
+    threads: usize,
+    devices: Option<Vec<String>>,
+}
+
+impl From<Local> for LocalRunner {
+    fn from(Local { workers, threads, devices }: Local) -> Self {
+        let runner = Self::default().threads(threads).devices(devices.unwrap_or_default());
+        workers.into_iter().fold(runner, Self::workers)
+    }
+}
+
+#[derive(FromPyObject)]
+pub(crate) enum GivenRunner {
+    Local(Local),
+    Store { url: OsString },
+    Dask { client: Py<PyAny>, threads: usize, devices: Option<Vec<String>> },
+}
+
+impl GivenRunner {
+    pub(crate) fn run(self, app: App, settings: Settings) -> Result<redpoll::Run, RunError> {
+        match self {
+            Self::Local(local) => redpoll::Run::new(app, settings, LocalRunner::from(local)),
+            Self::Dask { client, threads, devices } => {
+                let (cluster, devices) = (Box::new(Dask(client)), devices.unwrap_or_default());
+                redpoll::Run::new(app, settings, ClusterRunner { cluster, threads, devices })
+            }
+            Self::Store { url } => redpoll::Run::new(app, settings, StoreRunner::new(url)?),
+        }
+    }
+}
+
+/// Where a runner's functions execute.
+#[pyclass(frozen, module = "redpoll._native")]
+pub(crate) struct Caller(Place);
+
+enum Place {
+    Local(LocalFunctions),
+    Fleet(FleetRunner),
+}
+
+impl Caller {
+    fn invoke(
+        &self,
+        name: &str,
+        request: &LeaseRequest,
+        manner: &Manner,
+        arguments: Arguments,
+    ) -> Result<Value, FleetError> {
+        let action = manner.timing.clone().map_or(Action::Call, Action::Time);
+        let invocation = Invocation {
+            name: name.into(),
+            action,
+            arguments,
+            timeout: manner.timeout,
+            ..Invocation::default()
+        };
+        match &self.0 {
+            Place::Local(local) => Ok(local.invoke(invocation, manner.device)?),
+            Place::Fleet(fleet) => fleet.invoke(request, invocation, manner.device),
+        }
+    }
+}
+
+#[pymethods]
+impl Caller {
+    /// `program` starts a worker for `app`, unless the runner has none.
+    #[staticmethod]
+    fn local(
+        runner: Local,
+        app: &Bound<'_, PyAny>,
+        program: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Self> {
+        let program: Option<Program> = program.map(app::read_program).transpose()?;
+        let app = app::from_python(app)?;
+        let code = program.map_or_else(|| app.code(true), |program| Ok(Code::Program(program)));
+        let local = code.and_then(|code| LocalFunctions::new(&runner.into(), code));
+        Ok(Self(Place::Local(local.map_err(|error| FleetError::from(error).raise())?)))
+    }
+
+    #[staticmethod]
+    fn fleet(endpoint: &HeldEndpoint) -> Self {
+        Self(Place::Fleet(FleetRunner::new(endpoint.0.clone())))
+    }
+
+    fn call<'py>(
+        &self,
+        name: &str,
+        terms: Terms,
+        manner: &Manner,
+        positional: &Bound<'py, PyTuple>,
+        named: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (py, request, arguments) =
+            (named.py(), terms.into_request()?, arguments(positional, Some(named))?);
+        manner.result(py, detached(py, || self.invoke(name, &request, manner, arguments))?)
+    }
+
+    fn map<'py>(
+        &self,
+        py: Python<'py>,
+        name: &str,
+        terms: Terms,
+        manner: &Manner,
+        inputs: Vec<Bound<'py, PyTuple>>,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let (request, inputs) =
+            (terms.into_request()?, inputs.iter().map(|input| arguments(input, None)));
+        let inputs = inputs.collect::<PyResult<Vec<_>>>()?;
+        // A result in memory holds no file open, and no array that the function goes on using.
+        let call = |arguments| Ok(self.invoke(name, &request, manner, arguments)?.copied()?);
+        let answers = detached(py, || match &self.0 {
+            Place::Local(local) if local.is_here() => inputs.into_iter().map(call).collect(),
+            Place::Local(local) => spread(inputs, || Ok(local.width()), call),
+            Place::Fleet(fleet) => spread(inputs, || fleet.width(&request), call),
+        })?;
+        answers.into_iter().map(|answer| manner.result(py, answer)).collect()
+    }
+}

@@ -1,0 +1,92 @@
+//! Children that any thread can borrow for one call of a function.
+
+use std::sync::{Condvar, Mutex, PoisonError};
+use std::time::Duration;
+
+use redpoll_tensor::{Device, IoContext, Value, interrupt};
+use tempfile::TempDir;
+
+use super::LocalRunner;
+use crate::child::{Code, Supervised};
+use crate::functions::Invocation;
+use crate::{Error, Outcome, Result, Runner, hardware};
+
+/// Calls an app's functions on this machine. A process starts when it is first needed.
+pub struct LocalFunctions {
+    /// Each with its device. The one that was used last is at the end, and is taken first.
+    idle: Mutex<Vec<(Supervised, String)>>,
+    returned: Condvar,
+    workers: usize,
+    process: u32,
+    scratch: TempDir,
+}
+
+impl LocalFunctions {
+    /// With the processes of `runner`. If it has none, `code` is to be in this one.
+    pub fn new(runner: &LocalRunner, code: Code) -> Result<Self> {
+        runner.check()?;
+        let scratch =
+            TempDir::with_prefix("redpoll-").cannot("make a folder in", &std::env::temp_dir())?;
+        let workers = runner.count();
+        let idle = (0..workers.max(1)).rev().map(|worker| {
+            let service =
+                Supervised::new(code.clone(), scratch.path().into(), Some(runner.threads));
+            (service, runner.device_of(worker).to_owned())
+        });
+        let (idle, process) = (Mutex::new(idle.collect()), std::process::id());
+        Ok(Self { idle, returned: Condvar::new(), workers, process, scratch })
+    }
+
+    /// How many calls can be under way.
+    pub fn width(&self) -> usize {
+        self.workers.max(1)
+    }
+
+    /// Whether calls are made in this process.
+    pub fn is_here(&self) -> bool {
+        self.workers == 0
+    }
+
+    /// Waits for a process, and has it answer `invocation`: on `device`, or else on its own.
+    pub fn invoke(&self, mut invocation: Invocation, device: Option<Device>) -> Result<Value> {
+        if self.process != std::process::id() {
+            return Err(Error::Setting("a runner's processes can't be used after a fork".into()));
+        }
+        if let Some(device) = device.filter(|device| *device != Device::CPU) {
+            device.check_among(&hardware::devices([]), "this machine")?;
+        }
+        let lock = || self.idle.lock().unwrap_or_else(PoisonError::into_inner);
+        let (mut service, own) = loop {
+            let tick = Duration::from_millis(50);
+            let idle = self.returned.wait_timeout_while(lock(), tick, |idle| idle.is_empty());
+            if let Some(taken) = idle.unwrap_or_else(PoisonError::into_inner).0.pop() {
+                break taken;
+            }
+            interrupt::check()?;
+        };
+        invocation.device = device.map_or_else(|| own.clone(), Device::in_torch);
+        let result = perform(&mut service, invocation);
+        lock().push((service, own));
+        self.returned.notify_one();
+        result
+    }
+}
+
+fn perform(service: &mut Supervised, invocation: Invocation) -> Result<Value> {
+    if !service.is_up() {
+        service.start(&mut || true)?.map(Outcome::into_started).transpose()?;
+    }
+    let name = invocation.name.clone();
+    let outcome = invocation.perform(service, &mut || true)?;
+    Ok(outcome.ok_or(redpoll_tensor::Error::Interrupted)?.into_result(&name)?)
+}
+
+impl Drop for LocalFunctions {
+    fn drop(&mut self) {
+        if self.process != std::process::id() {
+            // A fork leaves the processes and their files to its parent.
+            self.scratch.disable_cleanup(true);
+            std::mem::forget(std::mem::take(&mut self.idle));
+        }
+    }
+}
