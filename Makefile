@@ -9,17 +9,17 @@ export PATH := $(PATH):$(BIN)
 export PYO3_PYTHON := $(BIN)/python
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test quick lint format bench poisoning redis
+.PHONY: demo test quick lint format bench poisoning servers
 .NOTPARALLEL:
 
 demo: .venv/built
 	"$(BIN)/python" examples/digits/demo.py $(if $(WORKERS),--workers $(WORKERS))
 
-test: redis lint .venv/fashion-mnist
+test: servers lint .venv/fashion-mnist
 	cargo test --locked --workspace --exclude redpoll-python
 	"$(BIN)/pytest"
 
-quick: redis .venv/test-tools .venv/built
+quick: servers .venv/test-tools .venv/built
 	"$(BIN)/pytest" -m "not slow" -x -q
 
 lint: .venv/test-tools .venv/built
@@ -35,14 +35,14 @@ format: .venv/test-tools
 	"$(BIN)/ruff" check --fix-only -q
 	"$(BIN)/ruff" format
 
-bench: redis .venv/test-tools .venv/built
+bench: servers .venv/test-tools .venv/built
 	"$(BIN)/python" benchmarks/all.py $(ONLY)
 
 poisoning: .venv/test-tools .venv/built .venv/fashion-mnist
 	"$(BIN)/python" examples/poisoning/compare.py
 
-redis: | .venv/pyvenv.cfg
-	@sh tests/install-redis.sh
+servers: | .venv/pyvenv.cfg
+	@sh tests/install-servers.sh
 
 .venv/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'

@@ -15,6 +15,7 @@ NAMES = [
     "graph",
     "orders",
     "cluster",
+    "fleet",
 ]
 
 

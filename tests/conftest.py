@@ -2,10 +2,14 @@ import os
 
 import pytest
 import servers
+from fleets import Fleet
 from hypothesis import settings
 
 # Flower would call home.
 os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
+
+# Nothing on loopback goes through the machine's own proxy.
+os.environ["NO_PROXY"] = os.environ["no_proxy"] = f"127.0.0.1,{os.environ.get('no_proxy', '')}"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -43,3 +47,10 @@ def store(request, tmp_path):
     found = request.getfixturevalue("shared_server" if request.param == "redis" else "cluster")
     found.flush()
     return found
+
+
+@pytest.fixture
+def fleet(in_an_empty_folder):
+    """A manager of the test's own, without workers."""
+    with Fleet() as fleet:
+        yield fleet.start_manager()

@@ -53,6 +53,14 @@ def run(arguments, status=0, timeout=120, **options):
     return done.stdout
 
 
+def rust_example(name, *flags):
+    """Builds one, and gives its executable."""
+    build = ["cargo", "build", "--locked", "-q", "--message-format=json", "--example", name, *flags]
+    build += ["--workspace", "--exclude", "redpoll-python"]
+    lines = subprocess.check_output(build, cwd=ROOT, timeout=1400).splitlines()
+    return next(filter(None, (json.loads(line).get("executable") for line in reversed(lines))))
+
+
 def write(path, text):
     Path(path).write_text(textwrap.dedent(text))
     return path

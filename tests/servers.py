@@ -30,7 +30,7 @@ def free_port():
 def program():
     folders = (None, Path(sys.executable).parent)
     found = [shutil.which(f"{x}-server", path=at) for at in folders for x in ("redis", "valkey")]
-    assert any(found), "install redis-server or valkey-server; `make redis` tries to"
+    assert any(found), "install redis-server or valkey-server; `make servers` tries to"
     return next(filter(None, found))
 
 

@@ -27,3 +27,10 @@ def test_poisoning():
     assert found.pop("fedavg") < 30
     assert len(found) == 5 and min(found.values()) > 55
     assert Path("runs/poisoning.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_kernel():
+    printed = run([sys.executable, ROOT / "examples/kernel/timings.py"])
+    rows = re.findall(r"^\S+ +(\w+) +([\d.]+) µs +([\d.]+) µs$", printed, re.M)
+    assert [way for way, *_ in rows] == ["direct", "direct", "proxy"]
+    assert all(float(time) > 0 for _, *times in rows for time in times)

@@ -6,8 +6,10 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 import pytest
-from helpers import ROOT, run, started, write
+import redpoll
+from helpers import ROOT, run, rust_example, started, write
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 
@@ -59,13 +61,14 @@ def test_pip(route):
         "cloudpickle",
         "threadpoolctl",
     }
-    assert list(Path("env").glob("lib/*/site-packages/redpoll/py.typed"))
+    for shipped in ("py.typed", "include/redpoll.h"):
+        assert list(Path("env").glob(f"lib/*/site-packages/redpoll/{shipped}"))
     assert "round 2/2" in run(
         ["env/bin/redpoll", "run", write("app.py", APP), "--clients=2", "--rounds=2"]
     )
 
 
-def test_cargo():
+def test_cargo(fleet):
     build(
         "cargo", "install", "--locked", "--debug", "--root", ".", "--path", ROOT / "crates/redpoll"
     )
@@ -74,12 +77,29 @@ def test_cargo():
     assert "has no Python" in run(
         ["bin/redpoll", "run", "app.py", "--clients=1", "--rounds=1"], status=1
     )
+    fleet.start("worker", "--join", fleet.join, "--allow-code", program=["bin/redpoll"], env={})
+    source = ROOT / "examples/kernel/dot.c"
+    run(["cc", "-shared", "-fPIC", f"-I{redpoll.get_include()}", source, "-o", "dot.so"])
+    with fleet.connect().request(timeout=60) as worker:
+        worker.upload("dot.so")
+        assert worker.load_module("dot.so").get_function("dot")(*np.ones((2, 5), "f")) == 5
+        worker.upload(b"", "m.py")
+        with pytest.raises(redpoll.RemoteError, match="no Python"):
+            worker.load_module("m.py")
+
+
+@pytest.mark.parametrize("count", [[], [3]], ids=["supervised", "many in one process"])
+def test_a_rust_worker(fleet, count):
+    fleet.start(fleet.join, "rust", *count, program=[rust_example("worker")], env={})
+    with fleet.connect().request("rust2" if count else "rust", timeout=60) as worker:
+        assert worker.get_function("sum")(np.arange(5)) == 10
+        with pytest.raises(redpoll.RemoteError):
+            worker.get_function("sum")()
 
 
 def test_the_rust_example():
-    example = ["cargo", "run", "--locked", "-q", "--manifest-path", ROOT / "Cargo.toml"]
-    example += ["--example", "line", "--"]
-    printed = run(example, timeout=1400)
+    example = [rust_example("line")]
+    printed = run(example)
     assert printed.endswith("y = 3.00x + 1.00\n")
     with ExitStack() as stack:
         workers = [stack.enter_context(started([*example, "store", name])) for name in "01234"]

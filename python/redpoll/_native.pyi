@@ -90,7 +90,10 @@ class Endpoint:
 
 class Manner:
     def __init__(
-        self, timeout: float | None, device: str | None, timing: tuple[int, int, float, float] | None
+        self,
+        timeout: float | None,
+        device: str | None,
+        timing: tuple[int, int, float, float] | None,
     ) -> None: ...
 
 class Function: ...
@@ -127,7 +130,12 @@ class Caller:
     @staticmethod
     def fleet(endpoint: Endpoint) -> Caller: ...
     def call(
-        self, name: str, terms: Terms, manner: Manner, positional: tuple[Any, ...], named: dict[str, Any]
+        self,
+        name: str,
+        terms: Terms,
+        manner: Manner,
+        positional: tuple[Any, ...],
+        named: dict[str, Any],
     ) -> Any: ...
     def map(
         self, name: str, terms: Terms, manner: Manner, inputs: list[tuple[Any, ...]]

@@ -40,7 +40,7 @@ impl Server {
         };
         let process = spawn("redis-server").or_else(|_| spawn("valkey-server"));
         let process =
-            process.expect("install redis-server or valkey-server; `make redis` tries to");
+            process.expect("install redis-server or valkey-server; `make servers` tries to");
         let server = Self { port, process, _folder: folder };
         wait_until(|| server.ask::<()>("PING").is_ok());
         server

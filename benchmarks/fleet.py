@@ -1,0 +1,117 @@
+"""Leases, calls and uploads beside TVM's, a manager with many idle workers, and a slow line."""
+
+import contextlib
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+import redpoll
+from measure import at_least, at_most, figure, finish, heading, medians, seconds
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+from fleets import Fleet, Relay, port_of
+from helpers import rust_example, wait_until
+
+APP = """
+    import redpoll
+    app = redpoll.App()
+    app.function(lambda x: x + 1, name="addone")
+"""
+SIZE = 47_000_000
+
+
+def median(work: Callable[[], object], runs: int) -> float:
+    return statistics.median(seconds(work) for _ in range(runs))
+
+
+def beside_tvm(fleet: Fleet, file: Path) -> None:
+    from tvm import rpc
+    from tvm.rpc.tracker import Tracker
+
+    with contextlib.ExitStack() as stack:
+        tracker = Tracker(host="127.0.0.1", port=19190, port_end=19290, silent=True)
+        stack.callback(tracker.terminate)
+        address = ("127.0.0.1", tracker.port)
+        server = rpc.Server("127.0.0.1", 19300, 19400, key="board", tracker_addr=address)
+        stack.callback(server.terminate)
+        fleet.worker("pi", "--kind=board")
+        url = fleet.listener("direct")
+        time.sleep(2)
+        theirs, ours = rpc.connect_tracker(*address), fleet.connect()
+
+        heading("A lease and its release")
+        tvm = median(lambda: theirs.request("board"), 8)
+        own = median(lambda: ours.request("board").close(), 200)
+        figure("TVM", tvm * 1e3, "ms")
+        figure("Redpoll", own * 1e3, "ms")
+        at_least("over TVM", tvm / own, "x", 20)
+
+        sessions = {
+            "TVM": theirs.request("board"),
+            "Redpoll, direct": stack.enter_context(redpoll.connect_worker(url)),
+            "Redpoll, through the manager": stack.enter_context(ours.request("board")),
+        }
+        heading("A call that adds one")
+        functions = {
+            name: session.get_function("rpc.test.addone" if name == "TVM" else "addone")
+            for name, session in sessions.items()
+        }
+        assert [add(1) for add in functions.values()] == [2, 2, 2]
+        turns = [
+            {name: median(lambda add=add: add(1), 1000) for name, add in functions.items()}
+            for _ in range(7)
+        ]
+        times = {name: statistics.median(turn[name] for turn in turns) for name in functions}
+        for name, taken in times.items():
+            figure(name, taken * 1e6, "µs")
+        at_most("direct, as a multiple of TVM's", times["Redpoll, direct"] / times["TVM"], "x", 5)
+
+        heading("An upload of 47 MB")
+        times = medians({k: lambda s=s: s.upload(str(file)) for k, s in sessions.items()}, 5)
+        for name, taken in times.items():
+            figure(name, taken * 1e3, "ms")
+        for name in list(times)[1:]:
+            assert sessions[name].download(file.name) == file.read_bytes()
+            at_least(f"{name}, over TVM", times["TVM"] / times[name], "x", 20)
+
+
+def slow_line(fleet: Fleet, file: Path) -> None:
+    heading("The same through a relay that adds 50 ms to each round trip")
+    with Relay(port_of(fleet.admin), delay=0.025) as line:
+        worker = redpoll.connect_manager(fleet.admin, via=line.address).request("board")
+        figure("a round trip", median(worker.listdir, 5) * 1e3, "ms")
+        at_least("an upload", SIZE / 1e6 / median(lambda: worker.upload(file), 5), "MB/s", 100)
+        worker.close()
+
+
+def idle_workers(fleet: Fleet, processes: int = 10, each: int = 500) -> None:
+    heading(f"A manager with {processes * each:,} idle workers")
+    program = [rust_example("worker", "--release")]
+    for number in range(processes):
+        fleet.start(fleet.join, f"p{number}-", each, program=program)
+    wait_until(lambda: fleet.manager.log.count("has joined") >= processes * each, 300)
+    manager = psutil.Process(fleet.manager.popen.pid)
+    time.sleep(5)
+    at_most("its share of a core", manager.cpu_percent(30), "%", 10)
+    at_most("its memory", manager.memory_info().rss / 2**20, "MiB", 500)
+    assert "has left" not in fleet.manager.log
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder, Fleet(folder, APP) as fleet:
+        file = Path(folder, "weights")
+        file.write_bytes(os.urandom(SIZE))
+        beside_tvm(fleet.start_manager(), file)
+        slow_line(fleet, file)
+    with tempfile.TemporaryDirectory() as folder, Fleet(folder) as fleet:
+        idle_workers(fleet.start_manager())
+
+
+if __name__ == "__main__":
+    main()
+    finish()

@@ -1,0 +1,68 @@
+"""Speaks fleet.proto through Google's gRPC, field by field, so that it can also say wrong things."""
+
+import contextlib
+import queue
+
+import grpc
+from fleets import token_of
+
+
+def varint(number):
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
+
+
+def message(**fields):
+    """`f1=...` is field 1: an integer, a string, or the bytes of another message."""
+    encoded = b""
+    for name, value in fields.items():
+        tag, value = int(name[1:]) << 3, value.encode() if isinstance(value, str) else value
+        is_number = isinstance(value, int)
+        encoded += varint(tag if is_number else tag | 2)
+        encoded += varint(value) if is_number else varint(len(value)) + value
+    return encoded
+
+
+class Stream:
+    def __init__(self, call):
+        self.outbox = queue.SimpleQueue()
+        self.answers = call(iter(self.outbox.get, None))
+        self.send = self.outbox.put
+
+    def ask(self, frame):
+        self.send(frame)
+        return next(self.answers)
+
+
+class Peer(contextlib.ExitStack):
+    def __init__(self, fleet, url_file=None, token=None):
+        super().__init__()
+        trusted = (fleet.folder / "manager/manager/certificate.pem").read_bytes()
+        options = {
+            "grpc.ssl_target_name_override": "redpoll",
+            "grpc.enable_http_proxy": 0,
+            "grpc.use_local_subchannel_pool": 1,
+        }
+        credentials = grpc.ssl_channel_credentials(trusted)
+        channel = grpc.secure_channel(f"127.0.0.1:{fleet.port}", credentials, options.items())
+        self.channel = self.enter_context(channel)
+        token = token or token_of(url_file)
+        self.terms = {"metadata": [("authorization", f"Bearer {token}")], "timeout": 60}
+
+    def call(self, method, request=b""):
+        """The first answer."""
+        return self.stream(method).ask(request)
+
+    def stream(self, method):
+        call = self.channel.stream_stream(f"/redpoll.fleet.v1.Manager/{method}")
+        stream = Stream(lambda requests: call(requests, **self.terms))
+        self.callback(stream.send, None)
+        return stream
+
+    def unary(self, method, request=b""):
+        call = self.channel.unary_stream(f"/redpoll.fleet.v1.Manager/{method}")
+        return call(request, **self.terms)
+
+    def join(self, name, secret=b"s" * 16):
+        summonses = self.unary("Join", message(f1=message(f1=name, f2="fake", f6="1"), f2=secret))
+        summonses.initial_metadata()
+        return summonses
