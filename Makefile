@@ -2,14 +2,14 @@
 
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find crates -name '*.rs' -o -name '*.lua' -o -name Cargo.toml)
+SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find crates -name '*.rs' -o -name '*.lua' -o -name '*.proto' -o -name Cargo.toml)
 
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(PATH):$(BIN)
 export PYO3_PYTHON := $(BIN)/python
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test quick lint format bench poisoning servers
+.PHONY: demo test quick lint format bench chaos poisoning servers
 .NOTPARALLEL:
 
 demo: .venv/built
@@ -38,8 +38,11 @@ format: .venv/test-tools
 bench: servers .venv/test-tools .venv/built
 	"$(BIN)/python" benchmarks/all.py $(ONLY)
 
+chaos: .venv/test-tools .venv/built
+	"$(BIN)/python" tests/chaos.py
+
 poisoning: .venv/test-tools .venv/built .venv/fashion-mnist
-	"$(BIN)/python" examples/poisoning/compare.py
+	"$(BIN)/python" examples/fashion/compare.py
 
 servers: | .venv/pyvenv.cfg
 	@sh tests/install-servers.sh
@@ -61,5 +64,5 @@ servers: | .venv/pyvenv.cfg
 	touch $@
 
 .venv/fashion-mnist: | .venv/pyvenv.cfg
-	"$(BIN)/python" examples/poisoning/fashion_mnist.py
+	"$(BIN)/python" examples/fashion/fashion_mnist.py
 	touch $@

@@ -16,6 +16,7 @@ NAMES = [
     "orders",
     "cluster",
     "fleet",
+    "training",
 ]
 
 

@@ -10,10 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 # A process inherits its parent's peak, so a small one stands between us and the command.
 _LAUNCHER = """
 import os, sys
-quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
-child = os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ, file_actions=quiet)
-_, status, usage = os.wait4(child, 0)
-print(usage.ru_maxrss)
+_, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
+print(usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
 sys.exit(os.waitstatus_to_exitcode(status))
 """
 
@@ -32,12 +30,16 @@ def medians(works: Mapping[str, Callable[[], object]], runs: int) -> dict[str, f
     return {name: statistics.median(turn[name] for turn in turns) for name in works}
 
 
+def launched(command: Sequence[str | os.PathLike[str]]) -> list[str | os.PathLike[str]]:
+    """The command, made to print its peak RSS in MiB when it has ended."""
+    return [sys.executable, "-S", "-c", _LAUNCHER, *command]
+
+
 def peak_and_seconds(command: Sequence[str | os.PathLike[str]]) -> tuple[float, float]:
     """The command's peak RSS in MiB, and its time."""
     start = time.perf_counter()
-    launcher = [sys.executable, "-S", "-c", _LAUNCHER, *command]
-    peak = int(subprocess.run(launcher, check=True, stdout=subprocess.PIPE, timeout=900).stdout)
-    return peak / (2**20 if sys.platform == "darwin" else 2**10), time.perf_counter() - start
+    printed = subprocess.check_output(launched(command), timeout=900)
+    return float(printed.split()[-1]), time.perf_counter() - start
 
 
 def heading(text: str) -> None:

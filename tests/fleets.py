@@ -84,6 +84,7 @@ class Fleet(contextlib.ExitStack):
         super().__init__()
         self.folder, self.processes = Path(folder).absolute(), []
         self.join, self.admin = (self.folder / f"manager/{x}.url" for x in ("join", "admin"))
+        self.certificate = self.folder / "manager/manager/certificate.pem"
         write(self.folder / "app.py", app)
 
     def start(self, *arguments, program=REDPOLL, **options):
@@ -98,9 +99,17 @@ class Fleet(contextlib.ExitStack):
         self.port = int(self.manager.says(r"listening at 127.0.0.1:(\d+)")[1])
         return self
 
-    def worker(self, name, *flags, url=None, waits=True, **options):
+    def run(self, *flags, out="out", app="app.py", **options):
+        """Starts a run with a manager of its own, which later workers join."""
+        process = self.start("run", app, "--listen=127.0.0.1:0", "--out", out, *flags, **options)
+        self.port = int(process.says(r"listening at 127.0.0.1:(\d+)")[1])
+        self.join, self.admin = (self.folder / out / f"{x}.url" for x in ("join", "admin"))
+        self.certificate = self.folder / out / "manager/certificate.pem"
+        return process
+
+    def worker(self, name, *flags, url=None, app="app.py", waits=True, **options):
         flags = ["--join", url or self.join, f"--name={name}", *flags]
-        process = self.start("worker", "app.py", *flags, **options)
+        process = self.start("worker", app, *flags, **options)
         if waits:
             process.says("has joined")
         return process
@@ -115,7 +124,7 @@ class Fleet(contextlib.ExitStack):
         return redpoll.connect_manager(self.admin)
 
     def names(self):
-        return [worker["profile"]["name"] for worker in self.connect().summary()["workers"]]
+        return [worker["name"] for worker in self.connect().summary()["workers"]]
 
 
 def token_of(url_file):

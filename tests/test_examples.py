@@ -22,7 +22,7 @@ def test_the_demo():
 
 
 def test_poisoning():
-    script = ROOT / "examples/poisoning/compare.py"
+    script = ROOT / "examples/fashion/compare.py"
     found = accuracies(run([sys.executable, script, "--rounds=3"], timeout=280))
     assert found.pop("fedavg") < 30
     assert len(found) == 5 and min(found.values()) > 55

@@ -10,33 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import redpoll
+from clients import APP, began, held, is_as_simulated
 from helpers import REDPOLL, ROOT, command, history, is_alive, started, wait_until, write
 from servers import Directory, free_port
-
-APP = """
-    import os, time
-    from pathlib import Path
-    import numpy as np, redpoll
-
-    app = redpoll.App(version=os.environ.get("VERSION", "1"))
-    app.setup(lambda ctx: exec(ctx.config.get("in_setup", "")))
-    app.init(lambda ctx: {"w": np.zeros(ctx.config.get("size", 3), np.float32)})
-
-    @app.train
-    def train(model, ctx):
-        Path(f"{ctx.client}-{ctx.round}.began").write_text(str(os.getpid()))
-        exec(ctx.config.get("in_train", ""))
-        while Path(f"{ctx.client}-{ctx.round}.hold").exists():
-            time.sleep(0.01)
-        ctx.state["calls"] = ctx.state.get("calls", 0) + 1
-        model["w"] += np.random.rand(*model["w"].shape) + ctx.state["calls"]
-        metrics = {"round": ctx.round, "calls": ctx.state["calls"], "x": ctx.config.get("x", 0)}
-        return redpoll.Update(model, ctx.index + 1, metrics)
-
-    @app.evaluate
-    def evaluate(model, ctx):
-        return redpoll.Score(1, {"w": model["w"][0]})
-"""
 
 
 class Site(contextlib.ExitStack):
@@ -68,9 +44,7 @@ class Site(contextlib.ExitStack):
         return log("run")
 
     def is_as_simulated(self, *flags):
-        command("run", self.app, "--out=local", *flags)
-        ours, local = (Path(out, "model.safetensors").read_bytes() for out in ("out", "local"))
-        return ours == local
+        return is_as_simulated(*flags, app=self.app)
 
 
 def log(name):
@@ -79,17 +53,6 @@ def log(name):
 
 def logged(name, words):
     wait_until(lambda: words in log(name))
-
-
-def held(call):
-    """Makes a call wait until the file is removed."""
-    return Path(write(f"{call}.hold", ""))
-
-
-def began(call):
-    path = Path(f"{call}.began")
-    wait_until(lambda: path.exists() and path.read_text())
-    return int(path.read_text())
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
-"""Speaks fleet.proto through Google's gRPC, field by field, so that it can also say wrong things."""
+"""Speaks fleet.proto through Google's gRPC, field by field, so that it can say wrong things too."""
 
 import contextlib
+import io
 import queue
 
 import grpc
@@ -22,7 +23,24 @@ def message(**fields):
     return encoded
 
 
-class Stream:
+def fields(encoded):
+    """The inverse of `message`, by number. A float stays its bytes."""
+    found, stream = {}, io.BytesIO(encoded)
+
+    def number():
+        [byte] = stream.read(1)
+        return byte if byte < 128 else byte - 128 + (number() << 7)
+
+    while stream.tell() < len(encoded):
+        field, kind = divmod(number(), 8)
+        found[field] = number() if kind == 0 else stream.read(8 if kind == 1 else number())
+    return found
+
+
+class Stream(contextlib.AbstractContextManager):
+    def __exit__(self, *_):
+        self.send(None)
+
     def __init__(self, call):
         self.outbox = queue.SimpleQueue()
         self.answers = call(iter(self.outbox.get, None))
@@ -36,7 +54,7 @@ class Stream:
 class Peer(contextlib.ExitStack):
     def __init__(self, fleet, url_file=None, token=None):
         super().__init__()
-        trusted = (fleet.folder / "manager/manager/certificate.pem").read_bytes()
+        trusted = fleet.certificate.read_bytes()
         options = {
             "grpc.ssl_target_name_override": "redpoll",
             "grpc.enable_http_proxy": 0,
@@ -63,6 +81,8 @@ class Peer(contextlib.ExitStack):
         return call(request, **self.terms)
 
     def join(self, name, secret=b"s" * 16):
-        summonses = self.unary("Join", message(f1=message(f1=name, f2="fake", f6="1"), f2=secret))
+        summonses = self.unary(
+            "Join", message(f1=message(f1=name, f2="fake", f6="1", f9=1), f2=secret)
+        )
         summonses.initial_metadata()
         return summonses

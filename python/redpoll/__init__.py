@@ -25,7 +25,7 @@ from redpoll._errors import (
 from redpoll._files import load, save
 from redpoll._functions import Measurement, get_include
 from redpoll._mapper import Mapper
-from redpoll._run import Round, Run
+from redpoll._run import Online, Round, Run
 from redpoll._runners import DaskRunner, FleetRunner, LocalRunner, Runner, StoreRunner
 from redpoll._sessions import (
     ManagerSession,
@@ -58,6 +58,7 @@ __all__ = [
     "Mapper",
     "Measurement",
     "MissingKey",
+    "Online",
     "RemoteError",
     "RemoteModule",
     "Round",

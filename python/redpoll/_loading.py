@@ -43,7 +43,14 @@ def functions(given: str) -> dict[str, Callable[..., Any]]:
 
 
 def app(given: str) -> App:
-    """The app of `FILE` or `FILE:NAME`."""
+    """The app of `FILE`, `FILE:NAME` or a Flower project's folder."""
+    if "://" in given:
+        # It may hold a token or a password.
+        raise BadValue("the app is a Python file, not a URL")
+    if Path(given).is_dir():
+        from redpoll.compat._flower_project import load
+
+        return load(Path(given).absolute())
     path, _, name = given.rpartition(":")
     if Path(given).is_file() or not path:
         path, name = given, ""

@@ -129,6 +129,10 @@ class Caller:
     def local(runner: LocalRunner, app: App, program: tuple[list[str], Any] | None) -> Caller: ...
     @staticmethod
     def fleet(endpoint: Endpoint) -> Caller: ...
+    @staticmethod
+    def listening(
+        address: str, advertise: str | None, certificate: tuple[str, str] | None
+    ) -> Caller: ...
     def call(
         self,
         name: str,

@@ -1,6 +1,7 @@
 """Rounds of training."""
 
 import logging
+import math
 import os
 import weakref
 from collections.abc import Generator, Iterable, Mapping
@@ -13,10 +14,21 @@ from redpoll import _checks, _native
 from redpoll._app import App
 from redpoll._config import Config
 from redpoll._errors import RunError
-from redpoll._runners import DaskRunner, LocalRunner, Runner, StoreRunner
+from redpoll._runners import DaskRunner, FleetRunner, LocalRunner, Runner, StoreRunner
 from redpoll.strategies import Strategy, _spec
 
 _log = logging.getLogger("redpoll")
+
+
+@dataclass(frozen=True)
+class Online:
+    """The roster of a fleet that keeps changing: each round samples from whoever is there."""
+
+    at_least: int = 1
+    """A round waits for so many. A simulation has so many."""
+
+    def __post_init__(self) -> None:
+        _checks.count("at_least", self.at_least, least=1)
 
 
 @dataclass(frozen=True)
@@ -91,14 +103,16 @@ class Run:
 
     Args:
         clients: The roster: names, or a count. Simulated clients are then called "0", "1", ...;
-            workers are the first so many to join.
+            workers are the first so many to join. Or `Online(at_least)`, for whoever is there.
         fraction: The share of the roster that trains in a round.
         strategy: `name`, `name:key=value,...`, or an object from `redpoll.strategies`.
         seed: The source of all of the run's chance.
         config: What hooks find in `ctx.config`.
         quorum: The share of the picked clients that must succeed.
         deadline: The seconds after which the rest of a round's clients are cut off.
-        retries: How many more tries a round without quorum gets.
+        retries: How many more tries a round without quorum gets; `math.inf` for no end.
+        interval: The least seconds from the start of one round to that of the next.
+        max_samples: A client that claims more samples counts as if it had so many.
         evaluate_every: `evaluate` and `test` run in the rounds that this divides; with 0, never.
         evaluate_fraction: The share of the roster that evaluates.
         keep_best: The metric that decides `best.safetensors`, such as `"test.accuracy:max"`.
@@ -111,7 +125,7 @@ class Run:
     def __init__(
         self,
         app: App,
-        clients: int | Iterable[str],
+        clients: int | Iterable[str] | Online,
         *,
         fraction: float = 1.0,
         strategy: str | Strategy = "fedavg",
@@ -119,7 +133,9 @@ class Run:
         config: Mapping[str, Any] | None = None,
         quorum: float = 1.0,
         deadline: float | None = None,
-        retries: int = 0,
+        retries: int | float = 0,
+        interval: float | None = None,
+        max_samples: int | None = None,
         evaluate_every: int = 1,
         evaluate_fraction: float = 1.0,
         keep_best: str | None = None,
@@ -131,7 +147,7 @@ class Run:
         runner = LocalRunner() if runner is None else runner
         if not isinstance(app, App):
             raise TypeError(f"app must be a redpoll.App, not {app!r}")
-        if not isinstance(runner, LocalRunner | DaskRunner | StoreRunner):
+        if not isinstance(runner, LocalRunner | DaskRunner | StoreRunner | FleetRunner):
             # Not its repr, which may be a URL with a password.
             kind = type(runner).__name__
             raise TypeError(f"runner must be one such as redpoll.LocalRunner(), not {kind}")
@@ -143,7 +159,11 @@ class Run:
             "config": {} if config is None else config,
             "quorum": _checks.number("quorum", quorum),
             "deadline": _checks.seconds("deadline", deadline),
-            "retries": _checks.count("retries", retries),
+            "retries": 2**64 - 1 if retries == math.inf else _checks.count("retries", retries),
+            "interval": _checks.seconds("interval", interval),
+            "max_samples": None
+            if max_samples is None
+            else _checks.count("max_samples", max_samples),
             "evaluate_every": _checks.count("evaluate_every", evaluate_every),
             "evaluate_fraction": _checks.number("evaluate_fraction", evaluate_fraction),
             "keep_best": None if keep_best is None else _checks.text("keep_best", keep_best),
@@ -210,7 +230,9 @@ class Run:
         raise TypeError("a Run stays with the coordinator; hooks get what they need from ctx")
 
 
-def _roster(clients: object) -> int | list[str]:
+def _roster(clients: object) -> int | list[str] | Online:
+    if isinstance(clients, Online):
+        return clients
     if isinstance(clients, Iterable) and not isinstance(clients, str):
         return [_checks.text("a client's name", name) for name in clients]
     return _checks.count("clients", clients, least=1)

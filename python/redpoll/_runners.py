@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from redpoll import _app, _checks, _functions, _native, _sessions, _worker
 from redpoll._app import App
@@ -169,7 +169,7 @@ class StoreRunner(Runner):
 
 
 class FleetRunner(Runner):
-    """Calls functions on a manager's workers. The arguments are those of `connect_manager`."""
+    """Trains and calls functions on a manager's workers. It takes what `connect_manager` does."""
 
     def __init__(
         self,
@@ -178,11 +178,40 @@ class FleetRunner(Runner):
         ca: str | os.PathLike[str] | None = None,
         via: str | None = None,
     ) -> None:
-        self._endpoint = _sessions.endpoint(url, ca, via)
-        self._fleet = _native.Caller.fleet(self._endpoint)
+        endpoint = _sessions.endpoint(url, ca, via)
+        self._address, self._fleet = str(endpoint), _native.Caller.fleet(endpoint)
+
+    @classmethod
+    def listen(
+        cls,
+        address: str,
+        *,
+        advertise: str | None = None,
+        cert: str | os.PathLike[str] | None = None,
+        key: str | os.PathLike[str] | None = None,
+    ) -> Self:
+        """The runner with a manager of its own, which starts when a `Run` is made with it.
+
+        That keeps its files in the run's folder, `join.url` among them, and serves for as long as
+        the runner or the run is there.
+
+        Args:
+            address: `HOST:PORT`. Port 0 picks the port of the last start, or else a free one.
+            advertise: The `NAME:PORT` for the URLs, if others reach it under another address.
+            cert, key: Your own certificate and its key, in PEM.
+        """
+        chain, secret = _checks.path("cert", cert), _checks.path("key", key)
+        if (chain is None) != (secret is None):
+            raise TypeError("give both cert and key, or neither")
+        runner = cls.__new__(cls)
+        runner._address = _checks.text("address", address)
+        name = None if advertise is None else _checks.text("advertise", advertise)
+        own = (chain, secret) if chain and secret else None
+        runner._fleet = _native.Caller.listening(address, name, own)
+        return runner
 
     def _caller(self, name: str) -> _native.Caller:
         return self._fleet
 
     def __repr__(self) -> str:
-        return f"<FleetRunner {self._endpoint}>"
+        return f"<FleetRunner {self._address}>"

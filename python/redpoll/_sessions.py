@@ -194,7 +194,7 @@ class WorkerSession(_Functions):
         return found
 
     def upload(self, source: _Path | bytes | bytearray, target: _Path | None = None) -> None:
-        """Copies a file, or bytes, to `target` in the scratch folder; by default the file's name."""
+        """Copies a file or bytes to `target` in the scratch folder; by default the file's name."""
         name = _checks.path("target", target)
         if not isinstance(source, bytes | bytearray):
             self._session.upload(os.fspath(source), name)

@@ -14,6 +14,7 @@ from typing import Any
 from redpoll import _calls, _loading, _native
 from redpoll._app import App
 
+_OF_CLIENTS = ("setup", "train", "evaluate")
 _START = "import sys; sys.path[:] = sys.argv[1:]; from redpoll._worker import main; main()"
 
 
@@ -37,7 +38,7 @@ def _payload(app: App | str, for_runs: bool) -> dict[str, Any]:
     argv = list(map(os.fsencode, sys.argv))
     if not for_runs:
         return {"functions": dumps(app._functions), "argv": argv}
-    hooks = {name: hook for name, hook in app._hooks.items() if name not in ("init", "test")}
+    hooks = {name: hook for name, hook in app._hooks.items() if name in _OF_CLIENTS}
     return {"hooks": dumps(hooks), "argv": argv}
 
 

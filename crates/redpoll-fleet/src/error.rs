@@ -52,6 +52,13 @@ impl Error {
         Self::Other(format!("the other end breaks the protocol: {what}"))
     }
 
+    /// Whether a new connection may work. A wrong certificate after a right one can be a network's
+    /// login page.
+    pub(crate) fn is_passing(&self, has_connected: bool) -> bool {
+        matches!(self, Self::Unreachable(_) | Self::Other(_))
+            || has_connected && matches!(self, Self::Untrusted(_))
+    }
+
     pub(crate) fn is_interrupted(&self) -> bool {
         matches!(self, Self::Data(redpoll_tensor::Error::Interrupted))
     }
@@ -63,6 +70,16 @@ impl From<redpoll_runner::Error> for Error {
             redpoll_runner::Error::Call(error) => Self::Call(error),
             redpoll_runner::Error::Data(error) => Self::Data(error),
             other => Self::Runner(other),
+        }
+    }
+}
+
+impl From<Error> for redpoll_runner::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Runner(error) => error,
+            Error::Data(error) => Self::Data(error),
+            other => Self::Fleet(other.into()),
         }
     }
 }
@@ -118,13 +135,14 @@ impl From<Failure> for Error {
             Cause::CallTimeout => CallError::Timeout(message).into(),
             Cause::Timeout => Self::Timeout(message),
             Cause::Lost => Self::Lost(message),
+            Cause::TurnedAway => redpoll_runner::Error::TurnedAway(message).into(),
         }
     }
 }
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        let message = redpoll_runner::Fault::new("", &error.to_string()).detail;
+        let mut message = redpoll_runner::Fault::new("", &error.to_string()).detail;
         let (cause, kind) = match error {
             Error::Invalid(_) | Error::Data(redpoll_tensor::Error::Invalid(_)) => {
                 (Cause::Invalid, None)
@@ -136,6 +154,10 @@ impl From<Error> for Failure {
             Error::Call(CallError::Timeout(_)) => (Cause::CallTimeout, None),
             Error::Timeout(_) => (Cause::Timeout, None),
             Error::Lost(_) => (Cause::Lost, None),
+            Error::Runner(redpoll_runner::Error::TurnedAway(why)) => {
+                message = why;
+                (Cause::TurnedAway, None)
+            }
             _ => (Cause::Other, None),
         };
         Self { cause: cause.into(), message, kind: kind.unwrap_or_default() }

@@ -8,6 +8,7 @@ use futures_util::stream::BoxStream;
 use futures_util::{FutureExt, Stream, StreamExt};
 use redpoll_tensor::codec::Encoded;
 use redpoll_tensor::{Data, IoContext, Value};
+use tempfile::{NamedTempFile, TempPath};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
@@ -21,6 +22,8 @@ const CHUNK: usize = 256 << 10;
 const QUEUE: usize = 4;
 /// A longer body goes to a file, so that its sender's word costs no memory.
 const IN_MEMORY: u64 = 1 << 20;
+
+const WRITING: &str = "write a temporary file in";
 
 pub(crate) type Frames = BoxStream<'static, Result<Frame>>;
 
@@ -57,6 +60,11 @@ impl Body {
         std::iter::from_fn(move || {
             let size = if head.is_some() { left as u64 } else { 0 };
             (head.is_some() || left > 0).then(|| {
+                // Many frames that wait for their sockets then share one model.
+                if let Some(lent) = parts.peek().and_then(|part| part.lend(at, CHUNK)) {
+                    (at, left) = (at + CHUNK, left - CHUNK);
+                    return Ok(Frame { id, size, data: lent, head: head.take() });
+                }
                 let mut data = Vec::with_capacity(left.min(CHUNK));
                 while let Some(part) = parts.peek().filter(|_| data.len() < CHUNK) {
                     let count = (part.len() - at).min(CHUNK - data.len());
@@ -183,10 +191,28 @@ impl Inbox {
             };
             return Ok(self.body(first, keep).await?.then(|| bytes.into()));
         }
-        const ACTION: &str = "write a temporary file in";
-        let mut file = tempfile::tempfile_in(folder).cannot(ACTION, folder)?;
-        let keep = |piece: &Bytes| Ok(file.write_all(piece).cannot(ACTION, folder)?);
+        let mut file = tempfile::tempfile_in(folder).cannot(WRITING, folder)?;
+        let keep = |piece: &Bytes| Ok(file.write_all(piece).cannot(WRITING, folder)?);
         let is_whole = self.body(first, keep).await?;
         Ok(is_whole.then(|| Data::of_temporary(file, folder)).transpose()?)
+    }
+
+    /// The first `len` bytes of the body that `first` begins, and a file in `folder` with any others.
+    pub(crate) async fn split(
+        &mut self,
+        first: &Frame,
+        len: usize,
+        folder: &Path,
+    ) -> Result<Option<(Vec<u8>, Option<TempPath>)>> {
+        let file = (first.size > len as u64).then(|| NamedTempFile::new_in(folder));
+        let (mut start, mut file) = (Vec::new(), file.transpose().cannot(WRITING, folder)?);
+        let keep = |piece: &Bytes| {
+            let (own, rest) = piece.split_at(piece.len().min(len - start.len()));
+            start.extend_from_slice(own);
+            let written = file.iter_mut().try_for_each(|file| file.as_file().write_all(rest));
+            Ok(written.cannot(WRITING, folder)?)
+        };
+        let is_whole = self.body(first, keep).await?;
+        Ok(is_whole.then(|| (start, file.map(NamedTempFile::into_temp_path))))
     }
 }

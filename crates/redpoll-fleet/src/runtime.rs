@@ -13,9 +13,6 @@ use tokio::task::AbortHandle;
 
 use crate::{Error, Result};
 
-/// The longest wait before a look for Ctrl-C.
-const TICK: Duration = Duration::from_millis(50);
-
 fn no_threads(error: std::io::Error) -> Error {
     Error::Other(format!("the network's threads can't start: {error}"))
 }
@@ -73,11 +70,15 @@ impl Task {
     pub(crate) fn spawn(on: &Handle, work: impl Future<Output: Send> + Send + 'static) -> Self {
         Self(on.spawn(work).abort_handle(), std::process::id())
     }
+
+    pub(crate) fn is_own(&self) -> bool {
+        self.1 == std::process::id()
+    }
 }
 
 impl Drop for Task {
     fn drop(&mut self) {
-        if self.1 == std::process::id() {
+        if self.is_own() {
             self.0.abort();
         }
     }
@@ -102,7 +103,7 @@ pub(crate) fn wait<T>(runtime: &Handle, work: impl Future<Output = Result<T>>) -
             return result;
         }
         if interrupt::is_watched() {
-            thread::park_timeout(TICK);
+            thread::park_timeout(interrupt::TICK);
         } else {
             thread::park();
         }
@@ -134,7 +135,7 @@ pub(crate) struct Backoff {
 
 impl Backoff {
     pub(crate) fn next(&mut self) -> Duration {
-        const LONGEST: Duration = Duration::from_secs(8);
+        const LONGEST: Duration = Duration::from_secs(4);
         let most = Duration::from_millis(100 << self.tries.min(10)).min(LONGEST);
         self.tries = self.tries.saturating_add(1);
         most.mul_f64(0.5 + f64::from(random::<1>().unwrap_or_default()[0]) / 512.0)

@@ -97,6 +97,12 @@ pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<App> {
             hook.call(Some(model), context, |metrics, _, _| updates::metrics(metrics))
         });
     }
+    app.instructors = ["instruct_train", "instruct_evaluate"].map(|name| {
+        let hook = hook(name)?;
+        Some(Arc::new(move |context: &mut Context| {
+            hook.call(None, context, |more, _, _| values::dict_from_python(more, "the config"))
+        }) as _)
+    });
     for (name, function) in values::entries(&object.getattr("_functions")?)?.unwrap_or_default() {
         app.functions.own.insert(name.extract()?, Arc::new(functions::Callable(function.unbind())));
     }

@@ -105,6 +105,12 @@ impl Raise for redpoll::RunError {
             }
             Self::Aggregate(error) => error.raise(),
             Self::Runner(RunnerError::Store(error)) => error.raise(),
+            Self::Runner(RunnerError::Fleet(error)) => {
+                match error.downcast::<redpoll::FleetError>() {
+                    Ok(error) => error.raise(),
+                    Err(_) => FleetError::new_err(message),
+                }
+            }
             Self::Data(error) | Self::Runner(RunnerError::Data(error)) => error.raise(),
             _ => RunError::new_err(message),
         }

@@ -18,6 +18,7 @@ use crate::{app, values};
 enum Clients {
     Count(usize),
     Names(Vec<String>),
+    Online { at_least: usize },
 }
 
 #[derive(FromPyObject)]
@@ -32,6 +33,8 @@ struct Given<'py> {
     quorum: f64,
     deadline: Option<f64>,
     retries: u64,
+    interval: Option<f64>,
+    max_samples: Option<u64>,
     evaluate_every: u64,
     evaluate_fraction: f64,
     keep_best: Option<String>,
@@ -44,7 +47,10 @@ impl Given<'_> {
         let mut settings = Settings::new(match self.clients {
             Clients::Count(count) => Roster::Count(count),
             Clients::Names(names) => Roster::Names(names),
+            Clients::Online { at_least } => Roster::Online { at_least },
         });
+        (settings.interval, settings.max_samples) =
+            (duration("interval", self.interval)?, self.max_samples);
         settings.deadline = duration("deadline", self.deadline)?;
         settings.strategy = self.strategy.parse().map_err(AggregateError::raise)?;
         settings.config = values::dict_from_python(&self.config, "config")?;

@@ -1,11 +1,13 @@
 //! Python's runners, for runs and for calls of functions.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use redpoll::{
-    App, FleetError, FleetRunner, LeaseRequest, LocalRunner, RunError, Settings, StoreRunner, Value,
+    App, FleetError, FleetRunner, LeaseRequest, Listen, LocalRunner, RunError, Settings,
+    StoreRunner, Value,
 };
 use redpoll_runner::LocalFunctions;
 use redpoll_runner::child::{Code, Program};
@@ -36,8 +38,18 @@ impl From<Local> for LocalRunner {
 #[derive(FromPyObject)]
 pub(crate) enum GivenRunner {
     Local(Local),
-    Store { url: OsString },
-    Dask { client: Py<PyAny>, threads: usize, devices: Option<Vec<String>> },
+    Store {
+        url: OsString,
+    },
+    Fleet {
+        #[pyo3(attribute("_fleet"))]
+        caller: Py<Caller>,
+    },
+    Dask {
+        client: Py<PyAny>,
+        threads: usize,
+        devices: Option<Vec<String>>,
+    },
 }
 
 impl GivenRunner {
@@ -48,6 +60,10 @@ impl GivenRunner {
                 let (cluster, devices) = (Box::new(Dask(client)), devices.unwrap_or_default());
                 redpoll::Run::new(app, settings, ClusterRunner { cluster, threads, devices })
             }
+            Self::Fleet { caller } => match &caller.get().0 {
+                Place::Fleet(fleet) => redpoll::Run::new(app, settings, fleet.clone()),
+                Place::Local(_) => Err(RunError::Setting("that is no fleet".into())),
+            },
             Self::Store { url } => redpoll::Run::new(app, settings, StoreRunner::new(url)?),
         }
     }
@@ -104,6 +120,17 @@ impl Caller {
     #[staticmethod]
     fn fleet(endpoint: &HeldEndpoint) -> Self {
         Self(Place::Fleet(FleetRunner::new(endpoint.0.clone())))
+    }
+
+    #[staticmethod]
+    fn listening(
+        address: String,
+        advertise: Option<String>,
+        certificate: Option<(PathBuf, PathBuf)>,
+    ) -> Self {
+        let mut listen = Listen::new(address);
+        (listen.advertise, listen.certificate) = (advertise, certificate);
+        Self(Place::Fleet(FleetRunner::listen(listen)))
     }
 
     fn call<'py>(

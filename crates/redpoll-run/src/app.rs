@@ -23,6 +23,9 @@ pub struct App {
     pub(crate) train: Option<ModelHook<Option<Update>>>,
     pub(crate) evaluate: Option<ModelHook<Option<Score>>>,
     pub(crate) test: Option<ModelHook<Metrics>>,
+    /// What adds to the config of each round's `train`, and of its `evaluate`, on the coordinator.
+    #[doc(hidden)]
+    pub instructors: [Option<Hook<Dict>>; 2],
     #[doc(hidden)]
     pub functions: Functions,
     program: Option<Arc<dyn Fn() -> Result<Program, Fault> + Send + Sync>>,

@@ -31,8 +31,8 @@ pub(crate) fn resumed(mut saved: Dict, then: &Dict, given: &Dict) -> Dict {
     saved
 }
 
-/// `value` for the history. JSON has no NaN and no infinity: they become null.
-pub(crate) fn to_json(value: &Value) -> Json {
+/// `value` for a log, in which tensors and bytes are only described. NaN and infinities become null.
+pub fn to_json(value: &Value) -> Json {
     match value {
         Value::None => Json::Null,
         Value::Bool(value) => (*value).into(),
@@ -41,6 +41,10 @@ pub(crate) fn to_json(value: &Value) -> Json {
         Value::List(items) | Value::Tuple(items) => items.iter().map(to_json).collect(),
         Value::Dict(entries) => {
             entries.iter().map(|(key, value)| (key.to_string(), to_json(value))).collect()
+        }
+        Value::Bytes(data) => format!("<{} bytes>", data.len()).into(),
+        Value::Tensor(tensor) if value.as_f64().is_none() => {
+            format!("<{} {:?}>", tensor.spec().dtype(), tensor.spec().shape()).into()
         }
         other => other.as_f64().map_or_else(|| format!("<{}>", other.kind()).into(), Json::from),
     }

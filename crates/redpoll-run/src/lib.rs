@@ -9,14 +9,18 @@ mod config;
 mod error;
 mod folder;
 pub mod partition;
+mod plan;
 mod round;
 mod run;
 mod seeds;
 mod settings;
+mod site;
 
 pub use app::{App, Context, Score};
 pub use client::service;
+pub use config::to_json;
 pub use error::{Error, Result, RoundFailed};
 pub use round::{Phase, Progress, Round};
 pub use run::{Rounds, Run, to_standard_error};
 pub use settings::{Roster, Settings};
+pub use site::Site;

@@ -2,20 +2,16 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use redpoll_aggregate::{Aggregator, Options};
-use redpoll_runner::{Error as RunnerError, Job, Notify, Place, Runner, Session};
+use redpoll_aggregate::Aggregator;
+use redpoll_runner::{Error as RunnerError, Notify, Runner, Session};
 use redpoll_store::Id;
 use redpoll_tensor::{Dict, IoContext, Model, Value};
 use tempfile::TempDir;
 
-use crate::client::messages::Opening;
-use crate::client::{Clients, Hooks, guarded};
+use crate::client::messages::for_clients;
 use crate::folder::{Checkpoint, Folder};
-use crate::settings::share_of;
-use crate::{App, Context, Error, Progress, Result, Roster, Round, Settings, config, round, seeds};
-
-/// The bytes of updates that the coordinator keeps in memory.
-const MEMORY: usize = 64 << 20;
+use crate::plan::{Plan, Premises};
+use crate::{App, Progress, Result, Round, Settings, config, round};
 
 /// Where notices go by default.
 pub fn to_standard_error() -> Notify {
@@ -32,17 +28,9 @@ pub struct Run {
     /// What was last read from the folder, or written to it.
     pub(crate) checkpoint: Checkpoint,
     active: Option<Active>,
-    notify: Notify,
+    /// The round after which the workers last heard that the run had ended.
+    finished: u64,
     _temporary: Option<TempDir>,
-}
-
-/// What stays the same from round to round.
-pub(crate) struct Plan {
-    pub(crate) settings: Settings,
-    pub(crate) names: Vec<String>,
-    pub(crate) hooks: Arc<Hooks>,
-    pub(crate) on_progress: Box<dyn Fn(Progress) + Send>,
-    device: String,
 }
 
 /// What a run holds only while it plays rounds. The workers end before the folder is let go.
@@ -54,12 +42,9 @@ pub(crate) struct Active {
 
 impl Run {
     /// Checks the settings, makes the first model, and reads how far the folder's run has come.
-    pub fn new(app: App, mut settings: Settings, runner: impl Runner + 'static) -> Result<Self> {
-        runner.check()?;
-        let names = settings.check(&app)?;
-        let given = settings.model.take();
-        settings.config = Value::copied_dict(settings.config)?;
-        let (out, temporary) = match &settings.out {
+    pub fn new(app: App, settings: Settings, runner: impl Runner + 'static) -> Result<Self> {
+        let mut plan = Plan::new(app, settings, &runner)?;
+        let (out, temporary) = match &plan.settings.out {
             Some(out) => (std::path::absolute(out).cannot("use the folder", out)?, None),
             None => {
                 let folder = TempDir::with_prefix("redpoll-")
@@ -67,9 +52,7 @@ impl Run {
                 (folder.path().to_owned(), Some(folder))
             }
         };
-        let (hooks, device) = (Hooks::new(app), runner.device().to_owned());
-        let plan = Plan { settings, names, hooks, on_progress: Box::new(|_| ()), device };
-        let model = plan.first_model(given)?;
+        let model = plan.first_model()?;
         let checkpoint = Checkpoint::before_any_round(&plan.settings);
         let runner = Box::new(runner);
         let mut run = Self {
@@ -79,11 +62,12 @@ impl Run {
             model,
             checkpoint,
             active: None,
-            notify: to_standard_error(),
+            finished: 0,
             _temporary: temporary,
         };
         let folder = run.out.exists().then(|| run.open()).transpose()?;
         run.aggregator(folder.as_ref())?;
+        run.runner.attach(&run.out)?;
         Ok(run)
     }
 
@@ -166,64 +150,49 @@ impl Run {
 
     fn aggregator(&self, folder: Option<&Folder>) -> Result<Aggregator> {
         let settings = &self.plan.settings;
-        let mut options = Options::from(settings.strategy.clone());
-        (options.model, options.buffers) = (Some(self.model.clone()), settings.buffers.clone());
-        (options.memory, options.spill_dir) = (MEMORY, folder.map(Folder::scratch));
-        let mut aggregator = Aggregator::new(options)?;
+        let mut aggregator =
+            self.plan.aggregator(self.model.clone(), folder.map(Folder::scratch))?;
         if let Some(folder) = folder.filter(|_| self.round() > 0 && settings.strategy.has_state()) {
             aggregator.combiner().load_state(&folder.strategy_state(self.round()))?;
         }
         Ok(aggregator)
     }
 
-    /// Takes the folder and starts the workers, unless round `last` has been played.
+    /// Whether the workers may lack the model of round `last`, as after a kill at the very end.
+    fn owes_the_end(&self, last: u64) -> bool {
+        self.runner.delivers() && self.round() == last && self.finished != last
+    }
+
+    /// Takes the folder and starts the workers, unless nothing is left to do up to round `last`.
     fn activate(&mut self, last: u64) -> Result<Option<Active>> {
         let folder = self.open()?;
-        if self.round() >= last {
+        if self.round() >= last && !self.owes_the_end(last) {
             return Ok(None);
         }
         let aggregator = self.aggregator(Some(&folder))?;
         let id = self.checkpoint.id.clone().map_or_else(|| Id::new().map(|id| id.to_string()), Ok);
-        let id = self.checkpoint.id.insert(id.map_err(RunnerError::from)?).clone();
-        let Plan { settings, names, hooks, .. } = &self.plan;
-        let evaluating =
-            if hooks.app.evaluate.is_some() { settings.evaluate_fraction } else { 0.0 };
-        let mut session = self.runner.start(Job {
-            service: Box::new(Clients::new(hooks.clone())),
-            program: &|| hooks.app.program(),
-            opening: self.plan.opening().to_value(),
-            dir: folder.clients(),
-            files: crate::client::files,
+        let premises = Premises {
+            id: self.checkpoint.id.insert(id.map_err(RunnerError::from)?).clone(),
+            is_resumed: self.round() > 0,
+            clients: folder.clients(),
             scratch: folder.scratch(),
-            width: share_of(settings.fraction.max(evaluating), names.len()),
-            run: id,
-            patience: settings.deadline,
-            notify: self.notify.clone(),
-        })?;
-        if let Roster::Count(count) = settings.clients {
-            let roster = &mut self.checkpoint.roster;
-            if let Some(names) = session.enlist(count, roster)? {
-                *roster = names;
-            }
-            if roster.len() == count {
-                self.plan.names = roster.clone();
-            }
-        }
+        };
+        let mut session = self.plan.start(&self.runner, premises)?;
+        self.plan.muster(session.as_mut(), &mut self.checkpoint.roster)?;
         Ok(Some(Active { session, aggregator, folder }))
     }
 
     /// Plays one round, unless round `last` has been played. The run stays active after a round.
     #[doc(hidden)]
     pub fn next_round(&mut self, last: u64) -> Result<Option<Round>> {
+        if self.active.is_none() && (self.round() < last || self.owes_the_end(last)) {
+            self.active = self.activate(last)?;
+        }
         if self.round() >= last {
             self.pause();
-            return Ok(None);
+            redpoll_tensor::interrupt::check()?;
         }
-        let active = match self.active.take() {
-            None => self.activate(last)?,
-            active => active,
-        };
-        let Some(mut active) = active else { return Ok(None) };
+        let Some(mut active) = self.active.take() else { return Ok(None) };
         let round = round::play(self, &mut active)?;
         self.active = Some(active);
         Ok(Some(round))
@@ -233,60 +202,19 @@ impl Run {
     #[doc(hidden)]
     pub fn pause(&mut self) {
         if let Some(mut active) = self.active.take() {
-            active.session.finish();
+            active.session.finish(&for_clients(self.model.clone()));
+            self.finished = self.round();
         }
     }
 
     /// Sets where the run says what it is waiting for; by default, to standard error.
     pub fn on_notice(&mut self, show: impl Fn(&str) + Send + Sync + 'static) {
-        self.notify = Arc::new(show);
+        self.plan.notify = Arc::new(show);
     }
 
     #[doc(hidden)]
     pub fn on_progress(&mut self, report: impl Fn(Progress) + Send + 'static) {
         self.plan.on_progress = Box::new(report);
-    }
-}
-
-impl Plan {
-    fn opening(&self) -> Opening {
-        let config = self.with_strategy(&self.settings.config);
-        Opening { seed: self.settings.seed, clients: self.names.len(), config }
-    }
-
-    /// `config` as hooks see it.
-    pub(crate) fn with_strategy(&self, config: &Dict) -> Dict {
-        let mut config = config.clone();
-        if let Some((key, value)) = self.settings.strategy.client_config() {
-            config.entry(key.into()).or_insert(value.into());
-        }
-        config
-    }
-
-    /// The context for a hook on the coordinator.
-    pub(crate) fn context(&self, hook: &str, round: u64, config: &Dict) -> Result<Context> {
-        let place = Place { device: self.device.clone(), ..Place::default() };
-        let context = self.hooks.context(&self.opening(), &place);
-        let context = context.map_err(|fault| Error::Hook { hook: seeds::SETUP, fault })?;
-        let seed = seeds::for_call(self.settings.seed, round, hook, "");
-        Ok(Context { round, seed, config: self.with_strategy(config), ..context })
-    }
-
-    fn first_model(&self, given: Option<Model>) -> Result<Model> {
-        let model = match (given, &self.hooks.app.init) {
-            (Some(model), _) => model,
-            (None, Some(init)) => {
-                let mut context = self.context(seeds::INIT, 0, &self.settings.config)?;
-                guarded(|| init(&mut context))
-                    .map_err(|fault| Error::Hook { hook: seeds::INIT, fault })?
-            }
-            (None, None) => {
-                return Err(Error::Setting(
-                    "the run has no model: give one, or give the app an init hook".into(),
-                ));
-            }
-        };
-        Ok(model.copied()?)
     }
 }
 

@@ -25,22 +25,22 @@ pub(crate) fn for_call(seed: u64, round: u64, purpose: &str, name: &str) -> u32 
     next_word(&mut stream(seed, round, purpose, name)) as u32
 }
 
-/// The places of `count` of `names`, in order. Each name draws its own lot, so whether one is picked
-/// before another does not depend on the rest.
+/// Up to `count` of the places `among` in `names`, in order. Each name draws its own lot, so whether
+/// one is picked before another does not depend on the rest.
 pub(crate) fn pick(
     seed: u64,
     round: u64,
     purpose: &str,
     names: &[String],
+    mut among: Vec<usize>,
     count: usize,
 ) -> Vec<usize> {
-    if count >= names.len() {
-        return (0..names.len()).collect();
+    if count < among.len() {
+        let lot = |place: usize| next_word(&mut stream(seed, round, purpose, &names[place]));
+        let mut lots: Vec<_> = among.into_iter().map(|place| (lot(place), place)).collect();
+        lots.select_nth_unstable(count);
+        among = lots[..count].iter().map(|(_, place)| *place).collect();
     }
-    let lot = |name: &String| next_word(&mut stream(seed, round, purpose, name));
-    let mut lots: Vec<_> = names.iter().map(lot).zip(0..).collect();
-    lots.select_nth_unstable(count);
-    let mut picked: Vec<_> = lots[..count].iter().map(|(_, place)| *place).collect();
-    picked.sort_unstable();
-    picked
+    among.sort_unstable();
+    among
 }

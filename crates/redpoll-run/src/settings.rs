@@ -18,6 +18,11 @@ pub enum Roster {
     Count(usize),
     /// These clients.
     Names(Vec<String>),
+    /// Whichever workers are there when a round starts. A simulation has `at_least` clients.
+    Online {
+        /// A round waits for so many.
+        at_least: usize,
+    },
 }
 
 /// All that decides a run, beside its app. Make it with [`Settings::new`] and set what you need.
@@ -40,8 +45,12 @@ pub struct Settings {
     pub quorum: f64,
     /// How long a try at a round may take. Evaluation gets as long again.
     pub deadline: Option<Duration>,
-    /// How many more tries a round without quorum gets.
+    /// How many more tries a round without quorum gets; `u64::MAX` for no end.
     pub retries: u64,
+    /// The least time from the start of one round to that of the next.
+    pub interval: Option<Duration>,
+    /// A client that claims more samples counts as if it had so many.
+    pub max_samples: Option<u64>,
     /// `evaluate` and `test` run in the rounds that this divides; with 0, in none.
     pub evaluate_every: u64,
     /// The share of the roster that evaluates.
@@ -67,6 +76,8 @@ impl Settings {
             quorum: 1.0,
             deadline: None,
             retries: 0,
+            interval: None,
+            max_samples: None,
             evaluate_every: 1,
             evaluate_fraction: 1.0,
             keep_best: None,
@@ -95,6 +106,9 @@ impl Settings {
         }
         if self.deadline.is_some_and(|deadline| deadline.is_zero()) {
             return Err(Error::Setting("deadline must be above 0 seconds".into()));
+        }
+        if self.max_samples == Some(0) {
+            return Err(Error::Setting("max_samples must be at least 1".into()));
         }
         if app.train.is_none() {
             return Err(Error::Setting("the app has no train hook".into()));
@@ -131,7 +145,9 @@ impl Settings {
         let clients = match &self.clients {
             Roster::Count(count) => Value::Int(*count as i64),
             Roster::Names(names) => list(names),
+            Roster::Online { at_least } => format!("{at_least}+").into(),
         };
+        let count = |count: u64| count.try_into().map_or("inf".into(), Value::Int);
         let entries = [
             ("version", app.version.as_str().into()),
             ("clients", clients),
@@ -139,22 +155,32 @@ impl Settings {
             ("buffers", list(&self.buffers)),
             ("quorum", self.quorum.into()),
             ("deadline", self.deadline.map(|deadline| deadline.as_secs_f64()).into()),
-            ("retries", Value::Int(self.retries as i64)),
+            ("retries", count(self.retries)),
             ("evaluate_every", Value::Int(self.evaluate_every as i64)),
             ("evaluate_fraction", self.evaluate_fraction.into()),
             ("keep_best", self.keep_best.clone().into()),
             ("config", config.clone().into()),
         ];
-        entries.into_iter().map(|(name, value)| (name.into(), value)).collect()
+        let optional = [
+            ("interval", self.interval.map(|interval| interval.as_secs_f64().into())),
+            ("max_samples", self.max_samples.map(count)),
+        ];
+        let given = optional.into_iter().filter_map(|(name, value)| Some((name, value?)));
+        entries.into_iter().chain(given).map(|(name, value)| (name.into(), value)).collect()
     }
 }
 
 impl Roster {
-    fn names(&self) -> Result<Vec<String>, String> {
-        let count = match self {
-            Self::Count(count) => *count,
+    /// How many clients a run starts with.
+    pub(crate) fn len(&self) -> usize {
+        match self {
+            Self::Count(count) | Self::Online { at_least: count } => *count,
             Self::Names(names) => names.len(),
-        };
+        }
+    }
+
+    fn names(&self) -> Result<Vec<String>, String> {
+        let count = self.len();
         if !(1..=MAX_CLIENTS).contains(&count) {
             return Err(format!("a run needs from 1 to {MAX_CLIENTS} clients, not {count}"));
         }

@@ -3,12 +3,10 @@
 
 use std::time::{Duration, Instant};
 
-use redpoll_tensor::{Value, interrupt};
+use redpoll_tensor::Value;
+use redpoll_tensor::interrupt::{self, TICK};
 
 use crate::{Call, Error, Outcome, Session};
-
-/// The longest wait before a look for Ctrl-C.
-const TICK: Duration = Duration::from_millis(50);
 
 /// Makes `calls`, and hands `settle` each one's id with its result or the cause of its failure, in
 /// the order in which they end. The `deadline` runs from when the workers are ready.

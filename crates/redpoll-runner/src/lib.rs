@@ -9,6 +9,7 @@ pub mod functions;
 mod gather;
 pub mod hardware;
 mod local;
+pub mod roll;
 mod runner;
 mod service;
 mod store;
@@ -19,6 +20,6 @@ pub use local::{LocalFunctions, LocalRunner};
 pub use runner::{
     Call, Error, Files, Job, Notify, Outcome, Reply, Result, Runner, Session, Shared, sealed,
 };
-pub use service::{Fault, Place, Request, Service};
+pub use service::{END, Fault, Place, Request, Service};
 pub use store::StoreRunner;
-pub use worker::{Executor, Worker};
+pub use worker::{Engagement, Executor, Worker, mismatch};

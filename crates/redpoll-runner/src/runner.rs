@@ -1,10 +1,11 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use redpoll_tensor::Value;
 
 use crate::child::Program;
+use crate::roll::Roll;
 use crate::{Fault, Service};
 
 /// Why a runner can't go on.
@@ -26,6 +27,9 @@ pub enum Error {
     /// The cluster failed, as a whole.
     #[error("{0}")]
     Cluster(Fault),
+    /// The manager can't be used.
+    #[error(transparent)]
+    Fleet(Box<dyn std::error::Error + Send + Sync>),
     /// A function gave no result.
     #[error(transparent)]
     Call(#[from] crate::functions::CallError),
@@ -52,6 +56,18 @@ pub trait Runner: sealed::Sealed + Send + Sync {
     #[doc(hidden)]
     fn check(&self) -> Result<()> {
         crate::child::refuse_while_loading()
+    }
+
+    /// Tells the runner the folder of a new run, where it may keep files of its own.
+    #[doc(hidden)]
+    fn attach(&self, _out: &Path) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether workers get the final model, so that a run with no rounds left still has a job.
+    #[doc(hidden)]
+    fn delivers(&self) -> bool {
+        false
     }
 
     /// Starts serving `job`, until the session is dropped.
@@ -83,6 +99,8 @@ pub struct Job<'a> {
     pub width: usize,
     /// What tells the run from all others, and stays the same when it is resumed.
     pub run: String,
+    /// Whether the run has committed a round.
+    pub is_resumed: bool,
     /// How long the first calls wait for a remote worker that is preparing.
     pub patience: Option<Duration>,
     /// Where to say what the runner is waiting for.
@@ -97,17 +115,43 @@ pub struct Files {
     pub writes: String,
 }
 
+impl<R: Runner + ?Sized> sealed::Sealed for Box<R> {}
+
+impl<R: Runner + ?Sized> Runner for Box<R> {
+    fn check(&self) -> Result<()> {
+        (**self).check()
+    }
+
+    fn attach(&self, out: &Path) -> Result<()> {
+        (**self).attach(out)
+    }
+
+    fn delivers(&self) -> bool {
+        (**self).delivers()
+    }
+
+    fn start(&self, job: Job<'_>) -> Result<Box<dyn Session>> {
+        (**self).start(job)
+    }
+
+    fn device(&self) -> &str {
+        (**self).device()
+    }
+}
+
 /// Shows the user a line of text.
 pub type Notify = Arc<dyn Fn(&str) + Send + Sync>;
 
 /// A runner at work. Nothing waits for longer than it is told to, except for a call in this process
 /// or for a store.
 pub trait Session: Send {
-    /// Waits for `count` targets, those `known` from before among them, and gives their names in
-    /// order. `None` if any name will do.
-    fn enlist(&mut self, _count: usize, _known: &[String]) -> Result<Option<Vec<String>>> {
+    /// Who is there now. `None` if any name will do.
+    fn roll(&mut self) -> Result<Option<Roll>> {
         Ok(None)
     }
+
+    /// Tells the runner who may be called: these, or anyone.
+    fn expect(&mut self, _roster: Option<&[String]>) {}
 
     /// Whether `calls` would start at once, after waiting up to `wait` for that.
     fn ready(&mut self, calls: &[Call], wait: Duration) -> Result<bool>;
@@ -126,8 +170,8 @@ pub trait Session: Send {
         false
     }
 
-    /// Tells the workers that the run has ended in good order.
-    fn finish(&mut self) {}
+    /// Tells the workers that the run has ended in good order, with `result`.
+    fn finish(&mut self, _result: &Value) {}
 }
 
 /// A value that many calls need, such as the model. It travels to each worker once.

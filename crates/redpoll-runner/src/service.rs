@@ -4,6 +4,9 @@ use std::path::PathBuf;
 
 use redpoll_tensor::{Dict, Value, text};
 
+/// The function with which a service that passes calls on hears that its run has ended.
+pub const END: &str = "end";
+
 /// The far end of a runner: the functions themselves.
 pub trait Service {
     /// The version of the code. A worker and its caller must agree on it.
@@ -12,11 +15,22 @@ pub trait Service {
     /// The names of the functions that users may call.
     fn functions(&self) -> Vec<String>;
 
+    /// Whether it can be a client of a run.
+    fn trains(&self) -> bool {
+        true
+    }
+
     /// Gets ready for a run's calls. The time that this takes counts against no deadline.
     fn prepare(&mut self, place: Place, opening: Value) -> Result<(), Fault>;
 
     /// Executes one function.
     fn call(&mut self, request: Request<'_>) -> Result<Value, Fault>;
+
+    /// Whether it only waits for workers of its own. Its calls are then interrupted when they are no
+    /// longer wanted.
+    fn passes_calls_on(&self) -> bool {
+        false
+    }
 }
 
 /// What the worker decides for its service, and no caller does.

@@ -103,6 +103,12 @@ impl Data {
         }
     }
 
+    /// A share in the `len` bytes from `start`, if there are that many and they are in memory.
+    #[doc(hidden)]
+    pub fn lend(&self, start: usize, len: usize) -> Option<Bytes> {
+        if let Place::Memory(bytes) = self.slice(start, len)?.0 { Some(bytes) } else { None }
+    }
+
     /// Whether the bytes are in a file of this process's own, so that keeping them needs no copy.
     #[doc(hidden)]
     pub fn is_in_private_file(&self) -> bool {

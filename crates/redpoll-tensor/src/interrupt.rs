@@ -7,7 +7,12 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use std::time::{Duration, Instant};
+
 use crate::{Error, Result};
+
+/// The longest wait before a [`check`].
+pub const TICK: Duration = Duration::from_millis(50);
 
 thread_local! {
     static SHOULD_STOP: Cell<Option<fn() -> bool>> = const { Cell::new(None) };
@@ -43,4 +48,14 @@ pub fn check() -> Result<()> {
         Some(should_stop) if should_stop() => Err(Error::Interrupted),
         _ => Ok(()),
     }
+}
+
+/// Sleeps for `time`, unless the user asks to stop.
+pub fn sleep(time: Duration) -> Result<()> {
+    let start = Instant::now();
+    while let Some(left) = time.checked_sub(start.elapsed()).filter(|left| !left.is_zero()) {
+        std::thread::sleep(left.min(TICK));
+        check()?;
+    }
+    Ok(())
 }

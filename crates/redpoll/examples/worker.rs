@@ -1,8 +1,8 @@
-//! A fleet's worker with no Python, or many of them in one process.
+//! A fleet's worker with no Python, or many of them in one process. As a client, it returns what it gets.
 //!
 //!     cargo run --example worker JOIN_URL NAME [COUNT]
 
-use redpoll::{App, Endpoint, UserError, Value, Venue, Worker};
+use redpoll::{App, Endpoint, Update, UserError, Value, Venue, Worker};
 
 fn sum(arguments: &[Value]) -> Result<Value, UserError> {
     match arguments {
@@ -12,7 +12,8 @@ fn sum(arguments: &[Value]) -> Result<Value, UserError> {
 }
 
 fn main() -> Result<(), UserError> {
-    let app = App::new("1").function("sum", sum);
+    let app =
+        App::new("1").function("sum", sum).train(|model, _| Ok(Some(Update::new(model, 100))));
     app.serve_if_worker();
 
     let arguments: Vec<_> = std::env::args().skip(1).collect();

@@ -97,12 +97,10 @@ pub mod cli;
 
 pub use redpoll_graph::{Error as GraphError, TaskGraph};
 
-#[doc(hidden)]
-pub use redpoll_fleet::FleetRunner;
 pub use redpoll_fleet::{
-    Endpoint, Error as FleetError, LeaseRequest, LeaseStatus, Listen, Manager, ManagerSession,
-    Profile, RemoteFunction, RemoteModule, RequestStatus, Summary, Venue, WorkerSession,
-    WorkerStatus,
+    Endpoint, Error as FleetError, FleetRunner, LeaseRequest, LeaseStatus, Listen, Manager,
+    ManagerSession, Profile, RemoteFunction, RemoteModule, RequestStatus, Summary, Venue,
+    WorkerSession, WorkerStatus,
 };
 pub use redpoll_runner::functions::{CallError, Measurement, Timing};
 

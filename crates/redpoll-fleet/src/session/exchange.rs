@@ -90,6 +90,28 @@ impl Exchange {
         }
     }
 
+    /// The answer that `first` begins. There may be thousands at once, so all but short ones lie in
+    /// files in `folder` that need not stay open.
+    pub(crate) async fn reply(&mut self, first: &Frame, folder: &Path) -> Result<Data> {
+        const SHORT: u64 = 64 << 10;
+        let in_memory = if first.size <= SHORT { first.size as usize } else { 0 };
+        match self
+            .link
+            .inbox
+            .split(first, in_memory, folder)
+            .await
+            .map_err(|error| self.lost(error))?
+        {
+            Some((bytes, None)) => Ok(bytes.into()),
+            Some((_, Some(mut file))) => {
+                let data = Data::adopt(&file)?;
+                file.disable_cleanup(true);
+                Ok(data)
+            }
+            None => Err(self.cut_off().await),
+        }
+    }
+
     /// Tells the worker that the last request's answer is not wanted. So does any later request.
     pub(crate) fn cancel(&mut self) {
         let _ = self.link.out.try_send(Frame { id: self.id, ..Head::Cancel(Nothing {}).into() });

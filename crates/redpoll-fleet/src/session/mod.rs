@@ -4,5 +4,7 @@ mod exchange;
 mod manager;
 mod worker;
 
+pub(crate) use exchange::Exchange;
+pub(crate) use manager::user;
 pub use manager::{LeaseRequest, ManagerSession};
 pub use worker::{RemoteFunction, RemoteModule, WorkerSession};

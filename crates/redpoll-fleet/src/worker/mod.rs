@@ -1,7 +1,9 @@
 //! The worker's side: it stays joined to its manager, and attends one lease after another.
 
+mod audit;
 mod scratch;
 mod session;
+mod training;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,9 +11,12 @@ use std::time::{Duration, Instant};
 use futures_util::StreamExt;
 use redpoll_run::App;
 use redpoll_runner::child::Code;
+use redpoll_runner::roll::Notices;
 use redpoll_runner::{Executor, Notify, Worker, hardware};
+use redpoll_tensor::checkpoint::Files;
 use redpoll_tensor::codec::sealed::Format;
 use redpoll_tensor::{Data, Value, text};
+use serde_json::json;
 use tokio::runtime::Handle;
 
 use crate::access::{Access, Connection};
@@ -19,6 +24,7 @@ use crate::runtime::{self, Backoff, pause, random, wait};
 use crate::wire::frame::Head;
 use crate::wire::{JoinRequest, Profile, check_name};
 use crate::{Endpoint, Error, Listen, Manager, Result};
+use audit::Audit;
 use session::Session;
 
 const IDENTITY: Format = Format { name: "worker's identity", version: 1 };
@@ -39,22 +45,28 @@ impl Venue {
     /// Serves `app` as `redpoll worker` does, until it is turned away, and logs to standard error.
     /// Call [`App::serve_if_worker`] first.
     pub fn serve(&self, app: &App, worker: &Worker) -> Result<()> {
-        serve(worker, app.code(worker.in_process)?, self, redpoll_run::to_standard_error())
+        let (code, log) = (app.code(worker.in_process)?, redpoll_run::to_standard_error());
+        self.serve_code(code, worker, Files::default(), log)
     }
 
+    /// The final model is saved through `files`.
     #[doc(hidden)]
-    pub fn serve_code(&self, code: Code, worker: &Worker, log: Notify) -> Result<()> {
-        serve(worker, code, self, log)
+    pub fn serve_code(&self, code: Code, worker: &Worker, files: Files, log: Notify) -> Result<()> {
+        check(worker, &files)?;
+        serve(worker, code, self, files, log)
     }
 }
 
-fn serve(worker: &Worker, code: Code, venue: &Venue, log: Notify) -> Result<()> {
+fn check(worker: &Worker, files: &Files) -> Result<()> {
     check_name("a worker's kind", &worker.kind)?;
-    if worker.allow_code && worker.in_process {
-        return Err(Error::Invalid(
-            "a worker that allows code can't run it in its own process".into(),
-        ));
+    if worker.allow_code && (worker.in_process || worker.train_only) {
+        let why = "a worker that allows code can neither be train_only nor run in its own process";
+        return Err(Error::Invalid(why.into()));
     }
+    Ok(worker.save_model.iter().try_for_each(|path| files.check_output(path))?)
+}
+
+fn serve(worker: &Worker, code: Code, venue: &Venue, files: Files, log: Notify) -> Result<()> {
     let executor = Executor::start(worker, code, log.clone())?;
     let profile = Profile {
         name: worker.name.clone(),
@@ -63,10 +75,24 @@ fn serve(worker: &Worker, code: Code, venue: &Venue, log: Notify) -> Result<()> 
         cores: hardware::cores() as u32,
         memory: hardware::memory(),
         allow_code: worker.allow_code,
+        train_only: worker.train_only,
+        once: worker.once,
+        saves_model: worker.save_model.is_some(),
         ..Profile::default()
     };
     let (runtime, secret) = (runtime::shared()?, secret(worker)?);
-    let mut serving = Serving { worker, executor, profile, secret, runtime, log: log.clone() };
+    let mut serving = Serving {
+        worker,
+        executor,
+        profile,
+        secret,
+        runtime,
+        files,
+        audit: Audit::open(worker.audit.as_deref())?,
+        log: log.clone(),
+        notices: Notices::new(log.clone()),
+        stop: None,
+    };
     match venue {
         Venue::Join(endpoint) => serving.stay_joined(endpoint),
         Venue::Listen(listen) => {
@@ -100,14 +126,19 @@ struct Serving<'a> {
     profile: Profile,
     secret: Vec<u8>,
     runtime: Handle,
+    files: Files,
+    audit: Audit,
     log: Notify,
+    notices: Notices,
+    /// How it is to stop, when the lease has ended.
+    stop: Option<Result<()>>,
 }
 
 impl Serving<'_> {
     fn profile(&self) -> Profile {
-        let (version, functions) =
-            (self.executor.version().into(), self.executor.functions().into());
-        Profile { version, functions, ..self.profile.clone() }
+        let functions = if self.worker.train_only { &[] } else { self.executor.functions() };
+        let (version, trains) = (self.executor.version().into(), self.executor.trains());
+        Profile { version, trains, functions: functions.into(), ..self.profile.clone() }
     }
 
     fn stay_joined(&mut self, endpoint: &Endpoint) -> Result<()> {
@@ -120,13 +151,7 @@ impl Serving<'_> {
                 self.serve(&Access::Remote(connection), &format!("has joined {endpoint}"))
             });
             let notice = match served {
-                Err(error @ (Error::Unreachable(_) | Error::Other(_))) => {
-                    format!("{error}; trying again")
-                }
-                // As when a network's login page stands in the way for a while.
-                Err(error @ Error::Untrusted(_)) if has_connected => {
-                    format!("{error} Trying again")
-                }
+                Err(error) if error.is_passing(has_connected) => format!("{error}; trying again"),
                 other => return other,
             };
             if last_notice.is_empty() && start.elapsed() > STABLE {
@@ -140,22 +165,30 @@ impl Serving<'_> {
         }
     }
 
-    /// Joins, and attends leases until the connection is lost.
+    /// Joins, and attends leases until the connection is lost or the worker is to stop.
     fn serve(&mut self, access: &Access, notice: &str) -> Result<()> {
-        let request =
-            JoinRequest { profile: Some(self.profile()), secret: self.secret.clone().into() };
-        let mut summonses = wait(&self.runtime, access.join(request))?;
-        (self.log)(&format!("worker {} {notice}", text::line(&self.worker.name)));
         loop {
-            let dropped = || Error::Unreachable("the manager has dropped this worker".into());
-            let summons =
-                wait(&self.runtime, async { Ok(summonses.next().await.ok_or_else(dropped)??) })?;
-            let link = access.attend();
-            for head in [Head::Summons(summons), Head::Welcome(self.profile())] {
-                // A new link has room for both.
-                let _ = link.out.try_send(head.into());
+            let profile = self.profile();
+            self.audit.record(|| json!({"message": "join", "content": profile}))?;
+            let request =
+                JoinRequest { profile: Some(profile.clone()), secret: self.secret.clone().into() };
+            let mut summonses = wait(&self.runtime, access.join(request))?;
+            (self.log)(&format!("worker {} {notice}", text::line(&self.worker.name)));
+            // It joins anew when its app has changed.
+            while profile == self.profile() {
+                let dropped = || Error::Unreachable("the manager has dropped this worker".into());
+                let next = async { Ok(summonses.next().await.ok_or_else(dropped)??) };
+                let (summons, link) = (wait(&self.runtime, next)?, access.attend());
+                self.audit.record(|| json!({"message": "welcome", "content": profile}))?;
+                for head in [Head::Summons(summons), Head::Welcome(profile.clone())] {
+                    // A new link has room for both.
+                    let _ = link.out.try_send(head.into());
+                }
+                Session::new(self, link).serve()?;
+                if let Some(stop) = self.stop.take() {
+                    return stop;
+                }
             }
-            Session::new(self, link).serve()?;
         }
     }
 }

@@ -17,15 +17,17 @@ use crate::{Error, Result};
 const MAX_MODULES: usize = 10_000;
 
 /// An answer, unless the request has been called off.
-type Answer = Result<Option<(Done, Body)>>;
+pub(super) type Answer = Result<Option<(Done, Body)>>;
 
-fn done(body: Body) -> Answer {
+pub(super) fn done(body: Body) -> Answer {
     Ok(Some((Done::default(), body)))
 }
 
 pub(super) struct Session<'a, 'w> {
-    serving: &'a mut Serving<'w>,
-    link: Link,
+    pub(super) serving: &'a mut Serving<'w>,
+    pub(super) link: Link,
+    /// What the request that is being answered is about, for the audit.
+    pub(super) subject: serde_json::Value,
     /// Their files. The first has the number 1; one that failed to load has none.
     modules: Vec<Option<PathBuf>>,
     scratch: Scratch,
@@ -34,34 +36,55 @@ pub(super) struct Session<'a, 'w> {
 impl<'a, 'w> Session<'a, 'w> {
     pub(super) fn new(serving: &'a mut Serving<'w>, link: Link) -> Self {
         let scratch = Scratch::new(serving.executor.scratch(), serving.worker.max_upload);
-        Self { serving, link, modules: Vec::new(), scratch }
+        Self { serving, link, subject: <_>::default(), modules: Vec::new(), scratch }
     }
 
-    /// Serves until the lease ends. Only Ctrl-C makes it fail.
+    /// Serves until the lease ends. Only Ctrl-C makes it fail, or an audit that can't be written.
     pub(super) fn serve(mut self) -> Result<()> {
         let runtime = self.serving.runtime.clone();
         while let Ok(mut frame) = wait(&runtime, async { Ok(self.link.inbox.receive().await) })? {
             // A frame without a head is the rest of a request that was refused.
             let Some(head) = frame.head.take() else { continue };
-            let send = |link: &mut Link, head, body| {
-                wait(&runtime, link.send(frame.id, head, body, |_| true))
+            self.subject = self.serving.audit.subject(&head);
+            let failure = match self.answer(head, &frame) {
+                Ok(Some((done, body))) => self.send(frame.id, Head::Done(done), body)?.err(),
+                other => other.err(),
             };
-            let sent = self.answer(head, &frame).and_then(|answer| match answer {
-                Some((done, body)) => send(&mut self.link, Head::Done(done), body),
-                None => Ok(()),
-            });
-            match sent {
-                Err(error) if error.is_interrupted() => return Err(error),
-                Err(error) => send(&mut self.link, Head::Failure(error.into()), Body::default())?,
-                Ok(()) => {}
+            match failure {
+                Some(error) if error.is_interrupted() => return Err(error),
+                Some(error) => {
+                    self.send(frame.id, Head::Failure(error.into()), Body::default())??
+                }
+                None => {}
             }
         }
         Ok(())
     }
 
+    /// The inner error is that of a body which can't be read.
+    fn send(&mut self, id: u64, head: Head, body: Body) -> Result<Result<()>> {
+        self.serving.audit.answer(self.subject.clone(), &head, &body)?;
+        Ok(wait(&self.serving.runtime, self.link.send(id, head, body, |_| true)))
+    }
+
+    /// Fails if the body that `first` begins, which is `what`, is past the worker's limit.
+    pub(super) fn check_size(&self, what: &str, first: &Frame) -> Result<()> {
+        match (first.size, self.serving.worker.max_upload) {
+            (size, limit) if size > limit => Err(Error::Invalid(format!(
+                "{what} {size} bytes, and the worker's --max-upload is {limit}"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     fn answer(&mut self, head: Head, first: &Frame) -> Answer {
         match head {
             Head::Cancel(_) => Ok(None),
+            Head::Hook(hook) => self.hook(hook, first),
+            _ if self.serving.worker.train_only => Err(Error::Denied(format!(
+                "worker {} only trains: it was started with --train-only",
+                text::line(&self.serving.worker.name)
+            ))),
             Head::Upload(name) => self.upload(&name, first),
             Head::Download(name) => done(Body(vec![self.scratch.read(&name)?])),
             Head::Listdir(name) => done(Body::of(&Value::List(
@@ -158,12 +181,7 @@ impl<'a, 'w> Session<'a, 'w> {
             .map(|device| device.check_among(&self.serving.profile.devices, &owner()))
             .transpose()?;
         let action = call.timing.map(timing).transpose()?.map_or(Action::Call, Action::Time);
-        let (size, limit) = (first.size, self.serving.worker.max_upload);
-        if size > limit {
-            return Err(Error::Invalid(format!(
-                "the arguments take {size} bytes, and the worker's --max-upload is {limit}"
-            )));
-        }
+        self.check_size("the arguments take", first)?;
         let Serving { runtime, executor, .. } = &self.serving;
         let Some(arguments) = wait(runtime, self.link.inbox.data(first, executor.scratch()))?
         else {

@@ -1,7 +1,8 @@
 //! What a run and its clients say to each other, as values.
 
 use redpoll_aggregate::{Metrics, Update, samples_from_value};
-use redpoll_tensor::{Dict, Error, Home, Model, Result, Value};
+use redpoll_runner::Fault;
+use redpoll_tensor::{Dict, Error, Home, Layout, Model, Result, Value};
 
 use crate::Score;
 
@@ -26,7 +27,7 @@ impl Opening {
         ])
     }
 
-    pub(super) fn from_value(mut value: Value) -> Result<Self> {
+    pub(crate) fn from_value(mut value: Value) -> Result<Self> {
         let seed = value.take::<i64>("seed")? as u64;
         Ok(Self { seed, clients: value.take("clients")?, config: value.take("config")? })
     }
@@ -37,25 +38,33 @@ pub(crate) struct Orders {
     pub(crate) round: u64,
     pub(crate) model: Model,
     pub(crate) config: Dict,
+    /// The size of a roster that has grown since the opening.
+    pub(crate) clients: Option<usize>,
+}
+
+/// `model` as clients get it. The coordinator's devices mean nothing to them.
+pub(crate) fn for_clients(model: Model) -> Value {
+    let on_the_cpu = |_, home: &Home| match home {
+        Home::Torch(_) => Home::Torch(None),
+        other => other.clone(),
+    };
+    model.rehomed(on_the_cpu).to_record()
 }
 
 impl Orders {
     pub(crate) fn into_value(self) -> Value {
-        // The coordinator's devices mean nothing to a client.
-        let model = self.model.rehomed(|_, home| match home {
-            Home::Torch(_) => Home::Torch(None),
-            other => other.clone(),
-        });
         Value::dict([
             ("round", Value::Int(self.round as i64)),
-            ("model", model.to_record()),
+            ("model", for_clients(self.model)),
+            ("clients", self.clients.map(|count| count as i64).into()),
             ("config", self.config.into()),
         ])
     }
 
     pub(super) fn from_value(mut value: Value) -> Result<Self> {
         let model = Model::from_record(value.take("model")?)?;
-        Ok(Self { round: value.take("round")?, model, config: value.take("config")? })
+        let (config, clients) = (value.take("config")?, value.take("clients")?);
+        Ok(Self { round: value.take("round")?, model, config, clients })
     }
 }
 
@@ -86,17 +95,25 @@ pub(crate) struct Answer {
     pub(crate) model: Option<Model>,
     /// Whether it saved a new state.
     pub(crate) saved: bool,
+    /// In place of an update that is larger than the model, and that a fleet would not carry: how it
+    /// differs.
+    pub(crate) misfit: Option<String>,
 }
 
 impl Answer {
-    pub(super) fn of_training(update: Option<Update>, saved: bool) -> Self {
+    pub(super) fn of_training(update: Option<Update>, saved: bool, layout: &Layout) -> Self {
+        let larger =
+            update.as_ref().filter(|update| update.model.layout().bytes() > layout.bytes());
+        if let Some(Err(how)) = larger.map(|update| update.model.paired_with(layout)) {
+            return Self { score: None, model: None, saved, misfit: Some(how.to_string()) };
+        }
         let parts = update.map(|u| (Score { samples: u.samples, metrics: u.metrics }, u.model));
         let (score, model) = parts.unzip();
-        Self { score, model, saved }
+        Self { score, model, saved, misfit: None }
     }
 
     pub(super) fn of_evaluation(score: Option<Score>) -> Self {
-        Self { score, model: None, saved: false }
+        Self { score, model: None, saved: false, misfit: None }
     }
 
     pub(super) fn into_value(self) -> Value {
@@ -106,11 +123,9 @@ impl Answer {
             Value::dict([("samples", Value::Int(samples)), ("metrics", Value::dict(metrics))])
         });
         let model = self.model.as_ref().map(Model::to_value);
-        Value::dict([
-            ("score", score.into()),
-            ("model", model.into()),
-            ("saved", self.saved.into()),
-        ])
+        let always =
+            [("score", score.into()), ("model", model.into()), ("saved", self.saved.into())];
+        Value::dict(always.into_iter().chain(self.misfit.map(|how| ("misfit", how.into()))))
     }
 
     pub(crate) fn from_value(mut value: Value) -> Result<Self> {
@@ -123,6 +138,7 @@ impl Answer {
             score: score.transpose()?,
             model: model.transpose()?,
             saved: value.take("saved")?,
+            misfit: value.take::<Option<String>>("misfit")?.map(|how| Fault::new("", &how).detail),
         })
     }
 }

@@ -98,6 +98,10 @@ impl Service for Clients {
         self.functions.own.keys().cloned().collect()
     }
 
+    fn trains(&self) -> bool {
+        self.hooks.app.train.is_some() || self.hooks.app.evaluate.is_some()
+    }
+
     fn prepare(&mut self, place: Place, opening: Value) -> Result<(), Fault> {
         self.context = self.hooks.context(&Opening::from_value(opening)?, &place)?;
         self.place = place;
@@ -118,6 +122,7 @@ impl Service for Clients {
         let mut context = Context {
             client: Some(client.to_owned()),
             index: Some(task.index),
+            clients: orders.clients.unwrap_or(self.context.clients),
             round: orders.round,
             config: overridden(orders.config, &self.place),
             seed: seeds::for_call(self.context.run_seed, orders.round, seeds::CLIENT, client),
@@ -127,10 +132,10 @@ impl Service for Clients {
         let app = &self.hooks.app;
         let answer = match (request.function, &app.train, &app.evaluate) {
             (messages::TRAIN, Some(train), _) => {
-                let update = guarded(|| train(orders.model, &mut context))?;
+                let update = guarded(|| train(orders.model.clone(), &mut context))?;
                 let saved =
                     state::save(&self.place.dir, client, task.saves, before, context.state)?;
-                Answer::of_training(update, saved)
+                Answer::of_training(update, saved, orders.model.layout())
             }
             (messages::EVALUATE, _, Some(evaluate)) => {
                 Answer::of_evaluation(guarded(|| evaluate(orders.model, &mut context))?)

@@ -1,13 +1,14 @@
 //! Makes a round last.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use redpoll_tensor::{Dict, text};
 use serde_json::json;
 
 use super::{Draft, Round};
 use crate::folder::{Best, Checkpoint};
-use crate::run::{Active, Plan};
+use crate::plan::Plan;
+use crate::run::Active;
 use crate::{Result, config};
 
 /// The version of a line of `rounds.jsonl`.
@@ -19,7 +20,7 @@ pub(super) fn commit(
     last: &Checkpoint,
     active: &mut Active,
 ) -> Result<(Checkpoint, Round)> {
-    let Draft { plan, config, saves, mut round } = draft;
+    let Draft { plan, config, names, is_open, saves, mut round } = draft;
     let settings = plan.settings.record(&plan.hooks.app, config);
     let checksum = active.folder.write_model(round.number, &round.model)?;
     if plan.settings.strategy.has_state() {
@@ -32,6 +33,7 @@ pub(super) fn commit(
         line: line(&round, last, &settings),
         settings,
         saves,
+        roster: if is_open { names.into_owned() } else { last.roster.clone() },
         ..last.clone()
     };
     active.folder.save(&checkpoint)?;
@@ -88,4 +90,11 @@ fn line(round: &Round, last: &Checkpoint, settings: &Dict) -> String {
         line["changes"] = changes.into();
     }
     format!("{line}\n")
+}
+
+/// How long ago the round of the history's `line` began.
+pub(crate) fn age(line: &str) -> Option<Duration> {
+    let line: serde_json::Value = serde_json::from_str(line).ok()?;
+    let began = Duration::try_from_secs_f64(line["time"].as_f64()? - line["seconds"].as_f64()?);
+    SystemTime::now().duration_since(UNIX_EPOCH).ok()?.checked_sub(began.ok()?)
 }

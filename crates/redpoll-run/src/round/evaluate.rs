@@ -12,33 +12,35 @@ use crate::{Error, Result, seeds};
 
 pub(super) fn evaluate(draft: &mut Draft<'_>, session: &mut dyn Session) -> Result<()> {
     if draft.round.number.checked_rem(draft.plan.settings.evaluate_every) == Some(0) {
-        on_clients(draft, session)?;
+        evaluate_on_clients(draft, session)?;
         on_coordinator(draft)?;
     }
     Ok(())
 }
 
-fn on_clients(draft: &mut Draft<'_>, session: &mut dyn Session) -> Result<()> {
-    let (settings, names) = (&draft.plan.settings, &draft.plan.names);
-    let count = share_of(settings.evaluate_fraction, names.len());
-    if count == 0 || draft.plan.hooks.app.evaluate.is_none() {
-        return Ok(());
+/// Gives the samples of all scores together.
+pub(crate) fn evaluate_on_clients(draft: &mut Draft<'_>, session: &mut dyn Session) -> Result<u64> {
+    let share = draft.plan.settings.evaluate_fraction;
+    if share == 0.0 || draft.plan.hooks.app.evaluate.is_none() {
+        return Ok(0);
     }
-    let picked =
-        seeds::pick(settings.seed, draft.round.number, Phase::Evaluate.name(), names, count);
+    let available = draft.available(session, false)?;
+    let count = share_of(share, available.len());
+    let picked = draft.pick(Phase::Evaluate, available, count);
     let (mut scores, mut failures) = (BTreeMap::new(), Vec::new());
-    draft.ask(session, Phase::Evaluate, &picked, 0, |place, answer| {
+    draft.ask(session, Phase::Evaluate, &picked, 0, |place, _, answer| {
         match answer {
             Ok(answer) => scores.extend(answer.score.map(|score| (place, score))),
             Err(cause) => failures.push((place, cause)),
         }
         Ok(0)
     })?;
+    let names = &draft.names;
     draft.round.add_scores(Phase::Evaluate, names, &scores);
     for (place, cause) in failures {
         draft.round.add_failure(&names[place], format!("in evaluate: {cause}"));
     }
-    Ok(())
+    Ok(scores.values().fold(0, |sum, score| score.samples.saturating_add(sum)))
 }
 
 fn on_coordinator(draft: &mut Draft<'_>) -> Result<()> {

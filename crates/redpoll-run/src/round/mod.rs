@@ -1,20 +1,23 @@
 //! One round: train, combine, evaluate, commit.
 
 mod commit;
+mod draft;
 mod evaluate;
 mod train;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use redpoll_aggregate::{Metrics, weighted_metrics};
-use redpoll_runner::{Call, Session, Shared, gather};
-use redpoll_tensor::{Dict, Model};
+use redpoll_tensor::{Model, interrupt};
 
-use crate::client::messages::{self, Answer, Orders, Task};
+pub(crate) use draft::Draft;
+pub(crate) use evaluate::evaluate_on_clients;
+pub(crate) use train::train;
+
+use crate::client::messages;
 use crate::error::describe_failures;
-use crate::run::{Active, Plan};
+use crate::run::Active;
 use crate::{Result, Run, Score};
 
 /// Whose failure it is when `test` fails.
@@ -105,71 +108,29 @@ pub struct Progress {
     pub calls: usize,
 }
 
-/// A round under way.
-struct Draft<'a> {
-    plan: &'a Plan,
-    config: &'a Dict,
-    /// How many saves of each client's state are accepted, this round's included.
-    saves: BTreeMap<String, u64>,
-    round: Round,
-}
-
-impl Draft<'_> {
-    fn orders(&self) -> Shared {
-        let (round, model) = (self.round.number, self.round.model.clone());
-        Arc::new(Orders { round, model, config: self.plan.with_strategy(self.config) }.into_value())
-    }
-
-    /// Calls the clients at `places`, and hands `settle` each one's answer or the cause of its failure.
-    /// Clients that are not there are waited for while successes are `needed`, as `settle` counts them.
-    fn ask(
-        &self,
-        session: &mut dyn Session,
-        phase: Phase,
-        places: &[usize],
-        needed: usize,
-        mut settle: impl FnMut(usize, Result<Answer, String>) -> Result<usize>,
-    ) -> Result<()> {
-        let shared = self.orders();
-        let calls = places.iter().map(|&index| {
-            let target = self.plan.names[index].clone();
-            let task = Task { index, saves: self.saves.get(&target).copied().unwrap_or(0) };
-            Call {
-                id: index,
-                target,
-                function: phase.name(),
-                argument: task.into_value(),
-                shared: shared.clone(),
-            }
-        });
-        let mut progress = Progress { phase, done: 0, calls: places.len() };
-        (self.plan.on_progress)(progress);
-        gather(session, calls.collect(), self.plan.settings.deadline, needed, |place, result| {
-            progress.done += 1;
-            (self.plan.on_progress)(progress);
-            settle(
-                place,
-                result
-                    .and_then(|value| Answer::from_value(value).map_err(|error| error.to_string())),
-            )
-        })
-    }
-}
-
 /// Plays the round after the run's last. Unless it is committed, the run stays as it was.
 pub(crate) fn play(run: &mut Run, active: &mut Active) -> Result<Round> {
-    let start = Instant::now();
-    let mut round = Round { number: run.round() + 1, model: run.model.clone(), ..Round::default() };
-    if round.number == 1 {
-        round.warnings = active.aggregator.combiner().warnings().to_vec();
+    if let Some((interval, age)) = run
+        .plan
+        .settings
+        .interval
+        .and_then(|interval| Some((interval, commit::age(&run.checkpoint.line)?)))
+    {
+        interrupt::sleep(interval.saturating_sub(age))?;
     }
-    let mut draft =
-        Draft { plan: &run.plan, config: run.config(), saves: run.checkpoint.saves.clone(), round };
-    train::train(&mut draft, active)?;
+    let (start, saves) = (Instant::now(), run.checkpoint.saves.clone());
+    let mut draft = Draft::new(&run.plan, run.round() + 1, run.model.clone(), run.config(), saves);
+    if draft.round.number == 1 {
+        draft.round.warnings = active.aggregator.combiner().warnings().to_vec();
+    }
+    train(&mut draft, active.session.as_mut(), &mut active.aggregator)?;
     evaluate::evaluate(&mut draft, active.session.as_mut())?;
     draft.round.duration = start.elapsed();
     let (checkpoint, round) = commit::commit(draft, &run.checkpoint, active)?;
     (run.checkpoint, run.model) = (checkpoint, round.model.clone());
+    if run.plan.is_open {
+        run.plan.names.clone_from(&run.checkpoint.roster);
+    }
     active.folder.publish(&run.checkpoint)?;
     Ok(round)
 }

@@ -1,75 +1,151 @@
 //! Has the picked clients train until there is a quorum, and combines their updates.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
-use redpoll_aggregate::{Aggregator, Error as AggregateError, Update};
+use redpoll_aggregate::{Aggregator, Error as AggregateError, Strategy, Update};
+use redpoll_runner::Session;
+use redpoll_runner::roll::Notices;
+use redpoll_tensor::interrupt;
 
 use super::{Draft, Phase};
 use crate::client::messages::Answer;
-use crate::run::Active;
+use crate::error::describe_failures;
 use crate::settings::{quorum_of, share_of};
-use crate::{Result, RoundFailed, seeds};
+use crate::{Result, RoundFailed, Score};
 
-pub(super) fn train(draft: &mut Draft<'_>, active: &mut Active) -> Result<()> {
-    let (settings, names, number) = (&draft.plan.settings, &draft.plan.names, draft.round.number);
-    let count = share_of(settings.fraction, names.len());
-    let needed = quorum_of(settings.quorum, count);
-    let mut waiting = seeds::pick(settings.seed, number, Phase::Train.name(), names, count);
-    let (mut scores, mut failures, mut saved) = (BTreeMap::new(), BTreeMap::new(), Vec::new());
+/// What a round has got so far, by its clients' places in the roster. It does no I/O.
+struct Harvest<'a> {
+    strategy: &'a Strategy,
+    picked: usize,
+    quorum: usize,
+    /// Whether each has saved a new state.
+    succeeded: BTreeMap<usize, bool>,
+    /// Of those that gave updates.
+    scores: BTreeMap<usize, Score>,
+    failures: BTreeMap<usize, String>,
+}
 
-    // What the round lacks, if so many clients have failed and so many have given updates.
-    let shortfall = |failed: usize, updates: usize| {
-        if count - failed < needed {
-            Some(format!(
-                "{} of {count} clients succeeded, and the quorum is {needed}",
-                count - failed
-            ))
-        } else if updates == 0 {
-            Some("every client that succeeded sat it out".to_owned())
-        } else {
-            settings.strategy.check_count(updates).err().map(|error| error.to_string())
-        }
-    };
-    // How many more must succeed. Too few updates call for one more, as often as it takes.
-    let lacking = |succeeded: usize, updates: usize| {
-        let has_too_few = updates == 0 || settings.strategy.check_count(updates).is_err();
-        needed.saturating_sub(succeeded).max(has_too_few.into())
-    };
-    for retries_left in (0..=settings.retries).rev() {
-        let mut succeeded = count - waiting.len();
-        let lack = lacking(succeeded, scores.len());
-        failures.clear();
-        draft.ask(active.session.as_mut(), Phase::Train, &waiting, lack, |place, answer| {
-            let accepted = match answer {
-                Ok(answer) => accept(&mut active.aggregator, &names[place], answer)?,
-                Err(cause) => Err(cause),
-            };
-            match accepted {
-                Ok(answer) => {
-                    succeeded += 1;
-                    saved.extend(answer.saved.then_some(place));
-                    scores.extend(answer.score.map(|score| (place, score)));
-                }
-                Err(cause) => drop(failures.insert(place, cause)),
+impl Harvest<'_> {
+    fn add(&mut self, place: usize, answer: Result<Answer, String>) {
+        match answer {
+            Ok(answer) => {
+                self.failures.remove(&place);
+                self.succeeded.insert(place, answer.saved);
+                self.scores.extend(answer.score.map(|score| (place, score)));
             }
-            Ok(lacking(succeeded, scores.len()))
-        })?;
-        waiting = failures.keys().copied().collect();
-        let Some(reason) = shortfall(failures.len(), scores.len()) else { break };
-        if retries_left == 0 || waiting.is_empty() {
-            let failures = failures.into_iter().map(|(place, cause)| (names[place].clone(), cause));
-            return Err(RoundFailed { round: number, reason, failures: failures.collect() }.into());
+            Err(cause) => drop(self.failures.insert(place, cause)),
         }
     }
 
-    let result = active.aggregator.aggregate()?;
-    let round = &mut draft.round;
+    /// Why the updates can't be combined, however many clients have succeeded.
+    fn too_few_updates(&self) -> Option<String> {
+        match self.scores.len() {
+            0 => Some("every client that succeeded sat it out".to_owned()),
+            updates => self.strategy.check_count(updates).err().map(|error| error.to_string()),
+        }
+    }
+
+    /// How many more must succeed. Too few updates call for one more, as often as it takes.
+    fn lacking(&self) -> usize {
+        self.quorum
+            .saturating_sub(self.succeeded.len())
+            .max(self.too_few_updates().is_some().into())
+    }
+
+    fn shortfall(&self) -> Option<String> {
+        let Self { picked, quorum, .. } = self;
+        match self.succeeded.len() {
+            count if count < *quorum => {
+                Some(format!("{count} of {picked} clients succeeded, and the quorum is {quorum}"))
+            }
+            _ => self.too_few_updates(),
+        }
+    }
+
+    /// Before another try: those that sat out are asked again, if it is updates that are lacking.
+    fn reopen(&mut self) {
+        if self.succeeded.len() >= self.quorum {
+            self.succeeded.retain(|place, _| self.scores.contains_key(place));
+        }
+    }
+
+    fn named_failures(&self, names: &[String]) -> BTreeMap<String, String> {
+        self.failures.iter().map(|(place, cause)| (names[*place].clone(), cause.clone())).collect()
+    }
+}
+
+pub(crate) fn train(
+    draft: &mut Draft<'_>,
+    session: &mut dyn Session,
+    aggregator: &mut Aggregator,
+) -> Result<()> {
+    let (settings, number) = (&draft.plan.settings, draft.round.number);
+    let available = draft.available(session, true)?;
+    let picked = share_of(settings.fraction, available.len());
+    let mut harvest = Harvest {
+        strategy: &settings.strategy,
+        picked,
+        quorum: quorum_of(settings.quorum, picked),
+        succeeded: BTreeMap::new(),
+        scores: BTreeMap::new(),
+        failures: BTreeMap::new(),
+    };
+    let mut waiting = draft.pick(Phase::Train, available, picked);
+    let (first, mut notices) = (waiting.clone(), Notices::new(draft.plan.notify.clone()));
+    for tries in 0.. {
+        draft.ask(
+            session,
+            Phase::Train,
+            &waiting,
+            harvest.lacking(),
+            |place, client, answer| {
+                let accepted = match answer {
+                    Ok(answer) => accept(aggregator, client, answer)?,
+                    Err(cause) => Err(cause),
+                };
+                harvest.add(place, accepted);
+                Ok(harvest.lacking())
+            },
+        )?;
+        let Some(reason) = harvest.shortfall() else { break };
+        let failures = harvest.named_failures(&draft.names);
+        if tries >= settings.retries {
+            return Err(RoundFailed { round: number, reason, failures }.into());
+        }
+        let causes = describe_failures(&failures);
+        notices.say(format!("round {number} is tried again: {reason}{causes}"));
+        interrupt::sleep(pause_after(tries))?;
+        harvest.reopen();
+        let mut candidates =
+            if draft.is_open { draft.available(session, true)? } else { first.clone() };
+        candidates.retain(|place| !harvest.succeeded.contains_key(place));
+        // Those that have failed go last.
+        let (failed, fresh) =
+            candidates.into_iter().partition(|place| harvest.failures.contains_key(place));
+        let count = picked.saturating_sub(harvest.succeeded.len());
+        waiting = draft.pick(Phase::Train, fresh, count);
+        waiting.extend(draft.pick(Phase::Train, failed, count - waiting.len()));
+    }
+
+    let result = aggregator.aggregate()?;
+    let (round, names) = (&mut draft.round, &draft.names);
     (round.model, round.samples) = (result.model, result.samples);
-    round.clients = scores.keys().map(|place| names[*place].clone()).collect();
-    round.add_scores(Phase::Train, names, &scores);
-    failures.into_iter().for_each(|(place, cause)| round.add_failure(&names[place], cause));
-    saved.into_iter().for_each(|place| *draft.saves.entry(names[place].clone()).or_default() += 1);
+    round.clients = harvest.scores.keys().map(|place| names[*place].clone()).collect();
+    round.add_scores(Phase::Train, names, &harvest.scores);
+    round.failures = harvest.named_failures(names);
+    for (place, _) in harvest.succeeded.into_iter().filter(|(_, saved)| *saved) {
+        *draft.saves.entry(names[place].clone()).or_default() += 1;
+    }
     Ok(())
+}
+
+/// Clients that fail at once, and for long, must not keep the run spinning.
+fn pause_after(tries: u64) -> Duration {
+    match tries {
+        0..2 => Duration::ZERO,
+        _ => Duration::from_millis(250 << (tries - 2).min(7)),
+    }
 }
 
 /// Gives the aggregator the answer's update, if it has one. The inner error is the client's.
@@ -78,13 +154,15 @@ fn accept(
     client: &str,
     mut answer: Answer,
 ) -> Result<Result<Answer, String>> {
+    let refused = |cause: &str| Ok(Err(format!("its update is refused: {cause}")));
+    if let Some(how) = &answer.misfit {
+        return refused(how);
+    }
     let Some(score) = &answer.score else { return Ok(Ok(answer)) };
     let update = Update::new(answer.model.take().unwrap_or_default(), score.samples);
     match aggregator.contribute(client, &update) {
         Ok(()) => Ok(Ok(answer)),
-        Err(AggregateError::BadUpdate(bad)) => {
-            Ok(Err(format!("its update is refused: {}", bad.cause())))
-        }
+        Err(AggregateError::BadUpdate(bad)) => refused(bad.cause()),
         Err(other) => Err(other.into()),
     }
 }

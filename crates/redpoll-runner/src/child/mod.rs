@@ -58,7 +58,11 @@ pub(crate) fn check_threads(threads: usize) -> crate::Result<()> {
 
 fn description(service: &dyn Service) -> Value {
     let functions = Value::List(service.functions().into_iter().map(Value::Str).collect());
-    Value::dict([("version", service.version().into()), ("functions", functions)])
+    Value::dict([
+        ("version", service.version().into()),
+        ("functions", functions),
+        ("trains", service.trains().into()),
+    ])
 }
 
 fn preparation(place: &Place, opening: &Value) -> Value {

@@ -23,7 +23,7 @@ use crate::{Error, Fault, Outcome, Place, Result};
 pub(crate) const GRACE: Duration = Duration::from_secs(3);
 
 /// How often a child's parent asks whether its work is still wanted.
-const LOOK: Duration = Duration::from_millis(200);
+pub(super) const LOOK: Duration = Duration::from_millis(200);
 
 /// Holds a text that only one child's descendants have in their environment.
 const MARK: &str = "REDPOLL_CHILD";
@@ -163,6 +163,10 @@ impl Child {
 
     /// What the child does next, unless it is silent for `wait`.
     fn next_event(&mut self, wait: Duration) -> Option<Event> {
+        // Two answers may have come in one read.
+        if let Some(event) = self.take_answer() {
+            return Some(event);
+        }
         let wait = Timespec::try_from(wait).ok();
         while poll(&mut [PollFd::new(&self.channel.socket, PollFlags::IN)], wait.as_ref()) == Ok(1)
         {
@@ -179,6 +183,16 @@ impl Child {
         slot: &mut Option<Self>,
         is_wanted: &mut dyn FnMut() -> bool,
     ) -> Result<Option<Outcome>> {
+        let outcome = Self::outcome_for_now(slot, is_wanted)?;
+        slot.take_if(|_| outcome.is_none());
+        Ok(outcome)
+    }
+
+    /// As [`Child::outcome`], but a child whose answer is not wanted goes on.
+    pub(super) fn outcome_for_now(
+        slot: &mut Option<Self>,
+        is_wanted: &mut dyn FnMut() -> bool,
+    ) -> Result<Option<Outcome>> {
         let Some(mut child) = slot.take() else { return Ok(None) };
         loop {
             match child.next_event(LOOK).map(Outcome::from) {
@@ -190,6 +204,7 @@ impl Child {
                 None => interrupt::check()?,
             }
             if !is_wanted() {
+                *slot = Some(child);
                 return Ok(None);
             }
         }
@@ -200,6 +215,10 @@ impl Child {
         if !self.channel.read() {
             return Some(self.end());
         }
+        self.take_answer()
+    }
+
+    fn take_answer(&mut self) -> Option<Event> {
         match self.channel.take().and_then(|answer| answer.map(read_answer).transpose()) {
             Ok(answer) => answer.map(Event::Answered),
             Err(error) => {

@@ -60,7 +60,8 @@ impl Library {
             let cause = std::error::Error::source(&error).unwrap_or(&error).to_string();
             let cause = cause.replace(&format!("{}: ", path.display()), "");
             let kinds = "a module is a .py file, or a shared library for the worker's processor";
-            Fault::new("ImportError", &format!("it can't be loaded: {cause}; {kinds}"))
+            let name = path.file_name().unwrap_or_default().display();
+            Fault::new("ImportError", &format!("{name} can't be loaded: {cause}; {kinds}"))
         })?;
         Ok(Self(Arc::new(library.into())))
     }

@@ -2,13 +2,10 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
-use std::time::Duration;
 
 use redpoll_tensor::{Error, interrupt};
 
 const MAX_THREADS: usize = 1024;
-/// The longest wait before a look for Ctrl-C.
-const TICK: Duration = Duration::from_millis(50);
 
 /// The result of `call` for each input, in order, with up to `width` under way. That is asked again
 /// now and then, since workers come and go. The first error, or Ctrl-C, interrupts the other calls.
@@ -46,7 +43,7 @@ pub fn spread<I: Send, T: Send, E: From<Error> + Send>(
                         threads += 1;
                     }
                 }
-                if let Ok((place, result)) = reports.recv_timeout(TICK) {
+                if let Ok((place, result)) = reports.recv_timeout(interrupt::TICK) {
                     (results[place], done) = (Some(result?), done + 1);
                 }
                 interrupt::check()?;

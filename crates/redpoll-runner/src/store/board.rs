@@ -76,13 +76,8 @@ impl Badge {
             Some(format!(
                 "its Redpoll speaks protocol {own}, and the run's {other}: upgrade the older"
             ))
-        } else if self.version != run.version {
-            Some(format!(
-                "its app has version {:?}, and the run's has {:?}",
-                self.version, run.version
-            ))
         } else {
-            None
+            crate::mismatch(&self.version, &run.version)
         }
     }
 

@@ -7,6 +7,7 @@ use redpoll_tensor::text;
 
 use super::board::Badge;
 use crate::Notify;
+use crate::roll::Stage;
 
 #[derive(Default)]
 pub(super) struct Presence {
@@ -45,29 +46,18 @@ impl Presence {
         self.workers.contains_key(name)
     }
 
-    /// Words for a notice, in which a misspelt name stands out.
-    pub(super) fn describe(&self) -> String {
-        let mut names: Vec<_> = self.workers.keys().collect();
-        names.sort_unstable();
-        if names.is_empty() {
-            String::new()
-        } else {
-            format!(" (joined: {})", text::first_of(&names, 10))
+    pub(super) fn stage(&self, name: &str, coordinator: Id) -> Stage {
+        match self.workers.get(name) {
+            Some(worker) if worker.prepared_for == Some(coordinator) => Stage::Ready,
+            Some(_) => Stage::Preparing,
+            None => Stage::Absent,
         }
     }
 
-    pub(super) fn is_prepared(&self, name: &str, coordinator: Id) -> bool {
-        self.workers.get(name).is_some_and(|worker| worker.prepared_for == Some(coordinator))
-    }
-
-    /// Up to `count` names: those `known` from before, and then the first to have joined.
-    pub(super) fn roster(&self, count: usize, known: &[String]) -> Vec<String> {
-        let old: HashSet<_> = known.iter().collect();
-        let mut new: Vec<_> = self.workers.iter().filter(|(name, _)| !old.contains(name)).collect();
-        new.sort_by_key(|(name, worker)| (worker.since, name.len(), *name));
-        let names = known.iter().chain(new.into_iter().map(|(name, _)| name));
-        let mut roster: Vec<_> = names.take(count).cloned().collect();
-        roster.sort_by(|a, b| (a.len(), a).cmp(&(b.len(), b)));
-        roster
+    /// The first to have joined comes first.
+    pub(super) fn names(&self) -> Vec<String> {
+        let mut workers: Vec<_> = self.workers.iter().collect();
+        workers.sort_by_key(|(name, worker)| (worker.since, name.len(), *name));
+        workers.into_iter().map(|(name, _)| name.clone()).collect()
     }
 }

@@ -10,6 +10,7 @@ use redpoll_tensor::{Spool, Value, text};
 
 use super::board::{self, Badge, Board, COORDINATOR, ENDED, Opening, Order};
 use super::presence::Presence;
+use crate::roll::{HeadStart, Notices, QUIET, Roll};
 use crate::{Call, Error, Job, Notify, Reply, Result, Session, Shared};
 
 /// How often the store is checked for what it has lost, and for who is there.
@@ -38,11 +39,10 @@ pub(super) struct Coordinator {
     /// When the store last failed or lost something. Workers' claims take a while to come back.
     troubled: Option<Instant>,
     losses: usize,
-    /// Since the start, until the first calls have been made.
-    starting: Option<Instant>,
-    patience: Option<Duration>,
+    /// Until the first calls have been made.
+    head_start: Option<HeadStart>,
     wait: Wait,
-    last_notice: String,
+    notices: Notices,
     process: u32,
     claim: Claim,
 }
@@ -71,7 +71,7 @@ impl Coordinator {
         Ok(Self {
             board,
             badge,
-            notify: job.notify,
+            notify: job.notify.clone(),
             open: HashMap::new(),
             shared: HashMap::from([(claim.token(), (opening.into(), false))]),
             arrived: VecDeque::new(),
@@ -80,21 +80,16 @@ impl Coordinator {
             checked: None,
             troubled: None,
             losses: 0,
-            starting: Some(Instant::now()),
-            patience: job.patience,
+            head_start: Some(HeadStart::new(HEAD_START, job.patience)),
             wait: Wait::start(),
-            last_notice: String::new(),
+            notices: Notices::new(job.notify),
             process: std::process::id(),
             claim,
         })
     }
 
-    /// Says `notice`, unless that was the last thing said.
-    fn say(&mut self, notice: String) {
-        if notice != self.last_notice {
-            (self.notify)(&notice);
-            self.last_notice = notice;
-        }
+    fn last_roll(&self) -> Roll {
+        Roll { names: self.presence.names(), place: self.board.address.to_string() }
     }
 
     /// Does `work`. A store that is away for now is no error, and gives `None`.
@@ -106,7 +101,7 @@ impl Coordinator {
             Err(error) if board::is_passing(&error) && self.losses < MAX_LOSSES => {
                 self.losses += usize::from(!matches!(error, StoreError::Unreachable(_)));
                 (self.troubled, self.checked) = (Some(Instant::now()), None);
-                self.say(format!("{error}; trying again"));
+                self.notices.say(format!("{error}; trying again"));
                 Ok(None)
             }
             other => Ok(Some(other?)),
@@ -161,7 +156,7 @@ impl Coordinator {
         }
         if lost {
             self.troubled = Some(Instant::now());
-            self.say(format!(
+            self.notices.say(format!(
                 "{} has lost what was on its way; sending it again",
                 self.board.address
             ));
@@ -207,49 +202,21 @@ fn list(space: &Space) -> StoreResult<redpoll_store::Listing> {
 }
 
 impl Session for Coordinator {
-    fn enlist(&mut self, count: usize, known: &[String]) -> Result<Option<Vec<String>>> {
-        loop {
-            self.checked = None;
-            let is_up = self.attempt(Self::synchronise)?.is_some();
-            let roster = self.presence.roster(count, known);
-            if roster.len() == count {
-                self.starting = Some(Instant::now());
-                return Ok(Some(roster));
-            }
-            if is_up && self.wait.elapsed() > ROUNDS_OF_CHECKS {
-                let (joined, address) = (roster.len(), &self.board.address);
-                self.say(format!(
-                    "waiting for workers at {address}: {joined} of {count} have joined"
-                ));
-            }
-            self.wait.pause()?;
-        }
+    fn roll(&mut self) -> Result<Option<Roll>> {
+        self.checked = None;
+        self.attempt(Self::synchronise)?;
+        Ok(Some(self.last_roll()))
     }
 
     fn ready(&mut self, calls: &[Call], wait: Duration) -> Result<bool> {
-        let Some(waited) = self.starting.map(|start| start.elapsed()) else { return Ok(true) };
-        self.checked = None;
-        self.attempt(Self::synchronise)?;
-        let is_coming = |name: &&str| match self.presence.has(name) {
-            true => {
-                !self.presence.is_prepared(name, self.claim.token())
-                    && self
-                        .patience
-                        .is_none_or(|patience| waited < HEAD_START.saturating_add(patience))
-            }
-            false => waited < HEAD_START,
-        };
-        let coming: Vec<_> =
-            calls.iter().map(|call| call.target.as_str()).filter(is_coming).collect();
-        if coming.is_empty() {
-            self.starting = None;
-            return Ok(true);
+        let Some(mut head_start) = self.head_start.take() else { return Ok(true) };
+        self.roll()?;
+        let stage = |name: &str| self.presence.stage(name, self.claim.token());
+        if !head_start.is_over(calls, stage, &mut self.notices) {
+            self.head_start = Some(head_start);
+            self.wait.pause_at_most(wait)?;
         }
-        if waited > HEAD_START {
-            self.say(format!("waiting for {} to set up", text::some_of(&coming)));
-        }
-        self.wait.pause_at_most(wait)?;
-        Ok(false)
+        Ok(self.head_start.is_none())
     }
 
     fn submit(&mut self, call: Call) -> Result<()> {
@@ -276,12 +243,9 @@ impl Session for Coordinator {
     }
 
     fn poll(&mut self, wait: Duration) -> Result<Option<Reply>> {
-        if self.is_deserted() && self.wait.elapsed() > ROUNDS_OF_CHECKS {
-            let mut names: Vec<_> =
-                self.open.values().map(|open| open.call.target.as_str()).collect();
-            names.sort_by_key(|name| (name.len(), *name));
-            let (names, others) = (text::some_of(&names), self.presence.describe());
-            self.say(format!("waiting for {names} to join at {}{others}", self.board.address));
+        if self.is_deserted() && self.wait.elapsed() > QUIET {
+            let targets = self.open.values().map(|open| open.call.target.as_str()).collect();
+            self.notices.say(self.last_roll().waiting_for(targets));
         }
         let mut reply = self.attempt(Self::next_reply)?.flatten();
         if reply.is_none() && !wait.is_zero() {
@@ -289,7 +253,8 @@ impl Session for Coordinator {
             reply = self.attempt(Self::next_reply)?.flatten();
         }
         if reply.is_some() {
-            (self.losses, self.last_notice) = (0, String::new());
+            self.losses = 0;
+            self.notices.forget();
         }
         Ok(reply)
     }
@@ -307,7 +272,7 @@ impl Session for Coordinator {
         self.attempt(Self::synchronise).map(drop)
     }
 
-    fn finish(&mut self) {
+    fn finish(&mut self, _: &Value) {
         let terms =
             Terms { ttl: Some(Duration::from_secs(24 * 60 * 60)), vital: true, ..Terms::default() };
         if std::process::id() == self.process {

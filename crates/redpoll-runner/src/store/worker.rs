@@ -11,7 +11,7 @@ use tempfile::TempPath;
 use super::board::{self, Badge, Board, COORDINATOR, ENDED, Opening, Order};
 use crate::child::Code;
 use crate::worker::Executor;
-use crate::{Error, Fault, Notify, Outcome, Result, Worker};
+use crate::{Engagement, Error, Fault, Notify, Outcome, Result, Worker};
 
 /// How often an idle worker looks for another coordinator.
 const LOOK: Duration = Duration::from_millis(250);
@@ -22,6 +22,9 @@ impl Worker {
     /// Serves the functions of `code` to the runs that use `store`.
     #[doc(hidden)]
     pub fn serve_store(&self, code: Code, store: &OsStr, log: Notify) -> Result<()> {
+        if self.audit.is_some() || self.save_model.is_some() {
+            return Err(Error::Setting("audit and save_model need a fleet, not a store".into()));
+        }
         let board = Board::at(&Address::parse(store)?);
         let executor = Executor::start(self, code, log.clone())?;
         let badge = Badge::new(executor.version(), None).to_value();
@@ -49,7 +52,7 @@ struct Serving<'a> {
     link: Link<'a>,
     executor: Executor,
     /// The token of the coordinator that it follows, and what that has said.
-    run: Option<(Id, Opening)>,
+    run: Option<(Id, Engagement)>,
     /// The last call's shared value.
     shared: Option<(Id, TempPath)>,
     /// The coordinator for which the program was last loaded.
@@ -164,7 +167,7 @@ impl Serving<'_> {
                 return Ok(Turn::Worked);
             }
         }
-        let Some((coordinator, opening)) = &self.run else { return Ok(Turn::Idle) };
+        let Some((coordinator, run)) = &self.run else { return Ok(Turn::Idle) };
         let Some(order) = self.link.order()?.filter(|order| order.from == *coordinator) else {
             return Ok(Turn::Idle);
         };
@@ -184,8 +187,7 @@ impl Serving<'_> {
         };
         let (link, mut missing) = (&self.link, None);
         let prepare = |executor: &mut Executor| {
-            executor
-                .prepare(&opening.run, &opening.content, &mut || link.still_follows(*coordinator))
+            executor.prepare(run, &mut || link.still_follows(*coordinator))
         };
         let mut is_wanted = || link.still_wants(&order, &mut missing);
         let outcome = match prepare(&mut self.executor)? {
@@ -236,14 +238,21 @@ impl Serving<'_> {
         let Some(opening) = link.shared(token)?.map(Opening::from_value).transpose()? else {
             return Ok(false);
         };
+        let run = Engagement {
+            id: opening.run,
+            coordinator: token.to_string(),
+            version: self.executor.version().into(),
+            began: None,
+            opening: opening.content,
+        };
         let mut is_wanted = || link.still_follows(token);
         // If this fails it is tried again with each call, whose reply then gives the cause.
-        if self.executor.prepare(&opening.run, &opening.content, &mut is_wanted)?.is_none() {
+        if self.executor.prepare(&run, &mut is_wanted)?.is_none() {
             return Ok(false);
         }
         link.claim.announce(Badge::new(self.executor.version(), Some(token)).to_value());
         (link.log)("serving a run");
-        self.run = Some((token, opening));
+        self.run = Some((token, run));
         Ok(true)
     }
 

@@ -10,21 +10,25 @@ use redpoll_tensor::lock::Lock;
 use redpoll_tensor::{IoContext, Value, text};
 use tempfile::TempPath;
 
-use super::Worker;
+use super::apps::Apps;
+use super::{Engagement, Worker, mismatch};
 use crate::child::{Code, IsWanted, Program, Supervised, check_threads, stage};
 use crate::functions::Invocation;
-use crate::{Error, Fault, Notify, Outcome, Place, Result};
+use crate::{END, Error, Fault, Notify, Outcome, Place, Result};
+
+pub(super) const SCRATCH: &str = "redpoll-scratch";
 
 /// Runs the code that a worker serves. An answer is `None` if it was no longer wanted.
 pub struct Executor {
     worker: Worker,
-    app: Supervised,
+    apps: Apps,
     /// Modules have a child of their own, so that none outlasts its sender's turn.
     modules: Option<Supervised>,
-    /// The run and the opening that the app has heard.
-    prepared: Option<(String, Value)>,
+    /// The last coordinator whose version made it look at the app's file again.
+    checked_for: String,
     version: String,
     functions: Vec<String>,
+    trains: bool,
     log: Notify,
     folder: Folder,
 }
@@ -45,7 +49,7 @@ impl Folder {
                 "{dir} is in use by another worker: give this one another name or dir"
             )));
         };
-        let scratch = dir.join("redpoll-scratch");
+        let scratch = dir.join(SCRATCH);
         let _ = fs::remove_dir_all(&scratch);
         redpoll_tensor::atomic::make_private_folder(&scratch)?;
         Ok(Self { dir, scratch, _lock })
@@ -73,11 +77,12 @@ impl Executor {
         };
         let mut this = Self {
             worker: worker.clone(),
-            app: supervised(code),
+            apps: Apps::new(supervised(code)),
             modules: modules.map(supervised),
-            prepared: None,
+            checked_for: String::new(),
             version: String::new(),
             functions: Vec::new(),
+            trains: false,
             log,
             folder,
         };
@@ -95,6 +100,11 @@ impl Executor {
         &self.functions
     }
 
+    /// Whether the app could be a client, when it was last loaded.
+    pub fn trains(&self) -> bool {
+        self.trains
+    }
+
     /// A folder for files that end with the worker.
     pub fn scratch(&self) -> &Path {
         &self.folder.scratch
@@ -106,48 +116,108 @@ impl Executor {
     }
 
     fn load(&mut self, is_wanted: IsWanted<'_>) -> Result<Option<Outcome>> {
-        self.prepared = None;
-        let mut loaded = self.app.start(is_wanted)?;
-        if let Some(Outcome::Returned(description)) = &mut loaded {
-            self.version = description.take("version")?;
-            self.functions = description.take("functions")?;
-        }
+        let copy = &mut self.apps.current;
+        (copy.serves, copy.loaded) = (None, Instant::now());
+        let mut loaded = copy.app.start(is_wanted)?;
+        self.note(&mut loaded)?;
         Ok(loaded)
     }
 
-    /// Makes sure that the app has heard `opening`.
-    pub fn prepare(
-        &mut self,
-        run: &str,
-        opening: &Value,
-        is_wanted: IsWanted<'_>,
-    ) -> Result<Option<Outcome>> {
-        match (self.app.is_up(), &self.prepared) {
-            (true, Some(heard)) if (heard.0.as_str(), &heard.1) == (run, opening) => {
-                return Ok(Some(Outcome::Returned(Value::None)));
-            }
-            (true, None) => {}
-            _ => match (self.version.clone(), self.load(is_wanted)?) {
-                (before, Some(Outcome::Returned(_))) if before != self.version => {
-                    let now = &self.version;
-                    let why = format!("its app has changed from version {before:?} to {now:?}");
-                    return Err(Error::TurnedAway(why));
-                }
-                (_, Some(Outcome::Returned(_))) => {}
-                (_, failed) => return Ok(self.censor("loading the app", failed)),
-            },
+    /// Keeps what an app that has been loaded says of itself.
+    fn note(&mut self, loaded: &mut Option<Outcome>) -> Result<()> {
+        if let Some(Outcome::Returned(description)) = loaded {
+            self.version = description.take("version")?;
+            self.functions = description.take("functions")?;
+            self.trains = description.take("trains")?;
+        }
+        Ok(())
+    }
+
+    fn check_version(&self, run: &Engagement) -> Result<()> {
+        let idle = (!self.trains).then(|| "its app has no train hook".into());
+        idle.or(mismatch(&self.version, &run.version))
+            .map_or(Ok(()), |why| Err(Error::TurnedAway(why)))
+    }
+
+    /// Fails unless the app has the version of `run`, or its file has been changed to that.
+    pub fn admit(&mut self, run: &Engagement) -> Result<()> {
+        if self.apps.follows(&run.coordinator) {
+            return Ok(());
+        }
+        if self.check_version(run).is_err() && self.checked_for != run.coordinator {
+            self.checked_for.clone_from(&run.coordinator);
+            let mut loaded = self.apps.current.app.another().start(&mut || true)?;
+            self.note(&mut loaded)?;
+            self.censor("loading the app", loaded);
+        }
+        self.check_version(run)
+    }
+
+    /// Has the app load and run its `setup` for `run`, unless it has, and does not wait for that.
+    pub fn begin_preparing(&mut self, run: &Engagement) -> Result<()> {
+        self.admit(run)?;
+        self.apps.switch_to(run);
+        let copy = &mut self.apps.current;
+        if copy.follows(&run.coordinator) && (copy.app.owed() > 0 || copy.app.is_up()) {
+            return Ok(());
+        }
+        let is_fresh = copy.serves.is_none() && run.began.is_none_or(|began| began <= copy.loaded);
+        if !is_fresh || !copy.app.is_up() {
+            copy.app.begin_loading()?;
         }
         let place = Place {
-            dir: self.folder.dir.join("state").join(file_name(run)),
+            dir: self.folder.dir.join("state").join(file_name(&run.id)),
             device: self.worker.device.clone(),
             threads: None,
             overrides: self.worker.set.clone(),
         };
-        let outcome = self.app.prepare(place, opening, is_wanted)?;
-        if let Some(Outcome::Returned(_)) = outcome {
-            self.prepared = Some((run.into(), opening.clone()));
+        copy.app.begin_preparing(place, &run.opening)?;
+        copy.serves = Some((run.id.clone(), run.coordinator.clone()));
+        Ok(())
+    }
+
+    /// Makes sure that the app is ready for the calls of `run`. If that is no longer wanted it goes
+    /// on all the same, so that a `setup` which outlasts a deadline still ends.
+    pub fn prepare(
+        &mut self,
+        run: &Engagement,
+        is_wanted: IsWanted<'_>,
+    ) -> Result<Option<Outcome>> {
+        self.begin_preparing(run)?;
+        while let owed @ 1.. = self.apps.current.app.owed() {
+            let (mut outcome, is_loading) =
+                (self.apps.current.app.next_answer(is_wanted)?, owed > 1);
+            if !matches!(outcome, Some(Outcome::Returned(_))) {
+                return Ok(
+                    self.censor(if is_loading { "loading the app" } else { "setup" }, outcome)
+                );
+            }
+            if is_loading {
+                self.note(&mut outcome)?;
+                self.check_version(run).inspect_err(|_| self.apps.end(&run.coordinator))?;
+            }
         }
-        Ok(self.censor("setup", outcome))
+        Ok(Some(Outcome::Returned(Value::None)))
+    }
+
+    /// Frees what `run` has held. Its result is in the file at `shared`, if the worker has got it.
+    pub fn end(
+        &mut self,
+        run: &Engagement,
+        shared: Option<&Path>,
+        is_wanted: IsWanted<'_>,
+    ) -> Result<()> {
+        // One that is no member has heard no opening.
+        let is_member = run.opening != Value::None;
+        if is_member
+            && self.apps.current.app.passes_calls_on()
+            && self.prepare(run, is_wanted)?.is_some()
+        {
+            let outcome = self.apps.current.app.call("", END, Value::None, shared, is_wanted)?;
+            self.censor("ending the run", outcome);
+        }
+        self.apps.end(&run.coordinator);
+        Ok(())
     }
 
     /// Puts a shared value where the child can map it.
@@ -163,12 +233,18 @@ impl Executor {
         shared: &Path,
         is_wanted: IsWanted<'_>,
     ) -> Result<Option<Outcome>> {
-        if function == crate::functions::VERB {
+        if [crate::functions::VERB, END].contains(&function) {
             // A run must not get at functions, or at modules, by way of a hook's name.
             return Ok(Some(Outcome::Raised(Fault::new("Error", "that is no hook"))));
         }
         let (start, name) = (Instant::now(), &self.worker.name);
-        let outcome = self.app.call(name, function, argument.clone(), Some(shared), is_wanted)?;
+        let outcome = self.apps.current.app.call(
+            name,
+            function,
+            argument.clone(),
+            Some(shared),
+            is_wanted,
+        )?;
         let function = text::line(function);
         if let Some(Outcome::Returned(_)) = outcome {
             (self.log)(&format!("{function} took {:.2} s", start.elapsed().as_secs_f64()));
@@ -205,14 +281,14 @@ impl Executor {
         invocation: Invocation,
         is_wanted: IsWanted<'_>,
     ) -> Result<Option<Outcome>> {
-        if !self.app.is_up() {
+        if !self.apps.current.app.is_up() {
             let loaded = self.load(is_wanted)?;
             if !matches!(loaded, Some(Outcome::Returned(_))) {
                 return Ok(self.censor("loading the app", loaded));
             }
         }
         let name = text::line(&invocation.name);
-        let outcome = invocation.perform(&mut self.app, is_wanted)?;
+        let outcome = invocation.perform(&mut self.apps.current.app, is_wanted)?;
         Ok(self.censor(&name, outcome))
     }
 

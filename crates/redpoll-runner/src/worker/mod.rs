@@ -1,13 +1,30 @@
 //! A process on a device that serves an app, however its calls reach it.
 
+mod apps;
 mod executor;
 
 use std::path::{Path, PathBuf};
 
+use std::time::Instant;
+
 use redpoll_store::file_name;
-use redpoll_tensor::{Device, Dict};
+use redpoll_tensor::{Device, Dict, Value};
 
 pub use executor::Executor;
+
+/// A run, as a worker hears of it.
+pub struct Engagement {
+    /// It stays the same when the run is resumed.
+    pub id: String,
+    /// It does not.
+    pub coordinator: String,
+    /// That of the coordinator's app.
+    pub version: String,
+    /// An app that was loaded before this may be older than its file.
+    pub began: Option<Instant>,
+    /// What the app hears before its first call.
+    pub opening: Value,
+}
 
 /// A worker's settings. Make it with [`Worker::new`] and set what you need.
 #[derive(Clone, Debug)]
@@ -38,6 +55,12 @@ pub struct Worker {
     pub send_tracebacks: bool,
     /// Whether it stops once a run has ended.
     pub once: bool,
+    /// Whether it refuses a fleet's users all but training: no files, and no functions.
+    pub train_only: bool,
+    /// A file that gets a line for each message, before that is sent to a fleet.
+    pub audit: Option<PathBuf>,
+    /// Where to write the final model of a fleet's run.
+    pub save_model: Option<PathBuf>,
 }
 
 impl Worker {
@@ -60,6 +83,21 @@ impl Worker {
             set: Dict::new(),
             send_tracebacks: false,
             once: false,
+            train_only: false,
+            audit: None,
+            save_model: None,
         }
     }
+
+    /// Its folder for files that end with it.
+    #[doc(hidden)]
+    pub fn scratch(&self) -> PathBuf {
+        let scratch = self.dir.join(executor::SCRATCH);
+        std::path::absolute(&scratch).unwrap_or(scratch)
+    }
+}
+
+/// Why a worker whose app has the version `own` can't serve a run whose app has the `other`.
+pub fn mismatch(own: &str, other: &str) -> Option<String> {
+    (own != other).then(|| format!("its app has version {own:?}, and the run's has {other:?}"))
 }

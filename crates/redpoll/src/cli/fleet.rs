@@ -11,7 +11,7 @@ use super::Result;
 use super::output::{complain, say};
 use crate::{Endpoint, Listen, Manager, ManagerSession};
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub(super) struct Way {
     /// The authority to trust, in PEM, if the URL has no fingerprint [default: the system's]
     #[arg(long, value_name = "FILE")]
@@ -45,10 +45,10 @@ impl Target {
 #[derive(clap::Args)]
 pub(super) struct Face {
     /// The address for the URLs, if others reach it under another, as behind NAT
-    #[arg(long, value_name = "NAME:PORT", requires = "listen")]
+    #[arg(long, value_name = "NAME:PORT")]
     advertise: Option<String>,
     /// Your own certificate and its chain, in PEM. The URLs then have no fingerprint
-    #[arg(long, value_name = "FILE", requires_all = ["key", "listen"])]
+    #[arg(long, value_name = "FILE", requires = "key")]
     cert: Option<PathBuf>,
     /// That certificate's key, in PEM
     #[arg(long, value_name = "FILE", requires = "cert")]
@@ -56,6 +56,13 @@ pub(super) struct Face {
 }
 
 impl Face {
+    /// For a command that need not listen.
+    pub(super) fn at_any(self, address: Option<String>) -> Result<Option<Listen>> {
+        if address.is_none() && (self.advertise.is_some() || self.cert.is_some()) {
+            return Err("--advertise and --cert need --listen".into());
+        }
+        Ok(address.map(|address| self.at(address)))
+    }
     pub(super) fn at(self, address: String) -> Listen {
         let mut listen = Listen::new(address);
         (listen.advertise, listen.certificate) = (self.advertise, self.cert.zip(self.key));

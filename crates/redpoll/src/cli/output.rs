@@ -3,19 +3,48 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
+use std::sync::Mutex;
+
 use comfy_table::{CellAlignment, Table, presets};
+use indicatif::{ProgressBar, WeakProgressBar};
+use redpoll_store::lock;
+use redpoll_tensor::text;
+
+static BAR: Mutex<Option<WeakProgressBar>> = Mutex::new(None);
+
+/// Keeps `bar` below all that is printed, for as long as it lasts.
+pub(super) fn print_above(bar: &ProgressBar) {
+    *lock(&BAR) = Some(bar.downgrade());
+}
+
+fn print(mut stream: impl Write, line: String) {
+    let mut write = || drop(stream.write_all(line.as_bytes()));
+    let bar = lock(&BAR).as_ref().and_then(WeakProgressBar::upgrade);
+    match bar {
+        Some(bar) => bar.suspend(write),
+        None => write(),
+    }
+}
 
 pub(super) fn say(text: impl Display) {
-    let _ = writeln!(io::stdout(), "{text}");
+    print(io::stdout(), format!("{text}\n"));
 }
 
 pub(super) fn complain(level: &str, text: impl Display) {
-    let _ = writeln!(io::stderr(), "{level}: {text}");
+    print(io::stderr(), format!("{level}: {text}\n"));
 }
 
 pub(super) fn json(shown: &impl serde::Serialize) -> super::Result {
     say(serde_json::to_string_pretty(shown)?);
     Ok(())
+}
+
+/// `word` as it is to be pasted into a shell.
+pub(super) fn for_a_shell(word: &str) -> String {
+    match word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:@".contains(c)) {
+        true => word.into(),
+        false => format!("'{}'", text::line(word).replace('\'', r"'\''")),
+    }
 }
 
 /// Prints `rows` under `header`. The columns at `numeric` are set to the right.

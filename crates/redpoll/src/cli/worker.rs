@@ -3,6 +3,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use redpoll_runner::child::Code;
+use redpoll_tensor::checkpoint::Files;
 
 use super::fleet::{Face, Way};
 use super::output::say;
@@ -13,7 +14,7 @@ use crate::{Device, Dict, Venue, Worker};
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("venue").required(true).args(["join", "listen", "store"]))]
 pub(super) struct Arguments {
-    /// The Python file of the app; FILE:NAME if it has several. Without one it serves only files and modules
+    /// The Python file of the app, FILE:NAME if it has several, or a Flower project's folder. Without one it serves only files and modules
     app: Option<OsString>,
     /// Join a manager: its join.url, or that file's text
     #[arg(long, value_name = "URL")]
@@ -22,7 +23,7 @@ pub(super) struct Arguments {
     #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["ca", "via"])]
     listen: Option<String>,
     /// Train for the runs that use this directory or Redis
-    #[arg(long, value_name = "URL", requires = "app", conflicts_with_all = ["kind", "devices", "allow_code", "max_upload", "ca", "via"])]
+    #[arg(long, value_name = "URL", requires = "app", conflicts_with_all = ["kind", "devices", "allow_code", "max_upload", "ca", "via", "audit", "save_model"])]
     store: Option<OsString>,
     /// What it is called, as a worker and as a client [default: the machine's name]
     #[arg(long)]
@@ -57,6 +58,15 @@ pub(super) struct Arguments {
     /// Stop once a run has ended
     #[arg(long)]
     once: bool,
+    /// Refuse all but training: no files, and no functions
+    #[arg(long, requires = "app", conflicts_with = "allow_code")]
+    train_only: bool,
+    /// Add a line to this file for each message, before it is sent
+    #[arg(long, value_name = "FILE")]
+    audit: Option<PathBuf>,
+    /// Write the final model of a run here
+    #[arg(long, value_name = "PATH", requires = "app")]
+    save_model: Option<PathBuf>,
     #[command(flatten)]
     way: Way,
     #[command(flatten)]
@@ -72,12 +82,15 @@ pub(super) fn run(arguments: Arguments, host: &dyn Host) -> Result {
     worker.max_upload = arguments.max_upload.unwrap_or(worker.max_upload);
     worker.set = arguments.set.into_iter().flatten().collect();
     (worker.send_tracebacks, worker.once) = (arguments.send_tracebacks, arguments.once);
+    (worker.train_only, worker.audit) = (arguments.train_only, arguments.audit);
+    worker.save_model = arguments.save_model;
+
     let code = Code::Program(host.program(arguments.app.as_deref())?);
     let log = Arc::new(|line: &str| say(line));
-    let venue = match (arguments.join, arguments.listen) {
+    let venue = match (arguments.join, arguments.face.at_any(arguments.listen)?) {
         (Some(url), _) => Venue::Join(arguments.way.to(url)?),
-        (_, Some(address)) => Venue::Listen(arguments.face.at(address)),
+        (_, Some(listen)) => Venue::Listen(listen),
         _ => return Ok(worker.serve_store(code, &arguments.store.unwrap_or_default(), log)?),
     };
-    Ok(venue.serve_code(code, &worker, log)?)
+    Ok(venue.serve_code(code, &worker, Files::new(host.torch(), None), log)?)
 }

@@ -1,6 +1,6 @@
 """A network learns Fashion-MNIST while every fifth client pulls the other way.
 
-redpoll run examples/poisoning/app.py --clients 20 --rounds 30 --strategy median
+redpoll run examples/fashion/poisoned.py --clients 20 --rounds 30 --strategy median
 """
 
 from typing import Any

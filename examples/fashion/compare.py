@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 import redpoll
-from app import app
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
+from poisoned import app
 
 CLIENTS = 20
 STRATEGIES = ["fedavg", "median", "trimmed-mean:trim=0.2", "krum:faulty=4", "bulyan:faulty=4"]

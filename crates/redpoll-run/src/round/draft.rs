@@ -1,0 +1,112 @@
+//! A round under way: whom it picks, and how it calls them.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use redpoll_runner::roll::enlist;
+use redpoll_runner::{Call, Session, gather};
+use redpoll_tensor::{Dict, Model};
+
+use super::{Phase, Progress, Round};
+use crate::client::messages::{Answer, Orders, Task};
+use crate::plan::Plan;
+use crate::{Result, seeds};
+
+pub(crate) struct Draft<'a> {
+    pub(super) plan: &'a Plan,
+    pub(super) config: &'a Dict,
+    /// The roster, which grows if it `is_open`.
+    pub(crate) names: Cow<'a, [String]>,
+    pub(super) is_open: bool,
+    /// How many saves of each client's state are accepted, this round's included.
+    pub(crate) saves: BTreeMap<String, u64>,
+    pub(crate) round: Round,
+}
+
+impl<'a> Draft<'a> {
+    pub(crate) fn new(
+        plan: &'a Plan,
+        number: u64,
+        model: Model,
+        config: &'a Dict,
+        saves: BTreeMap<String, u64>,
+    ) -> Self {
+        let round = Round { number, model, ..Round::default() };
+        Self {
+            plan,
+            config,
+            names: Cow::Borrowed(&plan.names),
+            is_open: plan.is_open,
+            saves,
+            round,
+        }
+    }
+
+    /// The places in the roster from which clients are picked: all of them or, if it is open, those
+    /// of the workers that are there. If it `waits`, they are as many as the run wants.
+    pub(super) fn available(
+        &mut self,
+        session: &mut dyn Session,
+        waits: bool,
+    ) -> Result<Vec<usize>> {
+        if !self.is_open {
+            return Ok((0..self.names.len()).collect());
+        }
+        let least = if waits { self.plan.settings.clients.len() } else { 0 };
+        let there = enlist(session, &[], (least, usize::MAX), &self.plan.notify)?;
+        let known: HashMap<_, _> = self.names.iter().cloned().zip(0..).collect();
+        let places = there.into_iter().flatten().map(|name| {
+            known.get(&name).copied().unwrap_or_else(|| {
+                self.names.to_mut().push(name);
+                self.names.len() - 1
+            })
+        });
+        Ok(places.collect())
+    }
+
+    pub(super) fn pick(&self, phase: Phase, among: Vec<usize>, count: usize) -> Vec<usize> {
+        let (seed, number) = (self.plan.settings.seed, self.round.number);
+        seeds::pick(seed, number, phase.name(), &self.names, among, count)
+    }
+
+    /// Calls the clients at `places`, and hands `settle` each one's place and name, with its answer
+    /// or the cause of its failure. Clients that are not there are waited for while successes are
+    /// `needed`, as `settle` counts them.
+    pub(super) fn ask(
+        &mut self,
+        session: &mut dyn Session,
+        phase: Phase,
+        places: &[usize],
+        needed: usize,
+        mut settle: impl FnMut(usize, &str, Result<Answer, String>) -> Result<usize>,
+    ) -> Result<()> {
+        let orders = Orders {
+            round: self.round.number,
+            model: self.round.model.clone(),
+            config: self.plan.config_of(phase, self.round.number, self.config)?,
+            clients: self.is_open.then_some(self.names.len()),
+        };
+        let (shared, settings) = (Arc::new(orders.into_value()), &self.plan.settings);
+        let calls = places.iter().map(|&index| {
+            let target = self.names[index].clone();
+            let task = Task { index, saves: self.saves.get(&target).copied().unwrap_or(0) };
+            let (function, argument) = (phase.name(), task.into_value());
+            Call { id: index, target, function, argument, shared: shared.clone() }
+        });
+        let read = |value| {
+            let mut answer = Answer::from_value(value).map_err(|error| error.to_string())?;
+            if let Some((score, most)) = answer.score.as_mut().zip(settings.max_samples) {
+                score.samples = score.samples.min(most);
+            }
+            Ok(answer)
+        };
+        let mut progress = Progress { phase, done: 0, calls: places.len() };
+        (self.plan.on_progress)(progress);
+        gather(session, calls.collect(), settings.deadline, needed, |place, result| {
+            progress.done += 1;
+            (self.plan.on_progress)(progress);
+            settle(place, &self.names[place], result.and_then(read))
+        })
+    }
+}

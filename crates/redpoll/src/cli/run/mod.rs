@@ -1,0 +1,68 @@
+//! `redpoll run`.
+
+mod report;
+mod runner;
+mod settings;
+mod site;
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use redpoll_tensor::text;
+
+use super::output::say;
+use super::{Host, Result};
+use crate::Run;
+
+#[derive(clap::Args)]
+#[command(allow_negative_numbers = true)]
+pub(super) struct Arguments {
+    /// The Python file of the app, FILE:NAME if it has several, or a Flower project's folder
+    app: OsString,
+    /// The last round to play
+    #[arg(long, value_name = "N", required_unless_present = "join")]
+    rounds: Option<u64>,
+    /// The run's folder; the run goes on from what it holds [default: runs/APP]
+    #[arg(short, long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    #[command(flatten)]
+    settings: settings::Flags,
+    #[command(flatten)]
+    runner: runner::Flags,
+    #[command(flatten)]
+    site: site::Flags,
+}
+
+pub(super) fn run(arguments: Arguments, host: &dyn Host) -> Result {
+    // The app comes first, since it may register the strategy.
+    let app = host.app(&arguments.app)?;
+    let out = arguments.out.unwrap_or_else(|| {
+        let path = Path::new(&arguments.app);
+        let path =
+            if path.is_dir() { path.canonicalize().unwrap_or_default() } else { path.into() };
+        Path::new("runs").join(path.file_stem().unwrap_or_default())
+    });
+    let mut settings = arguments.settings.into_settings(host)?;
+    settings.out = Some(out.clone());
+    let way = arguments.runner.way.clone();
+    let (runner, fleet) = arguments.runner.into_runner(host)?;
+    let invite = || fleet.iter().try_for_each(|fleet| runner::invite(fleet, &arguments.app));
+    let Some(last) = arguments.rounds else {
+        let site =
+            redpoll_run::Site::new(app, settings.clone(), runner, &std::path::absolute(&out)?)?;
+        invite()?;
+        return arguments.site.serve(site, way, settings.config, &out);
+    };
+
+    let mut run = Run::new(app, settings, runner)?;
+    invite()?;
+    if run.round() > 0 {
+        say(format!("going on after round {}", run.round()));
+    }
+    report::play(&mut run, last)?;
+    if run.round() > 0 {
+        let model = text::path(&run.out().join("model.safetensors"));
+        say(format!("the model of round {} is in {model}", run.round()));
+    }
+    Ok(())
+}

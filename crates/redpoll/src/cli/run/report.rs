@@ -1,0 +1,47 @@
+//! What a run shows while it plays.
+
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use redpoll_tensor::text;
+
+use crate::cli::Result;
+use crate::cli::output::{complain, counted, number, say};
+use crate::{Round, Run};
+
+pub(super) fn play(run: &mut Run, last: u64) -> Result {
+    // It shows only on a terminal.
+    let bar =
+        ProgressBar::new(last).with_position(run.round()).with_finish(ProgressFinish::AndClear);
+    bar.set_style(ProgressStyle::with_template(
+        "{bar:30} {pos}/{len} rounds  {elapsed}, {eta} left  {wide_msg}",
+    )?);
+    bar.reset_eta();
+    crate::cli::output::print_above(&bar);
+    run.on_notice(|notice| complain("note", notice));
+    if !bar.is_hidden() {
+        let bar = bar.clone();
+        bar.enable_steady_tick(Duration::from_millis(200));
+        run.on_progress(move |at| {
+            bar.set_message(format!("{} {}/{} clients", at.phase.name(), at.done, at.calls))
+        });
+    }
+    for round in run.rounds(last) {
+        let round = round?;
+        bar.set_position(round.number);
+        show(&round, &format!("/{last}"));
+    }
+    bar.finish_and_clear();
+    Ok(())
+}
+
+pub(super) fn show(round: &Round, after_number: &str) {
+    let metric =
+        |(name, value): (&String, &f64)| format!("  {} {}", text::line(name), number(*value));
+    let metrics: String = round.metrics.iter().map(metric).collect();
+    let clients =
+        if round.clients.is_empty() { round.client_metrics.len() } else { round.clients.len() };
+    let (clients, seconds) = (counted(clients, "client"), round.duration.as_secs_f64());
+    say(format!("round {}{after_number}  {clients}  {seconds:.2} s{metrics}", round.number));
+    round.warnings().iter().for_each(|warning| complain("warning", warning));
+}

@@ -1,0 +1,91 @@
+//! The flags that say where a run's clients are.
+
+use std::ffi::{OsStr, OsString};
+use std::io::IsTerminal;
+use std::path::Path;
+use std::sync::Arc;
+
+use clap::builder::NonEmptyStringValueParser;
+use redpoll_runner::cluster::ClusterRunner;
+use redpoll_tensor::IoContext;
+
+use crate::cli::fleet::{Face, Way};
+use crate::cli::output::{for_a_shell, say};
+use crate::cli::{Host, Result};
+use crate::{FleetRunner, LocalRunner, Runner, StoreRunner};
+
+const SIMULATING: [&str; 4] = ["workers", "threads", "devices", "dask"];
+
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(next_help_heading = "Where the clients are [default: simulated on this machine]")]
+pub(super) struct Flags {
+    /// Wait here for workers to join, and write join.url in --out: 0.0.0.0 for all interfaces
+    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = SIMULATING, conflicts_with_all = ["manager", "store"])]
+    listen: Option<String>,
+    #[command(flatten)]
+    face: Face,
+    /// Train on a standing manager's workers: its admin.url, or that of a lease token
+    #[arg(long, value_name = "URL", conflicts_with_all = SIMULATING, conflicts_with = "store")]
+    manager: Option<OsString>,
+    #[command(flatten)]
+    pub(super) way: Way,
+    /// Train on the workers that share this directory or Redis
+    #[arg(long, value_name = "URL", conflicts_with_all = SIMULATING)]
+    store: Option<OsString>,
+    /// Simulate the clients on a Dask cluster: its scheduler's address, or its scheduler file
+    #[arg(long, value_name = "ADDRESS", conflicts_with = "workers", value_parser = NonEmptyStringValueParser::new())]
+    dask: Option<String>,
+    /// Worker processes; 0 runs clients in this one [default: one for each core or device]
+    #[arg(long, value_name = "N")]
+    workers: Option<usize>,
+    /// Threads for each worker's math libraries
+    #[arg(long, default_value_t = 1, value_name = "N")]
+    threads: usize,
+    /// The devices to deal out to the workers, as in cuda:0,cuda:1
+    #[arg(long, value_name = "DEVICE,...", value_delimiter = ',')]
+    devices: Vec<String>,
+}
+
+impl Flags {
+    /// The runner, and the same again if it is a fleet's.
+    pub(super) fn into_runner(
+        self,
+        host: &dyn Host,
+    ) -> Result<(Box<dyn Runner>, Option<FleetRunner>)> {
+        let Self { threads, devices, .. } = self;
+        let fleet = match (self.face.at_any(self.listen)?, self.manager) {
+            (Some(listen), _) => {
+                Some(FleetRunner::listen_aloud(listen, Arc::new(|line| say(line))))
+            }
+            (_, Some(url)) => Some(FleetRunner::new(self.way.to(url)?)),
+            _ => None,
+        };
+        let runner: Box<dyn Runner> = match (fleet.clone(), self.store, self.dask) {
+            (Some(fleet), ..) => Box::new(fleet),
+            (_, Some(store), _) => Box::new(StoreRunner::new(store)?),
+            (.., Some(address)) => {
+                Box::new(ClusterRunner { cluster: host.dask(&address)?, threads, devices })
+            }
+            _ => {
+                let runner = LocalRunner::default().threads(threads).devices(devices);
+                Box::new(self.workers.into_iter().fold(runner, LocalRunner::workers))
+            }
+        };
+        Ok((runner, fleet))
+    }
+}
+
+/// Prints the line to paste on each device. What is not a terminal may be a log, and gets no token.
+pub(super) fn invite(fleet: &FleetRunner, app: &OsStr) -> Result {
+    let Some((address, dir)) = fleet.listening() else { return Ok(()) };
+    let file = dir.join("join.url");
+    let (url, how) = match std::io::stdout().is_terminal() {
+        true => (std::fs::read_to_string(&file).cannot("read", &file)?, "the app"),
+        false => (file.to_string_lossy().into(), "the app and of join.url"),
+    };
+    let app = Path::new(app).to_string_lossy();
+    say(format!("the run is listening at {address}. On each device, with a copy of {how}:"));
+    say(format!("  redpoll worker {} --join {}", for_a_shell(&app), for_a_shell(url.trim())));
+    Ok(())
+}

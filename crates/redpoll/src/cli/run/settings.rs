@@ -1,0 +1,96 @@
+//! The flags that decide a run.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use redpoll_tensor::Home;
+use redpoll_tensor::checkpoint::Files;
+
+use crate::cli::aggregate::Rule;
+use crate::cli::values::{config, seconds};
+use crate::cli::{Host, Result};
+use crate::{Dict, Roster, Settings};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub(super) struct Flags {
+    /// How many clients there are, or their names; N+ for whoever is online, once N are
+    #[arg(long, value_name = "N|N+|NAME,...", value_parser = roster)]
+    clients: Roster,
+    /// The share of the clients that trains in a round
+    #[arg(long, default_value_t = 1.0, value_name = "SHARE")]
+    fraction: f64,
+    #[command(flatten)]
+    rule: Rule,
+    /// The source of all of the run's chance
+    #[arg(long, default_value_t = 0, value_name = "N")]
+    seed: u64,
+    /// An entry of ctx.config, as JSON or text; or all of them, as a JSON object
+    #[arg(long, value_name = "KEY=VALUE", value_parser = config)]
+    config: Vec<Dict>,
+    /// The share of the picked clients that must succeed
+    #[arg(long, default_value_t = 1.0, value_name = "SHARE")]
+    quorum: f64,
+    /// Cut off the clients that take longer
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    deadline: Option<Duration>,
+    /// How many more tries a round without quorum gets; inf for no end
+    #[arg(long, default_value_t = 0, value_name = "N", value_parser = retries)]
+    retries: u64,
+    /// The least time from the start of one round to that of the next
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    interval: Option<Duration>,
+    /// A client that claims more samples counts as if it had so many
+    #[arg(long, value_name = "N")]
+    max_samples: Option<u64>,
+    /// Evaluate and test in every Nth round; 0 for never
+    #[arg(long, default_value_t = 1, value_name = "N")]
+    evaluate_every: u64,
+    /// The share of the clients that evaluates
+    #[arg(long, default_value_t = 1.0, value_name = "SHARE")]
+    evaluate_fraction: f64,
+    /// Keep the best model as best.safetensors, as in test.accuracy:max
+    #[arg(long, value_name = "METRIC:max|min")]
+    keep_best: Option<String>,
+    /// The first model, in place of the app's init
+    #[arg(long, value_name = "FILE")]
+    model: Option<PathBuf>,
+    /// Whose tensors the hooks get from --model [default: torch for its own files, else numpy]
+    #[arg(long, value_parser = ["numpy", "torch"], requires = "model")]
+    framework: Option<String>,
+}
+
+fn roster(given: &str) -> Result<Roster, &'static str> {
+    match (given.parse(), given.strip_suffix('+').map(str::parse)) {
+        (Ok(count), _) => Ok(Roster::Count(count)),
+        (_, Some(Ok(at_least))) => Ok(Roster::Online { at_least }),
+        _ if given.bytes().all(|byte| b"0123456789+-.".contains(&byte)) => {
+            Err("give a whole count, or names with commas between them")
+        }
+        _ => Ok(Roster::Names(given.split(',').map(|name| name.trim().to_owned()).collect())),
+    }
+}
+
+fn retries(given: &str) -> Result<u64, &'static str> {
+    if given == "inf" { Ok(u64::MAX) } else { given.parse().map_err(|_| "give a count, or inf") }
+}
+
+impl Flags {
+    pub(super) fn into_settings(self, host: &dyn Host) -> Result<Settings> {
+        let mut settings = Settings::new(self.clients);
+        (settings.strategy, settings.buffers) = (self.rule.strategy.parse()?, self.rule.buffers);
+        (settings.fraction, settings.seed) = (self.fraction, self.seed);
+        settings.config = self.config.into_iter().flatten().collect();
+        (settings.quorum, settings.deadline) = (self.quorum, self.deadline);
+        (settings.retries, settings.interval) = (self.retries, self.interval);
+        (settings.max_samples, settings.keep_best) = (self.max_samples, self.keep_best);
+        settings.evaluate_every = self.evaluate_every;
+        settings.evaluate_fraction = self.evaluate_fraction;
+        if let Some(path) = self.model {
+            let home = self.framework.as_deref().and_then(Home::of_framework);
+            let model = Files::new(host.torch(), None).open(&path)?;
+            settings.model = Some(model.rehomed(|_, own| home.as_ref().unwrap_or(own).clone()));
+        }
+        Ok(settings)
+    }
+}

@@ -1,0 +1,51 @@
+//! A run that is one client of a larger one.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use redpoll_run::Site;
+use redpoll_tensor::checkpoint::Files;
+
+use super::report;
+use crate::cli::Result;
+use crate::cli::fleet::Way;
+use crate::cli::output::{complain, say};
+use crate::{Dict, Venue, Worker};
+
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(next_help_heading = "As one site of a larger run")]
+pub(super) struct Flags {
+    /// Pass the model of the run at this join.url down to the clients, and their mean up, until it ends
+    #[arg(long, value_name = "URL", conflicts_with_all = ["rounds", "seed", "interval", "evaluate_every", "keep_best", "model"])]
+    join: Option<OsString>,
+    /// The client that this site is there [default: the machine's name]
+    #[arg(long, requires = "join")]
+    name: Option<String>,
+    /// Add a line to this file for each message, before it is sent up
+    #[arg(long, value_name = "FILE", requires = "join")]
+    audit: Option<PathBuf>,
+    /// Send a failure's text, which names the site's clients, and not only its type
+    #[arg(long, requires = "join")]
+    send_tracebacks: bool,
+}
+
+impl Flags {
+    pub(super) fn serve(self, mut site: Site, way: Way, config: Dict, out: &Path) -> Result {
+        let mut worker = Worker::new(self.name.unwrap_or_else(redpoll_store::host_name));
+        (worker.kind, worker.dir, worker.set) = ("redpoll-site".into(), out.join("site"), config);
+        (worker.train_only, worker.once) = (true, true);
+        (worker.audit, worker.send_tracebacks) = (self.audit, self.send_tracebacks);
+        worker.save_model = Some(out.join("model.safetensors"));
+        if out.join("resume").exists() {
+            return Err("--out holds a run of its own, whose model a site would overwrite".into());
+        }
+        std::fs::create_dir_all(out)?;
+        site.notify = Arc::new(|notice| complain("note", notice));
+        site.report = |phase, round| report::show(round, &format!(" {}", phase.name()));
+        let (venue, code) =
+            (Venue::Join(way.to(self.join.unwrap_or_default())?), site.into_code(worker.scratch()));
+        Ok(venue.serve_code(code, &worker, Files::default(), Arc::new(|line| say(line)))?)
+    }
+}

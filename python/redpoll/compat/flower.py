@@ -1,0 +1,124 @@
+"""Runs Flower's clients unchanged. It needs the package `flwr`."""
+
+import hashlib
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from flwr.app import ConfigRecord, Context, Message, Metadata, RecordDict
+from flwr.clientapp import ClientApp
+
+import redpoll
+from redpoll import _checks
+from redpoll.compat import _flower_records as records
+
+__all__ = ["app"]
+
+# The entry of `ctx.config` with what a project's ServerApp sends its clients.
+_SERVER = "flower.server"
+
+
+def app(
+    client_app: ClientApp, run_config: Mapping[str, Any] | None = None, *, version: str = "1"
+) -> redpoll.App:
+    """The app whose `train` and `evaluate` call `client_app`, in either of Flower's styles.
+
+    With a `client_fn`, `init` asks the first client for its parameters. Otherwise give the run a
+    `model=`, or the app an `init`.
+
+    Args:
+        run_config: The defaults of `context.run_config`, which the run's config overrides.
+    """
+    if not isinstance(client_app, ClientApp):
+        raise TypeError(f"client_app must be a flwr.clientapp.ClientApp, not {client_app!r}")
+    client = _Client(client_app, dict(run_config or {}))
+    made = redpoll.App(_checks.text("version", version))
+    made.train(client.train)
+    if client.is_legacy:
+        made.init(client.init)
+    if client.is_legacy or "evaluate.default" in client_app._registered_funcs:
+        made.evaluate(client.evaluate)
+    return made
+
+
+class _Client:
+    def __init__(self, client_app: ClientApp, run_config: dict[str, Any]) -> None:
+        self.client_app, self.run_config = client_app, run_config
+        self.is_legacy = client_app._call is not None
+
+    def init(self, ctx: redpoll.Context) -> Any:
+        content = RecordDict({"getparametersins.config": ConfigRecord()})
+        reply = self._ask("get_parameters", content, ctx)
+        model = records.to_list(reply["getparametersres.parameters"])
+        if not model:
+            raise redpoll.BadValue("the client has no get_parameters: give the run a model")
+        return model
+
+    def train(self, model: Any, ctx: redpoll.Context) -> redpoll.Update | None:
+        reply = self._ask("train", self._content("fitins", model, ctx), ctx)
+        if not self.is_legacy:
+            arrays, (samples, metrics) = _only(reply.array_records, "Array"), _score(reply, ctx)
+        elif (status := reply["fitres.status"])["code"]:
+            raise RuntimeError(f"fit failed: {status['message']}")
+        else:
+            arrays, metrics = reply["fitres.parameters"], records.numbers(reply["fitres.metrics"])
+            samples = reply["fitres.num_examples"]["num_examples"]
+        if samples == 0:
+            return None
+        return redpoll.Update(records.like(model, arrays, self.is_legacy), samples, metrics)
+
+    def evaluate(self, model: Any, ctx: redpoll.Context) -> redpoll.Score | None:
+        reply = self._ask("evaluate", self._content("evaluateins", model, ctx), ctx)
+        if not self.is_legacy:
+            samples, metrics = _score(reply, ctx)
+        else:
+            # A client without `evaluate` has no samples.
+            samples = reply["evaluateres.num_examples"]["num_examples"]
+            metrics = records.numbers({**reply["evaluateres.metrics"], **reply["evaluateres.loss"]})
+        return redpoll.Score(samples, metrics) if samples else None
+
+    def _content(self, legacy_name: str, model: Any, ctx: redpoll.Context) -> RecordDict:
+        server, given = ctx.config.get(_SERVER, {}), records.flat(ctx.config, not self.is_legacy)
+        if "proximal_mu" in given:
+            given["proximal-mu"] = given["proximal_mu"]
+        # What a ServerApp has made of its run_config stands; other entries are the user's own.
+        own = {key: value for key, value in given.items() if key not in self.run_config}
+        config = {**given, **server.get("config", {}), **own, "server-round": ctx.round}
+        names = server.get("arrays", "arrays"), server.get("configs", "config")
+        if self.is_legacy:
+            names = f"{legacy_name}.parameters", f"{legacy_name}.config"
+        return RecordDict({names[0]: records.to_record(model), names[1]: ConfigRecord(config)})
+
+    def _ask(self, kind: str, content: RecordDict, ctx: redpoll.Context) -> RecordDict:
+        given = records.flat(ctx.config)
+        node = int.from_bytes(hashlib.sha256((ctx.client or "").encode()).digest()[:7])
+        partition = {"partition-id": ctx.index or 0, "num-partitions": ctx.clients}
+        context = Context(
+            run_id=1,
+            node_id=node,
+            node_config=partition | given,
+            state=records.state_to_flower(ctx.state),
+            run_config=self.run_config | given,
+        )
+        metadata = Metadata(1, "1", 1, node, "", str(ctx.round), time.time(), 1e9, kind)
+        reply = self.client_app(Message(content=content, metadata=metadata), context)
+        if reply.has_error():
+            raise RuntimeError(f"the client has replied with an error: {reply.error.reason}")
+        ctx.state = records.state_from_flower(context.state)
+        return reply.content
+
+
+def _only(found: Mapping[str, Any], kind: str) -> Any:
+    if len(found) != 1:
+        raise redpoll.BadValue(f"a reply needs one {kind}Record, and this has {len(found)}")
+    return next(iter(found.values()))
+
+
+def _score(reply: RecordDict, ctx: redpoll.Context) -> tuple[Any, dict[str, float]]:
+    key = ctx.config.get(_SERVER, {}).get("weight", "num-examples")
+    metrics = dict(_only(reply.metric_records, "Metric"))
+    if key not in metrics:
+        raise redpoll.BadValue(f"the reply's metrics have no {key}")
+    samples = metrics.pop(key)
+    is_whole = isinstance(samples, float) and samples.is_integer()
+    return int(samples) if is_whole else samples, records.numbers(metrics)

@@ -1,0 +1,158 @@
+"""Runs whose workers die, hang, come back, and send what they should not."""
+
+import signal
+import struct
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+from clients import APP, began, held, is_as_simulated
+from fleets import Fleet
+from helpers import ROOT, history, is_alive, run, wait_until
+from wire import Peer, fields, message
+
+
+@pytest.fixture
+def fleet():
+    with Fleet(app=APP) as fleet:
+        yield fleet
+
+
+def test_a_dead_client_is_waited_for_only_while_the_quorum_needs_it(fleet):
+    flags = ["--clients=a,b,c", "--rounds=2"]
+    holds, run = [held("c-1"), held("b-2")], fleet.run(*flags, "--quorum=0.6")
+    _, b, c = (fleet.worker(name) for name in "abc")
+    began("c-1"), c.kill(), began("b-2"), b.kill()
+    run.says("waiting for b, c to join")
+    holds[1].unlink(), b.start()
+    run.ends(0)
+    assert [line["clients"] for line in history("out")] == [["a", "b"]] * 2
+    assert all("not there" in line["failures"]["c"] for line in history("out"))
+    assert history("out")[1]["client_metrics"]["b"]["train.calls"] == 2
+
+
+@pytest.mark.parametrize("how", ["slow", "frozen"])
+def test_a_late_update_counts_in_no_round(fleet, how):
+    hold, next_round = held("b-1"), held("a-2")
+    run = fleet.run(
+        "--clients=a,b", "--rounds=2", "--quorum=0.5", "--deadline=5", "--evaluate-every=0"
+    )
+    fleet.worker("a")
+    b, child = fleet.worker("b"), began("b-1")
+    if how == "frozen":
+        b.popen.send_signal(signal.SIGSTOP)
+        hold.unlink()
+    began("a-2")
+    b.popen.send_signal(signal.SIGCONT)
+    began("b-2"), next_round.unlink()
+    run.ends(0)
+    first, second = history("out")
+    assert first["clients"] == ["a"] and "missed the deadline" in first["failures"]["b"]
+    assert second["client_metrics"]["b"] == {"train.calls": 1, "train.round": 2, "train.x": 0}
+    assert how == "frozen" or not is_alive(child)
+
+
+def test_a_setup_that_outlasts_the_deadline_still_ends(fleet):
+    fleet.run("--clients=1+", "--rounds=9999", "--quorum=0.1", "--deadline=1", "--interval=0.2")
+    fleet.worker("a"), began("a-2")
+    fleet.worker("b", "--set=in_setup=time.sleep(3)")
+    wait_until(lambda: "b" in history("out")[-1]["clients"])
+
+
+def test_a_bad_client_costs_only_itself(fleet):
+    causes = {
+        "model['w'][0] = np.nan": "its update is refused: tensor w has a NaN",
+        "model['w'] = np.zeros(10**6, 'f')": "refused: tensor w has shape [1000000], expected [3]",
+        "model['extra'] = np.zeros(1)": "its update is refused",
+        "os.abort()": "crashed twice",
+        "1 / 0": "train raised ZeroDivisionError",
+    }
+    run = fleet.run("--clients=7", "--rounds=1", "--quorum=0.2", "--max-samples=10")
+    for number, deed in enumerate(causes):
+        fleet.worker(number, f"--set=in_train={deed}", waits=False)
+    fleet.worker("5"), fleet.worker("6", "--set=samples=1000000000")
+    run.ends(0)
+    [line] = history("out")
+    assert (line["clients"], line["samples"]) == (["5", "6"], 16)
+    for number, cause in enumerate(causes.values()):
+        assert cause in line["failures"][str(number)]
+
+
+DONE = b""
+NONES = b"RPV\1" + struct.pack("<IBQ", 9 + 1_049_000, 11, 1_049_000) + bytes(1_049_000)
+ANSWERS = {
+    "the model with all metrics may take": [message(f1=1, f2=2**40, f7=DONE)],
+    "longer than its head says": [message(f1=1, f2=1, f3=b"xx", f7=DONE)],
+    "not a Redpoll value": [message(f1=1, f2=9, f3=b"a pickle.", f7=DONE)],
+    "its metrics take more than": [
+        message(f1=1, f2=len(NONES), f3=NONES[:600_000], f7=DONE),
+        message(f1=1, f3=NONES[600_000:]),
+    ],
+    "expected a dict": [message(f1=1, f2=9, f3=b"RPV\1\1\0\0\0\0", f7=DONE)] * 2,
+    "no answer": [message(f1=1, f9=b"")],
+    "revoked": [message(f1=1, f8=message(f1=2, f2="your token is revoked"))],
+}
+
+
+def test_a_worker_that_breaks_the_protocol_costs_only_itself(fleet):
+    run = fleet.run(
+        "--clients=8", "--rounds=1", "--quorum=0.1", "--evaluate-every=0", "--config=size=5000"
+    )
+
+    def serve(peer, summonses, answer):
+        for summons in summonses:
+            with peer.stream("Attend") as session:
+                session.send(message(f5=summons))
+                hook = fields(fields(session.ask(message(f6=b"")))[17])
+                for frame in answer if hook.get(6) == 3 else [message(f1=1, f7=DONE)]:
+                    session.send(frame)
+                list(session.answers)
+
+    def quietly(*arguments):
+        with pytest.raises(Exception):  # noqa: B017, it ends with its connection
+            serve(*arguments)
+
+    for number, answer in enumerate(ANSWERS.values()):
+        peer = fleet.enter_context(Peer(fleet, fleet.join))
+        arguments = peer, peer.join(str(number)), answer
+        threading.Thread(target=quietly, args=arguments, daemon=True).start()
+    fleet.worker("good")
+    run.ends(0)
+    [line] = history("out")
+    assert line["clients"] == ["good"]
+    for number, cause in enumerate(ANSWERS):
+        assert cause in line["failures"][str(number)]
+
+
+def test_a_run_outlasts_its_manager(fleet):
+    fleet.start_manager()
+    flags, hold = ["--clients=a,b", "--rounds=3"], held("b-2")
+    run = fleet.start(
+        "run", "app.py", "--manager", fleet.admin, "--out=out", "--quorum=0.5", *flags
+    )
+    fleet.worker("a"), fleet.worker("b"), began("b-2")
+    fleet.manager.kill()
+    run.says("trying again")
+    hold.unlink(), fleet.manager.start()
+    run.ends(0)
+    assert is_as_simulated(*flags)
+
+
+def test_ctrl_c_stops_a_run_that_waits(fleet):
+    held("a-1")
+    run = fleet.run("--clients=a,b", "--rounds=1")
+    worker, child = fleet.worker("a", "--once"), began("a-1")
+    run.popen.send_signal(signal.SIGINT)
+    run.ends(130, 10)
+    wait_until(lambda: not is_alive(child))
+    assert worker.popen.poll() is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_chaos(seed):
+    printed = run(
+        [sys.executable, ROOT / "tests/chaos.py", "--kills=8", f"--seed={seed}"], timeout=280
+    )
+    assert "the same bits" in printed and not list(Path().iterdir())
