@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 import redpoll
+from fleets import Fleet, token_of
 from helpers import ROOT, bits, history, started, wait_until
-from samples import make, stores
+from samples import fleet, make, stores
 
 
 @pytest.fixture(params=sorted(path.name for path in (ROOT / "tests/samples").glob("v*")))
@@ -67,6 +68,28 @@ def test_a_worker_answers_a_call_as_it_did(sample):
     with started(stores.worker(sample / "round", "dir")):
         wait_until(reply.exists)
     assert stores.content(reply) == expected
+
+
+def test_a_manager_and_a_worker_go_on_from_their_folders(sample):
+    frames = json.loads((sample / "fleet/frames.json").read_text())
+    admin = (sample / "fleet/manager/admin.url").read_text()
+    with Fleet(sample / "fleet", fleet.APP) as old:
+        old.start_manager()
+        assert token_of(old.admin) in admin and old.admin.read_text()[-65:] == admin[-65:]
+        assert "belongs to another device" in old.worker("a", waits=False).ends(1)
+        way = f"--via=127.0.0.1:{old.port}"
+        old.worker("a", "--dir=worker", "--audit=new.jsonl", "--kind=pi", way, url="a.url")
+        assert fleet.ask(old, bytes.fromhex(frames["call"])).hex() == frames["answer"]
+    audits = [(sample / "fleet" / name).read_text() for name in ("audit.jsonl", "new.jsonl")]
+    then, now = (json.loads(text.splitlines()[-1]) for text in audits)
+    assert all(now[key] == then[key] for key in then.keys() - {"format", "time"})
+
+
+def test_a_run_takes_a_workers_answer(sample):
+    frames = json.loads((sample / "fleet/frames.json").read_text())
+    with Fleet(app=fleet.APP) as new:
+        fleet.pose_as_a(new, bytes.fromhex(frames["answer"]))
+    assert redpoll.load("out/model.safetensors")["w"].tolist() == [5, 5]
 
 
 def test_a_later_version_asks_for_an_upgrade():

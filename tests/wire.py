@@ -38,9 +38,6 @@ def fields(encoded):
 
 
 class Stream(contextlib.AbstractContextManager):
-    def __exit__(self, *_):
-        self.send(None)
-
     def __init__(self, call):
         self.outbox = queue.SimpleQueue()
         self.answers = call(iter(self.outbox.get, None))
@@ -49,6 +46,9 @@ class Stream(contextlib.AbstractContextManager):
     def ask(self, frame):
         self.send(frame)
         return next(self.answers)
+
+    def __exit__(self, *_):
+        self.send(None)
 
 
 class Peer(contextlib.ExitStack):
@@ -80,9 +80,9 @@ class Peer(contextlib.ExitStack):
         call = self.channel.unary_stream(f"/redpoll.fleet.v1.Manager/{method}")
         return call(request, **self.terms)
 
-    def join(self, name, secret=b"s" * 16):
+    def join(self, name, secret=b"s" * 16, version="1"):
         summonses = self.unary(
-            "Join", message(f1=message(f1=name, f2="fake", f6="1", f9=1), f2=secret)
+            "Join", message(f1=message(f1=name, f2="fake", f6=version, f9=1), f2=secret)
         )
         summonses.initial_metadata()
         return summonses

@@ -11,7 +11,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import redpoll
-from samples import stores
+from samples import fleet, stores
 
 VALUES = {"list": [None, True, False, -3, 2**70, 0.5, "é", b"\0"], 7: (np.float16(2),)}
 
@@ -82,3 +82,4 @@ if __name__ == "__main__":
     (folder / "snapshot").write_bytes(aggregator().snapshot())
     step(folder / "strategy-state", folder)
     stores.make(folder)
+    fleet.make(folder)
