@@ -62,7 +62,7 @@ def test_a_setup_that_outlasts_the_deadline_still_ends(fleet):
 
 def test_a_bad_client_costs_only_itself(fleet):
     causes = {
-        "model['w'][0] = np.nan": "its update is refused: tensor w has a NaN",
+        "model['w'][0] = np.nan": "its update is refused: tensor w holds a NaN",
         "model['w'] = np.zeros(10**6, 'f')": "refused: tensor w has shape [1000000], expected [3]",
         "model['extra'] = np.zeros(1)": "its update is refused",
         "os.abort()": "crashed twice",

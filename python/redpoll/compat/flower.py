@@ -1,6 +1,8 @@
 """Runs Flower's clients unchanged. It needs the package `flwr`."""
 
 import hashlib
+import importlib
+import sys
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -45,6 +47,8 @@ class _Client:
     def __init__(self, client_app: ClientApp, run_config: dict[str, Any]) -> None:
         self.client_app, self.run_config = client_app, run_config
         self.is_legacy = client_app._call is not None
+        # Flower converts to PyTorch only if that is imported, which a worker may not have done.
+        self.has_torch = "torch" in sys.modules
 
     def init(self, ctx: redpoll.Context) -> Any:
         content = RecordDict({"getparametersins.config": ConfigRecord()})
@@ -90,6 +94,8 @@ class _Client:
         return RecordDict({names[0]: records.to_record(model), names[1]: ConfigRecord(config)})
 
     def _ask(self, kind: str, content: RecordDict, ctx: redpoll.Context) -> RecordDict:
+        if self.has_torch:
+            importlib.import_module("torch")
         given = records.flat(ctx.config)
         node = int.from_bytes(hashlib.sha256((ctx.client or "").encode()).digest()[:7])
         partition = {"partition-id": ctx.index or 0, "num-partitions": ctx.clients}
