@@ -10,7 +10,7 @@ import pytest
 from clients import APP, began, held, is_as_simulated
 from fleets import Fleet
 from helpers import ROOT, history, is_alive, run, wait_until
-from wire import Peer, fields, message
+from wire import Peer, message
 
 
 @pytest.fixture
@@ -100,23 +100,10 @@ def test_a_worker_that_breaks_the_protocol_costs_only_itself(fleet):
         "--clients=8", "--rounds=1", "--quorum=0.1", "--evaluate-every=0", "--config=size=5000"
     )
 
-    def serve(peer, summonses, answer):
-        for summons in summonses:
-            with peer.stream("Attend") as session:
-                session.send(message(f5=summons))
-                hook = fields(fields(session.ask(message(f6=b"")))[17])
-                for frame in answer if hook.get(6) == 3 else [message(f1=1, f7=DONE)]:
-                    session.send(frame)
-                list(session.answers)
-
-    def quietly(*arguments):
-        with pytest.raises(Exception):  # noqa: B017, it ends with its connection
-            serve(*arguments)
-
     for number, answer in enumerate(ANSWERS.values()):
         peer = fleet.enter_context(Peer(fleet, fleet.join))
-        arguments = peer, peer.join(str(number)), answer
-        threading.Thread(target=quietly, args=arguments, daemon=True).start()
+        calls = peer.serve(peer.join(str(number)), answer)
+        threading.Thread(target=list, args=[calls], daemon=True).start()
     fleet.worker("good")
     run.ends(0)
     [line] = history("out")

@@ -86,3 +86,16 @@ class Peer(contextlib.ExitStack):
         )
         summonses.initial_metadata()
         return summonses
+
+    def serve(self, summonses, answer):
+        """Is a run's client until the run is gone, and yields each call that it has answered."""
+        with contextlib.suppress(grpc.RpcError, ValueError):
+            for summons in summonses:
+                with self.stream("Attend") as session:
+                    session.send(message(f5=summons)), session.send(message(f6=b""))
+                    for frame in session.answers:
+                        is_a_call = fields(fields(frame)[17]).get(6) == 3
+                        for reply in answer if is_a_call else [message(f1=1, f7=b"")]:
+                            session.send(reply)
+                        if is_a_call:
+                            yield frame

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fleets import Fleet
 from helpers import command
-from wire import Peer, fields, message
+from wire import Peer, message
 
 APP = Path(__file__).with_name("app.py").read_text()
 NOTHING_DONE = message(f1=1, f7=b"")
@@ -27,15 +27,7 @@ def pose_as_a(fleet, answer):
     """Is the client of a new run, and gives the frame of its call."""
     run = fleet.run("--clients=a", "--rounds=1", "--config=x=5")
     with Peer(fleet, fleet.join) as peer:
-        for summons in peer.join("a", version="sample"):
-            with peer.stream("Attend") as session:
-                session.send(message(f5=summons))
-                frame = session.ask(message(f6=b""))
-                is_the_call = fields(fields(frame)[17]).get(6) == 3
-                session.send(answer if is_the_call else NOTHING_DONE)
-                list(session.answers)
-            if is_the_call:
-                break
+        [frame] = peer.serve(peer.join("a", version="sample"), [answer])
     run.popen.wait(60)
     return frame
 

@@ -6,9 +6,10 @@ use std::path::Path;
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use futures_util::{FutureExt, Stream, StreamExt};
+use redpoll_runner::child::Parcel;
 use redpoll_tensor::codec::Encoded;
 use redpoll_tensor::{Data, IoContext, Value};
-use tempfile::{NamedTempFile, TempPath};
+use tempfile::NamedTempFile;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
@@ -197,22 +198,26 @@ impl Inbox {
         Ok(is_whole.then(|| Data::of_temporary(file, folder)).transpose()?)
     }
 
-    /// The first `len` bytes of the body that `first` begins, and a file in `folder` with any others.
+    /// The first `len` bytes of the body that `first` begins, and the others: in `folder`, if they are many.
     pub(crate) async fn split(
         &mut self,
         first: &Frame,
         len: usize,
         folder: &Path,
-    ) -> Result<Option<(Vec<u8>, Option<TempPath>)>> {
-        let file = (first.size > len as u64).then(|| NamedTempFile::new_in(folder));
+    ) -> Result<Option<(Vec<u8>, Parcel)>> {
+        let file =
+            (first.size > (len + Parcel::SHORT) as u64).then(|| NamedTempFile::new_in(folder));
         let (mut start, mut file) = (Vec::new(), file.transpose().cannot(WRITING, folder)?);
+        let in_memory = if file.is_some() { len } else { first.size as usize };
         let keep = |piece: &Bytes| {
-            let (own, rest) = piece.split_at(piece.len().min(len - start.len()));
+            let (own, rest) = piece.split_at(piece.len().min(in_memory - start.len()));
             start.extend_from_slice(own);
             let written = file.iter_mut().try_for_each(|file| file.as_file().write_all(rest));
             Ok(written.cannot(WRITING, folder)?)
         };
         let is_whole = self.body(first, keep).await?;
-        Ok(is_whole.then(|| (start, file.map(NamedTempFile::into_temp_path))))
+        let short = Parcel::Short(start.split_off(len.min(start.len())).into());
+        Ok(is_whole
+            .then(|| (start, file.map_or(short, |file| Parcel::File(file.into_temp_path())))))
     }
 }

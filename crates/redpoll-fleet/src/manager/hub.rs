@@ -16,7 +16,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use super::Caller;
-use super::lease::Event;
+use super::lease::{Event, Lingering};
 use super::names::{Binding, Names};
 use super::queue::{Effect, Queue, RequestId, Time, WorkerId};
 use super::tokens::Tokens;
@@ -54,12 +54,16 @@ pub(super) struct Member {
     pub(super) address: String,
     pub(super) connection: u64,
     pub(super) since: Time,
+    /// Its end of the last session, if that was left open.
+    pub(super) lingering: Option<Lingering>,
     summonses: mpsc::Sender<Result<Summons, Status>>,
 }
 
 /// Whoever has made a request.
 pub(super) struct User {
     pub(super) name: String,
+    /// Its connection, if it takes a session that lingers.
+    pub(super) resumes: Option<u64>,
     pub(super) events: mpsc::UnboundedSender<Event>,
 }
 
@@ -79,16 +83,20 @@ impl State {
 
     fn pass_effects_on(&mut self) {
         for (lease, effect) in self.queue.effects() {
-            let event = match effect {
-                Effect::Granted(worker) => {
-                    let Some(member) = self.members.get(&worker) else { continue };
-                    // A worker that reads none of them is dismissed when it fails to attend.
-                    let _ = member.summonses.try_send(Ok(Summons { lease }));
-                    Event::Granted(worker, member.profile.name.clone())
-                }
-                end => Event::Ended(end),
+            let Some(user) = self.users.get(&lease) else { continue };
+            let Effect::Granted(worker) = effect else {
+                let _ = user.events.send(Event::Ended(effect));
+                continue;
             };
-            self.users.get(&lease).map(|user| user.events.send(event));
+            let Some(member) = self.members.get_mut(&worker) else { continue };
+            let _ = user.events.send(Event::Granted(worker, member.profile.name.clone()));
+            match member.lingering.take().filter(|session| Some(session.user) == user.resumes) {
+                Some(session) => {
+                    drop(user.events.send(Event::Resumed(session, member.profile.clone().into())))
+                }
+                // A worker that reads none of them is dismissed when it fails to attend.
+                None => drop(member.summonses.try_send(Ok(Summons { lease }))),
+            }
         }
     }
 }
@@ -159,7 +167,10 @@ impl Hub {
             let id = state.queue.on_join(Some(&profile.name), &profile.kind, since);
             state.by_name.insert(profile.name.clone(), id);
             let (address, connection) = (caller.address.clone(), caller.connection);
-            state.members.insert(id, Member { profile, address, connection, since, summonses });
+            state.members.insert(
+                id,
+                Member { profile, address, connection, since, lingering: None, summonses },
+            );
             id
         });
         drop(names);

@@ -14,7 +14,7 @@ use super::queue::{Effect, RequestId, Terms, Wanted, WorkerId};
 use super::{Caller, summary};
 use crate::link::{Inbox, Link};
 use crate::wire::frame::Head;
-use crate::wire::{self, Frame, LeaseRequest, SILENCE, check_name, lease_request};
+use crate::wire::{self, Frame, LeaseRequest, Profile, SILENCE, check_name, lease_request};
 use crate::{Error, Result};
 
 /// The time that a worker has to answer a summons.
@@ -24,7 +24,16 @@ pub(super) enum Event {
     /// With the worker's name.
     Granted(WorkerId, String),
     Attended(Box<Link>, Caller),
+    Resumed(Lingering, Box<Profile>),
     Ended(Effect),
+}
+
+/// A worker's end of a session whose lease is over.
+pub(super) struct Lingering {
+    /// The connection that had it. No other may hear what is left in it.
+    pub(super) user: u64,
+    link: Box<Link>,
+    counted: Caller,
 }
 
 /// A request in the queue. Dropping it frees its worker.
@@ -87,23 +96,31 @@ impl Hub {
             return Err(Error::garbled("a lease begins with its request"));
         };
         let mut lease = self.enqueue(request, caller)?;
-        let (mut worker, _counted) = tokio::select! {
+        let (mut worker, counted, welcome) = tokio::select! {
             attended = lease.attendance() => attended?,
             _ = user.inbox.receive() => return Ok(()),
         };
+        if let Some(profile) = welcome {
+            let _ = user.out.send(Head::Welcome(*profile).into()).await;
+        }
         let from_user = async {
-            // If the worker takes no more, what it has sent is still to be passed on.
-            if !pass_on(&mut user.inbox, &worker.out).await {
-                std::future::pending().await
+            match pass_on(&mut user.inbox, &worker.out).await {
+                // What the worker has sent is still to be passed on.
+                End::OfSink => std::future::pending().await,
+                end => end,
             }
         };
-        let effect = tokio::select! {
-            () = from_user => return Ok(()),
-            () = user.out.closed() => return Ok(()),
-            _ = pass_on(&mut worker.inbox, &user.out) => Effect::WorkerLeft,
-            effect = lease.end() => effect,
+        let ended = tokio::select! {
+            biased;
+            end = from_user => Ok(end),
+            () = user.out.closed() => Ok(End::OfSource),
+            _ = pass_on(&mut worker.inbox, &user.out) => Err(Effect::WorkerLeft),
+            effect = lease.end() => Err(effect),
         };
-        Err(lease.error(effect))
+        if let End::Linger = ended.map_err(|effect| lease.error(effect))? {
+            lease.leave_open(Lingering { user: caller.connection, link: worker, counted });
+        }
+        Ok(())
     }
 
     fn enqueue(self: Arc<Self>, request: LeaseRequest, caller: &Caller) -> Result<Lease> {
@@ -127,10 +144,11 @@ impl Hub {
         };
         let mut name: String = request.user.chars().take(200).collect();
         name.extend(caller.pass.as_ref().map(|pass| format!(" ({})", pass.token.name)));
+        let resumes = request.resumes.then_some(caller.connection);
         let (sender, events) = mpsc::unbounded_channel();
         let id = self.change(|state, now| {
             let id = state.queue.on_request(terms.clone(), now);
-            state.users.insert(id, User { name, events: sender });
+            state.users.insert(id, User { name, resumes, events: sender });
             id
         });
         Ok(Lease { hub: self, id, terms, events, worker: None })
@@ -141,19 +159,36 @@ async fn first_head(link: &mut Link) -> Option<Head> {
     timeout(SILENCE, link.inbox.receive()).await.ok()?.ok()?.head
 }
 
-/// Says whether it is `from` that has ended, and not `to`.
-async fn pass_on(from: &mut Inbox, to: &Sender<Frame>) -> bool {
+enum End {
+    OfSource,
+    OfSink,
+    Linger,
+}
+
+async fn pass_on(from: &mut Inbox, to: &Sender<Frame>) -> End {
     while let Ok(frame) = from.receive().await {
+        if let Some(Head::Linger(_)) = frame.head {
+            return End::Linger;
+        }
         if to.send(frame).await.is_err() {
-            return false;
+            return End::OfSink;
         }
     }
-    true
+    End::OfSource
 }
 
 impl Lease {
-    /// Waits for a worker, and for its end of the session.
-    async fn attendance(&mut self) -> Result<(Link, Caller)> {
+    fn leave_open(self, session: Lingering) {
+        self.hub.change(|state, _| {
+            // Unless the lease has just ended, and the worker is summoned to the next.
+            let worker = state.queue.request(self.id)?.worker?;
+            state.members.get_mut(&worker).map(|member| member.lingering = Some(session))
+        });
+    }
+
+    /// Waits for a worker, and for its end of the session. One that has lingered gives no welcome,
+    /// so its profile comes along.
+    async fn attendance(&mut self) -> Result<(Box<Link>, Caller, Option<Box<Profile>>)> {
         loop {
             let event = match &self.worker {
                 None => self.events.recv().await,
@@ -166,7 +201,10 @@ impl Lease {
             };
             match event.unwrap_or(Event::Ended(Effect::WorkerLeft)) {
                 Event::Granted(worker, name) => self.worker = Some((worker, name)),
-                Event::Attended(link, caller) => return Ok((*link, caller)),
+                Event::Attended(link, caller) => return Ok((link, caller, None)),
+                Event::Resumed(session, profile) => {
+                    return Ok((session.link, session.counted, Some(profile)));
+                }
                 Event::Ended(effect) => return Err(self.error(effect)),
             }
         }

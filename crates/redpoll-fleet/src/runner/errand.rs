@@ -20,7 +20,7 @@ use crate::session::Exchange;
 use crate::wire::frame::Head;
 use crate::wire::hook::Step;
 use crate::wire::lease_request::Wanted;
-use crate::wire::{Hook, LeaseRequest};
+use crate::wire::{Hook, LeaseRequest, SILENCE};
 use crate::{Error, Result};
 
 /// What a reply may take beyond the model, for its metrics.
@@ -184,7 +184,11 @@ impl Errand {
             )));
         }
         let structure = self.shared.0.first().map_or(0, Data::len) + ALLOWANCE;
-        Ok(Answer::Body(exchange.reply(&first, scratch).await?, structure))
+        let reply = exchange.reply(&first, scratch).await?;
+        if self.step == Step::Call {
+            tokio::spawn(tokio::time::timeout(SILENCE, exchange.linger()));
+        }
+        Ok(Answer::Body(reply, structure))
     }
 
     async fn lease(&self) -> Result<Exchange> {
@@ -197,6 +201,7 @@ impl Errand {
             wanted: Some(Wanted::Name(self.target.clone())),
             priority: crate::LeaseRequest::default().priority,
             user: self.office.user.clone(),
+            resumes: true,
             ..LeaseRequest::default()
         };
         Exchange::open(&access, request).await.inspect_err(|_| self.office.look_now.notify_one())

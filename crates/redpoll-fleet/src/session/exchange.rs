@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use bytes::Bytes;
+use redpoll_runner::child::Parcel;
 use redpoll_tensor::{Data, text};
 
 use crate::access::Access;
@@ -93,17 +94,10 @@ impl Exchange {
     /// The answer that `first` begins. There may be thousands at once, so all but short ones lie in
     /// files in `folder` that need not stay open.
     pub(crate) async fn reply(&mut self, first: &Frame, folder: &Path) -> Result<Data> {
-        const SHORT: u64 = 64 << 10;
-        let in_memory = if first.size <= SHORT { first.size as usize } else { 0 };
-        match self
-            .link
-            .inbox
-            .split(first, in_memory, folder)
-            .await
-            .map_err(|error| self.lost(error))?
-        {
-            Some((bytes, None)) => Ok(bytes.into()),
-            Some((_, Some(mut file))) => {
+        let split = self.link.inbox.split(first, 0, folder).await;
+        match split.map_err(|error| self.lost(error))?.map(|(_, parcel)| parcel) {
+            Some(Parcel::Short(data)) => Ok(data),
+            Some(Parcel::File(mut file)) => {
                 let data = Data::adopt(&file)?;
                 file.disable_cleanup(true);
                 Ok(data)
@@ -115,6 +109,12 @@ impl Exchange {
     /// Tells the worker that the last request's answer is not wanted. So does any later request.
     pub(crate) fn cancel(&mut self) {
         let _ = self.link.out.try_send(Frame { id: self.id, ..Head::Cancel(Nothing {}).into() });
+    }
+
+    /// Ends the lease after a whole answer, and has the manager keep the worker's end for the next.
+    pub(crate) async fn linger(self) {
+        let _ = self.link.out.send(Head::Linger(Nothing {}).into()).await;
+        self.close().await;
     }
 
     /// Ends the lease, and waits until the manager has.

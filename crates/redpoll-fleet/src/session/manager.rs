@@ -106,6 +106,7 @@ impl ManagerSession {
                 timeout: left().map(|left| left.as_secs_f64()),
                 lease_timeout: terms.lease_timeout.map(|timeout| timeout.as_secs_f64()),
                 user: user(),
+                resumes: false,
             };
             let patience = left().map_or(Duration::MAX, |left| left.saturating_add(SLACK));
             let open =

@@ -2,11 +2,11 @@
 
 use std::time::Instant;
 
+use redpoll_runner::child::Parcel;
 use redpoll_runner::functions::CallError;
 use redpoll_runner::{Engagement, Error as RunnerError, Outcome};
 use redpoll_tensor::codec::decode;
-use redpoll_tensor::{Data, Model, Value, text};
-use tempfile::TempPath;
+use redpoll_tensor::{Model, Value, text};
 
 use super::session::{Answer, Session, done};
 use crate::link::Body;
@@ -28,9 +28,9 @@ impl Session<'_, '_> {
         let body = self.link.inbox.split(first, hook.preamble as usize, folder);
         let Some((preamble, shared)) = wait(runtime, body)? else { return Ok(None) };
         let mut preamble = decode(&preamble.into())?;
+        let shared = (first.size > hook.preamble).then_some(shared);
         if let Some(shared) = shared.as_ref().filter(|_| self.serving.audit.is_kept()) {
-            self.subject["round"] =
-                decode(&Data::open(shared)?)?.take::<Option<u64>>("round")?.into();
+            self.subject["round"] = decode(&shared.open()?)?.take::<Option<u64>>("round")?.into();
         }
         let age = wire::duration(Some(hook.age))?;
         let run = Engagement {
@@ -61,7 +61,7 @@ impl Session<'_, '_> {
         hook: &Hook,
         run: &Engagement,
         argument: &Value,
-        shared: Option<TempPath>,
+        shared: Option<Parcel>,
     ) -> Answer {
         let (executor, inbox) = (&mut self.serving.executor, &mut self.link.inbox);
         let mut is_wanted = || inbox.is_quiet();
@@ -88,7 +88,7 @@ impl Session<'_, '_> {
                 failed => failed,
             },
             (Step::End, _) => {
-                executor.end(run, shared.as_deref(), &mut is_wanted)?;
+                executor.end(run, shared.as_ref(), &mut is_wanted)?;
                 self.end(shared).map(nothing)?
             }
         };
@@ -102,13 +102,13 @@ impl Session<'_, '_> {
         }
     }
 
-    fn end(&mut self, model: Option<TempPath>) -> Result<()> {
+    fn end(&mut self, model: Option<Parcel>) -> Result<()> {
         let serving = &mut *self.serving;
         serving.notices.forget();
         (serving.log)("the run has ended");
         let mut saved = Ok(());
         if let Some((path, model)) = serving.worker.save_model.as_ref().zip(model) {
-            let model = Data::open(&model).and_then(|data| Model::from_record(decode(&data)?));
+            let model = model.open().and_then(|data| Model::from_record(decode(&data)?));
             saved = model.and_then(|model| serving.files.save(&model, path));
             (serving.log)(&match &saved {
                 Ok(()) => format!("its model is in {}", text::path(path)),

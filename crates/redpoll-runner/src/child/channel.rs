@@ -1,12 +1,12 @@
 //! Values over a socket: a length, a tag, and then the value, or the name of a file that holds it.
 
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, Read};
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
+use super::parcel::stage;
 use redpoll_tensor::codec::{Encoded, decode};
 use redpoll_tensor::{Data, Error, IoContext, Result, Value};
-use tempfile::TempPath;
 
 const INLINE: u8 = 0;
 const IN_FILE: u8 = 1;
@@ -20,19 +20,6 @@ pub(super) struct Channel {
     scratch: PathBuf,
     received: Vec<u8>,
     chunk: Box<[u8]>,
-}
-
-/// Writes `value` to a new file in `folder`.
-pub(crate) fn stage(value: &Encoded<'_>, folder: &Path) -> Result<TempPath> {
-    let write = || {
-        let file = tempfile::Builder::new().prefix("value-").tempfile_in(folder)?;
-        let mut writer = BufWriter::with_capacity(64 << 10, file.as_file());
-        value.write_to(&mut writer)?;
-        writer.flush()?;
-        drop(writer);
-        Ok(file.into_temp_path())
-    };
-    write().cannot("write a temporary file in", folder)
 }
 
 impl Channel {

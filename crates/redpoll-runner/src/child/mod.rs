@@ -6,6 +6,7 @@
 //! so the messages carry no version.
 
 mod channel;
+mod parcel;
 mod process;
 mod serve;
 mod supervised;
@@ -17,7 +18,7 @@ use std::path::{Path, PathBuf};
 
 use redpoll_tensor::{Data, Result, Value};
 
-pub(crate) use channel::stage;
+pub use parcel::Parcel;
 pub(crate) use process::{Child, Event, GRACE, Launch, hash_seed};
 pub use serve::{Start, is_unprepared_child, serve};
 pub(crate) use supervised::Supervised;

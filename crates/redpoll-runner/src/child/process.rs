@@ -5,18 +5,17 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use redpoll_tensor::codec::Encoded;
 use redpoll_tensor::{IoContext, Value, interrupt};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 use tempfile::TempPath;
 
-use super::channel::{Channel, stage};
-use super::{PARENT, Program, path_value, preparation, read_answer};
+use super::channel::Channel;
+use super::{PARENT, Parcel, Program, path_value, preparation, read_answer};
 use crate::{Error, Fault, Outcome, Place, Result};
 
 /// The time that an idle child gets to exit by itself.
@@ -29,7 +28,7 @@ pub(super) const LOOK: Duration = Duration::from_millis(200);
 const MARK: &str = "REDPOLL_CHILD";
 
 /// Less than a socket holds, so that sending to an idle child does not wait.
-const MAX_SENT_INLINE: usize = 4 << 10;
+const MAX_SENT_INLINE: usize = if cfg!(target_os = "linux") { 64 << 10 } else { 4 << 10 };
 /// Each limits the threads of some math library.
 const THREAD_LIMITS: [&str; 6] = [
     "OMP_NUM_THREADS",
@@ -61,8 +60,8 @@ impl Launch {
     }
 
     /// Puts `value` in a file that children can map.
-    pub(crate) fn stage(&self, value: &Value) -> Result<TempPath> {
-        Ok(stage(&Encoded::new(value)?, &self.scratch)?)
+    pub(crate) fn stage(&self, value: &Value) -> Result<Parcel> {
+        Ok(Parcel::of(value, &self.scratch)?)
     }
 }
 
@@ -132,20 +131,19 @@ impl Child {
         self.send(&Value::dict([("preparation", preparation(place, opening))]))
     }
 
-    /// Starts a call whose shared value is in the file at `shared`.
     pub(crate) fn call(
         &mut self,
         target: &str,
         function: &str,
         argument: &Value,
-        shared: &Path,
+        shared: Option<&Parcel>,
     ) -> Result<()> {
-        self.send(&Value::dict([
+        let own = [
             ("target", target.into()),
             ("function", function.into()),
             ("argument", argument.clone()),
-            ("shared", path_value(shared)),
-        ]))
+        ];
+        self.send(&Value::dict(own.into_iter().chain(shared.map(Parcel::field))))
     }
 
     fn send(&mut self, message: &Value) -> Result<()> {

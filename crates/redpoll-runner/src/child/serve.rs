@@ -60,20 +60,25 @@ pub fn serve(make: impl FnOnce(Start) -> Result<Box<dyn Service>, Fault>) -> Res
         None => Ok(description(service.as_ref())),
     })?;
 
-    let mut shared = (PathBuf::new(), Value::None);
+    let mut mapped = (PathBuf::new(), Value::None);
     while let Some(mut call) = parent.receive()? {
         if let Some(preparation) = call.take("preparation")? {
             parent.reply(prepare(service.as_mut(), preparation))?;
             continue;
         }
-        let path = take_path(&mut call, "shared")?;
-        if path != shared.0 {
-            shared.1 = if path.as_os_str().is_empty() { Value::None } else { map(&path)? };
-            shared.0 = path;
+        let short = call
+            .take::<Option<Data>>("short")?
+            .map(|data| decode(&data.to_vec()?.into()))
+            .transpose()?;
+        let path = take_path(&mut call, "file").unwrap_or_default();
+        if path != mapped.0 {
+            mapped.1 = if path.as_os_str().is_empty() { Value::None } else { map(&path)? };
+            mapped.0 = path;
         }
+        let shared = short.as_ref().unwrap_or(&mapped.1);
         let (target, function) = (call.take::<String>("target")?, call.take::<String>("function")?);
         let argument = call.take("argument")?;
-        let request = Request { target: &target, function: &function, argument, shared: &shared.1 };
+        let request = Request { target: &target, function: &function, argument, shared };
         parent.reply(service.call(request))?;
     }
     Ok(())

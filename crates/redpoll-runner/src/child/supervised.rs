@@ -1,16 +1,16 @@
 //! A service that is asked one thing at a time, and started again after a crash.
 
 use std::collections::VecDeque;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 
 use redpoll_tensor::codec::decode;
-use redpoll_tensor::{Data, Value, interrupt};
+use redpoll_tensor::{Value, interrupt};
 
 use super::process::LOOK;
-use super::{Child, Launch, Program, description};
+use super::{Child, Launch, Parcel, Program, description};
 use crate::{Fault, Outcome, Place, Request, Result, Service};
 
 /// Says whether to go on waiting. It is asked a few times a second.
@@ -110,18 +110,17 @@ impl Supervised {
         outcome
     }
 
-    /// Executes a function whose shared value, if it has one, is in the file at `shared`. A child
-    /// whose answer is no longer wanted is ended.
+    /// Executes a function. A child whose answer is no longer wanted is ended.
     pub(crate) fn call(
         &mut self,
         target: &str,
         function: &str,
         argument: Value,
-        shared: Option<&Path>,
+        shared: Option<&Parcel>,
         is_wanted: IsWanted<'_>,
     ) -> Result<Option<Outcome>> {
         if let Some(here) = &mut self.here {
-            let shared = shared.map(|path| decode(&Data::open(path)?.to_vec()?.into()));
+            let shared = shared.map(|parcel| decode(&parcel.open()?.to_vec()?.into()));
             let shared = &shared.transpose()?.unwrap_or_default();
             let request = Request { target, function, argument, shared };
             return match here.passes_calls_on() {
@@ -129,7 +128,7 @@ impl Supervised {
                 false => Ok(Some(here.call(request).into())),
             };
         }
-        let shared = shared.unwrap_or(Path::new(""));
+
         self.child
             .iter_mut()
             .try_for_each(|child| child.call(target, function, &argument, shared))?;

@@ -10,7 +10,7 @@ use redpoll_tensor::{Data, IoContext, Value};
 use tempfile::NamedTempFile;
 
 use super::{BATCH_BYTES, to_bytes};
-use crate::child::{Child, Launch, Program, answer};
+use crate::child::{Child, Launch, Parcel, Program, answer};
 use crate::{Fault, Outcome, Place, Result};
 
 /// No call of a batch starts after this time. The rest go back, for whichever member is free.
@@ -21,7 +21,7 @@ pub struct Host {
     child: Option<Child>,
     launch: Launch,
     /// The shared value that came last.
-    shared: Option<NamedTempFile>,
+    shared: Option<Parcel>,
 }
 
 impl Host {
@@ -74,7 +74,7 @@ impl Host {
         let mut message = decode(message)?;
         if let Some(shared) = shared {
             let (scratch, write) = (&self.launch.scratch, |mut file: NamedTempFile| {
-                file.write_all(shared).map(|()| file)
+                file.write_all(shared).map(|()| Parcel::File(file.into_temp_path()))
             });
             self.shared = Some(
                 NamedTempFile::new_in(scratch)
@@ -99,7 +99,6 @@ impl Host {
     fn call(
         &mut self,
         mut call: Value,
-
         is_wanted: &mut dyn FnMut() -> bool,
     ) -> Result<Option<Value>> {
         let dir = self.dir();
@@ -112,7 +111,7 @@ impl Host {
                 .cannot("write", path)?;
         }
         let (target, function) = (call.take::<String>("target")?, call.take::<String>("function")?);
-        child.call(&target, &function, &call.take("argument")?, shared.path())?;
+        child.call(&target, &function, &call.take("argument")?, Some(shared))?;
         let outcome = Child::outcome(&mut self.child, is_wanted)?;
 
         let writes = dir.join(call.take::<String>("writes")?);

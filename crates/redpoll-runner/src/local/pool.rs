@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use redpoll_tensor::{IoContext, Value};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use tempfile::{TempDir, TempPath};
+use tempfile::TempDir;
 
-use crate::child::{Child, Event, GRACE, Launch};
+use crate::child::{Child, Event, GRACE, Launch, Parcel};
 use crate::{Call, Error, Fault, Job, Place, Reply, Result, Session};
 
 /// How often a silent child is checked for life.
@@ -21,7 +21,7 @@ pub(super) struct Pool {
     queue: VecDeque<Call>,
     replies: VecDeque<Reply>,
     /// The file of each shared value that is still in use.
-    staged: Vec<(Weak<Value>, TempPath)>,
+    staged: Vec<(Weak<Value>, Parcel)>,
     last_pulse: Instant,
     process: u32,
     scratch: TempDir,
@@ -79,7 +79,7 @@ impl Pool {
                 &call.target,
                 call.function,
                 &call.argument,
-                &self.staged[place].1,
+                Some(&self.staged[place].1),
             )?;
             worker.state = State::Busy(call);
         }

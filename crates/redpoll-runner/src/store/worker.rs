@@ -6,10 +6,9 @@ use std::time::{Duration, Instant};
 use redpoll_store::wait::Wait;
 use redpoll_store::{Address, Claim, Entry, Error as StoreError, Holder, Id, Space, Terms};
 use redpoll_tensor::{Value, text};
-use tempfile::TempPath;
 
 use super::board::{self, Badge, Board, COORDINATOR, ENDED, Opening, Order};
-use crate::child::Code;
+use crate::child::{Code, Parcel};
 use crate::worker::Executor;
 use crate::{Engagement, Error, Fault, Notify, Outcome, Result, Worker};
 
@@ -54,7 +53,7 @@ struct Serving<'a> {
     /// The token of the coordinator that it follows, and what that has said.
     run: Option<(Id, Engagement)>,
     /// The last call's shared value.
-    shared: Option<(Id, TempPath)>,
+    shared: Option<(Id, Parcel)>,
     /// The coordinator for which the program was last loaded.
     loaded_for: Option<Id>,
     looked: Option<Instant>,

@@ -5,14 +5,13 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use redpoll_store::{check_name, file_name};
-use redpoll_tensor::codec::Encoded;
+
 use redpoll_tensor::lock::Lock;
 use redpoll_tensor::{IoContext, Value, text};
-use tempfile::TempPath;
 
 use super::apps::Apps;
 use super::{Engagement, Worker, mismatch};
-use crate::child::{Code, IsWanted, Program, Supervised, check_threads, stage};
+use crate::child::{Code, IsWanted, Parcel, Program, Supervised, check_threads};
 use crate::functions::Invocation;
 use crate::{END, Error, Fault, Notify, Outcome, Place, Result};
 
@@ -200,11 +199,11 @@ impl Executor {
         Ok(Some(Outcome::Returned(Value::None)))
     }
 
-    /// Frees what `run` has held. Its result is in the file at `shared`, if the worker has got it.
+    /// Frees what `run` has held. Its result is `shared`, if the worker has got it.
     pub fn end(
         &mut self,
         run: &Engagement,
-        shared: Option<&Path>,
+        shared: Option<&Parcel>,
         is_wanted: IsWanted<'_>,
     ) -> Result<()> {
         // One that is no member has heard no opening.
@@ -221,8 +220,8 @@ impl Executor {
     }
 
     /// Puts a shared value where the child can map it.
-    pub(crate) fn stage(&self, value: &Value) -> Result<TempPath> {
-        Ok(stage(&Encoded::new(value)?, self.scratch())?)
+    pub(crate) fn stage(&self, value: &Value) -> Result<Parcel> {
+        Ok(Parcel::of(value, self.scratch())?)
     }
 
     /// Executes a hook of the prepared app.
@@ -230,7 +229,7 @@ impl Executor {
         &mut self,
         function: &str,
         argument: &Value,
-        shared: &Path,
+        shared: &Parcel,
         is_wanted: IsWanted<'_>,
     ) -> Result<Option<Outcome>> {
         if [crate::functions::VERB, END].contains(&function) {
