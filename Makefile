@@ -1,26 +1,31 @@
 # Each target does its own set-up, in .venv and target. It needs Rust, Python 3.11+ and a C compiler.
 
 PYTHON ?= python3
+# Most tests wait for other processes, so more of them can run than there are cores.
+PARALLEL ?= -n 3 --dist loadfile
 BIN := $(CURDIR)/.venv/bin
-SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find crates -name '*.rs' -o -name '*.lua' -o -name '*.proto' -o -name Cargo.toml)
+SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find crates -type f)
 
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(PATH):$(BIN)
 export PYO3_PYTHON := $(BIN)/python
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test quick lint format bench chaos poisoning servers
+.PHONY: wheel demo test quick lint format bench chaos poisoning servers
 .NOTPARALLEL:
 
 demo: .venv/built
 	"$(BIN)/python" examples/digits/demo.py $(if $(WORKERS),--workers $(WORKERS))
 
+wheel: .venv/demo-tools
+	"$(BIN)/maturin" build --release --locked --out dist
+
 test: servers lint .venv/fashion-mnist
 	cargo test --locked --workspace --exclude redpoll-python
-	"$(BIN)/pytest"
+	"$(BIN)/pytest" $(PARALLEL)
 
 quick: servers .venv/test-tools .venv/built
-	"$(BIN)/pytest" -m "not slow" -x -q
+	"$(BIN)/pytest" -m "not slow" -x -q $(PARALLEL)
 
 lint: .venv/test-tools .venv/built
 	cargo fmt --all --check

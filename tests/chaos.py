@@ -1,7 +1,7 @@
 """Kills a run's processes, and cuts and stalls their lines, at moments that a seed picks.
 
-With full quorum and each process restarted, the run must end on the bits of an undisturbed one. Seeds
-take turns at a standing manager, a run that listens, and a site within a run.
+With full quorum and each process restarted, the run must end on the bits of an undisturbed one.
+Seeds take turns at a standing manager, a run that listens, and a site within a run.
 """
 
 import argparse

@@ -89,3 +89,14 @@ def is_alive(pid):
 
 def history(out):
     return [json.loads(line) for line in Path(out, "rounds.jsonl").read_text().splitlines()]
+
+
+def write_history(out, lines):
+    """Makes up a run, whose rounds have the fields in `lines`."""
+    Path(out).mkdir(parents=True)
+    with Path(out, "rounds.jsonl").open("w") as file:
+        for number, fields in enumerate(lines, 1):
+            line = {"format": 1, "round": number, "time": time.time(), "seconds": 1, "samples": 1}
+            line |= {"metrics": {}, "clients": ["0"], "client_metrics": {}, "failures": {}}
+            print(json.dumps(line | fields, separators=",:"), file=file)
+    return Path(out, "rounds.jsonl")

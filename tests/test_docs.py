@@ -1,9 +1,11 @@
-"""Each page's Python runs as one script, and its links lead somewhere."""
+"""Each page's Python runs as one script, its links lead somewhere, and the references are whole."""
 
+import importlib
 import re
 
 import pytest
-from helpers import ROOT, python
+import redpoll
+from helpers import ROOT, command, python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -25,3 +27,40 @@ def test_the_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def commands(*words):
+    """Each command's words, and its flags."""
+    text = command(*words, "--help")
+    listed = re.findall(r"^  (\w+) ", text.partition("Commands:")[2].partition("\n\n")[0], re.M)
+    for name in set(listed) - {"help"}:
+        yield from commands(*words, name)
+    if not listed:
+        yield words, set(re.findall(r"^ +(?:-\w, )?(--[\w-]+)", text, re.M))
+
+
+def test_the_reference_has_each_commands_flags():
+    page = (ROOT / "docs/cli.md").read_text()
+    page = page.replace("*reaching*", "--ca --via").replace(
+        "*listening*", "--advertise --cert --key"
+    )
+    for words, flags in commands():
+        name = " ".join(words)
+        section = re.search(rf"^## `redpoll {name}`\n[^#]*(#[^#]+)*", page, re.M)
+        text = (section or re.search(rf"^\| `{name}\b.*", page, re.M))[0]
+        assert set(re.findall(r"--\w[\w-]+", text)) == flags - {"--help", "--log-format"}, name
+
+
+def test_the_reference_has_each_public_name():
+    documented = set(
+        re.findall(r"\w+", " ".join(re.findall("`(.*?)`", (ROOT / "docs/api.md").read_text())))
+    )
+    names = set()
+    for part in ["", ".graph", ".partition", ".strategies", ".compat.flower"]:
+        module = importlib.import_module(f"redpoll{part}")
+        for name in module.__all__:
+            found = getattr(module, name)
+            has_members = module is redpoll and isinstance(found, type)
+            members = [*vars(found), *getattr(found, "__annotations__", [])] if has_members else []
+            names |= {name, *(member for member in members if not member.startswith("_"))}
+    assert names - documented == set()

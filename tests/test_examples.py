@@ -1,9 +1,13 @@
 import re
+import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 import pytest
-from helpers import ROOT, run
+import redpoll
+from helpers import ROOT, command, history, run, started
 
 pytestmark = pytest.mark.slow
 
@@ -34,3 +38,46 @@ def test_the_kernel():
     rows = re.findall(r"^\S+ +(\w+) +([\d.]+) µs +([\d.]+) µs$", printed, re.M)
     assert [way for way, *_ in rows] == ["direct", "direct", "proxy"]
     assert all(float(time) > 0 for _, *times in rows for time in times)
+
+
+def metrics(app, *flags, out="out"):
+    command("run", ROOT / "examples" / app, "--out", out, *flags, timeout=280)
+    return [line["metrics"] for line in history(out)]
+
+
+def test_fedbn():
+    flags = ["--clients=4", "--rounds=2", "--config=images=8000"]
+    local = metrics("fashion/fedbn.py", *flags)
+    averaged = metrics("fashion/fedbn.py", *flags, "--config=local=false", out="averaged")
+    assert local[-1]["evaluate.accuracy"] > max(0.7, averaged[-1]["evaluate.accuracy"] + 0.05)
+    assert not any("running" in name for name in redpoll.load("out/model.safetensors"))
+
+
+def test_lora():
+    first, second = metrics("lora/app.py", "--clients=2", "--rounds=2", "--config=steps=3")
+    assert second["test.perplexity"] < first["test.perplexity"] < 200
+    assert Path("out/model.safetensors").stat().st_size < 1e6
+
+
+@pytest.fixture
+def tables():
+    run([sys.executable, ROOT / "examples/tables/make_tables.py"])
+    return sorted(Path().glob("*.csv"))
+
+
+def test_scikit_learn(tables):
+    *_, last = metrics("tables/app.py", "--clients=north,south,east", "--rounds=10")
+    assert last["evaluate.accuracy"] > 0.93
+
+
+def test_statistics(tables):
+    from sklearn.datasets import load_breast_cancer
+
+    column, folder = load_breast_cancer().data[:, 0], ROOT / "examples/statistics"
+    expected = f"569 rows: mean {np.mean(column):.4f}, deviation {np.std(column):.4f}\n"
+    assert expected.strip() in (ROOT / "docs/examples.md").read_text()
+    assert run([sys.executable, folder / "with_graph.py"]) == expected
+    with ExitStack() as stack:
+        commands = ([sys.executable, folder / "with_mapper.py", table] for table in tables)
+        sites = [stack.enter_context(started(words, stdout=subprocess.PIPE)) for words in commands]
+        assert [site.communicate(timeout=60)[0].decode() for site in sites] == [expected] * 3

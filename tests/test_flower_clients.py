@@ -62,6 +62,7 @@ def test_a_numpy_client_with_only_fit_and_a_state_dict():
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_message_api(workers):
     import torch  # noqa: F401, as a client's script would
+
     def mod(message, context, call_next):
         message.content["config"]["by-mod"] = 1.0
         return call_next(message, context)

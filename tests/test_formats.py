@@ -23,7 +23,9 @@ def test_a_run(sample):
     assert make.play(sample / "run", 0).round == 3
     assert bits(make.play(sample / "run", 6).model) == bits(make.play("new", 6).model)
     for old, new in zip(history(sample / "run"), history("new"), strict=True):
-        assert all(new[key] == old[key] for key in old.keys() - {"format", "time", "seconds"})
+        assert all(
+            new[key] == old[key] for key in old.keys() - {"format", "time", "seconds", "timeline"}
+        )
     assert bits(redpoll.load(sample / "run/best.safetensors")) == bits(
         redpoll.load("new/best.safetensors")
     )

@@ -1,7 +1,9 @@
 """Each way to install gives a working command."""
 
 import os
+import re
 import shutil
+import signal
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,7 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import redpoll
-from helpers import ROOT, run, rust_example, started, write
+from fleets import Fleet
+from helpers import ROOT, history, run, rust_example, started, write
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 
@@ -22,12 +25,9 @@ APP = """
 
 
 def build(*arguments):
-    # One folder for all builds, so that the dependencies are compiled once.
-    return run(
-        arguments,
-        timeout=1400,
-        env={**os.environ, "CARGO_TARGET_DIR": str(ROOT / "target/install")},
-    )
+    # Not optimised, and beside the tests' own build, so that the dependencies are compiled once.
+    shared = {"CARGO_TARGET_DIR": str(ROOT / "target"), "MATURIN_PEP517_ARGS": "--profile dev"}
+    return run(arguments, timeout=1400, env=os.environ | shared)
 
 
 def repository():
@@ -40,13 +40,10 @@ def repository():
     return Path("source").absolute()
 
 
-@pytest.mark.parametrize("route", ["folder", "wheel", "git"])
+@pytest.mark.parametrize("route", ["folder", "git"])
 def test_pip(route):
     run([sys.executable, "-m", "venv", "env"])
     source = repository()
-    if route == "wheel":
-        build("env/bin/pip", "wheel", "--no-deps", source)
-        (source,) = Path().glob("redpoll-*-abi3-*.whl")
     build("env/bin/pip", "install", f"git+file://{source}" if route == "git" else source)
     shutil.rmtree("source")
 
@@ -68,6 +65,51 @@ def test_pip(route):
     )
 
 
+def test_the_tutorial_with_a_wheel():
+    from browser import address, chromium, opened
+    from playwright.sync_api import expect
+
+    run(["make", "-C", ROOT, "wheel"], timeout=1400)
+    shutil.copy(max(ROOT.glob("dist/*-abi3-*.whl"), key=os.path.getmtime), ".")
+    text = (ROOT / "docs/tutorial.md").read_text()
+    # The last is for two machines.
+    install, new, simulate, look, train, north, south, compare, _ = re.findall(
+        r"```sh\n(.*?)```", text, re.S
+    )
+    Path("bin").mkdir(), Path("bin/python3").symlink_to(os.path.realpath(sys.executable))
+    env = os.environ | {"PATH": f"{Path.cwd()}/bin:{os.defpath}"}
+    run(["bash", "-ec", install + new + simulate], timeout=600, env=env)
+    assert all(
+        history(f"first/runs/{x}")[-1]["metrics"]["test.accuracy"] > 0.9
+        for x in ("fedavg", "fedadam")
+    )
+
+    with Fleet() as fleet, chromium() as browser:
+
+        def terminal(line):
+            return fleet.start(
+                f". venv/bin/activate; cd first; exec {line}", program=["bash", "-ec"], env=env
+            )
+
+        dashboard = terminal(look)
+        assert f"<{address(dashboard)[:-1]}>" in text
+        with opened(browser, address(dashboard)) as page:
+            expect(page.locator('[data-title="test.accuracy"] .u-series')).to_have_count(3)
+        dashboard.popen.send_signal(signal.SIGINT), dashboard.ends(130)
+
+        coordinator = terminal(train)
+        with opened(browser, address(coordinator)) as page:
+            expect(page.locator(".run")).to_contain_text("waiting for")
+            workers = [terminal(north), terminal(south)]
+            expect(page.locator("#fleet-summary")).to_contain_text("2 workers")
+            coordinator.says("round 5/30"), coordinator.kill().start()
+            assert all(process.ends(0, 120) for process in [coordinator, *workers])
+            expect(page.locator("#round-number")).to_have_value("30")
+        assert "the same bits" in run(
+            ["bash", "-ec", f". venv/bin/activate; cd first; {compare}"], env=env
+        )
+
+
 def test_cargo(fleet):
     build(
         "cargo", "install", "--locked", "--debug", "--root", ".", "--path", ROOT / "crates/redpoll"
@@ -77,7 +119,9 @@ def test_cargo(fleet):
     assert "has no Python" in run(
         ["bin/redpoll", "run", "app.py", "--clients=1", "--rounds=1"], status=1
     )
-    fleet.start("worker", "--join", fleet.join, "--allow-code", program=["bin/redpoll"], env={})
+    worker_process = fleet.start(
+        "worker", "--join", fleet.join, "--allow-code", program=["bin/redpoll"], env={}
+    )
     source = ROOT / "examples/kernel/dot.c"
     run(["cc", "-shared", "-fPIC", f"-I{redpoll.get_include()}", source, "-o", "dot.so"])
     with fleet.connect().request(timeout=60) as worker:
@@ -86,6 +130,8 @@ def test_cargo(fleet):
         worker.upload(b"", "m.py")
         with pytest.raises(redpoll.RemoteError, match="no Python"):
             worker.load_module("m.py")
+    worker_process.popen.terminate(), worker_process.ends(143)
+    assert not list(Path().glob(".redpoll/*/*scratch"))
 
 
 @pytest.mark.parametrize("count", [[], [3]], ids=["supervised", "many in one process"])

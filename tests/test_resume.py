@@ -15,7 +15,8 @@ from test_run import INLINE, app_of, noisy
 
 def files(out):
     lines = [
-        {k: v for k, v in line.items() if k not in ("time", "seconds")} for line in history(out)
+        {k: v for k, v in line.items() if k not in ("time", "seconds", "timeline")}
+        for line in history(out)
     ]
     return lines, [Path(out, f"{name}.safetensors").read_bytes() for name in ("model", "best")]
 

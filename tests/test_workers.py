@@ -96,7 +96,7 @@ def test_workers_last_share_out_devices_and_end_with_the_loop():
 
 
 @pytest.mark.parametrize(
-    ("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGTERM, -15), (signal.SIGINT, 130)]
+    ("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, 130)]
 )
 def test_workers_end_with_their_parent(stop, status):
     app = """

@@ -2,7 +2,7 @@
 
 redpoll run examples/fashion/app.py --clients 10 --rounds 10
 
-Clients differ in how many images they have, and in which. `--config images=N` uses only the first N.
+Clients differ in how many images they have, and in which. `--config images=N` takes the first N.
 """
 
 from typing import Any

@@ -47,6 +47,8 @@ class Round:
     """Each client's own metrics, under the same names."""
     failures: dict[str, str]
     """The cause for each client that failed, and for `coordinator` if `test` did."""
+    distances: dict[str, float] = field(repr=False)
+    """How far the weights of each update lie from those of `model`."""
     seconds: float
     """How long it took."""
     _model: _native.HeldModel = field(repr=False, compare=False)
@@ -211,6 +213,15 @@ class Run:
     def model(self) -> Any:
         """A copy of the last committed round's model, or of the first model."""
         return self._player.model.copy()
+
+    @property
+    def history(self) -> list[dict[str, int | float]]:
+        """A flat row for each round that `out` holds, as `pandas.DataFrame` takes them.
+
+        It has `round`, the metrics, the counts of `clients`, `failures` and `samples`, `seconds`,
+        and the Unix `time`.
+        """
+        return _native.history(self._out)
 
     @property
     def out(self) -> Path:

@@ -1,5 +1,6 @@
 """Names for hardware, with DLPack's codes. They describe and select it, and load no driver."""
 
+import importlib
 import sys
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -89,6 +90,10 @@ class _Callable(ModuleType):
     """Lets `redpoll.device("cuda:0")` work as `torch.device` does."""
 
     __call__ = staticmethod(device)
+
+    def __reduce__(self) -> tuple[object, tuple[str]]:
+        # cloudpickle takes it along with any hook that uses `ctx.device`, and knows no such module.
+        return importlib.import_module, (__name__,)
 
 
 sys.modules[__name__].__class__ = _Callable

@@ -5,7 +5,7 @@ use redpoll_tensor::{Data, Model, Spool};
 use crate::combiner::empty_round;
 use crate::reference::Reference;
 use crate::update::Peer;
-use crate::{Combiner, Label, Options, Result, Update};
+use crate::{Combiner, Label, Options, Result, Update, survey};
 
 /// Takes a round's updates one by one, and combines them in the byte order of their peers' names,
 /// whatever the order of arrival.
@@ -71,12 +71,26 @@ impl Aggregator {
 
     /// Ends the round; the next one starts empty. After an error the round is still open.
     pub fn aggregate(&mut self) -> Result<Update> {
+        self.combine().inspect(|_| self.clear())
+    }
+
+    /// As [`Aggregator::aggregate`], and gives each peer's distance from the result. After an error
+    /// the aggregator is of no more use.
+    #[doc(hidden)]
+    pub fn aggregate_and_measure(&mut self) -> Result<(Update, BTreeMap<String, f64>)> {
+        let result = self.combine()?;
+        let updates: Vec<_> = self.peers.values().map(|peer| &peer.data[..]).collect();
+        let distances =
+            self.peers.keys().cloned().zip(survey::distances(&result.model, &updates)?).collect();
+        self.clear();
+        Ok((result, distances))
+    }
+
+    fn combine(&mut self) -> Result<Update> {
         let reference = self.combiner.reference.as_ref().or(self.first.as_ref());
         let reference = reference.ok_or_else(empty_round)?.clone();
         let peers: Vec<_> = self.peers.values().collect();
-        let result = self.combiner.end_round(&reference, &peers, true)?;
-        self.clear();
-        Ok(result)
+        self.combiner.end_round(&reference, &peers, true)
     }
 
     /// Drops the open round's updates.

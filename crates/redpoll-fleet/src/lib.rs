@@ -26,3 +26,11 @@ pub use session::{LeaseRequest, ManagerSession, RemoteFunction, RemoteModule, Wo
 pub use url::Endpoint;
 pub use wire::{LeaseStatus, Profile, RequestStatus, Summary, Token, WorkerStatus};
 pub use worker::Venue;
+
+/// What another server needs, to listen as a manager does.
+pub mod serving {
+    pub use crate::net::listen::{accept, bind};
+    pub use crate::net::tls::sha256;
+    pub use crate::runtime::{Threads, wait};
+    pub use crate::url::HostPort;
+}

@@ -33,14 +33,16 @@ pub(crate) fn shared() -> Result<Handle> {
 }
 
 /// A thread for each core, until this is dropped.
-pub(crate) struct Threads {
+pub struct Threads {
     runtime: Option<Runtime>,
-    pub(crate) handle: Handle,
+    /// For giving them work.
+    pub handle: Handle,
     process: u32,
 }
 
 impl Threads {
-    pub(crate) fn start() -> Result<Self> {
+    /// Starts them.
+    pub fn start() -> Result<Self> {
         let mut builder = Builder::new_multi_thread();
         builder.enable_all().max_blocking_threads(8).thread_name("redpoll-net");
         let runtime = builder.build().map_err(no_threads)?;
@@ -93,7 +95,7 @@ impl Wake for Unpark {
 }
 
 /// Does `work` on this thread, with the sockets and timers of `runtime`. Fails on Ctrl-C.
-pub(crate) fn wait<T>(runtime: &Handle, work: impl Future<Output = Result<T>>) -> Result<T> {
+pub fn wait<T>(runtime: &Handle, work: impl Future<Output = Result<T>>) -> Result<T> {
     thread_local!(static WAKER: Waker = Arc::new(Unpark(thread::current())).into());
     let (_entered, waker) = (runtime.enter(), WAKER.with(Waker::clone));
     // A caller that is itself a task of tokio's has a budget, which is never refilled while it blocks.

@@ -13,7 +13,7 @@ const SCHEME: &str = "redpoll://";
 
 /// `HOST:PORT`, with brackets around an IPv6 address.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct HostPort {
+pub struct HostPort {
     pub(crate) host: String,
     pub(crate) port: u16,
 }

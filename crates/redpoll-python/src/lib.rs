@@ -40,7 +40,7 @@ mod _native {
         mapper::{Mapper, show_store},
         models::HeldModel,
         partition::{dirichlet, iid, shards},
-        run::Run,
+        run::{Run, history},
         runners::Caller,
         sessions::{HeldEndpoint, HeldFunction, HeldModule, ManagerSession, WorkerSession},
         strategy::{HeldUpdates, check_strategy, register_strategy},

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use redpoll::{AggregateError, Roster, Round, RunError, Settings};
+use redpoll_run::watch::History;
 
 use crate::errors::{Raise, users_code};
 use crate::files::files;
@@ -142,6 +143,24 @@ impl Run {
     }
 }
 
+/// A row for each round in the folder `out`. It does not wait for a round that is being played.
+#[pyfunction]
+pub(crate) fn history(py: Python<'_>, out: PathBuf) -> PyResult<Vec<Bound<'_, PyDict>>> {
+    let records = detached(py, || History::of(&out).records().map(<[_]>::to_vec))?;
+    let rows = records.into_iter().map(|record| {
+        let row = PyDict::new(py);
+        row.set_item("round", record.round)?;
+        record.metrics.into_iter().try_for_each(|(name, value)| row.set_item(name, value))?;
+        row.set_item("clients", record.clients)?;
+        row.set_item("failures", record.failures)?;
+        row.set_item("samples", record.samples)?;
+        row.set_item("seconds", record.seconds)?;
+        row.set_item("time", record.time)?;
+        Ok(row)
+    });
+    rows.collect()
+}
+
 fn fields(py: Python<'_>, round: Round) -> PyResult<Bound<'_, PyDict>> {
     let fields = PyDict::new(py);
     fields.set_item("number", round.number)?;
@@ -150,6 +169,7 @@ fn fields(py: Python<'_>, round: Round) -> PyResult<Bound<'_, PyDict>> {
     fields.set_item("samples", round.samples)?;
     fields.set_item("client_metrics", round.client_metrics)?;
     fields.set_item("failures", round.failures)?;
+    fields.set_item("distances", round.distances)?;
     fields.set_item("seconds", round.duration.as_secs_f64())?;
     fields.set_item("_model", HeldModel(round.model))?;
     Ok(fields)

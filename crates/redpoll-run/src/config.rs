@@ -33,6 +33,15 @@ pub(crate) fn resumed(mut saved: Dict, then: &Dict, given: &Dict) -> Dict {
 
 /// `value` for a log, in which tensors and bytes are only described. NaN and infinities become null.
 pub fn to_json(value: &Value) -> Json {
+    to_json_with(value, &|_| None)
+}
+
+/// As [`to_json`], but for the parts that `special` has a form for.
+pub fn to_json_with(value: &Value, special: &dyn Fn(&Value) -> Option<Json>) -> Json {
+    let to_json = |part| to_json_with(part, special);
+    if let Some(json) = special(value) {
+        return json;
+    }
     match value {
         Value::None => Json::Null,
         Value::Bool(value) => (*value).into(),

@@ -15,10 +15,11 @@ mod run;
 mod seeds;
 mod settings;
 mod site;
+pub mod watch;
 
 pub use app::{App, Context, Score};
 pub use client::service;
-pub use config::to_json;
+pub use config::{to_json, to_json_with};
 pub use error::{Error, Result, RoundFailed};
 pub use round::{Phase, Progress, Round};
 pub use run::{Rounds, Run, to_standard_error};

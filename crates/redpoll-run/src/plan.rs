@@ -11,6 +11,7 @@ use redpoll_tensor::{Dict, Model, Value};
 use crate::client::messages::Opening;
 use crate::client::{Clients, Hooks, guarded};
 use crate::settings::share_of;
+use crate::watch::Beacon;
 use crate::{
     App, Context, Error, Phase, Progress, Result, Roster, Settings, seeds, to_standard_error,
 };
@@ -27,6 +28,7 @@ pub(crate) struct Plan {
     pub(crate) hooks: Arc<Hooks>,
     pub(crate) on_progress: Box<dyn Fn(Progress) + Send>,
     pub(crate) notify: Notify,
+    pub(crate) beacon: Beacon,
     device: String,
 }
 
@@ -44,13 +46,15 @@ impl Plan {
         runner.check()?;
         let names = settings.check(&app)?;
         settings.config = Value::copied_dict(settings.config)?;
+        let beacon = Beacon::default();
         Ok(Self {
             settings,
             names,
             is_open: false,
             hooks: Hooks::new(app),
             on_progress: Box::new(|_| ()),
-            notify: to_standard_error(),
+            notify: beacon.beside(to_standard_error()),
+            beacon,
             device: runner.device().to_owned(),
         })
     }

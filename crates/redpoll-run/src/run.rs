@@ -11,6 +11,7 @@ use tempfile::TempDir;
 use crate::client::messages::for_clients;
 use crate::folder::{Checkpoint, Folder};
 use crate::plan::{Plan, Premises};
+use crate::watch::{History, Record};
 use crate::{App, Progress, Result, Round, Settings, config, round};
 
 /// Where notices go by default.
@@ -92,6 +93,11 @@ impl Run {
         &self.out
     }
 
+    /// Each round that the folder holds, those from before a resume too.
+    pub fn history(&self) -> Result<Vec<Record>> {
+        Ok(History::of(&self.out).records()?.to_vec())
+    }
+
     /// The config of the next round.
     pub fn config(&self) -> &Dict {
         &self.checkpoint.config
@@ -169,6 +175,7 @@ impl Run {
         if self.round() >= last && !self.owes_the_end(last) {
             return Ok(None);
         }
+        self.plan.beacon.light(&folder.scratch());
         let aggregator = self.aggregator(Some(&folder))?;
         let id = self.checkpoint.id.clone().map_or_else(|| Id::new().map(|id| id.to_string()), Ok);
         let premises = Premises {
@@ -209,7 +216,7 @@ impl Run {
 
     /// Sets where the run says what it is waiting for; by default, to standard error.
     pub fn on_notice(&mut self, show: impl Fn(&str) + Send + Sync + 'static) {
-        self.plan.notify = Arc::new(show);
+        self.plan.notify = self.plan.beacon.beside(Arc::new(show));
     }
 
     #[doc(hidden)]

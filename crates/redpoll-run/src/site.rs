@@ -6,7 +6,6 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
 
 use redpoll_aggregate::{Metrics, Update, UserError};
 use redpoll_runner::child::Code;
@@ -163,7 +162,7 @@ impl Tier {
     }
 
     fn play(&mut self, phase: Phase, model: Model, ctx: &mut Context) -> Result<Round> {
-        let (start, session) = (Instant::now(), self.session.as_mut());
+        let session = self.session.as_mut();
         let mut state = Value::Dict(ctx.state.clone());
         let saves: Option<BTreeMap<String, u64>> = state.take("saves")?;
         let roster = match &mut self.roster {
@@ -187,7 +186,7 @@ impl Tier {
             }
         };
         played.inspect_err(|_| _ = session.cancel())?;
-        let Draft { names, saves, mut round, .. } = draft;
+        let Draft { start, names, saves, mut round, .. } = draft;
         if self.plan.is_open {
             *roster = names.into_owned();
             self.plan.names.clone_from(roster);

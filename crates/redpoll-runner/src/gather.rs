@@ -1,15 +1,16 @@
 //! The rules that hold above every runner: a crash gets one more try, a target that is not there is
 //! waited for while it is needed, and a deadline cuts off the rest.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use redpoll_tensor::Value;
 use redpoll_tensor::interrupt::{self, TICK};
 
-use crate::{Call, Error, Outcome, Session};
+use crate::{Call, Error, Outcome, Reply, Session};
 
-/// Makes `calls`, and hands `settle` each one's id with its result or the cause of its failure, in
-/// the order in which they end. The `deadline` runs from when the workers are ready.
+/// Makes `calls`, and hands `settle` each one's id, its time, and its result or the cause of its
+/// failure, in the order in which they end. The `deadline` runs from when the workers are ready.
 ///
 /// `needed` is how many more calls must succeed, and `settle` gives that number anew.
 pub fn gather<E: From<Error>>(
@@ -17,13 +18,14 @@ pub fn gather<E: From<Error>>(
     calls: Vec<Call>,
     deadline: Option<Duration>,
     mut needed: usize,
-    mut settle: impl FnMut(usize, Result<Value, String>) -> Result<usize, E>,
+    mut settle: impl FnMut(usize, Range<Instant>, Result<Value, String>) -> Result<usize, E>,
 ) -> Result<(), E> {
     let check = || interrupt::check().map_err(Error::from);
     while !session.ready(&calls, TICK)? {
         check()?;
     }
-    let mut tally = Tally::new(calls.iter().map(|call| call.id), deadline, Instant::now());
+    let start = Instant::now();
+    let mut tally = Tally::new(calls.iter().map(|call| call.id), deadline, start);
     calls.into_iter().try_for_each(|call| session.submit(call))?;
     let cause = loop {
         if tally.open.is_empty() {
@@ -32,24 +34,26 @@ pub fn gather<E: From<Error>>(
         let left = tally.left(Instant::now());
         let reply = session.poll(left.min(TICK))?;
         check()?;
-        match reply
-            .map(|reply| (tally.on_reply(reply.call.id, reply.outcome, reply.at), reply.call))
-        {
-            Some((Verdict::Settled(result), call)) => needed = settle(call.id, result)?,
-            Some((Verdict::Again, call)) => session.submit(call)?,
+        let verdict = reply.map(|Reply { call, outcome, began, at }| {
+            (tally.on_reply(call.id, outcome, at), call, began.unwrap_or(start)..at)
+        });
+        match verdict {
+            Some((Verdict::Settled(result), call, time)) => needed = settle(call.id, time, result)?,
+            Some((Verdict::Again, call, _)) => session.submit(call)?,
             None if !tally.can_give(needed) && session.is_deserted() => {
                 break "its worker is not there".to_owned();
             }
             None if !left.is_zero() => {}
-            None | Some((Verdict::Late, _)) => {
+            None | Some((Verdict::Late, ..)) => {
                 let seconds = deadline.unwrap_or_default().as_secs_f64();
                 let absent = if session.is_deserted() { ": its worker is not there" } else { "" };
                 break format!("it missed the deadline of {seconds} s{absent}");
             }
         }
     };
+    let time = start..Instant::now();
     session.cancel()?;
-    tally.open.into_keys().try_for_each(|id| settle(id, Err(cause.clone())).map(drop))
+    tally.open.into_keys().try_for_each(|id| settle(id, time.clone(), Err(cause.clone())).map(drop))
 }
 
 /// The calls that have not ended. It does no I/O, and is told the time.

@@ -198,7 +198,9 @@ pub struct Reply {
     pub call: Call,
     /// What came of it.
     pub outcome: Outcome,
-    /// When the runner learned that.
+    /// When it left the runner's queue, if the runner knows.
+    pub began: Option<Instant>,
+    /// When the runner learned its outcome.
     pub at: Instant,
 }
 

@@ -108,17 +108,19 @@ impl Space {
             if reader.entries().first().is_none_or(|entry| entry.size <= chunk::STRIDE) {
                 return Ok(reader.values()?.pop());
             }
-            let mut failure = None;
+            let mut read = Ok(());
             let data = spool.append(|writer| {
                 let mut written = Ok(());
-                let read = reader.stream(0, |bytes| {
-                    written = writer.write_all(bytes);
-                    written.as_ref().copied().map_err(|_| Error::Refused(String::new()))
+                // After a full disk the rest is read in vain, which keeps the two kinds of error apart.
+                read = reader.stream(0, |bytes| {
+                    if written.is_ok() {
+                        written = writer.write_all(bytes);
+                    }
+                    Ok(())
                 });
-                failure = read.err().filter(|_| written.is_ok());
                 written
             })?;
-            failure.map_or_else(|| reader.blame(0, decode(&data)).map(Some), Err)
+            read.and_then(|()| reader.blame(0, decode(&data)).map(Some))
         })
     }
 

@@ -112,6 +112,7 @@ pub use redpoll_aggregate::{
     Aggregator, BadUpdate, Error as AggregateError, Metrics, Options, Step, Strategy, Update,
     UserError, aggregate, register_strategy,
 };
+pub use redpoll_run::watch::Record;
 pub use redpoll_run::{
     App, Context, Error as RunError, Roster, Round, RoundFailed, Rounds, Run, Score, Settings,
     partition,

@@ -25,7 +25,7 @@ pub(crate) use hub::Hub;
 use crate::net::{bind, tls};
 use crate::runtime::{self, Task, Threads, wait};
 use crate::url::{HostPort, Url};
-use crate::{Error, Result};
+use crate::{Error, Result, Summary};
 use folder::Folder;
 use tokens::{Role, Tokens};
 
@@ -141,6 +141,13 @@ impl Manager {
     /// The port of the tracker, if there is one.
     pub fn tvm_port(&self) -> Option<u16> {
         self.tvm_port
+    }
+
+    /// What gives its summary, at any time.
+    #[doc(hidden)]
+    pub fn summaries(&self) -> impl Fn() -> Result<Summary> + Send + Sync + use<> {
+        let hub = self.hub.clone();
+        move || Ok(hub.summary())
     }
 
     /// Blocks while it serves.

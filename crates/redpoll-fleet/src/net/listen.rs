@@ -13,7 +13,7 @@ use crate::{Error, Result};
 const BACKLOG: u32 = 4096;
 
 /// Listens at `address`, and gives the port. It also takes all the open files that the system allows.
-pub(crate) async fn bind(address: &HostPort) -> Result<(TcpListener, u16)> {
+pub async fn bind(address: &HostPort) -> Result<(TcpListener, u16)> {
     let most = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
     let listen = async {
@@ -30,7 +30,7 @@ pub(crate) async fn bind(address: &HostPort) -> Result<(TcpListener, u16)> {
 }
 
 /// The next connection. Errors pass, as when the process is out of files.
-pub(crate) async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
+pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     loop {
         match listener.accept().await {
             Ok((socket, peer)) => {

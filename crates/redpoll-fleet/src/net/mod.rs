@@ -1,7 +1,7 @@
 //! Sockets, and TLS on them.
 
 mod dial;
-mod listen;
+pub(crate) mod listen;
 pub(crate) mod tls;
 mod watched;
 

@@ -20,7 +20,8 @@ use crate::{Error, Result};
 
 const VERSIONS: &[&rustls::SupportedProtocolVersion] = &[&rustls::version::TLS13];
 
-pub(crate) fn sha256(bytes: &[u8]) -> [u8; 32] {
+/// The hash of fingerprints, secrets and tokens.
+pub fn sha256(bytes: &[u8]) -> [u8; 32] {
     let mut hash = [0; 32];
     hash.copy_from_slice(ring::digest::digest(&ring::digest::SHA256, bytes).as_ref());
     hash

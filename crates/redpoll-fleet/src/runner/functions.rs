@@ -3,8 +3,8 @@
 use redpoll_runner::functions::{Action, Invocation};
 use redpoll_tensor::{Device, Value};
 
-use super::FleetRunner;
-use crate::{Error, LeaseRequest, ManagerSession, Profile, RemoteFunction, Result};
+use super::{FleetRunner, Whose};
+use crate::{Error, LeaseRequest, ManagerSession, Profile, RemoteFunction, Result, Summary};
 
 /// How often a call is made again after its worker is lost.
 const RETRIES: u32 = 2;
@@ -19,9 +19,17 @@ impl FleetRunner {
         Ok(self.session.get_or_init(|| session))
     }
 
+    /// That of its manager.
+    pub fn summary(&self) -> Result<Summary> {
+        match &self.manager {
+            Whose::Standing(_) => self.session()?.summary(),
+            Whose::Own(own) => Ok(own.started()?.manager.hub.summary()),
+        }
+    }
+
     /// How many of the connected workers would meet `request`.
     pub fn width(&self, request: &LeaseRequest) -> Result<usize> {
-        let workers = match self.session()?.summary() {
+        let workers = match self.summary() {
             Err(Error::Unreachable(_)) => Vec::new(),
             summary => summary?.workers,
         };

@@ -245,7 +245,7 @@ impl Session for Coordinator {
     }
 
     fn poll(&mut self, wait: Duration) -> Result<Option<Reply>> {
-        let Some(Answered { call: Some(call), answer, at, .. }) = self.next_answer(wait)? else {
+        let Some(Answered { call: Some(call), answer, at, sent }) = self.next_answer(wait)? else {
             self.reason().into_iter().for_each(|reason| self.notices.say(reason));
             return Ok(None);
         };
@@ -254,7 +254,7 @@ impl Session for Coordinator {
             // It would keep the old model in memory.
             self.shared = <_>::default();
         }
-        Ok(Some(Reply { call, outcome: answer.into_outcome()?, at }))
+        Ok(Some(Reply { call, outcome: answer.into_outcome()?, began: sent.engaged(), at }))
     }
 
     fn is_deserted(&self) -> bool {

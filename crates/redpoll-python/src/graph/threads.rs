@@ -101,5 +101,5 @@ pub(crate) fn get<'py>(
 #[pyfunction]
 pub(crate) fn cores() -> usize {
     static CORES: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
-    *CORES.get_or_init(|| std::thread::available_parallelism().map_or(1, usize::from))
+    *CORES.get_or_init(redpoll_runner::hardware::cores)
 }

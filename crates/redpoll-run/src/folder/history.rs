@@ -2,14 +2,23 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+
+/// The version of a line.
+pub(crate) const LINE_FORMAT: u64 = 1;
+
+/// Where the last whole line is.
+pub(crate) fn last_line(file: &File) -> io::Result<Range<u64>> {
+    let end = line_start(file, file.metadata()?.len())?;
+    Ok(line_start(file, end.saturating_sub(1))?..end)
+}
 
 /// Makes `line`, which is that of `round`, the file's last. A line that a crash tore is dropped.
 pub(super) fn end_with(path: &Path, round: u64, line: &str) -> io::Result<()> {
     let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
-    let end = line_start(&file, file.metadata()?.len())?;
-    let start = line_start(&file, end.saturating_sub(1))?;
+    let Range { start, end } = last_line(&file)?;
     let mut head = vec![0; (end - start).min(64) as usize];
     file.read_exact_at(&mut head, start)?;
     match round_of(&String::from_utf8_lossy(&head)) {

@@ -4,7 +4,7 @@
 //! it, and are brought up to date after each commit and again whenever the folder is opened.
 
 mod checkpoint;
-mod history;
+pub(crate) mod history;
 
 use std::fs::{self, File};
 use std::io;
@@ -22,7 +22,9 @@ use crate::{Error, Result};
 
 const MODEL: &str = "model.safetensors";
 const BEST: &str = "best.safetensors";
-const HISTORY: &str = "rounds.jsonl";
+pub(crate) const HISTORY: &str = "rounds.jsonl";
+pub(crate) const RESUME: &str = "resume";
+pub(crate) const SCRATCH: &str = "scratch";
 
 /// A folder that no other run can use until this is dropped, or its process ends.
 pub(crate) struct Folder {
@@ -33,7 +35,7 @@ pub(crate) struct Folder {
 
 impl Folder {
     pub(crate) fn lock(out: &Path) -> Result<Self> {
-        let resume = out.join("resume");
+        let resume = out.join(RESUME);
         fs::create_dir_all(&resume).cannot("make the folder", &resume)?;
         let lock =
             Lock::try_take(&resume.join("lock"))?.ok_or_else(|| Error::InUse(out.to_owned()))?;
@@ -46,7 +48,7 @@ impl Folder {
     }
 
     pub(crate) fn scratch(&self) -> PathBuf {
-        self.resume.join("scratch")
+        self.resume.join(SCRATCH)
     }
 
     /// Where simulated clients keep their state.

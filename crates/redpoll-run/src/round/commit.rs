@@ -6,13 +6,11 @@ use redpoll_tensor::{Dict, text};
 use serde_json::json;
 
 use super::{Draft, Round};
+use crate::folder::history::LINE_FORMAT;
 use crate::folder::{Best, Checkpoint};
 use crate::plan::Plan;
 use crate::run::Active;
 use crate::{Result, config};
-
-/// The version of a line of `rounds.jsonl`.
-const LINE_FORMAT: u64 = 1;
 
 /// Writes the round's files, and then the checkpoint that names them: that is the commit.
 pub(super) fn commit(
@@ -20,7 +18,7 @@ pub(super) fn commit(
     last: &Checkpoint,
     active: &mut Active,
 ) -> Result<(Checkpoint, Round)> {
-    let Draft { plan, config, names, is_open, saves, mut round } = draft;
+    let Draft { plan, config, names, is_open, saves, mut round, .. } = draft;
     let settings = plan.settings.record(&plan.hooks.app, config);
     let checksum = active.folder.write_model(round.number, &round.model)?;
     if plan.settings.strategy.has_state() {
@@ -79,6 +77,7 @@ fn line(round: &Round, last: &Checkpoint, settings: &Dict) -> String {
         "clients": round.clients,
         "client_metrics": round.client_metrics,
         "failures": round.failures,
+        "distances": round.distances,
     });
     if round.number == 1 {
         line["settings"] = config::to_json(&settings.clone().into());
@@ -89,7 +88,11 @@ fn line(round: &Round, last: &Checkpoint, settings: &Dict) -> String {
     {
         line["changes"] = changes.into();
     }
-    format!("{line}\n")
+    // It is the longest field, and this spares it a tree of its own.
+    let timeline = serde_json::to_string(&round.timeline).unwrap_or("{}".into());
+    let mut text = line.to_string();
+    text.pop();
+    format!("{text},\"timeline\":{timeline}}}\n")
 }
 
 /// How long ago the round of the history's `line` began.

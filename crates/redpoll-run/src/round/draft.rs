@@ -1,8 +1,9 @@
 //! A round under way: whom it picks, and how it calls them.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
+use std::time::Instant;
 
 use redpoll_runner::roll::enlist;
 use redpoll_runner::{Call, Session, gather};
@@ -11,9 +12,16 @@ use redpoll_tensor::{Dict, Model};
 use super::{Phase, Progress, Round};
 use crate::client::messages::{Answer, Orders, Task};
 use crate::plan::Plan;
+use crate::watch::Status;
 use crate::{Result, seeds};
 
+/// The calls of one client that a round's timeline keeps, since tries may have no end.
+const MAX_STINTS: usize = 16;
+/// So many clients that are still out are few enough to name.
+const FEW: usize = 5;
+
 pub(crate) struct Draft<'a> {
+    pub(crate) start: Instant,
     pub(super) plan: &'a Plan,
     pub(super) config: &'a Dict,
     /// The roster, which grows if it `is_open`.
@@ -34,6 +42,7 @@ impl<'a> Draft<'a> {
     ) -> Self {
         let round = Round { number, model, ..Round::default() };
         Self {
+            start: Instant::now(),
             plan,
             config,
             names: Cow::Borrowed(&plan.names),
@@ -72,14 +81,14 @@ impl<'a> Draft<'a> {
 
     /// Calls the clients at `places`, and hands `settle` each one's place and name, with its answer
     /// or the cause of its failure. Clients that are not there are waited for while successes are
-    /// `needed`, as `settle` counts them.
+    /// `needed`. `settle` says whether that was a success, and how many more are needed.
     pub(super) fn ask(
         &mut self,
         session: &mut dyn Session,
         phase: Phase,
         places: &[usize],
         needed: usize,
-        mut settle: impl FnMut(usize, &str, Result<Answer, String>) -> Result<usize>,
+        mut settle: impl FnMut(usize, &str, Result<Answer, String>) -> Result<(bool, usize)>,
     ) -> Result<()> {
         let orders = Orders {
             round: self.round.number,
@@ -101,12 +110,33 @@ impl<'a> Draft<'a> {
             }
             Ok(answer)
         };
-        let mut progress = Progress { phase, done: 0, calls: places.len() };
-        (self.plan.on_progress)(progress);
-        gather(session, calls.collect(), settings.deadline, needed, |place, result| {
-            progress.done += 1;
-            (self.plan.on_progress)(progress);
-            settle(place, &self.names[place], result.and_then(read))
+        let (mut out, calls): (BTreeSet<_>, Vec<_>) =
+            (places.iter().copied().collect(), calls.collect());
+        self.report(phase, places.len(), &out);
+        gather(session, calls, settings.deadline, needed, |place, time, result| {
+            out.remove(&place);
+            self.report(phase, places.len(), &out);
+            let (is_good, needed) = settle(place, &self.names[place], result.and_then(read))?;
+            let [start, end] = [time.start, time.end]
+                .map(|at| at.saturating_duration_since(self.start).as_micros() as f64 / 1e6);
+            let stints = self.round.timeline.entry(self.names[place].clone()).or_default();
+            stints.drain(..stints.len().saturating_sub(MAX_STINTS - 1));
+            stints.push((phase.name(), start, end, is_good));
+            Ok(needed)
         })
+    }
+
+    /// Shows that of so many `calls`, those of the clients at the places `out` have not ended.
+    fn report(&self, phase: Phase, calls: usize, out: &BTreeSet<usize>) {
+        let done = calls - out.len();
+        (self.plan.on_progress)(Progress { phase, done, calls });
+        let out = out
+            .iter()
+            .take(if out.len() <= FEW { FEW } else { 0 })
+            .map(|place| self.names[*place].clone());
+        let (round, phase, notice) = (self.round.number, phase.name().into(), String::new());
+        self.plan.beacon.change(|status| {
+            *status = Status { round, phase, done, calls, out: out.collect(), notice }
+        });
     }
 }

@@ -29,11 +29,12 @@ pub(crate) fn evaluate_on_clients(draft: &mut Draft<'_>, session: &mut dyn Sessi
     let picked = draft.pick(Phase::Evaluate, available, count);
     let (mut scores, mut failures) = (BTreeMap::new(), Vec::new());
     draft.ask(session, Phase::Evaluate, &picked, 0, |place, _, answer| {
+        let is_good = answer.is_ok();
         match answer {
             Ok(answer) => scores.extend(answer.score.map(|score| (place, score))),
             Err(cause) => failures.push((place, cause)),
         }
-        Ok(0)
+        Ok((is_good, 0))
     })?;
     let names = &draft.names;
     draft.round.add_scores(Phase::Evaluate, names, &scores);

@@ -6,7 +6,7 @@ mod evaluate;
 mod train;
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use redpoll_aggregate::{Metrics, weighted_metrics};
 use redpoll_tensor::{Model, interrupt};
@@ -41,10 +41,16 @@ pub struct Round {
     pub client_metrics: BTreeMap<String, Metrics>,
     /// The cause for each client that failed, and for `coordinator` if `test` did.
     pub failures: BTreeMap<String, String>,
+    /// How far the weights of each update lie from those of `model`.
+    pub distances: BTreeMap<String, f64>,
     /// How long it took, up to its commit.
     pub duration: Duration,
     warnings: Vec<String>,
+    timeline: BTreeMap<String, Vec<Stint>>,
 }
+
+/// A call's hook, its start and end in seconds since the round's start, and whether it succeeded.
+type Stint = (&'static str, f64, f64, bool);
 
 impl Round {
     /// What the user should hear about the round, its failures included.
@@ -118,14 +124,14 @@ pub(crate) fn play(run: &mut Run, active: &mut Active) -> Result<Round> {
     {
         interrupt::sleep(interval.saturating_sub(age))?;
     }
-    let (start, saves) = (Instant::now(), run.checkpoint.saves.clone());
+    let saves = run.checkpoint.saves.clone();
     let mut draft = Draft::new(&run.plan, run.round() + 1, run.model.clone(), run.config(), saves);
     if draft.round.number == 1 {
         draft.round.warnings = active.aggregator.combiner().warnings().to_vec();
     }
     train(&mut draft, active.session.as_mut(), &mut active.aggregator)?;
     evaluate::evaluate(&mut draft, active.session.as_mut())?;
-    draft.round.duration = start.elapsed();
+    draft.round.duration = draft.start.elapsed();
     let (checkpoint, round) = commit::commit(draft, &run.checkpoint, active)?;
     (run.checkpoint, run.model) = (checkpoint, round.model.clone());
     if run.plan.is_open {

@@ -104,8 +104,9 @@ pub(crate) fn train(
                     Ok(answer) => accept(aggregator, client, answer)?,
                     Err(cause) => Err(cause),
                 };
+                let is_good = accepted.is_ok();
                 harvest.add(place, accepted);
-                Ok(harvest.lacking())
+                Ok((is_good, harvest.lacking()))
             },
         )?;
         let Some(reason) = harvest.shortfall() else { break };
@@ -128,9 +129,9 @@ pub(crate) fn train(
         waiting.extend(draft.pick(Phase::Train, failed, count - waiting.len()));
     }
 
-    let result = aggregator.aggregate()?;
+    let (result, distances) = aggregator.aggregate_and_measure()?;
     let (round, names) = (&mut draft.round, &draft.names);
-    (round.model, round.samples) = (result.model, result.samples);
+    (round.model, round.samples, round.distances) = (result.model, result.samples, distances);
     round.clients = harvest.scores.keys().map(|place| names[*place].clone()).collect();
     round.add_scores(Phase::Train, names, &harvest.scores);
     round.failures = harvest.named_failures(names);

@@ -111,19 +111,22 @@ impl Host {
                 .cannot("write", path)?;
         }
         let (target, function) = (call.take::<String>("target")?, call.take::<String>("function")?);
+        let start = Instant::now();
         child.call(&target, &function, &call.take("argument")?, Some(shared))?;
         let outcome = Child::outcome(&mut self.child, is_wanted)?;
 
+        let micros = Value::Int(start.elapsed().as_micros() as i64);
         let writes = dir.join(call.take::<String>("writes")?);
         let written =
             writes.exists().then(|| fs::read(&writes).cannot("read", &writes)).transpose()?;
         reads.iter().chain([&writes]).for_each(|path| _ = fs::remove_file(path));
         let written = written.map(|bytes| Value::Bytes(bytes.into())).into();
-        Ok(outcome.map(|outcome| match outcome {
+        let reply = outcome.map(|outcome| match outcome {
             Outcome::Returned(value) => Value::dict([("value", value), ("written", written)]),
             Outcome::Raised(fault) => answer(Err(fault)),
             Outcome::Crashed(how) => Value::dict([("crash", how.into())]),
-        }))
+        });
+        Ok(reply.map(|reply| Value::dict([("reply", reply), ("micros", micros)])))
     }
 }
 

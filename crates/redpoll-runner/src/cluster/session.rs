@@ -282,19 +282,21 @@ impl Dispatcher {
         }
     }
 
-    fn settle(&mut self, call: Call, mut answer: Value) -> Result<()> {
-        let at = Instant::now();
+    fn settle(&mut self, call: Call, mut timed: Value) -> Result<()> {
+        let (at, mut answer) = (Instant::now(), timed.take::<Value>("reply")?);
+        let began = at.checked_sub(Duration::from_micros(timed.take("micros")?));
         if let Some(content) = answer.take::<Option<Data>>("written")? {
             fs::create_dir_all(&self.dir).cannot("make", &self.dir)?;
             atomic::write(&self.dir.join((self.files)(&call).writes), |file| {
                 content.write_to(file)
             })?;
         }
+
         let outcome = match answer.take("crash")? {
             Some(how) => Outcome::Crashed(how),
             None => read_answer(answer)?.map_or_else(Outcome::Raised, Outcome::Returned),
         };
-        self.replies.push_back(Reply { call, outcome, at });
+        self.replies.push_back(Reply { call, outcome, began, at });
         Ok(())
     }
 

@@ -40,8 +40,9 @@ impl Session for Inline {
         Ok(self.queue.pop_front().map(|call| {
             let Call { target, function, shared, .. } = &call;
             let request = Request { target, function, argument: call.argument.clone(), shared };
+            let began = Some(Instant::now());
             let outcome = self.service.call(request).into();
-            Reply { call, outcome, at: Instant::now() }
+            Reply { call, outcome, began, at: Instant::now() }
         }))
     }
 

@@ -36,7 +36,7 @@ struct Worker {
 enum State {
     Starting { crashed_before: bool },
     Idle,
-    Busy(Call),
+    Busy(Call, Instant),
 }
 
 impl Pool {
@@ -81,7 +81,7 @@ impl Pool {
                 &call.argument,
                 Some(&self.staged[place].1),
             )?;
-            worker.state = State::Busy(call);
+            worker.state = State::Busy(call, Instant::now());
         }
         Ok(())
     }
@@ -125,8 +125,13 @@ impl Pool {
             (State::Starting { crashed_before: true }, Event::Ended(how)) => {
                 return Err(Error::Start(Fault::crashed_twice(&how)));
             }
-            (State::Busy(call), event) => {
-                self.replies.push_back(Reply { call, outcome: event.into(), at: Instant::now() });
+            (State::Busy(call, began), event) => {
+                self.replies.push_back(Reply {
+                    call,
+                    outcome: event.into(),
+                    began: Some(began),
+                    at: Instant::now(),
+                });
             }
             (State::Starting { .. } | State::Idle, _) => {}
         }
@@ -170,7 +175,7 @@ impl Session for Pool {
         self.queue.clear();
         self.replies.clear();
         for place in 0..self.workers.len() {
-            if matches!(self.workers[place].state, State::Busy(_)) {
+            if matches!(self.workers[place].state, State::Busy(..)) {
                 self.restart(place, false)?;
             }
         }

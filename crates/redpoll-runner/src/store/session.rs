@@ -189,7 +189,7 @@ impl Coordinator {
         self.board.calls.remove(&open.call.target, Condition::Always)?;
         self.board.replies.remove(&key, Condition::Always)?;
         let outcome = board::reply_from_value(reply);
-        Ok(self.open.remove(&key).map(|open| Reply { call: open.call, outcome, at }))
+        Ok(self.open.remove(&key).map(|open| Reply { call: open.call, outcome, began: None, at }))
     }
 }
 

@@ -199,14 +199,7 @@ impl Peer<'_> {
         });
         self.arrived = present.iter().map(|other| device_key(&other.entry.key).into()).collect();
         self.arrived.sort_unstable();
-        // A claim outlives its process by some seconds, in which the process may be back under another
-        // key. So each must have written something since the newest of them started.
-        let starts = present.iter().filter_map(|other| Some(holders.get(&other.token)?.since));
-        let newest = starts.fold(self.claim.since(), u64::max);
-        let is_alive = |other: &Contribution<'_>| {
-            let renewed = holders.get(&other.token).map_or(0, |holder| holder.entry.written);
-            other.entry.written.max(renewed) >= newest
-        };
+        let is_alive = self.sign_of_life(&present, &holders);
         if present.iter().any(|other| other.entry.id == self.id && !is_alive(other)) {
             self.claim.announce(Value::None);
         }
@@ -220,24 +213,46 @@ impl Peer<'_> {
                 Ok(None)
             };
         }
-        // A verdict without this contribution may be an earlier job's, so it takes a reason.
+        let is_at_work =
+            |other: &Contribution<'_>| holders.contains_key(&other.token) && is_alive(other);
+        Ok(self.accept_foreign(entries, is_last, is_at_work))
+    }
+
+    /// A claim outlives its process by some seconds, in which the process may be back under another
+    /// key. So each must have written something since the newest of those `present` started.
+    fn sign_of_life<'h>(
+        &self,
+        present: &[Contribution<'_>],
+        holders: &'h HashMap<Id, Holder>,
+    ) -> impl Fn(&Contribution<'_>) -> bool + use<'h> {
+        let starts = present.iter().filter_map(|other| Some(holders.get(&other.token)?.since));
+        let newest = starts.fold(self.claim.since(), u64::max);
+        move |other| {
+            let renewed = holders.get(&other.token).map_or(0, |holder| holder.entry.written);
+            other.entry.written.max(renewed) >= newest
+        }
+    }
+
+    /// A verdict without this peer's contribution may be an earlier job's, so it takes a reason.
+    fn accept_foreign(
+        &mut self,
+        entries: &[Entry],
+        is_last: bool,
+        is_at_work: impl Fn(&Contribution<'_>) -> bool,
+    ) -> Option<(Id, Verdict)> {
         let (taken, has_waited) =
             (self.mapper.own.lock().memory.taken, is_last || self.wait.elapsed() > RENEWAL);
         let foreign = self.foreign.take_if(|(entry, verdict)| {
             let has = |token: Id| verdict.members.iter().any(|member| member.0 == token);
             let is_tried_again = has(self.claim.token());
             let is_one_too_many = self.claim.since() < entry.written;
-            let is_awaited_further_on =
-                (entries.iter().filter_map(Contribution::of)).any(|other| {
-                    other.step > self.step
-                        && has(other.token)
-                        && holders.contains_key(&other.token)
-                        && is_alive(&other)
-                });
+            let mut others = entries.iter().filter_map(Contribution::of);
+            let is_awaited_further_on = others
+                .any(|other| other.step > self.step && has(other.token) && is_at_work(&other));
             taken != Some(entry.id)
                 && (is_tried_again || is_awaited_further_on || is_one_too_many && has_waited)
         });
-        Ok(foreign.map(|(entry, verdict)| (entry.id, verdict)))
+        foreign.map(|(entry, verdict)| (entry.id, verdict))
     }
 
     fn foreign_id(&self) -> Option<Id> {

@@ -4,11 +4,12 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use redpoll_dashboard::Sources;
 use redpoll_fleet::Proxy;
 use redpoll_tensor::text;
 
-use super::Result;
 use super::output::{complain, say};
+use super::{Result, dashboard};
 use crate::{Endpoint, Listen, Manager, ManagerSession};
 
 #[derive(Clone, clap::Args)]
@@ -83,6 +84,8 @@ pub(super) struct ManagerArguments {
     /// Be a tracker for TVM's servers and clients too. That protocol has no authentication
     #[arg(long, value_name = "PORT")]
     tvm_port: Option<u16>,
+    #[command(flatten)]
+    dashboard: dashboard::Flags,
 }
 
 pub(super) fn manager(arguments: ManagerArguments) -> Result {
@@ -96,6 +99,8 @@ pub(super) fn manager(arguments: ManagerArguments) -> Result {
     say(format!("the manager is listening at {}", manager.address()));
     say(format!("  on each device, with a copy of {join}:  redpoll worker app.py --join join.url"));
     say(format!("  to see the fleet:  redpoll status {admin}"));
+    let sources = Sources { runs: None, fleet: Some(Box::new(manager.summaries())) };
+    let _dashboard = arguments.dashboard.start(sources, &arguments.dir)?;
     Ok(manager.serve()?)
 }
 

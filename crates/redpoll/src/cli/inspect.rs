@@ -3,9 +3,10 @@ use std::collections::BTreeMap;
 use redpoll_aggregate::survey;
 use redpoll_tensor::checkpoint::Files;
 use redpoll_tensor::text;
+use serde_json::{Value as Json, json};
 
 use super::inputs::Inputs;
-use super::output::{complain, counted, number, say, size, table};
+use super::output::{self, complain, counted, number, say, size, table};
 use super::{Host, Result};
 use crate::{AggregateError, Model, Strategy, Update};
 
@@ -16,6 +17,9 @@ const FAR: f64 = 3.0;
 pub(super) struct Arguments {
     #[command(flatten)]
     inputs: Inputs,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
 }
 
 struct File {
@@ -38,10 +42,14 @@ pub(super) fn run(arguments: Arguments, host: &dyn Host) -> Result {
             Err(error) => complain("error", error),
         }
     }
-    match files.as_mut_slice() {
-        [] => {}
-        [file] => describe(file),
-        files => compare(files)?,
+    let (usual, findings) = if files.len() > 1 { compare(&mut files)? } else { (0, Vec::new()) };
+    if arguments.json {
+        let files: Json = files.iter().map(File::to_json).collect();
+        output::json(&json!({"files": files, "findings": findings}))?;
+    } else if let Some(usual) = files.get(usual) {
+        describe(usual);
+        list(&files);
+        findings.iter().for_each(|finding| say(format!("\n{finding}")));
     }
     match inputs.len() - files.len() {
         0 => Ok(()),
@@ -56,6 +64,29 @@ impl File {
             .map(|((_, spec), data)| survey::non_finite(spec, data))
             .collect::<Result<_, _>>()?;
         Ok(Self { name, model, non_finite, distance: None, note: String::new() })
+    }
+
+    fn to_json(&self) -> Json {
+        let tensors = self.model.layout().iter().zip(&self.non_finite).map(
+            |((name, spec), (nans, infinities))| {
+                json!({
+                    "name": name,
+                    "dtype": spec.dtype().name(),
+                    "shape": spec.shape(),
+                    "bytes": spec.bytes(),
+                    "nans": nans,
+                    "infinities": infinities,
+                })
+            },
+        );
+        json!({
+            "file": self.name,
+            "bytes": self.model.layout().bytes(),
+            "metadata": self.model.metadata().iter().map(|(key, text)| (key, text.as_str())).collect::<Json>(),
+            "tensors": tensors.collect::<Json>(),
+            "distance": self.distance,
+            "note": self.note,
+        })
     }
 
     fn elements(&self) -> usize {
@@ -77,12 +108,10 @@ impl File {
         tensors.find(|(_, (nans, _))| *nans > 0).map(|((name, _), _)| name)
     }
 
-    /// The tensors that distances are taken over. Counters would drown out the weights.
+    /// The tensors that distances are taken over.
     fn weights(&self) -> Result<Model> {
-        let any_float = self.model.layout().iter().any(|(_, spec)| spec.dtype().is_float());
-        Ok(Model::new(
-            self.model.iter().filter(|(_, tensor)| !any_float || tensor.spec().dtype().is_float()),
-        )?)
+        let counts = survey::is_a_weight(&self.model);
+        Ok(Model::new(self.model.iter().filter(|(_, tensor)| counts(tensor.spec())))?)
     }
 }
 
@@ -110,7 +139,8 @@ fn describe(file: &File) {
     table(["tensor", "dtype", "shape", "size", ""], &[3], rows);
 }
 
-fn compare(files: &mut [File]) -> Result {
+/// Notes how each file differs. Gives the place of one that is like most, and what stands out.
+fn compare(files: &mut [File]) -> Result<(usize, Vec<String>)> {
     let mut groups = BTreeMap::<_, Vec<usize>>::new();
     files
         .iter()
@@ -120,7 +150,6 @@ fn compare(files: &mut [File]) -> Result {
         .into_values()
         .max_by_key(|group| (group.len(), usize::MAX - group[0]))
         .unwrap_or_default();
-    describe(&files[most[0]]);
 
     let (usual, usual_name) = (files[most[0]].model.clone(), files[most[0]].name.clone());
     let (mut alike, mut findings) = (Vec::new(), Vec::new());
@@ -137,6 +166,13 @@ fn compare(files: &mut [File]) -> Result {
         }
     }
     findings.extend(measure(&mut alike)?);
+    Ok((most[0], findings))
+}
+
+fn list(files: &[File]) {
+    if files.len() < 2 {
+        return;
+    }
 
     let rows = files.iter().map(|file| {
         let layout = file.model.layout();
@@ -151,8 +187,6 @@ fn compare(files: &mut [File]) -> Result {
     });
     say("");
     table(["file", "tensors", "size", "distance from the median", ""], &[1, 2, 3], rows);
-    findings.iter().for_each(|finding| say(format!("\n{finding}")));
-    Ok(())
 }
 
 /// Sets each file's distance from the median of them all, and says what stands out.

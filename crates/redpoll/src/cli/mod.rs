@@ -2,9 +2,11 @@
 
 mod aggregate;
 mod client_list;
+mod dashboard;
 mod fleet;
 mod inputs;
 mod inspect;
+mod new;
 mod output;
 mod run;
 mod status;
@@ -15,7 +17,7 @@ mod worker;
 
 use std::ffi::{OsStr, OsString};
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use redpoll_runner::child::Program;
 use redpoll_runner::cluster::Cluster;
 use redpoll_tensor::checkpoint::Torch;
@@ -77,13 +79,39 @@ impl Host for NoPython {
 /// Federated learning and computing for fleets of devices
 #[derive(Parser)]
 #[command(name = "redpoll", version, max_term_width = 100)]
+struct Line {
+    #[command(subcommand)]
+    command: Command,
+    /// With json, each line of the log is an object with time, level and message
+    #[arg(
+        long,
+        global = true,
+        value_enum,
+        default_value = "text",
+        value_name = "FORMAT",
+        display_order = 998,
+        help_heading = "Options"
+    )]
+    log_format: output::LogFormat,
+}
+
+#[derive(clap::Subcommand)]
 enum Command {
     /// Combine checkpoints into one
     Aggregate(aggregate::Arguments),
+    /// Print a shell's script for completing this command
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Show runs, finished and live, in a browser
+    Dashboard(dashboard::Arguments),
     /// Show what checkpoints hold, how they differ, and which lies far from the rest
     Inspect(inspect::Arguments),
     /// Know a fleet's workers, and lease them out
     Manager(fleet::ManagerArguments),
+    /// Write a small app that runs as it is
+    New(new::Arguments),
     /// Be the gateway through which a closed network's workers reach their manager
     Proxy(fleet::ProxyArguments),
     /// Let another device take a worker's name
@@ -110,23 +138,47 @@ fn without_password(argument: OsString) -> OsString {
     }
 }
 
+impl Command {
+    fn run(self, host: &dyn Host) -> Result {
+        match self {
+            Self::Aggregate(arguments) => aggregate::run(arguments, host),
+            Self::Completions { shell } => completions(shell),
+            Self::Dashboard(arguments) => dashboard::run(arguments),
+            Self::Inspect(arguments) => inspect::run(arguments, host),
+            Self::Manager(arguments) => fleet::manager(arguments),
+            Self::New(arguments) => new::run(arguments),
+            Self::Proxy(arguments) => fleet::proxy(arguments),
+            Self::Release(arguments) => token::release(arguments),
+            Self::Run(arguments) => run::run(*arguments, host),
+            Self::Status(arguments) => status::run(arguments),
+            Self::Store(command) => store::run(command, host),
+            Self::Token(command) => token::run(command),
+            Self::Worker(arguments) => worker::run(*arguments, host),
+        }
+    }
+}
+
+fn completions(shell: clap_complete::Shell) -> Result {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Line::command(), "redpoll", &mut script);
+    output::give(String::from_utf8(script)?.trim_end());
+    Ok(())
+}
+
+/// The exit status of a command that was asked to stop.
+pub const STOPPED: u8 = 130;
+
 /// Runs the command with `arguments`, which leave out its name, and gives its exit status.
 pub fn run(arguments: impl IntoIterator<Item = OsString>, host: &dyn Host) -> u8 {
     let arguments: Vec<_> = ["redpoll".into()].into_iter().chain(arguments).collect();
-    let result = match Command::try_parse_from(&arguments) {
-        Ok(Command::Aggregate(arguments)) => aggregate::run(arguments, host),
-        Ok(Command::Inspect(arguments)) => inspect::run(arguments, host),
-        Ok(Command::Manager(arguments)) => fleet::manager(arguments),
-        Ok(Command::Proxy(arguments)) => fleet::proxy(arguments),
-        Ok(Command::Release(arguments)) => token::release(arguments),
-        Ok(Command::Status(arguments)) => status::run(arguments),
-        Ok(Command::Token(command)) => token::run(command),
-        Ok(Command::Run(arguments)) => run::run(*arguments, host),
-        Ok(Command::Store(command)) => store::run(command, host),
-        Ok(Command::Worker(arguments)) => worker::run(*arguments, host),
+    let result = match Line::try_parse_from(&arguments) {
+        Ok(Line { command, log_format }) => {
+            output::log_as(log_format);
+            command.run(host)
+        }
         Err(usage) => {
             // The error may repeat an argument, so it is made again from arguments that can be shown.
-            let usage = Command::try_parse_from(arguments.into_iter().map(without_password))
+            let usage = Line::try_parse_from(arguments.into_iter().map(without_password))
                 .err()
                 .unwrap_or(usage);
             let _ = usage.print();
@@ -135,7 +187,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, host: &dyn Host) -> u8
     };
     match result {
         Ok(()) => 0,
-        Err(_) if interrupt::check().is_err() => 130,
+        Err(_) if interrupt::check().is_err() => STOPPED,
         Err(error) => {
             output::complain("error", text::block(&error.to_string()));
             1

@@ -1,16 +1,39 @@
 //! What the command prints. A closed pipe is no reason to stop, or to panic.
 
 use std::fmt::Display;
-use std::io::{self, Write};
-
+use std::io::{self, IsTerminal, Write};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::SystemTime;
 
 use comfy_table::{CellAlignment, Table, presets};
 use indicatif::{ProgressBar, WeakProgressBar};
 use redpoll_store::lock;
 use redpoll_tensor::text;
+use serde_json::{Value as Json, json};
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub(super) enum LogFormat {
+    Text,
+    Json,
+}
+
+static LOGS_JSON: AtomicBool = AtomicBool::new(false);
 
 static BAR: Mutex<Option<WeakProgressBar>> = Mutex::new(None);
+
+pub(super) fn log_as(format: LogFormat) {
+    LOGS_JSON.store(format == LogFormat::Json, Ordering::Relaxed);
+}
+
+pub(super) fn logs_json() -> bool {
+    LOGS_JSON.load(Ordering::Relaxed)
+}
+
+/// Anything else may be a log, and gets no token.
+pub(super) fn is_for_a_person() -> bool {
+    io::stdout().is_terminal() && !logs_json()
+}
 
 /// Keeps `bar` below all that is printed, for as long as it lasts.
 pub(super) fn print_above(bar: &ProgressBar) {
@@ -26,16 +49,37 @@ fn print(mut stream: impl Write, line: String) {
     }
 }
 
-pub(super) fn say(text: impl Display) {
+fn log_line(level: &str, text: impl Display, fields: Json) -> String {
+    let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as f64 / 1e3;
+    let mut line = json!({"time": time, "level": level, "message": text.to_string().trim()});
+    if let (Json::Object(line), Json::Object(fields)) = (&mut line, fields) {
+        line.extend(fields);
+    }
+    format!("{line}\n")
+}
+
+/// Prints what the command was asked for, which is no line of its log.
+pub(super) fn give(text: impl Display) {
     print(io::stdout(), format!("{text}\n"));
 }
 
+pub(super) fn say(text: impl Display) {
+    say_with(text, || Json::Null);
+}
+
+/// A log in JSON has the `fields` too.
+pub(super) fn say_with(text: impl Display, fields: impl FnOnce() -> Json) {
+    if logs_json() { print(io::stdout(), log_line("info", text, fields())) } else { give(text) }
+}
+
 pub(super) fn complain(level: &str, text: impl Display) {
-    print(io::stderr(), format!("{level}: {text}\n"));
+    let line =
+        if logs_json() { log_line(level, text, Json::Null) } else { format!("{level}: {text}\n") };
+    print(io::stderr(), line);
 }
 
 pub(super) fn json(shown: &impl serde::Serialize) -> super::Result {
-    say(serde_json::to_string_pretty(shown)?);
+    give(serde_json::to_string_pretty(shown)?);
     Ok(())
 }
 
@@ -61,7 +105,7 @@ pub(super) fn table<const N: usize>(
             column.set_cell_alignment(CellAlignment::Right);
         }
     }
-    say(table.trim_fmt());
+    give(table.trim_fmt());
 }
 
 /// "1 tensor", "1,200 tensors".

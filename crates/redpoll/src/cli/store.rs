@@ -5,8 +5,9 @@ use std::time::Duration;
 use redpoll_store::Address;
 use redpoll_tensor::checkpoint::Files;
 use redpoll_tensor::{atomic, text};
+use serde_json::{Value as Json, json};
 
-use super::output::{counted, say, size, table};
+use super::output::{self, counted, give, say, size, table};
 use super::values::{plain, seconds, show};
 use super::{Host, Result};
 use crate::{Mapper, Model, Value};
@@ -19,6 +20,9 @@ pub(super) enum Command {
         store: OsString,
         /// The Mapper's name
         name: Option<String>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
     },
     /// Show a value, or save it
     Get {
@@ -77,14 +81,16 @@ impl Named {
 pub(super) fn run(command: Command, host: &dyn Host) -> Result {
     let mut files = Files::new(host.torch(), None);
     match command {
-        Command::Ls { store, name: None } => list_mappers(&store),
-        Command::Ls { store, name: Some(name) } => list_keys(&Named { store, name }.open()?),
+        Command::Ls { store, name: None, json } => list_mappers(&store, json),
+        Command::Ls { store, name: Some(name), json } => {
+            list_keys(&Named { store, name }.open()?, json)
+        }
         Command::Get { mapper, key, out } => {
             let mapper = mapper.open()?;
             let value = mapper.get(&key)?.ok_or_else(|| missing(&mapper, &[&key]))?;
             match out {
                 Some(path) => save(value, &path, &mut files)?,
-                None => say(show(&value)?),
+                None => give(show(&value)?),
             }
             Ok(())
         }
@@ -94,7 +100,7 @@ pub(super) fn run(command: Command, host: &dyn Host) -> Result {
                 None => {
                     let text = value.unwrap_or_default();
                     if text.starts_with(['{', '[']) {
-                        let parsed = serde_json::from_str::<serde_json::Value>(&text);
+                        let parsed = serde_json::from_str::<Json>(&text);
                         parsed.map_err(|cause| format!("--value is not JSON: {cause}"))?;
                     }
                     plain(&text)
@@ -128,26 +134,38 @@ fn save(value: Value, path: &Path, files: &mut Files) -> Result {
     }
 }
 
-fn list_mappers(store: &OsString) -> Result {
+fn list_mappers(store: &OsString, as_json: bool) -> Result {
     let address = Address::parse(store)?;
     let mut rows = Vec::new();
     for name in Mapper::names(&address)? {
         let entries = Mapper::new(&name, store)?.list()?.entries;
         let bytes = entries.iter().fold(0, |sum, entry| entry.size.saturating_add(sum));
-        rows.extend(
-            (!entries.is_empty())
-                .then(|| [text::line(&name), counted(entries.len(), "key"), size(bytes)]),
-        );
+        rows.extend((!entries.is_empty()).then_some((name, entries.len(), bytes)));
     }
-    match rows.is_empty() {
-        true => say(format!("{address} has no values")),
-        false => table(["name", "keys", "size"], &[1, 2], rows),
+    if as_json {
+        let row = |(name, keys, bytes)| json!({"name": name, "keys": keys, "bytes": bytes});
+        return output::json(&rows.into_iter().map(row).collect::<Json>());
+    }
+    let rows = rows
+        .iter()
+        .map(|(name, keys, bytes)| [text::line(name), counted(*keys, "key"), size(*bytes)]);
+    match rows.len() {
+        0 => say(format!("{address} has no values")),
+        _ => table(["name", "keys", "size"], &[1, 2], rows),
     }
     Ok(())
 }
 
-fn list_keys(mapper: &Mapper) -> Result {
+fn list_keys(mapper: &Mapper, as_json: bool) -> Result {
     let listing = mapper.list()?;
+    if as_json {
+        let seconds = |millis: u64| millis as f64 / 1e3;
+        let rows = listing.entries.iter().map(|entry| {
+            let (written, expires) = (seconds(entry.written), entry.expires.map(seconds));
+            json!({"key": entry.key, "bytes": entry.size, "written": written, "expires": expires})
+        });
+        return output::json(&rows.collect::<Json>());
+    }
     let span = |from: u64, to: u64| {
         indicatif::HumanDuration(Duration::from_millis(to.saturating_sub(from)))
     };

@@ -6,7 +6,7 @@ use redpoll_tensor::{atomic, text};
 
 use super::Result;
 use super::fleet::Target;
-use super::output::{json, say, table};
+use super::output::{give, json, say, table};
 use super::status::time;
 
 #[derive(clap::Subcommand)]
@@ -50,7 +50,7 @@ pub(super) fn run(command: Command) -> Result {
             let manager = manager.connect()?;
             let url = manager.issue_token(name.clone(), role, worker)?;
             let Some(out) = out else {
-                say(url);
+                give(url);
                 return Ok(());
             };
             // Nobody would ever have it.

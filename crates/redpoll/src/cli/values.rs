@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use serde_json::{Value as Json, json};
+use serde_json::Value as Json;
 
 use super::Result;
 use crate::{Dict, Value};
@@ -67,39 +67,25 @@ fn from_json(json: Json) -> Value {
 /// `value` as JSON, in which bytes and long arrays are only described.
 pub(super) fn show(value: &Value) -> Result<String> {
     // JSON leaves some control characters as they are.
-    Ok(redpoll_tensor::text::block(&serde_json::to_string_pretty(&to_json(value)?)?))
+    Ok(redpoll_tensor::text::block(&serde_json::to_string_pretty(&redpoll_run::to_json_with(
+        value, &spelt_out,
+    ))?))
 }
 
-fn to_json(value: &Value) -> Result<Json> {
+/// Short arrays with their elements, and the floats that JSON has no word for.
+fn spelt_out(value: &Value) -> Option<Json> {
     const MOST_ELEMENTS: usize = 16;
-    Ok(match value {
-        Value::None => Json::Null,
-        Value::Bool(value) => json!(value),
-        Value::Int(value) => json!(value),
-        Value::Float(value) if value.is_finite() => json!(value),
-        Value::Float(value) => json!(value.to_string()),
-        Value::Str(text) => json!(text),
-        Value::Bytes(data) => json!(format!("<{} bytes>", data.len())),
-        Value::Tensor(tensor) => {
-            let spec = tensor.spec();
-            let mut text = format!("<{} {:?}", spec.dtype(), spec.shape());
-            if (1..=MOST_ELEMENTS).contains(&spec.elements()) {
-                let digits = |x: f64| match spec.dtype().is_float() && spec.dtype().size() < 8 {
-                    true => (x as f32).to_string(),
-                    false => x.to_string(),
-                };
-                let elements: Vec<_> = tensor.to_f64()?.into_iter().map(digits).collect();
-                text += &format!(": {}", elements.join(", "));
-            }
-            json!(text + ">")
+    match value {
+        Value::Float(value) if !value.is_finite() => Some(value.to_string().into()),
+        Value::Tensor(tensor) if (1..=MOST_ELEMENTS).contains(&tensor.spec().elements()) => {
+            let (dtype, shape) = (tensor.spec().dtype(), tensor.spec().shape());
+            let digits = |x: f64| match dtype.is_float() && dtype.size() < 8 {
+                true => (x as f32).to_string(),
+                false => x.to_string(),
+            };
+            let elements: Vec<_> = tensor.to_f64().ok()?.into_iter().map(digits).collect();
+            Some(format!("<{dtype} {shape:?}: {}>", elements.join(", ")).into())
         }
-        Value::List(items) | Value::Tuple(items) => {
-            items.iter().map(to_json).collect::<Result<_>>()?
-        }
-        Value::Dict(entries) => {
-            let entries = entries.iter().map(|(key, value)| Ok((key.to_string(), to_json(value)?)));
-            entries.collect::<Result<_>>()?
-        }
-        other => json!(format!("<{}>", other.kind())),
-    })
+        _ => None,
+    }
 }

@@ -8,10 +8,10 @@ mod site;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use redpoll_tensor::text;
+use redpoll_tensor::{interrupt, text};
 
-use super::output::say;
-use super::{Host, Result};
+use super::output::{complain, say};
+use super::{Host, Result, dashboard};
 use crate::Run;
 
 #[derive(clap::Args)]
@@ -31,6 +31,8 @@ pub(super) struct Arguments {
     runner: runner::Flags,
     #[command(flatten)]
     site: site::Flags,
+    #[command(flatten)]
+    dashboard: dashboard::Flags,
 }
 
 pub(super) fn run(arguments: Arguments, host: &dyn Host) -> Result {
@@ -46,20 +48,31 @@ pub(super) fn run(arguments: Arguments, host: &dyn Host) -> Result {
     settings.out = Some(out.clone());
     let way = arguments.runner.way.clone();
     let (runner, fleet) = arguments.runner.into_runner(host)?;
-    let invite = || fleet.iter().try_for_each(|fleet| runner::invite(fleet, &arguments.app));
+    let announce = |out: &Path| {
+        fleet.iter().try_for_each(|fleet| runner::invite(fleet, &arguments.app))?;
+        arguments.dashboard.start(dashboard::sources(out, fleet.clone()), out)
+    };
     let Some(last) = arguments.rounds else {
         let site =
             redpoll_run::Site::new(app, settings.clone(), runner, &std::path::absolute(&out)?)?;
-        invite()?;
+        let _dashboard = announce(&out)?;
         return arguments.site.serve(site, way, settings.config, &out);
     };
 
     let mut run = Run::new(app, settings, runner)?;
-    invite()?;
+    let dashboard = announce(run.out())?;
     if run.round() > 0 {
         say(format!("going on after round {}", run.round()));
     }
-    report::play(&mut run, last)?;
+    let played = report::play(&mut run, last);
+    if played.is_err() && interrupt::check().is_err() {
+        complain(
+            "note",
+            format!("stopped after round {}; the same command goes on from there", run.round()),
+        );
+    }
+    dashboard.into_iter().for_each(redpoll_dashboard::Dashboard::close);
+    played?;
     if run.round() > 0 {
         let model = text::path(&run.out().join("model.safetensors"));
         say(format!("the model of round {} is in {model}", run.round()));

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use redpoll_tensor::text;
 
 use crate::cli::Result;
-use crate::cli::output::{complain, counted, number, say};
+use crate::cli::output::{complain, counted, logs_json, number, say_with};
 use crate::{Round, Run};
 
 pub(super) fn play(run: &mut Run, last: u64) -> Result {
@@ -17,6 +17,9 @@ pub(super) fn play(run: &mut Run, last: u64) -> Result {
         "{bar:30} {pos}/{len} rounds  {elapsed}, {eta} left  {wide_msg}",
     )?);
     bar.reset_eta();
+    if logs_json() {
+        bar.set_draw_target(ProgressDrawTarget::hidden());
+    }
     crate::cli::output::print_above(&bar);
     run.on_notice(|notice| complain("note", notice));
     if !bar.is_hidden() {
@@ -41,7 +44,17 @@ pub(super) fn show(round: &Round, after_number: &str) {
     let metrics: String = round.metrics.iter().map(metric).collect();
     let clients =
         if round.clients.is_empty() { round.client_metrics.len() } else { round.clients.len() };
-    let (clients, seconds) = (counted(clients, "client"), round.duration.as_secs_f64());
-    say(format!("round {}{after_number}  {clients}  {seconds:.2} s{metrics}", round.number));
+    let (count, seconds) = (counted(clients, "client"), round.duration.as_secs_f64());
+    let Round { number, samples, metrics: named, failures, .. } = round;
+    say_with(format!("round {number}{after_number}  {count}  {seconds:.2} s{metrics}"), || {
+        serde_json::json!({
+            "round": number,
+            "seconds": seconds,
+            "clients": clients,
+            "failures": failures.len(),
+            "samples": samples,
+            "metrics": named,
+        })
+    });
     round.warnings().iter().for_each(|warning| complain("warning", warning));
 }

@@ -1,7 +1,7 @@
 //! The flags that say where a run's clients are.
 
 use std::ffi::{OsStr, OsString};
-use std::io::IsTerminal;
+
 use std::path::Path;
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use redpoll_runner::cluster::ClusterRunner;
 use redpoll_tensor::IoContext;
 
 use crate::cli::fleet::{Face, Way};
-use crate::cli::output::{for_a_shell, say};
+use crate::cli::output::{for_a_shell, is_for_a_person, say};
 use crate::cli::{Host, Result};
 use crate::{FleetRunner, LocalRunner, Runner, StoreRunner};
 
@@ -76,11 +76,11 @@ impl Flags {
     }
 }
 
-/// Prints the line to paste on each device. What is not a terminal may be a log, and gets no token.
+/// Prints the line to paste on each device.
 pub(super) fn invite(fleet: &FleetRunner, app: &OsStr) -> Result {
     let Some((address, dir)) = fleet.listening() else { return Ok(()) };
     let file = dir.join("join.url");
-    let (url, how) = match std::io::stdout().is_terminal() {
+    let (url, how) = match is_for_a_person() {
         true => (std::fs::read_to_string(&file).cannot("read", &file)?, "the app"),
         false => (file.to_string_lossy().into(), "the app and of join.url"),
     };

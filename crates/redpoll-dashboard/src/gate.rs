@@ -1,0 +1,59 @@
+//! Who may see the data.
+
+use std::io::Write;
+use std::net::IpAddr;
+use std::path::Path;
+
+use http::{HeaderMap, StatusCode, header};
+use redpoll_fleet::serving::sha256;
+use redpoll_fleet::{Error, Result};
+use redpoll_store::Id;
+use redpoll_tensor::{IoContext, atomic, text};
+
+use crate::routes::Refusal;
+
+const LEAST_TOKEN: usize = 16;
+
+/// The token in the file at `path`, which is made if it is not there.
+pub(crate) fn token(path: &Path) -> Result<String> {
+    if !path.exists() {
+        let token = Id::new().map_err(|error| Error::Other(error.to_string()))?;
+        let folder = atomic::folder_of(path);
+        std::fs::create_dir_all(folder).cannot("make the folder", folder)?;
+        atomic::write_private(path, |file| writeln!(file, "{token}"))?;
+    }
+    let content = std::fs::read_to_string(path).cannot("read", path)?;
+    let token = content.trim_start_matches('\u{feff}').trim();
+    if token.len() < LEAST_TOKEN || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return Err(Error::Invalid(format!(
+            "{} holds no token: that is one word of {LEAST_TOKEN} or more ASCII characters",
+            text::path(path)
+        )));
+    }
+    Ok(token.into())
+}
+
+pub(crate) fn check(token: Option<&str>, headers: &HeaderMap) -> Result<(), Refusal> {
+    let header = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+    let Some(token) = token else {
+        // Else any web site could read it, by pointing a name of its own at 127.0.0.1.
+        let why =
+            "without a token, this is served only as localhost: give the dashboard a token file";
+        let refusal = || Refusal(StatusCode::FORBIDDEN, why.into());
+        return is_loopback(header(header::HOST)).then_some(()).ok_or_else(refusal);
+    };
+    let shown = header(header::AUTHORIZATION).strip_prefix("Bearer ").unwrap_or_default();
+    // As hashes, so that the time that this takes tells nothing.
+    match sha256(shown.as_bytes()) == sha256(token.as_bytes()) {
+        true => Ok(()),
+        false => Err(Refusal(StatusCode::UNAUTHORIZED, "this needs the dashboard's token".into())),
+    }
+}
+
+fn is_loopback(host: &str) -> bool {
+    host.parse::<http::uri::Authority>().is_ok_and(|authority| {
+        let name = authority.host().trim_matches(['[', ']']);
+        name.eq_ignore_ascii_case("localhost")
+            || name.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+    })
+}

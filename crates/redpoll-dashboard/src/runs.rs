@@ -1,0 +1,142 @@
+//! The runs in a folder, and what has been read of each.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use redpoll_run::watch::{self, History, Record, Status};
+use redpoll_store::lock;
+use serde_json::{Value as Json, json};
+
+use crate::routes::Refusal;
+
+/// How deep runs are looked for, and in how many folders.
+const MAX_DEPTH: usize = 3;
+const MAX_FOLDERS: usize = 10_000;
+/// Clients choose their names, so there could be any number.
+pub(crate) const MAX_METRICS: usize = 200;
+
+pub(crate) struct Runs {
+    root: PathBuf,
+    /// A request can name only these, so no text of its own becomes a path.
+    found: Mutex<BTreeMap<String, Arc<Watched>>>,
+}
+
+pub(crate) struct Watched {
+    out: PathBuf,
+    history: Mutex<History>,
+}
+
+/// How a run stands.
+pub(crate) struct Glance {
+    pub(crate) name: String,
+    pub(crate) last: Result<Option<Record>, String>,
+    pub(crate) live: Option<Status>,
+}
+
+impl Glance {
+    pub(crate) fn to_json(&self) -> Json {
+        let last = self.last.as_ref().ok().and_then(Option::as_ref);
+        json!({
+            "name": self.name,
+            "round": last.map_or(0, |last| last.round),
+            "time": last.map(|last| last.time),
+            "error": self.last.as_ref().err(),
+            "live": self.live,
+        })
+    }
+}
+
+fn search(root: &Path) -> Vec<(String, PathBuf)> {
+    if watch::is_a_run(root) {
+        let whole = root.canonicalize().unwrap_or_default();
+        return vec![(whole.file_name().unwrap_or_default().to_string_lossy().into(), root.into())];
+    }
+    let (mut found, mut queue, mut room) =
+        (Vec::new(), VecDeque::from([(PathBuf::new(), 1)]), MAX_FOLDERS);
+    while let Some((folder, depth)) = queue.pop_front() {
+        let entries = std::fs::read_dir(root.join(&folder)).into_iter().flatten().flatten();
+        let shown = entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
+        let folders = shown.filter(|entry| !entry.file_type().is_ok_and(|kind| kind.is_file()));
+        for entry in folders.take(room) {
+            let name = folder.join(entry.file_name());
+            room -= 1;
+            if watch::is_a_run(&entry.path()) {
+                found.push((name.to_string_lossy().into(), entry.path()));
+            } else if depth < MAX_DEPTH {
+                queue.push_back((name, depth + 1));
+            }
+        }
+    }
+    found
+}
+
+impl Runs {
+    pub(crate) fn new(root: PathBuf) -> Self {
+        Self { root, found: Mutex::default() }
+    }
+
+    fn refresh(&self) -> BTreeMap<String, Arc<Watched>> {
+        let (folders, mut found) = (search(&self.root), lock(&self.found));
+        let runs = folders.into_iter().map(|(name, out)| {
+            let new = || Arc::new(Watched { history: History::of(&out).into(), out });
+            let run = found.remove(&name).unwrap_or_else(new);
+            (name, run)
+        });
+        *found = runs.collect();
+        found.clone()
+    }
+
+    pub(crate) fn list(&self) -> Vec<Glance> {
+        let glance = |(name, run): (String, Arc<Watched>)| {
+            // In this order, a run that has ended has its last round.
+            let live = watch::status(&run.out);
+            Glance {
+                name,
+                live,
+                last: lock(&run.history).last().map_err(|error| error.to_string()),
+            }
+        };
+        self.refresh().into_iter().map(glance).collect()
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Option<Arc<Watched>> {
+        let known = lock(&self.found).get(name).cloned();
+        known.or_else(|| self.refresh().remove(name))
+    }
+}
+
+impl Watched {
+    /// The rounds that follow number `after`, as columns. The first round's time tells the run from a
+    /// later one in its folder.
+    pub(crate) fn curves(&self, after: u64) -> Result<Json, Refusal> {
+        let mut history = lock(&self.history);
+        let all = history.records()?;
+        let new = &all[all.partition_point(|record| record.round <= after)..];
+        let mut metrics = BTreeMap::<&str, Vec<Option<f64>>>::new();
+        for (row, record) in new.iter().enumerate() {
+            for (name, value) in &record.metrics {
+                if metrics.len() < MAX_METRICS || metrics.contains_key(name.as_str()) {
+                    metrics.entry(name).or_insert_with(|| vec![None; new.len()])[row] =
+                        Some(*value);
+                }
+            }
+        }
+        let column = |field: fn(&Record) -> Json| new.iter().map(field).collect::<Json>();
+        Ok(json!({
+            "began": all.first().map(|first| first.time),
+            "rounds": column(|record| record.round.into()),
+            "metrics": metrics,
+            "counts": {
+                "seconds": column(|record| record.seconds.into()),
+                "clients": column(|record| record.clients.into()),
+                "failures": column(|record| record.failures.into()),
+            },
+        }))
+    }
+
+    /// The round's line.
+    pub(crate) fn round(&self, number: u64) -> Result<String, Refusal> {
+        lock(&self.history).line(number)?.ok_or(Refusal::missing("round"))
+    }
+}

@@ -1,0 +1,110 @@
+//! Takes connections, on threads of its own.
+
+use std::convert::Infallible;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::Request;
+use hyper::body::Incoming;
+use hyper::server::conn::http1::Builder;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use redpoll_fleet::serving::{Threads, accept, bind, wait};
+use redpoll_fleet::{Error, Result, Summary};
+use redpoll_tensor::{IoContext, interrupt};
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+
+use crate::gate;
+use crate::routes::Routes;
+
+const MAX_CONNECTIONS: usize = 256;
+/// The time that a connection has for each request's head, and the bytes of that.
+const PATIENCE: Duration = Duration::from_secs(10);
+const MAX_HEAD: usize = 64 << 10;
+/// So that one which reads no answers loses its place. A browser opens another.
+const LIFETIME: Duration = Duration::from_secs(300);
+/// Longer than the page's pause between two looks.
+const LAST_LOOK: Duration = Duration::from_millis(1500);
+
+/// What there is to show.
+#[derive(Default)]
+pub struct Sources {
+    /// A run's folder, or one that holds runs.
+    pub runs: Option<PathBuf>,
+    /// Asks a manager for its summary.
+    pub fleet: Option<Box<dyn Fn() -> Result<Summary> + Send + Sync>>,
+}
+
+/// It serves until it is dropped.
+pub struct Dashboard {
+    url: String,
+    token_file: PathBuf,
+    routes: Arc<Routes>,
+    threads: Threads,
+}
+
+impl Dashboard {
+    /// Listens at `address`. Beyond loopback, or if it `insists`, it asks for the token in `token_file`.
+    pub fn start(
+        address: &str,
+        sources: Sources,
+        token_file: PathBuf,
+        insists: bool,
+    ) -> Result<Self> {
+        let threads = Threads::start()?;
+        let (listener, _) = wait(&threads.handle, bind(&address.parse()?))?;
+        let bound = listener.local_addr().cannot("listen at", address.as_ref())?;
+        let token = (insists || !bound.ip().is_loopback()).then(|| gate::token(&token_file));
+        let routes = Arc::new(Routes::new(sources, token.transpose()?));
+        threads.handle.spawn(serve(listener, routes.clone()));
+        let url = match bound.ip().is_unspecified() {
+            true => format!("http://{}:{}/", redpoll_store::host_name(), bound.port()),
+            false => format!("http://{bound}/"),
+        };
+        Ok(Self { url, token_file, routes, threads })
+    }
+
+    /// Where the page is.
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
+    /// The token that it asks for, and the file of that.
+    pub fn token(&self) -> Option<(&str, &PathBuf)> {
+        self.routes.token.as_deref().zip(Some(&self.token_file))
+    }
+
+    /// Serves until Ctrl-C.
+    pub fn serve(self) -> Result<()> {
+        wait(&self.threads.handle, std::future::pending::<Result<(), Error>>())
+    }
+
+    /// Gives a page that is open the time to fetch how things have ended.
+    pub fn close(self) {
+        if self.routes.was_asked_within(2 * LAST_LOOK) {
+            let _ = interrupt::sleep(LAST_LOOK);
+        }
+    }
+}
+
+async fn serve(listener: TcpListener, routes: Arc<Routes>) {
+    let mut connections = JoinSet::new();
+    loop {
+        let ((socket, _), routes) = (accept(&listener).await, routes.clone());
+        while connections.try_join_next().is_some() {}
+        let service = service_fn(move |request: Request<Incoming>| {
+            let (routes, head) = (routes.clone(), request.into_parts().0);
+            async move { Ok::<_, Infallible>(routes.answer(head).await) }
+        });
+        if connections.len() < MAX_CONNECTIONS {
+            let connection = Builder::new()
+                .timer(TokioTimer::new())
+                .header_read_timeout(PATIENCE)
+                .max_header_size(MAX_HEAD)
+                .serve_connection(TokioIo::new(socket), service);
+            connections.spawn(tokio::time::timeout(LIFETIME, connection));
+        }
+    }
+}

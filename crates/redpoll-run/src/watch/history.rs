@@ -1,0 +1,169 @@
+//! `rounds.jsonl`, of which each line is read once.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{BufRead, BufReader, ErrorKind, Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use redpoll_aggregate::Metrics;
+use redpoll_tensor::{Error, IoContext, Result, interrupt};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use crate::folder::HISTORY;
+use crate::folder::history::{LINE_FORMAT, last_line};
+
+const MAX_LINE: u64 = 4 << 30;
+/// Enough of the first line to hold its time, which tells one run from the next in the same folder.
+const MARK: u64 = 64;
+
+/// A committed round, in brief.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Record {
+    /// Its number.
+    pub round: u64,
+    /// When it was committed, in Unix seconds.
+    pub time: f64,
+    /// How long it took.
+    pub seconds: f64,
+    /// The samples of its updates together.
+    pub samples: u64,
+    /// How many clients' updates were combined.
+    pub clients: usize,
+    /// How many failed.
+    pub failures: usize,
+    /// One that was not finite is NaN.
+    pub metrics: Metrics,
+}
+
+#[derive(Deserialize)]
+struct Line {
+    round: u64,
+    time: f64,
+    seconds: f64,
+    samples: u64,
+    clients: Vec<IgnoredAny>,
+    failures: BTreeMap<String, IgnoredAny>,
+    metrics: BTreeMap<String, Option<f64>>,
+}
+
+fn parse(line: &[u8]) -> Result<Record, String> {
+    let head = String::from_utf8_lossy(&line[..line.len().min(32)]);
+    let format = head
+        .strip_prefix("{\"format\":")
+        .and_then(|rest| rest.split(',').next()?.trim().parse().ok());
+    if let Some(format) = format.filter(|format: &u64| *format > LINE_FORMAT) {
+        return Err(format!("has version {format}: upgrade Redpoll"));
+    }
+    let line: Line = serde_json::from_slice(line)
+        .map_err(|error| format!("is damaged at column {}", error.column()))?;
+    let Line { round, time, seconds, samples, clients, failures, metrics } = line;
+    let metrics =
+        metrics.into_iter().map(|(name, value)| (name, value.unwrap_or(f64::NAN))).collect();
+    Ok(Record {
+        round,
+        time,
+        seconds,
+        samples,
+        clients: clients.len(),
+        failures: failures.len(),
+        metrics,
+    })
+}
+
+/// A run's history. Each question first catches up with the file; a line that is not whole yet waits.
+#[derive(Default)]
+pub struct History {
+    path: PathBuf,
+    mark: Vec<u8>,
+    records: Vec<Record>,
+    /// Where each record's line is.
+    places: Vec<Range<u64>>,
+    /// The last record, when the file had this stamp.
+    last: Option<(Stamp, Option<Record>)>,
+}
+
+/// A file's size, and when it was changed.
+type Stamp = (u64, Option<SystemTime>);
+
+impl History {
+    /// That of the run in `out`.
+    pub fn of(out: &Path) -> Self {
+        Self { path: out.join(HISTORY), ..Self::default() }
+    }
+
+    fn open(&self) -> Result<Option<File>> {
+        match std::fs::metadata(&self.path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            Ok(found) if !found.is_file() => Err(self.invalid("not a regular file".into())),
+            _ => File::open(&self.path).cannot("open", &self.path).map(Some),
+        }
+    }
+
+    fn invalid(&self, why: String) -> Error {
+        Error::Invalid(why).in_file(&self.path)
+    }
+
+    fn read(&self, file: &File, place: Range<u64>) -> Result<Vec<u8>> {
+        if place.end - place.start > MAX_LINE {
+            return Err(self.invalid("a line takes more than 4 GiB".into()));
+        }
+        let mut bytes = vec![0; (place.end - place.start) as usize];
+        file.read_exact_at(&mut bytes, place.start).cannot("read", &self.path).map(|()| bytes)
+    }
+
+    /// The last round. It reads no others.
+    pub fn last(&mut self) -> Result<Option<Record>> {
+        let Some(file) = self.open()? else { return Ok(None) };
+        let found = file.metadata().cannot("read", &self.path)?;
+        let stamp = (found.len(), found.modified().ok());
+        if let Some((_, last)) = self.last.as_ref().filter(|(then, _)| *then == stamp) {
+            return Ok(last.clone());
+        }
+        let line = self.read(&file, last_line(&file).cannot("read", &self.path)?)?;
+        let last = (!line.is_empty()).then(|| parse(&line)).transpose();
+        let last = last.map_err(|why| self.invalid(format!("its last line {why}")))?;
+        Ok(self.last.insert((stamp, last)).1.clone())
+    }
+
+    /// All rounds, in order.
+    pub fn records(&mut self) -> Result<&[Record]> {
+        let Some(file) = self.open()? else { return Ok(&[]) };
+        let len = file.metadata().cannot("read", &self.path)?.len();
+        let (mark, read) = (self.read(&file, 0..len.min(MARK))?, |all: &[Range<u64>]| {
+            all.last().map_or(0, |last| last.end)
+        });
+        if mark != self.mark || len < read(&self.places) {
+            (self.mark, self.records, self.places) = (mark, Vec::new(), Vec::new());
+        }
+        let (mut reader, mut line) = (BufReader::with_capacity(256 << 10, file), Vec::new());
+        let mut at = reader.seek(SeekFrom::Start(read(&self.places))).cannot("read", &self.path)?;
+        loop {
+            line.clear();
+            let len = (&mut reader)
+                .take(MAX_LINE)
+                .read_until(b'\n', &mut line)
+                .cannot("read", &self.path)? as u64;
+            if !line.ends_with(b"\n") {
+                return Ok(&self.records);
+            }
+            let number = self.records.len() + 1;
+            self.records
+                .push(parse(&line).map_err(|why| self.invalid(format!("line {number} {why}")))?);
+            self.places.push(at..at + len);
+            at += len;
+            interrupt::check()?;
+        }
+    }
+
+    /// The whole line of a round.
+    pub fn line(&mut self, round: u64) -> Result<Option<String>> {
+        let found = self.records()?.binary_search_by_key(&round, |record| record.round).ok();
+        let Some((place, file)) = found.zip(self.open()?) else { return Ok(None) };
+        Ok(Some(String::from_utf8_lossy(&self.read(&file, self.places[place].clone())?).into()))
+    }
+}

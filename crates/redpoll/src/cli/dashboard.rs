@@ -1,0 +1,86 @@
+//! `redpoll dashboard`, and the flags with which other commands serve the same page.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use redpoll_dashboard::{Dashboard, Sources};
+use redpoll_tensor::text;
+
+use super::Result;
+use super::fleet::Way;
+use super::output::{is_for_a_person, say};
+use crate::FleetRunner;
+
+const ADDRESS: &str = "127.0.0.1:7401";
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// A run's folder, or a folder of runs [default: runs]
+    runs: Option<PathBuf>,
+    /// Where to listen. Beyond loopback it asks for a token
+    #[arg(long, value_name = "HOST:PORT", default_value = ADDRESS)]
+    listen: String,
+    /// Ask for the token in this file, which is made if it is missing [default: RUNS/dashboard.token, beyond loopback]
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// Show this manager's fleet too: its admin.url, or that of a lease token
+    #[arg(long, value_name = "URL")]
+    manager: Option<OsString>,
+    #[command(flatten)]
+    way: Way,
+}
+
+pub(super) fn run(arguments: Arguments) -> Result {
+    let Arguments { runs, listen, token_file, manager, way } = arguments;
+    if let Some(runs) = runs.as_ref().filter(|runs| !runs.is_dir()) {
+        return Err(format!("there is no folder {}", text::path(runs)).into());
+    }
+    let (runs, manager) =
+        (runs.unwrap_or("runs".into()), manager.map(|url| way.to(url)).transpose()?);
+    let sources = sources(&runs, manager.map(FleetRunner::new));
+    Ok(start(&listen, sources, token_file, &runs)?.serve()?)
+}
+
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(next_help_heading = "Watching it")]
+pub(super) struct Flags {
+    /// Serve the dashboard, and /metrics. Beyond loopback it asks for a token
+    #[arg(long, value_name = "HOST:PORT", num_args = 0..=1, default_missing_value = ADDRESS)]
+    dashboard: Option<String>,
+    /// Ask for the token in this file, which is made if it is missing [default: dashboard.token in its folder, beyond loopback]
+    #[arg(long, value_name = "FILE", requires = "dashboard")]
+    token_file: Option<PathBuf>,
+}
+
+impl Flags {
+    /// Any token is kept in `home`.
+    pub(super) fn start(self, sources: Sources, home: &Path) -> Result<Option<Dashboard>> {
+        self.dashboard.map(|address| start(&address, sources, self.token_file, home)).transpose()
+    }
+}
+
+pub(super) fn sources(runs: &Path, fleet: Option<FleetRunner>) -> Sources {
+    Sources {
+        runs: Some(runs.into()),
+        fleet: fleet.map(|fleet| Box::new(move || fleet.summary()) as _),
+    }
+}
+
+fn start(
+    address: &str,
+    sources: Sources,
+    token_file: Option<PathBuf>,
+    home: &Path,
+) -> Result<Dashboard> {
+    let (insists, file) =
+        (token_file.is_some(), token_file.unwrap_or(home.join("dashboard.token")));
+    let dashboard = Dashboard::start(address, sources, file, insists)?;
+    let token = match dashboard.token() {
+        Some((token, _)) if is_for_a_person() => format!("#token={token}"),
+        Some((_, file)) => format!(" and its token is in {}", text::path(file)),
+        None => String::new(),
+    };
+    say(format!("the dashboard is at {}{token}", dashboard.url()));
+    Ok(dashboard)
+}

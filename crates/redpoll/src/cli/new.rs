@@ -1,0 +1,44 @@
+//! `redpoll new`.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use redpoll_tensor::{IoContext, atomic, text};
+
+use super::Result;
+use super::output::{for_a_shell, say};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Template {
+    Numpy,
+    Pytorch,
+}
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// The folder for app.py
+    name: PathBuf,
+    /// What the app trains with
+    #[arg(long, value_enum, default_value = "numpy")]
+    template: Template,
+}
+
+pub(super) fn run(Arguments { name, template }: Arguments) -> Result {
+    let path = name.join("app.py");
+    if path.symlink_metadata().is_ok() {
+        return Err(format!("{} is there already: choose another name", text::path(&path)).into());
+    }
+    let (app, needs) = match template {
+        Template::Numpy => (include_str!("../../templates/numpy_app.py"), ""),
+        Template::Pytorch => {
+            (include_str!("../../templates/pytorch_app.py"), "\n  pip install torch")
+        }
+    };
+    std::fs::create_dir_all(&name).cannot("make the folder", &name)?;
+    atomic::write(&path, |file| file.write_all(app.as_bytes()))?;
+    let folder = if name.as_os_str().as_encoded_bytes().starts_with(b"-") { "./" } else { "" };
+    let folder = for_a_shell(&format!("{folder}{}", name.to_string_lossy()));
+    say(format!("wrote {}. To train it:{needs}", text::path(&path)));
+    say(format!("  cd {folder}\n  redpoll run app.py --clients 10 --rounds 20"));
+    Ok(())
+}

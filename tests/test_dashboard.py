@@ -1,0 +1,169 @@
+"""The page, in a real browser."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from browser import address, chromium, opened
+from clients import APP, began, held
+from fleets import Fleet
+from helpers import ROOT, command, write_history
+from playwright.sync_api import expect
+
+MARKUP = "<img src=x onerror=\"document.title='hacked'\"></script>"
+INK = """canvas => {
+    const {data} = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+    const colours = new Set();
+    for (let at = 0; at < data.length; at += 4) {
+        if (data[at + 3] == 255) colours.add(`rgb(${[...data.slice(at, at + 3)].join(", ")})`);
+    }
+    return [...colours];
+}"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def fleet():
+    with Fleet(app=APP) as fleet:
+        yield fleet
+
+
+def serve(fleet, *flags):
+    return address(fleet.start("dashboard", "--listen=127.0.0.1:0", *flags))
+
+
+def simulate(out, *flags, rounds=3):
+    command("run", "app.py", "--clients=6", f"--rounds={rounds}", f"--out=runs/{out}", *flags)
+
+
+def chart(page, title):
+    return page.locator(f'.chart[data-title="{title}"]')
+
+
+def test_runs_share_a_chart(fleet, browser):
+    simulate("one", "--config=x=1"), simulate("sweep/two", "--config=x=2", rounds=5)
+    with opened(browser, serve(fleet)) as page:
+        lines = chart(page, "train.x").locator(".u-series")
+        expect(lines).to_have_text(["round5", "sweep/two2", "one1"])
+        colours = page.locator(".run i").evaluate_all("all => all.map(i => i.style.background)")
+        drawn = chart(page, "train.calls").locator("canvas").evaluate(INK)
+        assert len(set(colours)) == 2 and set(colours) <= set(drawn)
+
+        chart(page, "train.x").locator(".u-over").click(position={"x": 2, "y": 30})
+        expect(page.locator("#round-number")).to_have_value("1")
+        page.get_by_label("log scale").check()
+        page.get_by_label("sweep/two").first.uncheck()
+        expect(lines).to_have_text(["round3", "one1"])
+
+        # Another run takes the folder.
+        shutil.rmtree("runs/one"), simulate("one", "--config=x=7", rounds=2)
+        expect(lines).to_have_text(["round2", "one7"])
+
+
+def test_stragglers_failures_and_poison_stand_out(fleet, browser):
+    deeds = "{'1': 'time.sleep(1.5)', '2': 'dict()[\"no data\"]', '4': 'model[\"w\"] += 1000'}"
+    flags = ["--quorum=0.5", "--strategy=median", "--workers=3"]
+    simulate("one", *flags, f"--config=in_train=exec({deeds}.get(ctx.client, ''))", rounds=1)
+    with opened(browser, serve(fleet, "runs/one")) as page:
+        rows = page.locator("#clients .client")
+        expect(rows).to_have_count(6)
+        failed, far, slow = (
+            rows.filter(has=page.locator(f".tag.{x}")) for x in ("failed", "far", "slow")
+        )
+        expect(failed).to_contain_text("KeyError: 'no data'")
+        expect(rows.nth(0)).to_have_text(failed.text_content())
+        expect(far.filter(has_text="173")).to_contain_text("4far")
+        track = rows.nth(0).locator(".track").first.bounding_box()
+        assert (
+            slow.filter(has_text="1").first.locator("i.slow").bounding_box()["width"]
+            > track["width"] / 2
+        )
+        page.get_by_label("order").select_option("name")
+        expect(rows.nth(4)).to_contain_text("4far")
+
+
+def test_a_live_run_and_its_fleet(fleet, browser):
+    hold = held("b-2")
+    run = fleet.run("--clients=a,b", "--rounds=3", "--dashboard=127.0.0.1:0")
+    with opened(browser, address(run)) as page:
+        expect(page.locator(".run")).to_contain_text("waiting for a, b to join")
+        fleet.worker("a", "--kind=pi4", "--devices=vulkan:0"), fleet.worker("b"), began("b-2")
+        expect(page.locator(".run")).to_contain_text("round 2: train 1/2; still out: b")
+        expect(page.locator(".run .live")).to_be_visible()
+        expect(page.locator("#workers")).to_contain_text("api4freecpu:0, vulkan:0")
+        expect(page.locator("#leases")).to_contain_text("ba run of")
+        fleet.start("run", "app.py", "--manager", fleet.admin, "--clients=b", "--rounds=1")
+        expect(page.locator("#queue")).to_contain_text("the one worker with the name b is leased")
+        fleet.processes[-1].kill(), hold.unlink()
+        run.ends(0)
+        expect(page.locator("#trouble")).to_contain_text("has stopped")
+        expect(page.locator("#round-number")).to_have_value("3")
+        expect(page.locator(".run .live")).to_be_hidden()
+
+
+def test_text_stays_text(fleet, browser):
+    line = {
+        "clients": [MARKUP, "__proto__"],
+        "metrics": {f"train.{MARKUP}": 1e308, "train.__proto__": None, "train.tiny": 5e-324},
+        "failures": {"constructor": MARKUP},
+        "distances": {MARKUP: None, "__proto__": 1},
+    }
+    write_history(Path("runs", MARKUP.replace("/", "")), [line, line])
+    fleet.start_manager().worker(MARKUP, f"--kind=<b>{MARKUP}", "--dir=odd")
+    with opened(browser, serve(fleet, "--manager", fleet.admin)) as page:
+        for place in ("#charts", ".cause", "#clients", "#workers"):
+            expect(page.locator(place)).to_contain_text(MARKUP)
+        expect(page.locator("#clients .client")).to_have_count(3)
+        page.get_by_label("log scale").check()
+        assert page.locator("main img, main script").count() == 0 and page.title() == "Redpoll"
+        fleet.manager.kill()
+        expect(page.locator("#fleet-summary")).to_contain_text("cannot reach")
+
+
+def test_a_token(fleet, browser):
+    simulate("one")
+    url, token = serve(fleet, "--token-file=token"), Path("token").read_text().strip()
+    with opened(browser, url) as page:
+        page.get_by_label("Token").fill("wrong"), page.get_by_role("button").click()
+        expect(page.locator("#trouble")).to_have_text("The token is wrong.")
+        expect(page.locator("#runs")).to_be_hidden()
+        page.get_by_label("Token").fill(token), page.get_by_role("button").click()
+        expect(page.locator(".run")).to_contain_text("round 3")
+    with opened(browser, f"{url}#token={token}") as page:
+        expect(page.locator(".run")).to_contain_text("round 3")
+        assert token not in page.url
+
+
+def test_many_rounds_and_many_clients(fleet, browser):
+    write_history("runs/long", ({"metrics": {"train.loss": n}} for n in range(10_000)))
+    names = [f"board-{n}" for n in range(1000)]
+    distances = {name: 1 + 9 * (name == "board-777") for name in names}
+    write_history("runs/wide", [{"clients": names, "distances": distances}])
+    with opened(browser, serve(fleet)) as page:
+        expect(chart(page, "train.loss")).to_contain_text("round10000long9999")
+        page.locator("#round-run").select_option("wide")
+        rows = page.locator("#clients .client")
+        expect(rows).to_have_count(50), expect(rows.first).to_contain_text("board-777far")
+        page.get_by_role("button", name="Show more").click()
+        expect(rows).to_have_count(1000)
+
+
+@pytest.mark.parametrize(("scheme", "width"), [("light", 1280), ("dark", 360)])
+def test_light_and_dark_and_a_phone(fleet, browser, scheme, width):
+    shutil.copytree(ROOT / "tests/samples/v1/run", "runs/" + "a-long-name-" * 8)
+    fleet.start_manager().worker("a")
+    url, size = serve(fleet, "--manager", fleet.admin), {"width": width, "height": 700}
+    with opened(browser, url, color_scheme=scheme, viewport=size) as page:
+        expect(page.locator("#clients .client")).to_have_count(3)
+        expect(page.locator("#workers")).to_contain_text("cpu:0")
+        expect(page.locator("canvas").first).to_be_visible()
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        style = page.evaluate("({...getComputedStyle(document.body)})")
+        ink, paper = (sum(json.loads(f"[{style[x][4:-1]}]")) for x in ("color", "backgroundColor"))
+        assert (paper - ink if scheme == "light" else ink - paper) > 500
