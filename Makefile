@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 # Most tests wait for other processes, so more of them can run than there are cores.
-PARALLEL ?= -n 3 --dist loadfile
+PARALLEL ?= -n 3 --dist loadfile --no-loadscope-reorder
 BIN := $(CURDIR)/.venv/bin
 SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find crates -type f)
 
