@@ -14,7 +14,7 @@ app = redpoll.App(version="1")
 
 def load(client: str | None) -> tuple[np.ndarray, np.ndarray]:
     """A client's samples and labels; with None, the test set. Put your own data here."""
-    centres = np.random.default_rng(0).normal(0, 0.5, (CLASSES, FEATURES))
+    centres = np.random.default_rng(0).normal(0, 0.8, (CLASSES, FEATURES))
     rng = np.random.default_rng([1, *(client or "").encode()])
     shares = rng.dirichlet([0.5] * CLASSES) if client else None
     labels = rng.choice(CLASSES, rng.integers(200, 1000), p=shares)
@@ -35,7 +35,7 @@ def measure(model: Model, x: np.ndarray, y: np.ndarray) -> dict[str, float]:
 
 @app.init  # on the coordinator: the first model
 def init(ctx: redpoll.Context) -> Model:
-    return {"weight": np.zeros((FEATURES, CLASSES)), "bias": np.zeros(CLASSES)}
+    return {"weight": np.random.normal(0, 0.3, (FEATURES, CLASSES)), "bias": np.zeros(CLASSES)}
 
 
 @app.train  # on each client: only what this returns leaves it

@@ -17,7 +17,7 @@ app = redpoll.App(version="1")
 
 def load(client: str | None) -> TensorDataset:
     """A client's samples and labels; with None, the test set. Put your own data here."""
-    centres = np.random.default_rng(0).normal(0, 0.5, (CLASSES, FEATURES))
+    centres = np.random.default_rng(0).normal(0, 0.8, (CLASSES, FEATURES))
     rng = np.random.default_rng([1, *(client or "").encode()])
     shares = rng.dirichlet([0.5] * CLASSES) if client else None
     labels = rng.choice(CLASSES, rng.integers(200, 1000), p=shares)
