@@ -93,7 +93,7 @@ def test_a_live_run_and_its_fleet(fleet, browser):
     run = fleet.run("--clients=a,b", "--rounds=3", "--dashboard=127.0.0.1:0")
     with opened(browser, address(run)) as page:
         expect(page.locator(".run")).to_contain_text("waiting for a, b to join")
-        fleet.worker("a", "--kind=pi4", "--devices=vulkan:0"), fleet.worker("b"), began("b-2")
+        fleet.worker("a", "--kind=pi4", "--hardware=vulkan:0"), fleet.worker("b"), began("b-2")
         expect(page.locator(".run")).to_contain_text("round 2: train 1/2; still out: b")
         expect(page.locator(".run .live")).to_be_visible()
         expect(page.locator("#workers")).to_contain_text("api4freecpu:0, vulkan:0")

@@ -1,5 +1,6 @@
 """Runs whose workers die, hang, come back, and send what they should not."""
 
+import shutil
 import signal
 import struct
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 from clients import APP, began, held, is_as_simulated
 from fleets import Fleet
-from helpers import ROOT, history, is_alive, run, wait_until
+from helpers import ROOT, command, history, is_alive, run, wait_until, write
 from wire import Peer, message
 
 
@@ -77,6 +78,43 @@ def test_a_bad_client_costs_only_itself(fleet):
     assert (line["clients"], line["samples"]) == (["5", "6"], 16)
     for number, cause in enumerate(causes.values()):
         assert cause in line["failures"][str(number)]
+
+
+def test_one_huge_update_does_not_end_the_run():
+    write("app.py", APP)
+    flags = ["run", "app.py", "--clients=3", "--rounds=2", "--strategy=fedadam", "--quorum=0.5"]
+    command(*flags, "--out=one", "--config=in_train=model['w'] += 3e38 * (ctx.client == '1')")
+    for line in history("one"):
+        assert line["clients"] == ["0", "2"] and "far from the rest" in line["failures"]["1"]
+    assert "far" not in command(*flags, "--config=in_train=model['w'] += 3e38", status=1)
+
+
+def test_a_round_goes_on_with_those_that_are_left(fleet):
+    run = fleet.run("--clients=2+", "--rounds=999", "--deadline=3", "--retries=inf", "--interval=1")
+    fleet.worker("a"), fleet.worker("b")
+    c = fleet.worker("c", "--set=in_train=Path('c.began').write_text('1'); time.sleep(600)")
+    began("c"), c.kill()
+    run.says(r"(?s)is tried again: 2 of 3.*round \d+/999")
+
+
+def test_a_workers_paths_stay_there(fleet):
+    run = fleet.run("--clients=a", "--rounds=1", "--config=size=100000")
+    run.kill()
+    worker = fleet.worker("a", "--dir=ward-7", waits=False)
+    worker.says("trying again"), shutil.rmtree("ward-7/redpoll-scratch")
+    assert "can't use a file" in run.start().ends(1) and "ward-7" not in run.log
+    assert "ward-7/redpoll-scratch" in worker.log
+
+
+def test_a_call_that_is_cut_off_leaves_no_files(fleet):
+    folders = "[os.environ['REDPOLL_SCRATCH'], *map(str, Path('b').glob('state/*'))]"
+    litter = f"[Path(x, '.redpoll-half').touch() for x in {folders}]"
+    held("b-2")
+    run = fleet.run("--clients=a,b", "--rounds=3", "--quorum=0.5", "--deadline=5")
+    fleet.worker("a"), fleet.worker("b", "--dir=b", f"--set=in_train=ctx.round == 2 and {litter}")
+    began("b-2"), wait_until(lambda: len(list(Path("b").rglob("*-half"))) == 2)
+    run.ends(0)
+    assert not list(Path("b").rglob("*-half"))
 
 
 DONE = b""

@@ -61,7 +61,7 @@ def test_a_task_graph_spans_the_fleet(two_workers):
     graph = {name: (runner.function("device", on=name),) for name in "ab"}
     assert redpoll.graph.get({**graph, "both": (operator.add, "a", "b")}, "both") == "cpucuda:1"
     with pytest.raises(redpoll.Timeout, match="nobody"):
-        runner.function("echo", on="nobody", wait=0.1)(1)
+        runner.function("echo", on="nobody", request_timeout=0.1)(1)
 
 
 def test_a_lost_workers_call_is_made_again(fleet):

@@ -31,7 +31,7 @@ LIBRARY = """
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     with Fleet(tmp_path_factory.mktemp("fleet")).start_manager() as fleet:
-        flags = ["--kind=board", "--allow-code", "--devices=vulkan:0"]
+        flags = ["--kind=board", "--allow-code", "--hardware=vulkan:0"]
         fleet.joined = fleet.worker("one", *flags)
         fleet.direct = fleet.listener("two", *flags)
         yield fleet

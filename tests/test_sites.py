@@ -7,7 +7,7 @@ import pytest
 import redpoll
 from clients import APP, began, held
 from fleets import Fleet
-from helpers import bits, command, history, is_alive, wait_until
+from helpers import bits, command, history, is_alive, wait_until, write
 
 
 @pytest.fixture
@@ -62,3 +62,28 @@ def test_a_sites_failures_stay_there(fleet):
     site = fleet.start(*flags, "--config=in_train=1 / 0")
     assert "train raised RoundFailed" in run.ends(1) and "ward-7" not in run.log
     site.says("(?s)client ward-7.*ZeroDivisionError")
+
+
+def test_a_site_whose_clients_all_sit_out_keeps_their_state(fleet):
+    late = (
+        "ctx.state['calls'] += 1\n        if ctx.client == 'a' and ctx.state['calls'] == 1: return"
+    )
+    source = APP.replace('"calls", 0) + 1', f'"calls", 0)\n        {late}')
+    write("app.py", source)
+    run = fleet.run("--clients=site,b", "--rounds=2")
+    flags = ["--join", fleet.join, "--name=site", "--clients=a", "--retries=inf", "--out=site"]
+    fleet.start("run", "app.py", *flags), fleet.worker("b")
+    run.ends(0)
+    assert [line["clients"] for line in history("out")] == [["b"], ["site", "b"]]
+
+
+@pytest.mark.parametrize("clients", ["a", "1"])
+def test_a_sites_worker_gets_the_final_model_later(fleet, clients):
+    run = fleet.run("--clients=1", "--rounds=1")
+    site = fleet.run("--join", fleet.join, "--name=site", f"--clients={clients}", out="site")
+    for process in [fleet.worker("a", "--once"), run, site]:
+        process.ends(0)
+    site.start().says("listening")
+    late = fleet.worker("a", "--once", "--save-model=late.safetensors")
+    run.start(), late.ends(0)
+    assert bits(redpoll.load("late.safetensors")) == bits(redpoll.load("out/model.safetensors"))

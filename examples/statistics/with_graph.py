@@ -40,8 +40,8 @@ def squares(mean: float) -> float:
 def describe(url: str | Path) -> str:
     runner, graph = redpoll.FleetRunner(url), {}
     for site in SITES:
-        graph["sums", site] = (runner.function("sums", on=site, wait=60),)
-        graph["squares", site] = (runner.function("squares", on=site, wait=60), "mean")
+        graph["sums", site] = (runner.function("sums", on=site, request_timeout=60),)
+        graph["squares", site] = (runner.function("squares", on=site, request_timeout=60), "mean")
     all_sums, all_squares = ([(step, site) for site in SITES] for step in ("sums", "squares"))
     graph["count"] = (lambda parts: sum(part["count"] for part in parts), all_sums)
     graph["mean"] = (lambda parts, n: sum(part["total"] for part in parts) / n, all_sums, "count")

@@ -41,7 +41,7 @@ class Mapper:
     ) -> None:
         key = None if key is None else _checks.text("key", key)
         self._open(
-            _checks.text("name", name), _checks.store(store), key, _seconds("ttl", ttl), True
+            _checks.text("name", name), _checks.store(store), key, _checks.seconds("ttl", ttl), True
         )
         if self._native.has_displaced():
             message = f"the key {key!r} was in use by another Mapper in this process, which lost it"
@@ -68,7 +68,7 @@ class Mapper:
 
     def map(self, value: Any, key: str | None = None, *, ttl: float | None = None) -> None:
         """Publishes `value` under this device's key, or under `key`, in one atomic step."""
-        self._native.map(value, self._key(key), _seconds("ttl", ttl))
+        self._native.map(value, self._key(key), _checks.seconds("ttl", ttl))
 
     def get(self, key: str | None = None, default: Any = _NOTHING) -> Any:
         """The value of `key`, or this device's. Without one: `default`, or else `MissingKey`."""
@@ -115,7 +115,9 @@ class Mapper:
         """
         name, peers = _checks.text("op", op), _checks.count("peers", peers, least=1)
         step = None if step is None else _checks.count("step", step)
-        return self._native.all_reduce(value, name, peers, step, _seconds("timeout", timeout))
+        return self._native.all_reduce(
+            value, name, peers, step, _checks.seconds("timeout", timeout)
+        )
 
     def refresh(self) -> list[str]:
         """Frees what has expired or been abandoned, and gives the keys."""
@@ -154,7 +156,3 @@ class Mapper:
 
     def __repr__(self) -> str:
         return f"Mapper({self._name!r}, store={self._native.store()!r}, key={self.key!r})"
-
-
-def _seconds(name: str, value: float | None) -> float | None:
-    return None if value is None else _checks.number(name, value)

@@ -31,7 +31,7 @@ class Online:
         _checks.count("at_least", self.at_least, least=1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Round:
     """A committed round."""
 

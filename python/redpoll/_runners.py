@@ -16,8 +16,9 @@ class Runner:
     """The base of Redpoll's runners. It is not meant to be subclassed elsewhere.
 
     `LocalRunner` and `FleetRunner` also call an app's functions. On a fleet, each call leases a
-    worker of the kind or name `on` with `priority`, after a wait of up to `wait` seconds, and is
-    made again if that worker is lost. `timeout` ends a call that takes longer.
+    worker of the kind or name `on` with `priority`, after a wait of up to `request_timeout`
+    seconds, and is made again, up to twice, if that worker is lost. `LocalRunner` ignores those
+    three, so the same code runs on both. `timeout` ends a call that takes longer.
     """
 
     def map(
@@ -27,14 +28,15 @@ class Runner:
         *more: Iterable[Any],
         on: str | None = None,
         priority: int = 1,
-        wait: float | None = None,
+        request_timeout: float | None = None,
         timeout: float | None = None,
     ) -> list[Any]:
         """The function's result for each input, in order. The first error ends the other calls.
 
         With `more`, it gets an argument from each, as with Python's `map`.
         """
-        terms, manner = _functions.terms(on, priority, wait, None), _functions.calling(timeout)
+        terms = _functions.terms(on, priority, request_timeout, None)
+        manner = _functions.calling(timeout)
         calls = list(zip(inputs, *more, strict=True))
         return self._caller(function_name).map(function_name, terms, manner, calls)
 
@@ -50,14 +52,14 @@ class Runner:
         cooldown_interval_ms: float = 0,
         on: str | None = None,
         priority: int = 1,
-        wait: float | None = None,
+        request_timeout: float | None = None,
         timeout: float | None = None,
     ) -> list[Measurement]:
         """As `map`, but gives what `WorkerSession.time_evaluator` would for each input."""
         manner = _functions.measuring(
             device, number, repeat, min_repeat_ms, cooldown_interval_ms, timeout
         )
-        terms = _functions.terms(on, priority, wait, None)
+        terms = _functions.terms(on, priority, request_timeout, None)
         calls = list(zip(inputs, *more, strict=True))
         return self._caller(function_name).map(function_name, terms, manner, calls)
 
@@ -67,11 +69,12 @@ class Runner:
         on: str | None = None,
         *,
         priority: int = 1,
-        wait: float | None = None,
+        request_timeout: float | None = None,
         timeout: float | None = None,
     ) -> Callable[..., Any]:
         """The function as a plain callable, which any thread and any task graph can call."""
-        terms, manner = _functions.terms(on, priority, wait, None), _functions.calling(timeout)
+        terms = _functions.terms(on, priority, request_timeout, None)
+        manner = _functions.calling(timeout)
         caller = self._caller(name)
 
         def function(*positional: Any, **named: Any) -> Any:
@@ -89,7 +92,7 @@ class LocalRunner(Runner):
     """Simulates clients, and calls functions, in processes on this machine."""
 
     workers: int | None = None
-    """By default one for each core or device. With 0, clients run in this process."""
+    """By default one for each device, or each `threads` cores. With 0, clients run right here."""
     threads: int = 1
     """The threads of each worker's math libraries, whose sums depend on it."""
     devices: Sequence[str] | None = None

@@ -37,7 +37,7 @@ def connect_manager(
 
 
 def connect_worker(
-    url: _Path, timeout: float | None = None, *, ca: _Path | None = None, via: str | None = None
+    url: _Path, *, timeout: float | None = None, ca: _Path | None = None, via: str | None = None
 ) -> "WorkerSession":
     """Connects to a worker that listens, and waits up to `timeout` while another has it."""
     seconds = _checks.seconds("timeout", timeout)
@@ -61,6 +61,7 @@ class ManagerSession:
         self,
         kind: str | None = None,
         priority: int = 1,
+        *,
         timeout: float | None = None,
         lease_timeout: float | None = None,
     ) -> "WorkerSession":
@@ -80,6 +81,7 @@ class ManagerSession:
         kind: str | None,
         function: Callable[["WorkerSession"], _Result],
         priority: int = 1,
+        *,
         timeout: float | None = None,
         lease_timeout: float | None = None,
         retries: int = 2,
@@ -119,7 +121,7 @@ class _Functions:
     def __init__(self, session: _native.WorkerSession, module: _native.Module | None) -> None:
         self._session, self._module = session, module
 
-    def get_function(self, name: str, timeout: float | None = None) -> Callable[..., Any]:
+    def get_function(self, name: str, *, timeout: float | None = None) -> Callable[..., Any]:
         """The function called `name`. Its working folder is the scratch folder.
 
         A call that takes over `timeout` seconds raises `Timeout`, and its process is ended with all
@@ -135,6 +137,7 @@ class _Functions:
         repeat: int = 1,
         min_repeat_ms: float = 0,
         cooldown_interval_ms: float = 0,
+        *,
         timeout: float | None = None,
     ) -> Callable[..., Measurement]:
         """A function that takes the arguments of `name`, and measures it on the worker.

@@ -74,14 +74,29 @@ impl Aggregator {
         self.combine().inspect(|_| self.clear())
     }
 
+    /// Drops the updates that lie a thousand times as far from the model as is usual, and gives their peers.
+    #[doc(hidden)]
+    pub fn drop_outliers(&mut self) -> Result<Vec<String>> {
+        let Some(model) = self.model() else { return Ok(Vec::new()) };
+        let distances = self.distances(model)?;
+        let mut ordered: Vec<_> = distances.values().copied().collect();
+        ordered.sort_by(f64::total_cmp);
+        let limit = 1000.0 * ordered.get(ordered.len().saturating_sub(1) / 2).unwrap_or(&0.0);
+        self.peers.retain(|peer, _| distances[peer] <= limit);
+        Ok(distances.into_keys().filter(|peer| !self.peers.contains_key(peer)).collect())
+    }
+
+    fn distances(&self, centre: &Model) -> Result<BTreeMap<String, f64>> {
+        let updates: Vec<_> = self.peers.values().map(|peer| &peer.data[..]).collect();
+        Ok(self.peers.keys().cloned().zip(survey::distances(centre, &updates)?).collect())
+    }
+
     /// As [`Aggregator::aggregate`], and gives each peer's distance from the result. After an error
-    /// the aggregator is of no more use.
+    /// other than [`Error::Round`](crate::Error::Round), the aggregator is of no more use.
     #[doc(hidden)]
     pub fn aggregate_and_measure(&mut self) -> Result<(Update, BTreeMap<String, f64>)> {
         let result = self.combine()?;
-        let updates: Vec<_> = self.peers.values().map(|peer| &peer.data[..]).collect();
-        let distances =
-            self.peers.keys().cloned().zip(survey::distances(&result.model, &updates)?).collect();
+        let distances = self.distances(&result.model)?;
         self.clear();
         Ok((result, distances))
     }

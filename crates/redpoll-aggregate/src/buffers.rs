@@ -29,7 +29,7 @@ pub(crate) fn find(layout: &Layout, patterns: &[String]) -> Result<(Vec<bool>, V
     for pattern in patterns {
         let shown = text::line(pattern);
         let glob = Pattern::new(pattern).map_err(|error| {
-            Error::Setting(format!("buffers: {shown} is no glob: {}", error.msg))
+            Error::Invalid(format!("buffers: {shown} is no glob: {}", error.msg))
         })?;
         let from_end = pattern.strip_prefix('-').and_then(|n| n.parse::<usize>().ok());
         let place = from_end.filter(|_| is_list).and_then(|n| buffers.len().checked_sub(n));

@@ -70,7 +70,7 @@ impl Combiner {
             _ if !strategy.is_optimiser() => Default::default(),
             Some(model) => buffers::find(model.layout(), &patterns)?,
             None => {
-                return Err(Error::Setting(format!(
+                return Err(Error::Invalid(format!(
                     "{} steps from the current model: give that as model= or --model",
                     strategy.name()
                 )));
@@ -158,7 +158,7 @@ impl Combiner {
         let strategy = saved.take::<String>("strategy")?;
         if strategy != self.strategy.to_string() {
             let (saved, ours) = (redpoll_tensor::text::line(&strategy), &self.strategy);
-            return Err(Error::Setting(format!("the saved state is of {saved}, not of {ours}")));
+            return Err(Error::Invalid(format!("the saved state is of {saved}, not of {ours}")));
         }
         let (rounds, state) = (saved.take("rounds")?, Value::copied_dict(saved.take("state")?)?);
         if let Some(reference) = &self.reference {

@@ -16,7 +16,7 @@ pub enum Error {
     BadUpdate(#[from] BadUpdate),
     /// A strategy, an option or the given model is not valid.
     #[error("{0}")]
-    Setting(String),
+    Invalid(String),
     /// The round has too few updates, or no finite result.
     #[error("{0}")]
     Round(String),

@@ -36,7 +36,7 @@ impl FromStr for Op {
         let found = NAMES.iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
         found.map(|(_, op)| *op).ok_or_else(|| {
             let (name, known) = (text::line(name), NAMES.map(|(name, _)| name).join(", "));
-            Error::Setting(format!("no reduction is called {name}; there are {known}"))
+            Error::Invalid(format!("no reduction is called {name}; there are {known}"))
         })
     }
 }

@@ -104,7 +104,7 @@ impl Reference {
         };
         Err(match label {
             Label::Model => {
-                Error::Setting(format!("the model's tensor {} {fault}", text::line(name)))
+                Error::Invalid(format!("the model's tensor {} {fault}", text::line(name)))
             }
             _ => BadUpdate::in_tensor(label, name, &fault).into(),
         })

@@ -82,7 +82,7 @@ impl Combiner {
     /// Goes on from the state at `path`.
     pub fn load_state(&mut self, path: &Path) -> Result<()> {
         self.set_state(STATE.open(path)?).map_err(|error| match error {
-            crate::Error::Setting(reason) => {
+            crate::Error::Invalid(reason) => {
                 redpoll_tensor::Error::Invalid(reason).in_file(path).into()
             }
             other => other,

@@ -29,7 +29,7 @@ pub fn is_a_weight(model: &Model) -> impl Fn(&Spec) -> bool + use<> {
 /// For each tensor of `centre`, the squared distance of `model`'s from it. Infinities are skipped.
 pub fn squared_distances(centre: &Model, model: &Model) -> Result<Vec<f64>> {
     let theirs =
-        model.paired_with(centre.layout()).map_err(|how| Error::Setting(how.to_string()))?;
+        model.paired_with(centre.layout()).map_err(|how| Error::Invalid(how.to_string()))?;
     let (mut ruler, tensors) =
         (Ruler::default(), centre.layout().iter().zip(centre.data()).zip(&theirs));
     tensors.map(|(((_, spec), ours), theirs)| ruler.squared(spec.dtype(), ours, theirs)).collect()

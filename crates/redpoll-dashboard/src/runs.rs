@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use redpoll_run::watch::{self, History, Record, Status};
-use redpoll_store::lock;
+use redpoll_tensor::process::lock;
 use serde_json::{Value as Json, json};
 
 use crate::routes::Refusal;

@@ -60,7 +60,7 @@ impl Dashboard {
         let routes = Arc::new(Routes::new(sources, token.transpose()?));
         threads.handle.spawn(serve(listener, routes.clone()));
         let url = match bound.ip().is_unspecified() {
-            true => format!("http://{}:{}/", redpoll_store::host_name(), bound.port()),
+            true => format!("http://{}:{}/", redpoll_tensor::process::host_name(), bound.port()),
             false => format!("http://{bound}/"),
         };
         Ok(Self { url, token_file, routes, threads })

@@ -1,3 +1,4 @@
+use redpoll_runner::Fault;
 use redpoll_runner::functions::CallError;
 use redpoll_tensor::text;
 use tonic::{Code, Status};
@@ -14,7 +15,7 @@ pub enum Error {
     Invalid(String),
     /// The token, or the worker, does not allow it.
     #[error("{0}")]
-    Denied(String),
+    AccessDenied(String),
     /// The other end's certificate is not the one expected.
     #[error("{0}")]
     Untrusted(String),
@@ -101,7 +102,7 @@ impl From<Status> for Error {
         match status.code() {
             Code::InvalidArgument | Code::ResourceExhausted => Self::Invalid(message),
             Code::Unauthenticated | Code::PermissionDenied | Code::AlreadyExists => {
-                Self::Denied(message)
+                Self::AccessDenied(message)
             }
             Code::Unimplemented => Self::Invalid(
                 "the other end is no Redpoll, or speaks another protocol: upgrade the older".into(),
@@ -116,7 +117,7 @@ impl From<Error> for Status {
     fn from(error: Error) -> Self {
         match error {
             Error::Invalid(message) => Self::invalid_argument(message),
-            Error::Denied(message) => Self::permission_denied(message),
+            Error::AccessDenied(message) => Self::permission_denied(message),
             other => Self::failed_precondition(other.to_string()),
         }
     }
@@ -128,9 +129,12 @@ impl From<Failure> for Error {
         match failure.cause() {
             Cause::Other => Self::Other(message),
             Cause::Invalid => Self::Invalid(message),
-            Cause::Denied => Self::Denied(message),
+            Cause::Denied => Self::AccessDenied(message),
             Cause::NoSuchFile => Self::NoSuchFile(message),
-            Cause::Raised => CallError::Raised { kind: failure.kind, detail: message }.into(),
+            Cause::Raised => {
+                CallError::from(Fault { kind: failure.kind, detail: message, original: None })
+                    .into()
+            }
             Cause::Crashed => CallError::Crashed(message).into(),
             Cause::CallTimeout => CallError::Timeout(message).into(),
             Cause::Timeout => Self::Timeout(message),
@@ -147,9 +151,9 @@ impl From<Error> for Failure {
             Error::Invalid(_) | Error::Data(redpoll_tensor::Error::Invalid(_)) => {
                 (Cause::Invalid, None)
             }
-            Error::Denied(_) => (Cause::Denied, None),
+            Error::AccessDenied(_) => (Cause::Denied, None),
             Error::NoSuchFile(_) => (Cause::NoSuchFile, None),
-            Error::Call(CallError::Raised { kind, .. }) => (Cause::Raised, Some(kind)),
+            Error::Call(CallError::Raised { type_name, .. }) => (Cause::Raised, Some(type_name)),
             Error::Call(CallError::Crashed(_)) => (Cause::Crashed, None),
             Error::Call(CallError::Timeout(_)) => (Cause::CallTimeout, None),
             Error::Timeout(_) => (Cause::Timeout, None),

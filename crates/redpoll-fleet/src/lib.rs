@@ -3,7 +3,7 @@
 //! `fleet.proto` is the protocol. A session is a pair of streams of frames, a `Link`, which the manager
 //! passes on between a user and a worker. An end in the manager's own process has a link in memory, so
 //! a worker that listens is a manager with that one worker. Sockets are served by tokio; everything
-//! that this crate exports blocks.
+//! that this crate exports blocks, but for [`serving`].
 
 mod access;
 mod error;
@@ -21,7 +21,7 @@ mod worker;
 pub use error::{Error, Result};
 pub use manager::{Listen, Manager};
 pub use proxy::Proxy;
-pub use runner::FleetRunner;
+pub use runner::{Caller, FleetRunner};
 pub use session::{LeaseRequest, ManagerSession, RemoteFunction, RemoteModule, WorkerSession};
 pub use url::Endpoint;
 pub use wire::{LeaseStatus, Profile, RequestStatus, Summary, Token, WorkerStatus};

@@ -56,7 +56,8 @@ async fn serve(listener: TcpListener, to: HostPort, log: Notify) {
         tokio::spawn(async move {
             let upstream = dial(&to).await;
             let now = upstream.as_ref().err().map(Error::to_string);
-            if std::mem::replace(&mut *redpoll_store::lock(&trouble), now.clone()) != now {
+            if std::mem::replace(&mut *redpoll_tensor::process::lock(&trouble), now.clone()) != now
+            {
                 log(&now.unwrap_or_else(|| format!("{to} answers again")));
             }
             if let Ok(upstream) = upstream {

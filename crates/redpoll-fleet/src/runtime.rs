@@ -6,8 +6,8 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
-use redpoll_store::PerProcess;
 use redpoll_tensor::interrupt;
+use redpoll_tensor::process::PerProcess;
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::task::AbortHandle;
 

@@ -24,6 +24,7 @@ pub enum Error<K: Debug> {
     MissingOutput(K),
     /// A task reads one that is not in the graph.
     #[error("task {task:?} reads {input:?}, which is not in the graph")]
+    #[non_exhaustive]
     MissingInput {
         /// The reader.
         task: K,
@@ -35,6 +36,7 @@ pub enum Error<K: Debug> {
     Cycle(Vec<K>),
     /// A task failed.
     #[error("task {task:?} failed: {cause}")]
+    #[non_exhaustive]
     Failed {
         /// Its key.
         task: K,

@@ -77,7 +77,7 @@ impl Raise for redpoll::StoreError {
     fn raise(self) -> PyErr {
         let message = self.to_string();
         match self {
-            Self::Setting(_) | Self::Reduce(_) => BadValue::new_err(message),
+            Self::Invalid(_) | Self::Reduce(_) => BadValue::new_err(message),
             Self::KeyInUse { key, .. } => KeyInUse::new_err((message, key)),
             Self::Misfit(misfit) => {
                 let (key, cause) = (misfit.key().to_owned(), misfit.cause().to_owned());
@@ -94,8 +94,8 @@ impl Raise for redpoll::RunError {
     fn raise(self) -> PyErr {
         let message = self.to_string();
         match self {
-            Self::Setting(_) | Self::Runner(RunnerError::Setting(_)) => BadValue::new_err(message),
-            Self::Resume { .. } => CannotResume::new_err(message),
+            Self::Invalid(_) | Self::Runner(RunnerError::Invalid(_)) => BadValue::new_err(message),
+            Self::CannotResume { .. } => CannotResume::new_err(message),
             Self::RoundFailed(failed) => {
                 RoundFailed::new_err((message, failed.round, failed.failures))
             }
@@ -122,12 +122,14 @@ impl Raise for redpoll::FleetError {
         let message = self.to_string();
         match self {
             Self::Invalid(_) => BadValue::new_err(message),
-            Self::Denied(_) => AccessDenied::new_err(message),
+            Self::AccessDenied(_) => AccessDenied::new_err(message),
             Self::Untrusted(_) | Self::Unreachable(_) => CannotConnect::new_err(message),
             Self::Lost(_) => WorkerLost::new_err(message),
             Self::Timeout(_) | Self::Call(CallError::Timeout(_)) => Timeout::new_err(message),
             Self::NoSuchFile(_) => PyFileNotFoundError::new_err(message),
-            Self::Call(CallError::Raised { kind, .. }) => RemoteError::new_err((message, kind)),
+            Self::Call(CallError::Raised { type_name, .. }) => {
+                RemoteError::new_err((message, type_name))
+            }
             Self::Call(_) => WorkerCrashed::new_err((message, "Crash")),
             Self::Runner(error) => redpoll::RunError::from(error).raise(),
             Self::Data(error) => error.raise(),

@@ -9,11 +9,11 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use redpoll::{Device, Measurement, Timing, Value};
 use redpoll_runner::Fault;
-use redpoll_runner::functions::{self, Arguments, Function, Module};
+use redpoll_runner::functions::{self, Action, Arguments, Function, Invocation, Module};
 
 use crate::errors::{BadValue, Raise, users_code};
-use crate::mapper::duration;
 use crate::values;
+use crate::values::duration;
 
 pub(crate) struct Callable(pub(crate) Py<PyAny>);
 
@@ -135,6 +135,12 @@ impl Manner {
 }
 
 impl Manner {
+    pub(crate) fn invocation(&self, name: &str, arguments: Arguments) -> Invocation {
+        let (action, timeout) =
+            (self.timing.clone().map_or(Action::Call, Action::Time), self.timeout);
+        Invocation { name: name.into(), action, arguments, timeout, ..Invocation::default() }
+    }
+
     /// The result, or the fields of a measurement.
     pub(crate) fn result<'py>(
         &self,

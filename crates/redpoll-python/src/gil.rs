@@ -1,12 +1,13 @@
 //! Long work without the GIL, which still hears Ctrl-C.
 
 use std::cell::{Cell, RefCell};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 use redpoll_tensor::interrupt;
+use redpoll_tensor::process::lock;
 
 use crate::errors::{Raise, RunError};
 
@@ -66,14 +67,14 @@ impl<T: Send> Guarded<T> {
         py: Python<'_>,
         work: impl FnOnce(&mut T) -> Result<R, E> + Send,
     ) -> PyResult<R> {
-        let user = || self.user.lock().unwrap_or_else(PoisonError::into_inner);
+        let user = || lock(&self.user);
         if *user() == Some(thread::current().id()) {
             return Err(RunError::new_err(
                 "a hook or a strategy can't use the run or the aggregator that is calling it",
             ));
         }
         detached(py, || {
-            let mut value = self.value.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut value = lock(&self.value);
             *user() = Some(thread::current().id());
             let result = work(&mut value);
             *user() = None;

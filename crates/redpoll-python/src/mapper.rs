@@ -7,19 +7,9 @@ use pyo3::prelude::*;
 use redpoll::{AggregateError, Op, Value};
 use redpoll_store::Address;
 
-use crate::errors::{BadValue, Raise};
+use crate::errors::Raise;
 use crate::gil::detached;
-use crate::values;
-
-/// Some seconds, or `None` for no end.
-pub(crate) fn duration(name: &str, seconds: Option<f64>) -> PyResult<Option<Duration>> {
-    let finite = seconds.filter(|seconds| *seconds != f64::INFINITY).map(|seconds| {
-        Duration::try_from_secs_f64(seconds).map_err(|_| {
-            BadValue::new_err(format!("{name} must be above 0 seconds, not {seconds}"))
-        })
-    });
-    finite.transpose()
-}
+use crate::values::{self, duration};
 
 fn op(name: &str) -> PyResult<Op> {
     name.parse().map_err(AggregateError::raise)

@@ -10,9 +10,9 @@ use redpoll_run::watch::History;
 use crate::errors::{Raise, users_code};
 use crate::files::files;
 use crate::gil::{Guarded, detached};
-use crate::mapper::duration;
 use crate::models::{self, HeldModel};
 use crate::runners::GivenRunner;
+use crate::values::duration;
 use crate::{app, values};
 
 #[derive(FromPyObject)]
@@ -84,7 +84,7 @@ impl Run {
         py: Python<'_>,
         work: impl FnOnce(&mut redpoll::Run) -> Result<T, RunError> + Send,
     ) -> PyResult<T> {
-        let closed = || RunError::Setting("the run is closed".into());
+        let closed = || RunError::Invalid("the run is closed".into());
         self.0.with(py, |run| work(run.as_mut().ok_or_else(closed)?))
     }
 }
@@ -170,7 +170,7 @@ fn fields(py: Python<'_>, round: Round) -> PyResult<Bound<'_, PyDict>> {
     fields.set_item("client_metrics", round.client_metrics)?;
     fields.set_item("failures", round.failures)?;
     fields.set_item("distances", round.distances)?;
-    fields.set_item("seconds", round.duration.as_secs_f64())?;
+    fields.set_item("seconds", round.seconds)?;
     fields.set_item("_model", HeldModel(round.model))?;
     Ok(fields)
 }

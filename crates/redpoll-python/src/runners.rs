@@ -5,14 +5,11 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use redpoll::{
-    App, FleetError, FleetRunner, LeaseRequest, Listen, LocalRunner, RunError, Settings,
-    StoreRunner, Value,
-};
+use redpoll::{App, FleetError, FleetRunner, Listen, LocalRunner, RunError, Settings, StoreRunner};
+use redpoll_fleet::Caller as Place;
 use redpoll_runner::LocalFunctions;
 use redpoll_runner::child::{Code, Program};
 use redpoll_runner::cluster::ClusterRunner;
-use redpoll_runner::functions::{Action, Arguments, Invocation, spread};
 
 use crate::app;
 use crate::dask::Dask;
@@ -62,7 +59,7 @@ impl GivenRunner {
             }
             Self::Fleet { caller } => match &caller.get().0 {
                 Place::Fleet(fleet) => redpoll::Run::new(app, settings, fleet.clone()),
-                Place::Local(_) => Err(RunError::Setting("that is no fleet".into())),
+                Place::Local(_) => Err(RunError::Invalid("that is no fleet".into())),
             },
             Self::Store { url } => redpoll::Run::new(app, settings, StoreRunner::new(url)?),
         }
@@ -72,34 +69,6 @@ impl GivenRunner {
 /// Where a runner's functions execute.
 #[pyclass(frozen, module = "redpoll._native")]
 pub(crate) struct Caller(Place);
-
-enum Place {
-    Local(LocalFunctions),
-    Fleet(FleetRunner),
-}
-
-impl Caller {
-    fn invoke(
-        &self,
-        name: &str,
-        request: &LeaseRequest,
-        manner: &Manner,
-        arguments: Arguments,
-    ) -> Result<Value, FleetError> {
-        let action = manner.timing.clone().map_or(Action::Call, Action::Time);
-        let invocation = Invocation {
-            name: name.into(),
-            action,
-            arguments,
-            timeout: manner.timeout,
-            ..Invocation::default()
-        };
-        match &self.0 {
-            Place::Local(local) => Ok(local.invoke(invocation, manner.device)?),
-            Place::Fleet(fleet) => fleet.invoke(request, invocation, manner.device),
-        }
-    }
-}
 
 #[pymethods]
 impl Caller {
@@ -143,7 +112,12 @@ impl Caller {
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, request, arguments) =
             (named.py(), terms.into_request()?, arguments(positional, Some(named))?);
-        manner.result(py, detached(py, || self.invoke(name, &request, manner, arguments))?)
+        manner.result(
+            py,
+            detached(py, || {
+                self.0.invoke(&request, manner.invocation(name, arguments), manner.device)
+            })?,
+        )
     }
 
     fn map<'py>(
@@ -154,16 +128,10 @@ impl Caller {
         manner: &Manner,
         inputs: Vec<Bound<'py, PyTuple>>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let (request, inputs) =
-            (terms.into_request()?, inputs.iter().map(|input| arguments(input, None)));
-        let inputs = inputs.collect::<PyResult<Vec<_>>>()?;
-        // A result in memory holds no file open, and no array that the function goes on using.
-        let call = |arguments| Ok(self.invoke(name, &request, manner, arguments)?.copied()?);
-        let answers = detached(py, || match &self.0 {
-            Place::Local(local) if local.is_here() => inputs.into_iter().map(call).collect(),
-            Place::Local(local) => spread(inputs, || Ok(local.width()), call),
-            Place::Fleet(fleet) => spread(inputs, || fleet.width(&request), call),
-        })?;
+        let request = terms.into_request()?;
+        let calls = inputs.iter().map(|input| Ok(manner.invocation(name, arguments(input, None)?)));
+        let calls = calls.collect::<PyResult<_>>()?;
+        let answers = detached(py, || self.0.map(&request, calls, manner.device))?;
         answers.into_iter().map(|answer| manner.result(py, answer)).collect()
     }
 }

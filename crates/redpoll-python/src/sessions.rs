@@ -11,8 +11,8 @@ use redpoll::{Data, Endpoint, FleetError, LeaseRequest, RemoteFunction, RemoteMo
 use crate::errors::{Raise, WorkerLost};
 use crate::functions::{Manner, arguments};
 use crate::gil::{Guarded, detached};
-use crate::mapper::duration;
 use crate::values;
+use crate::values::duration;
 
 /// A URL, and the way to it.
 #[pyclass(frozen, name = "Endpoint", module = "redpoll._native")]
@@ -38,7 +38,7 @@ pub(crate) struct Terms(Option<String>, i32, Option<f64>, Option<f64>);
 impl Terms {
     pub(crate) fn into_request(self) -> PyResult<LeaseRequest> {
         let mut request = LeaseRequest::default();
-        (request.wanted, request.priority) = (self.0, self.1);
+        (request.kind, request.priority) = (self.0, self.1);
         (request.timeout, request.lease_timeout) =
             (duration("timeout", self.2)?, duration("lease_timeout", self.3)?);
         Ok(request)

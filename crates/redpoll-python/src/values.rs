@@ -1,5 +1,7 @@
 //! Python's plain data as a `Value`, and back.
 
+use std::time::Duration;
+
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
@@ -151,4 +153,14 @@ pub(crate) fn to_python(py: Python<'_>, value: Value) -> PyResult<Bound<'_, PyAn
         }
         other => Err(BadValue::new_err(format!("{} has no form in Python", other.kind()))),
     }
+}
+
+/// Some seconds, or `None` for no end.
+pub(crate) fn duration(name: &str, seconds: Option<f64>) -> PyResult<Option<Duration>> {
+    let finite = seconds.filter(|seconds| *seconds != f64::INFINITY).map(|seconds| {
+        Duration::try_from_secs_f64(seconds).map_err(|_| {
+            BadValue::new_err(format!("{name} must be above 0 seconds, not {seconds}"))
+        })
+    });
+    finite.transpose()
 }

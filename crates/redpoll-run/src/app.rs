@@ -1,13 +1,12 @@
 //! The user's code.
 
 use std::any::Any;
-use std::ffi::OsStr;
 use std::sync::Arc;
 
 use redpoll_aggregate::{Metrics, Update, UserError};
 use redpoll_runner::child::{self, Code, Program};
 use redpoll_runner::functions::{Closure, Functions};
-use redpoll_runner::{Error as RunnerError, Fault, Worker};
+use redpoll_runner::{Error as RunnerError, Fault};
 use redpoll_tensor::{Dict, Model, Value};
 
 pub(crate) type Cache = Arc<dyn Any + Send + Sync>;
@@ -101,17 +100,6 @@ impl App {
                 |()| 0,
             ));
         }
-    }
-
-    /// Serves the runs that use `store`, as `redpoll worker` does, and logs to standard error. Call
-    /// [`App::serve_if_worker`] first.
-    pub fn serve_store(
-        &self,
-        store: impl AsRef<OsStr>,
-        worker: &Worker,
-    ) -> Result<(), RunnerError> {
-        let code = self.code(worker.in_process)?;
-        worker.serve_store(code, store.as_ref(), crate::run::to_standard_error())
     }
 
     /// How a worker gets at the app.

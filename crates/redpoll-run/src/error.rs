@@ -11,10 +11,11 @@ use redpoll_tensor::text;
 pub enum Error {
     /// A setting is not valid, or does not suit the app.
     #[error("{0}")]
-    Setting(String),
+    Invalid(String),
     /// The folder holds something that this run can't go on from.
     #[error("cannot resume the run in {}: {reason}", text::path(out))]
-    Resume {
+    #[non_exhaustive]
+    CannotResume {
         /// The folder.
         out: PathBuf,
         /// What does not match.
@@ -28,6 +29,7 @@ pub enum Error {
     RoundFailed(#[from] RoundFailed),
     /// A hook failed on the coordinator.
     #[error("the app's {hook} failed: {fault}")]
+    #[non_exhaustive]
     Hook {
         /// Which one.
         hook: &'static str,
@@ -77,7 +79,7 @@ pub(crate) fn describe_failures(failures: &BTreeMap<String, String>) -> String {
         by_cause.entry(cause).or_default().push(client);
     }
     let mut groups: Vec<_> = by_cause.into_iter().collect();
-    groups.sort_by_key(|(_, clients)| (clients[0].len(), clients[0]));
+    groups.sort_by_key(|(_, clients)| text::name_order(clients[0]));
     let mut lines = String::new();
     for (cause, clients) in groups.iter().take(MOST_CAUSES) {
         let who = match clients.as_slice() {

@@ -13,7 +13,7 @@ pub fn iid(samples: usize, clients: usize, seed: u64) -> Result<Vec<Vec<usize>>>
     let mut places = Vec::new();
     places
         .try_reserve_exact(samples)
-        .map_err(|_| Error::Setting(format!("no memory for {samples} samples")))?;
+        .map_err(|_| Error::Invalid(format!("no memory for {samples} samples")))?;
     places.extend(0..samples);
     Chance::new(seed, "iid").shuffle(&mut places);
     Ok(sorted(pieces(&places, clients).map(<[usize]>::to_vec).collect()))
@@ -33,7 +33,7 @@ pub fn dirichlet<L: Ord>(
 ) -> Result<Vec<Vec<usize>>> {
     check(labels.len(), clients, min_size)?;
     if !(1e-100..=1e100).contains(&alpha) {
-        return Err(Error::Setting(format!("alpha must be a finite number above 0, not {alpha}")));
+        return Err(Error::Invalid(format!("alpha must be a finite number above 0, not {alpha}")));
     }
     let mut chance = Chance::new(seed, "dirichlet");
     let mut parts = vec![Vec::new(); clients];
@@ -73,7 +73,7 @@ pub fn shards<L: Ord>(
     seed: u64,
 ) -> Result<Vec<Vec<usize>>> {
     if per_client == 0 {
-        return Err(Error::Setting("each client needs at least 1 shard".into()));
+        return Err(Error::Invalid("each client needs at least 1 shard".into()));
     }
     check(labels.len(), clients, per_client)?;
     let mut chance = Chance::new(seed, "shards");
@@ -85,11 +85,11 @@ pub fn shards<L: Ord>(
 
 fn check(samples: usize, clients: usize, each: usize) -> Result<()> {
     if clients == 0 {
-        return Err(Error::Setting("there must be at least 1 client".into()));
+        return Err(Error::Invalid("there must be at least 1 client".into()));
     }
     if samples / clients < each.max(1) {
         let each = each.max(1);
-        return Err(Error::Setting(format!(
+        return Err(Error::Invalid(format!(
             "{samples} samples are too few to give {clients} clients {each} each"
         )));
     }

@@ -152,7 +152,7 @@ impl Plan {
                     .map_err(|fault| Error::Hook { hook: seeds::INIT, fault })?
             }
             (None, None) => {
-                return Err(Error::Setting(
+                return Err(Error::Invalid(
                     "the run has no model: give one, or give the app an init hook".into(),
                 ));
             }

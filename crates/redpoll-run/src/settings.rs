@@ -8,7 +8,6 @@ use redpoll_tensor::{Dict, Model, Value, text};
 use crate::{App, Error, Result};
 
 const MAX_CLIENTS: usize = 10_000_000;
-const MAX_NAME: usize = 1024;
 
 /// Who may take part.
 #[derive(Clone, Debug, PartialEq)]
@@ -88,7 +87,7 @@ impl Settings {
 
     /// The clients' names, if the settings are valid for `app`.
     pub(crate) fn check(&self, app: &App) -> Result<Vec<String>> {
-        let names = self.clients.names().map_err(Error::Setting)?;
+        let names = self.clients.names().map_err(Error::Invalid)?;
         let shares = [
             ("fraction", self.fraction, self.fraction > 0.0, "above 0 and at most 1"),
             ("quorum", self.quorum, self.quorum >= 0.0, "from 0 to 1"),
@@ -101,21 +100,21 @@ impl Settings {
         ];
         for (name, share, enough, range) in shares {
             if !enough || share > 1.0 {
-                return Err(Error::Setting(format!("{name} must be {range}, not {share}")));
+                return Err(Error::Invalid(format!("{name} must be {range}, not {share}")));
             }
         }
         if self.deadline.is_some_and(|deadline| deadline.is_zero()) {
-            return Err(Error::Setting("deadline must be above 0 seconds".into()));
+            return Err(Error::Invalid("deadline must be above 0 seconds".into()));
         }
         if self.max_samples == Some(0) {
-            return Err(Error::Setting("max_samples must be at least 1".into()));
+            return Err(Error::Invalid("max_samples must be at least 1".into()));
         }
         if app.train.is_none() {
-            return Err(Error::Setting("the app has no train hook".into()));
+            return Err(Error::Invalid("the app has no train hook".into()));
         }
         self.goal(app)?;
         let picked = share_of(self.fraction, names.len());
-        self.strategy.check_count(picked).map_err(|error| Error::Setting(error.to_string()))?;
+        self.strategy.check_count(picked).map_err(|error| Error::Invalid(error.to_string()))?;
         Ok(names)
     }
 
@@ -123,7 +122,7 @@ impl Settings {
     pub(crate) fn goal(&self, app: &App) -> Result<Option<(&str, bool)>> {
         let Some(given) = &self.keep_best else { return Ok(None) };
         let refuse = |why: &str| {
-            Err(Error::Setting(format!("keep_best is {}, but {why}", text::line(given))))
+            Err(Error::Invalid(format!("keep_best is {}, but {why}", text::line(given))))
         };
         let Some((metric, direction @ ("max" | "min"))) = given.rsplit_once(':') else {
             return refuse("must end in :max or :min, as test.accuracy:max does");
@@ -189,12 +188,7 @@ impl Roster {
         };
         let mut seen = HashSet::new();
         for name in names {
-            if !(1..=MAX_NAME).contains(&name.len()) {
-                return Err(format!(
-                    "a client's name takes from 1 to {MAX_NAME} bytes, not {}",
-                    name.len()
-                ));
-            }
+            redpoll_store::check_name("a client's name", name).map_err(|why| why.to_string())?;
             if !seen.insert(name) {
                 return Err(format!("client {} comes twice in the roster", text::line(name)));
             }

@@ -10,14 +10,15 @@ use std::sync::{Arc, Mutex};
 use redpoll_aggregate::{Metrics, Update, UserError};
 use redpoll_runner::child::Code;
 use redpoll_runner::{END, Fault, Notify, Place, Request, Runner, Service, Session};
-use redpoll_store::lock;
+use redpoll_tensor::process::lock;
 use redpoll_tensor::{IoContext, Model, Value};
 use tempfile::TempDir;
 
 use crate::client::messages::Opening;
+use crate::client::state;
 use crate::plan::{Plan, Premises};
 use crate::round::{self, Draft, Phase};
-use crate::{App, Context, Error, Result, Round, Score, Settings};
+use crate::{App, Context, Error, Result, Roster, Round, Score, Settings};
 
 /// The settings that it applies to its own clients, and where those are.
 pub struct Site {
@@ -42,7 +43,7 @@ impl Site {
         app.instructors = <_>::default();
         Plan::new(app.clone(), settings.clone(), &runner)?;
         if settings.strategy.has_state() {
-            return Err(Error::Setting(format!(
+            return Err(Error::Invalid(format!(
                 "a site can't use {}, which keeps state: give that to the run at the top",
                 settings.strategy.name()
             )));
@@ -75,6 +76,8 @@ struct Tier {
     session: Box<dyn Session>,
     /// The workers that have joined; `None` until the first call.
     roster: Option<Vec<String>>,
+    /// Where its state is.
+    dir: PathBuf,
     scratch: TempDir,
 }
 
@@ -94,7 +97,7 @@ impl Relay {
             scratch: scratch.path().into(),
         };
         let session = plan.start(&site.runner, premises)?;
-        Ok(Tier { site, plan, session, roster: None, scratch })
+        Ok(Tier { site, plan, session, roster: None, dir: place.dir.clone(), scratch })
     }
 }
 
@@ -126,7 +129,7 @@ impl Service for Relay {
         if request.function != END {
             return self.service.call(request);
         }
-        self.tier.iter().for_each(|tier| lock(tier).session.finish(request.shared));
+        self.tier.iter().for_each(|tier| lock(tier).finish(request.shared));
         Ok(Value::None)
     }
 }
@@ -143,16 +146,24 @@ fn bare(metrics: Metrics) -> Metrics {
 
 impl Tier {
     fn train(&mut self, model: Model, ctx: &mut Context) -> Result<Option<Update>, UserError> {
-        match self.play(Phase::Train, model, ctx) {
-            Ok(round) => {
-                let mut update = Update::new(round.model, round.samples);
-                update.metrics = bare(round.metrics);
-                Ok(Some(update))
-            }
-            // They have sat it out.
-            Err(Error::RoundFailed(failed)) if failed.failures.is_empty() => Ok(None),
-            Err(error) => Err(fault(error).into()),
+        let round = self.play(Phase::Train, model, ctx).map_err(fault)?;
+        let mut update = Update::new(round.model, round.samples);
+        update.metrics = bare(round.metrics);
+        Ok((update.samples > 0).then_some(update))
+    }
+
+    fn finish(&mut self, model: &Value) {
+        // A site that has had no call since its start still knows who has a right to the model.
+        if self.roster.is_none() {
+            let saved = || state::any(&self.dir)?.take::<Vec<String>>("roster").ok();
+            let members = match self.plan.settings.clients {
+                Roster::Online { .. } => None,
+                Roster::Count(_) => Some(saved().unwrap_or_default()),
+                _ => Some(self.plan.names.clone()),
+            };
+            self.session.expect(members.as_deref());
         }
+        self.session.finish(model);
     }
 
     fn evaluate(&mut self, model: Model, ctx: &mut Context) -> Result<Option<Score>, UserError> {
@@ -175,6 +186,7 @@ impl Tier {
         };
         let mut draft =
             Draft::new(&self.plan, ctx.round, model, &ctx.config, saves.unwrap_or_default());
+        draft.may_be_empty = true;
         let played = match phase {
             Phase::Train => {
                 let scratch = Some(self.scratch.path().into());
@@ -194,7 +206,7 @@ impl Tier {
         let names = Value::List(roster.iter().map(|name| name.as_str().into()).collect());
         let saves = Value::dict(saves.into_iter().map(|(name, n)| (name, Value::Int(n as i64))));
         ctx.state = [("roster".into(), names), ("saves".into(), saves)].into();
-        round.duration = start.elapsed();
+        round.seconds = crate::round::seconds(start.elapsed());
         (self.site.report)(phase, &round);
         Ok(round)
     }

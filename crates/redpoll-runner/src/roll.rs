@@ -22,7 +22,7 @@ pub struct Roll {
 impl Roll {
     /// The notice for calls whose `targets` are absent. A misspelt name stands out in it.
     pub fn waiting_for(mut self, mut targets: Vec<&str>) -> String {
-        targets.sort_by_key(|name| (name.len(), *name));
+        targets.sort_by_key(|name| text::name_order(name));
         self.names.sort_unstable();
         let joined = match self.names.is_empty() {
             true => String::new(),
@@ -72,7 +72,7 @@ pub fn enlist(
         let new = names.iter().filter(|name| !old.contains(name));
         let mut roster: Vec<_> = known.iter().chain(new).take(most).cloned().collect();
         if roster.len() >= count {
-            roster.sort_by(|a, b| (a.len(), a).cmp(&(b.len(), b)));
+            roster.sort_by(|a, b| text::name_order(a).cmp(&text::name_order(b)));
             return Ok(Some(roster));
         }
         if wait.elapsed() > QUIET {

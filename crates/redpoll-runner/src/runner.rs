@@ -14,18 +14,19 @@ use crate::{Fault, Service};
 pub enum Error {
     /// A setting is not valid.
     #[error("{0}")]
-    Setting(String),
+    Invalid(String),
     /// A worker never got as far as taking calls.
     #[error("a worker could not start: {0}")]
     Start(Fault),
     /// A store, a name or a folder is in use by another run or worker.
     #[error("{0}")]
-    Taken(String),
+    InUse(String),
     /// The worker does not match the run.
     #[error("this worker is turned away: {0}")]
     TurnedAway(String),
     /// The cluster failed, as a whole.
     #[error("{0}")]
+    #[doc(hidden)]
     Cluster(Fault),
     /// The manager can't be used.
     #[error(transparent)]

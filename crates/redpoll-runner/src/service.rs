@@ -59,10 +59,13 @@ pub struct Request<'a> {
 #[derive(Debug)]
 pub struct Fault {
     /// Its type, which holds no private data.
+    #[doc(hidden)]
     pub kind: String,
     /// Its message and traceback, which may.
+    #[doc(hidden)]
     pub detail: String,
     /// The error itself, while it has not left its process.
+    #[doc(hidden)]
     pub original: Option<Box<dyn Error + Send + Sync>>,
 }
 
@@ -71,6 +74,7 @@ impl Fault {
     const MAX_DETAIL: usize = 16 << 10;
 
     /// A fault that is only text.
+    #[doc(hidden)]
     pub fn new(kind: impl Into<String>, detail: &str) -> Self {
         let detail = detail.trim_end();
         let detail = if detail.len() > Self::MAX_DETAIL {

@@ -102,7 +102,7 @@ pub fn url_in_file(path: &Path) -> redpoll_tensor::Result<Option<String>> {
 }
 
 fn refuse(why: &str) -> Error {
-    Error::Setting(format!("the store is not valid: {why}"))
+    Error::Invalid(format!("the store is not valid: {why}"))
 }
 
 /// Making a folder of that name would hide the mistake, and could show a password.

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use redpoll_tensor::Value;
 
-use crate::process::{self, PerProcess, lock};
 use crate::wait::Wait;
 use crate::{Condition, Entry, Error, Id, Result, Space, Terms};
+use redpoll_tensor::process::{self, PerProcess, lock};
 
 /// How often a claim is renewed.
 pub const RENEWAL: Duration = Duration::from_secs(2);

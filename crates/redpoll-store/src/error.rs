@@ -9,7 +9,7 @@ use redpoll_tensor::text;
 pub enum Error {
     /// A URL, a name or an argument is not valid.
     #[error("{0}")]
-    Setting(String),
+    Invalid(String),
     /// The store does not answer. Later it may.
     #[error("{0}")]
     Unreachable(String),

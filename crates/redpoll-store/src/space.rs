@@ -8,11 +8,11 @@ use redpoll_tensor::{Spool, Value, text};
 
 use crate::address::Place;
 use crate::directory::Directory;
-use crate::process::PerProcess;
 use crate::reader::{Reader, batches};
 use crate::redis::Redis;
 use crate::store::Store;
 use crate::{Address, Condition, Entry, Error, Id, Listing, Result, Terms, chunk};
+use redpoll_tensor::process::PerProcess;
 
 /// The bytes of values that are held at a time, while many are read.
 const BATCH: usize = 16 << 20;
@@ -66,7 +66,7 @@ impl Space {
     pub fn put(&self, key: &str, value: &Value, terms: Terms) -> Result<Option<Id>> {
         let value = Encoded::new(value)?;
         if value.size() as u64 > chunk::MAX_SIZE {
-            return Err(Error::Setting("a stored value takes at most 1 TiB".into()));
+            return Err(Error::Invalid("a stored value takes at most 1 TiB".into()));
         }
         again(2, || self.store.put(&self.name, key, &value, terms)).map_err(|error| match error {
             Error::Contended(cause) => Error::Contended(format!(

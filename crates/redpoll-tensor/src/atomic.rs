@@ -63,6 +63,20 @@ fn replace<T>(
     Ok(result)
 }
 
+/// Removes what killed writers have left in `folder`, where nobody is writing.
+pub fn remove_drafts(folder: &Path) {
+    remove_in(folder, |name| name.starts_with(DRAFT));
+}
+
+/// Removes the files in `folder` that are `stale`. Any that stay only take up room.
+pub fn remove_in(folder: &Path, stale: impl Fn(&str) -> bool) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        if entry.file_name().to_str().is_some_and(&stale) {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+}
+
 /// The folder that holds `path`.
 pub fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))

@@ -9,6 +9,7 @@ use crate::text;
 pub enum Error {
     /// The system refused to read or write a file.
     #[error("cannot {action} {}: {cause}", text::path(path))]
+    #[non_exhaustive]
     Io {
         /// What was tried, as a verb.
         action: &'static str,
@@ -19,6 +20,7 @@ pub enum Error {
     },
     /// A file was read, but is not what it should be.
     #[error("{}: {reason}", text::path(path))]
+    #[non_exhaustive]
     BadFile {
         /// The file.
         path: PathBuf,

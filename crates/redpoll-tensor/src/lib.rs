@@ -18,6 +18,7 @@ mod layout;
 pub mod lock;
 pub mod memory;
 mod model;
+pub mod process;
 mod source;
 mod spool;
 mod tensor;

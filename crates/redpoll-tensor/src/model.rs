@@ -33,7 +33,7 @@ impl Model {
     }
 
     /// Opens a safetensors, npz or npy file, or a Hugging Face folder or index. Its tensors are read when they are used.
-    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         checkpoint::Files::default().open(path.as_ref())
     }
 

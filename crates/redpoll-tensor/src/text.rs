@@ -17,6 +17,11 @@ pub fn path(path: &Path) -> String {
     line(&path.to_string_lossy())
 }
 
+/// What sorts names as a roster has them: shorter first, then by their bytes, so 9 comes before 10.
+pub fn name_order(name: &str) -> (usize, &str) {
+    (name.len(), name)
+}
+
 /// The first few of `names`, separated by commas.
 pub fn some_of<S: AsRef<str>>(names: &[S]) -> String {
     first_of(names, 5)

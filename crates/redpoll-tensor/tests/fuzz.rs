@@ -136,11 +136,11 @@ proptest! {
         } else {
             model.save(&path).unwrap();
         }
-        prop_assert!(Model::open(&path).unwrap().iter().eq(model.iter()));
+        prop_assert!(Model::load(&path).unwrap().iter().eq(model.iter()));
 
         let bytes = edited(std::fs::read(&path).unwrap(), &edits);
         std::fs::write(&path, &bytes).unwrap();
-        match Model::open(&path) {
+        match Model::load(&path) {
             Ok(found) => prop_assert!(found.copied().unwrap().layout().bytes() <= bytes.len().max(216)),
             Err(error) => prop_assert!(error.to_string().contains(folder.path().to_str().unwrap()), "{error}"),
         }

@@ -9,7 +9,7 @@
 
 use redpoll::{
     App, Context, LocalRunner, Model, Roster, Run, Settings, StoreRunner, Tensor, Update,
-    UserError, Worker,
+    UserError, Venue, Worker,
 };
 
 fn line(slope: f64, offset: f64) -> Result<Model, UserError> {
@@ -43,7 +43,7 @@ fn main() -> Result<(), UserError> {
         [_, store, name] => {
             let mut worker = Worker::new(name);
             worker.once = true;
-            return Ok(app.serve_store(store, &worker)?);
+            return Ok(Venue::store(store)?.serve(&app, &worker)?);
         }
         [_, store] => Run::new(app, settings, StoreRunner::new(store)?)?,
         _ => Run::new(app, settings, LocalRunner::default())?,

@@ -1,6 +1,8 @@
 //! Federated learning and computing for fleets of devices.
 //!
-//! This is the only crate of the workspace whose API is promised, and only what these pages show.
+//! This is the only crate of the workspace whose API is promised, and only what these pages show. That
+//! leaves out the traits of `prost` and `tonic` on its types. [`Dict`] is of `indexmap` 2, and [`struct@f16`]
+//! of `half` 2.
 //!
 //! # Combining models
 //!
@@ -117,7 +119,7 @@ pub use redpoll_run::{
     App, Context, Error as RunError, Roster, Round, RoundFailed, Rounds, Run, Score, Settings,
     partition,
 };
-pub use redpoll_runner::{Error as RunnerError, LocalRunner, Runner, StoreRunner, Worker};
+pub use redpoll_runner::{Error as RunnerError, Fault, LocalRunner, Runner, StoreRunner, Worker};
 pub use redpoll_tensor::{
     DType, Data, Device, Dict, Element, Error as DataError, Key, Layout, Model, Spec, Tensor, Value,
 };

@@ -25,8 +25,8 @@ def app(
 ) -> redpoll.App:
     """The app whose `train` and `evaluate` call `client_app`, in either of Flower's styles.
 
-    With a `client_fn`, `init` asks the first client for its parameters. Otherwise give the run a
-    `model=`, or the app an `init`.
+    With a `client_fn`, `init` makes a client on the coordinator, and takes its parameters.
+    Otherwise give the run a `model=`, or the app an `init`.
 
     Args:
         run_config: The defaults of `context.run_config`, which the run's config overrides.
@@ -52,7 +52,11 @@ class _Client:
 
     def init(self, ctx: redpoll.Context) -> Any:
         content = RecordDict({"getparametersins.config": ConfigRecord()})
-        reply = self._ask("get_parameters", content, ctx)
+        try:
+            reply = self._ask("get_parameters", content, ctx)
+        except Exception as error:
+            error.add_note("This client was made on the coordinator, since the run has no model.")
+            raise
         model = records.to_list(reply["getparametersres.parameters"])
         if not model:
             raise redpoll.BadValue("the client has no get_parameters: give the run a model")

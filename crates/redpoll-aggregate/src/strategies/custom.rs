@@ -1,8 +1,9 @@
 //! Users' own strategies.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
+use redpoll_tensor::process::lock;
 use redpoll_tensor::{DType, Data, Dict, Model, Spec, Tensor, Value, codec, text, zeroed};
 
 use super::Turn;
@@ -30,7 +31,7 @@ type Registered = (Vec<(String, f64)>, StepFn);
 
 fn registry() -> MutexGuard<'static, BTreeMap<String, Registered>> {
     static REGISTRY: Mutex<BTreeMap<String, Registered>> = Mutex::new(BTreeMap::new());
-    REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&REGISTRY)
 }
 
 /// Makes `name` a strategy in this process, in place of any that was registered under it before.
@@ -43,12 +44,12 @@ pub fn register_strategy(
     step: impl Fn(Step<'_>) -> Result<Model, UserError> + Send + Sync + 'static,
 ) -> Result<()> {
     if is_built_in(name) {
-        return Err(Error::Setting(format!("{name} is a built-in strategy: choose another name")));
+        return Err(Error::Invalid(format!("{name} is a built-in strategy: choose another name")));
     }
     let is_plain = |c: char| c.is_alphanumeric() || "-_.".contains(c);
     let mut words = options.iter().map(|(key, _)| *key).chain([name]);
     if let Some(word) = words.find(|word| word.is_empty() || !word.chars().all(is_plain)) {
-        return Err(Error::Setting(format!(
+        return Err(Error::Invalid(format!(
             "\"{}\" can't name a strategy or an option: use letters, digits, '-', '_' and '.'",
             text::line(word)
         )));

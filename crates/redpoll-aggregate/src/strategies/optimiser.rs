@@ -51,7 +51,7 @@ pub(super) fn moments(
                 {
                     Ok(Some(saved.data().clone()))
                 }
-                _ => Err(Error::Setting(format!(
+                _ => Err(Error::Invalid(format!(
                     "the saved state is of another model or other buffers: it does not fit tensor {}",
                     text::line(name)
                 ))),

@@ -149,7 +149,7 @@ impl FromStr for Strategy {
     type Err = Error;
 
     fn from_str(spec: &str) -> Result<Self> {
-        parse(spec).map_err(|reason| Error::Setting(text::line(&reason)))
+        parse(spec).map_err(|reason| Error::Invalid(text::line(&reason)))
     }
 }
 

@@ -8,7 +8,7 @@ use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
 use prost::Message;
 use redpoll_runner::Notify;
-use redpoll_store::lock;
+use redpoll_tensor::process::lock;
 use redpoll_tensor::text;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
@@ -196,13 +196,15 @@ impl Hub {
         }
         if self.is_a_worker {
             return match &caller.pass {
-                Some(_) => Err(Error::Denied("that is a worker, which no other can join".into())),
+                Some(_) => {
+                    Err(Error::AccessDenied("that is a worker, which no other can join".into()))
+                }
                 None => Ok((profile, None)),
             };
         }
         let only = caller.pass.as_ref().and_then(|pass| pass.token.worker.as_ref());
         if let Some(only) = only.filter(|only| **only != profile.name) {
-            return Err(Error::Denied(format!(
+            return Err(Error::AccessDenied(format!(
                 "the token is for the worker {} alone",
                 text::line(only)
             )));

@@ -40,6 +40,7 @@ pub struct Listen {
     /// PEM files of a certificate and its key. The URLs then have no fingerprint.
     pub certificate: Option<(PathBuf, PathBuf)>,
     /// A port on the same host, where TVM's servers and clients find a tracker, with no token.
+    #[doc(hidden)]
     pub tvm_port: Option<u16>,
 }
 
@@ -54,7 +55,9 @@ impl Listen {
         let is_any = bound.host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_unspecified());
         match &self.advertise {
             Some(given) => given.parse().or_else(|_| format!("{given}:{}", bound.port).parse()),
-            None if is_any => Ok(HostPort { host: redpoll_store::host_name(), port: bound.port }),
+            None if is_any => {
+                Ok(HostPort { host: redpoll_tensor::process::host_name(), port: bound.port })
+            }
             None => Ok(bound.clone()),
         }
     }
@@ -139,6 +142,7 @@ impl Manager {
     }
 
     /// The port of the tracker, if there is one.
+    #[doc(hidden)]
     pub fn tvm_port(&self) -> Option<u16> {
         self.tvm_port
     }

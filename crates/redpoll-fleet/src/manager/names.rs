@@ -68,7 +68,7 @@ impl Names {
         let (name, kind) = (text::line(&binding.name), text::line(&binding.kind));
         let old = self.bound.get(&binding.name);
         let own = usize::from(old.is_some_and(|old| old.kind == binding.name));
-        Err(Error::Denied(if old == Some(binding) {
+        Err(Error::AccessDenied(if old == Some(binding) {
             return Ok(None);
         } else if old.is_some_and(|old| old.hash != binding.hash) {
             format!(

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
-use redpoll_store::lock;
+use redpoll_tensor::process::lock;
 use redpoll_tensor::text;
 use tonic::{Request, Response, Status, Streaming};
 

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::HashSet;
 
-use redpoll_store::lock;
+use redpoll_tensor::process::lock;
 use redpoll_tensor::text;
 
 use super::Hub;
@@ -37,7 +37,7 @@ impl Hub {
         summary.offline =
             lock(&self.names).all().filter(|name| !here.contains(name.as_str())).cloned().collect();
         lock(&self.tracker).describe(&mut summary);
-        summary.workers.sort_by(|a, b| (a.name().len(), a.name()).cmp(&(b.name().len(), b.name())));
+        summary.workers.sort_by(|a, b| text::name_order(a.name()).cmp(&text::name_order(b.name())));
         summary.waiting.sort_by_key(|request| Reverse(request.priority));
         summary
     }

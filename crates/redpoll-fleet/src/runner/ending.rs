@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::time::Instant;
 
 use redpoll_runner::{Outcome, Result};
-use redpoll_store::lock;
 use redpoll_tensor::interrupt::{self, TICK};
+use redpoll_tensor::process::lock;
 use redpoll_tensor::{Value, text};
 
 use super::errand::{Answer, Errand, Roster};

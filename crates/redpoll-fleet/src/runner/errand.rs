@@ -7,8 +7,8 @@ use std::time::Instant;
 
 use redpoll_runner::functions::CallError;
 use redpoll_runner::{Fault, Outcome};
-use redpoll_store::lock;
 use redpoll_tensor::codec::{decode, head_len};
+use redpoll_tensor::process::lock;
 use redpoll_tensor::{Data, Value, text};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};

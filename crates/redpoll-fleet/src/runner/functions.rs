@@ -1,6 +1,7 @@
 //! Calls of an app's functions, on whichever worker will do.
 
-use redpoll_runner::functions::{Action, Invocation};
+use redpoll_runner::LocalFunctions;
+use redpoll_runner::functions::{Action, Invocation, spread};
 use redpoll_tensor::{Device, Value};
 
 use super::{FleetRunner, Whose};
@@ -9,7 +10,44 @@ use crate::{Error, LeaseRequest, ManagerSession, Profile, RemoteFunction, Result
 /// How often a call is made again after its worker is lost.
 const RETRIES: u32 = 2;
 
-#[doc(hidden)]
+/// Where a runner's functions execute. On this machine, a lease's terms mean nothing.
+#[allow(missing_docs)]
+pub enum Caller {
+    Local(LocalFunctions),
+    Fleet(FleetRunner),
+}
+
+impl Caller {
+    /// Has a worker that meets `request` answer `invocation`: on `device`, or else on its own.
+    pub fn invoke(
+        &self,
+        request: &LeaseRequest,
+        invocation: Invocation,
+        device: Option<Device>,
+    ) -> Result<Value> {
+        match self {
+            Self::Local(local) => Ok(local.invoke(invocation, device)?),
+            Self::Fleet(fleet) => fleet.invoke(request, invocation, device),
+        }
+    }
+
+    /// The answers in order, with as many under way as there are workers.
+    pub fn map(
+        &self,
+        request: &LeaseRequest,
+        invocations: Vec<Invocation>,
+        device: Option<Device>,
+    ) -> Result<Vec<Value>> {
+        // A result in memory holds no file open, and no array that the function goes on using.
+        let call = |invocation| Ok(self.invoke(request, invocation, device)?.copied()?);
+        match self {
+            Self::Local(local) if local.is_here() => invocations.into_iter().map(call).collect(),
+            Self::Local(local) => spread(invocations, || Ok(local.width()), call),
+            Self::Fleet(fleet) => spread(invocations, || fleet.width(request), call),
+        }
+    }
+}
+
 impl FleetRunner {
     fn session(&self) -> Result<&ManagerSession> {
         if let Some(session) = self.session.get() {
@@ -20,6 +58,7 @@ impl FleetRunner {
     }
 
     /// That of its manager.
+    #[doc(hidden)]
     pub fn summary(&self) -> Result<Summary> {
         match &self.manager {
             Whose::Standing(_) => self.session()?.summary(),
@@ -28,19 +67,18 @@ impl FleetRunner {
     }
 
     /// How many of the connected workers would meet `request`.
-    pub fn width(&self, request: &LeaseRequest) -> Result<usize> {
+    fn width(&self, request: &LeaseRequest) -> Result<usize> {
         let workers = match self.summary() {
             Err(Error::Unreachable(_)) => Vec::new(),
             summary => summary?.workers,
         };
         let meets = |profile: &Profile| {
-            request.wanted.as_ref().is_none_or(|key| *key == profile.name || *key == profile.kind)
+            request.kind.as_ref().is_none_or(|key| *key == profile.name || *key == profile.kind)
         };
         Ok(workers.into_iter().filter_map(|worker| worker.profile).filter(meets).count())
     }
 
-    /// Has a worker that meets `request` answer `invocation`.
-    pub fn invoke(
+    fn invoke(
         &self,
         request: &LeaseRequest,
         invocation: Invocation,

@@ -23,6 +23,8 @@ use crate::{Endpoint, Listen, ManagerSession, Result, runtime};
 use lookout::Route;
 use own::OwnManager;
 
+pub use functions::Caller;
+
 /// Executes functions on the workers of a fleet. It leases a worker for one call at a time.
 #[derive(Clone)]
 pub struct FleetRunner {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 
 use redpoll_runner::Notify;
-use redpoll_store::{PerProcess, lock};
+use redpoll_tensor::process::{PerProcess, lock};
 use redpoll_tensor::{IoContext, atomic};
 
 use crate::{Endpoint, Error, Listen, Manager, Result};

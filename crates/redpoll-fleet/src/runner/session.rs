@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use redpoll_runner::roll::{HeadStart, Notices, QUIET, Roll, Stage};
 use redpoll_runner::{Call, Job, Reply, Result, Session};
-use redpoll_store::lock;
+use redpoll_tensor::process::lock;
 use redpoll_tensor::{Value, text};
 use tokio::runtime::Handle;
 use tokio::sync::watch;

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use redpoll_store::PerProcess;
+use redpoll_tensor::process::PerProcess;
 use tokio::runtime::Handle;
 
 use super::WorkerSession;
@@ -21,7 +21,7 @@ const SLACK: Duration = Duration::from_secs(3);
 #[non_exhaustive]
 pub struct LeaseRequest {
     /// A kind or a name; `None` for any worker.
-    pub wanted: Option<String>,
+    pub kind: Option<String>,
     /// Higher goes first; among equals, the older. 1 by default.
     pub priority: i32,
     /// How long to wait for a worker.
@@ -32,21 +32,21 @@ pub struct LeaseRequest {
 
 impl Default for LeaseRequest {
     fn default() -> Self {
-        Self { wanted: None, priority: 1, timeout: None, lease_timeout: None }
+        Self { kind: None, priority: 1, timeout: None, lease_timeout: None }
     }
 }
 
 impl LeaseRequest {
     /// For a worker with this kind or name, without any timeout.
-    pub fn new(wanted: impl Into<String>) -> Self {
-        Self { wanted: Some(wanted.into()), ..Self::default() }
+    pub fn new(kind: impl Into<String>) -> Self {
+        Self { kind: Some(kind.into()), ..Self::default() }
     }
 }
 
 /// Who this process is, for people who read a manager's summary.
 pub(crate) fn user() -> String {
     let login = std::env::var("USER").map(|login| login + "@").unwrap_or_default();
-    format!("{login}{}:{}", redpoll_store::host_name(), std::process::id())
+    format!("{login}{}:{}", redpoll_tensor::process::host_name(), std::process::id())
 }
 
 /// A way to a manager, which threads can share. It connects again after a loss, or a fork.
@@ -61,11 +61,6 @@ impl ManagerSession {
         let session = Self { endpoint, connection: PerProcess::new() };
         session.with(async |_| Ok(()))?;
         Ok(session)
-    }
-
-    /// Where the manager is.
-    pub fn endpoint(&self) -> &Endpoint {
-        &self.endpoint
     }
 
     pub(crate) async fn connection(&self) -> Result<Arc<Connection>> {
@@ -88,7 +83,7 @@ impl ManagerSession {
     /// Waits for a worker, and leases it until the session is dropped. The wait outlasts a restart
     /// of the manager.
     pub fn request(&self, request: &LeaseRequest) -> Result<WorkerSession> {
-        self.lease(request.wanted.clone().map(Wanted::Key), request)
+        self.lease(request.kind.clone().map(Wanted::Key), request)
     }
 
     pub(super) fn lease(

@@ -72,6 +72,7 @@ impl WorkerSession {
     }
 
     /// Fails, and says what the worker has, unless it has `device`.
+    #[doc(hidden)]
     pub fn check_device(&self, device: Device) -> Result<()> {
         let owner = format!("worker {}", text::line(&self.profile.name));
         Ok(device.check_among(&self.profile.devices, &owner)?)

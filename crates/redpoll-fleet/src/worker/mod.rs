@@ -5,6 +5,7 @@ mod scratch;
 mod session;
 mod training;
 
+use std::ffi::OsStr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,6 +14,7 @@ use redpoll_run::App;
 use redpoll_runner::child::Code;
 use redpoll_runner::roll::Notices;
 use redpoll_runner::{Executor, Notify, Worker, hardware};
+use redpoll_store::Address;
 use redpoll_tensor::checkpoint::Files;
 use redpoll_tensor::codec::sealed::Format;
 use redpoll_tensor::{Data, Value, text};
@@ -39,9 +41,16 @@ pub enum Venue {
     Join(Endpoint),
     /// It listens, and writes `admin.url` in its folder.
     Listen(Listen),
+    /// What [`Venue::store`] makes.
+    #[doc(hidden)]
+    Store(Address),
 }
 
 impl Venue {
+    /// It trains for the runs that use `store`: a directory, a URL, or a file that holds a URL.
+    pub fn store(store: impl AsRef<OsStr>) -> Result<Self> {
+        Ok(Self::Store(Address::parse(store).map_err(redpoll_runner::Error::from)?))
+    }
     /// Serves `app` as `redpoll worker` does, until it is turned away, and logs to standard error.
     /// Call [`App::serve_if_worker`] first.
     pub fn serve(&self, app: &App, worker: &Worker) -> Result<()> {
@@ -53,7 +62,11 @@ impl Venue {
     #[doc(hidden)]
     pub fn serve_code(&self, code: Code, worker: &Worker, files: Files, log: Notify) -> Result<()> {
         check(worker, &files)?;
-        serve(worker, code, self, files, log)
+        match self {
+            Self::Join(endpoint) => Serving::start(worker, code, files, log)?.stay_joined(endpoint),
+            Self::Listen(listen) => Serving::start(worker, code, files, log)?.listen(listen),
+            Self::Store(store) => Ok(worker.serve_store(code, store, log)?),
+        }
     }
 }
 
@@ -64,49 +77,6 @@ fn check(worker: &Worker, files: &Files) -> Result<()> {
         return Err(Error::Invalid(why.into()));
     }
     Ok(worker.save_model.iter().try_for_each(|path| files.check_output(path))?)
-}
-
-fn serve(worker: &Worker, code: Code, venue: &Venue, files: Files, log: Notify) -> Result<()> {
-    let executor = Executor::start(worker, code, log.clone())?;
-    let profile = Profile {
-        name: worker.name.clone(),
-        kind: worker.kind.clone(),
-        devices: hardware::devices(worker.devices.iter().copied().chain(worker.device.parse())),
-        cores: hardware::cores() as u32,
-        memory: hardware::memory(),
-        allow_code: worker.allow_code,
-        train_only: worker.train_only,
-        once: worker.once,
-        saves_model: worker.save_model.is_some(),
-        ..Profile::default()
-    };
-    let (runtime, secret) = (runtime::shared()?, secret(worker)?);
-    let mut serving = Serving {
-        worker,
-        executor,
-        profile,
-        secret,
-        runtime,
-        files,
-        audit: Audit::open(worker.audit.as_deref())?,
-        log: log.clone(),
-        notices: Notices::new(log.clone()),
-        stop: None,
-    };
-    match venue {
-        Venue::Join(endpoint) => serving.stay_joined(endpoint),
-        Venue::Listen(listen) => {
-            let manager = Manager::of_one_worker(listen, worker.dir.clone(), Arc::clone(&log))?;
-            let (address, url) = (manager.address(), text::path(&worker.dir.join("admin.url")));
-            let notice = format!("is listening at {address}; its URL is in {url}");
-            loop {
-                match serving.serve(&Access::Local(manager.hub.clone()), &notice) {
-                    Err(Error::Unreachable(_)) => {}
-                    other => return other,
-                }
-            }
-        }
-    }
 }
 
 /// What proves that this is the device that first had its name.
@@ -134,7 +104,50 @@ struct Serving<'a> {
     stop: Option<Result<()>>,
 }
 
-impl Serving<'_> {
+impl<'a> Serving<'a> {
+    fn start(worker: &'a Worker, code: Code, files: Files, log: Notify) -> Result<Self> {
+        let executor = Executor::start(worker, code, log.clone())?;
+        let profile = Profile {
+            name: worker.name.clone(),
+            kind: worker.kind.clone(),
+            devices: hardware::devices(
+                worker.hardware.iter().copied().chain(worker.device.parse()),
+            ),
+            cores: hardware::cores() as u32,
+            memory: hardware::memory(),
+            allow_code: worker.allow_code,
+            train_only: worker.train_only,
+            once: worker.once,
+            saves_model: worker.save_model.is_some(),
+            ..Profile::default()
+        };
+        let (runtime, secret) = (runtime::shared()?, secret(worker)?);
+        Ok(Self {
+            worker,
+            executor,
+            profile,
+            secret,
+            runtime,
+            files,
+            audit: Audit::open(worker.audit.as_deref())?,
+            log: log.clone(),
+            notices: Notices::new(log),
+            stop: None,
+        })
+    }
+
+    fn listen(&mut self, listen: &Listen) -> Result<()> {
+        let dir = &self.worker.dir;
+        let manager = Manager::of_one_worker(listen, dir.clone(), Arc::clone(&self.log))?;
+        let (address, url) = (manager.address(), text::path(&dir.join("admin.url")));
+        let notice = format!("is listening at {address}; its URL is in {url}");
+        loop {
+            match self.serve(&Access::Local(manager.hub.clone()), &notice) {
+                Err(Error::Unreachable(_)) => {}
+                other => return other,
+            }
+        }
+    }
     fn profile(&self) -> Profile {
         let functions = if self.worker.train_only { &[] } else { self.executor.functions() };
         let (version, trains) = (self.executor.version().into(), self.executor.trains());

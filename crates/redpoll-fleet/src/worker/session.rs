@@ -80,8 +80,8 @@ impl<'a, 'w> Session<'a, 'w> {
     fn answer(&mut self, head: Head, first: &Frame) -> Answer {
         match head {
             Head::Cancel(_) => Ok(None),
-            Head::Hook(hook) => self.hook(hook, first),
-            _ if self.serving.worker.train_only => Err(Error::Denied(format!(
+            Head::Hook(hook) => self.hook(hook, first).map_err(|error| self.without_paths(error)),
+            _ if self.serving.worker.train_only => Err(Error::AccessDenied(format!(
                 "worker {} only trains: it was started with --train-only",
                 text::line(&self.serving.worker.name)
             ))),
@@ -111,7 +111,7 @@ impl<'a, 'w> Session<'a, 'w> {
     fn load_module(&mut self, name: &str) -> Answer {
         if !self.serving.worker.allow_code {
             let worker = text::line(&self.serving.worker.name);
-            return Err(Error::Denied(format!(
+            return Err(Error::AccessDenied(format!(
                 "worker {worker} loads no code: it was started without --allow-code"
             )));
         }

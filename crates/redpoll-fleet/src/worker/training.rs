@@ -6,7 +6,7 @@ use redpoll_runner::child::Parcel;
 use redpoll_runner::functions::CallError;
 use redpoll_runner::{Engagement, Error as RunnerError, Outcome};
 use redpoll_tensor::codec::decode;
-use redpoll_tensor::{Model, Value, text};
+use redpoll_tensor::{Error as DataError, Model, Value, text};
 
 use super::session::{Answer, Session, done};
 use crate::link::Body;
@@ -56,6 +56,22 @@ impl Session<'_, '_> {
         answer
     }
 
+    /// Logs trouble with the worker's own files, and gives as much of it as may leave the device.
+    pub(super) fn without_paths(&self, error: Error) -> Error {
+        let cause = match &error {
+            Error::Data(DataError::Io { cause, .. }) => cause.kind().to_string(),
+            Error::Data(DataError::BadFile { .. }) => "it is damaged".into(),
+            _ => return error,
+        };
+        (self.serving.log)(&error.to_string());
+        match self.serving.worker.send_tracebacks {
+            true => error,
+            false => {
+                Error::Other(format!("the worker can't use a file: {cause}; its log has more"))
+            }
+        }
+    }
+
     fn step(
         &mut self,
         hook: &Hook,
@@ -96,9 +112,7 @@ impl Session<'_, '_> {
             None => Ok(None),
             Some(Outcome::Returned(value)) => done(Body::of(&value)?),
             Some(Outcome::Crashed(how)) => Err(CallError::Crashed(how).into()),
-            Some(Outcome::Raised(fault)) => {
-                Err(CallError::Raised { kind: fault.kind, detail: fault.detail }.into())
-            }
+            Some(Outcome::Raised(fault)) => Err(CallError::from(fault).into()),
         }
     }
 

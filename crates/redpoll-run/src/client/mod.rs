@@ -1,7 +1,7 @@
 //! What runs in a worker: the app's hooks, behind the two functions that a run calls.
 
 pub(crate) mod messages;
-mod state;
+pub(crate) mod state;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};

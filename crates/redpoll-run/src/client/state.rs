@@ -38,6 +38,14 @@ pub(super) fn load(dir: &Path, client: &str, saves: u64) -> Result<Dict> {
     saved.take("state")
 }
 
+/// Any of the states in `dir`, accepted or not.
+pub(crate) fn any(dir: &Path) -> Option<Value> {
+    let mut entries = std::fs::read_dir(dir).ok()?.flatten();
+    entries.find_map(|entry| {
+        FORMAT.open(&entry.path()).ok()?.take::<Dict>("state").ok().map(Value::Dict)
+    })
+}
+
 /// Saves `state` as the one after `saves`, unless it is as `before`. Says whether it did.
 pub(super) fn save(
     dir: &Path,

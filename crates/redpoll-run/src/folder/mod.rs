@@ -42,7 +42,7 @@ impl Folder {
         let folder = Self { out: out.to_owned(), resume, lock };
         // What a killed run had under way.
         let _ = fs::remove_dir_all(folder.scratch());
-        remove_in(&folder.clients(), |name| name.starts_with(atomic::DRAFT));
+        atomic::remove_drafts(&folder.clients());
         fs::create_dir_all(folder.scratch()).cannot("make the folder", &folder.scratch())?;
         Ok(folder)
     }
@@ -65,7 +65,7 @@ impl Folder {
     }
 
     pub(crate) fn cannot_resume(&self, reason: impl Into<String>) -> Error {
-        Error::Resume { out: self.out.clone(), reason: reason.into() }
+        Error::CannotResume { out: self.out.clone(), reason: reason.into() }
     }
 
     /// The last commit, if there is one.
@@ -117,7 +117,7 @@ impl Folder {
         let history = self.out.join(HISTORY);
         history::end_with(&history, round, &checkpoint.line).cannot("write", &history)?;
         atomic::sync_folder(&self.out).cannot("write", &self.out)?;
-        remove_in(&self.resume, |name| {
+        atomic::remove_in(&self.resume, |name| {
             let of_round = name.strip_prefix("model-").or(name.strip_prefix("strategy-"));
             name.starts_with(atomic::DRAFT)
                 || of_round.is_some_and(|number| number != round.to_string())
@@ -144,15 +144,6 @@ impl Drop for Folder {
     fn drop(&mut self) {
         if self.lock.is_own() {
             let _ = fs::remove_dir_all(self.scratch());
-        }
-    }
-}
-
-/// Removes the files in `folder` that are `stale`. Any that stay only take up room.
-fn remove_in(folder: &Path, stale: impl Fn(&str) -> bool) {
-    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        if entry.file_name().to_str().is_some_and(&stale) {
-            let _ = fs::remove_file(entry.path());
         }
     }
 }

@@ -71,7 +71,7 @@ fn line(round: &Round, last: &Checkpoint, settings: &Dict) -> String {
         "format": LINE_FORMAT,
         "round": round.number,
         "time": now.as_millis() as f64 / 1e3,
-        "seconds": round.duration.as_micros() as f64 / 1e6,
+        "seconds": round.seconds,
         "metrics": round.metrics,
         "samples": round.samples,
         "clients": round.clients,

@@ -27,6 +27,8 @@ pub(crate) struct Draft<'a> {
     /// The roster, which grows if it `is_open`.
     pub(crate) names: Cow<'a, [String]>,
     pub(super) is_open: bool,
+    /// Whether all may sit it out, as a site's clients may.
+    pub(crate) may_be_empty: bool,
     /// How many saves of each client's state are accepted, this round's included.
     pub(crate) saves: BTreeMap<String, u64>,
     pub(crate) round: Round,
@@ -47,6 +49,7 @@ impl<'a> Draft<'a> {
             config,
             names: Cow::Borrowed(&plan.names),
             is_open: plan.is_open,
+            may_be_empty: false,
             saves,
             round,
         }

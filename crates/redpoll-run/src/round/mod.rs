@@ -44,13 +44,18 @@ pub struct Round {
     /// How far the weights of each update lie from those of `model`.
     pub distances: BTreeMap<String, f64>,
     /// How long it took, up to its commit.
-    pub duration: Duration,
+    pub seconds: f64,
     warnings: Vec<String>,
     timeline: BTreeMap<String, Vec<Stint>>,
 }
 
 /// A call's hook, its start and end in seconds since the round's start, and whether it succeeded.
 type Stint = (&'static str, f64, f64, bool);
+
+/// To the microsecond, which keeps the history's lines short.
+pub(crate) fn seconds(time: Duration) -> f64 {
+    time.as_micros() as f64 / 1e6
+}
 
 impl Round {
     /// What the user should hear about the round, its failures included.
@@ -131,7 +136,7 @@ pub(crate) fn play(run: &mut Run, active: &mut Active) -> Result<Round> {
     }
     train(&mut draft, active.session.as_mut(), &mut active.aggregator)?;
     evaluate::evaluate(&mut draft, active.session.as_mut())?;
-    draft.round.duration = draft.start.elapsed();
+    draft.round.seconds = seconds(draft.start.elapsed());
     let (checkpoint, round) = commit::commit(draft, &run.checkpoint, active)?;
     (run.checkpoint, run.model) = (checkpoint, round.model.clone());
     if run.plan.is_open {

@@ -19,6 +19,7 @@ struct Harvest<'a> {
     strategy: &'a Strategy,
     picked: usize,
     quorum: usize,
+    may_be_empty: bool,
     /// Whether each has saved a new state.
     succeeded: BTreeMap<usize, bool>,
     /// Of those that gave updates.
@@ -34,13 +35,18 @@ impl Harvest<'_> {
                 self.succeeded.insert(place, answer.saved);
                 self.scores.extend(answer.score.map(|score| (place, score)));
             }
-            Err(cause) => drop(self.failures.insert(place, cause)),
+            Err(cause) => {
+                self.succeeded.remove(&place);
+                self.scores.remove(&place);
+                self.failures.insert(place, cause);
+            }
         }
     }
 
     /// Why the updates can't be combined, however many clients have succeeded.
     fn too_few_updates(&self) -> Option<String> {
         match self.scores.len() {
+            0 if self.may_be_empty => None,
             0 => Some("every client that succeeded sat it out".to_owned()),
             updates => self.strategy.check_count(updates).err().map(|error| error.to_string()),
         }
@@ -61,6 +67,13 @@ impl Harvest<'_> {
             }
             _ => self.too_few_updates(),
         }
+    }
+
+    /// Before another try: the quorum is of no more than have succeeded or are `available`.
+    fn shrink_to(&mut self, available: &[usize], share: f64) {
+        let others = available.iter().filter(|place| !self.succeeded.contains_key(place));
+        self.picked = self.picked.min(self.succeeded.len() + others.count());
+        self.quorum = quorum_of(share, self.picked);
     }
 
     /// Before another try: those that sat out are asked again, if it is updates that are lacking.
@@ -87,6 +100,7 @@ pub(crate) fn train(
         strategy: &settings.strategy,
         picked,
         quorum: quorum_of(settings.quorum, picked),
+        may_be_empty: draft.may_be_empty,
         succeeded: BTreeMap::new(),
         scores: BTreeMap::new(),
         failures: BTreeMap::new(),
@@ -109,7 +123,7 @@ pub(crate) fn train(
                 Ok((is_good, harvest.lacking()))
             },
         )?;
-        let Some(reason) = harvest.shortfall() else { break };
+        let Some(reason) = combine(draft, &mut harvest, aggregator)? else { break };
         let failures = harvest.named_failures(&draft.names);
         if tries >= settings.retries {
             return Err(RoundFailed { round: number, reason, failures }.into());
@@ -117,21 +131,24 @@ pub(crate) fn train(
         let causes = describe_failures(&failures);
         notices.say(format!("round {number} is tried again: {reason}{causes}"));
         interrupt::sleep(pause_after(tries))?;
-        harvest.reopen();
         let mut candidates =
             if draft.is_open { draft.available(session, true)? } else { first.clone() };
+        harvest.shrink_to(&candidates, settings.quorum);
+        if combine(draft, &mut harvest, aggregator)?.is_none() {
+            break;
+        }
+        harvest.reopen();
         candidates.retain(|place| !harvest.succeeded.contains_key(place));
         // Those that have failed go last.
         let (failed, fresh) =
             candidates.into_iter().partition(|place| harvest.failures.contains_key(place));
-        let count = picked.saturating_sub(harvest.succeeded.len());
+        let count = harvest.picked.saturating_sub(harvest.succeeded.len());
         waiting = draft.pick(Phase::Train, fresh, count);
         waiting.extend(draft.pick(Phase::Train, failed, count - waiting.len()));
     }
 
-    let (result, distances) = aggregator.aggregate_and_measure()?;
     let (round, names) = (&mut draft.round, &draft.names);
-    (round.model, round.samples, round.distances) = (result.model, result.samples, distances);
+
     round.clients = harvest.scores.keys().map(|place| names[*place].clone()).collect();
     round.add_scores(Phase::Train, names, &harvest.scores);
     round.failures = harvest.named_failures(names);
@@ -139,6 +156,41 @@ pub(crate) fn train(
         *draft.saves.entry(names[place].clone()).or_default() += 1;
     }
     Ok(())
+}
+
+/// Makes the round's model, or gives the reason why the harvest is not enough for that.
+fn combine(
+    draft: &mut Draft<'_>,
+    harvest: &mut Harvest<'_>,
+    aggregator: &mut Aggregator,
+) -> Result<Option<String>> {
+    while harvest.shortfall().is_none() && !harvest.scores.is_empty() {
+        match aggregator.aggregate_and_measure() {
+            Ok((result, distances)) => {
+                let round = &mut draft.round;
+                (round.model, round.samples, round.distances) =
+                    (result.model, result.samples, distances);
+                break;
+            }
+            // The result is not finite, which one huge update is enough for.
+            Err(error @ AggregateError::Round(_)) => {
+                let outliers = aggregator.drop_outliers()?;
+                if outliers.is_empty() {
+                    return Err(error.into());
+                }
+                let cause = format!(
+                    "its update is refused: it lies far from the rest, and with it {error}"
+                );
+                for (place, name) in draft.names.iter().enumerate() {
+                    if outliers.binary_search(name).is_ok() {
+                        harvest.add(place, Err(cause.clone()));
+                    }
+                }
+            }
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(harvest.shortfall())
 }
 
 /// Clients that fail at once, and for long, must not keep the run spinning.

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use redpoll_runner::Notify;
-use redpoll_store::lock;
+use redpoll_tensor::process::lock;
 use serde::{Deserialize, Serialize};
 
 use crate::folder::{RESUME, SCRATCH};

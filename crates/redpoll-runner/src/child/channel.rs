@@ -16,15 +16,21 @@ pub(super) const MAX_INLINE: usize = 1 << 20;
 
 pub(super) struct Channel {
     pub(super) socket: UnixStream,
-    /// The folder of both ends' files.
+    /// The folder of both ends' files, which ends with the child.
     scratch: PathBuf,
+    /// On the parent's side, how many files it has moved out of there, since their values may outlast that.
+    moved: Option<u64>,
     received: Vec<u8>,
     chunk: Box<[u8]>,
 }
 
 impl Channel {
     pub(super) fn new(socket: UnixStream, scratch: PathBuf) -> Self {
-        Self { socket, scratch, received: Vec::new(), chunk: vec![0; 64 << 10].into() }
+        Self { socket, scratch, moved: None, received: Vec::new(), chunk: vec![0; 64 << 10].into() }
+    }
+
+    pub(super) fn of_parent(socket: UnixStream, scratch: PathBuf) -> Self {
+        Self { moved: Some(0), ..Self::new(socket, scratch) }
     }
 
     /// The bytes that carry `value`: itself, if it takes no more than `most`.
@@ -69,9 +75,18 @@ impl Channel {
         self.received.drain(..HEAD + len);
         let data = match (tag, str::from_utf8(&body)) {
             (INLINE, _) => body.into(),
-            (IN_FILE, Ok(name)) if !name.contains('/') => Data::adopt(&self.scratch.join(name))?,
+            (IN_FILE, Ok(name)) if !name.contains('/') => self.adopt(name)?,
             _ => return Err(garbled()),
         };
         decode(&data).map(Some)
+    }
+
+    fn adopt(&mut self, name: &str) -> Result<Data> {
+        let path = self.scratch.join(name);
+        let Some(moved) = &mut self.moved else { return Data::adopt(&path) };
+        *moved += 1;
+        let kept = self.scratch.with_extension(moved.to_string());
+        std::fs::rename(&path, &kept).cannot("move", &path)?;
+        Data::adopt(&kept)
     }
 }

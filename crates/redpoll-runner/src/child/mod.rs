@@ -41,7 +41,7 @@ pub struct Program {
 /// Fails in a child that is still loading the code that it is to serve.
 pub(crate) fn refuse_while_loading() -> crate::Result<()> {
     if is_unprepared_child() {
-        return Err(Error::Setting(
+        return Err(Error::Invalid(
             "loading the app starts a run, so each worker would start one too. In Python, put \
              the run under `if __name__ == \"__main__\":`; in Rust, call `App::serve_if_worker` first"
                 .into(),
@@ -52,7 +52,7 @@ pub(crate) fn refuse_while_loading() -> crate::Result<()> {
 
 pub(crate) fn check_threads(threads: usize) -> crate::Result<()> {
     match threads {
-        0 => Err(Error::Setting("threads must be at least 1".into())),
+        0 => Err(Error::Invalid("threads must be at least 1".into())),
         _ => Ok(()),
     }
 }

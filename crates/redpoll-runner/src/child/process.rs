@@ -12,7 +12,7 @@ use std::time::Duration;
 use redpoll_tensor::{IoContext, Value, interrupt};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
-use tempfile::TempPath;
+use tempfile::TempDir;
 
 use super::channel::Channel;
 use super::{PARENT, Parcel, Program, path_value, preparation, read_answer};
@@ -85,8 +85,10 @@ impl From<Event> for Outcome {
 pub(crate) struct Child {
     process: std::process::Child,
     channel: Channel,
-    /// Where the child may write its stack as it dies.
-    last_words: TempPath,
+    /// For its channel's files, which it may be writing when it is ended.
+    folder: TempDir,
+    /// Where it may write its stack as it dies.
+    last_words: PathBuf,
     killed: bool,
 }
 
@@ -94,11 +96,12 @@ impl Child {
     /// Starts a child, which prepares at once if it is given its place and opening.
     pub(crate) fn spawn(launch: &Launch, prepared: Option<(&Place, &Value)>) -> Result<Self> {
         let [executable, arguments @ ..] = launch.program.command.as_slice() else {
-            return Err(Error::Setting("the app has no program to start".into()));
+            return Err(Error::Invalid("the app has no program to start".into()));
         };
-        let last_words = tempfile::Builder::new().prefix("stack-").tempfile_in(&launch.scratch);
-        let last_words =
-            last_words.cannot("write a temporary file in", &launch.scratch)?.into_temp_path();
+        let folder = TempDir::with_prefix_in("child-", &launch.scratch)
+            .cannot("write a temporary file in", &launch.scratch)?;
+        let last_words = folder.path().join("stack");
+        std::fs::write(&last_words, "").cannot("write", &last_words)?;
         let start = || {
             let (ours, theirs) = UnixStream::pair()?;
             ours.set_write_timeout(Some(Duration::from_secs(10)))?;
@@ -107,8 +110,8 @@ impl Child {
             // A group of its own: Ctrl-C reaches the parent alone, and one signal ends the whole tree.
             command.process_group(0);
             command.env(PARENT, std::process::id().to_string());
-            command.env(MARK, &last_words);
-            command.env(super::serve::SCRATCH, &launch.scratch);
+            command.env(MARK, folder.path());
+            command.env(super::serve::SCRATCH, folder.path());
             if let Some(threads) = launch.threads {
                 command.envs(THREAD_LIMITS.map(|name| (name, threads.to_string())));
             }
@@ -121,8 +124,8 @@ impl Child {
             ("preparation", prepared.map(|(place, opening)| preparation(place, opening)).into()),
             ("last_words", path_value(&last_words)),
         ]);
-        let channel = Channel::new(socket, launch.scratch.clone());
-        let mut child = Self { process, channel, last_words, killed: false };
+        let channel = Channel::of_parent(socket, folder.path().into());
+        let mut child = Self { process, channel, folder, last_words, killed: false };
         child.send(&hello)?;
         Ok(child)
     }
@@ -221,7 +224,8 @@ impl Child {
             Ok(answer) => answer.map(Event::Answered),
             Err(error) => {
                 self.kill();
-                Some(Event::Ended(error.to_string()))
+                // Only the first line may leave a device.
+                Some(Event::Ended(format!("its answer can't be read\n{error}")))
             }
         }
     }
@@ -272,7 +276,7 @@ impl Child {
 
     pub(crate) fn kill(&mut self) {
         if !self.has_exited() {
-            let mark = [MARK.as_bytes(), b"=", self.last_words.as_os_str().as_encoded_bytes()];
+            let mark = [MARK.as_bytes(), b"=", self.folder.path().as_os_str().as_encoded_bytes()];
             super::tree::kill(Pid::from_child(&self.process), &mark.concat());
         }
         if !std::mem::replace(&mut self.killed, true) {

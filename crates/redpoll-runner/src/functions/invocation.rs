@@ -131,9 +131,10 @@ impl Invocation {
 pub enum CallError {
     /// It raised an exception, or returned an error.
     #[error("{}", text::block(detail))]
+    #[non_exhaustive]
     Raised {
         /// The exception's type.
-        kind: String,
+        type_name: String,
         /// As much of its text as the worker sends.
         detail: String,
     },
@@ -145,12 +146,18 @@ pub enum CallError {
     Timeout(String),
 }
 
+impl From<Fault> for CallError {
+    fn from(fault: Fault) -> Self {
+        Self::Raised { type_name: fault.kind, detail: fault.detail }
+    }
+}
+
 impl Outcome {
     /// The result of the function called `name`.
     pub fn into_result(self, name: &str) -> Result<Value, CallError> {
         match self {
             Self::Returned(value) => Ok(value),
-            Self::Raised(Fault { kind, detail, .. }) => Err(CallError::Raised { kind, detail }),
+            Self::Raised(fault) => Err(fault.into()),
             Self::Crashed(how) => {
                 Err(CallError::Crashed(format!("{} crashed: {how}", text::line(name))))
             }

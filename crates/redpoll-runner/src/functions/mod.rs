@@ -7,8 +7,9 @@ mod timing;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
+use redpoll_tensor::process::lock;
 use redpoll_tensor::{Device, IoContext, Value, text};
 
 pub(crate) use invocation::VERB;
@@ -45,7 +46,7 @@ static DEVICE: Mutex<String> = Mutex::new(String::new());
 
 /// What the function that is being called should compute on, as PyTorch names it.
 pub fn current_device() -> String {
-    let device = DEVICE.lock().unwrap_or_else(PoisonError::into_inner);
+    let device = lock(&DEVICE);
     if device.is_empty() { "cpu".into() } else { device.clone() }
 }
 
@@ -84,7 +85,7 @@ impl Functions {
             None => self.own.get(&name).cloned(),
         };
         let hardware = device.parse().unwrap_or(Device::CPU);
-        *DEVICE.lock().unwrap_or_else(PoisonError::into_inner) = device;
+        *lock(&DEVICE) = device;
         match (action, function) {
             (Action::Find, function) => Ok(function.is_some().into()),
             (Action::Call, Some(function)) => function.call(arguments, hardware),

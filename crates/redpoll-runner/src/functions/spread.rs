@@ -1,8 +1,9 @@
 //! Many calls side by side.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 
+use redpoll_tensor::process::lock;
 use redpoll_tensor::{Error, interrupt};
 
 const MAX_THREADS: usize = 1024;
@@ -17,7 +18,7 @@ pub fn spread<I: Send, T: Send, E: From<Error> + Send>(
     let mut results: Vec<Option<T>> = inputs.iter().map(|_| None).collect();
     let (count, stop) = (inputs.len(), Arc::new(AtomicBool::new(false)));
     let inputs = Mutex::new(inputs.into_iter().enumerate());
-    let next = || inputs.lock().unwrap_or_else(PoisonError::into_inner).next();
+    let next = || lock(&inputs).next();
     let (report, reports) = mpsc::channel();
     let work = || {
         interrupt::watching_flag(stop.clone(), || {

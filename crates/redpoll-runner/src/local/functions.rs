@@ -3,6 +3,7 @@
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
+use redpoll_tensor::process::lock;
 use redpoll_tensor::{Device, IoContext, Value, interrupt};
 use tempfile::TempDir;
 
@@ -50,15 +51,16 @@ impl LocalFunctions {
     /// Waits for a process, and has it answer `invocation`: on `device`, or else on its own.
     pub fn invoke(&self, mut invocation: Invocation, device: Option<Device>) -> Result<Value> {
         if self.process != std::process::id() {
-            return Err(Error::Setting("a runner's processes can't be used after a fork".into()));
+            return Err(Error::Invalid("a runner's processes can't be used after a fork".into()));
         }
         if let Some(device) = device.filter(|device| *device != Device::CPU) {
             device.check_among(&hardware::devices([]), "this machine")?;
         }
-        let lock = || self.idle.lock().unwrap_or_else(PoisonError::into_inner);
+
         let (mut service, own) = loop {
             let tick = Duration::from_millis(50);
-            let idle = self.returned.wait_timeout_while(lock(), tick, |idle| idle.is_empty());
+            let idle =
+                self.returned.wait_timeout_while(lock(&self.idle), tick, |idle| idle.is_empty());
             if let Some(taken) = idle.unwrap_or_else(PoisonError::into_inner).0.pop() {
                 break taken;
             }
@@ -66,7 +68,7 @@ impl LocalFunctions {
         };
         invocation.device = device.map_or_else(|| own.clone(), Device::in_torch);
         let result = perform(&mut service, invocation);
-        lock().push((service, own));
+        lock(&self.idle).push((service, own));
         self.returned.notify_one();
         result
     }

@@ -10,7 +10,7 @@ use crate::child::{check_threads, refuse_while_loading};
 use crate::runner::sealed::Sealed;
 use crate::{Job, Place, Result, Runner, Session};
 
-/// Executes functions in processes on this machine: by default, one for each core.
+/// Executes functions in processes on this machine: by default, as many as keep the cores busy.
 #[derive(Clone, Debug)]
 pub struct LocalRunner {
     workers: Option<usize>,

@@ -57,7 +57,7 @@ impl Presence {
     /// The first to have joined comes first.
     pub(super) fn names(&self) -> Vec<String> {
         let mut workers: Vec<_> = self.workers.iter().collect();
-        workers.sort_by_key(|(name, worker)| (worker.since, name.len(), *name));
+        workers.sort_by_key(|(name, worker)| (worker.since, text::name_order(name)));
         workers.into_iter().map(|(name, _)| name.clone()).collect()
     }
 }

@@ -59,7 +59,7 @@ impl Coordinator {
         let (board, badge) = (Board::at(address), Badge::new(&job.service.version(), None));
         let claim = Claim::take(&board.run, COORDINATOR, badge.to_value(), false).map_err(
             |error| match error {
-                StoreError::KeyInUse { holder, .. } => Error::Taken(format!(
+                StoreError::KeyInUse { holder, .. } => Error::InUse(format!(
                     "another run is using {address}, in {}: wait for it, or choose another store",
                     text::line(&holder)
                 )),
@@ -95,7 +95,7 @@ impl Coordinator {
     /// Does `work`. A store that is away for now is no error, and gives `None`.
     fn attempt<T>(&mut self, work: impl FnOnce(&mut Self) -> StoreResult<T>) -> Result<Option<T>> {
         if self.claim.check().is_err() {
-            return Err(Error::Taken(format!("another run has taken over {}", self.board.address)));
+            return Err(Error::InUse(format!("another run has taken over {}", self.board.address)));
         }
         match work(self) {
             Err(error) if board::is_passing(&error) && self.losses < MAX_LOSSES => {

@@ -1,6 +1,5 @@
 //! The worker's side: it follows whichever coordinator is there, and executes its calls.
 
-use std::ffi::OsStr;
 use std::time::{Duration, Instant};
 
 use redpoll_store::wait::Wait;
@@ -20,11 +19,11 @@ const GRACE: Duration = Duration::from_secs(2);
 impl Worker {
     /// Serves the functions of `code` to the runs that use `store`.
     #[doc(hidden)]
-    pub fn serve_store(&self, code: Code, store: &OsStr, log: Notify) -> Result<()> {
+    pub fn serve_store(&self, code: Code, store: &Address, log: Notify) -> Result<()> {
         if self.audit.is_some() || self.save_model.is_some() {
-            return Err(Error::Setting("audit and save_model need a fleet, not a store".into()));
+            return Err(Error::Invalid("audit and save_model need a fleet, not a store".into()));
         }
-        let board = Board::at(&Address::parse(store)?);
+        let board = Board::at(store);
         let executor = Executor::start(self, code, log.clone())?;
         let badge = Badge::new(executor.version(), None).to_value();
         let claim = Claim::take(&board.workers, &self.name, badge, false).map_err(name_in_use)?;
@@ -37,7 +36,7 @@ impl Worker {
 fn name_in_use(error: StoreError) -> Error {
     match error {
         StoreError::KeyInUse { .. } => {
-            Error::Taken(format!("the name {error}: give this worker another"))
+            Error::InUse(format!("the name {error}: give this worker another"))
         }
         other => other.into(),
     }

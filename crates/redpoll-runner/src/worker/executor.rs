@@ -44,7 +44,7 @@ impl Folder {
         fs::create_dir_all(&dir).cannot("make the folder", &dir)?;
         let Some(_lock) = Lock::try_take(&dir.join("redpoll.lock"))? else {
             let dir = text::path(&dir);
-            return Err(Error::Taken(format!(
+            return Err(Error::InUse(format!(
                 "{dir} is in use by another worker: give this one another name or dir"
             )));
         };
@@ -170,6 +170,8 @@ impl Executor {
             threads: None,
             overrides: self.worker.set.clone(),
         };
+        // Its last process may have been ended as it saved its state.
+        redpoll_tensor::atomic::remove_drafts(&place.dir);
         copy.app.begin_preparing(place, &run.opening)?;
         copy.serves = Some((run.id.clone(), run.coordinator.clone()));
         Ok(())

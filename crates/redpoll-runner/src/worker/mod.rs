@@ -35,7 +35,7 @@ pub struct Worker {
     /// The kind of device under which a fleet's users can ask for it; by default its processor's.
     pub kind: String,
     /// Hardware to report to a fleet, beside what it finds itself.
-    pub devices: Vec<Device>,
+    pub hardware: Vec<Device>,
     /// Whether a fleet's users may have it load the code that they upload.
     pub allow_code: bool,
     /// The most bytes that one lease may have uploaded, or one call may send; 64 GiB by default.
@@ -74,7 +74,7 @@ impl Worker {
             dir: Path::new(".redpoll").join(if is_plain { name.clone() } else { file_name(&name) }),
             name,
             kind: std::env::consts::ARCH.into(),
-            devices: Vec::new(),
+            hardware: Vec::new(),
             allow_code: false,
             max_upload: 64 << 30,
             in_process: false,

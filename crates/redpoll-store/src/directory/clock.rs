@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use crate::Id;
-use crate::process::PerProcess;
+use redpoll_tensor::process::PerProcess;
 
 /// How long a reading of the server's clock is used.
 const FRESH: Duration = Duration::from_secs(60);

@@ -87,7 +87,7 @@ struct Peer<'a> {
 pub(super) fn run(mapper: &Mapper, value: &Value, ask: Ask) -> Result<Value> {
     let step = ask.step.unwrap_or(mapper.own.lock().memory.next_step);
     if !mapper.own.lock().memory.under_way.insert(step) {
-        return Err(Error::Setting(format!(
+        return Err(Error::Invalid(format!(
             "another thread is in step {step} of this Mapper: each peer needs a Mapper of its own"
         )));
     }
@@ -152,7 +152,7 @@ fn take_part(mapper: &Mapper, value: &Value, step: u64, ask: Ask) -> Result<Valu
     let _ = peer.clean_up(&entries);
     if (verdict.op.as_str(), verdict.members.len()) != (&ask.op.to_string(), ask.peers) {
         let (op, peers) = (text::line(&verdict.op), verdict.members.len());
-        return Err(Error::Setting(format!(
+        return Err(Error::Invalid(format!(
             "the peers of step {step} disagree: this one asks for the {} of {}, another for the {op} of {peers}",
             ask.op, ask.peers
         )));
@@ -161,7 +161,7 @@ fn take_part(mapper: &Mapper, value: &Value, step: u64, ask: Ask) -> Result<Valu
     let is_from_before =
         verdict.members.iter().any(|&(token, id)| token == claim.token() && id != peer.id);
     if is_from_before && left != Some(digest(value)?) {
-        return Err(Error::Setting(format!(
+        return Err(Error::Invalid(format!(
             "step {step} has ended meanwhile, with another value that this peer gave it before"
         )));
     }

@@ -12,9 +12,9 @@ use std::time::Duration;
 use redpoll_aggregate::fold::Op;
 use redpoll_tensor::Value;
 
-use crate::process::{PerProcess, host_name};
 use crate::reduce::Reduction;
 use crate::{Address, Claim, Condition, Error, Id, Listing, Result, Space, Terms};
+use redpoll_tensor::process::{PerProcess, host_name};
 
 /// The longest name or key, in bytes.
 const MAX_NAME: usize = 1024;
@@ -25,7 +25,7 @@ const VALUES: &str = "map/";
 pub fn check_name(what: &str, text: &str) -> Result<()> {
     match text.len() {
         1..=MAX_NAME => Ok(()),
-        len => Err(Error::Setting(format!("{what} takes from 1 to {MAX_NAME} bytes, not {len}"))),
+        len => Err(Error::Invalid(format!("{what} takes from 1 to {MAX_NAME} bytes, not {len}"))),
     }
 }
 
@@ -62,7 +62,7 @@ impl Mapper {
     pub fn new(name: &str, store: impl AsRef<OsStr>) -> Result<Self> {
         check_name("a Mapper's name", name)?;
         if name.contains("://") && name.starts_with("redis") {
-            return Err(Error::Setting(
+            return Err(Error::Invalid(
                 "a store's URL was given in the place of a Mapper's name".into(),
             ));
         }
@@ -119,7 +119,7 @@ impl Mapper {
         check_name("a key", key)?;
         let ttl = ttl.or(self.ttl).filter(|ttl| *ttl != Duration::MAX);
         if ttl.is_some_and(|ttl| ttl.is_zero()) {
-            return Err(Error::Setting("ttl must be above 0 seconds".into()));
+            return Err(Error::Invalid("ttl must be above 0 seconds".into()));
         }
         if key == self.key && self.own.lock().is_registered {
             self.claim()?;
@@ -164,7 +164,7 @@ impl Mapper {
         timeout: Option<Duration>,
     ) -> Result<Value> {
         if peers == 0 {
-            return Err(Error::Setting("peers must be at least 1".into()));
+            return Err(Error::Invalid("peers must be at least 1".into()));
         }
         all_reduce::run(self, value, all_reduce::Ask { op, peers, step, timeout })
     }

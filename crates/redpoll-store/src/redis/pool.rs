@@ -12,9 +12,9 @@ use redis::{Cmd, FromRedisValue, Value, cmd};
 use super::connection::{Connection, Server, Setback};
 use super::topology::Topology;
 use crate::address::{Node, RedisUrl};
-use crate::process::PerProcess;
 use crate::wait::Wait;
 use crate::{Error, Result};
+use redpoll_tensor::process::PerProcess;
 
 /// The most idle connections to a node.
 const IDLE: usize = 8;

@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use super::index::{Index, NOTHING, entry};
-use crate::process::lock;
 use crate::store::{Part, Snapshot, Visit};
 use crate::{Entry, Error, Id, Result, chunk};
+use redpoll_tensor::process::lock;
 
 pub(super) struct Pinned<'a> {
     index: Index<'a>,

@@ -84,7 +84,7 @@ pub(super) fn connect(
 
 /// The URL's own authority is trusted, or else the system's.
 pub(super) fn tls_config(url: &RedisUrl) -> Result<ClientConfig> {
-    let invalid = |cause| Error::Setting(format!("TLS can't be set up: {cause}"));
+    let invalid = |cause| Error::Invalid(format!("TLS can't be set up: {cause}"));
     let roots = tls::roots(url.ca.as_deref())?;
     let config = ClientConfig::builder_with_provider(tls::provider());
     let config = config.with_safe_default_protocol_versions().map_err(invalid)?;

@@ -17,7 +17,7 @@ pub(super) struct Arguments {
     #[command(flatten)]
     inputs: Inputs,
     /// The file to write: .safetensors, .npz, .npy or .pt
-    #[arg(short, long, visible_alias = "output", value_name = "FILE")]
+    #[arg(short, long, value_name = "FILE")]
     out: PathBuf,
     #[command(flatten)]
     rule: Rule,

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use comfy_table::{CellAlignment, Table, presets};
 use indicatif::{ProgressBar, WeakProgressBar};
-use redpoll_store::lock;
+use redpoll_tensor::process::lock;
 use redpoll_tensor::text;
 use serde_json::{Value as Json, json};
 

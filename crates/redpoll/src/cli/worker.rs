@@ -23,7 +23,7 @@ pub(super) struct Arguments {
     #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["ca", "via"])]
     listen: Option<String>,
     /// Train for the runs that use this directory or Redis
-    #[arg(long, value_name = "URL", requires = "app", conflicts_with_all = ["kind", "devices", "allow_code", "max_upload", "ca", "via", "audit", "save_model"])]
+    #[arg(long, value_name = "URL", requires = "app", conflicts_with_all = ["kind", "hardware", "allow_code", "max_upload", "ca", "via", "audit", "save_model"])]
     store: Option<OsString>,
     /// What it is called, as a worker and as a client [default: the machine's name]
     #[arg(long)]
@@ -39,7 +39,7 @@ pub(super) struct Arguments {
     device: String,
     /// Hardware to report beside what it finds itself, as in opencl:0,vulkan:0
     #[arg(long, value_name = "DEVICE,...", value_delimiter = ',')]
-    devices: Vec<Device>,
+    hardware: Vec<Device>,
     /// Threads for math libraries, whose sums depend on it [default: all]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
@@ -74,11 +74,11 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: Arguments, host: &dyn Host) -> Result {
-    let mut worker = Worker::new(arguments.name.unwrap_or_else(redpoll_store::host_name));
+    let mut worker = Worker::new(arguments.name.unwrap_or_else(redpoll_tensor::process::host_name));
     worker.kind = arguments.kind.unwrap_or(worker.kind);
     worker.dir = arguments.dir.unwrap_or(worker.dir);
     (worker.device, worker.threads) = (arguments.device, arguments.threads);
-    (worker.devices, worker.allow_code) = (arguments.devices, arguments.allow_code);
+    (worker.hardware, worker.allow_code) = (arguments.hardware, arguments.allow_code);
     worker.max_upload = arguments.max_upload.unwrap_or(worker.max_upload);
     worker.set = arguments.set.into_iter().flatten().collect();
     (worker.send_tracebacks, worker.once) = (arguments.send_tracebacks, arguments.once);
@@ -90,7 +90,7 @@ pub(super) fn run(arguments: Arguments, host: &dyn Host) -> Result {
     let venue = match (arguments.join, arguments.face.at_any(arguments.listen)?) {
         (Some(url), _) => Venue::Join(arguments.way.to(url)?),
         (_, Some(listen)) => Venue::Listen(listen),
-        _ => return Ok(worker.serve_store(code, &arguments.store.unwrap_or_default(), log)?),
+        _ => Venue::store(arguments.store.unwrap_or_default())?,
     };
     Ok(venue.serve_code(code, &worker, Files::new(host.torch(), None), log)?)
 }

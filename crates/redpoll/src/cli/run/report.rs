@@ -44,7 +44,7 @@ pub(super) fn show(round: &Round, after_number: &str) {
     let metrics: String = round.metrics.iter().map(metric).collect();
     let clients =
         if round.clients.is_empty() { round.client_metrics.len() } else { round.clients.len() };
-    let (count, seconds) = (counted(clients, "client"), round.duration.as_secs_f64());
+    let (count, seconds) = (counted(clients, "client"), round.seconds);
     let Round { number, samples, metrics: named, failures, .. } = round;
     say_with(format!("round {number}{after_number}  {count}  {seconds:.2} s{metrics}"), || {
         serde_json::json!({

@@ -36,7 +36,7 @@ pub(super) struct Flags {
     /// Simulate the clients on a Dask cluster: its scheduler's address, or its scheduler file
     #[arg(long, value_name = "ADDRESS", conflicts_with = "workers", value_parser = NonEmptyStringValueParser::new())]
     dask: Option<String>,
-    /// Worker processes; 0 runs clients in this one [default: one for each core or device]
+    /// Worker processes; 0 runs clients in this one [default: one for each device, or for each --threads cores]
     #[arg(long, value_name = "N")]
     workers: Option<usize>,
     /// Threads for each worker's math libraries

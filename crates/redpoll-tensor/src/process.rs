@@ -43,14 +43,14 @@ pub fn host_name() -> String {
 }
 
 /// A text that is the same for processes that see each other's ids, where the system can tell.
-pub(crate) fn id_space() -> Option<String> {
+pub fn id_space() -> Option<String> {
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
     let namespace = std::fs::read_link("/proc/self/ns/pid").ok()?;
     Some(format!("{} {} {}", host_name(), boot.trim(), namespace.display()))
 }
 
 /// Whether the process with this id has ended, though its parent may not have noticed yet.
-pub(crate) fn is_gone(process: i64) -> bool {
+pub fn is_gone(process: i64) -> bool {
     let id = i32::try_from(process).ok().filter(|id| *id > 0).and_then(Pid::from_raw);
     let status = std::fs::read_to_string(format!("/proc/{process}/stat")).unwrap_or_default();
     status.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with('Z'))
