@@ -276,7 +276,9 @@ def test_a_worker_without_redpoll_is_named_and_lives_on(own):
 def test_a_client_that_ends_every_worker_ends_the_run():
     printed = python(
         """
-        import distributed, logging, os, time, numpy as np, redpoll
+        import dask, distributed, os, time, numpy as np, redpoll
+        # A LocalCluster gives up on a worker that happens to be down 15 s after an earlier loss.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"})
         app = redpoll.App()
         app.train(lambda model, ctx: os.kill(os.getppid(), 9) or time.sleep(60))
 

@@ -86,7 +86,7 @@ def test_one_huge_update_does_not_end_the_run():
     command(*flags, "--out=one", "--config=in_train=model['w'] += 3e38 * (ctx.client == '1')")
     for line in history("one"):
         assert line["clients"] == ["0", "2"] and "far from the rest" in line["failures"]["1"]
-    assert "far" not in command(*flags, "--config=in_train=model['w'] += 3e38", status=1)
+    assert "refused" not in command(*flags, "--config=in_train=model['w'] += 3e38", status=1)
 
 
 def test_a_round_goes_on_with_those_that_are_left(fleet):
