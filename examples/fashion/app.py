@@ -31,7 +31,8 @@ def network(model: Model | None = None) -> nn.Module:
 def fit(net: nn.Module, images: torch.Tensor, labels: torch.Tensor, ctx: redpoll.Context) -> float:
     """Trains for one epoch, and gives its loss."""
     optimiser, total = torch.optim.SGD(net.parameters(), lr=ctx.config.get("lr", 0.05)), 0.0
-    for batch in torch.randperm(len(labels)).split(32):
+    # Even batches: a last one of a few images would undo much of the epoch.
+    for batch in torch.randperm(len(labels)).tensor_split(max(1, len(labels) // 32)):
         optimiser.zero_grad()
         scores = net(images[batch].to(ctx.device))
         loss = nn.functional.cross_entropy(scores, labels[batch].to(ctx.device))
