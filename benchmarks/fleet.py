@@ -75,8 +75,11 @@ def beside_tvm(fleet: Fleet, file: Path) -> None:
         times = medians({k: lambda s=s: s.upload(str(file)) for k, s in sessions.items()}, 5)
         for name, taken in times.items():
             figure(name, taken * 1e3, "ms")
+        data, copies = file.read_bytes(), (file.with_suffix(f".{n}") for n in range(5))
+        floor = median(lambda: next(copies).write_bytes(data), 5)
+        figure("merely writing it to a new file", floor * 1e3, "ms")
         for name in list(times)[1:]:
-            assert sessions[name].download(file.name) == file.read_bytes()
+            assert sessions[name].download(file.name) == data
             at_least(f"{name}, over TVM", times["TVM"] / times[name], "x", 20)
 
 

@@ -1,10 +1,12 @@
 //! Where blocking callers meet tokio.
 
+use std::cell::Cell;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use redpoll_tensor::interrupt;
 use redpoll_tensor::process::PerProcess;
@@ -86,24 +88,44 @@ impl Drop for Task {
     }
 }
 
-struct Unpark(Thread);
+/// A thread whose last wait was shorter than this stays awake for as long. In a series of quick calls,
+/// waking an idle core takes longer than the work.
+const BRIEF: Duration = Duration::from_micros(500);
 
-impl Wake for Unpark {
+struct Waiter {
+    thread: Thread,
+    is_woken: AtomicBool,
+}
+
+impl Wake for Waiter {
     fn wake(self: Arc<Self>) {
-        self.0.unpark();
+        self.is_woken.store(true, Ordering::Relaxed);
+        self.thread.unpark();
     }
 }
 
 /// Does `work` on this thread, with the sockets and timers of `runtime`. Fails on Ctrl-C.
 pub fn wait<T>(runtime: &Handle, work: impl Future<Output = Result<T>>) -> Result<T> {
-    thread_local!(static WAKER: Waker = Arc::new(Unpark(thread::current())).into());
-    let (_entered, waker) = (runtime.enter(), WAKER.with(Waker::clone));
+    thread_local! {
+        static WAITER: Arc<Waiter> = Arc::new(Waiter { thread: thread::current(), is_woken: false.into() });
+        static WAS_BRIEF: Cell<bool> = const { Cell::new(false) };
+    }
+    let (_entered, waiter) = (runtime.enter(), WAITER.with(Arc::clone));
+    let (waker, mut since) = (Waker::from(waiter.clone()), None::<Instant>);
     // A caller that is itself a task of tokio's has a budget, which is never refilled while it blocks.
     let mut work = pin!(tokio::task::unconstrained(work));
     loop {
+        waiter.is_woken.store(false, Ordering::Relaxed);
         if let Poll::Ready(result) = work.as_mut().poll(&mut Context::from_waker(&waker)) {
+            since.inspect(|since| WAS_BRIEF.set(since.elapsed() < BRIEF));
             return result;
         }
+        let since = since.get_or_insert_with(Instant::now);
+        while WAS_BRIEF.get() && since.elapsed() < BRIEF && !waiter.is_woken.load(Ordering::Relaxed)
+        {
+            thread::yield_now();
+        }
+        // After a wake, this returns at once.
         if interrupt::is_watched() {
             thread::park_timeout(interrupt::TICK);
         } else {
