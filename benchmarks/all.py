@@ -17,6 +17,7 @@ NAMES = [
     "cluster",
     "fleet",
     "training",
+    "dashboard",
 ]
 
 
