@@ -90,7 +90,7 @@ def test_one_huge_update_does_not_end_the_run():
 
 
 def test_a_round_goes_on_with_those_that_are_left(fleet):
-    run = fleet.run("--clients=2+", "--rounds=999", "--deadline=3", "--retries=inf", "--interval=1")
+    run = fleet.run("--clients=2+", "--rounds=999", "--retries=inf", "--interval=1")
     fleet.worker("a"), fleet.worker("b")
     c = fleet.worker("c", "--set=in_train=Path('c.began').write_text('1'); time.sleep(600)")
     began("c"), c.kill()

@@ -177,8 +177,18 @@ def test_a_hospital(fleet):
         assert not re.search("secret|patient", Path(path).read_text())
 
 
+def test_a_run_says_when_it_moves_to_or_from_real_workers(fleet):
+    simulate = ["run", "app.py", "--clients=1", "--out=out"]
+    assert "this folder" not in command(*simulate, "--rounds=1")
+    run = fleet.run("--clients=1", "--rounds=2")
+    fleet.worker("a")
+    assert "was simulated, and goes on with real workers" in run.ends(0)
+    assert "goes on as a simulation" in command(*simulate, "--rounds=3", status=1)
+    assert "nothing to train" in command(*simulate, "--rounds=2")
+
+
 def test_train_only_refuses_all_else(fleet):
-    fleet.start_manager().worker("a", "--train-only")
+    fleet.start_manager().worker("a", "--train-only", "--kind=pi")
     with fleet.connect().request("a") as worker:
         assert worker.functions == []
         for deed in [
@@ -191,8 +201,12 @@ def test_train_only_refuses_all_else(fleet):
         ]:
             with pytest.raises(redpoll.AccessDenied, match="only trains"):
                 deed()
+    runner = redpoll.FleetRunner(fleet.admin)
     with pytest.raises(redpoll.AccessDenied):
-        redpoll.FleetRunner(fleet.admin).map("echo", [1])
+        runner.map("echo", [1], on="a")
+    fleet.worker("b", "--kind=pi")
+    for on in (None, "pi"):
+        assert runner.map("echo", range(20), on=on) == list(range(20))
 
 
 def test_the_audit_has_files_and_calls_and_nothing_goes_without_it(fleet):

@@ -78,8 +78,9 @@ def test_a_manager_and_a_worker_go_on_from_their_folders(sample):
     with Fleet(sample / "fleet", fleet.APP) as old:
         old.start_manager()
         assert token_of(old.admin) in admin and old.admin.read_text()[-65:] == admin[-65:]
-        assert "belongs to another device" in old.worker("a", waits=False).ends(1)
+        assert "token of its own" in old.worker("a", waits=False).ends(1)
         way = f"--via=127.0.0.1:{old.port}"
+        assert "belongs to another" in old.worker("a", way, url="a.url", waits=False).ends(1)
         old.worker("a", "--dir=worker", "--audit=new.jsonl", "--kind=pi", way, url="a.url")
         assert fleet.ask(old, bytes.fromhex(frames["call"])).hex() == frames["answer"]
     audits = [(sample / "fleet" / name).read_text() for name in ("audit.jsonl", "new.jsonl")]

@@ -63,6 +63,8 @@ def test_pip(route):
     assert "round 2/2" in run(
         ["env/bin/redpoll", "run", write("app.py", APP), "--clients=2", "--rounds=2"]
     )
+    worker = ["env/bin/redpoll", "worker", "app.py", "--listen=127.0.0.1:0", "--save-model=m.pt"]
+    assert "pip install torch" in run(worker, status=1)
 
 
 def test_the_tutorial_with_a_wheel():

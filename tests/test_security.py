@@ -62,6 +62,12 @@ def test_each_role_does_only_its_own(fleet):
     assert redpoll.connect_manager("lease.url").summary()["workers"] == []
 
 
+def test_a_name_with_a_token_of_its_own_needs_that(fleet):
+    command("token", "issue", fleet.admin, "north", "--worker=north", "--out=north.url")
+    assert "token of its own" in fleet.worker("north", "--dir=thief", waits=False).ends(1)
+    fleet.worker("north", url="north.url")
+
+
 def test_a_name_belongs_to_its_first_device(fleet):
     first = fleet.worker("pi", "--kind=board")
     for name, flags, why in [

@@ -90,7 +90,10 @@ pub(crate) fn cause(mut error: &dyn std::error::Error) -> String {
     while let Some(inner) = error.source() {
         error = inner;
     }
-    text::line(&error.to_string())
+    let message = error.to_string();
+    // The libraries' words for an end that has stopped, which sound like faults of their own.
+    let is_an_end = ["close_notify", "channel closed"].iter().any(|words| message.contains(words));
+    if is_an_end { "the other end has closed it".into() } else { text::line(&message) }
 }
 
 impl From<Status> for Error {
@@ -108,6 +111,9 @@ impl From<Status> for Error {
                 "the other end is no Redpoll, or speaks another protocol: upgrade the older".into(),
             ),
             Code::FailedPrecondition | Code::OutOfRange => Self::Other(message),
+            _ if message.contains("channel closed") => {
+                Self::Unreachable("the connection is closed".into())
+            }
             _ => Self::Unreachable(format!("the connection is lost: {message}")),
         }
     }

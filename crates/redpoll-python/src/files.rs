@@ -42,6 +42,14 @@ fn with_torch<T>(work: impl FnOnce(&Bound<'_, PyModule>) -> PyResult<T>) -> io::
 }
 
 impl Torch for PyTorch {
+    fn is_installed(&self) -> bool {
+        Python::attach(|py| {
+            let found = py
+                .import("importlib.util")
+                .and_then(|util| util.call_method1("find_spec", ("torch",)));
+            !found.is_ok_and(|found| found.is_none())
+        })
+    }
     fn load(&self, path: &Path) -> io::Result<Option<Model>> {
         with_torch(|helpers| models::from_python(&helpers.call_method1("load", (path,))?))
     }

@@ -185,8 +185,25 @@ impl Run {
             scratch: folder.scratch(),
         };
         let mut session = self.plan.start(&self.runner, premises)?;
+        self.notice_a_move(session.as_mut())?;
         self.plan.muster(session.as_mut(), &mut self.checkpoint.roster)?;
         Ok(Some(Active { session, aggregator, folder }))
+    }
+
+    /// Says so if a simulation goes on with real workers, or the reverse, as after a forgotten flag.
+    fn notice_a_move(&self, session: &mut dyn Session) -> Result<()> {
+        // Only workers that were not named leave a trace: the roster.
+        let was_named = matches!(self.checkpoint.settings.get("clients"), Some(Value::List(_)));
+        if self.round() == 0 || was_named {
+            return Ok(());
+        }
+        let what = match (self.checkpoint.roster.is_empty(), session.roll()?.is_none()) {
+            (true, false) => "was simulated, and goes on with real workers",
+            (false, true) => "has had real workers, and goes on as a simulation",
+            _ => return Ok(()),
+        };
+        (self.plan.notify)(&format!("the run in this folder {what}"));
+        Ok(())
     }
 
     /// Plays one round, unless round `last` has been played. The run stays active after a round.

@@ -164,7 +164,9 @@ impl Hub {
             let why =
                 format!("another process has joined as {name}, with a copy of this one's --dir");
             state.dismiss_named(&profile.name, Status::already_exists(why));
-            let id = state.queue.on_join(Some(&profile.name), &profile.kind, since);
+            // Runs ask for their workers by name, and to others one that only trains is of no use.
+            let kind = (self.is_a_worker || !profile.train_only).then_some(profile.kind.as_str());
+            let id = state.queue.on_join(Some(&profile.name), kind, since);
             state.by_name.insert(profile.name.clone(), id);
             let (address, connection) = (caller.address.clone(), caller.connection);
             state.members.insert(
@@ -207,6 +209,12 @@ impl Hub {
             return Err(Error::AccessDenied(format!(
                 "the token is for the worker {} alone",
                 text::line(only)
+            )));
+        }
+        if only.is_none() && lock(&self.tokens).reserves(&profile.name) {
+            let name = text::line(&profile.name);
+            return Err(Error::AccessDenied(format!(
+                "the name {name} has a token of its own: join with that"
             )));
         }
         let binding = Binding::new(&profile.name, &profile.kind, &request.secret);

@@ -96,6 +96,11 @@ impl Tokens {
         self.passes.get(&hash(secret)).cloned()
     }
 
+    /// Whether some token is for the worker called `name` alone.
+    pub(super) fn reserves(&self, name: &str) -> bool {
+        self.passes.values().any(|pass| pass.token.worker.as_deref() == Some(name))
+    }
+
     fn named(&self, name: &str) -> Option<(&String, &Pass)> {
         self.passes.iter().find(|(_, pass)| pass.token.name == name)
     }

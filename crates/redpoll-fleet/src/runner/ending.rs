@@ -80,7 +80,7 @@ impl Coordinator {
         missing.sort_unstable();
         if !missing.is_empty() {
             self.notices.say(format!(
-                "{} did not hear the end; to hand over the final model, start the run again",
+                "{} did not hear the end this time; a worker that lacks the final model gets it when the run is started again",
                 text::some_of(&missing)
             ));
         }

@@ -37,7 +37,8 @@ pub(super) struct Coordinator {
     /// The last shared value, and its encoding.
     shared: (Weak<Value>, Body),
     asked_to_prepare: HashSet<String>,
-    turned_away: HashSet<String>,
+    /// With the last reason for each.
+    turned_away: HashMap<String, String>,
     lookout: Task,
 }
 
@@ -91,7 +92,7 @@ impl Coordinator {
             numbers: 0..,
             shared: <_>::default(),
             asked_to_prepare: HashSet::new(),
-            turned_away: HashSet::new(),
+            turned_away: HashMap::new(),
         })
     }
 
@@ -113,7 +114,7 @@ impl Coordinator {
                 }
                 Event::TurnedAway(name, why) => {
                     let notice = format!("worker {} is turned away: {why}", text::line(&name));
-                    if self.turned_away.insert(name) {
+                    if self.turned_away.insert(name, why.clone()) != Some(why) {
                         self.notices.say(notice);
                     }
                 }
@@ -168,8 +169,12 @@ impl Coordinator {
             false => {
                 Some(Roll { names: view.names(), place: self.place.clone() }.waiting_for(absent))
             }
-            true => (view.taken > self.stirred + HEAD_START)
-                .then(|| format!("waiting for {}, which others have leased", text::some_of(&busy))),
+            true => (view.taken > self.stirred + HEAD_START).then(|| {
+                format!(
+                    "waiting for {}, which others have leased or which has hung",
+                    text::some_of(&busy)
+                )
+            }),
         }
     }
 }

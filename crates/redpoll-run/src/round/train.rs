@@ -108,21 +108,18 @@ pub(crate) fn train(
     let mut waiting = draft.pick(Phase::Train, available, picked);
     let (first, mut notices) = (waiting.clone(), Notices::new(draft.plan.notify.clone()));
     for tries in 0.. {
-        draft.ask(
-            session,
-            Phase::Train,
-            &waiting,
-            harvest.lacking(),
-            |place, client, answer| {
-                let accepted = match answer {
-                    Ok(answer) => accept(aggregator, client, answer)?,
-                    Err(cause) => Err(cause),
-                };
-                let is_good = accepted.is_ok();
-                harvest.add(place, accepted);
-                Ok((is_good, harvest.lacking()))
-            },
-        )?;
+        // A worker that has left is not waited for if a further try can take another.
+        let waits = !draft.is_open || tries >= settings.retries;
+        let needed = |harvest: &Harvest<'_>| if waits { harvest.lacking() } else { 0 };
+        draft.ask(session, Phase::Train, &waiting, needed(&harvest), |place, client, answer| {
+            let accepted = match answer {
+                Ok(answer) => accept(aggregator, client, answer)?,
+                Err(cause) => Err(cause),
+            };
+            let is_good = accepted.is_ok();
+            harvest.add(place, accepted);
+            Ok((is_good, needed(&harvest)))
+        })?;
         let Some(reason) = combine(draft, &mut harvest, aggregator)? else { break };
         let failures = harvest.named_failures(&draft.names);
         if tries >= settings.retries {

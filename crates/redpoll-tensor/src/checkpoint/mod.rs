@@ -14,6 +14,8 @@ use crate::{Data, Error, IoContext, Model, Result, Spool, atomic};
 
 /// PyTorch, which alone reads and writes its files.
 pub trait Torch: Sync {
+    /// Whether PyTorch is there, which this tells without loading it.
+    fn is_installed(&self) -> bool;
     /// The tensors in the file at `path`, or `None` if PyTorch is not installed.
     fn load(&self, path: &Path) -> io::Result<Option<Model>>;
 
@@ -133,7 +135,9 @@ impl Files {
 
     /// Fails if `path` is no place for a checkpoint, so that a caller can say so before its work.
     pub fn check_output(&self, path: &Path) -> Result<()> {
-        if Format::for_output(path)? == Format::Torch && self.torch.is_none() {
+        if Format::for_output(path)? == Format::Torch
+            && !self.torch.is_some_and(Torch::is_installed)
+        {
             return Err(cannot_write_torch().in_file(path));
         }
         std::fs::metadata(atomic::folder_of(path)).map(drop).cannot("write", path)

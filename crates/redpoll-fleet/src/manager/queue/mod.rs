@@ -102,10 +102,17 @@ impl Queue {
         std::mem::take(&mut self.effects)
     }
 
-    pub(super) fn on_join(&mut self, name: Option<&str>, kind: &str, now: Time) -> WorkerId {
-        let mut meets = vec![Wanted::Any, Wanted::Key(kind.into())];
+    /// One without a kind meets only requests for its name.
+    pub(super) fn on_join(
+        &mut self,
+        name: Option<&str>,
+        kind: Option<&str>,
+        now: Time,
+    ) -> WorkerId {
+        let mut meets: Vec<_> =
+            kind.into_iter().flat_map(|kind| [Wanted::Any, Wanted::Key(kind.into())]).collect();
         meets.extend(name.map(|name| Wanted::Name(name.into())));
-        meets.extend(name.filter(|name| *name != kind).map(|name| Wanted::Key(name.into())));
+        meets.extend(name.filter(|name| Some(*name) != kind).map(|name| Wanted::Key(name.into())));
         meets.iter().for_each(|wanted| self.lines.entry(wanted.clone()).or_default().workers += 1);
         let id = self.turn();
         self.workers.insert(id, Worker { meets, state: State::Free(id) });

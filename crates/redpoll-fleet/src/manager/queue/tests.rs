@@ -112,7 +112,7 @@ proptest! {
             match event {
                 Event::Join { name, kind } => {
                     let (name, kind) = (format!("name {name}"), format!("kind {kind}"));
-                    model.workers.push((queue.on_join(Some(&name), &kind, now), name, kind));
+                    model.workers.push((queue.on_join(Some(&name), Some(&kind), now), name, kind));
                 }
                 Event::Leave(pick) if !model.workers.is_empty() => {
                     let (id, ..) = model.workers.remove(pick % model.workers.len());
@@ -164,7 +164,7 @@ fn a_full_queue_refuses_only_those_that_would_wait() {
         queue.on_request(terms, Time::ZERO);
         queue.effects().pop().map(|(_, effect)| effect)
     };
-    let worker = queue.on_join(None, "here", Time::ZERO);
+    let worker = queue.on_join(None, Some("here"), Time::ZERO);
     assert!((0..MAX_WAITING).all(|_| ask(&mut queue, "absent").is_none()));
     assert_eq!(ask(&mut queue, "absent"), Some(Effect::QueueIsFull));
     assert_eq!(ask(&mut queue, "here"), Some(Effect::Granted(worker)));

@@ -106,7 +106,7 @@ impl Tracker {
             (PUT, [kind, offer, rest @ ..]) if has_room => {
                 let (kind, host) = (text(kind)?, host(rest.first()));
                 let (port, match_key) = (port(offer.get(0)?)?, text(offer.get(1)?)?);
-                let id = self.queue.on_join(None, &kind, now);
+                let id = self.queue.on_join(None, Some(&kind), now);
                 peer.offers.insert(id);
                 self.offers.insert(id, Offer { peer: number, kind, host, port, match_key });
                 json!(0)

@@ -61,8 +61,12 @@ pub(super) fn run(arguments: Arguments, host: &dyn Host) -> Result {
 
     let mut run = Run::new(app, settings, runner)?;
     let dashboard = announce(run.out())?;
-    if run.round() > 0 {
-        say(format!("going on after round {}", run.round()));
+    match run.round() {
+        0 => {}
+        round if round < last => say(format!("going on after round {round}")),
+        round => say(format!(
+            "nothing to train: the run has had round {round}. Raise --rounds, or choose another --out"
+        )),
     }
     let played = report::play(&mut run, last);
     if played.is_err() && interrupt::check().is_err() {
