@@ -239,5 +239,6 @@ def test_idle_strangers_are_capped_and_keep_nobody_out(fleet):
         address = ("127.0.0.1", fleet.port)
         idle = [stack.enter_context(socket.create_connection(address)) for _ in range(1500)]
         assert fleet.names() == []
-        assert manager.num_fds() < 1100
+        # Those thrown out close a moment later, and long before the 10 s after which all would.
+        wait_until(lambda: manager.num_fds() < 1100, 3)
         assert is_closed(idle[0], 1) and is_closed(idle[-1], 20)
