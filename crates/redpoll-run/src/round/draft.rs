@@ -121,7 +121,7 @@ impl<'a> Draft<'a> {
             self.report(phase, places.len(), &out);
             let (is_good, needed) = settle(place, &self.names[place], result.and_then(read))?;
             let [start, end] = [time.start, time.end]
-                .map(|at| at.saturating_duration_since(self.start).as_micros() as f64 / 1e6);
+                .map(|at| super::seconds(at.saturating_duration_since(self.start)));
             let stints = self.round.timeline.entry(self.names[place].clone()).or_default();
             stints.drain(..stints.len().saturating_sub(MAX_STINTS - 1));
             stints.push((phase.name(), start, end, is_good));

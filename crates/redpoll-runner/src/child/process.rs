@@ -27,6 +27,9 @@ pub(super) const LOOK: Duration = Duration::from_millis(200);
 /// Holds a text that only one child's descendants have in their environment.
 const MARK: &str = "REDPOLL_CHILD";
 
+/// The file in a child's folder where it may write its stack as it dies.
+const LAST_WORDS: &str = "stack";
+
 /// Less than a socket holds, so that sending to an idle child does not wait.
 const MAX_SENT_INLINE: usize = if cfg!(target_os = "linux") { 64 << 10 } else { 4 << 10 };
 /// Each limits the threads of some math library.
@@ -87,8 +90,7 @@ pub(crate) struct Child {
     channel: Channel,
     /// For its channel's files, which it may be writing when it is ended.
     folder: TempDir,
-    /// Where it may write its stack as it dies.
-    last_words: PathBuf,
+
     killed: bool,
 }
 
@@ -100,7 +102,7 @@ impl Child {
         };
         let folder = TempDir::with_prefix_in("child-", &launch.scratch)
             .cannot("write a temporary file in", &launch.scratch)?;
-        let last_words = folder.path().join("stack");
+        let last_words = folder.path().join(LAST_WORDS);
         std::fs::write(&last_words, "").cannot("write", &last_words)?;
         let start = || {
             let (ours, theirs) = UnixStream::pair()?;
@@ -125,7 +127,7 @@ impl Child {
             ("last_words", path_value(&last_words)),
         ]);
         let channel = Channel::of_parent(socket, folder.path().into());
-        let mut child = Self { process, channel, folder, last_words, killed: false };
+        let mut child = Self { process, channel, folder, killed: false };
         child.send(&hello)?;
         Ok(child)
     }
@@ -250,7 +252,7 @@ impl Child {
             Ok(status) => status.to_string(),
             Err(error) => error.to_string(),
         };
-        let stack = std::fs::read(&self.last_words).unwrap_or_default();
+        let stack = std::fs::read(self.folder.path().join(LAST_WORDS)).unwrap_or_default();
         how += "\n";
         how += &String::from_utf8_lossy(&stack);
         Event::Ended(Fault::new("", &how).detail)
