@@ -98,7 +98,7 @@ class Aggregator:
         """
         whole = samples is None and metrics is None and isinstance(model, Update | tuple)
         update = model if whole else (model, samples, metrics)
-        self._native.contribute(_checks.text("peer", peer), update)
+        _warn(self._native.contribute(_checks.text("peer", peer), update))
 
     def aggregate(self) -> Update:
         """Ends the round; the next one starts empty. After an error the round is still open."""

@@ -37,12 +37,26 @@ class Context:
     """What `setup` returned in this process."""
     state: dict[Any, Any] = field(default_factory=dict, repr=False)
     """What the client keeps between rounds. Only changes made in an accepted `train` last."""
+    # Copies of a context share it, and making one does not count as asking.
+    _role: dict[str, bool] = field(default_factory=dict, repr=False, compare=False)
+
+    @property
+    def is_coordinator(self) -> bool:
+        """Whether the hook runs for the coordinator: `init`, `test`, and the `setup` for them."""
+        # A `setup` that has asked is not shared between the coordinator and clients.
+        self._role["has_asked"] = True
+        return self._role.get("is_coordinator", False)
+
+    @is_coordinator.setter
+    def is_coordinator(self, value: bool) -> None:
+        self._role = {"is_coordinator": value}
 
 
 class App:
     """The hooks that a run calls, of which it needs only `train`, and the functions to serve.
 
     Before each hook, Python's, NumPy's and PyTorch's global generators are seeded with `ctx.seed`.
+    On a worker with `--secret-seed`, `train` and `evaluate` get secret entropy in its place.
     """
 
     def __init__(self, version: str = "1") -> None:
@@ -53,7 +67,10 @@ class App:
         self._source: str | None = None
 
     def setup(self, hook: _Hook) -> _Hook:
-        """`hook(ctx)` runs once in each process, before any other. Its result is `ctx.cache`."""
+        """`hook(ctx)` runs once in each process, before any other. Its result is `ctx.cache`.
+
+        That includes the coordinator, if it runs `init` or `test`: see `ctx.is_coordinator`.
+        """
         return self._set("setup", hook)
 
     def init(self, hook: _Hook) -> _Hook:

@@ -2,19 +2,17 @@
 
 import contextlib
 import functools
-import importlib.abc
-import importlib.machinery
-import importlib.util
 import io
 import random
 import sys
 from collections.abc import Callable, Iterator
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from redpoll import _secret_seed
 from redpoll._app import Context
+from redpoll._imports import on_import
 
 # A worker's generators are ours to seed. Those of the user's own process are put back afterwards.
 in_worker = False
@@ -27,40 +25,65 @@ def print_by_line() -> None:
 
 
 def call(
-    hook: Callable[..., Any], arguments: tuple[Any, ...], ctx: Context, threads: int | None
+    hook: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    ctx: Context,
+    threads: int | None,
+    seeding: str = "public",
 ) -> Any:
+    """`seeding` is "public", "secret", or "automatic": secret if the app uses a privacy library."""
     if in_worker:
-        return _seeded(hook, arguments, ctx, _seed_torch)
+        return _seeded(hook, arguments, ctx, seeding, lambda torch: None)
     with contextlib.ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state(legacy=False))
         if threads is not None:
             undo.enter_context(_thread_pools(len(sys.modules)).limit(limits=threads))
-
-        def prepare(torch: Any, seed: int) -> None:
-            undo.enter_context(_borrowed(torch, threads))
-            _seed_torch(torch, seed)
-
-        return _seeded(hook, arguments, ctx, prepare)
+        return _seeded(
+            hook,
+            arguments,
+            ctx,
+            seeding,
+            lambda torch: undo.enter_context(_borrowed(torch, threads)),
+        )
 
 
 def _seeded(
     hook: Callable[..., Any],
     arguments: tuple[Any, ...],
     ctx: Context,
-    prepare: Callable[[Any, int], None],
+    seeding: str,
+    borrow: Callable[[Any], None],
 ) -> Any:
-    random.seed(ctx.seed)
-    np.random.seed(ctx.seed)
-    if (torch := sys.modules.get("torch")) is not None:
-        prepare(torch, ctx.seed)
-        return hook(*arguments, ctx)
-    watcher = _TorchWatcher(lambda torch: prepare(torch, ctx.seed))
-    sys.meta_path.insert(0, watcher)
-    try:
-        return hook(*arguments, ctx)
-    finally:
-        watcher.stop()
+    def wants_secret() -> bool:
+        return seeding == "secret" or (seeding == "automatic" and _secret_seed.is_needed)
+
+    # Every process must split the data alike, so `setup` keeps its public seed.
+    is_setup = ctx.client is None
+
+    def prepare_torch(torch: Any) -> None:
+        borrow(torch)
+        if wants_secret() and not is_setup:
+            _secret_seed.fill_torch(torch)
+        else:
+            _seed_torch(torch, ctx.seed)
+
+    if wants_secret() and not is_setup:
+        _secret_seed.fill_python_and_numpy()
+    else:
+        random.seed(ctx.seed)
+        np.random.seed(ctx.seed)
+    libraries = _secret_seed.LIBRARIES if seeding == "automatic" else {}
+    with on_import({"torch": prepare_torch, **({} if is_setup else libraries)}):
+        result = hook(*arguments, ctx)
+    if is_setup:
+        # The app's functions are not seeded, and must not go on from the public seed.
+        with on_import(libraries):
+            if wants_secret():
+                _secret_seed.fill()
+    elif wants_secret():
+        _secret_seed.warn_if_seeded_again()
+    return result
 
 
 @functools.cache
@@ -92,41 +115,3 @@ def _thread_pools(modules: int) -> Any:
     import threadpoolctl
 
     return threadpoolctl.ThreadpoolController()
-
-
-class _TorchWatcher(importlib.abc.MetaPathFinder):
-    """Prepares PyTorch if a hook imports it. Else each worker's first call would go unseeded."""
-
-    def __init__(self, prepare: Callable[[ModuleType], None]) -> None:
-        self._prepare: Callable[[ModuleType], None] | None = prepare
-        self._searching = False
-
-    def stop(self) -> None:
-        self._prepare = None
-        with contextlib.suppress(ValueError):
-            sys.meta_path.remove(self)
-
-    def find_spec(
-        self, name: str, path: object = None, target: object = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if name != "torch" or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
-        if spec is not None and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
-            execute = spec.loader.exec_module
-
-            def execute_and_prepare(module: ModuleType) -> None:
-                # The import itself must not use up the hook's random numbers.
-                states = random.getstate(), np.random.get_state(legacy=False)
-                execute(module)
-                random.setstate(states[0])
-                np.random.set_state(states[1])
-                if self._prepare is not None:
-                    self._prepare(module)
-
-            spec.loader.exec_module = execute_and_prepare  # type: ignore[method-assign]
-        return spec

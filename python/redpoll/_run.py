@@ -1,5 +1,6 @@
 """Rounds of training."""
 
+import inspect
 import logging
 import math
 import os
@@ -111,7 +112,8 @@ class Run:
         seed: The source of all of the run's chance.
         config: What hooks find in `ctx.config`.
         quorum: The share of the picked clients that must succeed.
-        deadline: The seconds after which the rest of a round's clients are cut off.
+        deadline: The seconds after which the rest of a round's clients are cut off. In a
+            simulation, each client has so long from its own start.
         retries: How many more tries a round without quorum gets; `math.inf` for no end.
         interval: The least seconds from the start of one round to that of the next.
         max_samples: A client that claims more samples counts as if it had so many.
@@ -122,6 +124,8 @@ class Run:
         runner: Where clients execute; by default a `LocalRunner()`.
         model: The first model or its path, in place of the app's `init`.
         buffers: Globs or indices of more tensors that a server optimiser leaves to the mean.
+        reset_state: The clients that go on with an empty `ctx.state`; `"*"` stands for all. Each
+            is reset once, however often the run is resumed with its name here.
     """
 
     def __init__(
@@ -145,6 +149,7 @@ class Run:
         runner: Runner | None = None,
         model: Any = None,
         buffers: Iterable[str | int] | None = None,
+        reset_state: Iterable[str] = (),
     ) -> None:
         runner = LocalRunner() if runner is None else runner
         if not isinstance(app, App):
@@ -172,6 +177,7 @@ class Run:
             "out": _checks.path("out", out),
             "model": model,
             "buffers": _checks.buffers(buffers),
+            "reset_state": _names([reset_state] if isinstance(reset_state, str) else reset_state),
         }
         native = _native.Run(app, settings, runner)
         self._player = _Player(native)
@@ -237,13 +243,29 @@ class Run:
     def config(self, config: Mapping[str, Any]) -> None:
         self._config._change(Config._fill, config)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A subclass may have attributes of its own with these names.
+        if name in _SETTINGS and type(self) is Run:
+            raise AttributeError(
+                f"a run's {name} can't be assigned: make a new Run with the same out. "
+                "Only run.config changes between rounds"
+            )
+        super().__setattr__(name, value)
+
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Run stays with the coordinator; hooks get what they need from ctx")
+
+
+_SETTINGS = inspect.signature(Run).parameters.keys() - {"config"}
+
+
+def _names(clients: Iterable[object]) -> list[str]:
+    return [_checks.text("a client's name", name) for name in clients]
 
 
 def _roster(clients: object) -> int | list[str] | Online:
     if isinstance(clients, Online):
         return clients
     if isinstance(clients, Iterable) and not isinstance(clients, str):
-        return [_checks.text("a client's name", name) for name in clients]
+        return _names(clients)
     return _checks.count("clients", clients, least=1)

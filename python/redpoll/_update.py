@@ -13,8 +13,8 @@ class Update:
     """A mapping of names to NumPy arrays or PyTorch tensors, a list of them, one, or a path."""
     samples: int
     """How many samples it was trained on: a positive integer."""
-    metrics: Mapping[str, float] = field(default_factory=dict)
-    """Numbers such as a loss. An aggregate has their means, weighted by samples."""
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    """Numbers, or lists of them. An aggregate has the finite ones' means, weighted by samples."""
 
 
 @dataclass(frozen=True)
@@ -23,4 +23,4 @@ class Score:
 
     samples: int
     """How many samples it was tried on: the weight of the metrics."""
-    metrics: Mapping[str, float] = field(default_factory=dict)
+    metrics: Mapping[str, Any] = field(default_factory=dict)

@@ -74,14 +74,19 @@ impl Aggregator {
         self.combine().inspect(|_| self.clear())
     }
 
-    /// Drops the updates that lie a thousand times as far from the model as is usual, and gives their peers.
+    /// Drops the updates that lie farthest from the model, if that is a thousand times as far as is
+    /// usual, and gives their peers. Less extreme ones stay, since the result may be finite with them.
     #[doc(hidden)]
     pub fn drop_outliers(&mut self) -> Result<Vec<String>> {
+        const FACTOR: f64 = 1000.0;
         let Some(model) = self.model() else { return Ok(Vec::new()) };
         let distances = self.distances(model)?;
         let mut ordered: Vec<_> = distances.values().copied().collect();
         ordered.sort_by(f64::total_cmp);
-        let limit = 1000.0 * ordered.get(ordered.len().saturating_sub(1) / 2).unwrap_or(&0.0);
+        let Some(farthest) = ordered.last() else { return Ok(Vec::new()) };
+        // Beside peers that have changed nothing, every honest update would be far.
+        let usual = ordered[(ordered.len() - 1) / 2].max(1.0);
+        let limit = (FACTOR * usual).max((farthest / FACTOR).min(f64::MAX));
         self.peers.retain(|peer, _| distances[peer] <= limit);
         Ok(distances.into_keys().filter(|peer| !self.peers.contains_key(peer)).collect())
     }

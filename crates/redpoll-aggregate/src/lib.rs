@@ -9,6 +9,7 @@ mod combiner;
 mod error;
 pub mod fold;
 mod kernel;
+pub mod metrics;
 pub mod output;
 mod pass;
 mod reference;

@@ -18,7 +18,7 @@ pub struct Update {
     pub model: Model,
     /// How many samples it was trained on: from 1 to 2^53.
     pub samples: u64,
-    /// What was measured on the way. An aggregate has their means, weighted by samples.
+    /// What was measured on the way. An aggregate has the means of the finite ones, weighted by samples.
     pub metrics: Metrics,
 }
 
@@ -98,15 +98,21 @@ pub fn samples_from_value(value: &Value) -> Result<u64, String> {
     }
 }
 
-/// Each metric's mean over those who report it, weighted by their samples.
+/// Each metric's mean over those who report it, weighted by their samples. NaN and infinities count
+/// only for a metric that has no other values.
 pub fn weighted_metrics<'a>(reports: impl IntoIterator<Item = (u64, &'a Metrics)>) -> Metrics {
-    let mut sums = BTreeMap::<&str, (f64, f64)>::new();
+    // The weighted sum and the weight of the values that are not finite, and of those that are.
+    let mut sums = BTreeMap::<&str, [(f64, f64); 2]>::new();
     for (samples, metrics) in reports {
         for (name, value) in metrics {
-            let (sum, weight) = sums.entry(name).or_default();
+            let (sum, weight) = &mut sums.entry(name).or_default()[usize::from(value.is_finite())];
             *sum += value * samples as f64;
             *weight += samples as f64;
         }
     }
-    sums.into_iter().map(|(name, (sum, weight))| (name.to_owned(), sum / weight)).collect()
+    let means = sums.into_iter().map(|(name, [other, finite])| {
+        let (sum, weight) = if finite.1 > 0.0 { finite } else { other };
+        (name.to_owned(), sum / weight)
+    });
+    means.collect()
 }

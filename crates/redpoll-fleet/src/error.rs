@@ -137,10 +137,7 @@ impl From<Failure> for Error {
             Cause::Invalid => Self::Invalid(message),
             Cause::Denied => Self::AccessDenied(message),
             Cause::NoSuchFile => Self::NoSuchFile(message),
-            Cause::Raised => {
-                CallError::from(Fault { kind: failure.kind, detail: message, original: None })
-                    .into()
-            }
+            Cause::Raised => CallError::from(Fault::new(failure.kind, &message)).into(),
             Cause::Crashed => CallError::Crashed(message).into(),
             Cause::CallTimeout => CallError::Timeout(message).into(),
             Cause::Timeout => Self::Timeout(message),

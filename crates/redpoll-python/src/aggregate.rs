@@ -40,7 +40,7 @@ impl Given<'_> {
     }
 }
 
-/// The aggregate of `given`, and the warnings about the options.
+/// The aggregate of `given`, and the warnings about the options and the metrics.
 #[pyfunction]
 pub(crate) fn aggregate<'py>(
     given: &Bound<'py, PyAny>,
@@ -57,7 +57,8 @@ pub(crate) fn aggregate<'py>(
         let update = updates::from_parts(&parts, &mut files);
         labelled.push((update.map_err(|error| updates::refusal(py, &label, error))?, label));
     }
-    let warnings = combiner.warnings().to_vec();
+    let mut warnings = combiner.warnings().to_vec();
+    warnings.extend(labelled.iter().filter_map(|(update, label)| updates::warning(label, update)));
     // The combiner ends with the work, so that the result is not shared and need not be copied.
     let result = detached(py, move || {
         combiner.combine(labelled.iter().map(|(update, label)| (label.clone(), update)))
@@ -91,11 +92,19 @@ impl Aggregator {
         self.inner.with(py, |inner| Ok::<_, Infallible>(inner.combiner().warnings().to_vec()))
     }
 
-    fn contribute(&self, py: Python<'_>, peer: &str, update: &Bound<'_, PyAny>) -> PyResult<()> {
+    /// Gives the warnings about the update.
+    fn contribute(
+        &self,
+        py: Python<'_>,
+        peer: &str,
+        update: &Bound<'_, PyAny>,
+    ) -> PyResult<Vec<String>> {
+        let label = Label::Peer(peer.to_owned());
         let update = updates::parts(update)
             .and_then(|parts| updates::from_parts(&parts, &mut files(self.spill_dir.clone())))
-            .map_err(|error| updates::refusal(py, &Label::Peer(peer.to_owned()), error))?;
-        self.inner.with(py, |inner| inner.contribute(peer, &update))
+            .map_err(|error| updates::refusal(py, &label, error))?;
+        self.inner.with(py, |inner| inner.contribute(peer, &update))?;
+        Ok(updates::warning(&label, &update).into_iter().collect())
     }
 
     fn aggregate<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {

@@ -7,7 +7,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyTuple;
+use pyo3::types::{IntoPyDict, PyTuple};
 use redpoll::{App, Context, Model, UserError};
 use redpoll_runner::child::{self, Program};
 
@@ -35,7 +35,13 @@ impl Hook {
             let model = model.map(|model| models::to_python(py, model)).transpose()?;
             let arguments = PyTuple::new(py, model)?;
             let call = CALL.import(py, "redpoll._calls", "call")?;
-            let result = call.call1((&self.function, arguments, &ctx, context.threads))?;
+            let result = call.call1((
+                &self.function,
+                arguments,
+                &ctx,
+                context.threads,
+                context.seeding.name(),
+            ))?;
             read(&result, &ctx, context).map_err(|error| {
                 match error.is_instance_of::<PyTypeError>(py) {
                     true => BadValue::new_err(format!(
@@ -56,7 +62,9 @@ fn context_to_python<'py>(py: Python<'py>, context: &mut Context) -> PyResult<Bo
     let state = values::to_python(py, std::mem::take(&mut context.state).into())?;
     let Context { client, index, clients, round, run_seed, seed, device, .. } = &*context;
     let cache = context.cache::<Py<PyAny>>();
-    let fields = (client, index, clients, round, config, run_seed, seed, device, cache, state);
+    let role = [(intern!(py, "is_coordinator"), context.role.is_coordinator)].into_py_dict(py)?;
+    let fields =
+        (client, index, clients, round, config, run_seed, seed, device, cache, state, role);
     CLASS.import(py, "redpoll._app", "Context")?.call1(fields)
 }
 
@@ -67,7 +75,12 @@ pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<App> {
     let mut app = App::new(object.getattr("version")?.extract::<String>()?);
     if let Some(hook) = hook("setup") {
         app = app.setup(move |context| {
-            hook.call(None, context, |cache, _, _| Ok(cache.clone().unbind()))
+            hook.call(None, context, |cache, ctx, context| {
+                if ctx.getattr("_role")?.contains("has_asked")? {
+                    context.is_coordinator();
+                }
+                Ok(cache.clone().unbind())
+            })
         });
     }
     if let Some(hook) = hook("init") {
@@ -80,21 +93,27 @@ pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<App> {
             hook.call(Some(model), context, |update, ctx, context| {
                 let state = ctx.getattr(intern!(ctx.py(), "state"))?;
                 context.state = values::dict_from_python(&state, "ctx.state")?;
-                let read = || updates::from_parts(&updates::parts(update)?, &mut files(None));
-                (!update.is_none()).then(read).transpose()
+                let skipped = &mut context.skipped_metrics;
+                let mut read =
+                    || updates::read(&updates::parts(update)?, &mut files(None), skipped);
+                (!update.is_none()).then(&mut read).transpose()
             })
         });
     }
     if let Some(hook) = hook("evaluate") {
         app = app.evaluate(move |model, context| {
-            hook.call(Some(model), context, |score, _, _| {
-                (!score.is_none()).then(|| updates::score(score)).transpose()
+            hook.call(Some(model), context, |score, _, context| {
+                (!score.is_none())
+                    .then(|| updates::score(score, &mut context.skipped_metrics))
+                    .transpose()
             })
         });
     }
     if let Some(hook) = hook("test") {
         app = app.test(move |model, context| {
-            hook.call(Some(model), context, |metrics, _, _| updates::metrics(metrics))
+            hook.call(Some(model), context, |metrics, _, context| {
+                updates::metrics(metrics, &mut context.skipped_metrics)
+            })
         });
     }
     app.instructors = ["instruct_train", "instruct_evaluate"].map(|name| {

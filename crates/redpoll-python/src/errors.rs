@@ -1,6 +1,8 @@
 //! Rust's errors as Python's exceptions, and the user's exceptions as faults.
 
-use pyo3::exceptions::{PyFileNotFoundError, PyKeyboardInterrupt, PyOSError};
+use pyo3::exceptions::{
+    PyFileNotFoundError, PyKeyboardInterrupt, PyMemoryError, PyOSError, PyRuntimeError,
+};
 use pyo3::prelude::*;
 use redpoll::{AggregateError, CallError, DataError, RunnerError, UserError};
 use redpoll_runner::Fault;
@@ -103,6 +105,9 @@ impl Raise for redpoll::RunError {
             | Self::Runner(RunnerError::Start(fault) | RunnerError::Cluster(fault)) => {
                 original(fault, message)
             }
+            Self::Runner(RunnerError::Disk(fault)) => {
+                PyOSError::new_err((fault.disk_error, message))
+            }
             Self::Aggregate(error) => error.raise(),
             Self::Runner(RunnerError::Store(error)) => error.raise(),
             Self::Runner(RunnerError::Fleet(error)) => {
@@ -140,8 +145,29 @@ impl Raise for redpoll::FleetError {
 
 /// The exception behind `fault`, if it was raised in this process.
 fn original(fault: Fault, message: String) -> PyErr {
-    let original = fault.original.and_then(|error| error.downcast().ok());
-    original.map_or_else(|| RunError::new_err(message), |error| *error)
+    let Some(original) = fault.original.and_then(|error| error.downcast::<PyErr>().ok()) else {
+        return RunError::new_err(message);
+    };
+    if let Some(note) = fault.note {
+        let _ = Python::attach(|py| original.add_note(py, note));
+    }
+    *original
+}
+
+/// The name of the exception's class. A lack of memory has one name, however a library reports it.
+fn kind_of(py: Python<'_>, error: &PyErr) -> String {
+    let is_torchs = error.is_instance_of::<PyRuntimeError>(py)
+        && error.to_string().contains("DefaultCPUAllocator");
+    if is_torchs || error.is_instance_of::<PyMemoryError>(py) {
+        return "MemoryError".into();
+    }
+    error.get_type(py).name().map(|name| name.to_string()).unwrap_or_default()
+}
+
+/// The system's error behind an `OSError`.
+fn system_error(py: Python<'_>, error: &PyErr) -> Option<std::io::Error> {
+    let number = error.value(py).cast::<PyOSError>().ok()?.getattr("errno").ok()?;
+    number.extract().ok().map(std::io::Error::from_raw_os_error)
 }
 
 /// Whether `error` means that the user wants to stop, not that some code failed.
@@ -156,11 +182,12 @@ pub(crate) fn users_code<T>(code: impl FnOnce(Python<'_>) -> PyResult<T>) -> Res
             if is_a_stop(py, &error) {
                 gil::stop_with(error.clone_ref(py));
             }
-            let kind = error.get_type(py).name().map(|name| name.to_string()).unwrap_or_default();
             let described = py.import("redpoll._errors").and_then(|errors| {
                 errors.call_method1("describe", (error.clone_ref(py),))?.extract::<String>()
             });
-            let fault = Fault::new(kind, &described.unwrap_or_else(|_| error.to_string()));
+            let fault =
+                Fault::new(kind_of(py, &error), &described.unwrap_or_else(|_| error.to_string()))
+                    .caused_by(system_error(py, &error).as_ref());
             Fault { original: Some(error.into()), ..fault }.into()
         })
     })

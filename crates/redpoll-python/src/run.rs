@@ -41,6 +41,7 @@ struct Given<'py> {
     keep_best: Option<String>,
     out: Option<PathBuf>,
     model: Option<Bound<'py, PyAny>>,
+    reset_state: Vec<String>,
 }
 
 impl Given<'_> {
@@ -63,6 +64,7 @@ impl Given<'_> {
         (settings.evaluate_every, settings.evaluate_fraction) =
             (self.evaluate_every, self.evaluate_fraction);
         (settings.keep_best, settings.out) = (self.keep_best, self.out);
+        settings.reset_state = self.reset_state;
         Ok(settings)
     }
 }
@@ -96,6 +98,7 @@ impl Run {
         let (py, app, settings) = (app.py(), app::from_python(app)?, settings.into_settings()?);
         let mut run = detached(py, || runner.run(app, settings))?;
         run.on_notice(log);
+        run.on_warning(log);
         Ok(Self(Guarded::new(Some(run))))
     }
 

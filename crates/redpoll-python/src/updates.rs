@@ -4,13 +4,14 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyList, PyTuple, PyType};
+use pyo3::types::{PyList, PyString, PyTuple, PyType};
 use redpoll::{BadUpdate, Metrics, Score, Update};
+use redpoll_aggregate::metrics::{add, not_a_number};
 use redpoll_aggregate::{Label, samples_from_value};
 use redpoll_tensor::checkpoint::Files;
 use redpoll_tensor::text;
 
-use crate::errors::Raise;
+use crate::errors::{Raise, is_a_stop};
 use crate::{models, values};
 
 type Parts<'py> = (Bound<'py, PyAny>, Bound<'py, PyAny>, Option<Bound<'py, PyAny>>);
@@ -41,14 +42,33 @@ pub(crate) fn parts<'py>(object: &Bound<'py, PyAny>) -> PyResult<Parts<'py>> {
     )))
 }
 
-/// The update of `parts`, borrowing its arrays. A `TypeError` says why they make none.
-pub(crate) fn from_parts(
+/// The update of `parts`, borrowing its arrays. A `TypeError` says why they make none. Metrics that
+/// are no numbers are described in `skipped`.
+pub(crate) fn read(
     (model, count, measured): &Parts<'_>,
     files: &mut Files,
+    skipped: &mut Vec<String>,
 ) -> PyResult<Update> {
     let mut update = Update::new(models::given(model, files)?, samples(count)?);
-    update.metrics = measured.as_ref().map(metrics).transpose()?.unwrap_or_default();
+    update.metrics =
+        measured.as_ref().map(|it| metrics(it, skipped)).transpose()?.unwrap_or_default();
     Ok(update)
+}
+
+/// As [`read`], for a caller who still has the update, and so can mend a metric that is no number.
+pub(crate) fn from_parts(parts: &Parts<'_>, files: &mut Files) -> PyResult<Update> {
+    let mut skipped = Vec::new();
+    let update = read(parts, files, &mut skipped)?;
+    skipped.into_iter().next().map_or(Ok(update), |why| Err(PyTypeError::new_err(why)))
+}
+
+/// The warning for those metrics of `label`'s update that a mean leaves out.
+pub(crate) fn warning(label: &Label, update: &Update) -> Option<String> {
+    let names: Vec<_> = redpoll_aggregate::metrics::not_finite(&update.metrics).collect();
+    let names = (!names.is_empty()).then(|| text::some_of(&names))?;
+    Some(format!(
+        "{label} has metrics that are NaN or infinite ({names}); their means are those of the other updates"
+    ))
 }
 
 /// Turns a `TypeError` into the refusal of `label`'s update.
@@ -63,7 +83,7 @@ pub(crate) fn to_python(py: Python<'_>, update: Update) -> PyResult<Bound<'_, Py
     class(py)?.call1((models::to_python(py, update.model)?, update.samples, update.metrics))
 }
 
-pub(crate) fn score(object: &Bound<'_, PyAny>) -> PyResult<Score> {
+pub(crate) fn score(object: &Bound<'_, PyAny>, skipped: &mut Vec<String>) -> PyResult<Score> {
     static CLASS: PyOnceLock<Py<PyType>> = PyOnceLock::new();
     let py = object.py();
     if !object.is_instance(CLASS.import(py, "redpoll._update", "Score")?)? {
@@ -73,7 +93,7 @@ pub(crate) fn score(object: &Bound<'_, PyAny>) -> PyResult<Score> {
         )));
     }
     let mut score = Score::new(samples(&object.getattr(intern!(py, "samples"))?)?);
-    score.metrics = metrics(&object.getattr(intern!(py, "metrics"))?)?;
+    score.metrics = metrics(&object.getattr(intern!(py, "metrics"))?, skipped)?;
     Ok(score)
 }
 
@@ -81,16 +101,23 @@ fn samples(object: &Bound<'_, PyAny>) -> PyResult<u64> {
     samples_from_value(&values::from_python(object, "samples")?).map_err(PyTypeError::new_err)
 }
 
-/// The numbers of a mapping; none for `None`.
-pub(crate) fn metrics(object: &Bound<'_, PyAny>) -> PyResult<Metrics> {
+/// The numbers of a mapping; none for `None`. Its other entries are described in `skipped`.
+pub(crate) fn metrics(object: &Bound<'_, PyAny>, skipped: &mut Vec<String>) -> PyResult<Metrics> {
+    let mut found = Metrics::new();
     if object.is_none() {
-        return Ok(Metrics::new());
+        return Ok(found);
     }
-    let metrics = values::dict_from_python(object, "metrics")?.into_iter().map(|(name, value)| {
-        let name = name.to_string();
-        let refuse = || format!("metric {} is {}, not one number", text::line(&name), value.kind());
-        let number = value.as_f64().ok_or_else(|| PyTypeError::new_err(refuse()))?;
-        Ok((name, number))
-    });
-    metrics.collect()
+    let refuse =
+        || PyTypeError::new_err(format!("metrics must be a dict, not {}", values::kind(object)));
+    for (name, item) in values::entries(object)?.ok_or_else(refuse)? {
+        // A subclass of `str`, such as an enum's, may show itself as another text than it holds.
+        let name = name.cast::<PyString>().map_or_else(|_| name.str(), |text| Ok(text.clone()))?;
+        let name = name.to_string_lossy().into_owned();
+        match values::from_python(&item, "a metric") {
+            Ok(value) => add(&mut found, name, &value, skipped),
+            Err(error) if is_a_stop(object.py(), &error) => return Err(error),
+            Err(_) => skipped.push(not_a_number(&name, &values::kind(&item))),
+        }
+    }
+    Ok(found)
 }

@@ -2,11 +2,12 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use redpoll_aggregate::{Metrics, Update, UserError};
 use redpoll_runner::child::{self, Code, Program};
 use redpoll_runner::functions::{Closure, Functions};
-use redpoll_runner::{Error as RunnerError, Fault};
+use redpoll_runner::{Error as RunnerError, Fault, Seeding};
 use redpoll_tensor::{Dict, Model, Value};
 
 pub(crate) type Cache = Arc<dyn Any + Send + Sync>;
@@ -36,7 +37,7 @@ impl App {
         Self { version: version.into(), ..Self::default() }
     }
 
-    /// Runs once in each process, before any other hook. [`Context::cache`] gives its result.
+    /// Runs once in each process before any other hook, on the coordinator too if that has hooks. [`Context::cache`] gives its result.
     pub fn setup<T: Any + Send + Sync>(
         self,
         hook: impl Fn(&mut Context) -> Result<T, UserError> + Send + Sync + 'static,
@@ -180,10 +181,43 @@ pub struct Context {
     /// The limit on math libraries' threads, if the hook has to apply it.
     #[doc(hidden)]
     pub threads: Option<usize>,
+    /// What is to fill the global generators, if the hook's language has any.
+    #[doc(hidden)]
+    pub seeding: Seeding,
+    /// Why the hook's language has left out metrics.
+    #[doc(hidden)]
+    pub skipped_metrics: Vec<String>,
+    #[doc(hidden)]
+    pub role: Role,
     pub(crate) cache: Option<Cache>,
 }
 
+/// Whether a hook runs for the coordinator, and whether it has asked that.
+#[derive(Clone, Default)]
+pub struct Role {
+    /// For a binding, which must call [`Context::is_coordinator`] only if the hook has read this.
+    pub is_coordinator: bool,
+    asked: Arc<AtomicBool>,
+}
+
+impl Role {
+    pub(crate) fn new(is_coordinator: bool) -> Self {
+        Self { is_coordinator, ..Self::default() }
+    }
+
+    pub(crate) fn was_asked_for(&self) -> bool {
+        self.asked.load(Ordering::Relaxed)
+    }
+}
+
 impl Context {
+    /// Whether the hook runs for the coordinator, which has no worker's data: true in `init` and
+    /// `test`, and in the `setup` before them.
+    pub fn is_coordinator(&self) -> bool {
+        self.role.asked.store(true, Ordering::Relaxed);
+        self.role.is_coordinator
+    }
+
     /// What `setup` returned, if that is a `T`.
     pub fn cache<T: Any>(&self) -> Option<&T> {
         self.cache.as_ref()?.downcast_ref()

@@ -1,3 +1,5 @@
+//! Why a run stops.
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
@@ -84,8 +86,7 @@ pub(crate) fn describe_failures(failures: &BTreeMap<String, String>) -> String {
     for (cause, clients) in groups.iter().take(MOST_CAUSES) {
         let who = match clients.as_slice() {
             [crate::round::COORDINATOR] => crate::round::COORDINATOR.to_owned(),
-            [client] => format!("client {}", text::line(client)),
-            _ => format!("{} clients ({})", clients.len(), text::some_of(clients)),
+            _ => crate::round::clients_named(clients),
         };
         lines += &format!("\n  {who}: {}", text::block(cause).replace('\n', "\n    "));
     }

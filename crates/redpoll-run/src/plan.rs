@@ -1,15 +1,18 @@
 //! What stays the same from round to round, and how its clients are started.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use redpoll_aggregate::{Aggregator, Options};
 use redpoll_runner::roll::enlist;
-use redpoll_runner::{Job, Notify, Place, Runner, Session};
-use redpoll_tensor::{Dict, Model, Value};
+use redpoll_runner::{Job, Notify, Place, Runner, Seeding, Session};
+use redpoll_tensor::process::lock;
+use redpoll_tensor::{Dict, Model, Value, text};
 
 use crate::client::messages::Opening;
 use crate::client::{Clients, Hooks, guarded};
+use crate::saves::Saves;
 use crate::settings::share_of;
 use crate::watch::Beacon;
 use crate::{
@@ -18,6 +21,11 @@ use crate::{
 
 /// The bytes of updates that the coordinator keeps in memory.
 const MEMORY: usize = 64 << 20;
+
+/// In `reset_state`, it stands for every client.
+const ALL: &str = "*";
+
+const SETUP_HINT: &str = "This setup ran on the coordinator, for the app's init or test, where no worker's --set applies. ctx.is_coordinator tells setup where it runs.";
 
 pub(crate) struct Plan {
     pub(crate) settings: Settings,
@@ -29,6 +37,10 @@ pub(crate) struct Plan {
     pub(crate) on_progress: Box<dyn Fn(Progress) + Send>,
     pub(crate) notify: Notify,
     pub(crate) beacon: Beacon,
+    /// The least secrecy of its clients' generators.
+    pub(crate) seeding: Seeding,
+    /// The warnings that have been given, of those that are given only once.
+    warned: Mutex<HashSet<String>>,
     device: String,
 }
 
@@ -55,6 +67,8 @@ impl Plan {
             on_progress: Box::new(|_| ()),
             notify: beacon.beside(to_standard_error()),
             beacon,
+            seeding: Seeding::Public,
+            warned: <_>::default(),
             device: runner.device().to_owned(),
         })
     }
@@ -73,7 +87,7 @@ impl Plan {
             width: share_of(settings.fraction.max(evaluating), settings.clients.len()),
             run: at.id,
             is_resumed: at.is_resumed,
-            patience: settings.deadline,
+            deadline: settings.deadline,
             notify: self.notify.clone(),
         })?)
     }
@@ -102,6 +116,41 @@ impl Plan {
         Ok(())
     }
 
+    /// Whether `warning` has not been given yet. From now on it has.
+    pub(crate) fn is_new(&self, warning: &str) -> bool {
+        const REMEMBERED: usize = 1000;
+        let mut warned = lock(&self.warned);
+        if warned.len() >= REMEMBERED {
+            warned.clear();
+        }
+        warned.insert(warning.to_owned())
+    }
+
+    /// Whether `reset_state` has `client`.
+    pub(crate) fn resets(&self, client: &str) -> bool {
+        self.settings.reset_state.iter().any(|name| name == client || name == ALL)
+    }
+
+    /// Takes the clients of `reset_state` out of `saves`, unless that was `done` for them before, and
+    /// gives those that had a state.
+    pub(crate) fn reset_state(&self, saves: &mut Saves, done: &[String]) -> Result<Vec<String>> {
+        let mut reset = Vec::new();
+        for name in self.settings.reset_state.iter().filter(|name| !done.contains(name)) {
+            if saves.remove(name).is_some() {
+                reset.push(name.clone());
+            } else if self.names.contains(name) {
+            } else if name == ALL {
+                reset.extend(std::mem::take(saves).into_keys());
+            } else if !self.names.is_empty() {
+                let (name, roster) = (text::line(name), text::first_of(&self.names, 10));
+                return Err(Error::Invalid(format!(
+                    "reset_state has {name}, but the run's clients are {roster}"
+                )));
+            }
+        }
+        Ok(reset)
+    }
+
     pub(crate) fn aggregator(&self, model: Model, scratch: Option<PathBuf>) -> Result<Aggregator> {
         let mut options = Options::from(self.settings.strategy.clone());
         (options.model, options.buffers) = (Some(model), self.settings.buffers.clone());
@@ -111,7 +160,12 @@ impl Plan {
 
     fn opening(&self) -> Opening {
         let config = self.with_strategy(&self.settings.config);
-        Opening { seed: self.settings.seed, clients: self.settings.clients.len(), config }
+        Opening {
+            seed: self.settings.seed,
+            clients: self.settings.clients.len(),
+            config,
+            seeding: self.seeding,
+        }
     }
 
     /// `config` as hooks see it.
@@ -137,8 +191,11 @@ impl Plan {
     /// The context for a hook on the coordinator.
     pub(crate) fn context(&self, hook: &str, round: u64, config: &Dict) -> Result<Context> {
         let place = Place { device: self.device.clone(), ..Place::default() };
-        let context = self.hooks.context(&self.opening(), &place);
-        let context = context.map_err(|fault| Error::Hook { hook: seeds::SETUP, fault })?;
+        let context = self.hooks.context(&self.opening(), &place, true);
+        let context = context.map_err(|fault| Error::Hook {
+            hook: seeds::SETUP,
+            fault: fault.with_note(SETUP_HINT),
+        })?;
         let seed = seeds::for_call(self.settings.seed, round, hook, "");
         Ok(Context { round, seed, config: self.with_strategy(config), ..context })
     }

@@ -1,3 +1,5 @@
+//! A run: its start, its loop of rounds, and its end.
+
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -8,11 +10,12 @@ use redpoll_store::Id;
 use redpoll_tensor::{Dict, IoContext, Model, Value};
 use tempfile::TempDir;
 
-use crate::client::messages::for_clients;
+use crate::client::messages::final_model;
+use crate::folder::backup::BackedUp;
 use crate::folder::{Checkpoint, Folder};
 use crate::plan::{Plan, Premises};
 use crate::watch::{History, Record};
-use crate::{App, Progress, Result, Round, Settings, config, round};
+use crate::{App, Progress, Result, Round, Settings, config, resume, round};
 
 /// Where notices go by default.
 pub fn to_standard_error() -> Notify {
@@ -31,6 +34,15 @@ pub struct Run {
     active: Option<Active>,
     /// The round after which the workers last heard that the run had ended.
     finished: u64,
+    /// The round that the latest loop was to reach.
+    last: u64,
+    pub(crate) was_given_a_model: bool,
+    /// Those about the folder that are yet to be shown.
+    pub(crate) warnings: Vec<String>,
+    /// The warning for when no round is left to play.
+    pub(crate) unused_settings: Option<String>,
+    /// Where warnings go, if not where notices do.
+    warn: Option<Notify>,
     _temporary: Option<TempDir>,
 }
 
@@ -38,6 +50,9 @@ pub struct Run {
 pub(crate) struct Active {
     pub(crate) session: Box<dyn Session>,
     pub(crate) aggregator: Aggregator,
+    pub(crate) backed_up: BackedUp,
+    /// The round that the folder had then.
+    pub(crate) resumed_after: u64,
     pub(crate) folder: Folder,
 }
 
@@ -53,8 +68,10 @@ impl Run {
                 (folder.path().to_owned(), Some(folder))
             }
         };
+        let was_given_a_model = plan.settings.model.is_some();
         let model = plan.first_model()?;
-        let checkpoint = Checkpoint::before_any_round(&plan.settings);
+        let first_model = Some(resume::fingerprint(&model)?);
+        let checkpoint = Checkpoint { first_model, ..Checkpoint::before_any_round(&plan.settings) };
         let runner = Box::new(runner);
         let mut run = Self {
             plan,
@@ -64,9 +81,15 @@ impl Run {
             checkpoint,
             active: None,
             finished: 0,
+            last: 0,
+            was_given_a_model,
+            warnings: Vec::new(),
+            unused_settings: None,
+            warn: None,
             _temporary: temporary,
         };
-        let folder = run.out.exists().then(|| run.open()).transpose()?;
+        let folder = run.out.exists().then(|| Folder::lock_if_writable(&run.out)).transpose()?;
+        folder.iter().try_for_each(|folder| run.catch_up(folder))?;
         run.aggregator(folder.as_ref())?;
         run.runner.attach(&run.out)?;
         Ok(run)
@@ -124,34 +147,7 @@ impl Run {
     /// Locks the folder, and catches up with it.
     fn open(&mut self) -> Result<Folder> {
         let folder = Folder::lock(&self.out)?;
-        let settings = &self.plan.settings;
-        let Some(mut saved) = folder.checkpoint()? else {
-            return match self.round() {
-                0 => Ok(folder),
-                _ => Err(folder.cannot_resume("its checkpoint is gone")),
-            };
-        };
-        let mismatch = |what: String| {
-            folder.cannot_resume(format!("{what}\n  To start anew, choose another folder."))
-        };
-        if saved.seed != settings.seed {
-            return Err(mismatch(format!("its seed is {}, not {}", saved.seed, settings.seed)));
-        }
-        if saved.strategy != settings.strategy.to_string() {
-            let theirs = redpoll_tensor::text::line(&saved.strategy);
-            return Err(mismatch(format!("its strategy is {theirs}, not {}", settings.strategy)));
-        }
-        if (saved.round, saved.checksum) != (self.round(), self.checkpoint.checksum) {
-            let data = folder.model(&saved)?.paired_with(self.model.layout());
-            let data =
-                data.map_err(|how| mismatch(format!("its model has another layout\n  {how}")))?;
-            self.model = self.model.with_data(data).copied()?;
-        }
-        folder.publish(&saved)?;
-        saved.config = config::resumed(saved.config, &saved.given, &settings.config);
-        saved.given = settings.config.clone();
-        self.checkpoint = saved;
-        Ok(folder)
+        self.catch_up(&folder).map(|()| folder)
     }
 
     fn aggregator(&self, folder: Option<&Folder>) -> Result<Aggregator> {
@@ -159,7 +155,9 @@ impl Run {
         let mut aggregator =
             self.plan.aggregator(self.model.clone(), folder.map(Folder::scratch))?;
         if let Some(folder) = folder.filter(|_| self.round() > 0 && settings.strategy.has_state()) {
-            aggregator.combiner().load_state(&folder.strategy_state(self.round()))?;
+            aggregator
+                .combiner()
+                .load_state(&folder.present(folder.strategy_state(self.round()))?)?;
         }
         Ok(aggregator)
     }
@@ -172,6 +170,7 @@ impl Run {
     /// Takes the folder and starts the workers, unless nothing is left to do up to round `last`.
     fn activate(&mut self, last: u64) -> Result<Option<Active>> {
         let folder = self.open()?;
+        self.show_warnings();
         if self.round() >= last && !self.owes_the_end(last) {
             return Ok(None);
         }
@@ -185,40 +184,53 @@ impl Run {
             scratch: folder.scratch(),
         };
         let mut session = self.plan.start(&self.runner, premises)?;
-        self.notice_a_move(session.as_mut())?;
+        self.settle_saves(&folder, session.simulates())?;
+        self.notice_a_move(session.as_ref());
         self.plan.muster(session.as_mut(), &mut self.checkpoint.roster)?;
-        Ok(Some(Active { session, aggregator, folder }))
+        let (backed_up, resumed_after) = (BackedUp::default(), self.round());
+        Ok(Some(Active { session, aggregator, backed_up, resumed_after, folder }))
     }
 
     /// Says so if a simulation goes on with real workers, or the reverse, as after a forgotten flag.
-    fn notice_a_move(&self, session: &mut dyn Session) -> Result<()> {
+    fn notice_a_move(&self, session: &dyn Session) {
         // Only workers that were not named leave a trace: the roster.
         let was_named = matches!(self.checkpoint.settings.get("clients"), Some(Value::List(_)));
         if self.round() == 0 || was_named {
-            return Ok(());
+            return;
         }
-        let what = match (self.checkpoint.roster.is_empty(), session.roll()?.is_none()) {
+        let what = match (self.checkpoint.roster.is_empty(), session.simulates()) {
             (true, false) => "was simulated, and goes on with real workers",
             (false, true) => "has had real workers, and goes on as a simulation",
-            _ => return Ok(()),
+            _ => return,
         };
         (self.plan.notify)(&format!("the run in this folder {what}"));
-        Ok(())
+    }
+
+    fn show_warnings(&mut self) {
+        let warn = self.warn.as_ref().unwrap_or(&self.plan.notify);
+        self.warnings
+            .drain(..)
+            .filter(|warning| self.plan.is_new(warning))
+            .for_each(|warning| warn(&warning));
     }
 
     /// Plays one round, unless round `last` has been played. The run stays active after a round.
     #[doc(hidden)]
     pub fn next_round(&mut self, last: u64) -> Result<Option<Round>> {
+        self.last = last;
+        self.show_warnings();
         if self.active.is_none() && (self.round() < last || self.owes_the_end(last)) {
             self.active = self.activate(last)?;
         }
         if self.round() >= last {
+            self.warnings.extend(self.unused_settings.take());
+            self.show_warnings();
             self.pause();
             redpoll_tensor::interrupt::check()?;
         }
         let Some(mut active) = self.active.take() else { return Ok(None) };
         let round = round::play(self, &mut active)?;
-        self.active = Some(active);
+        (self.active, self.unused_settings) = (Some(active), None);
         Ok(Some(round))
     }
 
@@ -226,7 +238,8 @@ impl Run {
     #[doc(hidden)]
     pub fn pause(&mut self) {
         if let Some(mut active) = self.active.take() {
-            active.session.finish(&for_clients(self.model.clone()));
+            let Checkpoint { round, branch, .. } = &self.checkpoint;
+            active.session.finish(&final_model(self.model.clone(), *round, self.last, branch));
             self.finished = self.round();
         }
     }
@@ -234,6 +247,13 @@ impl Run {
     /// Sets where the run says what it is waiting for; by default, to standard error.
     pub fn on_notice(&mut self, show: impl Fn(&str) + Send + Sync + 'static) {
         self.plan.notify = self.plan.beacon.beside(Arc::new(show));
+    }
+
+    /// Sets where warnings about the folder go, and shows those that there are.
+    #[doc(hidden)]
+    pub fn on_warning(&mut self, show: impl Fn(&str) + Send + Sync + 'static) {
+        self.warn = Some(Arc::new(show));
+        self.show_warnings();
     }
 
     #[doc(hidden)]

@@ -1,3 +1,5 @@
+//! What decides a run, and the checks of it.
+
 use std::collections::HashSet;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -42,7 +44,7 @@ pub struct Settings {
     pub config: Dict,
     /// The share of the picked clients that must succeed.
     pub quorum: f64,
-    /// How long a try at a round may take. Evaluation gets as long again.
+    /// How long a try at a round may take; in a simulation, each call. Evaluation gets as long again.
     pub deadline: Option<Duration>,
     /// How many more tries a round without quorum gets; `u64::MAX` for no end.
     pub retries: u64,
@@ -60,6 +62,9 @@ pub struct Settings {
     pub out: Option<PathBuf>,
     /// The first model, in place of the app's `init`.
     pub model: Option<Model>,
+    /// The clients that go on with an empty state; `*` stands for all. Each is reset once, however
+    /// often the run is resumed with its name here.
+    pub reset_state: Vec<String>,
 }
 
 impl Settings {
@@ -82,6 +87,7 @@ impl Settings {
             keep_best: None,
             out: None,
             model: None,
+            reset_state: Vec::new(),
         }
     }
 

@@ -3,7 +3,6 @@
 //! To its worker it is an app like any other. What it must remember of its clients is its `ctx.state`,
 //! so when the larger run does a round again, theirs is rolled back with it.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
@@ -18,7 +17,8 @@ use crate::client::messages::Opening;
 use crate::client::state;
 use crate::plan::{Plan, Premises};
 use crate::round::{self, Draft, Phase};
-use crate::{App, Context, Error, Result, Roster, Round, Score, Settings};
+use crate::saves::{self, Saves, Slots};
+use crate::{App, Context, Error, Result, Roster, Round, RoundFailed, Score, Settings};
 
 /// The settings that it applies to its own clients, and where those are.
 pub struct Site {
@@ -87,7 +87,8 @@ impl Relay {
         (settings.seed, settings.config) = (opening.seed, opening.config);
         settings.config.extend(place.overrides.clone());
         let mut plan = Plan::new(site.app.clone(), settings, &site.runner)?;
-        plan.notify = site.notify.clone();
+        // The larger run knows the seeds of the clients that this site simulates, too.
+        (plan.notify, plan.seeding) = (site.notify.clone(), place.seeding.max(opening.seeding));
         let scratch = TempDir::new_in(&self.scratch).cannot("make a folder in", &self.scratch)?;
         let premises = Premises {
             // The folder is named after the larger run.
@@ -155,7 +156,7 @@ impl Tier {
     fn finish(&mut self, model: &Value) {
         // A site that has had no call since its start still knows who has a right to the model.
         if self.roster.is_none() {
-            let saved = || state::any(&self.dir)?.take::<Vec<String>>("roster").ok();
+            let saved = || state::all(&self.dir).next()?.take::<Vec<String>>("roster").ok();
             let members = match self.plan.settings.clients {
                 Roster::Online { .. } => None,
                 Roster::Count(_) => Some(saved().unwrap_or_default()),
@@ -167,15 +168,18 @@ impl Tier {
     }
 
     fn evaluate(&mut self, model: Model, ctx: &mut Context) -> Result<Option<Score>, UserError> {
-        let Round { samples, metrics, .. } =
+        let Round { number: round, samples, metrics, failures, evaluation_shortfall, .. } =
             self.play(Phase::Evaluate, model, ctx).map_err(fault)?;
+        if let Some(reason) = evaluation_shortfall {
+            return Err(fault(RoundFailed { round, reason, failures }.into()).into());
+        }
         Ok((samples > 0).then(|| Score { samples, metrics: bare(metrics) }))
     }
 
     fn play(&mut self, phase: Phase, model: Model, ctx: &mut Context) -> Result<Round> {
         let session = self.session.as_mut();
         let mut state = Value::Dict(ctx.state.clone());
-        let saves: Option<BTreeMap<String, u64>> = state.take("saves")?;
+        let mut saves = state.take::<Option<Saves>>("saves")?.unwrap_or_default();
         let roster = match &mut self.roster {
             Some(roster) => roster,
             none => {
@@ -184,9 +188,14 @@ impl Tier {
                 none.insert(roster)
             }
         };
-        let mut draft =
-            Draft::new(&self.plan, ctx.round, model, &ctx.config, saves.unwrap_or_default());
-        draft.may_be_empty = true;
+        let done = state.take::<Option<Vec<String>>>("reset")?.unwrap_or_default();
+        let reset = self.plan.reset_state(&mut saves, &done)?;
+        // Each of the site's own states that the larger run keeps needs those of its clients.
+        let kept: Vec<Saves> =
+            state::all(&self.dir).filter_map(|mut it| it.take("saves").ok()).collect();
+        let slots = Slots { branch: "", kept: kept.iter().collect() };
+        let mut draft = Draft::new(&self.plan, ctx.round, model, &ctx.config, saves, slots);
+        (draft.may_be_empty, draft.round.reset) = (true, reset);
         let played = match phase {
             Phase::Train => {
                 let scratch = Some(self.scratch.path().into());
@@ -203,9 +212,11 @@ impl Tier {
             *roster = names.into_owned();
             self.plan.names.clone_from(roster);
         }
-        let names = Value::List(roster.iter().map(|name| name.as_str().into()).collect());
-        let saves = Value::dict(saves.into_iter().map(|(name, n)| (name, Value::Int(n as i64))));
-        ctx.state = [("roster".into(), names), ("saves".into(), saves)].into();
+        let list = |names: &[String]| Value::List(names.iter().cloned().map(Value::Str).collect());
+        let (roster, reset) = (list(roster), list(&self.plan.settings.reset_state));
+        let state = [("roster", roster), ("saves", saves::to_value(&saves)), ("reset", reset)];
+        ctx.state = state.map(|(name, value)| (name.into(), value)).into();
+        round.add_warnings(&self.plan);
         round.seconds = crate::round::seconds(start.elapsed());
         (self.site.report)(phase, &round);
         Ok(round)

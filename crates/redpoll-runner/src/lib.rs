@@ -12,6 +12,7 @@ mod local;
 pub mod roll;
 mod runner;
 mod service;
+mod start_times;
 mod store;
 mod worker;
 
@@ -20,6 +21,6 @@ pub use local::{LocalFunctions, LocalRunner};
 pub use runner::{
     Call, Error, Files, Job, Notify, Outcome, Reply, Result, Runner, Session, Shared, sealed,
 };
-pub use service::{END, Fault, Place, Request, Service};
+pub use service::{END, Fault, Place, Request, Seeding, Service};
 pub use store::StoreRunner;
 pub use worker::{Engagement, Executor, Worker, mismatch};

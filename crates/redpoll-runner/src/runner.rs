@@ -28,6 +28,10 @@ pub enum Error {
     #[error("{0}")]
     #[doc(hidden)]
     Cluster(Fault),
+    /// A disk of the machine that simulates the clients is full, or has failed.
+    #[error("the simulation stops, since its disk has failed a client: {0}")]
+    #[doc(hidden)]
+    Disk(Fault),
     /// The manager can't be used.
     #[error(transparent)]
     Fleet(Box<dyn std::error::Error + Send + Sync>),
@@ -102,8 +106,8 @@ pub struct Job<'a> {
     pub run: String,
     /// Whether the run has committed a round.
     pub is_resumed: bool,
-    /// How long the first calls wait for a remote worker that is preparing.
-    pub patience: Option<Duration>,
+    /// The time that a call gets. The first calls wait as long for a remote worker that is preparing.
+    pub deadline: Option<Duration>,
     /// Where to say what the runner is waiting for.
     pub notify: Notify,
 }
@@ -146,6 +150,17 @@ pub type Notify = Arc<dyn Fn(&str) + Send + Sync>;
 /// A runner at work. Nothing waits for longer than it is told to, except for a call in this process
 /// or for a store.
 pub trait Session: Send {
+    /// Whether the targets take turns in processes of the caller's. Such a session cuts off each call
+    /// itself, at the job's deadline from the call's own start.
+    fn simulates(&self) -> bool {
+        false
+    }
+
+    /// Until when the store, the manager or another user last kept calls from reaching `target`.
+    fn held_up_until(&self, _target: &str) -> Option<Instant> {
+        None
+    }
+
     /// Who is there now. `None` if any name will do.
     fn roll(&mut self) -> Result<Option<Roll>> {
         Ok(None)

@@ -1,6 +1,10 @@
+//! The far end of a runner: what answers calls, and how that can fail.
+
 use std::error::Error;
 use std::fmt;
+use std::io;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use redpoll_tensor::{Dict, Value, text};
 
@@ -44,6 +48,38 @@ pub struct Place {
     pub threads: Option<usize>,
     /// Entries that take the place of the caller's settings.
     pub overrides: Dict,
+    /// What fills the global random generators.
+    pub seeding: Seeding,
+}
+
+/// What fills the global random generators before a client's hook, from the least secret to the most.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Seeding {
+    /// The call's seed, which the coordinator knows.
+    #[default]
+    Public,
+    /// The call's seed, unless the app uses a library for differential privacy.
+    Automatic,
+    /// Entropy that never leaves the device.
+    Secret,
+}
+
+impl Seeding {
+    /// That of a device whose coordinator is another party.
+    pub fn on_a_device(secret_seed: bool) -> Self {
+        if secret_seed { Self::Secret } else { Self::Automatic }
+    }
+
+    /// What messages call it.
+    pub fn name(self) -> &'static str {
+        ["public", "automatic", "secret"][self as usize]
+    }
+
+    /// The one with that name. A name from a later release counts as the most secret.
+    pub fn named(name: &str) -> Self {
+        let known = [Self::Public, Self::Automatic].into_iter().find(|it| it.name() == name);
+        known.unwrap_or(Self::Secret)
+    }
 }
 
 /// A [`Call`](crate::Call), as its service sees it.
@@ -67,6 +103,12 @@ pub struct Fault {
     /// The error itself, while it has not left its process.
     #[doc(hidden)]
     pub original: Option<Box<dyn Error + Send + Sync>>,
+    /// The system's error number, if the disk is at fault and not the code. It stays on the machine.
+    #[doc(hidden)]
+    pub disk_error: Option<i32>,
+    /// What `detail` says beyond the `original`.
+    #[doc(hidden)]
+    pub note: Option<&'static str>,
 }
 
 impl Fault {
@@ -85,7 +127,29 @@ impl Fault {
         } else {
             detail.to_owned()
         };
-        Self { kind: kind.into(), detail, original: None }
+        Self { kind: kind.into(), detail, original: None, disk_error: None, note: None }
+    }
+
+    /// Marks the fault as the disk's, if `cause` says that the disk is full.
+    #[doc(hidden)]
+    pub fn caused_by(self, cause: Option<&io::Error>) -> Self {
+        let cause = cause.filter(|cause| redpoll_tensor::is_full(cause));
+        Self { disk_error: cause.and_then(io::Error::raw_os_error), ..self }
+    }
+
+    /// The fault with one more line, which is the last of its text.
+    #[doc(hidden)]
+    pub fn with_note(self, note: &'static str) -> Self {
+        Self { detail: format!("{}\n{note}", self.detail), note: Some(note), ..self }
+    }
+
+    /// Whether the process has run out of memory, its own or a GPU's. It is then replaced.
+    pub(crate) fn is_out_of_memory(&self) -> bool {
+        ["MemoryError", "OutOfMemoryError"].contains(&self.kind.as_str())
+    }
+
+    pub(crate) fn missed(deadline: Duration) -> Self {
+        Self::new("Error", &format!("it missed the deadline of {} s", deadline.as_secs_f64()))
     }
 
     pub(crate) fn crashed_twice(how: &str) -> Self {
@@ -97,7 +161,7 @@ impl From<Box<dyn Error + Send + Sync>> for Fault {
     fn from(error: Box<dyn Error + Send + Sync>) -> Self {
         error.downcast().map_or_else(
             |error| {
-                let fault = Self::new("Error", &error.to_string());
+                let fault = Self::new("Error", &error.to_string()).caused_by(error.downcast_ref());
                 Self { original: Some(error), ..fault }
             },
             |fault| *fault,
@@ -107,7 +171,11 @@ impl From<Box<dyn Error + Send + Sync>> for Fault {
 
 impl From<redpoll_tensor::Error> for Fault {
     fn from(error: redpoll_tensor::Error) -> Self {
-        Self::new("Error", &error.to_string())
+        let disk_error = match &error {
+            redpoll_tensor::Error::Io { cause, .. } => cause.raw_os_error(),
+            _ => None,
+        };
+        Self { disk_error, ..Self::new("Error", &error.to_string()) }
     }
 }
 

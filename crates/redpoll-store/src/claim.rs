@@ -105,6 +105,8 @@ struct Hold {
     token: Id,
     /// Who has taken the key over.
     lost_to: OnceLock<String>,
+    /// Why the last renewal failed, if that was for lack of room.
+    full: Mutex<Option<String>>,
     state: Mutex<State>,
 }
 
@@ -122,7 +124,14 @@ impl Claim {
     pub fn take(space: &Space, key: &str, details: Value, displace: bool) -> Result<Self> {
         let state = Mutex::new(State { details, ..State::default() });
         let (token, lost_to) = (Id::new()?, OnceLock::new());
-        let hold = Arc::new(Hold { space: space.clone(), key: key.into(), token, lost_to, state });
+        let hold = Arc::new(Hold {
+            space: space.clone(),
+            key: key.into(),
+            token,
+            lost_to,
+            full: <_>::default(),
+            state,
+        });
         let displaced = hold.acquire(displace)?;
         let since = match space.entry(key)? {
             Some(entry) => entry.written,
@@ -141,7 +150,8 @@ impl Claim {
         let renew = move || {
             while dropped.recv_timeout(RENEWAL) == Err(RecvTimeoutError::Timeout) {
                 // A store that is away is tried again; its users hear of it from their own calls.
-                let _ = hold.renew(&mut lock(&hold.state));
+                let failure = hold.renew(&mut lock(&hold.state)).err();
+                *lock(&hold.full) = failure.filter(Error::is_full).map(|error| error.to_string());
             }
         };
         let thread = std::thread::Builder::new().name("redpoll-claim".into()).spawn(renew);
@@ -152,6 +162,11 @@ impl Claim {
     /// Fails if another has taken the key, as it can while this process is asleep or cut off.
     pub fn check(&self) -> Result<()> {
         self.hold.lost_to.get().map_or(Ok(()), |holder| Err(self.hold.in_use(holder.clone())))
+    }
+
+    /// The cause, if the store had no room for the last renewal. Others' claims then expire too.
+    pub fn lacks_room(&self) -> Option<String> {
+        lock(&self.hold.full).clone()
     }
 
     /// Changes what the claim says of its holder. The store hears of it now, or with a later renewal.

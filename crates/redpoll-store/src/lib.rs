@@ -9,6 +9,7 @@ mod chunk;
 mod claim;
 mod directory;
 mod error;
+mod full;
 mod mapper;
 mod reader;
 mod redis;

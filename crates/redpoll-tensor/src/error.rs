@@ -53,6 +53,12 @@ impl Error {
     }
 }
 
+/// Whether a write failed for lack of room: on the disk, in a quota, or under a limit on files' size.
+pub fn is_full(error: &io::Error) -> bool {
+    use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+    matches!(error.kind(), StorageFull | QuotaExceeded | FileTooLarge)
+}
+
 /// Adds the action and the path to an I/O error.
 pub trait IoContext<T> {
     /// Reads as "cannot `action` `path`".

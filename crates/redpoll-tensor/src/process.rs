@@ -37,6 +37,17 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Runs users' code. If that forks and the copy returns too, the copy ends here, before it can save
+/// or send anything in the original's name.
+pub fn in_the_original<T>(code: impl FnOnce() -> T) -> T {
+    let original = std::process::id();
+    let result = code();
+    if std::process::id() != original {
+        std::process::exit(0);
+    }
+    result
+}
+
 /// This machine's name.
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()

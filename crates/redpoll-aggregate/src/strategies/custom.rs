@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use redpoll_tensor::process::lock;
+use redpoll_tensor::process::{in_the_original, lock};
 use redpoll_tensor::{DType, Data, Dict, Model, Spec, Tensor, Value, codec, text, zeroed};
 
 use super::Turn;
@@ -86,25 +86,27 @@ pub(super) fn step(
         updates.push(Update { model, samples: peer.samples, metrics: peer.metrics.clone() });
     }
     let mut state = turn.state.clone();
-    let result =
-        step(Step { model, updates: &updates, state: &mut state, round: turn.round, options });
+    let given = Step { model, updates: &updates, state: &mut state, round: turn.round, options };
+    let result = in_the_original(|| step(given));
     let result = Update::new(to_dtypes(&pass, &result.map_err(Error::Strategy)?)?, 1);
     // A state that can't be saved is refused now, not when the round is over.
     codec::Encoded::new(&Value::Dict(state.clone()))?;
 
-    let checked = reference.pair(Label::Place(0), &result).and_then(|peer| {
-        reference.check_values(pass.backend, &peer)?;
-        Ok(peer.data.iter().map(|data| data.to_vec().map(Data::from)).collect::<Result<_, _>>()?)
-    });
-    match checked {
-        Ok(data) => Ok((data, state)),
-        Err(Error::BadUpdate(bad)) => Err(unfit(bad.cause())),
-        Err(other) => Err(other),
-    }
+    // No update can cause other names or shapes, but a huge one can cause an overflow.
+    let blame = |kind: fn(String) -> Error| {
+        move |error| match error {
+            Error::BadUpdate(bad) => kind(unfit(bad.cause())),
+            other => other,
+        }
+    };
+    let peer = reference.pair(Label::Place(0), &result).map_err(blame(Error::Invalid))?;
+    reference.check_values(pass.backend, &peer).map_err(blame(Error::Round))?;
+    let data = peer.data.iter().map(|data| data.to_vec().map(Data::from));
+    Ok((data.collect::<Result<_, _>>()?, state))
 }
 
-fn unfit(cause: &str) -> Error {
-    Error::Round(format!("the strategy's result is refused\n  {cause}"))
+fn unfit(cause: &str) -> String {
+    format!("the strategy's result is refused\n  {cause}")
 }
 
 /// `model` in the reference's dtypes: a mean of counters, say, comes as floats.
@@ -123,7 +125,8 @@ fn to_dtypes(pass: &Pass<'_>, model: &Model) -> Result<Model> {
             if let Some((value, _)) = values.iter().zip(rounded.to_f64()?).find(|pair| !fits(pair))
             {
                 let (name, dtype): (_, DType) = (text::line(name), dtype);
-                return Err(unfit(&format!("tensor {name} holds {value}, which is no {dtype}")));
+                let cause = format!("tensor {name} holds {value}, which is no {dtype}");
+                return Err(Error::Round(unfit(&cause)));
             }
         }
         Ok((name, rounded))

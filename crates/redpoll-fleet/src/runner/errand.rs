@@ -68,6 +68,10 @@ impl Office {
         let _ = self.events.send(event);
     }
 
+    pub(super) fn has_open_roster(&self) -> bool {
+        matches!(*lock(&self.roster), Roster::Open)
+    }
+
     pub(super) fn expects(&self, name: &str) -> bool {
         match &*lock(&self.roster) {
             Roster::Unknown => false,
@@ -150,6 +154,9 @@ impl Errand {
                     continue;
                 }
                 Err(Error::Call(CallError::Crashed(how))) => Outcome::Crashed(how),
+                Err(Error::Call(CallError::Raised { type_name, detail, .. })) => {
+                    Outcome::Raised(Fault::new(type_name, &detail))
+                }
                 Err(error) => Outcome::Raised(Fault::new("Error", &error.to_string())),
             };
             return Ok(Answer::Failed(failure));

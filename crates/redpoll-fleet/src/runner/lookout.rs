@@ -1,6 +1,6 @@
 //! Keeps the way to a run's manager open, and sees who is there.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ use super::errand::{Errand, Event, Office};
 use crate::access::{Access, Connection};
 use crate::runtime::{Backoff, Task};
 use crate::wire::hook::Step;
-use crate::{Endpoint, Error, Profile, Result, WorkerStatus};
+use crate::{Endpoint, Error, Profile, Result, Summary, WorkerStatus};
 
 /// How often it looks, unless it is asked to.
 const ROUNDS: Duration = Duration::from_secs(2);
@@ -32,19 +32,35 @@ pub(super) struct View {
     /// When it began to look.
     pub(super) taken: Instant,
     pub(super) workers: HashMap<String, Seen>,
+    /// When the way to the manager was opened again, if it has been lost.
+    reopened: Option<Instant>,
 }
 
 pub(super) struct Seen {
     pub(super) profile: Profile,
     /// Whether its app can serve the run.
     pub(super) fits: bool,
+    /// When another user was last seen to have leased it.
+    leased_by_another: Option<Instant>,
     seconds: f64,
     address: String,
 }
 
 impl View {
     pub(super) fn of_nothing() -> Self {
-        Self { access: None, taken: Instant::now(), workers: HashMap::new() }
+        Self { access: None, taken: Instant::now(), workers: HashMap::new(), reopened: None }
+    }
+
+    /// Until when the manager was out of reach, for the run or for workers on their way back to it.
+    pub(super) fn outage_until(&self) -> Option<Instant> {
+        let is_away = self.access.is_none() || self.taken.elapsed() > 2 * ROUNDS;
+        let back = if is_away { Some(Instant::now()) } else { self.reopened };
+        back.map(|at| at + HEAD_START)
+    }
+
+    /// Until when another user may have had the worker `name`.
+    pub(super) fn leased_until(&self, name: &str) -> Option<Instant> {
+        self.workers.get(name)?.leased_by_another.map(|seen| seen + ROUNDS)
     }
 
     pub(super) fn has(&self, name: &str) -> bool {
@@ -80,6 +96,7 @@ impl Lookout {
     /// manager without end, since both may be coming back from one power cut.
     pub(super) async fn keep(mut self, route: Route, is_resumed: bool) {
         let (start, mut backoff, mut has_connected) = (Instant::now(), Backoff::default(), false);
+        let mut has_failed = false;
         let error = loop {
             let access = match &route {
                 Route::Dial(endpoint) => Connection::open(endpoint).await.map(Access::Remote),
@@ -88,12 +105,13 @@ impl Lookout {
             let error = match access {
                 Ok(access) => {
                     (backoff, has_connected) = (Backoff::default(), true);
-                    let Err(error) = self.look(access).await;
+                    let Err(error) = self.look(access, has_failed).await;
                     error
                 }
                 Err(error) => error,
             };
             self.view.send_replace(View::of_nothing());
+            has_failed = true;
             let waits = has_connected || is_resumed || start.elapsed() < FIRST_CONTACT;
             if !waits || !error.is_passing(has_connected) {
                 break error;
@@ -104,19 +122,37 @@ impl Lookout {
         self.office.report(Event::Fatal(error));
     }
 
-    async fn look(&mut self, access: Access) -> Result<std::convert::Infallible, Error> {
+    async fn look(
+        &mut self,
+        access: Access,
+        is_reopened: bool,
+    ) -> Result<std::convert::Infallible, Error> {
         let since = Instant::now();
         loop {
             let taken = Instant::now();
-            let workers = access.summary().await?.workers.into_iter();
-            let workers =
-                workers.filter_map(|WorkerStatus { profile, seconds, address, .. }| {
+            let Summary { workers, leases, .. } = access.summary().await?;
+            let others = leases.into_iter().filter(|lease| lease.user != self.office.user);
+            let leased: HashSet<_> = others.map(|lease| lease.worker).collect();
+            let workers = workers.into_iter().filter_map(
+                |WorkerStatus { profile, seconds, address, .. }| {
                     let profile = profile?;
                     let fits = profile.trains && profile.version == self.office.hook.version;
-                    Some((profile.name.clone(), Seen { profile, fits, seconds, address }))
-                });
-            let view =
-                View { access: Some((access.clone(), since)), taken, workers: workers.collect() };
+                    let before =
+                        || self.view.borrow().workers.get(&profile.name)?.leased_by_another;
+                    let leased_by_another =
+                        leased.contains(&profile.name).then_some(taken).or_else(before);
+                    Some((
+                        profile.name.clone(),
+                        Seen { profile, fits, leased_by_another, seconds, address },
+                    ))
+                },
+            );
+            let view = View {
+                access: Some((access.clone(), since)),
+                taken,
+                workers: workers.collect(),
+                reopened: is_reopened.then_some(since),
+            };
             self.greet(&view);
             self.view.send_replace(view);
             let _ = timeout(ROUNDS, self.office.look_now.notified()).await;

@@ -84,9 +84,9 @@ impl Coordinator {
             office,
             notices: Notices::new(job.notify),
             open: HashMap::new(),
-            patience: job.patience,
+            patience: job.deadline,
             stirred: Instant::now(),
-            head_start: Some(HeadStart::new(HEAD_START, job.patience)),
+            head_start: Some(HeadStart::new(HEAD_START, job.deadline)),
             place,
             events,
             numbers: 0..,
@@ -260,6 +260,13 @@ impl Session for Coordinator {
             self.shared = <_>::default();
         }
         Ok(Some(Reply { call, outcome: answer.into_outcome()?, began: sent.engaged(), at }))
+    }
+
+    fn held_up_until(&self, target: &str) -> Option<Instant> {
+        let view = self.office.view.borrow();
+        // A run that takes whoever is online does not wait for one that is in use.
+        let leased = view.leased_until(target).filter(|_| !self.office.has_open_roster());
+        view.outage_until().max(leased)
     }
 
     fn is_deserted(&self) -> bool {

@@ -1,6 +1,7 @@
 //! The worker's side: it stays joined to its manager, and attends one lease after another.
 
 mod audit;
+mod final_model;
 mod scratch;
 mod session;
 mod training;

@@ -6,8 +6,9 @@ use redpoll_runner::child::Parcel;
 use redpoll_runner::functions::CallError;
 use redpoll_runner::{Engagement, Error as RunnerError, Outcome};
 use redpoll_tensor::codec::decode;
-use redpoll_tensor::{Error as DataError, Model, Value, text};
+use redpoll_tensor::{Value, text};
 
+use super::final_model;
 use super::session::{Answer, Session, done};
 use crate::link::Body;
 use crate::runtime::wait;
@@ -56,20 +57,10 @@ impl Session<'_, '_> {
         answer
     }
 
-    /// Logs trouble with the worker's own files, and gives as much of it as may leave the device.
+    /// `error`, with no more of the worker's own files in it than may leave the device.
     pub(super) fn without_paths(&self, error: Error) -> Error {
-        let cause = match &error {
-            Error::Data(DataError::Io { cause, .. }) => cause.kind().to_string(),
-            Error::Data(DataError::BadFile { .. }) => "it is damaged".into(),
-            _ => return error,
-        };
-        (self.serving.log)(&error.to_string());
-        match self.serving.worker.send_tracebacks {
-            true => error,
-            false => {
-                Error::Other(format!("the worker can't use a file: {cause}; its log has more"))
-            }
-        }
+        let Error::Data(cause) = &error else { return error };
+        self.serving.executor.file_trouble(cause).map_or(error, Error::Other)
     }
 
     fn step(
@@ -105,7 +96,7 @@ impl Session<'_, '_> {
             },
             (Step::End, _) => {
                 executor.end(run, shared.as_ref(), &mut is_wanted)?;
-                self.end(shared).map(nothing)?
+                self.end(run, shared).map(nothing)?
             }
         };
         match outcome {
@@ -116,18 +107,18 @@ impl Session<'_, '_> {
         }
     }
 
-    fn end(&mut self, model: Option<Parcel>) -> Result<()> {
+    fn end(&mut self, run: &Engagement, result: Option<Parcel>) -> Result<()> {
         let serving = &mut *self.serving;
         serving.notices.forget();
         (serving.log)("the run has ended");
         let mut saved = Ok(());
-        if let Some((path, model)) = serving.worker.save_model.as_ref().zip(model) {
-            let model = model.open().and_then(|data| Model::from_record(decode(&data)?));
-            saved = model.and_then(|model| serving.files.save(&model, path));
-            (serving.log)(&match &saved {
-                Ok(()) => format!("its model is in {}", text::path(path)),
-                Err(error) => format!("its model is not saved: {error}"),
-            });
+        if let Some((path, result)) = serving.worker.save_model.as_ref().zip(result) {
+            let (dir, files) = (&serving.worker.dir, &serving.files);
+            saved = result
+                .open()
+                .and_then(|data| final_model::save(&run.id, decode(&data)?, path, dir, files))
+                .map(|report| (serving.log)(&report))
+                .inspect_err(|error| (serving.log)(&format!("its model is not saved: {error}")));
         }
         let failed = || Error::Other("the model can't be saved; the worker's log has more".into());
         let has_failed = saved.is_err();

@@ -1,68 +1,71 @@
-//! What a client keeps between rounds.
-//!
-//! A client has two files and writes them in turn. The run says how many saves it has accepted, so
-//! one file holds the accepted state, and a round that is done again overwrites only the other.
+//! The files in which a client keeps its state between rounds. `saves.rs` says how they are chosen.
 
+use std::io::ErrorKind;
 use std::path::Path;
 
-use redpoll_runner::Files;
-
+use redpoll_runner::Fault;
 use redpoll_tensor::codec::sealed::Format;
-use redpoll_tensor::{Dict, Error, IoContext, Result, Value};
+use redpoll_tensor::{Dict, Error, IoContext, Result, Value, text};
 
-use crate::config::same_dict;
+use super::loss::Loss;
+use crate::saves::Save;
 
-const FORMAT: Format = Format { name: "client state", version: 1 };
+const FORMAT: Format = Format { name: "client state", version: 2 };
+/// For a coordinator of the first release, whose saves have no stamp.
+const UNSTAMPED: Format = Format { version: 1, ..FORMAT };
 
-/// A hash stands for the name, which may be any text.
-fn name(client: &str, saves: u64) -> String {
-    format!("{}.{}", &blake3::hash(client.as_bytes()).to_hex()[..32], saves % 2)
+/// A hash stands for the client's name, which may be any text.
+pub(crate) fn file_name(client: &str, save: &Save) -> String {
+    format!("{}.{}", &blake3::hash(client.as_bytes()).to_hex()[..32], save.slot)
 }
 
-/// The files of a call that comes after `saves`.
-pub(super) fn files(client: &str, saves: u64) -> Files {
-    Files { reads: (saves > 0).then(|| name(client, saves)), writes: name(client, saves + 1) }
-}
-
-/// The state of the client's save number `saves`.
-pub(super) fn load(dir: &Path, client: &str, saves: u64) -> Result<Dict> {
-    if saves == 0 {
-        return Ok(Dict::new());
-    }
-    let path = dir.join(name(client, saves));
-    let mut saved = FORMAT.open(&path)?.copied()?;
-    if saved.take::<u64>("saves")? != saves || saved.take::<String>("client")? != client {
-        return Err(Error::Invalid("not the state of the client's last accepted round".into())
-            .in_file(&path));
-    }
-    saved.take("state")
-}
-
-/// Any of the states in `dir`, accepted or not.
-pub(crate) fn any(dir: &Path) -> Option<Value> {
-    let mut entries = std::fs::read_dir(dir).ok()?.flatten();
-    entries.find_map(|entry| {
-        FORMAT.open(&entry.path()).ok()?.take::<Dict>("state").ok().map(Value::Dict)
-    })
-}
-
-/// Saves `state` as the one after `saves`, unless it is as `before`. Says whether it did.
-pub(super) fn save(
+/// The state of the client's save `wanted`. Unless the run `knows_losses`, they are all of one kind.
+pub(crate) fn load(
     dir: &Path,
     client: &str,
-    saves: u64,
-    before: Dict,
-    state: Dict,
-) -> Result<bool> {
-    if same_dict(&before, &state) {
-        return Ok(false);
+    wanted: &Save,
+    knows_losses: bool,
+) -> Result<Dict, Fault> {
+    let path = dir.join(file_name(client, wanted));
+    let read = || {
+        let mut saved = FORMAT.open(&path)?.copied()?;
+        Ok((saved.take::<String>("client")?, saved.take::<Save>("saves")?, saved.take("state")?))
+    };
+    let (loss, what) = match read() {
+        Ok((owner, found, state)) if owner == client && found == *wanted => return Ok(state),
+        Ok((_, found, _)) if is_older(&found, wanted) => {
+            (Loss::Outdated, "holds an earlier one".into())
+        }
+        Ok(_) => (Loss::Overwritten, "holds that of later rounds, or of a copy of the run".into()),
+        Err(Error::Io { cause, .. }) if cause.kind() == ErrorKind::NotFound => {
+            (Loss::Missing, "is not there".into())
+        }
+        Err(Error::BadFile { reason, .. } | Error::Invalid(reason)) => {
+            (Loss::Damaged, format!("can't be read: {reason}"))
+        }
+        Err(other) => return Err(other.into()),
+    };
+    let kind = if knows_losses { loss } else { Loss::Unknown }.kind();
+    Err(Fault::new(kind, &format!("ctx.state is lost: {} {what}", text::path(&path))))
+}
+
+fn is_older(found: &Save, wanted: &Save) -> bool {
+    match (found.stamp, wanted.stamp) {
+        (Some(found), Some(wanted)) => found.round < wanted.round,
+        (Some(_), None) => false,
+        (None, _) => found.number < wanted.number,
     }
+}
+
+/// The states in `dir` that can be read, accepted or not.
+pub(crate) fn all(dir: &Path) -> impl Iterator<Item = Value> {
+    let entries = std::fs::read_dir(dir).into_iter().flatten().flatten();
+    entries.filter_map(|entry| FORMAT.open(&entry.path()).ok()?.take("state").ok())
+}
+
+pub(super) fn save(dir: &Path, client: &str, save: &Save, state: Dict) -> Result<()> {
     std::fs::create_dir_all(dir).cannot("make", dir)?;
-    let content = [
-        ("client", client.into()),
-        ("saves", Value::Int(saves as i64 + 1)),
-        ("state", state.into()),
-    ];
-    FORMAT.save(Value::dict(content), &dir.join(name(client, saves + 1)))?;
-    Ok(true)
+    let content = [("client", client.into()), ("saves", save.to_value()), ("state", state.into())];
+    let format = if save.stamp.is_some() { FORMAT } else { UNSTAMPED };
+    format.save(Value::dict(content), &dir.join(file_name(client, save)))
 }

@@ -1,12 +1,14 @@
-use std::collections::BTreeMap;
+//! `resume/checkpoint`: the record of the last committed round.
+
 use std::path::Path;
 
 use redpoll_tensor::codec::sealed::Format;
 use redpoll_tensor::{Dict, Error, Result, Value};
 
 use crate::Settings;
+use crate::saves::{self, Saves};
 
-const FORMAT: Format = Format { name: "checkpoint", version: 1 };
+const FORMAT: Format = Format { name: "checkpoint", version: 2 };
 
 /// All that resuming needs, beside the round's model and its strategy's and clients' state.
 #[derive(Clone, Default)]
@@ -26,8 +28,15 @@ pub(crate) struct Checkpoint {
     pub(crate) config: Dict,
     /// The config that the run was given, before any assignment.
     pub(crate) given: Dict,
-    /// How many saves of state have been accepted from each client that has any.
-    pub(crate) saves: BTreeMap<String, u64>,
+    /// Of the tensors of the model that the run began with. Version 1 has none.
+    pub(crate) first_model: Option<u32>,
+    pub(crate) saves: Saves,
+    /// What the slots of this history's saves start with.
+    pub(crate) branch: String,
+    /// Stands for the path at which the folder got its branch. At any other path it is a copy.
+    pub(crate) home: Option<String>,
+    /// The entries of `reset_state` that have been applied, and are still given.
+    pub(crate) reset: Vec<String>,
     pub(crate) best: Option<Best>,
     /// The round's line in the history.
     pub(crate) line: String,
@@ -39,6 +48,8 @@ pub(crate) struct Best {
     pub(crate) goal: String,
     pub(crate) round: u64,
     pub(crate) value: f64,
+    /// Of its model's file. Version 1 has none.
+    pub(crate) checksum: Option<u32>,
 }
 
 impl Checkpoint {
@@ -55,17 +66,19 @@ impl Checkpoint {
 
     pub(super) fn save(&self, path: &Path) -> Result<()> {
         let count = |count: u64| Value::Int(count as i64);
+        let list = |names: &[String]| Value::List(names.iter().cloned().map(Value::Str).collect());
         let best = self.best.as_ref().map(|best| {
             let goal = best.goal.as_str().into();
             Value::dict([
                 ("goal", goal),
                 ("round", count(best.round)),
                 ("value", best.value.into()),
+                ("checksum", best.checksum.map(i64::from).into()),
             ])
         });
         let content = Value::dict([
             ("id", self.id.clone().into()),
-            ("roster", Value::List(self.roster.iter().map(|name| name.as_str().into()).collect())),
+            ("roster", list(&self.roster)),
             ("round", count(self.round)),
             ("seed", count(self.seed)),
             ("strategy", self.strategy.as_str().into()),
@@ -73,12 +86,11 @@ impl Checkpoint {
             ("settings", self.settings.clone().into()),
             ("config", self.config.clone().into()),
             ("given", self.given.clone().into()),
-            (
-                "saves",
-                Value::dict(
-                    self.saves.iter().map(|(client, saves)| (client.as_str(), count(*saves))),
-                ),
-            ),
+            ("first_model", self.first_model.map(i64::from).into()),
+            ("saves", saves::to_value(&self.saves)),
+            ("branch", self.branch.as_str().into()),
+            ("home", self.home.clone().into()),
+            ("reset", list(&self.reset)),
             ("best", best.into()),
             // As bytes, since strings count against the codec's limit.
             ("line", Value::Bytes(self.line.clone().into_bytes().into())),
@@ -96,6 +108,7 @@ impl Checkpoint {
                 goal: best.take("goal")?,
                 round: best.take("round")?,
                 value: best.take("value")?,
+                checksum: best.take::<Option<u64>>("checksum")?.map(|sum| sum as u32),
             })
         });
         Ok(Self {
@@ -108,7 +121,11 @@ impl Checkpoint {
             settings: saved.take("settings")?,
             config: saved.take("config")?,
             given: saved.take("given")?,
+            first_model: saved.take::<Option<u64>>("first_model")?.map(|sum| sum as u32),
             saves: saved.take("saves")?,
+            branch: saved.take::<Option<_>>("branch")?.unwrap_or_default(),
+            home: saved.take("home")?,
+            reset: saved.take::<Option<_>>("reset")?.unwrap_or_default(),
             best: best.transpose()?,
             line: String::from_utf8_lossy(&saved.take::<redpoll_tensor::Data>("line")?.to_vec()?)
                 .into_owned(),

@@ -1,40 +1,138 @@
-//! `rounds.jsonl`, which only ever grows by whole lines.
+//! Writes `rounds.jsonl`, which grows by whole lines, and mends it after a crash or an edit.
 
+use std::collections::BTreeMap;
 use std::fs::File;
-use std::io;
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use redpoll_tensor::{IoContext, Result, atomic, text};
+
 /// The version of a line.
 pub(crate) const LINE_FORMAT: u64 = 1;
 
-/// Where the last whole line is.
-pub(crate) fn last_line(file: &File) -> io::Result<Range<u64>> {
-    let end = line_start(file, file.metadata()?.len())?;
-    Ok(line_start(file, end.saturating_sub(1))?..end)
-}
+/// Enough of a line to hold its round.
+const HEAD: usize = 64;
 
-/// Makes `line`, which is that of `round`, the file's last. A line that a crash tore is dropped.
-pub(super) fn end_with(path: &Path, round: u64, line: &str) -> io::Result<()> {
-    let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
-    let Range { start, end } = last_line(&file)?;
-    let mut head = vec![0; (end - start).min(64) as usize];
-    file.read_exact_at(&mut head, start)?;
-    match round_of(&String::from_utf8_lossy(&head)) {
-        Some(last) if last == round => Ok(()),
-        Some(last) if last > round => Err(io::Error::other(format!(
-            "it goes on to round {last}, and the checkpoint is of round {round}"
-        ))),
-        _ => {
-            file.set_len(end)?;
-            file.write_all_at(line.as_bytes(), end)?;
-            file.sync_data()
+/// Where the last whole line is, of those that are not blank.
+pub(crate) fn last_line(file: &File) -> io::Result<Range<u64>> {
+    let mut end = line_start(file, file.metadata()?.len())?;
+    loop {
+        let start = line_start(file, end.saturating_sub(1))?;
+        if end == 0 || !head(file, start..end)?.trim_ascii().is_empty() {
+            return Ok(start..end);
         }
+        end = start;
     }
 }
 
-fn round_of(head: &str) -> Option<u64> {
+fn head(file: &File, line: Range<u64>) -> io::Result<Vec<u8>> {
+    let mut head = vec![0; (line.end - line.start).min(HEAD as u64) as usize];
+    file.read_exact_at(&mut head, line.start).map(|()| head)
+}
+
+/// Adds `line`, which is that of `round`. A file that does not end with the round before is mended,
+/// and this gives the warnings.
+pub(super) fn append(path: &Path, round: u64, line: &str) -> Result<Vec<String>> {
+    let appended = || {
+        let file =
+            File::options().read(true).write(true).create(true).truncate(false).open(path)?;
+        let last = last_line(&file)?;
+        let follows = last.end == file.metadata()?.len()
+            && round_of(&head(&file, last.clone())?).unwrap_or(0) + 1 == round;
+        if follows {
+            file.write_all_at(line.as_bytes(), last.end)?;
+            file.sync_data()?;
+        }
+        Ok(follows)
+    };
+    if appended().cannot("write", path)? { Ok(Vec::new()) } else { mend(path, round, line) }
+}
+
+/// Makes the file hold rounds up to `round` once each, in order, and end with that round's `line`.
+/// Gives the warnings about what can't be put right.
+pub(super) fn mend(path: &Path, round: u64, line: &str) -> Result<Vec<String>> {
+    let file =
+        File::options().read(true).append(true).create(true).open(path).cannot("open", path)?;
+    let found = Survey::of(&file, round).cannot("read", path)?;
+    let mut warnings = Vec::new();
+    if found.foreign > 0 {
+        let aside = (1..).map(|n: u64| path.with_extension(format!("{n}.jsonl")));
+        let aside = aside.into_iter().find(|aside| !aside.exists()).unwrap_or_default();
+        atomic::write(&aside, |writer| io::copy(&mut File::open(path)?, writer))?;
+        warnings.push(format!(
+            "{} had {} lines that are not of rounds 1 to {round}, as in a copy made while the run was playing; it is mended, and the old file is kept as {}",
+            text::path(path), found.foreign, text::path(&aside)
+        ));
+    }
+    let lacks_last = !found.lines.contains_key(&round);
+    if !found.is_tidy {
+        atomic::write(path, |writer| {
+            for place in found.lines.values() {
+                (&file).seek(SeekFrom::Start(place.start))?;
+                io::copy(&mut (&file).take(place.end - place.start), writer)?;
+            }
+            writer.write_all(if lacks_last { line.as_bytes() } else { b"" })
+        })?;
+    } else if lacks_last {
+        (&file).write_all(line.as_bytes()).and_then(|()| file.sync_data()).cannot("write", path)?;
+    }
+    let missing = || (1..round).filter(|number| !found.lines.contains_key(number));
+    if let (Some(first), Some(last)) = (missing().next(), missing().next_back()) {
+        let which = match missing().count() {
+            1 => format!("round {first}"),
+            count => format!("{count} rounds, from {first} to {last}"),
+        };
+        warnings.push(format!(
+            "{} has lost {which}, which only a backup can bring back; the model and the training are not affected",
+            text::path(path)
+        ));
+    }
+    Ok(warnings)
+}
+
+/// What a history holds.
+struct Survey {
+    /// Where each round's line is.
+    lines: BTreeMap<u64, Range<u64>>,
+    /// Whether there is nothing else, and they are in order.
+    is_tidy: bool,
+    /// How many whole lines are neither blank nor of a committed round.
+    foreign: usize,
+}
+
+impl Survey {
+    fn of(file: &File, last_round: u64) -> io::Result<Self> {
+        let mut found = Self { lines: BTreeMap::new(), is_tidy: true, foreign: 0 };
+        let (mut reader, mut start) = (BufReader::with_capacity(256 << 10, file), 0);
+        let whole = line_start(file, file.metadata()?.len())?;
+        while start < whole {
+            let mut head = Vec::with_capacity(HEAD);
+            let mut len = (&mut reader).take(HEAD as u64).read_until(b'\n', &mut head)?;
+            if !head.ends_with(b"\n") {
+                len += reader.skip_until(b'\n')?;
+            }
+            if len == 0 {
+                break;
+            }
+            let place = start..start + len as u64;
+            start = place.end;
+            let round = round_of(&head).filter(|round| (1..=last_round).contains(round));
+            found.is_tidy &= round > found.lines.last_key_value().map(|(last, _)| *last);
+            match round {
+                Some(round) => drop(found.lines.entry(round).or_insert(place)),
+                None => found.foreign += usize::from(!head.trim_ascii().is_empty()),
+            }
+        }
+        // A line that a crash tore is dropped.
+        found.is_tidy &= start == file.metadata()?.len();
+        Ok(found)
+    }
+}
+
+fn round_of(head: &[u8]) -> Option<u64> {
+    let head = String::from_utf8_lossy(head);
     let (_, rest) = head.split_once("\"round\":")?;
     rest.split(',').next()?.trim().parse().ok()
 }

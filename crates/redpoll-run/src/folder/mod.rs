@@ -3,6 +3,7 @@
 //! Renaming `resume/checkpoint` into place commits a round. The files that users read follow from
 //! it, and are brought up to date after each commit and again whenever the folder is opened.
 
+pub(crate) mod backup;
 mod checkpoint;
 pub(crate) mod history;
 
@@ -11,10 +12,12 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use redpoll_runner::roll::QUIET;
+use redpoll_store::wait::Wait;
 use redpoll_tensor::checkpoint::safetensors;
 use redpoll_tensor::codec::sealed::{Checksummed, checksum};
 use redpoll_tensor::lock::Lock;
-use redpoll_tensor::{Data, IoContext, Model, atomic};
+use redpoll_tensor::{Data, Error as DataError, IoContext, Model, atomic, text};
 
 pub(crate) use checkpoint::{Best, Checkpoint};
 
@@ -25,12 +28,17 @@ const BEST: &str = "best.safetensors";
 pub(crate) const HISTORY: &str = "rounds.jsonl";
 pub(crate) const RESUME: &str = "resume";
 pub(crate) const SCRATCH: &str = "scratch";
+const CHECKPOINT: &str = "checkpoint";
+/// A commit and a backup each hold it, so that neither sees half of the other.
+const COMMIT_LOCK: &str = "commit-lock";
 
-/// A folder that no other run can use until this is dropped, or its process ends.
+const TORN: &str = "If this folder was copied while its run was playing, the copy is torn: `redpoll backup` makes whole ones.";
+
+/// A run's folder. If it is locked, no other run can use it until this is dropped or its process ends.
 pub(crate) struct Folder {
     out: PathBuf,
     resume: PathBuf,
-    lock: Lock,
+    lock: Option<Lock>,
 }
 
 impl Folder {
@@ -39,12 +47,48 @@ impl Folder {
         fs::create_dir_all(&resume).cannot("make the folder", &resume)?;
         let lock =
             Lock::try_take(&resume.join("lock"))?.ok_or_else(|| Error::InUse(out.to_owned()))?;
-        let folder = Self { out: out.to_owned(), resume, lock };
+        let folder = Self { out: out.to_owned(), resume, lock: Some(lock) };
+        Lock::try_take(&folder.resume.join(COMMIT_LOCK))?;
         // What a killed run had under way.
         let _ = fs::remove_dir_all(folder.scratch());
         atomic::remove_drafts(&folder.clients());
         fs::create_dir_all(folder.scratch()).cannot("make the folder", &folder.scratch())?;
         Ok(folder)
+    }
+
+    /// The folder, for reading only.
+    pub(crate) fn unlocked(out: &Path) -> Self {
+        Self { out: out.to_owned(), resume: out.join(RESUME), lock: None }
+    }
+
+    /// The folder, locked unless it may only be read.
+    pub(crate) fn lock_if_writable(out: &Path) -> Result<Self> {
+        match Self::lock(out) {
+            Err(Error::Data(error)) if is_read_only(&error) && out.join(RESUME).is_dir() => {
+                Ok(Self::unlocked(out))
+            }
+            other => other,
+        }
+    }
+
+    /// Waits until no commit or backup is under way, and keeps others from starting one.
+    pub(crate) fn lock_commits(&self, mut on_long_wait: impl FnMut()) -> Result<Lock> {
+        let wait = Wait::start();
+        loop {
+            if let Some(lock) = Lock::try_take(&self.resume.join(COMMIT_LOCK))? {
+                return Ok(lock);
+            }
+            if wait.elapsed() > QUIET {
+                on_long_wait();
+            }
+            wait.pause_at_most(std::time::Duration::from_millis(5))?;
+        }
+    }
+
+    /// What stands for the folder's place, in a checkpoint.
+    pub(crate) fn home(&self) -> Result<String> {
+        let path = self.out.canonicalize().cannot("use the folder", &self.out)?;
+        Ok(blake3::hash(path.as_os_str().as_encoded_bytes()).to_hex()[..32].to_owned())
     }
 
     pub(crate) fn scratch(&self) -> PathBuf {
@@ -70,25 +114,34 @@ impl Folder {
 
     /// The last commit, if there is one.
     pub(crate) fn checkpoint(&self) -> Result<Option<Checkpoint>> {
-        let path = self.resume.join("checkpoint");
+        let path = self.resume.join(CHECKPOINT);
         if path.try_exists().cannot("open", &path)? {
             return Ok(Some(Checkpoint::open(&path)?));
         }
         match [MODEL, BEST, HISTORY].into_iter().find(|name| self.out.join(name).exists()) {
             Some(name) => Err(self.cannot_resume(format!(
-                "it holds {name} but no resume/checkpoint, and a new run would overwrite that: choose another folder"
+                "it holds {name} but no resume/checkpoint, and a new run would overwrite that: choose another folder\n  {TORN}"
             ))),
             None => Ok(None),
         }
     }
 
     pub(crate) fn save(&self, checkpoint: &Checkpoint) -> Result<()> {
-        Ok(checkpoint.save(&self.resume.join("checkpoint"))?)
+        Ok(checkpoint.save(&self.resume.join(CHECKPOINT))?)
+    }
+
+    /// `path`, which the checkpoint names, unless it is missing.
+    pub(crate) fn present(&self, path: PathBuf) -> Result<PathBuf> {
+        if path.try_exists().cannot("open", &path)? {
+            return Ok(path);
+        }
+        let name = text::path(path.strip_prefix(&self.out).unwrap_or(&path));
+        Err(self.cannot_resume(format!("{name} is missing\n  {TORN}")))
     }
 
     /// The model that `checkpoint` names.
     pub(crate) fn model(&self, checkpoint: &Checkpoint) -> Result<Model> {
-        let path = self.model_of(checkpoint.round);
+        let path = self.present(self.model_of(checkpoint.round))?;
         let data = Data::open(&path)?;
         if checksum(&data)? != checkpoint.checksum {
             let round = checkpoint.round;
@@ -107,22 +160,70 @@ impl Folder {
         })?)
     }
 
-    /// Makes the files that users read agree with `checkpoint`, and removes what it doesn't need.
-    pub(crate) fn publish(&self, checkpoint: &Checkpoint) -> Result<()> {
-        let round = checkpoint.round;
-        self.link(round, MODEL)?;
-        if checkpoint.best.as_ref().is_some_and(|best| best.round == round) {
+    /// Brings the files that users read up to a `checkpoint` that has just been saved. Gives warnings.
+    pub(crate) fn publish(&self, checkpoint: &Checkpoint) -> Result<Vec<String>> {
+        if let Some(Best { round, .. }) = checkpoint.best
+            && (round == checkpoint.round
+                || !self.out.join(BEST).exists() && self.model_of(round).exists())
+        {
             self.link(round, BEST)?;
         }
-        let history = self.out.join(HISTORY);
-        history::end_with(&history, round, &checkpoint.line).cannot("write", &history)?;
+        self.link(checkpoint.round, MODEL)?;
+        let warnings =
+            history::append(&self.out.join(HISTORY), checkpoint.round, &checkpoint.line)?;
+        self.tidy(checkpoint).map(|()| warnings)
+    }
+
+    /// Makes the files that users read agree with `checkpoint`, whatever has happened to them. Gives
+    /// warnings about what can't be put right. A best model that is lost is taken out of `checkpoint`.
+    pub(crate) fn mend(&self, checkpoint: &mut Checkpoint) -> Result<Vec<String>> {
+        if self.lock.is_none() {
+            return Ok(Vec::new());
+        }
+        let mut warnings =
+            history::mend(&self.out.join(HISTORY), checkpoint.round, &checkpoint.line)?;
+        if let Some(best) = &checkpoint.best {
+            let is_whole = |path: &Path| match best.checksum {
+                Some(sum) => Data::open(path)
+                    .and_then(|data| checksum(&data))
+                    .is_ok_and(|found| found == sum),
+                None => path.exists(),
+            };
+            if is_whole(&self.model_of(best.round)) {
+                self.link(best.round, BEST)?;
+            } else if !is_whole(&self.out.join(BEST)) {
+                warnings.push(format!(
+                    "{}, the model of round {}, is lost or damaged; the best of the rounds to come takes its place",
+                    text::path(&self.out.join(BEST)), best.round
+                ));
+                checkpoint.best = None;
+            }
+        }
+        self.link(checkpoint.round, MODEL)?;
+        self.tidy(checkpoint).map(|()| warnings)
+    }
+
+    /// Removes what `checkpoint` doesn't need.
+    fn tidy(&self, checkpoint: &Checkpoint) -> Result<()> {
         atomic::sync_folder(&self.out).cannot("write", &self.out)?;
+        let needed = self.files_of(checkpoint);
         atomic::remove_in(&self.resume, |name| {
-            let of_round = name.strip_prefix("model-").or(name.strip_prefix("strategy-"));
+            let is_of_a_round = name.starts_with("model-") || name.starts_with("strategy-");
             name.starts_with(atomic::DRAFT)
-                || of_round.is_some_and(|number| number != round.to_string())
+                || is_of_a_round && !needed.contains(&self.resume.join(name))
         });
         Ok(())
+    }
+
+    /// The models and the strategy's state that `checkpoint` may name.
+    fn files_of(&self, checkpoint: &Checkpoint) -> Vec<PathBuf> {
+        let best = checkpoint
+            .best
+            .as_ref()
+            .map(|best| best.round)
+            .filter(|best| *best != checkpoint.round);
+        let own = [self.model_of(checkpoint.round), self.strategy_state(checkpoint.round)];
+        own.into_iter().chain(best.map(|round| self.model_of(round))).collect()
     }
 
     /// Makes `name` the model of `round`: a second name for its file, or a copy where there are no links.
@@ -140,9 +241,14 @@ impl Folder {
     }
 }
 
+fn is_read_only(error: &DataError) -> bool {
+    use io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
+    matches!(error, DataError::Io { cause, .. } if matches!(cause.kind(), PermissionDenied | ReadOnlyFilesystem))
+}
+
 impl Drop for Folder {
     fn drop(&mut self) {
-        if self.lock.is_own() {
+        if self.lock.as_ref().is_some_and(Lock::is_own) {
             let _ = fs::remove_dir_all(self.scratch());
         }
     }

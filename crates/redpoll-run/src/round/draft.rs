@@ -6,14 +6,16 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use redpoll_runner::roll::enlist;
-use redpoll_runner::{Call, Session, gather};
+use redpoll_runner::{Call, Fault, Session, gather};
 use redpoll_tensor::{Dict, Model};
 
 use super::{Phase, Progress, Round};
+use crate::client::loss::Loss;
 use crate::client::messages::{Answer, Orders, Task};
 use crate::plan::Plan;
+use crate::saves::{Saves, Slots, Stamp};
 use crate::watch::Status;
-use crate::{Result, seeds};
+use crate::{Result, RoundFailed, seeds};
 
 /// The calls of one client that a round's timeline keeps, since tries may have no end.
 const MAX_STINTS: usize = 16;
@@ -29,8 +31,11 @@ pub(crate) struct Draft<'a> {
     pub(super) is_open: bool,
     /// Whether all may sit it out, as a site's clients may.
     pub(crate) may_be_empty: bool,
-    /// How many saves of each client's state are accepted, this round's included.
-    pub(crate) saves: BTreeMap<String, u64>,
+    /// The accepted saves of clients' state, this round's included.
+    pub(crate) saves: Saves,
+    slots: Slots<'a>,
+    /// The last round that was committed before this coordinator started.
+    pub(super) resumed_after: u64,
     pub(crate) round: Round,
 }
 
@@ -40,7 +45,8 @@ impl<'a> Draft<'a> {
         number: u64,
         model: Model,
         config: &'a Dict,
-        saves: BTreeMap<String, u64>,
+        saves: Saves,
+        slots: Slots<'a>,
     ) -> Self {
         let round = Round { number, model, ..Round::default() };
         Self {
@@ -51,6 +57,8 @@ impl<'a> Draft<'a> {
             is_open: plan.is_open,
             may_be_empty: false,
             saves,
+            slots,
+            resumed_after: 0,
             round,
         }
     }
@@ -100,14 +108,15 @@ impl<'a> Draft<'a> {
             clients: self.is_open.then_some(self.names.len()),
         };
         let (shared, settings) = (Arc::new(orders.into_value()), &self.plan.settings);
+        let (stamp, simulates) = (Stamp::new(self.round.number)?, session.simulates());
         let calls = places.iter().map(|&index| {
-            let target = self.names[index].clone();
-            let task = Task { index, saves: self.saves.get(&target).copied().unwrap_or(0) };
-            let (function, argument) = (phase.name(), task.into_value());
-            Call { id: index, target, function, argument, shared: shared.clone() }
+            let (target, argument) =
+                (self.names[index].clone(), self.task(index, stamp).to_value());
+            Call { id: index, target, function: phase.name(), argument, shared: shared.clone() }
         });
-        let read = |value| {
-            let mut answer = Answer::from_value(value).map_err(|error| error.to_string())?;
+        let read = |value, task: Task| {
+            let mut answer =
+                Answer::from_value(value, task.next).map_err(|error| error.to_string())?;
             if let Some((score, most)) = answer.score.as_mut().zip(settings.max_samples) {
                 score.samples = score.samples.min(most);
             }
@@ -116,17 +125,71 @@ impl<'a> Draft<'a> {
         let (mut out, calls): (BTreeSet<_>, Vec<_>) =
             (places.iter().copied().collect(), calls.collect());
         self.report(phase, places.len(), &out);
-        gather(session, calls, settings.deadline, needed, |place, time, result| {
-            out.remove(&place);
-            self.report(phase, places.len(), &out);
-            let (is_good, needed) = settle(place, &self.names[place], result.and_then(read))?;
-            let [start, end] = [time.start, time.end]
-                .map(|at| super::seconds(at.saturating_duration_since(self.start)));
-            let stints = self.round.timeline.entry(self.names[place].clone()).or_default();
-            stints.drain(..stints.len().saturating_sub(MAX_STINTS - 1));
-            stints.push((phase.name(), start, end, is_good));
-            Ok(needed)
-        })
+        let mut lost = BTreeMap::new();
+        gather::<crate::Error>(
+            session,
+            calls,
+            settings.deadline,
+            needed,
+            |place, time, result| {
+                out.remove(&place);
+                self.report(phase, places.len(), &out);
+                let result =
+                    result.map_err(|fault| self.cause_of(place, fault, simulates, &mut lost));
+                let answer = result.and_then(|value| read(value, self.task(place, stamp)));
+                for reason in answer.iter().flat_map(|answer| &answer.skipped) {
+                    self.round
+                        .skipped
+                        .entry((phase.name(), reason.clone()))
+                        .or_default()
+                        .push(self.names[place].clone());
+                }
+                let (is_good, needed) = settle(place, &self.names[place], answer)?;
+                let [start, end] = [time.start, time.end]
+                    .map(|at| super::seconds(at.saturating_duration_since(self.start)));
+                let stints = self.round.timeline.entry(self.names[place].clone()).or_default();
+                stints.drain(..stints.len().saturating_sub(MAX_STINTS - 1));
+                stints.push((phase.name(), start, end, is_good));
+                Ok(needed)
+            },
+        )?;
+        if lost.is_empty() {
+            return Ok(());
+        }
+        let reason = "clients lack the state that this run's rounds made".into();
+        Err(RoundFailed { round: self.round.number, reason, failures: lost }.into())
+    }
+
+    fn task(&self, index: usize, stamp: Stamp) -> Task {
+        let accepted = self.saves.get(&self.names[index]);
+        Task {
+            index,
+            accepted: accepted.cloned(),
+            next: self.slots.next(&self.names[index], accepted, stamp),
+        }
+    }
+
+    /// What to say of a client's `fault`. If its state is lost through the run's own folder, and so
+    /// by no fault of the client's, the round must not go on without it: it is added to `lost`.
+    fn cause_of(
+        &self,
+        place: usize,
+        fault: Fault,
+        simulates: bool,
+        lost: &mut BTreeMap<String, String>,
+    ) -> String {
+        let client = &self.names[place];
+        let Some((loss, save)) = Loss::of_kind(&fault.kind).zip(self.saves.get(client)) else {
+            return fault.detail;
+        };
+        let cause = loss.explain(save, simulates, self.plan.resets(client));
+        // A worker that says this of a state which it has given this coordinator must not stop the run.
+        let is_from_before =
+            self.resumed_after > 0 && save.stamp.is_none_or(|it| it.round <= self.resumed_after);
+        if simulates || loss == Loss::Overwritten && is_from_before {
+            lost.insert(client.clone(), cause.clone());
+        }
+        cause
     }
 
     /// Shows that of so many `calls`, those of the clients at the places `out` have not ended.

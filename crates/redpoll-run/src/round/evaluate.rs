@@ -7,7 +7,8 @@ use redpoll_tensor::interrupt;
 
 use super::{COORDINATOR, Draft, Phase};
 use crate::client::guarded;
-use crate::settings::share_of;
+use crate::client::messages::limit_metrics;
+use crate::settings::{quorum_of, share_of};
 use crate::{Error, Result, seeds};
 
 pub(super) fn evaluate(draft: &mut Draft<'_>, session: &mut dyn Session) -> Result<()> {
@@ -36,6 +37,15 @@ pub(crate) fn evaluate_on_clients(draft: &mut Draft<'_>, session: &mut dyn Sessi
         }
         Ok((is_good, 0))
     })?;
+    let (succeeded, quorum) =
+        (picked.len() - failures.len(), quorum_of(draft.plan.settings.quorum, picked.len()));
+    if succeeded < quorum && !picked.is_empty() {
+        let shortfall = format!(
+            "{succeeded} of {} clients evaluated, and the quorum is {quorum}",
+            picked.len()
+        );
+        draft.round.evaluation_shortfall = Some(shortfall);
+    }
     let names = &draft.names;
     draft.round.add_scores(Phase::Evaluate, names, &scores);
     for (place, cause) in failures {
@@ -47,18 +57,27 @@ pub(crate) fn evaluate_on_clients(draft: &mut Draft<'_>, session: &mut dyn Sessi
 fn on_coordinator(draft: &mut Draft<'_>) -> Result<()> {
     let Some(test) = &draft.plan.hooks.app.test else { return Ok(()) };
     let result = match draft.plan.context(seeds::TEST, draft.round.number, draft.config) {
-        Ok(mut context) => guarded(|| test(draft.round.model.clone(), &mut context)),
+        Ok(mut context) => guarded(|| test(draft.round.model.clone(), &mut context))
+            .map(|metrics| (metrics, context.skipped_metrics)),
         Err(Error::Hook { fault, .. }) => Err(fault),
         Err(other) => return Err(other),
     };
     // Ctrl-C in the hook is no failure of the test.
     interrupt::check()?;
     match result {
-        Ok(metrics) => {
+        Ok((mut metrics, mut skipped)) => {
+            limit_metrics(&mut metrics, &mut skipped);
+            draft
+                .round
+                .skipped
+                .extend(skipped.into_iter().map(|why| ((seeds::TEST, why), Vec::new())));
             draft
                 .round
                 .metrics
                 .extend(metrics.into_iter().map(|(name, x)| (format!("test.{name}"), x)));
+        }
+        Err(fault) if fault.disk_error.is_some() => {
+            return Err(Error::Hook { hook: seeds::TEST, fault });
         }
         Err(fault) => draft.round.add_failure(COORDINATOR, format!("in test: {}", fault.detail)),
     }

@@ -11,6 +11,7 @@ use redpoll_tensor::interrupt;
 use super::{Draft, Phase};
 use crate::client::messages::Answer;
 use crate::error::describe_failures;
+use crate::saves::Save;
 use crate::settings::{quorum_of, share_of};
 use crate::{Result, RoundFailed, Score};
 
@@ -20,8 +21,8 @@ struct Harvest<'a> {
     picked: usize,
     quorum: usize,
     may_be_empty: bool,
-    /// Whether each has saved a new state.
-    succeeded: BTreeMap<usize, bool>,
+    /// With the new save of each one's state, if it has made one.
+    succeeded: BTreeMap<usize, Option<Save>>,
     /// Of those that gave updates.
     scores: BTreeMap<usize, Score>,
     failures: BTreeMap<usize, String>,
@@ -149,9 +150,11 @@ pub(crate) fn train(
     round.clients = harvest.scores.keys().map(|place| names[*place].clone()).collect();
     round.add_scores(Phase::Train, names, &harvest.scores);
     round.failures = harvest.named_failures(names);
-    for (place, _) in harvest.succeeded.into_iter().filter(|(_, saved)| *saved) {
-        *draft.saves.entry(names[place].clone()).or_default() += 1;
-    }
+    let saved = harvest
+        .succeeded
+        .into_iter()
+        .filter_map(|(place, save)| Some((names[place].clone(), save?)));
+    draft.saves.extend(saved);
     Ok(())
 }
 
@@ -209,7 +212,8 @@ fn accept(
         return refused(how);
     }
     let Some(score) = &answer.score else { return Ok(Ok(answer)) };
-    let update = Update::new(answer.model.take().unwrap_or_default(), score.samples);
+    let mut update = Update::new(answer.model.take().unwrap_or_default(), score.samples);
+    update.metrics = score.metrics.clone();
     match aggregator.contribute(client, &update) {
         Ok(()) => Ok(Ok(answer)),
         Err(AggregateError::BadUpdate(bad)) => refused(bad.cause()),

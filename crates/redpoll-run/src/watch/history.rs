@@ -151,10 +151,15 @@ impl History {
             if !line.ends_with(b"\n") {
                 return Ok(&self.records);
             }
-            let number = self.records.len() + 1;
-            self.records
-                .push(parse(&line).map_err(|why| self.invalid(format!("line {number} {why}")))?);
-            self.places.push(at..at + len);
+            if !line.trim_ascii().is_empty() {
+                let number = self.records.len() + 1;
+                let record =
+                    parse(&line).map_err(|why| self.invalid(format!("line {number} {why}")))?;
+                if self.records.last().is_none_or(|last| last.round != record.round) {
+                    self.records.push(record);
+                    self.places.push(at..at + len);
+                }
+            }
             at += len;
             interrupt::check()?;
         }

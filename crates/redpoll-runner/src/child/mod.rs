@@ -24,7 +24,7 @@ pub use serve::{Start, is_unprepared_child, serve};
 pub(crate) use supervised::Supervised;
 pub use supervised::{Code, IsWanted};
 
-use crate::{Error, Fault, Place, Service};
+use crate::{Error, Fault, Place, Seeding, Service};
 
 /// Holds the parent's process id in a child.
 const PARENT: &str = "REDPOLL_PARENT";
@@ -72,13 +72,16 @@ fn preparation(place: &Place, opening: &Value) -> Value {
         ("dir", path_value(&place.dir)),
         ("device", place.device.as_str().into()),
         ("overrides", place.overrides.clone().into()),
+        ("seeding", place.seeding.name().into()),
     ])
 }
 
 fn read_preparation(message: Value) -> Result<(Place, Value)> {
     let mut message = message.copied()?;
     let (dir, device) = (take_path(&mut message, "dir")?, message.take("device")?);
-    let place = Place { dir, device, threads: None, overrides: message.take("overrides")? };
+    let seeding = Seeding::named(&message.take::<String>("seeding")?);
+    let place =
+        Place { dir, device, threads: None, overrides: message.take("overrides")?, seeding };
     Ok((place, message.take("opening")?))
 }
 
@@ -93,13 +96,20 @@ pub(crate) fn take_path(message: &mut Value, name: &str) -> Result<PathBuf> {
 pub(crate) fn answer(result: Result<Value, Fault>) -> Value {
     match result {
         Ok(value) => Value::dict([("value", value)]),
-        Err(fault) => Value::dict([("kind", fault.kind.into()), ("detail", fault.detail.into())]),
+        Err(fault) => Value::dict([
+            ("kind", fault.kind.into()),
+            ("detail", fault.detail.into()),
+            ("disk_error", fault.disk_error.map(i64::from).into()),
+        ]),
     }
 }
 
 pub(crate) fn read_answer(mut answer: Value) -> Result<Result<Value, Fault>> {
     Ok(match answer.take::<Option<String>>("kind")? {
-        Some(kind) => Err(Fault::new(kind, &answer.take::<String>("detail")?)),
+        Some(kind) => Err(Fault {
+            disk_error: answer.take::<Option<i64>>("disk_error")?.map(|number| number as i32),
+            ..Fault::new(kind, &answer.take::<String>("detail")?)
+        }),
         None => Ok(answer.take("value")?),
     })
 }

@@ -15,6 +15,7 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, wa
 use tempfile::TempDir;
 
 use super::channel::Channel;
+use super::tree::{self, Descendant, MARK};
 use super::{PARENT, Parcel, Program, path_value, preparation, read_answer};
 use crate::{Error, Fault, Outcome, Place, Result};
 
@@ -23,9 +24,6 @@ pub(crate) const GRACE: Duration = Duration::from_secs(3);
 
 /// How often a child's parent asks whether its work is still wanted.
 pub(super) const LOOK: Duration = Duration::from_millis(200);
-
-/// Holds a text that only one child's descendants have in their environment.
-const MARK: &str = "REDPOLL_CHILD";
 
 /// The file in a child's folder where it may write its stack as it dies.
 const LAST_WORDS: &str = "stack";
@@ -90,7 +88,8 @@ pub(crate) struct Child {
     channel: Channel,
     /// For its channel's files, which it may be writing when it is ended.
     folder: TempDir,
-
+    /// What it had started when it was dismissed. After its exit, not all of that can be traced to it.
+    descendants: Vec<Descendant>,
     killed: bool,
 }
 
@@ -127,7 +126,7 @@ impl Child {
             ("last_words", path_value(&last_words)),
         ]);
         let channel = Channel::of_parent(socket, folder.path().into());
-        let mut child = Self { process, channel, folder, killed: false };
+        let mut child = Self { process, channel, folder, descendants: Vec::new(), killed: false };
         child.send(&hello)?;
         Ok(child)
     }
@@ -201,7 +200,7 @@ impl Child {
             match child.next_event(LOOK).map(Outcome::from) {
                 Some(crash @ Outcome::Crashed(_)) => return Ok(Some(crash)),
                 Some(outcome) => {
-                    *slot = Some(child);
+                    *slot = (!child.killed).then_some(child);
                     return Ok(Some(outcome));
                 }
                 None => interrupt::check()?,
@@ -223,13 +222,23 @@ impl Child {
 
     fn take_answer(&mut self) -> Option<Event> {
         match self.channel.take().and_then(|answer| answer.map(read_answer).transpose()) {
-            Ok(answer) => answer.map(Event::Answered),
+            Ok(answer) => {
+                if matches!(&answer, Some(Err(fault)) if fault.is_out_of_memory()) {
+                    self.kill();
+                }
+                answer.map(Event::Answered)
+            }
             Err(error) => {
                 self.kill();
                 // Only the first line may leave a device.
                 Some(Event::Ended(format!("its answer can't be read\n{error}")))
             }
         }
+    }
+
+    /// Whether it has been ended from this side, as after it has run out of memory.
+    pub(crate) fn is_killed(&self) -> bool {
+        self.killed
     }
 
     /// Whether the process is gone. Its socket may not say so, since its own children share that.
@@ -259,12 +268,13 @@ impl Child {
     }
 
     /// Tells an idle child that no more calls will come, so that it can exit in good order.
-    pub(crate) fn dismiss(&self) {
+    pub(crate) fn dismiss(&mut self) {
+        self.find_descendants();
         let _ = self.channel.socket.shutdown(Shutdown::Write);
     }
 
     /// Ends an idle child in good order.
-    pub(crate) fn retire(self) {
+    pub(crate) fn retire(mut self) {
         self.dismiss();
         self.wait_for_exit(GRACE);
     }
@@ -276,17 +286,28 @@ impl Child {
         }
     }
 
+    fn find_descendants(&mut self) {
+        if !self.killed {
+            let id = Pid::from_child(&self.process);
+            self.descendants.extend(tree::descendants(id, self.folder.path()));
+        }
+    }
+
+    /// Ends the child and all that it has started, even if the child itself has exited.
     pub(crate) fn kill(&mut self) {
-        if !self.has_exited() {
-            let mark = [MARK.as_bytes(), b"=", self.folder.path().as_os_str().as_encoded_bytes()];
-            super::tree::kill(Pid::from_child(&self.process), &mark.concat());
+        if self.killed {
+            return;
         }
-        if !std::mem::replace(&mut self.killed, true) {
-            let _ = kill_process_group(Pid::from_child(&self.process), Signal::KILL);
-            // In case it has left its group.
-            let _ = self.process.kill();
-            let _ = self.process.wait();
-        }
+        let group = Pid::from_child(&self.process);
+        // It must not start more while they are looked for.
+        let _ = kill_process_group(group, Signal::STOP);
+        self.find_descendants();
+        self.descendants.drain(..).for_each(Descendant::kill);
+        self.killed = true;
+        let _ = kill_process_group(group, Signal::KILL);
+        // In case it has left its group.
+        let _ = self.process.kill();
+        let _ = self.process.wait();
     }
 }
 

@@ -11,9 +11,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use redpoll_tensor::codec::decode;
 use redpoll_tensor::{Data, IoContext, Result, Value};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Signal, kill_current_process_group};
+use rustix::process::{Signal, getpid, kill_current_process_group};
 
 use super::channel::{Channel, MAX_INLINE};
+use super::tree::{self, Descendant};
 use super::{PARENT, answer, description, read_preparation, take_path};
 use crate::{Fault, Request, Service};
 
@@ -39,8 +40,8 @@ pub fn is_unprepared_child() -> bool {
 
 /// Answers the parent's calls with the service that `make` gives, until the parent has no more.
 pub fn serve(make: impl FnOnce(Start) -> Result<Box<dyn Service>, Fault>) -> Result<()> {
-    let scratch = std::env::var_os(SCRATCH).unwrap_or_default().into();
-    let socket = take_socket().cannot("open", "the parent's socket".as_ref())?;
+    let scratch = PathBuf::from(std::env::var_os(SCRATCH).unwrap_or_default());
+    let socket = take_socket(scratch.clone()).cannot("open", "the parent's socket".as_ref())?;
     let mut parent = Parent { channel: Channel::new(socket, scratch), child: std::process::id() };
     let Some(mut hello) = parent.receive()? else { return Ok(()) };
 
@@ -114,7 +115,7 @@ impl Parent {
 
 /// Takes the socket off standard input, where the user's code might read it, and has a thread end
 /// this process and its own children when the parent is gone, whatever they are doing then.
-fn take_socket() -> io::Result<UnixStream> {
+fn take_socket(folder: PathBuf) -> io::Result<UnixStream> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
     let parent = std::env::var(PARENT).ok().and_then(|id| id.parse().ok());
@@ -125,6 +126,7 @@ fn take_socket() -> io::Result<UnixStream> {
         let mut hang_up = [PollFd::new(&watched, PollFlags::empty())];
         let tick = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
         while parent_id() == parent && poll(&mut hang_up, Some(&tick)) != Ok(1) {}
+        tree::descendants(getpid(), &folder).into_iter().for_each(Descendant::kill);
         let _ = kill_current_process_group(Signal::KILL);
     })?;
     Ok(socket)

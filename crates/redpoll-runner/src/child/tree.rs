@@ -1,32 +1,60 @@
-//! Finds what a child has started outside its process group, on systems that have `/proc`.
+//! Finds and ends what a child has started outside its process group, on systems that have `/proc`.
 
 use std::collections::HashMap;
 use std::fs;
+use std::path::Path;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-/// Kills the descendants of `root`, and the orphans whose environment has the entry `mark`.
-pub(super) fn kill(root: Pid, mark: &[u8]) {
-    // It must not start more while they are looked for.
-    let _ = rustix::process::kill_process_group(root, Signal::STOP);
-    let (mut children, mut doomed) = (HashMap::<_, Vec<_>>::new(), vec![root]);
-    for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
-        let Some(process) = entry.file_name().to_str().and_then(id) else { continue };
-        let status = fs::read_to_string(entry.path().join("stat")).unwrap_or_default();
-        let parent =
-            status.rsplit_once(") ").and_then(|(_, fields)| id(fields.split(' ').nth(1)?));
-        children.entry(parent).or_default().push(process);
-        let environment = fs::read(entry.path().join("environ")).unwrap_or_default();
-        if environment.split(|byte| *byte == 0).any(|entry| entry == mark) {
-            doomed.push(process);
-        }
+/// Holds the child's folder, a text that only that child's descendants have in their environment.
+pub(super) const MARK: &str = "REDPOLL_CHILD";
+
+/// A process, and when it was started, which tells it from a later one with the same id.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Descendant {
+    id: Pid,
+    started: u64,
+}
+
+impl Descendant {
+    /// The process with this id, and its parent's id.
+    fn with_id(id: Pid) -> Option<(Self, Option<Pid>)> {
+        let status = fs::read(format!("/proc/{}/stat", id.as_raw_pid())).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        let mut fields = status.rsplit_once(") ")?.1.split(' ');
+        let parent = parse_id(fields.nth(1)?);
+        Some((Self { id, started: fields.nth(17)?.parse().ok()? }, parent))
     }
-    while let Some(process) = doomed.pop() {
-        doomed.extend(children.remove(&Some(process)).unwrap_or_default());
-        let _ = kill_process(process, Signal::KILL);
+
+    pub(super) fn kill(self) {
+        if Self::with_id(self.id).is_some_and(|(now, _)| now == self) {
+            let _ = kill_process(self.id, Signal::KILL);
+        }
     }
 }
 
-fn id(text: &str) -> Option<Pid> {
+/// The descendants of `root`, and the orphans whose [`MARK`] is `folder` with theirs.
+pub(super) fn descendants(root: Pid, folder: &Path) -> Vec<Descendant> {
+    let mark = [MARK.as_bytes(), b"=", folder.as_os_str().as_encoded_bytes()].concat();
+    let (mut children, mut found) = (HashMap::<_, Vec<_>>::new(), Vec::new());
+    for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
+        let id = entry.file_name().to_str().and_then(parse_id).filter(|id| *id != root);
+        let Some((process, parent)) = id.and_then(Descendant::with_id) else { continue };
+        let environment = fs::read(entry.path().join("environ")).unwrap_or_default();
+        if parent == Some(root) || environment.split(|byte| *byte == 0).any(|entry| entry == mark) {
+            found.push(process);
+        } else {
+            children.entry(parent).or_default().push(process);
+        }
+    }
+    let mut next = 0;
+    while let Some(process) = found.get(next) {
+        found.extend(children.remove(&Some(process.id)).unwrap_or_default());
+        next += 1;
+    }
+    found
+}
+
+fn parse_id(text: &str) -> Option<Pid> {
     Pid::from_raw(text.parse().ok().filter(|id| *id > 0)?)
 }

@@ -22,12 +22,19 @@ pub struct Host {
     launch: Launch,
     /// The shared value that came last.
     shared: Option<Parcel>,
+    /// The time that each call gets.
+    deadline: Option<Duration>,
 }
 
 impl Host {
     /// A host that will start `program`, and has the folder `scratch` to itself.
     pub fn new(program: Program, scratch: PathBuf) -> Self {
-        Self { child: None, launch: Launch::new(program, scratch, None), shared: None }
+        Self {
+            child: None,
+            launch: Launch::new(program, scratch, None),
+            shared: None,
+            deadline: None,
+        }
     }
 
     fn dir(&self) -> PathBuf {
@@ -43,6 +50,8 @@ impl Host {
         let mut message = decode(message)?;
         self.launch.threads = Some(message.take("threads")?);
         self.launch.hash_seed = message.take("hash_seed")?;
+        let seconds = message.take::<Option<f64>>("deadline")?;
+        self.deadline = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         let place = Place { dir: self.dir(), device: message.take("device")?, ..Place::default() };
         let opening = message.take("opening")?;
         self.child.take_if(|child| child.has_exited());
@@ -113,7 +122,9 @@ impl Host {
         let (target, function) = (call.take::<String>("target")?, call.take::<String>("function")?);
         let start = Instant::now();
         child.call(&target, &function, &call.take("argument")?, Some(shared))?;
-        let outcome = Child::outcome(&mut self.child, is_wanted)?;
+        let missed = || self.deadline.filter(|deadline| start.elapsed() >= *deadline);
+        let outcome = Child::outcome(&mut self.child, &mut || missed().is_none() && is_wanted())?;
+        let outcome = outcome.or_else(|| missed().map(Fault::missed).map(Outcome::Raised));
 
         let micros = Value::Int(start.elapsed().as_micros() as i64);
         let writes = dir.join(call.take::<String>("writes")?);

@@ -13,6 +13,7 @@ use redpoll_tensor::{Data, IoContext, Value, atomic, text};
 
 use super::{BATCH_BYTES, ClusterRunner, Delivery, Link, to_bytes};
 use crate::child::{hash_seed, read_answer};
+use crate::start_times::{StartTimes, overdue_notice};
 use crate::{Call, Error, Fault, Files, Job, Notify, Outcome, Reply, Result, Session};
 
 /// How often the cluster is asked who is there. Members whose message was lost rest till then.
@@ -21,6 +22,8 @@ const ROLL_CALL: Duration = Duration::from_millis(500);
 /// answer in between, it is not chance.
 const MAX_LOSSES: u32 = 10;
 const MAX_BATCH: usize = 1024;
+/// A host cuts a call off at the deadline. One that has not answered this much later may be frozen.
+const FIRST_GRACE: Duration = Duration::from_secs(3);
 
 pub(super) struct Dispatcher {
     link: Box<dyn Link>,
@@ -33,8 +36,11 @@ pub(super) struct Dispatcher {
     is_empty_handed: bool,
     /// Under a deadline, a call that hangs must not keep others' answers back.
     deadline: Option<Duration>,
-    /// The longest that a member has taken to prepare.
-    slowest_start: Duration,
+    /// It doubles each time that it runs out, in case the model's way is slow and no member frozen.
+    grace: Duration,
+    start_times: StartTimes,
+    /// Whether calls have been made.
+    has_begun: bool,
     /// For each call, how many members have left over it since the last answer.
     departures: BTreeMap<usize, u32>,
     width: usize,
@@ -61,9 +67,9 @@ struct Member {
 enum State {
     Resting,
     Unprepared,
-    Preparing(Instant),
+    Preparing { since: Instant, is_overdue: bool },
     Idle,
-    Busy(Vec<Call>),
+    Busy(Vec<Call>, Instant),
 }
 
 impl Dispatcher {
@@ -76,8 +82,10 @@ impl Dispatcher {
             shared: Weak::new(),
             last_roll_call: None,
             is_empty_handed: false,
-            deadline: job.patience,
-            slowest_start: Duration::ZERO,
+            deadline: job.deadline,
+            grace: FIRST_GRACE,
+            start_times: StartTimes::default(),
+            has_begun: false,
             departures: BTreeMap::new(),
             width: job.width.max(1),
             threads: runner.threads,
@@ -95,10 +103,44 @@ impl Dispatcher {
             self.last_roll_call = Some(Instant::now());
         }
         self.dispatch()?;
-        if let Some((name, answer)) = self.link.receive(wait).map_err(Error::Cluster)? {
-            self.on_answer(&name, answer)?;
-            // The member goes on while the caller deals with its replies.
-            self.dispatch()?;
+        match self.link.receive(wait).map_err(Error::Cluster)? {
+            Some((name, answer)) => self.on_answer(&name, answer)?,
+            None => self.on_silence()?,
+        }
+        // The member goes on while the caller deals with its replies.
+        self.dispatch()
+    }
+
+    /// Takes calls back from members that seem frozen, and reports starts that take too long.
+    fn on_silence(&mut self) -> Result<()> {
+        let works = |member: &Member| matches!(member.state, State::Idle | State::Busy(..));
+        let others_work = self.members.values().any(works);
+        let patience = self.deadline.map_or(Duration::MAX, |time| time.saturating_add(self.grace));
+        let mut taken_back = Vec::new();
+        for (name, member) in &mut self.members {
+            let worker = || format!("the worker {}", text::line(name));
+            match &mut member.state {
+                State::Busy(calls, since) if since.elapsed() > patience => {
+                    taken_back.append(calls);
+                    (member.state, member.owes) = (State::Unprepared, None);
+                    self.link.recall(name, false).map_err(Error::Cluster)?;
+                    (self.notify)(&format!(
+                        "{} does not answer; its client is called again",
+                        worker()
+                    ));
+                }
+                State::Preparing { since, is_overdue: is_overdue @ false }
+                    if self.start_times.is_overdue(*since) =>
+                {
+                    *is_overdue = true;
+                    (self.notify)(&overdue_notice(&worker(), *since, others_work));
+                }
+                _ => {}
+            }
+        }
+        if !taken_back.is_empty() {
+            self.grace = self.grace.saturating_mul(2);
+            self.put_back(taken_back);
         }
         Ok(())
     }
@@ -139,7 +181,7 @@ impl Dispatcher {
             text::line(name)
         ));
         let Some(member) = self.members.remove(name) else { return Ok(()) };
-        if let State::Busy(calls) = member.state {
+        if let State::Busy(calls, _) = member.state {
             self.put_back(calls);
         }
         let Some(count) = member.owes.map(|call| self.departures.entry(call).or_default()) else {
@@ -172,14 +214,17 @@ impl Dispatcher {
                         ("device", member.device.as_str().into()),
                         ("hash_seed", hash_seed().into()),
                         ("opening", self.opening.clone()),
+                        ("deadline", self.deadline.map(|time| time.as_secs_f64()).into()),
                     ]);
                     self.link.prepare(name, &to_bytes(&message)?).map_err(Error::Cluster)?;
-                    (member.state, member.shared) = (State::Preparing(Instant::now()), Weak::new());
+                    member.state = State::Preparing { since: Instant::now(), is_overdue: false };
+                    member.shared = Weak::new();
                 }
                 State::Idle if !self.queue.is_empty() => {
                     member.owes = Some(self.queue[0].id);
                     let most = member.appetite.min(share(&self.queue, count));
-                    member.state = State::Busy(self.send_batch(name, most, &mut member.shared)?);
+                    let calls = self.send_batch(name, most, &mut member.shared)?;
+                    member.state = State::Busy(calls, Instant::now());
                 }
                 _ => {}
             }
@@ -236,7 +281,7 @@ impl Dispatcher {
         let Some(mut member) = self.members.remove(name) else { return Ok(()) };
         let mut lost = None;
         member.state = match (member.state, answer) {
-            (State::Busy(mut calls), Ok(answer)) => {
+            (State::Busy(mut calls, _), Ok(answer)) => {
                 let mut answer = decode(&answer)?;
                 let answers = answer.take::<Vec<Value>>("answers")?;
                 let rest = calls.split_off(answers.len().min(calls.len()));
@@ -258,14 +303,14 @@ impl Dispatcher {
                 if answer.take("has_child")? { State::Idle } else { State::Unprepared }
             }
             (state, Ok(answer)) => {
-                if let State::Preparing(since) = state {
-                    self.slowest_start = self.slowest_start.max(since.elapsed());
+                if let State::Preparing { since, .. } = state {
+                    self.start_times.add(since);
                 }
                 read_answer(decode(&answer)?)?.map_err(Error::Start)?;
                 State::Idle
             }
             (state, Err(cause)) => {
-                if let State::Busy(calls) = state {
+                if let State::Busy(calls, _) = state {
                     self.put_back(calls);
                 }
                 lost = Some(cause);
@@ -300,26 +345,28 @@ impl Dispatcher {
         Ok(())
     }
 
+    /// The first calls wait for one member. Under a deadline they wait for all that are starting,
+    /// which would slow them down.
     fn is_ready(&self) -> bool {
-        // A deadline should not run while members that could help are starting. But one may be frozen,
-        // or busy with other people's work.
-        let patience = self
-            .deadline
-            .map_or(Duration::ZERO, |deadline| deadline.saturating_add(self.slowest_start));
-        let is_awaited = |state: &State| match state {
-            State::Unprepared => self.deadline.is_some(),
-            State::Preparing(since) => since.elapsed() < patience,
-            _ => false,
+        let is_awaited = |state: &State| {
+            matches!(state, State::Unprepared | State::Preparing { is_overdue: false, .. })
         };
         let states = || self.members.values().map(|member| &member.state);
-        states().any(|state| matches!(state, State::Idle)) && !states().any(is_awaited)
+        self.has_begun
+            || states().any(|state| matches!(state, State::Idle))
+                && !(self.deadline.is_some() && states().any(is_awaited))
     }
 }
 
 impl Session for Dispatcher {
+    fn simulates(&self) -> bool {
+        true
+    }
+
     fn ready(&mut self, _: &[Call], wait: Duration) -> Result<bool> {
         self.turn(if self.is_ready() { Duration::ZERO } else { wait })?;
-        Ok(self.is_ready())
+        self.has_begun = self.is_ready();
+        Ok(self.has_begun)
     }
 
     fn submit(&mut self, call: Call) -> Result<()> {
@@ -338,7 +385,7 @@ impl Session for Dispatcher {
         self.queue.clear();
         self.replies.clear();
         for (name, member) in &mut self.members {
-            if let State::Busy(_) = member.state {
+            if let State::Busy(..) = member.state {
                 self.link.recall(name, false).map_err(Error::Cluster)?;
                 (member.state, member.owes) = (State::Unprepared, None);
             }

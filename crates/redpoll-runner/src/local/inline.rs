@@ -5,11 +5,13 @@ use std::time::{Duration, Instant};
 
 use redpoll_tensor::Value;
 
-use crate::{Call, Error, Place, Reply, Request, Result, Service, Session};
+use crate::{Call, Error, Fault, Outcome, Place, Reply, Request, Result, Service, Session};
 
 pub(super) struct Inline {
     service: Box<dyn Service + Send>,
     queue: VecDeque<Call>,
+    /// It can't stop a call here, but one that takes longer has missed it.
+    deadline: Option<Duration>,
 }
 
 impl Inline {
@@ -17,13 +19,18 @@ impl Inline {
         mut service: Box<dyn Service + Send>,
         place: Place,
         opening: Value,
+        deadline: Option<Duration>,
     ) -> Result<Self> {
         service.prepare(place, opening).map_err(Error::Start)?;
-        Ok(Self { service, queue: VecDeque::new() })
+        Ok(Self { service, queue: VecDeque::new(), deadline })
     }
 }
 
 impl Session for Inline {
+    fn simulates(&self) -> bool {
+        true
+    }
+
     fn ready(&mut self, _: &[Call], _: Duration) -> Result<bool> {
         Ok(true)
     }
@@ -40,9 +47,13 @@ impl Session for Inline {
         Ok(self.queue.pop_front().map(|call| {
             let Call { target, function, shared, .. } = &call;
             let request = Request { target, function, argument: call.argument.clone(), shared };
-            let began = Some(Instant::now());
-            let outcome = self.service.call(request).into();
-            Reply { call, outcome, began, at: Instant::now() }
+            let began = Instant::now();
+            let result = self.service.call(request);
+            let outcome = match self.deadline.filter(|deadline| began.elapsed() >= *deadline) {
+                Some(deadline) => Outcome::Raised(Fault::missed(deadline)),
+                None => result.into(),
+            };
+            Reply { call, outcome, began: Some(began), at: Instant::now() }
         }))
     }
 

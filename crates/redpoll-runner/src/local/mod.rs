@@ -65,7 +65,12 @@ impl Runner for LocalRunner {
         if workers == 0 {
             let (dir, device) = (job.dir, self.device().to_owned());
             let place = Place { dir, device, threads: Some(self.threads), ..Place::default() };
-            return Ok(Box::new(inline::Inline::start(job.service, place, job.opening)?));
+            return Ok(Box::new(inline::Inline::start(
+                job.service,
+                place,
+                job.opening,
+                job.deadline,
+            )?));
         }
         let devices =
             (0..workers.min(job.width.max(1))).map(|worker| self.device_of(worker).to_owned());

@@ -9,7 +9,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tempfile::TempDir;
 
 use crate::child::{Child, Event, GRACE, Launch, Parcel};
-use crate::{Call, Error, Fault, Job, Place, Reply, Result, Session};
+use crate::start_times::{StartTimes, overdue_notice};
+use crate::{Call, Error, Fault, Job, Notify, Outcome, Place, Reply, Result, Session};
 
 /// How often a silent child is checked for life.
 const PULSE: Duration = Duration::from_millis(100);
@@ -22,6 +23,11 @@ pub(super) struct Pool {
     replies: VecDeque<Reply>,
     /// The file of each shared value that is still in use.
     staged: Vec<(Weak<Value>, Parcel)>,
+    deadline: Option<Duration>,
+    start_times: StartTimes,
+    /// Whether calls have been made. From then on, no call waits for a process while another is free.
+    has_begun: bool,
+    notify: Notify,
     last_pulse: Instant,
     process: u32,
     scratch: TempDir,
@@ -34,9 +40,15 @@ struct Worker {
 }
 
 enum State {
-    Starting { crashed_before: bool },
+    Starting { crashed_before: bool, since: Instant, is_overdue: bool },
     Idle,
     Busy(Call, Instant),
+}
+
+impl State {
+    fn starting(crashed_before: bool) -> Self {
+        Self::Starting { crashed_before, since: Instant::now(), is_overdue: false }
+    }
 }
 
 impl Pool {
@@ -45,7 +57,7 @@ impl Pool {
         let scratch = TempDir::new_in(&job.scratch).cannot("make a folder in", &job.scratch)?;
         let launch = Launch::new(program, scratch.path().to_owned(), Some(threads));
         let workers = devices.into_iter().map(|device| {
-            let state = State::Starting { crashed_before: false };
+            let state = State::starting(false);
             let place = Place { dir: job.dir.clone(), device, ..Place::default() };
             Ok(Worker { child: Child::spawn(&launch, Some((&place, &job.opening)))?, place, state })
         });
@@ -56,6 +68,10 @@ impl Pool {
             queue: VecDeque::new(),
             replies: VecDeque::new(),
             staged: Vec::new(),
+            deadline: job.deadline,
+            start_times: StartTimes::default(),
+            has_begun: false,
+            notify: job.notify,
             last_pulse: Instant::now(),
             process: std::process::id(),
             scratch,
@@ -92,6 +108,8 @@ impl Pool {
         let sockets = self.workers.iter().map(|worker| worker.child.socket());
         let mut sockets: Vec<_> =
             sockets.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        // An answer that was given by now is read below, however long this process is held up.
+        let now = Instant::now();
         // A signal ends the wait early, with nothing readable.
         let _ = poll(&mut sockets, Timespec::try_from(wait.min(PULSE)).ok().as_ref());
         let readable: Vec<_> = sockets.iter().map(|socket| !socket.revents().is_empty()).collect();
@@ -108,6 +126,8 @@ impl Pool {
             };
             if let Some(event) = event {
                 self.on_event(place, event)?;
+            } else if !readable {
+                self.on_silence(place, now)?;
             }
         }
         // The workers go on while the caller deals with their replies.
@@ -116,22 +136,19 @@ impl Pool {
 
     fn on_event(&mut self, place: usize, event: Event) -> Result<()> {
         let before = std::mem::replace(&mut self.workers[place].state, State::Idle);
-        let ended = matches!(event, Event::Ended(_));
+        let ended = self.workers[place].child.is_killed();
         let starting = matches!(before, State::Starting { .. });
         match (before, event) {
             (State::Starting { .. }, Event::Answered(Err(fault))) => {
                 return Err(Error::Start(fault));
             }
-            (State::Starting { crashed_before: true }, Event::Ended(how)) => {
+            (State::Starting { crashed_before: true, .. }, Event::Ended(how)) => {
                 return Err(Error::Start(Fault::crashed_twice(&how)));
             }
+            (State::Starting { since, .. }, Event::Answered(_)) => self.start_times.add(since),
             (State::Busy(call, began), event) => {
-                self.replies.push_back(Reply {
-                    call,
-                    outcome: event.into(),
-                    began: Some(began),
-                    at: Instant::now(),
-                });
+                let (outcome, began) = (Outcome::from(event), Some(began));
+                self.replies.push_back(Reply { call, outcome, began, at: Instant::now() });
             }
             (State::Starting { .. } | State::Idle, _) => {}
         }
@@ -141,22 +158,55 @@ impl Pool {
         Ok(())
     }
 
+    /// Cuts off a call that has had its time, and reports a start that takes too long.
+    fn on_silence(&mut self, place: usize, now: Instant) -> Result<()> {
+        match (&mut self.workers[place].state, self.deadline) {
+            (State::Busy(_, began), Some(deadline)) if now - *began >= deadline => {
+                self.workers[place].child.kill();
+                return self.on_event(place, Event::Answered(Err(Fault::missed(deadline))));
+            }
+            (State::Starting { since, is_overdue: is_overdue @ false, .. }, _)
+                if self.start_times.is_overdue(*since) =>
+            {
+                *is_overdue = true;
+                let since = *since;
+                let others_work = self.states().any(|it| !matches!(it, State::Starting { .. }));
+                (self.notify)(&overdue_notice("a new process", since, others_work));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn states(&self) -> impl Iterator<Item = &State> {
+        self.workers.iter().map(|worker| &worker.state)
+    }
+
+    /// The first calls wait for all processes, so that their round's time is not that of starting.
+    fn is_ready(&self) -> bool {
+        let is_awaited = |state: &State| matches!(state, State::Starting { is_overdue: false, .. });
+        self.has_begun || !self.states().any(is_awaited)
+    }
+
     fn restart(&mut self, place: usize, crashed_before: bool) -> Result<()> {
         let worker = &mut self.workers[place];
         // The old one frees its memory first.
         worker.child.kill();
         worker.child = Child::spawn(&self.launch, Some((&worker.place, &self.opening)))?;
-        worker.state = State::Starting { crashed_before };
+        worker.state = State::starting(crashed_before);
         Ok(())
     }
 }
 
 impl Session for Pool {
+    fn simulates(&self) -> bool {
+        true
+    }
+
     fn ready(&mut self, _: &[Call], wait: Duration) -> Result<bool> {
-        let idle =
-            |pool: &Self| pool.workers.iter().all(|worker| matches!(worker.state, State::Idle));
-        self.turn(if idle(self) { Duration::ZERO } else { wait })?;
-        Ok(idle(self))
+        self.turn(if self.is_ready() { Duration::ZERO } else { wait })?;
+        self.has_begun = self.is_ready();
+        Ok(self.has_begun)
     }
 
     fn submit(&mut self, call: Call) -> Result<()> {
@@ -192,7 +242,7 @@ impl Drop for Pool {
             return;
         }
         self.workers.retain(|worker| matches!(worker.state, State::Idle));
-        self.workers.iter().for_each(|worker| worker.child.dismiss());
+        self.workers.iter_mut().for_each(|worker| worker.child.dismiss());
         let end = Instant::now() + GRACE;
         for worker in &self.workers {
             worker.child.wait_for_exit(end.saturating_duration_since(Instant::now()));

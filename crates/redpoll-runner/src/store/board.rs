@@ -62,11 +62,13 @@ pub(super) struct Badge {
     version: String,
     /// The coordinator for which a worker has run its `setup`.
     pub(super) prepared_for: Option<Id>,
+    /// The call whose reply a worker holds, and for which the store has no room.
+    pub(super) no_room_for: Option<Id>,
 }
 
 impl Badge {
     pub(super) fn new(version: &str, prepared_for: Option<Id>) -> Self {
-        Self { protocol: PROTOCOL, version: version.into(), prepared_for }
+        Self { protocol: PROTOCOL, version: version.into(), prepared_for, no_room_for: None }
     }
 
     /// Why this worker can't serve the `run`.
@@ -86,6 +88,7 @@ impl Badge {
             ("protocol", self.protocol.into()),
             ("version", self.version.as_str().into()),
             ("prepared_for", self.prepared_for.map(|id| id.to_string()).into()),
+            ("no_room_for", self.no_room_for.map(|id| id.to_string()).into()),
         ])
     }
 
@@ -95,6 +98,7 @@ impl Badge {
             protocol: value.take("protocol").unwrap_or(0),
             version: value.take("version").unwrap_or_default(),
             prepared_for: take_id(&mut value, "prepared_for").ok(),
+            no_room_for: take_id(&mut value, "no_room_for").ok(),
         }
     }
 }

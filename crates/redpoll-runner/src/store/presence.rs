@@ -18,7 +18,7 @@ pub(super) struct Presence {
 
 struct Present {
     since: u64,
-    prepared_for: Option<Id>,
+    badge: Badge,
 }
 
 impl Presence {
@@ -33,9 +33,7 @@ impl Presence {
                     notify(&format!("worker {} is turned away: {why}", text::line(&entry.key)));
                 }
             } else {
-                found
-                    .workers
-                    .insert(entry.key, Present { since, prepared_for: theirs.prepared_for });
+                found.workers.insert(entry.key, Present { since, badge: theirs });
             }
         }
         *self = found;
@@ -46,9 +44,14 @@ impl Presence {
         self.workers.contains_key(name)
     }
 
+    /// Whether the worker `name` holds the reply to `call`, and finds no room for it in the store.
+    pub(super) fn lacks_room(&self, name: &str, call: Id) -> bool {
+        self.workers.get(name).is_some_and(|worker| worker.badge.no_room_for == Some(call))
+    }
+
     pub(super) fn stage(&self, name: &str, coordinator: Id) -> Stage {
         match self.workers.get(name) {
-            Some(worker) if worker.prepared_for == Some(coordinator) => Stage::Ready,
+            Some(worker) if worker.badge.prepared_for == Some(coordinator) => Stage::Ready,
             Some(_) => Stage::Preparing,
             None => Stage::Absent,
         }

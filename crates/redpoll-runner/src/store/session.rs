@@ -1,12 +1,13 @@
 //! The coordinator's side. The caller's polls drive it.
 
 use std::collections::{HashMap, HashSet, VecDeque};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use redpoll_store::wait::Wait;
 use redpoll_store::{Address, Claim, Condition, Error as StoreError, Id, RENEWAL, Space, Terms};
-use redpoll_tensor::{Spool, Value, text};
+use redpoll_tensor::{Error as DataError, Spool, Value, text};
 
 use super::board::{self, Badge, Board, COORDINATOR, ENDED, Opening, Order};
 use super::presence::Presence;
@@ -19,6 +20,8 @@ const ROUNDS_OF_CHECKS: Duration = Duration::from_millis(500);
 const HEAD_START: Duration = Duration::from_secs(3);
 /// The replies in a row that may be lost, before the store counts as unfit.
 const MAX_LOSSES: usize = 10;
+/// How long a full store is waited for, while no reply comes. Reading replies may make room.
+const ROOM_WAIT: Duration = Duration::from_secs(20);
 
 type StoreResult<T = ()> = redpoll_store::Result<T>;
 
@@ -33,12 +36,15 @@ pub(super) struct Coordinator {
     /// The keys of replies that have been seen, with the times at which they came.
     arrived: VecDeque<(String, Instant)>,
     spool: Spool,
+    scratch: PathBuf,
     presence: Presence,
     /// `None` calls for a check at once.
     checked: Option<Instant>,
     /// When the store last failed or lost something. Workers' claims take a while to come back.
     troubled: Option<Instant>,
     losses: usize,
+    /// When the store was first and last found full, since the last reply.
+    full: Option<(Instant, Instant)>,
     /// Until the first calls have been made.
     head_start: Option<HeadStart>,
     wait: Wait,
@@ -75,12 +81,14 @@ impl Coordinator {
             open: HashMap::new(),
             shared: HashMap::from([(claim.token(), (opening.into(), false))]),
             arrived: VecDeque::new(),
-            spool: Spool::new(job.scratch),
+            spool: Spool::new(job.scratch.clone()),
+            scratch: job.scratch,
             presence: Presence::default(),
             checked: None,
             troubled: None,
             losses: 0,
-            head_start: Some(HeadStart::new(HEAD_START, job.patience)),
+            full: None,
+            head_start: Some(HeadStart::new(HEAD_START, job.deadline)),
             wait: Wait::start(),
             notices: Notices::new(job.notify),
             process: std::process::id(),
@@ -92,7 +100,7 @@ impl Coordinator {
         Roll { names: self.presence.names(), place: self.board.address.to_string() }
     }
 
-    /// Does `work`. A store that is away for now is no error, and gives `None`.
+    /// Does `work`. A store that is away or full for now is no error, and gives `None`.
     fn attempt<T>(&mut self, work: impl FnOnce(&mut Self) -> StoreResult<T>) -> Result<Option<T>> {
         if self.claim.check().is_err() {
             return Err(Error::InUse(format!("another run has taken over {}", self.board.address)));
@@ -104,8 +112,46 @@ impl Coordinator {
                 self.notices.say(format!("{error}; trying again"));
                 Ok(None)
             }
-            other => Ok(Some(other?)),
+            Err(error) if error.is_full() && !self.is_own_disk(&error) => {
+                self.on_full(&error.to_string()).map(|()| None)
+            }
+            other => {
+                let result = other?;
+                self.lack_of_room().map_or(Ok(()), |cause| self.on_full(&cause))?;
+                Ok(Some(result))
+            }
         }
+    }
+
+    /// Whether `error` is about the folder to which replies are read, and not about the store.
+    fn is_own_disk(&self, error: &StoreError) -> bool {
+        matches!(error, StoreError::Data(DataError::Io { path, .. }) if *path == self.scratch)
+    }
+
+    /// What shows that the store is full, though this side's last request has worked.
+    fn lack_of_room(&self) -> Option<String> {
+        let is_stuck = |open: &&Open| self.presence.lacks_room(&open.call.target, open.order.id);
+        let stuck = self.open.values().filter(is_stuck).map(|open| &open.call.target).min();
+        let cause =
+            |name: &String| format!("worker {} has no room for its reply", text::line(name));
+        stuck.map(cause).or_else(|| self.claim.lacks_room())
+    }
+
+    /// Says that the store is full, and fails once it has been so for long.
+    fn on_full(&mut self, cause: &str) -> Result<()> {
+        let now = Instant::now();
+        let lasts = self.full.filter(|(_, last)| now - *last < 2 * RENEWAL);
+        let since = lasts.map_or(now, |(since, _)| since);
+        (self.full, self.troubled) = (Some((since, now)), Some(now));
+        let what = format!("the store {} is full: {cause}", self.board.address);
+        if now - since > ROOM_WAIT {
+            let advice = "Make room there, and start the run again.";
+            return Err(StoreError::Refused(format!("{what}\n  {advice}")).into());
+        }
+        if lasts.is_none() {
+            self.notices.say(format!("{what}; waiting up to {} s for room", ROOM_WAIT.as_secs()));
+        }
+        Ok(())
     }
 
     /// Makes the store hold what is under way, and nothing else.
@@ -165,7 +211,11 @@ impl Coordinator {
     }
 
     fn next_reply(&mut self) -> StoreResult<Option<Reply>> {
-        self.synchronise()?;
+        // Replies are read from a full store too, since that makes room.
+        let full = match self.synchronise() {
+            Err(error) if error.is_full() => Some(error),
+            other => other.map(|()| None)?,
+        };
         if self.arrived.is_empty() {
             let (listing, now) = (list(&self.board.replies)?, Instant::now());
             let (mut awaited, late): (Vec<_>, Vec<_>) =
@@ -180,7 +230,7 @@ impl Coordinator {
                 awaited.into_iter().map(|entry| (entry.key, came(entry.written).unwrap_or(now))),
             );
         }
-        let Some((key, at)) = self.arrived.pop_front() else { return Ok(None) };
+        let Some((key, at)) = self.arrived.pop_front() else { return full.map_or(Ok(None), Err) };
         // If it is damaged, its worker does the call again.
         let download = |replies: &Space| replies.download(&key, &mut self.spool);
         let reply = board::read_or_discard(&self.board.replies, &key, download)?;
@@ -253,10 +303,15 @@ impl Session for Coordinator {
             reply = self.attempt(Self::next_reply)?.flatten();
         }
         if reply.is_some() {
-            self.losses = 0;
+            (self.losses, self.full) = (0, None);
             self.notices.forget();
         }
         Ok(reply)
+    }
+
+    fn held_up_until(&self, _: &str) -> Option<Instant> {
+        // A worker learns that the store is back no sooner than with its next try.
+        self.troubled.map(|at| at + RENEWAL)
     }
 
     fn is_deserted(&self) -> bool {

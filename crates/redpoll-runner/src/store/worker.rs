@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use redpoll_store::wait::Wait;
 use redpoll_store::{Address, Claim, Entry, Error as StoreError, Holder, Id, Space, Terms};
-use redpoll_tensor::{Value, text};
+use redpoll_tensor::{Value, interrupt, text};
 
 use super::board::{self, Badge, Board, COORDINATOR, ENDED, Opening, Order};
 use crate::child::{Code, Parcel};
@@ -15,6 +15,8 @@ use crate::{Engagement, Error, Fault, Notify, Outcome, Result, Worker};
 const LOOK: Duration = Duration::from_millis(250);
 /// How long a call may be missing before it counts as cancelled. One that was lost is back by then.
 const GRACE: Duration = Duration::from_secs(2);
+/// The time between tries to put a reply into a full store.
+const FULL_PAUSE: Duration = Duration::from_millis(500);
 
 impl Worker {
     /// Serves the functions of `code` to the runs that use `store`.
@@ -103,25 +105,38 @@ impl Link<'_> {
         fetch(&self.board.shared, &key.to_string())
     }
 
-    /// Puts the reply. A store that is away is waited for, since the work would be lost.
-    fn reply(&self, order: &Order, outcome: Outcome) -> Result<()> {
+    /// Puts the reply. A store that is away or full is waited for, since the work would be lost.
+    fn reply(&self, order: &Order, outcome: Outcome, version: &str) -> Result<()> {
         let (key, wait, mut missing) = (order.id.to_string(), Wait::start(), None);
-        let put = |value: &Value, vital| {
-            self.board.replies.put(&key, value, Terms { vital, ..Terms::default() })
+        let (mut reply, mut terms) = (board::reply_to_value(outcome), Terms::default());
+        let announce = |no_room_for| {
+            let mut badge = Badge::new(version, Some(order.from));
+            badge.no_room_for = no_room_for;
+            self.claim.announce(badge.to_value());
         };
-        let reply = board::reply_to_value(outcome);
-        while let Err(error) = put(&reply, false) {
-            redpoll_tensor::interrupt::check()?;
-            if !matches!(error, StoreError::Unreachable(_)) {
+        let mut was_full = false;
+        while let Err(error) = self.board.replies.put(&key, &reply, terms) {
+            interrupt::check()?;
+            if error.is_full() {
+                if !std::mem::replace(&mut was_full, true) {
+                    (self.log)(&format!("the store is full: {error}; keeping the reply"));
+                    announce(Some(order.id));
+                }
+                // Each try fills what room there is, which others need for their claims.
+                interrupt::sleep(FULL_PAUSE)?;
+            } else if !board::is_passing(&error) && !terms.vital {
                 let cause = format!("its reply could not be sent: {error}");
                 (self.log)(&cause);
-                put(&board::reply_to_value(Outcome::Raised(Fault::new("Error", &cause))), true)?;
-                break;
+                reply = board::reply_to_value(Outcome::Raised(Fault::new("Error", &cause)));
+                terms.vital = true;
             }
             if !self.still_wants(order, &mut missing) {
-                return Ok(());
+                break;
             }
             wait.pause()?;
+        }
+        if was_full {
+            announce(None);
         }
         Ok(())
     }
@@ -140,8 +155,8 @@ impl Serving<'_> {
                         (self.link.log)("the store works again");
                     }
                 }
-                Err(Error::Store(error)) => {
-                    redpoll_tensor::interrupt::check()?;
+                Err(error @ (Error::Store(_) | Error::Data(_))) => {
+                    interrupt::check()?;
                     let notice = format!("{error}; trying again");
                     if trouble.replace(notice.clone()).is_none_or(|last| last != notice) {
                         (self.link.log)(&notice);
@@ -165,7 +180,7 @@ impl Serving<'_> {
                 return Ok(Turn::Worked);
             }
         }
-        let Some((coordinator, run)) = &self.run else { return Ok(Turn::Idle) };
+        let Some((coordinator, _)) = &self.run else { return Ok(Turn::Idle) };
         let Some(order) = self.link.order()?.filter(|order| order.from == *coordinator) else {
             return Ok(Turn::Idle);
         };
@@ -175,34 +190,47 @@ impl Serving<'_> {
         {
             return Ok(Turn::Idle);
         }
+        match self.execute(&order) {
+            Ok(Some(outcome)) => self.link.reply(&order, outcome, self.executor.version())?,
+            Ok(None) => return Ok(Turn::Idle),
+            // Trouble with the worker's own folder fails the call, and the worker serves on.
+            Err(Error::Data(error)) => {
+                let fault = Fault::new("Error", &self.executor.file_trouble(&error).ok_or(error)?);
+                self.link.reply(&order, Outcome::Raised(fault), self.executor.version())?;
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(Turn::Worked)
+    }
+
+    /// What came of `order`, unless it was called off or its shared value is not there yet.
+    fn execute(&mut self, order: &Order) -> Result<Option<Outcome>> {
+        let Some((coordinator, run)) = &self.run else { return Ok(None) };
         self.shared.take_if(|(id, _)| *id != order.shared);
         let (_, shared) = match &mut self.shared {
             Some(shared) => shared,
             none => match self.link.shared(order.shared)? {
                 Some(value) => none.insert((order.shared, self.executor.stage(&value)?)),
-                None => return Ok(Turn::Idle),
+                None => return Ok(None),
             },
         };
         let (link, mut missing) = (&self.link, None);
         let prepare = |executor: &mut Executor| {
             executor.prepare(run, &mut || link.still_follows(*coordinator))
         };
-        let mut is_wanted = || link.still_wants(&order, &mut missing);
+        let mut is_wanted = || link.still_wants(order, &mut missing);
         let outcome = match prepare(&mut self.executor)? {
             Some(Outcome::Returned(_)) => {
                 self.executor.call(&order.function, &order.argument, shared, &mut is_wanted)?
             }
             failed => failed,
         };
-        match outcome {
-            Some(outcome) => link.reply(&order, outcome)?,
-            None => {
-                (link.log)(&format!("{} was called off", text::line(&order.function)));
-                // Now, and not at the cost of the next call's time.
-                prepare(&mut self.executor)?;
-            }
+        if outcome.is_none() {
+            (link.log)(&format!("{} was called off", text::line(&order.function)));
+            // Now, and not at the cost of the next call's time.
+            prepare(&mut self.executor)?;
         }
-        Ok(Turn::Worked)
+        Ok(outcome)
     }
 
     /// Prepares for the coordinator that is there, unless that is the one that it follows.
@@ -224,7 +252,10 @@ impl Serving<'_> {
             .map_or(coordinator.since <= link.claim.since(), |last| last == token);
         if !is_fresh {
             match self.executor.reload() {
-                Err(Error::Start(fault)) => (link.log)(&format!("loading the app failed: {fault}")),
+                Err(error @ (Error::Start(_) | Error::Data(_))) => {
+                    interrupt::check()?;
+                    (link.log)(&format!("loading the app failed: {error}"));
+                }
                 other => other?,
             }
         }
@@ -245,8 +276,10 @@ impl Serving<'_> {
         };
         let mut is_wanted = || link.still_follows(token);
         // If this fails it is tried again with each call, whose reply then gives the cause.
-        if self.executor.prepare(&run, &mut is_wanted)?.is_none() {
-            return Ok(false);
+        match self.executor.prepare(&run, &mut is_wanted) {
+            Ok(None) => return Ok(false),
+            Err(Error::Data(error)) => drop(self.executor.file_trouble(&error).ok_or(error)?),
+            other => drop(other?),
         }
         link.claim.announce(Badge::new(self.executor.version(), Some(token)).to_value());
         (link.log)("serving a run");

@@ -7,13 +7,13 @@ use std::time::Instant;
 use redpoll_store::{check_name, file_name};
 
 use redpoll_tensor::lock::Lock;
-use redpoll_tensor::{IoContext, Value, text};
+use redpoll_tensor::{Error as DataError, IoContext, Value, text};
 
 use super::apps::Apps;
 use super::{Engagement, Worker, mismatch};
 use crate::child::{Code, IsWanted, Parcel, Program, Supervised, check_threads};
 use crate::functions::Invocation;
-use crate::{END, Error, Fault, Notify, Outcome, Place, Result};
+use crate::{END, Error, Fault, Notify, Outcome, Place, Result, Seeding};
 
 pub(super) const SCRATCH: &str = "redpoll-scratch";
 
@@ -169,6 +169,7 @@ impl Executor {
             device: self.worker.device.clone(),
             threads: None,
             overrides: self.worker.set.clone(),
+            seeding: Seeding::on_a_device(self.worker.secret_seed),
         };
         // Its last process may have been ended as it saved its state.
         redpoll_tensor::atomic::remove_drafts(&place.dir);
@@ -296,6 +297,21 @@ impl Executor {
     /// Ends the process of the modules, and all that it has started.
     pub fn unload_modules(&mut self) {
         self.modules.iter_mut().for_each(Supervised::stop);
+    }
+
+    /// Logs trouble with the worker's own files, and gives as much of it as may leave the device.
+    /// `None` if `error` is of another kind.
+    pub fn file_trouble(&self, error: &DataError) -> Option<String> {
+        let cause = match error {
+            DataError::Io { cause, .. } => cause.kind().to_string(),
+            DataError::BadFile { .. } => "it is damaged".into(),
+            _ => return None,
+        };
+        (self.log)(&error.to_string());
+        Some(match self.worker.send_tracebacks {
+            true => error.to_string(),
+            false => format!("the worker can't use a file: {cause}; its log has more"),
+        })
     }
 
     /// Logs a failure of `what`, and gives as much of it as may leave the device.

@@ -53,6 +53,9 @@ pub struct Worker {
     pub set: Dict,
     /// Whether the coordinator hears a failure's text, which may hold private data, or only its type.
     pub send_tracebacks: bool,
+    /// Whether Python's, NumPy's and PyTorch's global generators are filled from secret entropy before
+    /// `train` and `evaluate`, so that the coordinator can't repeat the noise that they draw.
+    pub secret_seed: bool,
     /// Whether it stops once a run has ended.
     pub once: bool,
     /// Whether it refuses a fleet's users all but training: no files, and no functions.
@@ -82,6 +85,7 @@ impl Worker {
             threads: None,
             set: Dict::new(),
             send_tracebacks: false,
+            secret_seed: false,
             once: false,
             train_only: false,
             audit: None,

@@ -10,7 +10,7 @@ use crate::{Data, Error, Result, Value, atomic};
 pub struct Format {
     /// What it holds, in the words of error messages.
     pub name: &'static str,
-    /// The version that this code writes and reads.
+    /// The version that this code writes. It reads that one, and all before it.
     pub version: i64,
 }
 
@@ -54,7 +54,7 @@ impl Format {
             return Err(damaged());
         }
         match value.take::<i64>("version")? {
-            version if version == self.version => value.take("content"),
+            version if (1..=self.version).contains(&version) => value.take("content"),
             version => Err(Error::invalid(format!(
                 "the {name} has version {version}, and this Redpoll reads {}: upgrade it",
                 self.version

@@ -1,6 +1,7 @@
 //! The `redpoll` command, which the binary and the Python package share.
 
 mod aggregate;
+mod backup;
 mod client_list;
 mod dashboard;
 mod fleet;
@@ -99,6 +100,8 @@ struct Line {
 enum Command {
     /// Combine checkpoints into one
     Aggregate(aggregate::Arguments),
+    /// Copy a run's folder whole, even while the run is playing
+    Backup(backup::Arguments),
     /// Print a shell's script for completing this command
     Completions {
         /// The shell
@@ -142,6 +145,7 @@ impl Command {
     fn run(self, host: &dyn Host) -> Result {
         match self {
             Self::Aggregate(arguments) => aggregate::run(arguments, host),
+            Self::Backup(arguments) => backup::run(arguments),
             Self::Completions { shell } => completions(shell),
             Self::Dashboard(arguments) => dashboard::run(arguments),
             Self::Inspect(arguments) => inspect::run(arguments, host),

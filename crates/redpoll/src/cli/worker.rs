@@ -55,6 +55,9 @@ pub(super) struct Arguments {
     /// Send a failure's text, which may hold private data, and not only its type
     #[arg(long)]
     send_tracebacks: bool,
+    /// Fill the global random generators from secret entropy, so that the run can't cancel the app's noise
+    #[arg(long, requires = "app")]
+    secret_seed: bool,
     /// Stop once a run has ended
     #[arg(long)]
     once: bool,
@@ -83,7 +86,7 @@ pub(super) fn run(arguments: Arguments, host: &dyn Host) -> Result {
     worker.set = arguments.set.into_iter().flatten().collect();
     (worker.send_tracebacks, worker.once) = (arguments.send_tracebacks, arguments.once);
     (worker.train_only, worker.audit) = (arguments.train_only, arguments.audit);
-    worker.save_model = arguments.save_model;
+    (worker.save_model, worker.secret_seed) = (arguments.save_model, arguments.secret_seed);
 
     let code = Code::Program(host.program(arguments.app.as_deref())?);
     let log = Arc::new(|line: &str| say(line));

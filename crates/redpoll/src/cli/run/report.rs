@@ -3,11 +3,15 @@
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+use redpoll_aggregate::metrics::foremost;
 use redpoll_tensor::text;
 
 use crate::cli::Result;
 use crate::cli::output::{complain, counted, logs_json, number, say_with};
 use crate::{Round, Run};
+
+/// The most metrics in a round's line of text. The history has them all.
+const MOST_SHOWN: usize = 40;
 
 pub(super) fn play(run: &mut Run, last: u64) -> Result {
     // It shows only on a terminal.
@@ -22,6 +26,7 @@ pub(super) fn play(run: &mut Run, last: u64) -> Result {
     }
     crate::cli::output::print_above(&bar);
     run.on_notice(|notice| complain("note", notice));
+    run.on_warning(|warning| complain("warning", warning));
     if !bar.is_hidden() {
         let bar = bar.clone();
         bar.enable_steady_tick(Duration::from_millis(200));
@@ -41,7 +46,11 @@ pub(super) fn play(run: &mut Run, last: u64) -> Result {
 pub(super) fn show(round: &Round, after_number: &str) {
     let metric =
         |(name, value): (&String, &f64)| format!("  {} {}", text::line(name), number(*value));
-    let metrics: String = round.metrics.iter().map(metric).collect();
+    let mut metrics: String =
+        foremost(&round.metrics, MOST_SHOWN).into_iter().map(metric).collect();
+    if let more @ 1.. = round.metrics.len().saturating_sub(MOST_SHOWN) {
+        metrics += &format!("  (and {more} more)");
+    }
     let clients =
         if round.clients.is_empty() { round.client_metrics.len() } else { round.clients.len() };
     let (count, seconds) = (counted(clients, "client"), round.seconds);

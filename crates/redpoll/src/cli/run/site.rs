@@ -29,6 +29,9 @@ pub(super) struct Flags {
     /// Send a failure's text, which names the site's clients, and not only its type
     #[arg(long, requires = "join")]
     send_tracebacks: bool,
+    /// Fill the global random generators of the site's clients from secret entropy
+    #[arg(long, requires = "join")]
+    secret_seed: bool,
 }
 
 impl Flags {
@@ -37,6 +40,7 @@ impl Flags {
         (worker.kind, worker.dir, worker.set) = ("redpoll-site".into(), out.join("site"), config);
         (worker.train_only, worker.once) = (true, true);
         (worker.audit, worker.send_tracebacks) = (self.audit, self.send_tracebacks);
+        worker.secret_seed = self.secret_seed;
         worker.save_model = Some(out.join("model.safetensors"));
         if out.join("resume").exists() {
             return Err("--out holds a run of its own, whose model a site would overwrite".into());

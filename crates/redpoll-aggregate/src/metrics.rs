@@ -1,0 +1,63 @@
+//! The numbers that come with an update or a score: reading them, their limits, and showing them.
+
+use redpoll_tensor::{Value, text};
+
+use crate::Metrics;
+
+/// The most metrics in one result of a hook.
+const MAX_METRICS: usize = 10_000;
+/// The most bytes of their names together. With these limits, metrics fit a fleet's reply.
+const MAX_NAME_BYTES: usize = 512 << 10;
+
+/// Adds `value` to `metrics` as `name`, or a list's items as `name.0`, `name.1` and so on. What is
+/// no number is described in `skipped`.
+pub fn add(metrics: &mut Metrics, name: String, value: &Value, skipped: &mut Vec<String>) {
+    match (value, value.as_f64()) {
+        (_, Some(number)) => drop(metrics.insert(name, number)),
+        (Value::List(items) | Value::Tuple(items), _) => {
+            for (index, item) in items.iter().enumerate() {
+                add(metrics, format!("{name}.{index}"), item, skipped);
+            }
+        }
+        (Value::Tensor(_), _) => {
+            skipped.push(not_a_number(&name, "an array") + ": use its .item() or .tolist()")
+        }
+        _ => skipped.push(not_a_number(&name, value.kind())),
+    }
+}
+
+/// Says that the metric `name` is of that `kind`.
+pub fn not_a_number(name: &str, kind: &str) -> String {
+    format!("metric {} is {kind}, not a number or a list of numbers", text::line(name))
+}
+
+/// Empties `metrics` if they are past a limit, and says so.
+pub fn enforce_limits(metrics: &mut Metrics) -> Option<String> {
+    let why = match (metrics.len(), metrics.keys().map(String::len).sum::<usize>()) {
+        (count, _) if count > MAX_METRICS => {
+            format!("there are {count} metrics, and the limit is {MAX_METRICS}")
+        }
+        (_, bytes) if bytes > MAX_NAME_BYTES => {
+            format!("the metrics' names take {bytes} bytes, and the limit is {MAX_NAME_BYTES}")
+        }
+        _ => return None,
+    };
+    metrics.clear();
+    Some(why)
+}
+
+/// The names of the metrics that are NaN or infinite, which a mean leaves out.
+pub fn not_finite(metrics: &Metrics) -> impl Iterator<Item = &str> {
+    metrics.iter().filter(|(_, value)| !value.is_finite()).map(|(name, _)| name.as_str())
+}
+
+/// Up to `most` of `metrics`, in order. Numbered names, such as a list's, are the first to be left out.
+pub fn foremost(metrics: &Metrics, most: usize) -> Vec<(&String, &f64)> {
+    let mut chosen: Vec<_> = metrics.iter().collect();
+    if chosen.len() > most {
+        chosen.sort_by_cached_key(|(name, _)| (name.contains(char::is_numeric), name.len()));
+        chosen.truncate(most);
+        chosen.sort_unstable_by_key(|(name, _)| *name);
+    }
+    chosen
+}

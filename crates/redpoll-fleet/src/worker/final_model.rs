@@ -1,0 +1,108 @@
+//! Writes a run's last model where `--save-model` says, without losing the model that is there.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use redpoll_tensor::checkpoint::Files;
+use redpoll_tensor::codec::sealed::{Format, checksum};
+use redpoll_tensor::{Data, IoContext, Model, Result, Value, atomic, text};
+
+const FORMAT: Format = Format { name: "record of the saved model", version: 1 };
+/// The record's file in the worker's folder.
+const RECORD: &str = "saved-model";
+
+/// Where a model comes from.
+struct Origin {
+    /// The run's id, and which copy of the run it is.
+    run: String,
+    round: u64,
+    is_finished: bool,
+}
+
+impl Origin {
+    /// That of the file with `checksum`, if this worker wrote it last.
+    fn recorded(dir: &Path, checksum: u32) -> Option<Self> {
+        let mut record = FORMAT.open(&dir.join(RECORD)).ok()?;
+        (record.take::<u64>("checksum").ok()? == u64::from(checksum)).then_some(Self {
+            run: record.take("run").ok()?,
+            round: record.take("round").ok()?,
+            is_finished: record.take("finished").ok()?,
+        })
+    }
+
+    fn record(&self, dir: &Path, checksum: u32) -> Result<()> {
+        let content = Value::dict([
+            ("run", self.run.as_str().into()),
+            ("round", Value::Int(self.round as i64)),
+            ("finished", self.is_finished.into()),
+            ("checksum", Value::Int(checksum.into())),
+        ]);
+        FORMAT.save(content, &dir.join(RECORD))
+    }
+}
+
+/// Saves the model in the `result` of `run`, for the worker whose folder is `dir`. Gives a line for the log.
+pub(super) fn save(
+    run: &str,
+    mut result: Value,
+    path: &Path,
+    dir: &Path,
+    files: &Files,
+) -> Result<String> {
+    // A coordinator of the first release sends the model alone.
+    let round = result.take::<Option<u64>>("round")?.unwrap_or(0);
+    let last = result.take::<Option<u64>>("last")?.unwrap_or(round);
+    let branch = result.take::<Option<String>>("branch")?.unwrap_or_default();
+    let origin = Origin { run: format!("{run}{branch}"), round, is_finished: round >= last };
+    let model = Model::from_record(result)?;
+    let is_in = |path: &Path| match origin.is_finished {
+        true => format!("its model is in {}", text::path(path)),
+        false => format!(
+            "it stopped after round {round} of {last}; its unfinished model is in {}",
+            text::path(path)
+        ),
+    };
+
+    let old = path.exists().then(|| checksum_of(path)).transpose()?;
+    let old_origin = old.and_then(|old| Origin::recorded(dir, old));
+    if !origin.is_finished && old.is_some() && old_origin.as_ref().is_none_or(|it| it.is_finished) {
+        let beside = tagged(path, &format!("unfinished-{}", short_hash(&origin.run)));
+        return files.save(&model, &beside).map(|()| is_in(&beside));
+    }
+    // Only a run's own earlier model is replaced.
+    let is_earlier = old_origin.is_some_and(|old| old.run == origin.run && old.round <= round);
+    let kept = old.filter(|_| !is_earlier).map(|old| tagged(path, &format!("{old:08x}")));
+    if let Some(kept) = &kept {
+        atomic::write(kept, |writer| io::copy(&mut fs::File::open(path)?, writer))?;
+    }
+    files.save(&model, path)?;
+    let new = checksum_of(path)?;
+    origin.record(dir, new)?;
+    match kept {
+        Some(kept) if old == Some(new) => fs::remove_file(&kept).cannot("remove", &kept)?,
+        Some(kept) => {
+            return Ok(format!(
+                "{}, and the one that was there in {}",
+                is_in(path),
+                text::path(&kept)
+            ));
+        }
+        None => {}
+    }
+    Ok(is_in(path))
+}
+
+fn checksum_of(path: &Path) -> Result<u32> {
+    checksum(&Data::open(path)?)
+}
+
+/// Eight hexadecimal digits that stand for `text`, which a coordinator has chosen.
+fn short_hash(text: &str) -> String {
+    hex::encode(&ring::digest::digest(&ring::digest::SHA256, text.as_bytes()).as_ref()[..4])
+}
+
+/// `final.TAG.pt` for `final.pt`.
+fn tagged(path: &Path, tag: &str) -> PathBuf {
+    path.with_extension(format!("{tag}.{}", path.extension().unwrap_or_default().display()))
+}

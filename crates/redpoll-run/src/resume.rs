@@ -1,0 +1,107 @@
+//! Catches a run up with its folder, and says where what it is given differs from what that holds.
+
+use redpoll_tensor::codec::sealed::checksum;
+use redpoll_tensor::{Model, text};
+
+use crate::folder::{Checkpoint, Folder};
+use crate::saves::random_digits;
+use crate::{Result, Run, config};
+
+/// A checksum of a model's tensors, whatever their order and framework.
+pub(crate) fn fingerprint(model: &Model) -> Result<u32> {
+    let mut sum = 0_u32;
+    for ((name, _), data) in model.layout().iter().zip(model.data()) {
+        let hash = blake3::Hasher::new()
+            .update(name.as_bytes())
+            .update(&checksum(data)?.to_le_bytes())
+            .finalize();
+        sum ^= hash.as_bytes().first_chunk().map_or(0, |bytes| u32::from_le_bytes(*bytes));
+    }
+    Ok(sum)
+}
+
+impl Run {
+    /// Takes over the last commit of `folder`, if it has one.
+    pub(crate) fn catch_up(&mut self, folder: &Folder) -> Result<()> {
+        let settings = &self.plan.settings;
+        let Some(mut saved) = folder.checkpoint()? else {
+            return match self.round() {
+                0 => Ok(()),
+                _ => Err(folder.cannot_resume("its checkpoint is gone")),
+            };
+        };
+        let mismatch = |what: String| {
+            folder.cannot_resume(format!("{what}\n  To start anew, choose another folder."))
+        };
+        if saved.seed != settings.seed {
+            return Err(mismatch(format!("its seed is {}, not {}", saved.seed, settings.seed)));
+        }
+        if saved.strategy != settings.strategy.to_string() {
+            let theirs = text::line(&saved.strategy);
+            return Err(mismatch(format!("its strategy is {theirs}, not {}", settings.strategy)));
+        }
+        if (saved.round, saved.checksum) != (self.round(), self.checkpoint.checksum) {
+            let data = folder.model(&saved)?.paired_with(self.model.layout());
+            let data =
+                data.map_err(|how| mismatch(format!("its model has another layout\n  {how}")))?;
+            self.model = self.model.with_data(data).copied()?;
+            self.warnings.extend(self.unused_model(&saved));
+            self.unused_settings = self.unused_settings(&saved);
+        }
+        self.warnings.extend(folder.mend(&mut saved)?);
+        saved.config = config::resumed(saved.config, &saved.given, &settings.config);
+        saved.given = settings.config.clone();
+        self.checkpoint = saved;
+        Ok(())
+    }
+
+    /// The warning for a first model that was given to a run which began with another.
+    fn unused_model(&self, saved: &Checkpoint) -> Option<String> {
+        if !self.was_given_a_model
+            || self.round() > 0
+            || saved.first_model == self.checkpoint.first_model
+        {
+            return None;
+        }
+        let why = if saved.first_model.is_some() { "began with another" } else { "has begun" };
+        Some(format!(
+            "the given model is not used: the run in {} {why}, and goes on from its round {}. To start from the given one, choose another folder",
+            text::path(self.out()),
+            saved.round
+        ))
+    }
+
+    /// The warning for settings that differ from the last round's, in case no round is left to use them.
+    fn unused_settings(&self, saved: &Checkpoint) -> Option<String> {
+        let settings = &self.plan.settings;
+        let mut then = saved.settings.clone();
+        then.insert("config".into(), saved.given.clone().into());
+        let changes =
+            config::changes(&then, &settings.record(&self.plan.hooks.app, &settings.config));
+        let described = changes
+            .iter()
+            .map(|(name, how)| format!("{name} was {} and is now {}", how["from"], how["to"]));
+        let described: Vec<_> = described.collect();
+        (!described.is_empty()).then(|| format!(
+            "the run in {} has had round {}, so its results are those of other settings: {}. To use the new ones, play more rounds or choose another folder",
+            text::path(self.out()), saved.round, text::first_of(&described, 10)
+        ))
+    }
+
+    /// Checkpoints what must be settled before a client saves its state: the branch of a folder that
+    /// is a copy, if real workers serve it, and which entries of `reset_state` are no longer given.
+    pub(crate) fn settle_saves(&mut self, folder: &Folder, simulates: bool) -> Result<()> {
+        let (home, mut settled) = (Some(folder.home()?), self.checkpoint.clone());
+        settled.reset.retain(|name| self.plan.settings.reset_state.contains(name));
+        if settled.round == 0 {
+            settled.home = home;
+        } else if settled.home != home && !simulates {
+            (settled.home, settled.branch) = (home, random_digits(8)? + "-");
+            folder.save(&settled)?;
+        } else if settled.reset != self.checkpoint.reset {
+            folder.save(&settled)?;
+        }
+        self.checkpoint = settled;
+        Ok(())
+    }
+}

@@ -1,0 +1,31 @@
+//! `redpoll backup`.
+
+use std::path::PathBuf;
+
+use redpoll_run::Backup;
+use redpoll_tensor::text;
+
+use super::Result;
+use super::output::{complain, counted, say};
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// The run's folder, its --out. The run may be playing
+    run: PathBuf,
+    /// The new folder. To restore it, copy it to where the run's folder was, or to any other --out
+    backup: PathBuf,
+}
+
+pub(super) fn run(arguments: Arguments) -> Result {
+    let Backup { round, kept_by_workers, warnings } =
+        redpoll_run::back_up(&arguments.run, &arguments.backup)?;
+    warnings.iter().for_each(|warning| complain("warning", warning));
+    say(format!("the run up to round {round} is in {}", text::path(&arguments.backup)));
+    if kept_by_workers > 0 {
+        let workers = counted(kept_by_workers, "worker");
+        say(format!(
+            "ctx.state stays on {workers}, and is kept there for the run's last three backups"
+        ));
+    }
+    Ok(())
+}
