@@ -11,7 +11,7 @@ export PATH := $(PATH):$(BIN)
 export PYO3_PYTHON := $(BIN)/python
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: wheel demo test quick lint format bench chaos poisoning servers
+.PHONY: wheel demo test quick lint format bench chaos releases poisoning servers
 .NOTPARALLEL:
 
 demo: .venv/built
@@ -45,6 +45,9 @@ bench: servers .venv/test-tools .venv/built
 
 chaos: .venv/test-tools .venv/built
 	"$(BIN)/python" tests/chaos.py
+
+releases: servers .venv/test-tools .venv/built
+	"$(BIN)/pytest" tests/releases.py
 
 poisoning: .venv/test-tools .venv/built .venv/fashion-mnist
 	"$(BIN)/python" examples/fashion/compare.py

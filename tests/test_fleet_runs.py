@@ -170,6 +170,7 @@ def test_a_hospital(fleet):
         "score": {"samples": 1, "metrics": {"calls": 1, "round": 1, "x": 1}},
         "model": {"w": "<float32 [3]>"},
         "saved": True,
+        "stamped": True,
     }
     assert all(re.fullmatch("[0-9a-f]{64}", line["sha256"]) and line["bytes"] for line in sent)
     assert {x["failure"]["type"] for x in lines("south.jsonl") if "failure" in x} == {"KeyError"}

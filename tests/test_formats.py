@@ -11,7 +11,7 @@ import pytest
 import redpoll
 from fleets import Fleet, token_of
 from helpers import ROOT, bits, history, started, wait_until
-from samples import fleet, make, stores
+from samples import fleet, make, stores, study
 
 
 @pytest.fixture(params=sorted(path.name for path in (ROOT / "tests/samples").glob("v*")))
@@ -93,6 +93,19 @@ def test_a_run_takes_a_workers_answer(sample):
     with Fleet(app=fleet.APP) as new:
         fleet.pose_as_a(new, bytes.fromhex(frames["answer"]))
     assert redpoll.load("out/model.safetensors")["w"].tolist() == [5, 5]
+
+
+@pytest.mark.parametrize(
+    ("version", "out"),
+    [(path.parts[-3], path.name) for path in sorted(ROOT.glob("tests/samples/*/study/[bo]*"))],
+)
+def test_a_run_on_real_workers_goes_on_to_the_bits_of_its_own_release(version, out):
+    shutil.copytree(ROOT / "tests/samples" / version / "study", "study")
+    if out == "backup":
+        shutil.rmtree("study/out"), shutil.move("study/backup", "study/out")
+    with Fleet("study", study.APP) as old:
+        assert study.play(old, 6) == Path("study/round-6.safetensors").read_bytes()
+    assert [line["round"] for line in history("study/out")] == [1, 2, 3, 4, 5, 6]
 
 
 def test_a_later_version_asks_for_an_upgrade():

@@ -2,6 +2,8 @@
 
 import os
 import random
+import re
+import shutil
 import subprocess
 import time
 from pathlib import Path
@@ -155,3 +157,94 @@ def test_a_full_disk_leaves_the_last_round():
         print([float(r.model.mean()) for r in run.rounds(3)])
     """)
     assert printed == "1 1.0\n[2.0, 3.0]\n"
+
+
+def rounds_in(out):
+    return [line["round"] for line in history(out)]
+
+
+@pytest.mark.parametrize("is_live", [False, True], ids=["stopped", "live"])
+@pytest.mark.parametrize(
+    ("harm", "left", "warning"),
+    [
+        (lambda lines: [*lines, "\n", " \r\n"], [1, 2, 3, 4], None),
+        (lambda lines: [line[:-1] + "\r\n" for line in lines], [1, 2, 3, 4], None),
+        (lambda lines: [*lines, "\n", lines[-1], "\n"], [1, 2, 3, 4], None),
+        (lambda lines: [lines[0], lines[1][:30]], [1, 4], "has lost 2 rounds, from 2 to 3"),
+        (None, [4], "has lost 3 rounds, from 1 to 3"),
+        (lambda lines: [*lines, "a note\n"], [1, 2, 3, 4], "is kept as .*rounds.1.jsonl"),
+    ],
+    ids=["blank", "CRLF", "twice", "cut", "deleted", "foreign"],
+)
+def test_a_history_is_repaired_or_its_gaps_are_named(harm, left, warning, is_live, caplog):
+    def play():
+        return Run(app_of(), 2, out="out", runner=INLINE).rounds(5)
+
+    rounds, path = play(), Path("out/rounds.jsonl")
+    # A run that has stopped still has its last round's line, in the checkpoint.
+    assert [next(rounds).number for _ in range(3 if is_live else 4)][-1] >= 3
+    if not is_live:
+        rounds.close()
+    lines = path.read_text().splitlines(keepends=True)
+    path.unlink()
+    if harm:
+        path.write_bytes("".join(harm(lines)).encode())
+    list(rounds if is_live else play())
+    assert rounds_in("out") == [*left, 5]
+    assert len(re.findall(warning or ".", caplog.text)) == bool(warning)
+
+
+def test_a_history_that_is_ahead_of_the_checkpoint_is_cut_back_and_kept(caplog):
+    list(Run(app_of(), 2, out="out", runner=INLINE).rounds(2))
+    shutil.copytree("out", "torn")
+    list(Run(app_of(), 2, out="out", runner=INLINE).rounds(4))
+    shutil.copy("out/rounds.jsonl", "torn")
+    list(Run(app_of(), 2, out="torn", runner=INLINE).rounds(3))
+    assert rounds_in("torn") == [1, 2, 3] and "while the run was playing" in caplog.text
+    assert Path("torn/rounds.1.jsonl").read_text() == Path("out/rounds.jsonl").read_text()
+
+
+def test_a_best_model_is_brought_back_or_its_loss_is_named(caplog):
+    def play(last):
+        app = app_of(test=lambda model, ctx: {"round": ctx.round})
+        list(Run(app, 2, keep_best="test.round:min", out="out", runner=INLINE).rounds(last))
+        return Path("out/best.safetensors").read_bytes()
+
+    first = play(3)
+    os.remove("out/best.safetensors")
+    assert play(3) == first and not caplog.text
+    shutil.copy("out/model.safetensors", "out/best.safetensors")
+    assert play(4) == Path("out/model.safetensors").read_bytes()
+    assert "the model of round 1, is lost or damaged" in caplog.text
+
+
+def test_other_settings_with_no_rounds_left_are_named(caplog):
+    def play(last, **settings):
+        run = Run(app_of(), 2, out="out", runner=INLINE, **settings)
+        for _ in run.rounds(last):
+            run.config["assigned"] = run.round
+
+    play(2, config={"lr": 0.1}), play(2, config={"lr": 0.1}), play(3, config={"lr": 0.2})
+    assert not caplog.text
+    play(3, config={"lr": 0.5}, fraction=0.5)
+    assert "fraction was 1.0 and is now 0.5, config.lr was 0.2 and is now 0.5" in caplog.text
+    flags = ["run", write("app.py", APP), "--clients=1", "--rounds=1"]
+    command(*flags)
+    assert "warning: the run in" in command(*flags, "--config=lr=2")
+
+
+def test_a_first_model_that_is_not_used_is_named(caplog):
+    for first in (1, 1):
+        list(Run(app_of(), 2, model={"w": f32(first)}, out="out", runner=INLINE).rounds(2))
+    Run(app_of(), 2, out="out")
+    assert not caplog.text
+    Run(app_of(), 2, model={"w": f32(2)}, out="out")
+    assert "the given model is not used" in caplog.text and "began with another" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["fraction", "strategy", "seed", "deadline", "model", "clients"])
+def test_a_setting_cannot_be_assigned(name):
+    run = Run(app_of(), 2)
+    with pytest.raises(AttributeError, match=f"{name} can't be assigned: make a new Run"):
+        setattr(run, name, 0.5)
+    run.label = "an attribute of the user's own"

@@ -135,6 +135,7 @@ def test_evicted_chunks_are_sent_again(server):
         assert site.is_as_simulated(*flags)
 
 
+@pytest.mark.slow
 def test_a_full_redis_stops_the_run_with_its_cause(server):
     server.client.config_set("maxmemory", "20mb")
     with Site(server.url) as site:

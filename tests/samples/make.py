@@ -11,7 +11,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import redpoll
-from samples import fleet, stores
+from samples import fleet, stores, study
 
 VALUES = {"list": [None, True, False, -3, 2**70, 0.5, "é", b"\0"], 7: (np.float16(2),)}
 
@@ -83,3 +83,4 @@ if __name__ == "__main__":
     step(folder / "strategy-state", folder)
     stores.make(folder)
     fleet.make(folder)
+    study.make(folder)

@@ -1,0 +1,85 @@
+"""`make releases`: builds the release from git history, and mixes its processes with today's."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from clients import APP, is_as_simulated
+from fleets import Fleet
+from helpers import REDPOLL, ROOT, history
+from samples import study
+
+RELEASE = "caeea8e"
+
+pytestmark = pytest.mark.timeout(3600)
+
+
+@pytest.fixture(scope="session")
+def released():
+    """Its command, in an environment of its own."""
+    folder = ROOT / "target/releases" / RELEASE
+    if not (folder / "venv/bin/redpoll").exists():
+        (folder / "source").mkdir(parents=True, exist_ok=True)
+        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
+        subprocess.run(["tar", "x"], input=archive, cwd=folder / "source", check=True)
+        subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+        subprocess.run([folder / "venv/bin/pip", "install", "-q", folder / "source"], check=True)
+    command = [str(folder / "venv/bin/redpoll")]
+    assert "backup" not in subprocess.check_output([*command, "--help"], text=True)
+    return command
+
+
+@pytest.fixture(params=["old workers", "old coordinator"])
+def mix(request, released):
+    """The coordinator's command, and the workers'."""
+    return (REDPOLL, released) if request.param == "old workers" else (released, REDPOLL)
+
+
+def undisturbed(released):
+    Path("calm").mkdir()
+    with Fleet("calm", study.APP) as fleet:
+        return study.play(fleet, 6, released, released)
+
+
+def test_on_a_fleet_and_after_the_rest_is_upgraded(mix, released):
+    with Fleet(app=study.APP) as fleet:
+        study.play(fleet, 2, released, released)
+        study.play(fleet, 4, *mix)
+        assert study.play(fleet, 6) == undisturbed(released)
+
+
+@pytest.mark.parametrize("way", ["directory", "redis", "old manager", "new manager"])
+def test_through_a_store_or_a_standing_manager(mix, released, way, server):
+    flags = ["--clients=a,b", "--strategy=fedadam", "--fraction=0.5", "--config=size=300000"]
+    with Fleet(app=APP) as fleet:
+        if "manager" in way:
+            fleet.start_manager(program=released if way == "old manager" else REDPOLL)
+            meets, joins = f"--manager={fleet.admin}", f"--join={fleet.join}"
+        else:
+            meets = joins = f"--store={server.url if way == 'redis' else 'store'}"
+        for name in "ab":
+            fleet.start("worker", "app.py", joins, f"--name={name}", program=mix[1])
+        for last in (3, 8):
+            own = [meets, "--out=out", f"--rounds={last}"]
+            fleet.start("run", "app.py", *own, *flags, program=mix[0]).ends(0)
+    assert not any(line["failures"] for line in history("out"))
+    assert is_as_simulated(*flags, "--rounds=8")
+
+
+def test_an_old_workers_lost_state_is_explained_and_can_be_reset(released):
+    with Fleet(app=APP) as fleet:
+        run = fleet.run("--clients=a", "--rounds=2")
+        fleet.worker("a", "--dir=a", program=released)
+        run.ends(0), shutil.rmtree("a/state")
+        assert "--reset-state" in fleet.run("--clients=a", "--rounds=4").ends(1)
+        fleet.run("--clients=a", "--rounds=4", "--reset-state=a").ends(0)
+    assert [line["metrics"]["train.calls"] for line in history("out")] == [1, 2, 1, 2]
+
+
+def test_the_release_refuses_a_folder_whose_state_it_does_not_know(released):
+    with Fleet(app=APP) as fleet:
+        fleet.start("run", "app.py", "--clients=1", "--rounds=1").ends(0)
+        old = fleet.start("run", "app.py", "--clients=1", "--rounds=2", program=released)
+        assert "upgrade it" in old.ends(1)
