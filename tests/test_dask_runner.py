@@ -25,6 +25,9 @@ from helpers import (
 )
 from redpoll import DaskRunner, LocalRunner, Run
 from servers import free_port
+from test_app_imports import POOLS, POOLS_PRINT, RUN, make_package
+from test_flower_clients import project
+from test_flower_servers import CLIENT, SERVER
 
 DIGITS = ROOT / "examples/digits/app.py"
 
@@ -373,6 +376,37 @@ def test_workers_need_no_copy_of_the_apps_file(shared):
         print(next(redpoll.Run(app, 2, runner=runner).rounds(1)).metrics)
     """)
     assert printed == "{'train.at_home': 0.0}\n"
+
+
+def test_a_package_and_a_script_with_child_processes(shared):
+    make_package()
+    command("run", "study/trial/app.py", "--clients=2", "--rounds=1", "--dask", shared.file)
+    assert redpoll.load("runs/app/model.safetensors")["0"] == 2 + 3 + 5
+    runner = f"redpoll.DaskRunner({str(shared.file)!r})"
+    assert python(POOLS + RUN.replace("None", runner)) == POOLS_PRINT
+
+
+def test_a_flower_project(shared):
+    flags = [
+        project(CLIENT, SERVER.format("FedProx(proximal_mu=0.5)")),
+        "--clients=2",
+        "--rounds=2",
+    ]
+    command("run", *flags, "--dask", shared.file)
+    assert redpoll.load("runs/my project/model.safetensors")["0"] == 2 * 1.5
+
+
+@pytest.mark.parametrize(("given", "result"), [("study/trial/app.py", 10), ("my project", 1)])
+def test_workers_need_no_copy_of_a_package_or_a_project(shared, given, result):
+    make_package(), project(CLIENT, "")
+    printed = python(f"""
+        import shutil, numpy, redpoll, redpoll._loading, redpoll._dask.link as link
+        app, read = redpoll._loading.app({given!r}), link._program
+        link._program = lambda payload: (read(payload), shutil.rmtree({given!r}.split("/")[0]))[0]
+        runner = redpoll.DaskRunner({str(shared.file)!r})
+        print(next(redpoll.Run(app, 1, model=numpy.zeros(1), runner=runner).rounds(1)).model[0])
+    """)
+    assert float(printed.split()[-1]) == result
 
 
 def test_a_lost_scheduler_ends_the_run_with_an_error(own):

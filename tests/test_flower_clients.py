@@ -161,7 +161,7 @@ def test_a_project_on_a_fleet():
         run = fleet.run(*flags, app=folder)
         for name in "01":
             fleet.worker(name, app=folder, waits=False)
-        assert "FedAvg does not run" in run.ends(0)
+        assert "code after its rounds (server_app.py, line 18) does not run" in run.ends(0)
     assert history("out")[1]["metrics"] == {"evaluate.k": 7, "test.mean": 16}
     assert is_as_simulated(*flags, app=folder)
 

@@ -14,6 +14,7 @@ import redpoll
 from helpers import REDPOLL, command, history, is_alive, python, started, wait_until, write
 from jupyter_client.manager import KernelManager
 from redpoll import LocalRunner, Run
+from test_app_imports import POOLS, POOLS_PRINT, RUN
 from test_run import app_of
 
 SCRIPT = """
@@ -40,7 +41,8 @@ def test_an_app_in_a_script_needs_no_main_guard():
     assert python(SCRIPT) == "[2.0, 4.0]\n"
 
 
-def test_an_app_in_a_notebook(monkeypatch):
+def in_a_notebook(monkeypatch, *cells):
+    """Runs the cells, and gives what they printed, and their errors."""
     monkeypatch.setenv("IPYTHONDIR", os.path.abspath("ipython"))
     manager = KernelManager(transport="ipc", ip="kernel", connection_file="kernel.json")
     manager.start_kernel()
@@ -48,15 +50,24 @@ def test_an_app_in_a_notebook(monkeypatch):
     try:
         client.start_channels()
         client.wait_for_ready(60)
-        for cell in (SCRIPT, *(SCRIPT.replace("size = 2", f"size = {x}") for x in (5, None))):
+        for cell in cells:
             client.execute_interactive(cell, output_hook=messages.append, timeout=60)
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
     printed = "".join(m["content"]["text"] for m in messages if m["msg_type"] == "stream")
+    return printed, [m["content"]["evalue"] for m in messages if m["msg_type"] == "error"]
+
+
+def test_an_app_in_a_notebook(monkeypatch):
+    cells = [SCRIPT.replace("size = 2", f"size = {x}") for x in (2, 5, None)]
+    printed, (error,) = in_a_notebook(monkeypatch, *cells)
     assert printed == "[2.0, 4.0]\n[5.0, 10.0]\n"
-    (error,) = (m["content"]["evalue"] for m in messages if m["msg_type"] == "error")
     assert "return model + step().size, 1" in error
+
+
+def test_a_notebooks_hook_hands_its_definitions_to_children(monkeypatch):
+    assert in_a_notebook(monkeypatch, POOLS, POOLS, RUN) == (POOLS_PRINT, [])
 
 
 def test_a_module_that_starts_a_run_when_imported_is_told_so():

@@ -1,33 +1,24 @@
 """Finds the app in a Python file."""
 
-import importlib.machinery
-import importlib.util
+import importlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from redpoll import _importing
 from redpoll._app import App
 from redpoll._errors import BadValue
 
 
 def module(given: str) -> ModuleType:
-    """Runs a file as `import` would, with its folder first on the path."""
+    """Runs a file as `import` would, with its folder on the path."""
     path = Path(given).absolute()
     if not path.is_file():
         raise BadValue(f"cannot open {given}: there is no such file")
-    sys.path.insert(0, str(path.parent))
     sys.argv[:] = [given]
-    is_free = path.stem.isidentifier() and path.stem not in sys.modules
-    name = path.stem if is_free else f"_redpoll_app_{len(sys.modules)}"
-    loader = importlib.machinery.SourceFileLoader(name, str(path))
-    spec = importlib.machinery.ModuleSpec(name, loader, origin=str(path))
-    spec.has_location = True
-    loaded = sys.modules[name] = importlib.util.module_from_spec(spec)
-    # Cached bytecode would miss an edit made within the same second.
-    exec(loader.source_to_code(path.read_bytes(), str(path)), vars(loaded))
-    return loaded
+    return _importing.run(path)
 
 
 def functions(given: str) -> dict[str, Callable[..., Any]]:
@@ -64,3 +55,12 @@ def app(given: str) -> App:
         raise BadValue(f"{path} has no app called {name}, but {', '.join(apps)}: give FILE:NAME")
     apps[name]._source = f"{absolute}:{name}"
     return apps[name]
+
+
+def app_and_server(given: str, config: dict[str, Any], rounds: int, seed: int) -> tuple[App, Any]:
+    """The app for `redpoll run`, and the plan of its ServerApp if it is a Flower project."""
+    if not Path(given).is_dir():
+        return app(given), None
+    from redpoll.compat._flower_project import load_with_server
+
+    return load_with_server(Path(given).absolute(), config, rounds, seed)

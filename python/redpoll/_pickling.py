@@ -6,15 +6,18 @@ import linecache
 import marshal
 import sys
 from collections.abc import Callable
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
 from redpoll._errors import BadValue
 
+_DEFINITIONS = (type, FunctionType, functools._lru_cache_wrapper)
+
 
 def dumps(hooks: dict[str, Callable[..., Any]]) -> bytes:
+    """The hooks, and the names of the definitions that they use, for `_definitions.load`."""
     homes = {sys.modules.get(getattr(hook, "__module__", "")) for hook in hooks.values()}
     registered = cloudpickle.list_registry_pickle_by_value()
     by_value = [m for m in homes if m and m.__name__ not in registered and not _is_importable(m)]
@@ -22,7 +25,10 @@ def dumps(hooks: dict[str, Callable[..., Any]]) -> bytes:
         for module in by_value:
             cloudpickle.register_pickle_by_value(module)
         pickled = io.BytesIO()
-        _Pickler(pickled).dump(hooks)
+        pickler = _Pickler(pickled)
+        pickler.dump(hooks)
+        # A second pickle, which only points into the first.
+        pickler.dump(pickler.named.copy())
         return pickled.getvalue()
     except Exception as error:
         raise BadValue(
@@ -43,7 +49,15 @@ def _is_importable(module: ModuleType) -> bool:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        # Each function and class that went by value, after its module's name and its own.
+        self.named: list[tuple[str, str, Any]] = []
+
     def reducer_override(self, obj: Any) -> Any:
+        module = getattr(obj, "__module__", "") if isinstance(obj, _DEFINITIONS) else ""
+        if module and _goes_by_value(module) and _has_its_name(obj):
+            self.named.append((module, obj.__qualname__, obj))
         if isinstance(obj, CodeType):
             # cloudpickle would drop the file's name, which tracebacks need. A notebook's cell has
             # no file, so its lines go along.
@@ -57,6 +71,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _goes_by_value(module: str) -> bool:
     return module == "__main__" or module in cloudpickle.list_registry_pickle_by_value()
+
+
+def _has_its_name(definition: Any) -> bool:
+    """Whether `pickle` finds it by its name, as it does not a lambda, or one that was replaced."""
+    found: Any = sys.modules.get(definition.__module__)
+    for part in getattr(definition, "__qualname__", "").split("."):
+        found = getattr(found, part, None)
+    return found is definition
 
 
 def _code(marshalled: bytes, lines: Any) -> Any:

@@ -6,7 +6,6 @@ An app that `redpoll run` found in a file is loaded from that file again. Any ot
 import contextlib
 import faulthandler
 import os
-import pickle
 import sys
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,8 @@ _START = "import sys; sys.path[:] = sys.argv[1:]; from redpoll._worker import ma
 
 def command(path: list[str]) -> list[str]:
     """The command that starts a worker which finds its modules on `path`."""
-    return [sys.executable, "-c", _START, *map(os.fspath, path)]
+    # `multiprocessing` passes -P on, so that no file in the working folder hides a module there.
+    return [sys.executable, "-P", "-c", _START, *map(os.fspath, path)]
 
 
 def program(app: App | str | None, for_runs: bool = True) -> tuple[list[str], Any]:
@@ -52,12 +52,14 @@ def _start(payload: dict[str, Any] | None, last_words: Path) -> App:
             os.chdir(payload["folder"])
     if "file" in payload:
         return _loading.app(os.fsdecode(payload["file"]))
+    from redpoll._definitions import load
+
     sys.argv[:] = map(os.fsdecode, payload["argv"])
     app = App()
     if "hooks" in payload:
-        app._hooks = pickle.loads(payload.pop("hooks"))
+        app._hooks = load(payload.pop("hooks"), last_words.parent)
     else:
-        app._functions = pickle.loads(payload.pop("functions"))
+        app._functions = load(payload.pop("functions"), last_words.parent)
     return app
 
 

@@ -5,7 +5,7 @@ use std::ffi::{OsStr, OsString};
 
 use pyo3::prelude::*;
 use pyo3::types::PyString;
-use redpoll::cli::Host;
+use redpoll::cli::{Host, Sampling, ServerInputs, ServerPlan};
 use redpoll::{App, UserError};
 use redpoll_runner::child::Program;
 use redpoll_runner::cluster::Cluster;
@@ -14,7 +14,7 @@ use redpoll_tensor::checkpoint::Torch;
 use crate::dask::Dask;
 use crate::errors::users_code;
 use crate::gil::detached;
-use crate::{app, files};
+use crate::{app, files, values};
 
 struct Interpreter;
 
@@ -29,6 +29,19 @@ impl Host for Interpreter {
         })
     }
 
+    fn app_and_server(
+        &self,
+        path: &OsStr,
+        ServerInputs { config, rounds, init_seed }: ServerInputs,
+    ) -> Result<(App, Option<ServerPlan>), UserError> {
+        users_code(|py| {
+            let inputs = (path, values::to_python(py, config.into())?, rounds, init_seed);
+            let (app, plan): (Bound<'_, PyAny>, Option<Bound<'_, PyAny>>) =
+                py.import("redpoll._loading")?.call_method1("app_and_server", inputs)?.extract()?;
+            Ok((app::from_python(&app)?, plan.as_ref().map(server_plan).transpose()?))
+        })
+    }
+
     fn program(&self, path: Option<&OsStr>) -> Result<Program, UserError> {
         users_code(|py| app::program(py, path))
     }
@@ -40,6 +53,22 @@ impl Host for Interpreter {
     fn import(&self, path: &OsStr) -> Result<(), UserError> {
         users_code(|py| py.import("redpoll._loading")?.call_method1("module", (path,)).map(drop))
     }
+}
+
+fn server_plan(plan: &Bound<'_, PyAny>) -> PyResult<ServerPlan> {
+    let sampling = |name: &str| {
+        let found: Option<(f64, usize)> = plan.getattr(name)?.extract()?;
+        PyResult::Ok(found.map(|(fraction, least)| Sampling { fraction, least }))
+    };
+    Ok(ServerPlan {
+        strategy: plan.getattr("strategy")?.extract()?,
+        train: sampling("train")?,
+        evaluate: sampling("evaluate")?,
+        rounds: plan.getattr("rounds")?.extract()?,
+        timeout: plan.getattr("timeout")?.extract()?,
+        dropped: plan.getattr("dropped")?.extract()?,
+        privacy: plan.getattr("privacy")?.extract()?,
+    })
 }
 
 #[pyfunction]

@@ -12,25 +12,20 @@ from typing import Any, NamedTuple
 import distributed
 
 from redpoll import _native, _worker
+from redpoll._dask import sources
 from redpoll._errors import RunError
 
 
 class Program(NamedTuple):
     payload: dict[str, Any]
-    source: bytes | None
-    """The app's file, if it was found in one."""
+    sources: dict[str, bytes]
+    """The app's files by their paths, if it was found in a file or a folder."""
     path: list[str]
     """Where the coordinator finds the user's own modules. The worker may see those folders too."""
 
 
 def release() -> str:
     return f"Redpoll {_native.VERSION} on Python {sys.version_info[0]}.{sys.version_info[1]}"
-
-
-def file_of(payload: dict[str, Any]) -> tuple[str, str]:
-    """The app's path and its name there."""
-    path, _, name = os.fsdecode(payload["file"]).rpartition(":")
-    return path, name
 
 
 class _Tenant:
@@ -43,15 +38,10 @@ class _Tenant:
         self.host = _native.Host(command, self._payload(program), self.folder.name)
 
     def _payload(self, program: Program) -> dict[str, Any]:
-        if program.source is None:
+        if not program.sources:
             return program.payload
-        path, name = file_of(program.payload)
-        if os.access(path, os.R_OK) and Path(path).read_bytes() == program.source:
-            return program.payload
-        copy = Path(self.folder.name, "app", Path(path).name)
-        copy.parent.mkdir()
-        copy.write_bytes(program.source)
-        return {**program.payload, "file": os.fsencode(f"{copy}:{name}")}
+        app = sources.install(program.payload["file"], program.sources, Path(self.folder.name))
+        return {**program.payload, "file": app}
 
 
 # By job and worker: several workers may share a process.

@@ -10,6 +10,7 @@ from concurrent.futures import CancelledError
 from pathlib import Path
 from typing import Any
 
+from redpoll import _importing
 from redpoll._errors import Error, RunError
 
 try:
@@ -17,7 +18,7 @@ try:
 except ImportError as error:
     raise RunError("a run on Dask needs it installed: pip install 'dask[distributed]'") from error
 
-from redpoll._dask import host
+from redpoll._dask import host, sources
 from redpoll._dask.errand import Errand, Route
 
 # What a worker's end looks like from here. Scattering to one that has just left is a KeyError.
@@ -120,7 +121,9 @@ def _connect(address: str) -> Any:
 
 def _program(payload: dict[str, Any]) -> host.Program:
     ours = (sys.prefix, sys.base_prefix)
-    folders = [os.path.abspath(folder) for folder in sys.path]
+    folders = [
+        os.path.abspath(folder) for folder in sys.path if folder not in _importing.late_folders
+    ]
     path = [folder for folder in folders if not any(map(Path(folder).is_relative_to, ours))]
-    source = Path(host.file_of(payload)[0]).read_bytes() if "file" in payload else None
-    return host.Program({**payload, "folder": os.getcwdb()}, source, path)
+    files = sources.collect(payload["file"]) if "file" in payload else {}
+    return host.Program({**payload, "folder": os.getcwdb()}, files, path)

@@ -1,5 +1,6 @@
 """The app in a Flower project's folder."""
 
+import dataclasses
 import functools
 import importlib
 import importlib.util
@@ -8,11 +9,50 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from redpoll._app import App
+from redpoll._app import App, Context
 from redpoll._errors import BadValue
+
+_ROUNDS = "num-server-rounds"
 
 
 def load(folder: Path) -> App:
+    """The app that has the project's clients, which is all that a worker needs."""
+    return _load(folder)[0]
+
+
+def load_with_server(
+    folder: Path, config: dict[str, Any], rounds: int, seed: int
+) -> tuple[App, Any]:
+    """The app for a run with that config and last round, and its ServerApp's plan if it has one."""
+    app, defaults, server = _load(folder)
+    from redpoll.compat import _flower_records, _flower_server
+
+    given = _flower_records.flat(config)
+    more = {_ROUNDS: rounds} if _ROUNDS in defaults and _ROUNDS not in given else {}
+    plan = None
+    if server:
+        run_config = defaults | more | given
+        plan = _flower_server.follow(app, lambda: _find(server), run_config, seed, folder)
+    if more:
+        _tell_clients(app, more)
+    return app, plan
+
+
+def _tell_clients(app: App, more: dict[str, Any]) -> None:
+    """Adds to the config of each call, and not to the run's, which would store it as given."""
+    hooks = dict(app._hooks)
+
+    def instruct(name: str, ctx: Context) -> dict[str, Any]:
+        return more | (hooks[name](ctx) if name in hooks else {})
+
+    for name in ("instruct_train", "instruct_evaluate"):
+        app._hooks[name] = functools.partial(instruct, name)
+    if "init" in hooks:
+        app.init(lambda ctx: hooks["init"](dataclasses.replace(ctx, config=ctx.config | more)))
+
+
+def _load(folder: Path) -> tuple[App, dict[str, Any], str | None]:
+    """The clients' app, the defaults of `run_config`, and where the ServerApp is."""
     file = folder / "pyproject.toml"
     try:
         project = tomllib.loads(file.read_text(encoding="utf-8-sig"))
@@ -27,17 +67,14 @@ def load(folder: Path) -> App:
         raise BadValue(f"{file}: {error}") from None
     if importlib.util.find_spec("flwr") is None:
         raise BadValue("a Flower project needs Flower: pip install flwr")
-    from redpoll.compat import _flower_records, _flower_server, flower
+    from redpoll.compat import _flower_records, flower
 
     sys.path.insert(0, str(folder))
     run_config = _flower_records.flat(settings.get("config", {}))
     version = str(project.get("project", {}).get("version", "1"))
     app = flower.app(_find(client), run_config, version=version)
-    if server := settings["components"].get("serverapp"):
-        # Only the coordinator imports it.
-        _flower_server.follow(app, lambda: _find(server), run_config)
     app._source = str(folder)
-    return app
+    return app, run_config, settings["components"].get("serverapp")
 
 
 def _find(reference: str) -> Any:

@@ -1,28 +1,22 @@
-"""Takes from a ServerApp what its clients rely on: the first model, their config, and its own test.
+"""Gives a project's app what its clients rely on from the server: a first model, config, a test."""
 
-The app is run up to where it would start its strategy.
-"""
-
-import contextlib
-import inspect
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
-from unittest import mock
+from pathlib import Path
+from typing import Any
 
 from flwr.app import Context, RecordDict
 from flwr.common import parameters_to_ndarrays
-from flwr.serverapp.strategy import Strategy
 
 import redpoll
+from redpoll import _calls
+from redpoll.compat import _flower_plan, _flower_reading
 from redpoll.compat import _flower_records as records
 from redpoll.compat.flower import _SERVER
 
 
 @dataclass
-class _Intent:
-    strategy: Any = None
+class _Hooks:
     model: Any = None
     # By the round, and whether it is for training.
     config: Callable[[int, bool], Any] = lambda round, trains: {}
@@ -30,73 +24,56 @@ class _Intent:
     keys: dict[str, str] = field(default_factory=dict)
 
 
-class _Stop(BaseException):
-    """Ends a ServerApp's main function, with the arguments of `Strategy.start` if it got there."""
+def follow(
+    app: redpoll.App,
+    find_server: Callable[[], Any],
+    run_config: dict[str, Any],
+    seed: int,
+    project: Path,
+) -> _flower_plan.Plan:
+    """Reads the ServerApp, and gives `app` its hooks. `seed` is that of the run's `init`."""
 
+    def read(ctx: redpoll.Context) -> tuple[Any, _flower_reading.Reading]:
+        # Importing it may make the first model too.
+        server_app = find_server()
+        context = Context(1, 1, {}, RecordDict(), run_config)
+        return server_app, _flower_reading.read(server_app, context)
 
-class _NoGrid:
-    def __getattr__(self, name: str) -> NoReturn:
-        raise _Stop
-
-
-def follow(app: redpoll.App, server_app: Callable[[], Any], run_config: dict[str, Any]) -> None:
-    found: list[_Intent] = []
+    server_app, reading = _calls.call(read, (), redpoll.Context(seed=seed), None)
+    strategy, given = _flower_plan.unwrapped(reading.strategy), reading.arguments
+    hooks = _of_legacy(strategy) if given is None else _of_start(strategy, given)
     ask_a_client = app._hooks.get("init")
-
-    def intent(ctx: redpoll.Context) -> _Intent:
-        if not found:
-            context = Context(1, 1, {}, RecordDict(), run_config | records.flat(ctx.config))
-            found.append(_read(server_app(), context))
-            name = type(found[0].strategy).__name__ if found[0].strategy else "main function"
-            logging.getLogger("redpoll").warning(
-                "the ServerApp's %s does not run: --strategy, --fraction and --rounds decide", name
-            )
-        return found[0]
 
     @app.init
     def init(ctx: redpoll.Context) -> Any:
-        if intent(ctx).model is None and ask_a_client is None:
+        if hooks.model is None and ask_a_client is None:
             raise redpoll.BadValue("the ServerApp starts no strategy with a model: give --model")
-        return intent(ctx).model or (ask_a_client and ask_a_client(ctx))
+        return hooks.model or (ask_a_client and ask_a_client(ctx))
 
     @app.test
     def test(model: Any, ctx: redpoll.Context) -> dict[str, float]:
-        return records.numbers(intent(ctx).test(ctx.round, records.to_record(model)) or {})
+        return records.numbers(hooks.test(ctx.round, records.to_record(model)) or {})
 
     def instruct(ctx: redpoll.Context, trains: bool) -> dict[str, Any]:
-        config = dict(intent(ctx).config(ctx.round, trains) or {})
-        return {_SERVER: {"config": config, **intent(ctx).keys}}
+        return {_SERVER: {"config": dict(hooks.config(ctx.round, trains) or {}), **hooks.keys}}
 
     app._hooks["instruct_train"] = lambda ctx: instruct(ctx, True)
     app._hooks["instruct_evaluate"] = lambda ctx: instruct(ctx, False)
+    return _flower_plan.make(server_app, reading, project)
 
 
-def _read(server_app: Any, context: Context) -> _Intent:
-    if server_app._main is None:
-        parts = server_app._server_fn(context) if server_app._server_fn else None
-        return _of_legacy(parts.strategy if parts else server_app._strategy)
-    signature, given = inspect.signature(Strategy.start), {}
-
-    def start(*positional: Any, **named: Any) -> NoReturn:
-        given.update(signature.bind(*positional, **named).arguments)
-        raise _Stop
-
-    with mock.patch.object(Strategy, "start", start), contextlib.suppress(_Stop):
-        server_app(_NoGrid(), context)
-    if not given:
-        return _Intent()
-    strategy, evaluate = given["self"], given.get("evaluate_fn")
+def _of_start(strategy: Any, given: dict[str, Any]) -> _Hooks:
+    model, evaluate = given.get("initial_arrays"), given.get("evaluate_fn")
     keys = {"arrays": "arrayrecord_key", "configs": "configrecord_key", "weight": "weighted_by_key"}
-    return _Intent(
-        strategy,
-        records.to_model(given["initial_arrays"]),
+    return _Hooks(
+        None if model is None else records.to_model(model),
         lambda round, trains: given.get("train_config" if trains else "evaluate_config"),
         lambda round, record: evaluate and evaluate(round, record),
         {ours: getattr(strategy, key) for ours, key in keys.items() if hasattr(strategy, key)},
     )
 
 
-def _of_legacy(strategy: Any) -> _Intent:
+def _of_legacy(strategy: Any) -> _Hooks:
     def config(round: int, trains: bool) -> Any:
         make = getattr(strategy, "on_fit_config_fn" if trains else "on_evaluate_config_fn", None)
         return make and make(round)
@@ -107,4 +84,4 @@ def _of_legacy(strategy: Any) -> _Intent:
         return result and {**result[1], "loss": float(result[0])}
 
     parameters = getattr(strategy, "initial_parameters", None)
-    return _Intent(strategy, parameters and parameters_to_ndarrays(parameters), config, test)
+    return _Hooks(parameters and parameters_to_ndarrays(parameters), config, test)

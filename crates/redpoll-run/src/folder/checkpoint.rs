@@ -86,7 +86,7 @@ impl Checkpoint {
         FORMAT.save(content, path)
     }
 
-    pub(super) fn open(path: &Path) -> Result<Self> {
+    pub(crate) fn open(path: &Path) -> Result<Self> {
         Self::from_value(FORMAT.open(path)?.copied()?).map_err(|error| error.in_file(path))
     }
 

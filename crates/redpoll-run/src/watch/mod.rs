@@ -2,16 +2,24 @@
 
 mod beacon;
 mod history;
+mod stored;
 
 use std::path::Path;
 
 pub(crate) use beacon::Beacon;
 pub use beacon::{Status, status};
 pub use history::{History, Record};
+pub use stored::StoredSettings;
 
 use crate::folder::{HISTORY, RESUME};
 
 /// Whether a run has used `folder`.
 pub fn is_a_run(folder: &Path) -> bool {
     folder.join(HISTORY).is_file() || folder.join(RESUME).join("lock").is_file()
+}
+
+/// The seed that `init` gets in a run with `seed`.
+#[doc(hidden)]
+pub fn init_seed(seed: u64) -> u32 {
+    crate::seeds::for_call(seed, 0, crate::seeds::INIT, "")
 }

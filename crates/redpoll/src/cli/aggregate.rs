@@ -41,18 +41,24 @@ pub(super) struct Arguments {
 /// The flags that say how updates are combined.
 #[derive(clap::Args)]
 pub(super) struct Rule {
-    /// fedavg, fedprox, fedavgm, fedadam, fedyogi, fedadagrad, median, trimmed-mean, krum or bulyan
-    #[arg(long, default_value = "fedavg", value_name = "NAME[:KEY=VALUE,...]")]
-    pub(super) strategy: String,
+    /// fedavg, fedprox, fedavgm, fedadam, fedyogi, fedadagrad, median, trimmed-mean, krum or bulyan [default: fedavg]
+    #[arg(long, value_name = "NAME[:KEY=VALUE,...]")]
+    pub(super) strategy: Option<String>,
     /// More tensors that a server optimiser leaves to the plain mean
     #[arg(long, value_name = "GLOB", value_delimiter = ',')]
     pub(super) buffers: Vec<String>,
 }
 
+impl Rule {
+    pub(super) fn parse_strategy(&self) -> Result<Strategy> {
+        Ok(self.strategy.as_deref().map(str::parse).transpose()?.unwrap_or_default())
+    }
+}
+
 pub(super) fn run(arguments: Arguments, host: &dyn Host) -> Result {
     let Arguments { inputs, out, rule, model, state, import, threads, spill_dir } = arguments;
     import.iter().try_for_each(|file| host.import(file))?;
-    let strategy: Strategy = rule.strategy.parse()?;
+    let strategy = rule.parse_strategy()?;
     let mut files = Files::new(host.torch(), spill_dir);
     files.check_output(&out)?;
     if state

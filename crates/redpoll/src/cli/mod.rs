@@ -23,6 +23,8 @@ use redpoll_runner::cluster::Cluster;
 use redpoll_tensor::checkpoint::Torch;
 use redpoll_tensor::{interrupt, text};
 
+#[doc(hidden)]
+pub use self::run::server::{Sampling, ServerInputs, ServerPlan};
 use crate::{App, UserError};
 
 type Result<T = (), E = UserError> = std::result::Result<T, E>;
@@ -34,6 +36,12 @@ pub trait Host {
 
     /// The app in the Python file at `path`, which may end in `:NAME`.
     fn app(&self, path: &OsStr) -> Result<App>;
+
+    /// That app for a run's coordinator, and the plan of its `ServerApp` if it is a Flower project.
+    #[doc(hidden)]
+    fn app_and_server(&self, path: &OsStr, _: ServerInputs) -> Result<(App, Option<ServerPlan>)> {
+        Ok((self.app(path)?, None))
+    }
 
     /// How to start a process that loads that app, or none, and serves it.
     fn program(&self, path: Option<&OsStr>) -> Result<Program>;

@@ -2,6 +2,7 @@
 
 mod report;
 mod runner;
+pub(super) mod server;
 mod settings;
 mod site;
 
@@ -27,6 +28,9 @@ pub(super) struct Arguments {
     out: Option<PathBuf>,
     #[command(flatten)]
     settings: settings::Flags,
+    /// Train a Flower project without its server's differential privacy and secure aggregation
+    #[arg(long, conflicts_with = "join")]
+    without_privacy: bool,
     #[command(flatten)]
     runner: runner::Flags,
     #[command(flatten)]
@@ -37,15 +41,24 @@ pub(super) struct Arguments {
 
 pub(super) fn run(arguments: Arguments, host: &dyn Host) -> Result {
     // The app comes first, since it may register the strategy.
-    let app = host.app(&arguments.app)?;
+    let (app, server) = match arguments.rounds {
+        Some(last) => host.app_and_server(&arguments.app, arguments.settings.for_server(last))?,
+        // A site's server is the larger run.
+        None => (host.app(&arguments.app)?, None),
+    };
     let out = arguments.out.unwrap_or_else(|| {
         let path = Path::new(&arguments.app);
         let path =
             if path.is_dir() { path.canonicalize().unwrap_or_default() } else { path.into() };
         Path::new("runs").join(path.file_stem().unwrap_or_default())
     });
+    let given = arguments.settings.given();
     let mut settings = arguments.settings.into_settings(host)?;
     settings.out = Some(out.clone());
+    if let Some((server, last)) = server.zip(arguments.rounds) {
+        server.check_privacy(arguments.without_privacy)?;
+        server.apply(&mut settings, given, last)?;
+    }
     let way = arguments.runner.way.clone();
     let (runner, fleet) = arguments.runner.into_runner(host)?;
     let announce = |out: &Path| {

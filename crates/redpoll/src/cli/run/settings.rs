@@ -6,6 +6,7 @@ use std::time::Duration;
 use redpoll_tensor::Home;
 use redpoll_tensor::checkpoint::Files;
 
+use super::server::{Given, ServerInputs};
 use crate::cli::aggregate::Rule;
 use crate::cli::values::{config, seconds};
 use crate::cli::{Host, Result};
@@ -17,9 +18,9 @@ pub(super) struct Flags {
     /// How many clients there are, or their names; N+ for whoever is online, once N are
     #[arg(long, value_name = "N|N+|NAME,...", value_parser = roster)]
     clients: Roster,
-    /// The share of the clients that trains in a round
-    #[arg(long, default_value_t = 1.0, value_name = "SHARE")]
-    fraction: f64,
+    /// The share of the clients that trains in a round [default: 1]
+    #[arg(long, value_name = "SHARE")]
+    fraction: Option<f64>,
     #[command(flatten)]
     rule: Rule,
     /// The source of all of the run's chance
@@ -46,9 +47,9 @@ pub(super) struct Flags {
     /// Evaluate and test in every Nth round; 0 for never
     #[arg(long, default_value_t = 1, value_name = "N")]
     evaluate_every: u64,
-    /// The share of the clients that evaluates
-    #[arg(long, default_value_t = 1.0, value_name = "SHARE")]
-    evaluate_fraction: f64,
+    /// The share of the clients that evaluates [default: 1]
+    #[arg(long, value_name = "SHARE")]
+    evaluate_fraction: Option<f64>,
     /// Keep the best model as best.safetensors, as in test.accuracy:max
     #[arg(long, value_name = "METRIC:max|min")]
     keep_best: Option<String>,
@@ -76,16 +77,29 @@ fn retries(given: &str) -> Result<u64, &'static str> {
 }
 
 impl Flags {
+    pub(super) fn for_server(&self, rounds: u64) -> ServerInputs {
+        let config = self.config.iter().cloned().flatten().collect();
+        ServerInputs { config, rounds, init_seed: redpoll_run::watch::init_seed(self.seed) }
+    }
+
+    pub(super) fn given(&self) -> Given {
+        Given {
+            strategy: self.rule.strategy.is_some(),
+            fraction: self.fraction.is_some(),
+            evaluate_fraction: self.evaluate_fraction.is_some(),
+        }
+    }
+
     pub(super) fn into_settings(self, host: &dyn Host) -> Result<Settings> {
         let mut settings = Settings::new(self.clients);
-        (settings.strategy, settings.buffers) = (self.rule.strategy.parse()?, self.rule.buffers);
-        (settings.fraction, settings.seed) = (self.fraction, self.seed);
+        (settings.strategy, settings.buffers) = (self.rule.parse_strategy()?, self.rule.buffers);
+        (settings.fraction, settings.seed) = (self.fraction.unwrap_or(1.0), self.seed);
         settings.config = self.config.into_iter().flatten().collect();
         (settings.quorum, settings.deadline) = (self.quorum, self.deadline);
         (settings.retries, settings.interval) = (self.retries, self.interval);
         (settings.max_samples, settings.keep_best) = (self.max_samples, self.keep_best);
         settings.evaluate_every = self.evaluate_every;
-        settings.evaluate_fraction = self.evaluate_fraction;
+        settings.evaluate_fraction = self.evaluate_fraction.unwrap_or(1.0);
         if let Some(path) = self.model {
             let home = self.framework.as_deref().and_then(Home::of_framework);
             let model = Files::new(host.torch(), None).open(&path)?;
