@@ -310,7 +310,7 @@ def test_a_main_function_that_uses_the_grid_itself(play):
 
 
 def test_an_option_that_we_do_not_take_asks_for_a_strategy(play):
-    server = SERVER.format("FedTrimmedAvg(beta=0.5)")
+    server = SERVER.format("FedAvgM(server_momentum=1.0)")
     assert "Give --strategy" in play(server, status=1)
     play(server, "--strategy=median")
     assert model() == 2
