@@ -12,7 +12,7 @@ import numpy as np
 
 from redpoll import _secret_seed
 from redpoll._app import Context
-from redpoll._imports import on_import
+from redpoll._on_import import on_import
 
 # A worker's generators are ours to seed. Those of the user's own process are put back afterwards.
 in_worker = False

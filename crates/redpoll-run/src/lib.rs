@@ -26,5 +26,6 @@ pub use error::{Error, Result, RoundFailed};
 pub use folder::backup::{Backup, back_up};
 pub use round::{Phase, Progress, Round};
 pub use run::{Rounds, Run, to_standard_error};
+pub use seeds::init_seed;
 pub use settings::{Roster, Settings};
 pub use site::Site;

@@ -25,6 +25,11 @@ pub(crate) fn for_call(seed: u64, round: u64, purpose: &str, name: &str) -> u32 
     next_word(&mut stream(seed, round, purpose, name)) as u32
 }
 
+/// The seed that `init` gets in a run with `seed`.
+pub fn init_seed(seed: u64) -> u32 {
+    for_call(seed, 0, INIT, "")
+}
+
 /// Up to `count` of the places `among` in `names`, in order. Each name draws its own lot, so whether
 /// one is picked before another does not depend on the rest.
 pub(crate) fn pick(

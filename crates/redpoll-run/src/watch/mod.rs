@@ -17,9 +17,3 @@ use crate::folder::{HISTORY, RESUME};
 pub fn is_a_run(folder: &Path) -> bool {
     folder.join(HISTORY).is_file() || folder.join(RESUME).join("lock").is_file()
 }
-
-/// The seed that `init` gets in a run with `seed`.
-#[doc(hidden)]
-pub fn init_seed(seed: u64) -> u32 {
-    crate::seeds::for_call(seed, 0, crate::seeds::INIT, "")
-}

@@ -59,6 +59,9 @@ pub(super) struct Flags {
     /// Whose tensors the hooks get from --model [default: torch for its own files, else numpy]
     #[arg(long, value_parser = ["numpy", "torch"], requires = "model")]
     framework: Option<String>,
+    /// Let these clients go on with an empty ctx.state, once; * for all
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    reset_state: Vec<String>,
 }
 
 fn roster(given: &str) -> Result<Roster, &'static str> {
@@ -79,7 +82,7 @@ fn retries(given: &str) -> Result<u64, &'static str> {
 impl Flags {
     pub(super) fn for_server(&self, rounds: u64) -> ServerInputs {
         let config = self.config.iter().cloned().flatten().collect();
-        ServerInputs { config, rounds, init_seed: redpoll_run::watch::init_seed(self.seed) }
+        ServerInputs { config, rounds, init_seed: redpoll_run::init_seed(self.seed) }
     }
 
     pub(super) fn given(&self) -> Given {
@@ -98,6 +101,7 @@ impl Flags {
         (settings.quorum, settings.deadline) = (self.quorum, self.deadline);
         (settings.retries, settings.interval) = (self.retries, self.interval);
         (settings.max_samples, settings.keep_best) = (self.max_samples, self.keep_best);
+        settings.reset_state = self.reset_state.iter().map(|name| name.trim().to_owned()).collect();
         settings.evaluate_every = self.evaluate_every;
         settings.evaluate_fraction = self.evaluate_fraction.unwrap_or(1.0);
         if let Some(path) = self.model {
