@@ -1,16 +1,16 @@
 //! Whom a connection trusts.
 
+use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::Arc;
 
-use redpoll_store::tls::{certificates, private_key, provider, roots};
-use redpoll_tensor::text;
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, ServerConfig, SignatureScheme,
+use redpoll_store::tls::{
+    authorities, certificates, private_key, provider, refused_certificate, verifier,
 };
+use redpoll_tensor::text;
+use rustls::client::danger::ServerCertVerifier;
+use rustls::pki_types::ServerName;
+use rustls::{CertificateError, ClientConfig, ServerConfig};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::client::TlsStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
@@ -51,74 +51,34 @@ pub(crate) async fn connect<S: AsyncRead + AsyncWrite + Unpin>(
     let address = &url.address;
     let config = ClientConfig::builder_with_provider(provider()).with_protocol_versions(VERSIONS);
     let config = config.map_err(|error| Error::Other(format!("TLS can't be set up: {error}")))?;
-    let mut config = match url.fingerprint {
-        Some(fingerprint) => {
-            let algorithms = provider().signature_verification_algorithms;
-            config
-                .dangerous()
-                .with_custom_certificate_verifier(Arc::new(Pinned { fingerprint, algorithms }))
-        }
-        None => config.with_root_certificates(roots(ca)?),
-    }
-    .with_no_client_auth();
+    let verifier = url.fingerprint.map(pinned).map_or_else(|| authorities(ca), Ok)?;
+    let mut config =
+        config.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth();
     config.alpn_protocols = vec![b"h2".into()];
     let name = ServerName::try_from(address.host.clone())
         .map_err(|_| Error::Invalid(format!("{address} is no address")))?;
     TlsConnector::from(Arc::new(config)).connect(name, socket).await.map_err(|error| {
-        let why = match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-            Some(rustls::Error::InvalidCertificate(_)) if url.fingerprint.is_some() => {
-                "its certificate does not have the URL's fingerprint. Is the URL another manager's?".into()
+        let why = match refused_certificate(&error) {
+            Some(_) if url.fingerprint.is_some() => {
+                "its certificate does not have the URL's fingerprint. Is the URL another manager's?"
+                    .into()
             }
-            Some(rustls::Error::InvalidCertificate(why)) => {
-                format!("its certificate is refused ({why}). Give its authority as ca, or a URL with a fingerprint")
+            Some(why) => why,
+            // The system accepts connections for a listener that can't take them.
+            None if error.kind() == ErrorKind::TimedOut => {
+                let causes = "It may be stopped, or out of open files: see its log";
+                return Error::Unreachable(format!("{address} does not answer: {error}. {causes}"));
             }
-            _ => return Error::Unreachable(format!("cannot speak TLS with {address}: {error}")),
+            None => return Error::Unreachable(format!("cannot speak TLS with {address}: {error}")),
         };
         Error::Untrusted(format!("{address} is not trusted: {why}"))
     })
 }
 
 /// Trusts one certificate, whatever its names and dates: a device's clock can be years off.
-#[derive(Debug)]
-struct Pinned {
-    fingerprint: [u8; 32],
-    algorithms: WebPkiSupportedAlgorithms,
-}
-
-impl ServerCertVerifier for Pinned {
-    fn verify_server_cert(
-        &self,
-        certificate: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        match sha256(certificate) == self.fingerprint {
-            true => Ok(ServerCertVerified::assertion()),
-            false => Err(CertificateError::ApplicationVerificationFailure.into()),
-        }
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
-    }
+fn pinned(fingerprint: [u8; 32]) -> Arc<dyn ServerCertVerifier> {
+    verifier(move |certificate, _, _, _| match sha256(certificate) == fingerprint {
+        true => Ok(()),
+        false => Err(CertificateError::ApplicationVerificationFailure.into()),
+    })
 }

@@ -75,20 +75,22 @@ pub(super) fn connect(
     stream.set_nodelay(true)?;
     stream.set_read_timeout(Some(TICK))?;
     stream.set_write_timeout(Some(TICK))?;
-    let socket = Socket { stream, timeout };
+    let mut socket = Socket { stream, timeout };
     let Some(config) = tls else { return Ok(Box::new(socket)) };
     let name = ServerName::try_from(node.host.clone()).map_err(io::Error::other)?;
-    let session = ClientConnection::new(Arc::new(config), name).map_err(io::Error::other)?;
+    let mut session = ClientConnection::new(Arc::new(config), name).map_err(io::Error::other)?;
+    let explained = |error| tls::refused_certificate(&error).map_or(error, io::Error::other);
+    session.complete_io(&mut socket).map_err(explained)?;
     Ok(Box::new(StreamOwned::new(session, socket)))
 }
 
 /// The URL's own authority is trusted, or else the system's.
 pub(super) fn tls_config(url: &RedisUrl) -> Result<ClientConfig> {
     let invalid = |cause| Error::Invalid(format!("TLS can't be set up: {cause}"));
-    let roots = tls::roots(url.ca.as_deref())?;
+    let verifier = tls::authorities(url.ca.as_deref())?;
     let config = ClientConfig::builder_with_provider(tls::provider());
     let config = config.with_safe_default_protocol_versions().map_err(invalid)?;
-    let config = config.with_root_certificates(roots);
+    let config = config.dangerous().with_custom_certificate_verifier(verifier);
     let Some((cert, key)) = url.cert.as_ref().zip(url.key.as_ref()) else {
         return Ok(config.with_no_client_auth());
     };
