@@ -1,11 +1,12 @@
 //! A live process's hold on a key: a value that soon expires, and that a thread keeps renewing.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
-use redpoll_tensor::Value;
+use redpoll_tensor::{Value, interrupt};
 
 use crate::wait::Wait;
 use crate::{Condition, Entry, Error, Id, Result, Space, Terms};
@@ -56,13 +57,23 @@ impl Holder {
         space.get(key)?.map(|(entry, value)| Self::parse(entry, value)).transpose()
     }
 
-    /// The holder of `key`, unless it is known to be dead.
+    /// The holder of `key`, unless it is known to be dead. Fails during an outage, as [`Holder::all`] does.
     pub fn of(space: &Space, key: &str) -> Result<Option<Self>> {
+        space.check_no_outage(RENEWAL)?;
         Ok(Self::find(space, key)?.filter(|holder| !holder.is_dead(&process::id_space())))
     }
 
     /// All holders in `space` that are not known to be dead, in key order.
+    ///
+    /// A store that takes no writes can still be read, but the claims of the living expire in it. So
+    /// this fails with the outage's cause, until they have had the time to renew.
     pub fn all(space: &Space) -> Result<Vec<Self>> {
+        let holders = Self::listed(space)?;
+        space.check_no_outage(RENEWAL).map(|()| holders)
+    }
+
+    /// As [`Holder::all`], for a caller to whom a missing holder only means a longer wait.
+    pub(crate) fn listed(space: &Space) -> Result<Vec<Self>> {
         let (mut holders, here) = (Vec::new(), process::id_space());
         let read = space.list().and_then(|listing| {
             space.for_each(&listing.entries, |entry, value| {
@@ -97,6 +108,8 @@ pub struct Claim {
     process: u32,
     /// Dropping it ends the thread.
     alive: Option<Sender<()>>,
+    /// Setting it ends a renewal that waits for the store.
+    stop_renewal: Arc<AtomicBool>,
 }
 
 struct Hold {
@@ -137,6 +150,7 @@ impl Claim {
             displaced,
             process: std::process::id(),
             alive: Some(alive),
+            stop_renewal: Arc::default(),
         };
         let renew = move || {
             while dropped.recv_timeout(RENEWAL) == Err(RecvTimeoutError::Timeout) {
@@ -144,7 +158,9 @@ impl Claim {
                 let _ = hold.renew(&mut lock(&hold.state));
             }
         };
-        let thread = std::thread::Builder::new().name("redpoll-claim".into()).spawn(renew);
+        let stop = claim.stop_renewal.clone();
+        let thread = std::thread::Builder::new().name("redpoll-claim".into());
+        let thread = thread.spawn(|| interrupt::watching_flag(stop, renew));
         thread.map_err(|cause| Error::Refused(format!("cannot start a thread: {cause}")))?;
         Ok(claim)
     }
@@ -251,6 +267,9 @@ impl Drop for Claim {
             return std::mem::forget(self.alive.take());
         }
         OWN.lock().remove(&self.hold.token);
+        if self.hold.space.check_no_outage(RENEWAL).is_err() {
+            self.stop_renewal.store(true, Ordering::Relaxed);
+        }
         let mut state = lock(&self.hold.state);
         state.is_given_up = true;
         let _ = self.hold.space.remove(&self.hold.key, Condition::unchanged(state.id));

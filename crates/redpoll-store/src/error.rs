@@ -10,7 +10,7 @@ pub enum Error {
     /// A URL, a name or an argument is not valid.
     #[error("{0}")]
     Invalid(String),
-    /// The store does not answer. Later it may.
+    /// The store does not answer, or can't serve for now, as during a failover. Later it may.
     #[error("{0}")]
     Unreachable(String),
     /// The store says no: it is full, or the password is wrong.

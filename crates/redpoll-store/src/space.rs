@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use redpoll_tensor::codec::{Encoded, decode};
 use redpoll_tensor::{Spool, Value, text};
@@ -55,6 +56,10 @@ impl Space {
         let mut listing = self.store.list(&self.name)?;
         listing.entries.sort_unstable_by(|a, b| a.key.cmp(&b.key));
         Ok(listing)
+    }
+
+    pub(crate) fn check_no_outage(&self, period: Duration) -> Result<()> {
+        self.store.check_no_outage(period)
     }
 
     /// The entry of `key`.

@@ -30,6 +30,11 @@ pub(crate) trait Store: Send + Sync {
 
     /// Frees what has expired, and what killed writers have left.
     fn sweep(&self, space: &str) -> Result<()>;
+
+    /// Fails with the cause, if the store has kept this process waiting within the last `period`.
+    fn check_no_outage(&self, _period: Duration) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// Values that stay readable while they are replaced, as far as the back end can see to that.

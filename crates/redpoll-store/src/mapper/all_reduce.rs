@@ -261,7 +261,7 @@ impl Peer<'_> {
 
     /// The live claims, by their tokens.
     fn holders(&self) -> Result<HashMap<Id, Holder>> {
-        Ok(Holder::all(&self.mapper.claims)?
+        Ok(Holder::listed(&self.mapper.claims)?
             .into_iter()
             .map(|holder| (holder.token, holder))
             .collect())

@@ -29,6 +29,8 @@ pub(super) enum Setback {
     Broken(Error),
     /// The server can't yet, but soon will.
     Later(Error),
+    /// The server can't serve now. It may recover, or another may take its address over.
+    Unavailable(Error),
     /// The slot is on another node from now on.
     Moved(Error),
     /// The key is on this node, while its slot migrates.
@@ -39,8 +41,10 @@ pub(super) enum Setback {
 impl From<Setback> for Error {
     fn from(setback: Setback) -> Self {
         use Setback::*;
-        let (Broken(error) | Later(error) | Moved(error) | Ask(_, error) | Final(error)) = setback;
-        error
+        match setback {
+            Broken(error) | Later(error) | Unavailable(error) => error,
+            Moved(error) | Ask(_, error) | Final(error) => error,
+        }
     }
 }
 
@@ -118,21 +122,28 @@ impl Server<'_> {
         let says = |what: &str| self.says(what, format!("{code} {details}"));
         let refused = |what: &str| Setback::Final(Error::Refused(says(what)));
         let moving = || Error::Unreachable(says("keeps redirecting"));
+        let unavailable = |what: &str| Setback::Unavailable(Error::Unreachable(says(what)));
+        // Redis 6 wraps the errors of a script's commands in an ERR.
+        let is = |wanted: &str| code == wanted || details.contains(&format!("-{wanted} "));
         match (code, self.node.redirects_to(details)) {
             ("MOVED" | "ASK" | "CROSSSLOT", _) if !self.url.cluster => {
                 refused("is part of a cluster, so its URL starts with redis+cluster://")
             }
             ("ASK", Some(node)) => Setback::Ask(node, moving()),
             ("MOVED", _) => Setback::Moved(moving()),
-            ("TRYAGAIN" | "LOADING" | "BUSY" | "CLUSTERDOWN" | "MASTERDOWN", _) => {
+            ("TRYAGAIN" | "BUSY" | "CLUSTERDOWN", _) => {
                 Setback::Later(Error::Unreachable(says("is not ready")))
             }
+            ("LOADING" | "MASTERDOWN", _) => unavailable("is not ready"),
+            _ if is("READONLY") => unavailable("is a replica, and takes no writes"),
+            _ if is("NOREPLICAS") => unavailable("has too few replicas to take writes"),
+            _ if is("MISCONF") => unavailable("can't save to its disk, and takes no writes"),
+            _ if details.contains("max number of clients") => unavailable("has too many clients"),
             ("WRONGPASS", _) => refused("refuses the user or the password"),
             // Before a login, Redis does not even read a long request.
             _ if code == "NOAUTH" || details.contains("unauthenticated") => {
                 refused("needs a password, as in redis://:PASSWORD@HOST")
             }
-            // Redis 6 wraps the errors of a script's commands.
             _ if code == "OOM" || details.contains("OOM command") => refused("is full"),
             _ => refused("refuses"),
         }

@@ -25,12 +25,15 @@ pub(super) struct Index<'a> {
     /// The braces put all of the space's keys in one slot.
     stem: String,
     slot: u16,
+    /// How long a call of the script waits for a server that can't serve yet.
+    pub(super) patience: Duration,
 }
 
 impl<'a> Index<'a> {
     pub(super) fn new(pool: &'a Pool, space: &str) -> Self {
         let tag = utf8_percent_encode(space, ESCAPED).to_string();
-        Self { pool, stem: format!("{}:{{{tag}}}", pool.url.prefix), slot: slot(&tag) }
+        let stem = format!("{}:{{{tag}}}", pool.url.prefix);
+        Self { pool, stem, slot: slot(&tag), patience: pool.url.timeout }
     }
 
     /// A glob that matches one key of each space.
@@ -64,9 +67,9 @@ impl<'a> Index<'a> {
             command.arg(script).arg(keys.len()).arg(&keys).arg(verb).arg(&arguments);
             Request::at(self.slot, &command)
         };
-        match self.pool.ask(command("EVALSHA", SCRIPT.get_hash())) {
+        match self.pool.ask_within(self.patience, command("EVALSHA", SCRIPT.get_hash())) {
             Err(Error::Refused(cause)) if cause.contains("NOSCRIPT") => {
-                self.pool.ask(command("EVAL", SOURCE))
+                self.pool.ask_within(self.patience, command("EVAL", SOURCE))
             }
             other => other,
         }

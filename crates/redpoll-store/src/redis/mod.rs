@@ -13,6 +13,7 @@ mod topology;
 mod upload;
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use redis::{FromRedisValue, cmd};
 use redpoll_tensor::codec::Encoded;
@@ -134,5 +135,9 @@ impl Store for Redis {
 
     fn sweep(&self, space: &str) -> Result<()> {
         self.index(space).change("sweep", "").map(drop)
+    }
+
+    fn check_no_outage(&self, period: Duration) -> Result<()> {
+        self.pool.check_no_outage(period)
     }
 }

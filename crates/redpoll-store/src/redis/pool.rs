@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use redis::{Cmd, FromRedisValue, Value, cmd};
 
@@ -40,6 +41,10 @@ struct State {
     idle: Vec<Connections>,
     topology: Option<Arc<Topology>>,
     is_stale: bool,
+    /// How often the idle connections have been dropped. One that was in use then is not kept either.
+    generation: u64,
+    /// When a server was last unavailable on a new connection too, and why.
+    outage: Option<(Instant, String)>,
 }
 
 /// They have no reply outstanding.
@@ -51,8 +56,17 @@ impl Pool {
     }
 
     pub(super) fn ask<T: FromRedisValue>(&self, request: Request) -> Result<T> {
+        self.ask_within(self.url.timeout, request)
+    }
+
+    /// As [`Pool::ask`], but waits no longer than `patience` for a server that can't serve yet.
+    pub(super) fn ask_within<T: FromRedisValue>(
+        &self,
+        patience: Duration,
+        request: Request,
+    ) -> Result<T> {
         let mut answer = Value::Nil;
-        self.run(&[request], |_, reply| {
+        self.run_within(patience, &[request], |_, reply| {
             answer = reply;
             Ok(())
         })?;
@@ -62,6 +76,15 @@ impl Pool {
     /// Hands `visit` the reply to each of `requests`, in order, as it comes.
     pub(super) fn run(
         &self,
+        requests: &[Request],
+        visit: impl FnMut(usize, Value) -> Result<()>,
+    ) -> Result<()> {
+        self.run_within(self.url.timeout, requests, visit)
+    }
+
+    fn run_within(
+        &self,
+        patience: Duration,
         requests: &[Request],
         mut visit: impl FnMut(usize, Value) -> Result<()>,
     ) -> Result<()> {
@@ -74,6 +97,7 @@ impl Pool {
                     done += 1;
                     visit(done - 1, reply)
                 });
+            let waiting = stuck.as_ref().filter(|(at, _)| *at == done).map(|(_, wait)| wait);
             let error = match exchanged {
                 Ok(()) => continue,
                 Err(Setback::Final(error)) => {
@@ -81,6 +105,16 @@ impl Pool {
                         self.start_anew();
                     }
                     return Err(error);
+                }
+                // A failover, once it has shown, may also close connections and refuse new ones.
+                Err(Setback::Unavailable(error) | Setback::Broken(error)) if waiting.is_some() => {
+                    self.start_anew();
+                    self.state.lock().outage = Some((Instant::now(), error.to_string()));
+                    error
+                }
+                Err(Setback::Unavailable(error)) => {
+                    self.start_anew();
+                    error
                 }
                 Err(Setback::Broken(error)) => {
                     self.start_anew();
@@ -98,9 +132,9 @@ impl Pool {
                     error
                 }
             };
-            match stuck.as_ref().filter(|(at, _)| *at == done) {
-                Some((_, wait)) if wait.elapsed() > self.url.timeout => return Err(error),
-                Some((_, wait)) => wait.pause()?,
+            match waiting {
+                Some(wait) if wait.elapsed() >= patience => return Err(error),
+                Some(wait) => wait.pause()?,
                 None => stuck = Some((done, Wait::start())),
             }
         }
@@ -111,6 +145,15 @@ impl Pool {
     fn start_anew(&self) {
         let mut state = self.state.lock();
         (state.idle, state.is_stale) = (Vec::new(), true);
+        state.generation += 1;
+    }
+
+    /// Fails if any request has had to wait for an unavailable server within the last `period`.
+    pub(super) fn check_no_outage(&self, period: Duration) -> Result<()> {
+        match &self.state.lock().outage {
+            Some((at, cause)) if at.elapsed() < period => Err(Error::Unreachable(cause.clone())),
+            _ => Ok(()),
+        }
     }
 
     /// Sends all of `requests`, and visits the replies up to the first that is a refusal.
@@ -125,7 +168,10 @@ impl Pool {
             url: &self.url,
             node: detour.unwrap_or(topology.node_of(request.slot)),
         };
-        let mut connections = self.state.lock().idle.pop().unwrap_or_default();
+        let (generation, mut connections) = {
+            let mut state = self.state.lock();
+            (state.generation, state.idle.pop().unwrap_or_default())
+        };
         for request in requests {
             let server = server_of(request);
             let connection = connection_to(server, &mut connections)?;
@@ -139,12 +185,16 @@ impl Pool {
             let server = server_of(request);
             match server.receive(connection_to(server, &mut connections)?)? {
                 _ if outcome.is_err() => {}
-                Value::ServerError(error) => outcome = Err(server.refusal(&error)),
+                Value::ServerError(error) => match server.refusal(&error) {
+                    // The server may have hung up, and the connection is not used again.
+                    setback @ Setback::Unavailable(_) => return Err(setback),
+                    setback => outcome = Err(setback),
+                },
                 reply => visit(reply).map_err(Setback::Final)?,
             }
         }
         let mut state = self.state.lock();
-        if state.idle.len() < IDLE {
+        if state.idle.len() < IDLE && state.generation == generation {
             state.idle.push(connections);
         }
         outcome

@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::index::{Index, NOTHING, entry};
 use crate::store::{Part, Snapshot, Visit};
@@ -95,7 +95,8 @@ impl Snapshot for Pinned<'_> {
 
 impl Drop for Pinned<'_> {
     fn drop(&mut self) {
-        // Pins that are left run out by themselves.
+        // Pins that are left run out by themselves, so a server that takes no writes is not waited for.
+        self.index.patience = Duration::ZERO;
         if !*self.is_unreachable.get_mut() && self.large().next().is_some() {
             let _ = self.index.change("sweep", &self.reader);
         }
