@@ -1,5 +1,5 @@
 #!/bin/sh
-# Makes sure that a Redis server, tinyproxy and Chromium are on PATH, which includes $VIRTUAL_ENV/bin.
+# Makes sure that a Redis server, two proxies and Chromium are on PATH, which includes $VIRTUAL_ENV/bin.
 set -u
 
 has() { for program; do command -v "$program" >/dev/null 2>&1 && return; done; }
@@ -40,4 +40,6 @@ need() {
 
 need "redis-server valkey-server" "redis-server valkey-server valkey redis"
 need tinyproxy "tinyproxy-bin tinyproxy"
+need microsocks microsocks
+need openssl openssl
 need "chromium chromium-browser google-chrome" chromium

@@ -10,10 +10,16 @@ import redpoll
 from fleets import Fleet, Relay
 from helpers import command, wait_until, write
 from servers import free_port
+from wire import Peer, message
 
 
 def with_proxies(**variables):
     return {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")} | variables
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 @pytest.fixture
@@ -22,12 +28,7 @@ def tinyproxy(fleet):
     write("proxy.conf", f"Port {port}\nListen 127.0.0.1\nLogLevel Connect\nBasicAuth me s3cret\n")
     assert shutil.which("tinyproxy"), "install tinyproxy; `make servers` tries to"
     process = fleet.start("-d", "-c", "proxy.conf", program=["tinyproxy"])
-
-    def answers():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    wait_until(answers)
+    wait_until(lambda: listens(port))
     return process, f"127.0.0.1:{port}"
 
 
@@ -54,6 +55,48 @@ def test_a_companys_proxy(fleet, tinyproxy):
     assert "HTTPS_PROXY" in said and "wr0ng" not in said
     proxy.kill()
     wait_until(lambda: fleet.names() == ["exempt"])
+
+
+def test_a_star_exempts_every_host_and_address(fleet):
+    dead = f"127.0.0.1:{free_port()}"
+    for exemption in [{"NO_PROXY": "*"}, {"NO_PROXY": "", "no_proxy": "x.test, *"}]:
+        for proxy in (f"http://{dead}", f"ftp://{dead}"):
+            command("status", fleet.admin, env=with_proxies(HTTPS_PROXY=proxy, **exemption))
+
+
+@pytest.mark.parametrize("variable", ["HTTPS_PROXY", "https_proxy", "ALL_PROXY", "all_proxy"])
+def test_trouble_with_a_proxy_names_its_variable(fleet, variable):
+    for scheme, cause in [("http", "refused"), ("socks5", "refused"), ("ftp", "starts with http")]:
+        env = with_proxies(**{variable: f"{scheme}://me:s3cret@127.0.0.1:{free_port()}"})
+        said = command("status", fleet.admin, status=1, env=env)
+        assert variable in said and cause in said and "s3cret" not in said
+
+
+def test_a_socks_proxy(fleet):
+    port, flags = free_port(), ["-i", "127.0.0.1", "-u", "me", "-P", "s3cret"]
+    assert shutil.which("microsocks"), "install microsocks; `make servers` tries to"
+    proxy = fleet.start(*flags, "-p", port, program=["microsocks"])
+    wait_until(lambda: listens(port))
+    url = fleet.join.read_text().replace("127.0.0.1", "localhost")
+    fleet.worker("a", url=url, env=with_proxies(all_proxy=f"socks5://me:s3cret@127.0.0.1:{port}"))
+    fleet.worker("b", env=with_proxies(HTTPS_PROXY=f"socks5h://me:s3cret@127.0.0.1:{port}"))
+    for name in "ab":
+        assert fleet.connect().request(name).get_function("echo")(1) == 1
+    refused = with_proxies(all_proxy=f"socks5://me:wr0ng@127.0.0.1:{port}")
+    said = command("status", fleet.admin, status=1, env=refused)
+    assert "all_proxy" in said and "credentials" in said and "wr0ng" not in said
+    proxy.kill()
+    wait_until(lambda: fleet.names() == [])
+
+
+def test_the_manager_names_an_ingress_that_gives_each_call_a_connection(fleet):
+    with Peer(fleet, fleet.join) as joining, Peer(fleet, fleet.join) as attending:
+        summonses = joining.join("pi")
+        with Peer(fleet, fleet.admin) as user:
+            lease, session = user.stream("Lease"), attending.stream("Attend")
+            lease.send(message(f4=message(f2="pi")))
+            session.send(message(f5=next(summonses)))
+            fleet.manager.says("worker pi is refused: .* only TCP passthrough works")
 
 
 def test_a_manager_behind_nat():

@@ -79,13 +79,22 @@ impl Hub {
         let ((mut worker, sent), hub) = (Link::hearing(frames), self.clone());
         self.runtime.spawn(async move {
             let Some(Head::Summons(summons)) = first_head(&mut worker).await else { return };
-            hub.change(|state, _| {
+            let refused_for = hub.change(|state, _| {
                 let summoned = state.members.get(&state.queue.request(summons.lease)?.worker?)?;
                 // Else any device could take what is meant for another.
+                if summoned.connection != caller.connection {
+                    return Some(text::line(&summoned.profile.name));
+                }
                 let user = state.users.get(&summons.lease)?;
-                (summoned.connection == caller.connection)
-                    .then(|| user.events.send(Event::Attended(worker.into(), caller)).is_ok())
+                let _ = user.events.send(Event::Attended(worker.into(), caller));
+                None
             });
+            if let Some(name) = refused_for {
+                (hub.log)(&format!(
+                    "an answer for worker {name} is refused: it came on another connection than the \
+                     one that joined. A gRPC proxy or ingress does that; only TCP passthrough works"
+                ));
+            }
         });
         sent
     }
