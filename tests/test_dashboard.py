@@ -8,7 +8,7 @@ import pytest
 from browser import address, chromium, opened
 from clients import APP, began, held
 from fleets import Fleet
-from helpers import ROOT, command, write_history
+from helpers import ROOT, command, wait_until, write_history
 from playwright.sync_api import expect
 
 MARKUP = "<img src=x onerror=\"document.title='hacked'\"></script>"
@@ -19,6 +19,15 @@ INK = """canvas => {
         if (data[at + 3] == 255) colours.add(`rgb(${[...data.slice(at, at + 3)].join(", ")})`);
     }
     return [...colours];
+}"""
+# Gives each canvas the `labels` that have been drawn on it since it was last cleared.
+RECORD_LABELS = """() => {
+    const context = CanvasRenderingContext2D.prototype, {fillText, clearRect} = context;
+    context.clearRect = function (...all) { this.canvas.labels = []; clearRect.apply(this, all); };
+    context.fillText = function (...all) {
+        this.canvas.labels?.push(String(all[0]));
+        fillText.apply(this, all);
+    };
 }"""
 
 
@@ -105,6 +114,44 @@ def test_a_live_run_and_its_fleet(fleet, browser):
         expect(page.locator("#trouble")).to_contain_text("has stopped")
         expect(page.locator("#round-number")).to_have_value("3")
         expect(page.locator(".run .live")).to_be_hidden()
+
+
+def shows_rounds(chart, first, last):
+    """Waits until the pointer finds these rounds at the chart's two edges."""
+    area, legend = chart.locator(".u-over"), chart.locator(".u-series .u-value").first
+
+    def round_at(share):
+        area.hover(position={"x": 1 + share * (area.bounding_box()["width"] - 2), "y": 30})
+        chart.evaluate("() => new Promise(requestAnimationFrame)")
+        return legend.text_content()
+
+    wait_until(lambda: (round_at(0), round_at(1)) == (str(first), str(last)), 30)
+
+
+def test_a_live_chart_follows_its_run_and_keeps_a_zoom(fleet, browser):
+    holds = [held("0-4"), held("0-10")]
+    run = fleet.start("run", "app.py", "--clients=1", "--rounds=20", "--out=runs/live")
+    began("0-4")
+    with opened(browser, serve(fleet)) as page:
+        followed, zoomed = chart(page, "train.round"), chart(page, "train.calls")
+        shows_rounds(followed, 1, 3)
+        holds[0].unlink()
+        shows_rounds(followed, 1, 9), shows_rounds(zoomed, 1, 9)
+
+        box = zoomed.locator(".u-over").bounding_box()
+        page.mouse.move(box["x"] + box["width"] * 0.2, box["y"] + 30), page.mouse.down()
+        page.mouse.move(box["x"] + box["width"] * 0.8, box["y"] + 30, steps=5), page.mouse.up()
+        shows_rounds(zoomed, 3, 7)
+
+        page.evaluate(RECORD_LABELS)
+        holds[1].unlink(), run.ends(0)
+        shows_rounds(followed, 1, 20), shows_rounds(zoomed, 3, 7)
+        # The metric is the round's number, so both axes end on it.
+        assert followed.locator("canvas").evaluate("it => it.labels").count("20") == 2
+        page.get_by_label("log scale").check()
+        shows_rounds(zoomed, 3, 7)
+        zoomed.locator(".u-over").dblclick()
+        shows_rounds(zoomed, 1, 20)
 
 
 def test_text_stays_text(fleet, browser):

@@ -61,6 +61,11 @@ function plot(title, box, names, data) {
   return made;
 }
 
+/** The range of rounds that is shown, unless that is all of them. @type {(plot: uPlot) => ?{min: number, max: number}} */
+function zoomOf({ scales: { x: { min, max } }, data: [rounds] }) {
+  return min != null && (min > rounds[0] || max < rounds.at(-1)) ? { min, max } : null;
+}
+
 /** @type {(title: string) => void} */
 function draw(title) {
   const chart = charts.get(title);
@@ -71,14 +76,16 @@ function draw(title) {
   const inRange = (value) => (value != null && value > least && value < 1e30 ? value : null);
   const data = uPlot.join(names.map((name) => [fetched.get(name).rounds, fetched.get(name).columns.get(title).map(inRange)]));
   const lines = JSON.stringify(names.map((name) => [name, latest.colourOf(name)]));
-  if (chart.lines === lines) {
-    const { scales, data: [rounds] } = chart.plot;
-    chart.plot.setData(data, scales.x.min <= rounds[0] && scales.x.max >= rounds.at(-1));
-    chart.plot.redraw();
-  } else {
+  const zoom = chart.plot && zoomOf(chart.plot);
+  if (chart.lines !== lines) {
     chart.plot?.destroy();
     Object.assign(chart, { lines, plot: plot(title, chart.box, names, data) });
   }
+  // The axes follow the data, unless the user has zoomed in on rounds that are still there.
+  chart.plot.batch(() => {
+    chart.plot.setData(data);
+    if (zoom && zoom.min < data[0].at(-1) && zoom.max > data[0][0]) chart.plot.setScale("x", zoom);
+  });
   chart.isStale = false;
 }
 
