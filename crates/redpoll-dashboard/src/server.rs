@@ -10,10 +10,9 @@ use hyper::body::Incoming;
 use hyper::server::conn::http1::Builder;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use redpoll_fleet::serving::{Threads, accept, bind, wait};
+use redpoll_fleet::serving::{Listener, Threads, bind, wait};
 use redpoll_fleet::{Error, Result, Summary};
 use redpoll_tensor::{IoContext, interrupt};
-use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
 use crate::gate;
@@ -47,18 +46,20 @@ pub struct Dashboard {
 
 impl Dashboard {
     /// Listens at `address`. Beyond loopback, or if it `insists`, it asks for the token in `token_file`.
+    /// `log` hears when it can't take connections.
     pub fn start(
         address: &str,
         sources: Sources,
         token_file: PathBuf,
         insists: bool,
+        log: impl Fn(&str) + Send + Sync + 'static,
     ) -> Result<Self> {
         let threads = Threads::start()?;
         let (listener, _) = wait(&threads.handle, bind(&address.parse()?))?;
         let bound = listener.local_addr().cannot("listen at", address.as_ref())?;
         let token = (insists || !bound.ip().is_loopback()).then(|| gate::token(&token_file));
         let routes = Arc::new(Routes::new(sources, token.transpose()?));
-        threads.handle.spawn(serve(listener, routes.clone()));
+        threads.handle.spawn(serve(Listener::new(listener, Arc::new(log)), routes.clone()));
         let url = match bound.ip().is_unspecified() {
             true => format!("http://{}:{}/", redpoll_tensor::process::host_name(), bound.port()),
             false => format!("http://{bound}/"),
@@ -89,10 +90,10 @@ impl Dashboard {
     }
 }
 
-async fn serve(listener: TcpListener, routes: Arc<Routes>) {
+async fn serve(mut listener: Listener, routes: Arc<Routes>) {
     let mut connections = JoinSet::new();
     loop {
-        let ((socket, _), routes) = (accept(&listener).await, routes.clone());
+        let ((socket, _), routes) = (listener.accept().await, routes.clone());
         while connections.try_join_next().is_some() {}
         let service = service_fn(move |request: Request<Incoming>| {
             let (routes, head) = (routes.clone(), request.into_parts().0);
@@ -105,6 +106,8 @@ async fn serve(listener: TcpListener, routes: Arc<Routes>) {
                 .max_header_size(MAX_HEAD)
                 .serve_connection(TokioIo::new(socket), service);
             connections.spawn(tokio::time::timeout(LIFETIME, connection));
+        } else {
+            listener.warn_of_limit(MAX_CONNECTIONS);
         }
     }
 }

@@ -29,7 +29,7 @@ pub use worker::Venue;
 
 /// What another server needs, to listen as a manager does.
 pub mod serving {
-    pub use crate::net::listen::{accept, bind};
+    pub use crate::net::listen::{Listener, bind};
     pub use crate::net::tls::sha256;
     pub use crate::runtime::{Threads, wait};
     pub use crate::url::HostPort;

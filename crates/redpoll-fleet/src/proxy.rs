@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use redpoll_runner::Notify;
 use tokio::io::copy_bidirectional_with_sizes;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 
-use crate::net::{Watched, accept, bind, dial};
+use crate::net::{Listener, Watched, bind, dial};
 use crate::runtime::{Threads, wait};
 use crate::url::HostPort;
 use crate::{Error, Result};
@@ -31,7 +31,7 @@ impl Proxy {
         if address == to {
             return Err(Error::Invalid("a proxy can't lead to itself".into()));
         }
-        threads.handle.spawn(serve(listener, to, log));
+        threads.handle.spawn(serve(Listener::new(listener, log.clone()), to, log));
         Ok(Self { address, threads })
     }
 
@@ -46,12 +46,15 @@ impl Proxy {
     }
 }
 
-async fn serve(listener: TcpListener, to: HostPort, log: Notify) {
+async fn serve(mut listener: Listener, to: HostPort, log: Notify) {
     let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     let trouble = Arc::new(std::sync::Mutex::new(None));
     loop {
-        let (socket, _) = accept(&listener).await;
-        let Ok(place) = room.clone().try_acquire_owned() else { continue };
+        let (socket, _) = listener.accept().await;
+        let Ok(place) = room.clone().try_acquire_owned() else {
+            listener.warn_of_limit(MAX_CONNECTIONS);
+            continue;
+        };
         let (to, log, trouble) = (to.clone(), log.clone(), trouble.clone());
         tokio::spawn(async move {
             let upstream = dial(&to).await;

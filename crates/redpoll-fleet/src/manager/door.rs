@@ -9,7 +9,7 @@ use hyper::body::Incoming;
 use hyper::server::conn::http2::Builder;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use redpoll_tensor::process::lock;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce};
 use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
@@ -21,7 +21,7 @@ use super::Hub;
 use super::lobby::Lobby;
 use super::service::Service;
 use super::tokens::{Pass, Role};
-use crate::net::{Watched, accept};
+use crate::net::{Listener, Watched};
 use crate::wire::{self, manager_server::ManagerServer};
 
 /// The time that a connection has to show a token.
@@ -60,10 +60,10 @@ struct Door {
 }
 
 /// All connections end when this is dropped.
-pub(super) async fn serve(listener: TcpListener, acceptor: TlsAcceptor, hub: Arc<Hub>) {
+pub(super) async fn serve(mut listener: Listener, acceptor: TlsAcceptor, hub: Arc<Hub>) {
     let (lobby, mut connections) = (Lobby::default(), JoinSet::new());
     for number in 1.. {
-        let (socket, peer) = accept(&listener).await;
+        let (socket, peer) = listener.accept().await;
         let thrown_out = lobby.enter(number).await;
         let calls = Arc::new(Semaphore::new(MAX_WORKERS_CALLS));
         let door = Door {

@@ -22,7 +22,7 @@ use tokio::runtime::Handle;
 pub(crate) use door::Caller;
 pub(crate) use hub::Hub;
 
-use crate::net::{bind, tls};
+use crate::net::{Listener, bind, tls};
 use crate::runtime::{self, Task, Threads, wait};
 use crate::url::{HostPort, Url};
 use crate::{Error, Result, Summary};
@@ -125,13 +125,16 @@ impl Manager {
             folder.write_url(role.name(), &url)?;
         }
         let hub = Hub::new(runtime.clone(), tokens, names::Names::open(&folder)?, is_a_worker, log);
+        let logging = |socket| Listener::new(socket, hub.log.clone());
         let mut _tasks = vec![
-            Task::spawn(runtime, door::serve(listener, acceptor, hub.clone())),
+            Task::spawn(runtime, door::serve(logging(listener), acceptor, hub.clone())),
             Task::spawn(runtime, hub.clone().keep_time()),
         ];
         let (tvm, tvm_port) = tvm.unzip();
         _tasks.extend(
-            tvm.map(|listener| Task::spawn(runtime, tvm::serve(listener, hub.tracker.clone()))),
+            tvm.map(|socket| {
+                Task::spawn(runtime, tvm::serve(logging(socket), hub.tracker.clone()))
+            }),
         );
         Ok(Self { hub, address, tvm_port, _tasks, _threads: None, _lock })
     }

@@ -1,8 +1,10 @@
 //! Takes connections.
 
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use redpoll_runner::Notify;
+use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
@@ -11,6 +13,7 @@ use crate::{Error, Result};
 
 /// Room for a fleet that comes back all at once.
 const BACKLOG: u32 = 4096;
+const BETWEEN_WARNINGS: Duration = Duration::from_secs(60);
 
 /// Listens at `address`, and gives the port. It also takes all the open files that the system allows.
 pub async fn bind(address: &HostPort) -> Result<(TcpListener, u16)> {
@@ -29,15 +32,55 @@ pub async fn bind(address: &HostPort) -> Result<(TcpListener, u16)> {
     listen.await.map_err(|error| Error::Invalid(format!("cannot listen at {address}: {error}")))
 }
 
-/// The next connection. Errors pass, as when the process is out of files.
-pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
-    loop {
-        match listener.accept().await {
-            Ok((socket, peer)) => {
-                let _ = socket.set_nodelay(true);
-                return (socket, peer);
+/// A socket that listens, and says in a log when it can't take a connection.
+pub struct Listener {
+    socket: TcpListener,
+    log: Notify,
+    last_warning: Option<Instant>,
+}
+
+impl Listener {
+    /// Takes the connections of `socket`.
+    pub fn new(socket: TcpListener, log: Notify) -> Self {
+        Self { socket, log, last_warning: None }
+    }
+
+    /// The next connection. Errors pass, as when the process is out of files.
+    pub async fn accept(&mut self) -> (TcpStream, SocketAddr) {
+        loop {
+            let error = match self.socket.accept().await {
+                Ok((socket, peer)) => {
+                    let _ = socket.set_nodelay(true);
+                    return (socket, peer);
+                }
+                Err(error) => error,
+            };
+            match Errno::from_io_error(&error) {
+                // The peer has left while it waited.
+                Some(Errno::CONNABORTED) => {}
+                Some(Errno::MFILE) => {
+                    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+                    self.warn(&format!(
+                        "this process has reached its limit of {limit} open files, and each \
+                         connection takes one: raise it with ulimit -n, or systemd's LimitNOFILE"
+                    ));
+                }
+                _ => self.warn(&error.to_string()),
             }
-            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    }
+
+    /// Says that a connection is dropped because there are `most` already.
+    pub fn warn_of_limit(&mut self, most: usize) {
+        self.warn(&format!("it has {most} already, which is its limit"));
+    }
+
+    fn warn(&mut self, why: &str) {
+        if self.last_warning.is_none_or(|at| at.elapsed() > BETWEEN_WARNINGS) {
+            self.last_warning = Some(Instant::now());
+            let at = self.socket.local_addr().map(|at| format!(" at {at}")).unwrap_or_default();
+            (self.log)(&format!("cannot take more connections{at}: {why}"));
         }
     }
 }

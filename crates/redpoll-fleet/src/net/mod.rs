@@ -6,5 +6,5 @@ pub(crate) mod tls;
 mod watched;
 
 pub(crate) use dial::dial;
-pub(crate) use listen::{accept, bind};
+pub(crate) use listen::{Listener, bind};
 pub(crate) use watched::Watched;

@@ -8,7 +8,7 @@ use redpoll_tensor::text;
 
 use super::Result;
 use super::fleet::Way;
-use super::output::{is_for_a_person, say};
+use super::output::{complain, is_for_a_person, say};
 use crate::FleetRunner;
 
 const ADDRESS: &str = "127.0.0.1:7401";
@@ -75,7 +75,8 @@ fn start(
 ) -> Result<Dashboard> {
     let (insists, file) =
         (token_file.is_some(), token_file.unwrap_or(home.join("dashboard.token")));
-    let dashboard = Dashboard::start(address, sources, file, insists)?;
+    let dashboard =
+        Dashboard::start(address, sources, file, insists, |line| complain("warning", line))?;
     let token = match dashboard.token() {
         Some((token, _)) if is_for_a_person() => format!("#token={token}"),
         Some((_, file)) => format!(" and its token is in {}", text::path(file)),

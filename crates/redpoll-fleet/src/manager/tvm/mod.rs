@@ -9,12 +9,12 @@ use std::time::Duration;
 use redpoll_tensor::process::lock;
 use serde_json::Value as Json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use crate::net::accept;
+use crate::net::Listener;
 pub(super) use tracker::Tracker;
 
 const MAGIC: i32 = 0x2F271;
@@ -25,10 +25,10 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// A server asks for its match keys every 2 s while it has an offer, and is silent while it serves.
 const IDLE_SERVER: Duration = Duration::from_secs(20);
 
-pub(super) async fn serve(listener: TcpListener, tracker: Arc<Mutex<Tracker>>) {
+pub(super) async fn serve(mut listener: Listener, tracker: Arc<Mutex<Tracker>>) {
     let mut connections = JoinSet::new();
     for number in 0.. {
-        let (socket, peer) = accept(&listener).await;
+        let (socket, peer) = listener.accept().await;
         while connections.try_join_next().is_some() {}
         if connections.len() < MAX_CONNECTIONS {
             let tracker = tracker.clone();
@@ -38,6 +38,8 @@ pub(super) async fn serve(listener: TcpListener, tracker: Arc<Mutex<Tracker>>) {
                 let _ = converse(socket, number, &tracker, to_send).await;
                 lock(&tracker).on_close(number);
             });
+        } else {
+            listener.warn_of_limit(MAX_CONNECTIONS);
         }
     }
 }
