@@ -5,6 +5,8 @@ use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 
+use rustix::io::Errno;
+
 use crate::{IoContext, Result};
 
 /// How the name of a file starts until it is whole. A killed process leaves such a file behind.
@@ -46,18 +48,22 @@ fn replace<T>(
     let folder = folder_of(&path);
     // Asked first, so that the error for a missing folder doesn't speak of a temporary file.
     fs::metadata(folder)?;
+    let kept = old.filter(|_| !is_private).map(|old| old.permissions());
+    let mode = if is_private { 0o600 } else { kept.as_ref().map_or(0o666, Permissions::mode) };
     let draft = tempfile::Builder::new()
         .prefix(DRAFT)
-        .permissions(Permissions::from_mode(if is_private { 0o600 } else { 0o666 }))
+        .permissions(Permissions::from_mode(mode & 0o777))
         .tempfile_in(folder)?;
-    if let Some(old) = old.filter(|_| !is_private) {
-        draft.as_file().set_permissions(old.permissions())?;
+    if let Some(kept) = kept {
+        // This only gives back what the umask took, so a mount that refuses it (CIFS, exFAT) leaves
+        // the file no more open than it was.
+        let _ = draft.as_file().set_permissions(kept);
     }
     let mut writer = BufWriter::with_capacity(64 << 10, draft.as_file());
     let result = fill(&mut writer)?;
     writer.flush()?;
     drop(writer);
-    draft.as_file().sync_all()?;
+    sync(draft.as_file())?;
     draft.persist(&path)?;
     sync_folder(folder)?;
     Ok(result)
@@ -82,10 +88,26 @@ pub fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
+/// Makes what has been written to `file` survive a power cut, on file systems that can.
+pub fn sync(file: &File) -> io::Result<()> {
+    let is_unsupported = |error: &io::Error| {
+        let codes = [Errno::NOTSUP, Errno::OPNOTSUPP, Errno::NOSYS, Errno::NOTTY, Errno::INVAL];
+        Errno::from_io_error(error).is_some_and(|code| codes.contains(&code))
+    };
+    let synced = match file.sync_all() {
+        // On macOS that was F_FULLFSYNC, which SMB and other mounts refuse though they have fsync.
+        Err(error) if is_unsupported(&error) => {
+            rustix::io::retry_on_intr(|| rustix::fs::fsync(file)).map_err(io::Error::from)
+        }
+        other => other,
+    };
+    synced.or_else(|error| if is_unsupported(&error) { Ok(()) } else { Err(error) })
+}
+
 /// Makes the names in `folder` survive a power cut, on file systems that can.
 pub fn sync_folder(folder: &Path) -> io::Result<()> {
     use io::ErrorKind::{InvalidInput, PermissionDenied, Unsupported};
-    match File::open(folder).and_then(|folder| folder.sync_all()) {
+    match File::open(folder).and_then(|folder| sync(&folder)) {
         Err(error) if matches!(error.kind(), InvalidInput | Unsupported | PermissionDenied) => {
             Ok(())
         }

@@ -98,7 +98,7 @@ pub(super) fn run(arguments: Arguments, host: &dyn Host) -> Result {
         Some(state) => atomic::write(state, |writer| {
             combiner.write_state(writer)?;
             writer.flush()?;
-            writer.get_ref().sync_all()?;
+            atomic::sync(writer.get_ref())?;
             Ok(files.save(&result.model, &out)?)
         })?,
         None => files.save(&result.model, &out)?,
