@@ -21,7 +21,10 @@ def count(name: str, value: Any, least: int = 0) -> int:
 def number(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise BadValue(f"{name} is too large for a float: give less than 1e308") from None
 
 
 def seconds(name: str, value: Any) -> float | None:

@@ -10,6 +10,7 @@ use pyo3::types::{PyDict, PyTuple};
 use redpoll::{Device, Measurement, Timing, Value};
 use redpoll_runner::Fault;
 use redpoll_runner::functions::{self, Action, Arguments, Function, Invocation, Module};
+use redpoll_tensor::seconds::{self, BadSeconds};
 
 use crate::errors::{BadValue, Raise, users_code};
 use crate::values;
@@ -116,8 +117,14 @@ impl Manner {
         timing: Option<(u64, u64, f64, f64)>,
     ) -> PyResult<Self> {
         let milliseconds = |name: &str, given: f64| {
-            Duration::try_from_secs_f64(given / 1e3)
-                .map_err(|_| BadValue::new_err(format!("{name} must be 0 or more, not {given}")))
+            seconds::duration(given / 1e3).map_err(|cause| {
+                BadValue::new_err(match cause {
+                    BadSeconds::Negative => format!("{name} must be 0 or more, not {given:?}"),
+                    BadSeconds::TooLong => {
+                        format!("{name} of {given:?} is too long: give less than 2**64 seconds")
+                    }
+                })
+            })
         };
         let timing = timing.map(|(number, repeat, min_repeat, cooldown_interval)| {
             let mut timing = Timing::default();

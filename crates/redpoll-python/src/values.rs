@@ -3,20 +3,23 @@
 use std::time::Duration;
 
 use pyo3::IntoPyObjectExt;
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyMemoryError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{
     IntoPyDict, PyBool, PyByteArray, PyBytes, PyDict, PyFloat, PyInt, PyList, PyMapping, PyString,
     PyTuple,
 };
 use redpoll::{Dict, Key, Value};
-use redpoll_tensor::codec::MAX_DEPTH;
+use redpoll_tensor::codec::{Budget, MAX_DEPTH};
+use redpoll_tensor::seconds::{self, BadSeconds};
 
 use crate::errors::{BadValue, Raise};
 use crate::tensors;
 
 const KINDS: &str = "only arrays, tensors, numbers, strings, bytes and None can be kept or sent, \
                      in lists, tuples and dicts";
+/// A value is kept or sent inside a few others.
+const DEEPEST: usize = MAX_DEPTH - 8;
 
 /// "a list", "an int".
 pub(crate) fn kind(object: &Bound<'_, PyAny>) -> String {
@@ -40,8 +43,9 @@ pub(crate) fn entries<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Vec<En
 
 /// The value that `object` is, borrowing its arrays. Errors call it `name`.
 pub(crate) fn from_python(object: &Bound<'_, PyAny>, name: &str) -> PyResult<Value> {
-    let mut path = Vec::new();
-    convert(object, &mut path).map_err(|error| {
+    let (mut path, mut budget) = (Vec::new(), Budget::default());
+    measure(object, 0, &mut budget)?;
+    convert(object, &mut path, &mut budget).map_err(|error| {
         let py = object.py();
         if !error.is_instance_of::<PyTypeError>(py) {
             return error;
@@ -58,17 +62,80 @@ pub(crate) fn dict_from_python(object: &Bound<'_, PyAny>, name: &str) -> PyResul
     }
 }
 
-/// After an error, `path` leads to the object at fault.
-fn convert(object: &Bound<'_, PyAny>, path: &mut Vec<Key>) -> PyResult<Value> {
-    // A value is kept or sent inside a few others.
-    const DEEPEST: usize = MAX_DEPTH - 8;
-    if path.len() > DEEPEST {
+fn check_depth(depth: usize) -> PyResult<()> {
+    if depth > DEEPEST {
         let reason = format!("a value is nested more than {DEEPEST} deep, or holds itself");
         return Err(BadValue::new_err(reason));
     }
-    let mut inner = |key: Key, item: &Bound<'_, PyAny>| {
+    Ok(())
+}
+
+/// Counts `object` against the limits, and copies nothing: as a `Value` an item takes many times the
+/// memory that it does in a list. A mapping that is no dict may make its entries when it is asked,
+/// so those are counted as they are converted.
+fn measure(object: &Bound<'_, PyAny>, depth: usize, budget: &mut Budget) -> PyResult<()> {
+    check_depth(depth)?;
+    budget.spend(depth).map_err(Raise::raise)?;
+    if let Ok(list) = object.cast::<PyList>() {
+        budget.check_room(list.len()).map_err(Raise::raise)?;
+        list.iter().try_for_each(|item| measure(&item, depth + 1, budget))
+    } else if let Ok(tuple) = object.cast::<PyTuple>() {
+        budget.check_room(tuple.len()).map_err(Raise::raise)?;
+        tuple.iter().try_for_each(|item| measure(&item, depth + 1, budget))
+    } else if let Ok(dict) = object.cast::<PyDict>() {
+        budget.check_room(dict.len()).map_err(Raise::raise)?;
+        dict.iter().try_for_each(|entry| measure_entry(&entry, depth + 1, budget))
+    } else {
+        measure_bytes(object, budget)
+    }
+}
+
+fn measure_entry((key, item): &Entry<'_>, depth: usize, budget: &mut Budget) -> PyResult<()> {
+    measure_bytes(key, budget)?;
+    measure(item, depth, budget)
+}
+
+/// Counts the bytes of a string, or of an integer of over 64 bits.
+fn measure_bytes(object: &Bound<'_, PyAny>, budget: &mut Budget) -> PyResult<()> {
+    let len = if let Ok(text) = object.cast_exact::<PyString>() {
+        // Its characters first, since Python may have to make its UTF-8.
+        let characters = text.len()?;
+        budget.spend_bytes(characters).map_err(Raise::raise)?;
+        text.to_str()?.len() - characters
+    } else if let Ok(text) = object.cast::<PyString>() {
+        text.to_str()?.len()
+    } else if object.is_instance_of::<PyInt>() && object.extract::<i64>().is_err() {
+        big_int_len(object)?
+    } else {
+        return Ok(());
+    };
+    budget.spend_bytes(len).map_err(Raise::raise)
+}
+
+/// Room for `count` items. Rust would abort the process where there is none.
+fn reserved<T>(count: usize) -> PyResult<Vec<T>> {
+    let mut items = Vec::new();
+    items.try_reserve_exact(count).map_err(|_| no_memory())?;
+    Ok(items)
+}
+
+fn no_memory() -> PyErr {
+    PyMemoryError::new_err("there is no memory for a copy of the value; arrays need none")
+}
+
+fn copied(bytes: &[u8]) -> PyResult<Value> {
+    let mut copy = reserved(bytes.len())?;
+    copy.extend_from_slice(bytes);
+    Ok(Value::Bytes(copy.into()))
+}
+
+/// `object` has been measured in `budget`. After an error, `path` leads to the object at fault.
+fn convert(object: &Bound<'_, PyAny>, path: &mut Vec<Key>, budget: &mut Budget) -> PyResult<Value> {
+    let depth = path.len();
+    check_depth(depth)?;
+    let mut inner = |key: Key, item: &Bound<'_, PyAny>, budget: &mut Budget| {
         path.push(key);
-        convert(item, path).map(|value| (path.pop().unwrap_or(Key::Int(0)), value))
+        convert(item, path, budget).map(|value| (path.pop().unwrap_or(Key::Int(0)), value))
     };
     Ok(if object.is_none() {
         Value::None
@@ -79,22 +146,37 @@ fn convert(object: &Bound<'_, PyAny>, path: &mut Vec<Key>) -> PyResult<Value> {
     } else if let Ok(value) = object.cast::<PyInt>() {
         value.extract().map(Value::Int).or_else(|_| big_int(value))?
     } else if let Ok(value) = object.cast::<PyBytes>() {
-        Value::Bytes(value.as_bytes().to_vec().into())
+        copied(value.as_bytes())?
     } else if let Ok(value) = object.cast::<PyByteArray>() {
-        Value::Bytes(value.to_vec().into())
+        // SAFETY: this thread is attached, and runs no Python code that could resize it meanwhile.
+        copied(unsafe { value.as_bytes() })?
     } else if let Some(tensor) = tensors::from_python(object)? {
         // Before floats, since NumPy's float64 is one.
         tensor.into()
     } else if let Ok(value) = object.cast::<PyFloat>() {
         value.value().into()
     } else if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() {
-        let items = (0..).zip(object.try_iter()?);
-        let items = items.map(|(place, item)| Ok(inner(Key::Int(place), &item?)?.1));
-        let items = items.collect::<PyResult<_>>()?;
+        let mut items = reserved(object.len()?)?;
+        for (index, item) in (0..).zip(object.try_iter()?) {
+            items.push(inner(Key::Int(index), &item?, budget)?.1);
+        }
         if object.is_instance_of::<PyList>() { Value::List(items) } else { Value::Tuple(items) }
-    } else if let Some(entries) = entries(object)? {
-        let entries = entries.iter().map(|(name, item)| inner(key(name)?, item));
-        Value::Dict(entries.collect::<PyResult<_>>()?)
+    } else if object.cast::<PyMapping>().is_ok() {
+        let is_measured = object.is_instance_of::<PyDict>();
+        if !is_measured {
+            budget.check_room(object.len()?).map_err(Raise::raise)?;
+        }
+        let entries = entries(object)?.unwrap_or_default();
+        if !is_measured {
+            entries.iter().try_for_each(|entry| measure_entry(entry, depth + 1, budget))?;
+        }
+        let mut dict = Dict::new();
+        dict.try_reserve_exact(entries.len()).map_err(|_| no_memory())?;
+        for (name, item) in &entries {
+            let (key, value) = inner(key(name)?, item, budget)?;
+            dict.insert(key, value);
+        }
+        Value::Dict(dict)
     } else {
         return Err(PyTypeError::new_err(kind(object)));
     })
@@ -113,8 +195,12 @@ fn key(object: &Bound<'_, PyAny>) -> PyResult<Key> {
     })
 }
 
+fn big_int_len(value: &Bound<'_, PyAny>) -> PyResult<usize> {
+    Ok(value.call_method0("bit_length")?.extract::<usize>()? / 8 + 1)
+}
+
 fn big_int(value: &Bound<'_, PyInt>) -> PyResult<Value> {
-    let len = value.call_method0("bit_length")?.extract::<usize>()? / 8 + 1;
+    let len = big_int_len(value)?;
     let signed = [("signed", true)].into_py_dict(value.py())?;
     Ok(Value::BigInt(value.call_method("to_bytes", (len, "little"), Some(&signed))?.extract()?))
 }
@@ -156,10 +242,15 @@ pub(crate) fn to_python(py: Python<'_>, value: Value) -> PyResult<Bound<'_, PyAn
 }
 
 /// Some seconds, or `None` for no end.
-pub(crate) fn duration(name: &str, seconds: Option<f64>) -> PyResult<Option<Duration>> {
-    let finite = seconds.filter(|seconds| *seconds != f64::INFINITY).map(|seconds| {
-        Duration::try_from_secs_f64(seconds).map_err(|_| {
-            BadValue::new_err(format!("{name} must be above 0 seconds, not {seconds}"))
+pub(crate) fn duration(name: &str, given: Option<f64>) -> PyResult<Option<Duration>> {
+    let finite = given.filter(|given| *given != f64::INFINITY).map(|given| {
+        seconds::duration(given).map_err(|cause| {
+            BadValue::new_err(match cause {
+                BadSeconds::Negative => format!("{name} must be above 0 seconds, not {given:?}"),
+                BadSeconds::TooLong => format!(
+                    "{name} of {given:?} seconds is too long: give less than 2**64, or math.inf for no {name}"
+                ),
+            })
         })
     });
     finite.transpose()

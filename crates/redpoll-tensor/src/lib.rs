@@ -19,6 +19,7 @@ pub mod lock;
 pub mod memory;
 mod model;
 pub mod process;
+pub mod seconds;
 mod source;
 mod spool;
 mod tensor;

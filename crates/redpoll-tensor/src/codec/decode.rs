@@ -84,12 +84,12 @@ impl Decoder<'_> {
 
     // Collections grow as their items arrive, so a false count allocates nothing.
     fn items(&mut self, depth: usize) -> Result<Vec<Value>> {
-        (0..self.size()?).map(|_| self.value(depth + 1)).collect()
+        (0..self.count()?).map(|_| self.value(depth + 1)).collect()
     }
 
     fn entries(&mut self, depth: usize) -> Result<Dict> {
         let mut entries = Dict::new();
-        for _ in 0..self.size()? {
+        for _ in 0..self.count()? {
             let key = match self.byte()? {
                 tag::STR => Key::Str(self.string()?),
                 tag::INT => Key::Int(self.word()? as i64),
@@ -125,6 +125,15 @@ impl Decoder<'_> {
     fn inline(&mut self) -> Result<Vec<u8>> {
         let len = self.size()?;
         Ok(self.rest.split_off(..len).ok_or_else(truncated)?.to_vec())
+    }
+
+    /// How many items a container claims to have.
+    fn count(&mut self) -> Result<usize> {
+        let count = self.size()?;
+        if count > self.rest.len() {
+            return Err(truncated());
+        }
+        self.budget.check_room(count).map(|()| count)
     }
 
     fn size(&mut self) -> Result<usize> {

@@ -61,9 +61,9 @@ impl<'a> Encoded<'a> {
             Value::None => self.head.push(tag::NONE),
             Value::Bool(value) => self.head.push(if *value { tag::TRUE } else { tag::FALSE }),
             Value::Int(value) => self.word(tag::INT, *value as u64),
-            Value::BigInt(bytes) => self.inline(tag::BIG_INT, bytes),
+            Value::BigInt(bytes) => self.inline(tag::BIG_INT, bytes)?,
             Value::Float(value) => self.word(tag::FLOAT, value.to_bits()),
-            Value::Str(text) => self.inline(tag::STR, text.as_bytes()),
+            Value::Str(text) => self.inline(tag::STR, text.as_bytes())?,
             Value::Bytes(data) => {
                 self.word(tag::BYTES, data.len() as u64);
                 self.blobs.push(data);
@@ -88,7 +88,7 @@ impl<'a> Encoded<'a> {
                 self.word(tag::DICT, entries.len() as u64);
                 for (key, value) in entries {
                     match key {
-                        Key::Str(key) => self.inline(tag::STR, key.as_bytes()),
+                        Key::Str(key) => self.inline(tag::STR, key.as_bytes())?,
                         Key::Int(key) => self.word(tag::INT, *key as u64),
                     }
                     self.value(value, depth + 1)?;
@@ -103,8 +103,10 @@ impl<'a> Encoded<'a> {
         self.head.extend(word.to_le_bytes());
     }
 
-    fn inline(&mut self, tag: u8, bytes: &[u8]) {
+    fn inline(&mut self, tag: u8, bytes: &[u8]) -> Result<()> {
+        self.budget.spend_bytes(bytes.len())?;
         self.word(tag, bytes.len() as u64);
         self.head.extend(bytes);
+        Ok(())
     }
 }

@@ -39,23 +39,37 @@ mod tag {
     pub(super) const DICT: u8 = 13;
 }
 
-/// Counts a value's items against the limits, the same way in both directions.
+/// Counts a value against the limits, the same way wherever one is encoded, decoded or built.
 #[derive(Default)]
-struct Budget {
+pub struct Budget {
     items: usize,
+    inline_bytes: usize,
 }
 
 impl Budget {
-    fn spend(&mut self, depth: usize) -> crate::Result<()> {
-        self.items += 1;
-        let excess = if depth > MAX_DEPTH {
-            format!("the value is nested more than {MAX_DEPTH} deep")
-        } else if self.items > MAX_ITEMS {
-            format!("the value has more than {MAX_ITEMS} items; put long lists in arrays")
-        } else {
-            return Ok(());
-        };
-        Err(crate::Error::Invalid(excess))
+    /// Counts one item, which lies in `depth` containers.
+    pub fn spend(&mut self, depth: usize) -> crate::Result<()> {
+        if depth > MAX_DEPTH {
+            let excess = format!("the value is nested more than {MAX_DEPTH} deep");
+            return Err(crate::Error::Invalid(excess));
+        }
+        self.check_room(1).map(|()| self.items += 1)
+    }
+
+    /// Fails unless `count` more items are allowed, so that a container is refused before it is read.
+    pub fn check_room(&self, count: usize) -> crate::Result<()> {
+        if count > MAX_ITEMS - self.items {
+            let excess =
+                format!("the value has more than {MAX_ITEMS} items; put long lists in arrays");
+            return Err(crate::Error::Invalid(excess));
+        }
+        Ok(())
+    }
+
+    /// Counts the `len` bytes of a string or a big integer, before they are copied.
+    pub fn spend_bytes(&mut self, len: usize) -> crate::Result<()> {
+        self.inline_bytes = self.inline_bytes.saturating_add(len);
+        check_structure(self.inline_bytes)
     }
 }
 

@@ -2,17 +2,20 @@
 
 use std::time::Duration;
 
+use redpoll_tensor::seconds::{BadSeconds, duration};
 use serde_json::Value as Json;
 
 use super::Result;
 use crate::{Dict, Value};
 
 pub(super) fn seconds(given: &str) -> Result<Duration, &'static str> {
-    given
-        .parse()
-        .ok()
-        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
-        .ok_or("give seconds, above 0")
+    match given.parse().map(duration) {
+        Ok(Ok(time)) => Ok(time),
+        Ok(Err(BadSeconds::TooLong)) => {
+            Err("that is too long: give less than 2^64 seconds, or leave the flag out")
+        }
+        _ => Err("give seconds, above 0"),
+    }
 }
 
 /// A count that may end in K, M, G or T, each 1024 times the one before.

@@ -1,0 +1,22 @@
+//! Seconds that a user gives, as a `Duration`.
+
+use std::time::Duration;
+
+/// Why a number is no duration.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum BadSeconds {
+    /// It is below 0, or NaN.
+    Negative,
+    /// It is 2^64 or more.
+    TooLong,
+}
+
+/// The duration of `seconds`, which is zero only if they are.
+pub fn duration(seconds: f64) -> Result<Duration, BadSeconds> {
+    match Duration::try_from_secs_f64(seconds) {
+        Ok(time) if seconds > 0.0 => Ok(time.max(Duration::from_nanos(1))),
+        Ok(time) => Ok(time),
+        Err(_) if seconds > 0.0 => Err(BadSeconds::TooLong),
+        Err(_) => Err(BadSeconds::Negative),
+    }
+}
