@@ -195,6 +195,8 @@ def test_the_command_of_the_systemd_unit(fleet):
     unit = dict(
         re.findall(r"^(\w+)=(.*)", (ROOT / "packaging/redpoll-worker.service").read_text(), re.M)
     )
+    assert unit["Environment"].removeprefix("HOME=") in unit["ExecPaths"].split()
+    assert unit["SupplementaryGroups"].split() == ["video", "render"]
     run, line = fleet.run("--clients=1", "--rounds=1"), unit["ExecStart"]
     for specifier, meaning in {"%d": "out", "%H": "pi", "%S": ".", "/opt/redpoll/": ""}.items():
         line = line.replace(specifier, meaning)
