@@ -5,6 +5,7 @@ Wherever one of these objects is taken, so is its text, such as `"fedadam:lr=0.0
 
 import dataclasses
 import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar, overload
@@ -30,6 +31,13 @@ __all__ = [
 
 _Step = TypeVar("_Step", bound=Callable[..., Any])
 
+_HOW_TO_WRITE_ONE = (
+    "a strategy of your own is a function step(model, updates, state, round), which "
+    "redpoll.strategies.register gives a name"
+)
+# How the methods start that other libraries' strategies override.
+_FOREIGN_METHODS = ("aggregate", "combine", "configure", "evaluate", "step", "__call__")
+
 
 @dataclass(frozen=True)
 class Strategy:
@@ -41,6 +49,11 @@ class Strategy:
         _native.check_strategy(str(self))
 
     def __str__(self) -> str:
+        if not hasattr(self, "name"):
+            raise TypeError(
+                f"{type(self).__name__} is no strategy: Strategy only holds the options of one "
+                f"that has a name; {_HOW_TO_WRITE_ONE}"
+            )
         options = ",".join(f"{key}={value}" for key, value in dataclasses.asdict(self).items())
         return f"{self.name}:{options}" if options else self.name
 
@@ -138,7 +151,16 @@ def _spec(strategy: object) -> str:
             f"strategy must be a name or an object from redpoll.strategies, not {strategy!r}; "
             "give a function of your own a name with redpoll.strategies.register"
         )
-    return str(strategy)
+    spec = str(strategy)
+    if unused := [name for name in dir(strategy) if _is_foreign_method(strategy, name)]:
+        methods = f"{', '.join(unused)} of {type(strategy).__name__}"
+        message = f"Redpoll uses {spec} and never calls {methods}: {_HOW_TO_WRITE_ONE}"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    return spec
+
+
+def _is_foreign_method(strategy: object, name: str) -> bool:
+    return name.startswith(_FOREIGN_METHODS) and inspect.ismethod(getattr(strategy, name))
 
 
 class _Updates(Sequence[Update]):

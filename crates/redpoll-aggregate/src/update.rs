@@ -92,6 +92,9 @@ pub fn samples_from_value(value: &Value) -> Result<u64, String> {
     };
     match (count, value) {
         (Some(count), _) if (1..=MAX_SAMPLES as i64).contains(&count) => Ok(count as u64),
+        (Some(0), _) => refuse(
+            &"0: leave out a client without samples; in a run, its hook returns None to sit out",
+        ),
         (Some(count), _) => refuse(&count),
         (None, Value::Float(number)) => refuse(&format_args!("{number:?}")),
         (None, other) => refuse(&other.kind()),

@@ -184,6 +184,10 @@ fn input(
 /// `count` without its thousands separators and its zero decimals, where there is no doubt which
 /// are which. Spreadsheets use semicolons between cells where the comma is the decimal mark.
 fn plain_count(count: &str, delimiter: u8) -> String {
+    if count.contains(['e', 'E']) {
+        // Scientific notation has no thousands separators.
+        return count.to_owned();
+    }
     let usual = if delimiter == b';' { '.' } else { ',' };
     let whole = match count.rsplit_once(['.', ',']) {
         Some((whole, decimals))

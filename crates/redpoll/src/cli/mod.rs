@@ -9,6 +9,7 @@ mod inspect;
 mod new;
 mod output;
 mod run;
+mod spelling;
 mod status;
 mod store;
 mod token;
@@ -17,7 +18,7 @@ mod worker;
 
 use std::ffi::{OsStr, OsString};
 
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches, Parser};
 use redpoll_runner::child::Program;
 use redpoll_runner::cluster::Cluster;
 use redpoll_tensor::checkpoint::Torch;
@@ -171,9 +172,12 @@ pub const STOPPED: u8 = 130;
 /// Runs the command with `arguments`, which leave out its name, and gives its exit status.
 pub fn run(arguments: impl IntoIterator<Item = OsString>, host: &dyn Host) -> u8 {
     let arguments: Vec<_> = ["redpoll".into()].into_iter().chain(arguments).collect();
-    let result = match Line::try_parse_from(&arguments) {
-        Ok(Line { command, log_format }) => {
+    let matches = Line::command().try_get_matches_from(&arguments);
+    let result = match matches.and_then(|matches| Ok((Line::from_arg_matches(&matches)?, matches)))
+    {
+        Ok((Line { command, log_format }, matches)) => {
             output::log_as(log_format);
+            spelling::warn_of_entries(&matches);
             command.run(host)
         }
         Err(usage) => {

@@ -85,7 +85,7 @@ pub(super) fn json(shown: &impl serde::Serialize) -> super::Result {
 
 /// `word` as it is to be pasted into a shell.
 pub(super) fn for_a_shell(word: &str) -> String {
-    match word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:@".contains(c)) {
+    match word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:@=".contains(c)) {
         true => word.into(),
         false => format!("'{}'", text::line(word).replace('\'', r"'\''")),
     }

@@ -7,7 +7,8 @@ use redpoll_tensor::checkpoint::Files;
 use redpoll_tensor::{atomic, text};
 use serde_json::{Value as Json, json};
 
-use super::output::{self, counted, give, say, size, table};
+use super::output::{self, counted, for_a_shell, give, say, size, table};
+use super::spelling::{json_spelling, warn_of_value};
 use super::values::{plain, seconds, show};
 use super::{Host, Result};
 use crate::{Mapper, Model, Value};
@@ -97,14 +98,7 @@ pub(super) fn run(command: Command, host: &dyn Host) -> Result {
         Command::Put { mapper, key, file, value, ttl } => {
             let value = match file {
                 Some(path) => files.open(&path)?.to_value(),
-                None => {
-                    let text = value.unwrap_or_default();
-                    if text.starts_with(['{', '[']) {
-                        let parsed = serde_json::from_str::<Json>(&text);
-                        parsed.map_err(|cause| format!("--value is not JSON: {cause}"))?;
-                    }
-                    plain(&text)
-                }
+                None => read_value(&value.unwrap_or_default())?,
             };
             Ok(mapper.open()?.map_as(&key, &value, ttl)?)
         }
@@ -117,6 +111,18 @@ pub(super) fn run(command: Command, host: &dyn Host) -> Result {
             if absent.is_empty() { Ok(()) } else { Err(missing(&mapper, &absent).into()) }
         }
     }
+}
+
+fn read_value(given: &str) -> Result<Value> {
+    let argument = |value: &str| format!("--value={}", for_a_shell(value));
+    if given.starts_with(['{', '['])
+        && let Err(cause) = serde_json::from_str::<Json>(given)
+    {
+        let advice = json_spelling(given).map(|json| format!("; you may mean {}", argument(&json)));
+        return Err(format!("--value is not JSON: {cause}{}", advice.unwrap_or_default()).into());
+    }
+    warn_of_value(given, argument);
+    Ok(plain(given))
 }
 
 fn missing(mapper: &Mapper, keys: &[&String]) -> String {
