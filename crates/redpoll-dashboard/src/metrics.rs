@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use prometheus::{Gauge, GaugeVec, Opts, Registry, Result, TextEncoder};
+use redpoll_aggregate::metrics::foremost;
 use redpoll_fleet::Summary;
 use redpoll_run::watch::Record;
 
@@ -38,7 +39,7 @@ impl Sheet {
         }
         let metrics = self.family("round_metric", "Its metrics.", &["run", "metric"])?;
         for (run, last) in lasts() {
-            for (name, value) in last.metrics.iter().take(MAX_METRICS) {
+            for (name, value) in foremost(&last.metrics, MAX_METRICS) {
                 metrics.with_label_values(&[run, name]).set(*value);
             }
         }

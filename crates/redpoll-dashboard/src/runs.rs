@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use redpoll_aggregate::metrics::foremost;
 use redpoll_run::watch::{self, History, Record, Status};
 use redpoll_tensor::process::lock;
 use serde_json::{Value as Json, json};
@@ -115,7 +116,7 @@ impl Watched {
         let new = &all[all.partition_point(|record| record.round <= after)..];
         let mut metrics = BTreeMap::<&str, Vec<Option<f64>>>::new();
         for (row, record) in new.iter().enumerate() {
-            for (name, value) in &record.metrics {
+            for (name, value) in foremost(&record.metrics, MAX_METRICS) {
                 if metrics.len() < MAX_METRICS || metrics.contains_key(name.as_str()) {
                     metrics.entry(name).or_insert_with(|| vec![None; new.len()])[row] =
                         Some(*value);

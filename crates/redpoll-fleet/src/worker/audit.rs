@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use redpoll_run::to_json;
-use redpoll_tensor::IoContext;
 use redpoll_tensor::codec::outline;
+use redpoll_tensor::{IoContext, atomic};
 use ring::digest::{Context, SHA256};
 use serde_json::{Value as Json, json};
 
@@ -86,11 +86,6 @@ impl Audit {
             line.extend(fields);
         }
         file.write_all(format!("{line}\n").as_bytes()).cannot("write", path)?;
-        // A pipe or a terminal has nothing to sync.
-        let synced = file.sync_data().or_else(|error| match error.kind() {
-            std::io::ErrorKind::InvalidInput => Ok(()),
-            _ => Err(error),
-        });
-        Ok(synced.cannot("write", path)?)
+        Ok(atomic::sync(file).cannot("write", path)?)
     }
 }

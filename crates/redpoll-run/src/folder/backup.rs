@@ -83,7 +83,7 @@ pub fn back_up(out: &Path, to: &Path) -> Result<Backup> {
     drop(lock);
 
     for path in copies {
-        File::open(&path).and_then(|file| file.sync_all()).cannot("write", &path)?;
+        File::open(&path).and_then(|file| atomic::sync(&file)).cannot("write", &path)?;
     }
     let round = checkpoint.round;
     warnings.extend(complete(draft.path(), checkpoint).map_err(|error| match error {

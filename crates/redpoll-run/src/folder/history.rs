@@ -43,7 +43,7 @@ pub(super) fn append(path: &Path, round: u64, line: &str) -> Result<Vec<String>>
             && round_of(&head(&file, last.clone())?).unwrap_or(0) + 1 == round;
         if follows {
             file.write_all_at(line.as_bytes(), last.end)?;
-            file.sync_data()?;
+            atomic::sync(&file)?;
         }
         Ok(follows)
     };
@@ -76,7 +76,10 @@ pub(super) fn mend(path: &Path, round: u64, line: &str) -> Result<Vec<String>> {
             writer.write_all(if lacks_last { line.as_bytes() } else { b"" })
         })?;
     } else if lacks_last {
-        (&file).write_all(line.as_bytes()).and_then(|()| file.sync_data()).cannot("write", path)?;
+        (&file)
+            .write_all(line.as_bytes())
+            .and_then(|()| atomic::sync(&file))
+            .cannot("write", path)?;
     }
     let missing = || (1..round).filter(|number| !found.lines.contains_key(number));
     if let (Some(first), Some(last)) = (missing().next(), missing().next_back()) {
