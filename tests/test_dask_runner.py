@@ -236,7 +236,7 @@ def test_a_client_that_raises_crashes_or_hangs_fails_alone(shared):
     assert not third.failures and len(shared.client.nthreads()) == 2
 
 
-def test_a_frozen_worker_costs_one_client_one_round(own):
+def test_a_frozen_worker_costs_only_time(own):
     run = Run(
         make_app(),
         6,
@@ -250,7 +250,7 @@ def test_a_frozen_worker_costs_one_client_one_round(own):
     for round in run.rounds(3):
         counts.append(len(round.clients))
         own.workers[0].send_signal(signal.SIGSTOP)
-    assert counts == [6, 5, 6]
+    assert counts == [6, 6, 6]
 
 
 def test_a_paused_worker_costs_only_time(own):
