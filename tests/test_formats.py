@@ -96,8 +96,7 @@ def test_a_run_takes_a_workers_answer(sample):
 
 
 @pytest.mark.parametrize(
-    ("version", "out"),
-    [(path.parts[-3], path.name) for path in sorted(ROOT.glob("tests/samples/*/study/[bo]*"))],
+    ("version", "out"), [("v1-caeea8e", "out"), ("v2", "out"), ("v2", "backup")]
 )
 def test_a_run_on_real_workers_goes_on_to_the_bits_of_its_own_release(version, out):
     shutil.copytree(ROOT / "tests/samples" / version / "study", "study")
