@@ -72,7 +72,8 @@ def test_an_old_workers_lost_state_is_explained_and_can_be_reset(released):
     with Fleet(app=APP) as fleet:
         run = fleet.run("--clients=a", "--rounds=2")
         fleet.worker("a", "--dir=a", program=released)
-        run.ends(0), shutil.rmtree("a/state")
+        assert run.ends(0).count("upgrade Redpoll at client a") == 1
+        shutil.rmtree("a/state")
         assert "--reset-state" in fleet.run("--clients=a", "--rounds=4").ends(1)
         fleet.run("--clients=a", "--rounds=4", "--reset-state=a").ends(0)
     assert [line["metrics"]["train.calls"] for line in history("out")] == [1, 2, 1, 2]

@@ -129,7 +129,9 @@ def test_a_simulation_stops_when_its_folder_lacks_a_state():
 def test_workers_keep_the_state_of_the_last_three_backups(study):
     for last in (2, 4, 6, 8):
         study.play(last)
-        assert "stays on 2 workers" in command("backup", "out", f"backups/{last}")
+        assert "the ctx.state of 2 clients is not in it" in command(
+            "backup", "out", f"backups/{last}"
+        )
     study.play(14)
     assert len(list(Path("a/state").glob("*/*"))) == 5
     for last in (8, 4, 6, 4):
@@ -138,6 +140,27 @@ def test_workers_keep_the_state_of_the_last_three_backups(study):
         assert calls("a") == list(range(1, 11))
     assert is_as_simulated("--clients=a,b", "--rounds=10")
     assert "overwritten" in study.play(10, out="backups/2", status=1)
+
+
+def test_a_backup_that_fails_takes_no_other_backups_place(fleet):
+    study = Study(fleet, "store")
+    Path("empty").mkdir(), Path("link").symlink_to("empty")
+    for last, to in enumerate(["first", "link", "link", "last"], 1):
+        study.play(last), command("backup", "out", to, status=int(to == "link"))
+    Path("out/resume/backups/9").touch()
+    assert study.play(9).count("won't keep their state for a backup") == 1
+    study.play(3, out="first")
+    assert calls("a", "first") == [1, 2, 3]
+
+
+def test_resetting_an_old_copy_leaves_the_originals_state(fleet):
+    study = Study(fleet, "store")
+    study.play(2), shutil.copytree("out", "old"), study.play(6)
+    os.rename("out", "original"), os.rename("old", "out")
+    study.play(5, "--reset-state=*")
+    shutil.rmtree("out"), os.rename("original", "out")
+    study.play(7)
+    assert calls("a") == list(range(1, 8))
 
 
 def test_a_site_keeps_its_clients_state_for_a_backup(fleet):
@@ -175,8 +198,12 @@ def test_backups_of_a_live_run_with_short_rounds_all_open(fleet):
 
 def test_a_backup_is_whole_or_not_there(fleet):
     assert "no committed round" in command("backup", "nothing", "copy", status=1)
-    command("run", "app.py", "--clients=1", "--rounds=1", "--out=out")
+    command("run", "app.py", "--clients=1", "--rounds=1", "--out=out", "--strategy=fedadam")
     assert "give a new folder" in command("backup", "out", "out", status=1)
+    Path("out/resume/strategy-1").write_bytes(b"x")
+    assert "strategy's state is damaged" in command("backup", "out", "copies/a", status=1)
+    Path("out/resume/strategy-1").unlink()
+    assert "strategy-1 is missing" in command("backup", "out", "copies/a", status=1)
     with Path("out/resume/model-1").open("ab") as file:
         file.write(b"x")
     assert "the model of round 1 is damaged" in command("backup", "out", "copies/a", status=1)

@@ -1,5 +1,6 @@
 """A client answers only for its own time."""
 
+import os
 import signal
 import subprocess
 import time
@@ -81,6 +82,46 @@ def test_the_deadline_waits_for_a_manager_that_is_away(fleet):
     run = fleet.start("run", "app.py", "--manager", fleet.admin, "--out=out", *FLAGS)
     began("b-2"), fleet.manager.kill(), hold.unlink()
     outlasts(run, 5), fleet.manager.start()
+    all_counted(run)
+
+
+def test_the_deadline_waits_for_a_manager_that_has_stalled(fleet):
+    fleet.start_manager(), fleet.worker("a"), fleet.worker("b")
+    hold = held("b-2")
+    run = fleet.start("run", "app.py", "--manager", fleet.admin, "--out=out", *FLAGS)
+    began("b-2"), fleet.manager.popen.send_signal(signal.SIGSTOP)
+    outlasts(run, 9), fleet.manager.popen.send_signal(signal.SIGCONT)
+    outlasts(run, 2), hold.unlink()
+    all_counted(run)
+
+
+@pytest.mark.parametrize("way", ["listen", "manager", "store"])
+def test_a_client_that_hangs_on_a_real_worker_is_cut_off(fleet, way):
+    held("b-2")
+    if way == "listen":
+        run = fleet.run(*FLAGS)
+    else:
+        if way == "manager":
+            fleet.start_manager()
+        meets = f"--manager={fleet.admin}" if way == "manager" else "--store=store"
+        run = fleet.start("run", "app.py", meets, "--out=out", *FLAGS)
+    for name in "ab":
+        if way == "store":
+            fleet.start("worker", "app.py", "--store=store", f"--name={name}")
+        else:
+            fleet.worker(name)
+    run.ends(0)
+    assert "it missed the deadline of 4 s" in history("out")[1]["failures"]["b"]
+    assert history("out")[1]["clients"] == ["a"]
+
+
+def test_a_simulation_that_was_suspended_with_its_processes_blames_nobody(fleet):
+    hold = held("b-2")
+    run = fleet.start("run", "app.py", "--out=out", *FLAGS)
+    client = began("b-2")
+    run.popen.send_signal(signal.SIGSTOP), os.kill(client, signal.SIGSTOP)
+    outlasts(run, 5), run.popen.send_signal(signal.SIGCONT)
+    outlasts(run, 0.3), os.kill(client, signal.SIGCONT), hold.unlink()
     all_counted(run)
 
 

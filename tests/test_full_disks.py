@@ -62,6 +62,26 @@ def test_a_hook_that_finds_the_disk_full_stops_a_simulation(hook):
     assert (caught.value.errno, playing.round) == (errno.ENOSPC, 0)
 
 
+@pytest.mark.parametrize(
+    "save",
+    [
+        "np.save('disk/x', np.zeros(10**7))",
+        "np.zeros(10**6).tofile('disk/x')",
+        "import torch; torch.save(torch.zeros(10**7), 'disk/x')",
+        "import torch; torch.save(torch.zeros(1), '/dev/full')",
+        "from safetensors.numpy import save_file; save_file({'w': np.zeros(10**7)}, 'disk/x')",
+        "try: Path('disk/x').write_bytes(bytes(10**7))\nexcept OSError: raise KeyError('log')",
+    ],
+)
+def test_so_does_a_library_that_has_its_own_words_for_it(fleet, disk, save):
+    disk.fill(leaving=100_000)
+    Path("save.py").write_text(save)
+    saves = "--config=in_train=ctx.index == 1 and exec(open('save.py').read())"
+    flags = ["--clients=2", "--workers=0", "--quorum=0.5", "--rounds=1", "--out=out", saves]
+    assert "disk" in run([*disk.redpoll, "run", "app.py", *flags], status=1)
+    assert not Path("out/model.safetensors").exists()
+
+
 @pytest.mark.parametrize("leaving", [0, 100_000], ids=["no room", "room for claims"])
 def test_a_full_store_is_waited_for_past_the_deadline(fleet, disk, leaving):
     flags = ["--clients=a", "--rounds=2", "--deadline=4", "--config=size=300000", COUNTED]

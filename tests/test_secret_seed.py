@@ -143,6 +143,7 @@ CLIENT = """
 
     app = flower.app(ClientApp(client_fn=lambda context: Client().to_client(), mods=[{mod}]))
 """
+SEEDED_CLIENT = CLIENT.replace("np.random.rand(3)", "(np.random.seed(42) or np.random.rand(3))")
 
 
 @pytest.mark.slow
@@ -152,9 +153,10 @@ CLIENT = """
         (OPACUS.format(at_the_top="import opacus"), "Opacus"),
         (OPACUS.format(at_the_top=""), "Opacus"),
         (CLIENT.format(mod="LocalDpMod(1.0, 1.0, 1.0, 1e-5)"), "Flower's LocalDpMod"),
+        (SEEDED_CLIENT.format(mod="LocalDpMod(1.0, 1.0, 1.0, 1e-5)"), "Flower's LocalDpMod"),
         (CLIENT.format(mod=""), None),
     ],
-    ids=["opacus", "opacus imported in train", "LocalDpMod", "flower without noise"],
+    ids=["opacus", "opacus imported in train", "LocalDpMod", "seeded", "no noise"],
 )
 def test_it_is_on_by_itself_where_a_library_adds_noise(source, library):
     with Fleet(app=source) as fleet:

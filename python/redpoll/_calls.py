@@ -56,7 +56,9 @@ def _seeded(
     borrow: Callable[[Any], None],
 ) -> Any:
     def wants_secret() -> bool:
-        return seeding == "secret" or (seeding == "automatic" and _secret_seed.is_needed)
+        return seeding != "public" and _secret_seed.is_needed
+
+    _secret_seed.is_needed |= seeding == "secret"
 
     # Every process must split the data alike, so `setup` keeps its public seed.
     is_setup = ctx.client is None
@@ -73,7 +75,7 @@ def _seeded(
     else:
         random.seed(ctx.seed)
         np.random.seed(ctx.seed)
-    libraries = _secret_seed.LIBRARIES if seeding == "automatic" else {}
+    libraries = {} if seeding == "public" else _secret_seed.LIBRARIES
     with on_import({"torch": prepare_torch, **({} if is_setup else libraries)}):
         result = hook(*arguments, ctx)
     if is_setup:

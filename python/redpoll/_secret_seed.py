@@ -21,7 +21,7 @@ _TORCH_WORDS = slice(24, 24 + 8 * _WORDS)
 _TORCH_STATE_BYTES = 5056
 
 _log = logging.getLogger("redpoll")
-# Whether this process has seen a library for differential privacy at work. It stays so.
+# Whether this process has had the flag, or seen a library for differential privacy. It stays so.
 is_needed = False
 _torch_seed: int | None = None
 
@@ -84,13 +84,21 @@ def _turn_on(library: str) -> None:
 
 @functools.cache
 def _watch_flower(module: ModuleType) -> None:
-    """Importing Flower imports its `LocalDpMod`, so only a call shows that the app uses it."""
+    """Importing Flower imports its `LocalDpMod`, so only a call shows that the app uses it.
+
+    The mod draws its noise after the app has trained, and the app may have seeded NumPy.
+    """
     call = module.LocalDpMod.__call__
 
     @functools.wraps(call)
-    def secretly(*arguments: Any, **named: Any) -> Any:
+    def secretly(mod: Any, msg: Any, ctxt: Any, call_next: Callable[[Any, Any], Any]) -> Any:
+        def train_and_fill(message: Any, context: Any) -> Any:
+            reply = call_next(message, context)
+            fill_python_and_numpy()
+            return reply
+
         _turn_on("Flower's LocalDpMod")
-        return call(*arguments, **named)
+        return call(mod, msg, ctxt, train_and_fill)
 
     module.LocalDpMod.__call__ = secretly
 

@@ -22,5 +22,6 @@ mod update;
 pub use aggregator::Aggregator;
 pub use combiner::{Combiner, Options, aggregate};
 pub use error::{BadUpdate, Error, Result, UserError};
+pub use snapshot::check_state;
 pub use strategies::{Step, Strategy, register_strategy};
 pub use update::{Label, Metrics, Update, samples_from_value, weighted_metrics};

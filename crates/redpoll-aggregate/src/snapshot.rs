@@ -68,6 +68,11 @@ impl Aggregator {
     }
 }
 
+/// Fails unless the file at `path` is a strategy's state, and whole.
+pub fn check_state(path: &Path) -> Result<()> {
+    Ok(STATE.open(path).map(drop)?)
+}
+
 impl Combiner {
     /// Writes the strategy's state to `path`, atomically.
     pub fn save_state(&self, path: &Path) -> Result<()> {

@@ -1,5 +1,7 @@
 //! Rust's errors as Python's exceptions, and the user's exceptions as faults.
 
+use std::io;
+
 use pyo3::exceptions::{
     PyFileNotFoundError, PyKeyboardInterrupt, PyMemoryError, PyOSError, PyRuntimeError,
 };
@@ -164,10 +166,31 @@ fn kind_of(py: Python<'_>, error: &PyErr) -> String {
     error.get_type(py).name().map(|name| name.to_string()).unwrap_or_default()
 }
 
-/// The system's error behind an `OSError`.
-fn system_error(py: Python<'_>, error: &PyErr) -> Option<std::io::Error> {
-    let number = error.value(py).cast::<PyOSError>().ok()?.getattr("errno").ok()?;
-    number.extract().ok().map(std::io::Error::from_raw_os_error)
+/// The system's error for a full disk, if that is behind `error` or an exception that led to it.
+fn full_disk(py: Python<'_>, error: &PyErr) -> Option<io::Error> {
+    /// How libraries that give no `errno` put it: those in Rust, NumPy, and `torch.save`.
+    const SIGNS: [&str; 6] = [
+        "No space left on device",
+        "Disk quota exceeded",
+        "Not enough free space to write",
+        "PytorchStreamWriter failed writing",
+        "] . unexpected pos ",
+        "basic_ios::clear: iostream error",
+    ];
+    const LONGEST_CHAIN: usize = 8;
+    /// The same on Linux and macOS.
+    const ENOSPC: i32 = 28;
+    let earlier = |error: &PyErr| error.cause(py).or_else(|| error.context(py));
+    let chain = std::iter::successors(Some(error.clone_ref(py)), earlier);
+    chain.take(LONGEST_CHAIN).find_map(|error| {
+        let errno = || error.value(py).cast::<PyOSError>().ok()?.getattr("errno").ok();
+        let number = errno().and_then(|number| number.extract().ok()).or_else(|| {
+            let text = error.to_string();
+            let is_short_write = text.starts_with("OSError: ") && text.ends_with(" written");
+            (is_short_write || SIGNS.iter().any(|sign| text.contains(sign))).then_some(ENOSPC)
+        });
+        number.map(io::Error::from_raw_os_error).filter(redpoll_tensor::is_full)
+    })
 }
 
 /// Whether `error` means that the user wants to stop, not that some code failed.
@@ -187,7 +210,7 @@ pub(crate) fn users_code<T>(code: impl FnOnce(Python<'_>) -> PyResult<T>) -> Res
             });
             let fault =
                 Fault::new(kind_of(py, &error), &described.unwrap_or_else(|_| error.to_string()))
-                    .caused_by(system_error(py, &error).as_ref());
+                    .caused_by(full_disk(py, &error).as_ref());
             Fault { original: Some(error.into()), ..fault }.into()
         })
     })

@@ -89,13 +89,16 @@ impl Run {
     }
 
     /// Checkpoints what must be settled before a client saves its state: the branch of a folder that
-    /// is a copy, if real workers serve it, and which entries of `reset_state` are no longer given.
+    /// may be a copy, if real workers serve it, and which entries of `reset_state` are no longer given.
     pub(crate) fn settle_saves(&mut self, folder: &Folder, simulates: bool) -> Result<()> {
         let (home, mut settled) = (Some(folder.home()?), self.checkpoint.clone());
         settled.reset.retain(|name| self.plan.settings.reset_state.contains(name));
+        // Whoever resets state may hold an old copy, whose slots the original still needs.
+        let resets =
+            self.plan.settings.reset_state.iter().any(|name| !settled.reset.contains(name));
         if settled.round == 0 {
             settled.home = home;
-        } else if settled.home != home && !simulates {
+        } else if (settled.home != home || resets) && !simulates {
             (settled.home, settled.branch) = (home, random_digits(8)? + "-");
             folder.save(&settled)?;
         } else if settled.reset != self.checkpoint.reset {

@@ -14,6 +14,7 @@ use crate::client::messages::final_model;
 use crate::folder::backup::BackedUp;
 use crate::folder::{Checkpoint, Folder};
 use crate::plan::{Plan, Premises};
+use crate::saves::Saves;
 use crate::watch::{History, Record};
 use crate::{App, Progress, Result, Round, Settings, config, resume, round};
 
@@ -51,8 +52,8 @@ pub(crate) struct Active {
     pub(crate) session: Box<dyn Session>,
     pub(crate) aggregator: Aggregator,
     pub(crate) backed_up: BackedUp,
-    /// The round that the folder had then.
-    pub(crate) resumed_after: u64,
+    /// The saves that the folder had when the run took it.
+    pub(crate) resumed_with: Saves,
     pub(crate) folder: Folder,
 }
 
@@ -187,8 +188,8 @@ impl Run {
         self.settle_saves(&folder, session.simulates())?;
         self.notice_a_move(session.as_ref());
         self.plan.muster(session.as_mut(), &mut self.checkpoint.roster)?;
-        let (backed_up, resumed_after) = (BackedUp::default(), self.round());
-        Ok(Some(Active { session, aggregator, backed_up, resumed_after, folder }))
+        let (backed_up, resumed_with) = (BackedUp::default(), self.checkpoint.saves.clone());
+        Ok(Some(Active { session, aggregator, backed_up, resumed_with, folder }))
     }
 
     /// Says so if a simulation goes on with real workers, or the reverse, as after a forgotten flag.

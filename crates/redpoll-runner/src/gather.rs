@@ -15,7 +15,7 @@ use crate::{Call, Error, Fault, Outcome, Reply, Session};
 
 /// One look for replies counts against the deadline with at most this time. If it takes longer, the
 /// caller was suspended or overloaded, and replies may have been waiting for it.
-const LONGEST_LOOK: Duration = Duration::from_secs(1);
+pub(crate) const LONGEST_LOOK: Duration = Duration::from_secs(1);
 
 /// Makes `calls`, and hands `settle` each one's id, its time, and its result or its failure, in the
 /// order in which they end. The `deadline` runs from when the workers are ready.

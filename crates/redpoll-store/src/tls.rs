@@ -65,7 +65,9 @@ pub fn refused_certificate(error: &io::Error) -> Option<String> {
         Expired | ExpiredContext { .. } | NotValidYet | NotValidYetContext { .. } => {
             "Renew it, or set this machine's clock"
         }
-        _ => "Give its authority as ca, or the certificate itself if it is self-signed",
+        _ => {
+            "Give its authority as ca, or the certificate itself if it is self-signed. One that an authority has signed must not have CA:TRUE"
+        }
     };
     Some(format!("its certificate is refused ({}). {advice}", text::line(&why.to_string())))
 }

@@ -32,7 +32,7 @@ pub(super) struct View {
     /// When it began to look.
     pub(super) taken: Instant,
     pub(super) workers: HashMap<String, Seen>,
-    /// When the way to the manager was opened again, if it has been lost.
+    /// When the manager was last reached again, after it had been lost or had stalled.
     reopened: Option<Instant>,
 }
 
@@ -128,10 +128,17 @@ impl Lookout {
         is_reopened: bool,
     ) -> Result<std::convert::Infallible, Error> {
         let since = Instant::now();
+        let mut reopened = is_reopened.then_some(since);
+        // The manager adds the name of the token, if there is one.
+        let own = format!("{} (", self.office.user);
         loop {
             let taken = Instant::now();
             let Summary { workers, leases, .. } = access.summary().await?;
-            let others = leases.into_iter().filter(|lease| lease.user != self.office.user);
+            if taken.elapsed() > ROUNDS {
+                reopened = Some(Instant::now());
+            }
+            let is_own = |user: &String| *user == self.office.user || user.starts_with(&own);
+            let others = leases.into_iter().filter(|lease| !is_own(&lease.user));
             let leased: HashSet<_> = others.map(|lease| lease.worker).collect();
             let workers = workers.into_iter().filter_map(
                 |WorkerStatus { profile, seconds, address, .. }| {
@@ -151,7 +158,7 @@ impl Lookout {
                 access: Some((access.clone(), since)),
                 taken,
                 workers: workers.collect(),
-                reopened: is_reopened.then_some(since),
+                reopened,
             };
             self.greet(&view);
             self.view.send_replace(view);

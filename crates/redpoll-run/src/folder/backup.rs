@@ -9,6 +9,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use redpoll_aggregate::{Strategy, check_state};
 use redpoll_tensor::{IoContext, atomic, text};
 use tempfile::TempDir;
 
@@ -74,6 +75,7 @@ pub fn back_up(out: &Path, to: &Path) -> Result<Backup> {
         copy(&path, &draft.path().join(path.strip_prefix(out).unwrap_or(&path)), &mut copies)?;
     }
     let mut warnings = Vec::new();
+    let was_recorded = source.record_of(checkpoint.round).exists();
     let record = (!remote.is_empty()).then(|| source.add_record(&checkpoint));
     if let Some(Err(error)) = &record {
         warnings.push(format!(
@@ -82,15 +84,26 @@ pub fn back_up(out: &Path, to: &Path) -> Result<Backup> {
     }
     drop(lock);
 
-    for path in copies {
-        File::open(&path).and_then(|file| atomic::sync(&file)).cannot("write", &path)?;
-    }
     let round = checkpoint.round;
-    warnings.extend(complete(draft.path(), checkpoint).map_err(|error| match error {
-        Error::CannotResume { reason, .. } => source.cannot_resume(reason),
-        other => other,
+    let finish = || -> Result<Vec<String>> {
+        for path in copies {
+            File::open(&path).and_then(|file| atomic::sync(&file)).cannot("write", &path)?;
+        }
+        let warnings = complete(draft.path(), checkpoint).map_err(|error| match error {
+            Error::CannotResume { reason, .. } => source.cannot_resume(reason),
+            other => other,
+        })?;
+        fs::rename(draft.path(), to)
+            .and_then(|()| atomic::sync_folder(parent))
+            .cannot("write", to)?;
+        Ok(warnings)
+    };
+    warnings.extend(finish().inspect_err(|_| {
+        // A backup that has failed must not take the place of one of the last three.
+        if !was_recorded {
+            let _ = fs::remove_file(source.record_of(round));
+        }
     })?);
-    fs::rename(draft.path(), to).and_then(|()| atomic::sync_folder(parent)).cannot("write", to)?;
     let is_kept = matches!(record, Some(Ok(())));
     if is_kept {
         source.drop_old_records()?;
@@ -133,6 +146,11 @@ fn copy(from: &Path, to: &Path, copies: &mut Vec<PathBuf>) -> Result<()> {
 fn complete(out: &Path, checkpoint: Checkpoint) -> Result<Vec<String>> {
     let folder = Folder::lock(out)?;
     folder.model(&checkpoint)?;
+    // A name that is not known here is a user's own strategy, and those have state.
+    if checkpoint.strategy.parse().ok().is_none_or(|strategy: Strategy| strategy.has_state()) {
+        let state = folder.present(folder.strategy_state(checkpoint.round))?;
+        check_state(&state).map_err(|_| folder.cannot_resume("its strategy's state is damaged"))?;
+    }
     for (client, save) in &checkpoint.saves {
         if folder.clients().join(state::file_name(client, save)).exists() {
             let lost = |_| {
@@ -191,22 +209,26 @@ impl Folder {
 pub(crate) struct BackedUp(BTreeMap<u64, (Option<std::time::SystemTime>, Saves)>);
 
 impl BackedUp {
-    /// Catches up with `folder`. A record is read only when it is new.
-    pub(crate) fn refresh(&mut self, folder: &Folder) -> Result<()> {
-        let mut known = std::mem::take(&mut self.0);
-        for round in folder.recorded_rounds()? {
+    /// Catches up with `folder`, and gives warnings. A record is read only when it is new.
+    pub(crate) fn refresh(&mut self, folder: &Folder) -> Vec<String> {
+        let (mut known, mut troubles) = (std::mem::take(&mut self.0), Vec::new());
+        let rounds = folder.recorded_rounds().map_err(|error| troubles.push(error));
+        for round in rounds.unwrap_or_default() {
             let path = folder.record_of(round);
-            // A backup may have removed it since the listing.
-            let Ok(written) = fs::metadata(&path).map(|file| file.modified().ok()) else {
-                continue;
-            };
+            let written = fs::metadata(&path).and_then(|file| file.modified()).ok();
             let saves = match known.remove(&round).filter(|(then, _)| *then == written) {
-                Some((_, saves)) => saves,
-                None => Checkpoint::open(&path)?.saves,
+                Some((_, saves)) => Ok(saves),
+                None => Checkpoint::open(&path).map(|record| record.saves),
             };
-            self.0.insert(round, (written, saves));
+            match saves {
+                Ok(saves) => drop(self.0.insert(round, (written, saves))),
+                // A backup has removed it since the listing.
+                Err(_) if matches!(path.try_exists(), Ok(false)) => {}
+                Err(error) => troubles.push(error.into()),
+            }
         }
-        Ok(())
+        let warning = |error| format!("workers won't keep their state for a backup: {error}");
+        troubles.into_iter().map(warning).collect()
     }
 
     pub(crate) fn saves(&self) -> impl Iterator<Item = &Saves> {

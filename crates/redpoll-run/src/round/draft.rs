@@ -34,8 +34,8 @@ pub(crate) struct Draft<'a> {
     /// The accepted saves of clients' state, this round's included.
     pub(crate) saves: Saves,
     slots: Slots<'a>,
-    /// The last round that was committed before this coordinator started.
-    pub(super) resumed_after: u64,
+    /// The saves that were committed before this coordinator started.
+    pub(super) resumed_with: Option<&'a Saves>,
     pub(crate) round: Round,
 }
 
@@ -58,7 +58,7 @@ impl<'a> Draft<'a> {
             may_be_empty: false,
             saves,
             slots,
-            resumed_after: 0,
+            resumed_with: None,
             round,
         }
     }
@@ -184,8 +184,7 @@ impl<'a> Draft<'a> {
         };
         let cause = loss.explain(save, simulates, self.plan.resets(client));
         // A worker that says this of a state which it has given this coordinator must not stop the run.
-        let is_from_before =
-            self.resumed_after > 0 && save.stamp.is_none_or(|it| it.round <= self.resumed_after);
+        let is_from_before = self.resumed_with.and_then(|saves| saves.get(client)) == Some(save);
         if simulates || loss == Loss::Overwritten && is_from_before {
             lost.insert(client.clone(), cause.clone());
         }

@@ -187,16 +187,18 @@ pub(crate) fn play(run: &mut Run, active: &mut Active) -> Result<Round> {
     }
     let (last, mut saves) = (&run.checkpoint, run.checkpoint.saves.clone());
     let reset = run.plan.reset_state(&mut saves, &last.reset)?;
-    active.backed_up.refresh(&active.folder)?;
+    let mut warnings = active.backed_up.refresh(&active.folder);
+    warnings.retain(|warning| run.plan.is_new(warning));
     let slots = Slots {
         branch: &last.branch,
         kept: active.backed_up.saves().chain([&last.saves]).collect(),
     };
     let mut draft =
         Draft::new(&run.plan, last.round + 1, run.model.clone(), &last.config, saves, slots);
-    (draft.round.reset, draft.resumed_after) = (reset, active.resumed_after);
+    (draft.round.reset, draft.resumed_with) = (reset, Some(&active.resumed_with));
+    draft.round.warnings = warnings;
     if draft.round.number == 1 {
-        draft.round.warnings = active.aggregator.combiner().warnings().to_vec();
+        draft.round.warnings.extend_from_slice(active.aggregator.combiner().warnings());
     }
     train(&mut draft, active.session.as_mut(), &mut active.aggregator)?;
     evaluate::evaluate(&mut draft, active.session.as_mut())?;

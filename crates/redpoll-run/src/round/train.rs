@@ -150,10 +150,19 @@ pub(crate) fn train(
     round.clients = harvest.scores.keys().map(|place| names[*place].clone()).collect();
     round.add_scores(Phase::Train, names, &harvest.scores);
     round.failures = harvest.named_failures(names);
-    let saved = harvest
+    let saved: Vec<_> = harvest
         .succeeded
         .into_iter()
-        .filter_map(|(place, save)| Some((names[place].clone(), save?)));
+        .filter_map(|(place, save)| Some((names[place].clone(), save?)))
+        .collect();
+    let unstamped = saved.iter().filter(|(_, save)| save.stamp.is_none());
+    let unstamped: Vec<_> = unstamped.map(|(client, _)| client.clone()).collect();
+    if !unstamped.is_empty() && draft.plan.is_new("unstamped saves") {
+        round.warnings.push(format!(
+            "upgrade Redpoll at {}: the first release keeps no ctx.state for backups, and may mix up the state of a run and its copy",
+            super::clients_named(&unstamped)
+        ));
+    }
     draft.saves.extend(saved);
     Ok(())
 }

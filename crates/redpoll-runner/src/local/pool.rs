@@ -9,6 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tempfile::TempDir;
 
 use crate::child::{Child, Event, GRACE, Launch, Parcel};
+use crate::gather::LONGEST_LOOK;
 use crate::start_times::{StartTimes, overdue_notice};
 use crate::{Call, Error, Fault, Job, Notify, Outcome, Place, Reply, Result, Session};
 
@@ -29,6 +30,7 @@ pub(super) struct Pool {
     has_begun: bool,
     notify: Notify,
     last_pulse: Instant,
+    last_turn: Instant,
     process: u32,
     scratch: TempDir,
 }
@@ -40,9 +42,14 @@ struct Worker {
 }
 
 enum State {
-    Starting { crashed_before: bool, since: Instant, is_overdue: bool },
+    Starting {
+        crashed_before: bool,
+        since: Instant,
+        is_overdue: bool,
+    },
     Idle,
-    Busy(Call, Instant),
+    /// With when the call began, and when its deadline does.
+    Busy(Call, Instant, Instant),
 }
 
 impl State {
@@ -73,6 +80,7 @@ impl Pool {
             has_begun: false,
             notify: job.notify,
             last_pulse: Instant::now(),
+            last_turn: Instant::now(),
             process: std::process::id(),
             scratch,
         })
@@ -97,7 +105,8 @@ impl Pool {
                 &call.argument,
                 Some(&self.staged[place].1),
             )?;
-            worker.state = State::Busy(call, Instant::now());
+            let now = Instant::now();
+            worker.state = State::Busy(call, now, now);
         }
         Ok(())
     }
@@ -105,11 +114,12 @@ impl Pool {
     /// Waits up to `wait` for a child to do something, and deals with all that have.
     fn turn(&mut self, wait: Duration) -> Result<()> {
         self.dispatch()?;
+        // An answer that was given by now is read below, however long this process is held up.
+        let now = Instant::now();
+        self.discount_a_pause(now);
         let sockets = self.workers.iter().map(|worker| worker.child.socket());
         let mut sockets: Vec<_> =
             sockets.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-        // An answer that was given by now is read below, however long this process is held up.
-        let now = Instant::now();
         // A signal ends the wait early, with nothing readable.
         let _ = poll(&mut sockets, Timespec::try_from(wait.min(PULSE)).ok().as_ref());
         let readable: Vec<_> = sockets.iter().map(|socket| !socket.revents().is_empty()).collect();
@@ -134,6 +144,17 @@ impl Pool {
         self.dispatch()
     }
 
+    /// After a long time without a turn, the whole job may have been suspended, children and all.
+    fn discount_a_pause(&mut self, now: Instant) {
+        let pause =
+            (now - std::mem::replace(&mut self.last_turn, now)).saturating_sub(LONGEST_LOOK);
+        for worker in &mut self.workers {
+            if let State::Busy(_, _, timed_from) = &mut worker.state {
+                *timed_from = now.min(*timed_from + pause);
+            }
+        }
+    }
+
     fn on_event(&mut self, place: usize, event: Event) -> Result<()> {
         let before = std::mem::replace(&mut self.workers[place].state, State::Idle);
         let ended = self.workers[place].child.is_killed();
@@ -146,7 +167,7 @@ impl Pool {
                 return Err(Error::Start(Fault::crashed_twice(&how)));
             }
             (State::Starting { since, .. }, Event::Answered(_)) => self.start_times.add(since),
-            (State::Busy(call, began), event) => {
+            (State::Busy(call, began, _), event) => {
                 let (outcome, began) = (Outcome::from(event), Some(began));
                 self.replies.push_back(Reply { call, outcome, began, at: Instant::now() });
             }
@@ -161,7 +182,7 @@ impl Pool {
     /// Cuts off a call that has had its time, and reports a start that takes too long.
     fn on_silence(&mut self, place: usize, now: Instant) -> Result<()> {
         match (&mut self.workers[place].state, self.deadline) {
-            (State::Busy(_, began), Some(deadline)) if now - *began >= deadline => {
+            (State::Busy(_, _, timed_from), Some(deadline)) if now - *timed_from >= deadline => {
                 self.workers[place].child.kill();
                 return self.on_event(place, Event::Answered(Err(Fault::missed(deadline))));
             }

@@ -22,9 +22,9 @@ pub(super) fn run(arguments: Arguments) -> Result {
     warnings.iter().for_each(|warning| complain("warning", warning));
     say(format!("the run up to round {round} is in {}", text::path(&arguments.backup)));
     if kept_by_workers > 0 {
-        let workers = counted(kept_by_workers, "worker");
+        let clients = counted(kept_by_workers, "client");
         say(format!(
-            "ctx.state stays on {workers}, and is kept there for the run's last three backups"
+            "the ctx.state of {clients} is not in it: real workers keep theirs for the run's last three backups"
         ));
     }
     Ok(())
