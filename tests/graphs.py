@@ -6,7 +6,10 @@ from types import SimpleNamespace
 from helpers import ROOT
 from hypothesis import strategies as st
 
-shapes = SimpleNamespace(**runpy.run_path(ROOT / "benchmarks/shapes.py"))
+shapes, reductions, live_bytes = (
+    SimpleNamespace(**runpy.run_path(ROOT / f"benchmarks/{name}.py"))
+    for name in ("shapes", "reductions", "live_bytes")
+)
 
 
 def f(*arguments):

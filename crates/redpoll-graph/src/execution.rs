@@ -20,6 +20,11 @@ pub trait Worker {
     /// Runs `task`, given its inputs in the order of their numbers.
     fn run(&mut self, task: Id, inputs: &[(Id, Self::Value)]) -> Result<Self::Value, Self::Error>;
 
+    /// The bytes that `value` keeps alive, if that can be told. It is not called under a lock.
+    fn measure(&self, _value: &Self::Value) -> Option<usize> {
+        None
+    }
+
     /// Starts one more thread that calls [`Execution::work`]. If it can't, there is one fewer.
     fn recruit(&mut self);
 
@@ -60,8 +65,11 @@ impl<T, E> State<T, E> {
     /// How long a thread should wait before it starts a step, unless something changes.
     fn delay(&mut self) -> Duration {
         let Some(next) = self.schedule.peek() else { return Duration::MAX };
-        match self.running.iter().min().filter(|step| **step < next) {
-            Some(earliest) => self.pace.delay(*earliest, self.schedule.alive(), Instant::now()),
+        let rank = |step: &&Id| self.schedule.ranks()[**step as usize];
+        match self.running.iter().min_by_key(rank).filter(|step| rank(step) < next) {
+            Some(earliest) => {
+                self.pace.delay(*earliest, self.schedule.excess(next), Instant::now())
+            }
             None => Duration::ZERO,
         }
     }
@@ -74,7 +82,7 @@ impl<T: Send, E: Send> Execution<T, E> {
     pub fn new(schedule: Schedule, threads: usize, quick: Duration) -> Self {
         let state = State {
             results: schedule.tasks().iter().map(|_| None).collect(),
-            pace: Pace::new(schedule.serial_peak(), threads, quick),
+            pace: Pace::new(threads, quick),
             schedule,
             running: Vec::new(),
             vacancies: threads.saturating_sub(1),
@@ -127,6 +135,7 @@ impl<T: Send, E: Send> Execution<T, E> {
             let result = worker.run(task, &inputs);
             let took = start.elapsed();
             inputs.clear();
+            let bytes = result.as_ref().ok().and_then(|value| worker.measure(value));
 
             state = self.lock();
             if state.stopped {
@@ -139,7 +148,9 @@ impl<T: Send, E: Send> Execution<T, E> {
             match result {
                 Ok(value) => {
                     results[step as usize] = Some(value);
-                    schedule.finish(step, |input| released.extend(results[input as usize].take()));
+                    schedule.finish(step, bytes, |input| {
+                        released.extend(results[input as usize].take())
+                    });
                 }
                 Err(failure) => (*error, *stopped) = (Some(failure), true),
             }

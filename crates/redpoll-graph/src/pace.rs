@@ -13,10 +13,8 @@ const PATIENCE: Duration = Duration::from_millis(2);
 const MEMORY: u32 = 64;
 
 pub(crate) struct Pace {
-    /// The most results that are alive when one thread does it all.
-    serial_peak: usize,
-    /// The room for more, on account of further threads.
-    slack: usize,
+    /// How many large results the further threads may add to the peak of one.
+    slack: f64,
     /// Below this mean duration, tasks gain nothing from running side by side.
     quick: Duration,
     mean: Duration,
@@ -25,21 +23,22 @@ pub(crate) struct Pace {
 }
 
 impl Pace {
-    pub(crate) fn new(serial_peak: usize, threads: usize, quick: Duration) -> Self {
+    pub(crate) fn new(threads: usize, quick: Duration) -> Self {
         // A thread needs room for an input and a result.
-        let slack = threads.saturating_sub(1).saturating_mul(2);
-        Self { serial_peak, slack, quick, mean: Duration::ZERO, laggard: None }
+        let slack = threads.saturating_sub(1).saturating_mul(2) as f64;
+        Self { slack, quick, mean: Duration::ZERO, laggard: None }
     }
 
     pub(crate) fn on_finish(&mut self, took: Duration) {
         self.mean = (self.mean * (MEMORY - 1) + took.min(PATIENCE)) / MEMORY;
     }
 
-    /// How long to wait before starting a step that comes after the running step `earliest`.
-    pub(crate) fn delay(&mut self, earliest: Id, alive: usize, now: Instant) -> Duration {
+    /// How long to wait before starting a step that comes after the running step `earliest`, and
+    /// would hold `excess` large results more than one thread has needed.
+    pub(crate) fn delay(&mut self, earliest: Id, excess: f64, now: Instant) -> Duration {
         let is_quick = self.mean < self.quick;
-        let slack = if is_quick { 0 } else { self.slack };
-        let is_full = alive >= self.serial_peak.saturating_add(slack);
+        let slack = if is_quick { 0.0 } else { self.slack };
+        let is_full = excess > slack;
         if !is_quick && !is_full {
             return Duration::ZERO;
         }
@@ -56,22 +55,22 @@ mod tests {
 
     #[test]
     fn a_full_memory_waits_for_each_laggard_once() {
-        let (mut pace, now) = (Pace::new(10, 3, Duration::ZERO), Instant::now());
-        assert_eq!(pace.delay(0, 13, now), Duration::ZERO);
-        assert_eq!(pace.delay(0, 14, now), PATIENCE);
-        assert_eq!(pace.delay(0, 14, now + PATIENCE / 2), PATIENCE / 2);
-        assert_eq!(pace.delay(0, 99, now + PATIENCE), Duration::ZERO);
-        assert_eq!(pace.delay(1, 99, now + PATIENCE), PATIENCE);
+        let (mut pace, now) = (Pace::new(3, Duration::ZERO), Instant::now());
+        assert_eq!(pace.delay(0, 4.0, now), Duration::ZERO);
+        assert_eq!(pace.delay(0, 5.0, now), PATIENCE);
+        assert_eq!(pace.delay(0, 5.0, now + PATIENCE / 2), PATIENCE / 2);
+        assert_eq!(pace.delay(0, 90.0, now + PATIENCE), Duration::ZERO);
+        assert_eq!(pace.delay(1, 90.0, now + PATIENCE), PATIENCE);
     }
 
     #[test]
     fn quick_tasks_take_turns_until_some_prove_slow() {
-        let (mut pace, now) = (Pace::new(10, 2, Duration::from_micros(100)), Instant::now());
+        let (mut pace, now) = (Pace::new(2, Duration::from_micros(100)), Instant::now());
         pace.on_finish(Duration::from_secs(1));
-        assert_eq!(pace.delay(0, 1, now), PATIENCE);
-        assert_eq!(pace.delay(0, 1, now + PATIENCE), Duration::ZERO);
-        assert_eq!(pace.delay(0, 10, now + PATIENCE), PATIENCE);
+        assert_eq!(pace.delay(0, -8.0, now), PATIENCE);
+        assert_eq!(pace.delay(0, -8.0, now + PATIENCE), Duration::ZERO);
+        assert_eq!(pace.delay(0, 1.0, now + PATIENCE), PATIENCE);
         (0..8).for_each(|_| pace.on_finish(Duration::from_millis(1)));
-        assert_eq!(pace.delay(1, 11, now), Duration::ZERO);
+        assert_eq!(pace.delay(1, 2.0, now), Duration::ZERO);
     }
 }

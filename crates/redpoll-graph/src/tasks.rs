@@ -78,9 +78,10 @@ impl<'a, K: Clone + Debug + Eq + Hash, T: Send + Sync> TaskGraph<'a, K, T> {
         self.sorted_by(Graph::toposort)
     }
 
-    /// The keys, each after its inputs, in an order that keeps few results alive.
+    /// The keys, each after its inputs, in an order that keeps little alive. A result that is
+    /// loaded, or that several tasks read, is taken to be larger than the others.
     pub fn order(&self) -> Result<Vec<K>, Error<K>> {
-        self.sorted_by(|graph| Ok(graph.order()?.tasks))
+        self.sorted_by(|graph| Ok(graph.order(&[])?.tasks))
     }
 
     /// Removes the tasks that `outputs` don't need.
@@ -97,7 +98,7 @@ impl<'a, K: Clone + Debug + Eq + Hash, T: Send + Sync> TaskGraph<'a, K, T> {
         let inputs = self.inputs();
         let graph: Graph = inputs.iter().map(|inputs| inputs.iter().copied()).collect();
         let schedule =
-            Schedule::new(&graph, &self.ids(outputs)?).map_err(|cycle| self.cycle(cycle))?;
+            Schedule::new(&graph, &self.ids(outputs)?, &[]).map_err(|cycle| self.cycle(cycle))?;
         self.check_inputs(&inputs, schedule.tasks())?;
         let functions = self.tasks.values().map(|(_, function)| function);
         let tasks: Vec<_> = inputs.into_iter().zip(functions).collect();

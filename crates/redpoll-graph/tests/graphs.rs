@@ -5,7 +5,7 @@ use std::sync::{Barrier, Mutex};
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use redpoll_graph::{Error, Graph, Id, TaskGraph};
+use redpoll_graph::{Error, Graph, Id, Kind, Schedule, TaskGraph};
 
 /// Each task's inputs. They have lower numbers, unless `may_loop`.
 fn inputs(may_loop: bool) -> impl Strategy<Value = Vec<Vec<Id>>> {
@@ -47,7 +47,7 @@ proptest! {
     #[test]
     fn an_order_is_valid_and_knows_its_peak(inputs in inputs(false)) {
         let graph: Graph = inputs.into_iter().collect();
-        let order = graph.order().unwrap();
+        let order = graph.order(&[]).unwrap();
         prop_assert!(is_sorted(&graph, &order.tasks));
         prop_assert_eq!(order.peak, peak(&graph, &order.tasks));
     }
@@ -60,12 +60,39 @@ proptest! {
             Err(cycle) => {
                 prop_assert!(cycle.0.len() > 1 && cycle.0.first() == cycle.0.last());
                 prop_assert!(cycle.0.windows(2).all(|pair| graph.of(pair[0]).contains(&pair[1])));
-                prop_assert_eq!(graph.order().unwrap_err(), cycle);
+                prop_assert_eq!(graph.order(&[]).unwrap_err(), cycle);
             }
         }
         let mut chained = graph.chains(|_, _| true).concat();
         chained.sort_unstable();
         prop_assert_eq!(chained, graph.ids().collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn new_plans_run_each_step_once_and_free_it_after_its_readers(
+        inputs in inputs(false),
+        traits in prop::collection::vec((0..6_u32, 0..30_u32, any::<usize>()), 80),
+        width in 1..5_usize,
+    ) {
+        let graph: Graph = inputs.into_iter().collect();
+        let kinds: Vec<_> = traits[..graph.len()].iter().map(|x| Kind::Layer(x.0)).collect();
+        let outputs: Vec<_> = graph.ids().rev().step_by(3).collect();
+        let mut schedule = Schedule::new(&graph, &outputs, &kinds).unwrap();
+        let (mut running, mut alive, mut ran) = (Vec::new(), Vec::new(), Vec::new());
+        while !schedule.is_finished() {
+            while running.len() < width && let Some(step) = schedule.start() {
+                running.push(step);
+            }
+            let (_, power, choice) = traits[ran.len()];
+            let step = running.swap_remove(choice % running.len());
+            prop_assert!(schedule.inputs(step).iter().all(|input| alive.contains(input)));
+            alive.push(step);
+            ran.push(schedule.tasks()[step as usize]);
+            schedule.finish(step, Some(1 << power), |input| alive.retain(|other| *other != input));
+        }
+        ran.sort_unstable();
+        prop_assert_eq!(ran, graph.cull(&outputs));
+        prop_assert_eq!(alive.len(), outputs.len());
     }
 
     #[test]
@@ -102,14 +129,35 @@ fn a_long_chain_needs_no_stack() {
     assert!(graph.toposort().unwrap().is_sorted());
 }
 
+/// Counts itself out when it is dropped.
+struct Block<'a>(&'a AtomicUsize);
+
+impl Drop for Block<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, SeqCst);
+    }
+}
+
+#[test]
+fn several_statistics_of_shared_blocks_hold_one_block() {
+    let (alive, most, names) = (AtomicUsize::new(0), AtomicUsize::new(0), ["sum", "max", "min"]);
+    let mut graph = TaskGraph::new();
+    for i in 1..=60 {
+        graph.add(("load", i), [], |_| {
+            most.fetch_max(alive.fetch_add(1, SeqCst) + 1, SeqCst);
+            Ok(Some(Block(&alive)))
+        });
+    }
+    for name in names {
+        (1..=60).for_each(|i| _ = graph.add((name, i), [("load", i)], |_| Ok(None)));
+        graph.add((name, 0), (1..=60).map(|i| (name, i)), |_| Ok(None));
+    }
+    graph.run(&names.map(|name| (name, 0)), 1).unwrap();
+    assert_eq!(most.load(SeqCst), 1);
+}
+
 #[test]
 fn threads_run_side_by_side_and_free_what_they_have_used() {
-    struct Block<'a>(&'a AtomicUsize);
-    impl Drop for Block<'_> {
-        fn drop(&mut self) {
-            self.0.fetch_sub(1, SeqCst);
-        }
-    }
     let (alive, most, barrier) = (AtomicUsize::new(0), AtomicUsize::new(0), Barrier::new(2));
     let mut graph = TaskGraph::new();
     for i in 0..200 {

@@ -38,7 +38,9 @@ def order(
 def order(
     dsk: Graph, dependencies: Dependencies | None = None, *, return_stats: bool = False
 ) -> dict[Any, int] | dict[Any, Order]:
-    """Each key's place, from 0, in an order that keeps few results alive.
+    """Each key's place, from 0, in an order that keeps few bytes alive.
+
+    Which results are large is guessed from the graph's shape and the names of its keys.
 
     As in Dask, `dependencies` is not used.
 

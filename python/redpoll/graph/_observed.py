@@ -112,11 +112,14 @@ class _Computation:
                 _native.evaluate(*self._task(step))
             raise error
         self.cache[key] = result
-        released = [self.steps[input][0] for input in self.plan.finish(step)]
+        plans = self.plan.plans
+        released = [self.steps[input][0] for input in self.plan.finish(step, result)]
         for input in released:
             # What the caller put into the cache stays.
             if input in self.graph:
                 del self.cache[input]
         if self.state is not None:
+            if self.plan.plans != plans:
+                self.state.reorder(self.plan.ranks())
             self.state.finish(step, released)
             _call(self.callbacks, 3, key, result, self.graph, self.state.shown, thread)

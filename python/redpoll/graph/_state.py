@@ -33,6 +33,11 @@ class State:
             "released": set(),
         }
 
+    def reorder(self, ranks: list[int]) -> None:
+        """Follows a new plan, which gives each step a rank."""
+        self._rank = {key: -rank for key, rank in zip(self._keys, ranks, strict=True)}
+        self.shown["ready"].sort(key=self._rank.__getitem__)
+
     def start(self, step: int) -> None:
         self.shown["running"].add(self._keys[step])
         self.shown["ready"].pop()

@@ -1,17 +1,32 @@
-//! An order of the tasks that keeps few results alive.
+//! An order of the tasks that keeps few bytes alive.
 //!
-//! Finding the best is NP-hard, and each cheap rule has graphs on which it fails. A [`pass`] takes
-//! close to linear time, so a few are made under different rules, and the lowest peak wins.
+//! Finding the best is NP-hard, and each cheap rule has graphs on which it fails. A [`pass`] or a
+//! [`sweep`] takes close to linear time, so a few are made under different [`rules`]. Sizes are
+//! never quite known, so each try is judged under several *models* of them, and the lowest product
+//! of its peaks wins.
 
+mod eager;
+mod guess;
 mod pass;
 mod polish;
 mod rules;
+mod sizes;
+mod sweep;
 
+use eager::eager;
+use guess::Guesses;
+pub(crate) use guess::SMALL;
 use pass::Pass;
 use polish::polish;
-use rules::RULES;
+use rules::{FOR_GUESSED_SIZES, FOR_MEASURED_SIZES, Method, Revision, Rule};
+pub(crate) use sizes::Sizes;
+use sizes::peaks;
+use sweep::sweep;
 
-use crate::{Cycle, Graph, Id};
+use crate::{Cycle, Graph, Id, Kind};
+
+/// So many large results are alive under any order, and must not decide between two.
+const UNAVOIDABLE: f64 = 2.0;
 
 /// The tasks, in the order in which one thread should run them.
 #[derive(Clone, Debug, Default)]
@@ -23,10 +38,12 @@ pub struct Order {
     pub peak: usize,
 }
 
-/// What all passes need to know of a graph.
+/// What all tries need to know of a graph.
 struct Survey<'a> {
     inputs: &'a Graph,
     readers: Graph,
+    /// All tasks, each after its inputs.
+    sorted: Vec<Id>,
     /// The tasks that nothing reads.
     finals: Vec<Id>,
     /// How many tasks each one needs, counting a task once for each path to it.
@@ -48,32 +65,75 @@ impl<'a> Survey<'a> {
             drains[task as usize] = readers.of(task).iter().all(follows);
         }
         let finals = inputs.ids().filter(|task| readers.of(*task).is_empty()).collect();
-        Ok(Self { inputs, readers, finals, weights, drains })
+        Ok(Self { inputs, readers, sorted, finals, weights, drains })
+    }
+
+    /// The order that `rule` gives, and its revision if the rule has one.
+    fn follow(&self, rule: Rule, models: &[Sizes]) -> impl Iterator<Item = Vec<Id>> {
+        let sizes = &models[rule.model];
+        let order = match rule.method {
+            Method::Pass(steering) => Pass::new(self, sizes, steering).run(),
+            Method::Sweep { serve, ascending } => sweep(self, sizes, serve, ascending),
+        };
+        // The search may end before the revision, which is then never made.
+        let revised = rule.revision.map(|revision| (revision, order.clone())).into_iter();
+        [order].into_iter().chain(revised.map(|(revision, order)| match revision {
+            Revision::Eager => eager(self, &order, sizes.given),
+            Revision::Polish => polish(self, sizes, &order),
+        }))
+    }
+
+    /// The best of `orders` and its peaks. The earlier wins a tie, and the first with peaks that are
+    /// `good_enough` ends the search.
+    fn best<const N: usize>(
+        &self,
+        models: &[Sizes; N],
+        orders: impl Iterator<Item = Vec<Id>>,
+        good_enough: impl Fn(&[f64; N]) -> bool,
+    ) -> (Vec<Id>, [f64; N]) {
+        let score = |peaks: &[f64; N]| peaks.iter().map(|peak| peak + UNAVOIDABLE).product::<f64>();
+        let mut best = (Vec::new(), [f64::INFINITY; N]);
+        for order in orders {
+            let peaks = peaks(self, models, &order);
+            if score(&peaks) < score(&best.1) {
+                best = (order, peaks);
+            }
+            if good_enough(&best.1) {
+                break;
+            }
+        }
+        best
     }
 }
 
 impl Graph {
-    /// An order that keeps few results alive.
-    pub fn order(&self) -> Result<Order, Cycle> {
+    /// An order that keeps few bytes alive, as far as the graph's shape tells what is large.
+    ///
+    /// `kinds` is by task, or empty. Tasks of one kind should have adjacent numbers.
+    pub fn order(&self, kinds: &[Kind]) -> Result<Order, Cycle> {
+        Ok(self.order_and_guesses(kinds)?.0)
+    }
+
+    /// [`Graph::order`], and the high guess of each task's size.
+    pub(crate) fn order_and_guesses(&self, kinds: &[Kind]) -> Result<(Order, Vec<f32>), Cycle> {
         let survey = Survey::new(self)?;
+        let Guesses { low, high } = Guesses::new(&survey, kinds);
+        let models = [high, low, vec![1.0; self.len()]].map(Sizes::new);
         // A task's inputs are alive together in any order.
-        let floor = self.ids().map(|task| self.of(task).len()).max().unwrap_or(0);
+        let floor = self.ids().map(|task| self.of(task).len()).max().unwrap_or(0) as f64;
         let is_a_forest = self.ids().all(|task| survey.readers.of(task).len() <= 1);
-        let mut best = Order { peak: usize::MAX, ..Order::default() };
-        for rule in RULES {
-            // No polish makes up for twice the peak.
-            let Some(order) = Pass::new(&survey, rule).run(best.peak.saturating_mul(2)) else {
-                continue;
-            };
-            if is_a_forest || order.peak == floor {
-                return Ok(order);
-            }
-            let polished = polish(&survey, &order);
-            best = [best, order, polished]
-                .into_iter()
-                .min_by_key(|order| order.peak)
-                .unwrap_or_default();
-        }
-        Ok(best)
+        let orders = FOR_GUESSED_SIZES.iter().flat_map(|rule| survey.follow(*rule, &models));
+        let good_enough =
+            |&[high, _, count]: &[f64; 3]| is_a_forest || count == floor && high <= UNAVOIDABLE;
+        let (tasks, [.., count]) = survey.best(&models, orders, good_enough);
+        let [high, ..] = models;
+        Ok((Order { tasks, peak: count as usize }, high.of))
+    }
+
+    /// An order that is at least as good as `current`, under a high and a low model of the sizes.
+    pub(crate) fn reorder(&self, current: Vec<Id>, models: &[Sizes; 2]) -> Vec<Id> {
+        let survey = Survey::new(self).expect("a graph that has an order has no cycle");
+        let others = FOR_MEASURED_SIZES.iter().flat_map(|rule| survey.follow(*rule, models));
+        survey.best(models, [current].into_iter().chain(others), |_| false).0
     }
 }

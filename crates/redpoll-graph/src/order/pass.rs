@@ -1,29 +1,30 @@
 //! One try at an order: a depth-first walk from the final tasks, steered by what is alive.
 //!
-//! Each live result *pulls* on its remaining readers with a force of 1, shared equally, and a task
-//! that has not run passes the pull on to its own readers. So a task's pull is about how many results
-//! are kept for its sake. The walk goes where the pull is. And before it adds a result, it makes a
-//! detour to each task with a strong pull that needs no new source, since that frees more than it adds.
+//! Each live result *pulls* on its remaining readers with its size, shared equally, and a task that
+//! has not run passes the pull on to its own readers. So a task's pull is about how much is kept for
+//! its sake. The walk goes where the pull is. And before it adds a result, it makes a detour to each
+//! task that needs no new source and whose pull outweighs its size, since that frees more than it adds.
 
 use std::collections::BinaryHeap;
 
 use hashbrown::HashMap;
 
-use super::rules::{Prefer, Rule};
-use super::{Order, Survey};
+use super::rules::Steering;
+use super::{Sizes, Survey};
 use crate::Id;
 
 /// A pull is passed on only if it is this strong, and has grown by [`GROWTH`] since it last was. So
 /// each edge is crossed a bounded number of times.
 const FAINT: f32 = 1.0 / 64.0;
 const GROWTH: f32 = 1.3;
-/// A pull of 1, but for rounding.
+/// 1, but for rounding.
 const WHOLE: f32 = 0.999;
 /// Among more inputs than this, the next is found with a heap.
 const FEW: usize = 16;
 
 #[derive(Clone, Copy, Default)]
 struct Task {
+    size: f32,
     pull: f32,
     /// The pull that each reader has been told of.
     passed_on: f32,
@@ -39,47 +40,47 @@ struct Task {
 
 /// The inputs of a task that has many, by rank.
 type Choices = BinaryHeap<Rank>;
-type Rank = (u64, u64, Id, Id);
+type Rank = (u32, u64, Id, Id);
 
 pub(super) struct Pass<'a> {
     survey: &'a Survey<'a>,
-    rule: Rule,
+    sizes: &'a Sizes,
+    rule: Steering,
     tasks: Vec<Task>,
     /// By task; the final tasks are under [`END`].
     choices: HashMap<Id, Choices>,
     detours: Vec<Id>,
     /// Tasks whose readers have yet to hear of a change.
     changed: Vec<Id>,
-    alive: usize,
-    order: Order,
+    order: Vec<Id>,
 }
 
 /// Stands for a task that reads all final ones.
 const END: Id = Id::MAX;
 
 impl<'a> Pass<'a> {
-    pub(super) fn new(survey: &'a Survey<'a>, rule: Rule) -> Self {
+    pub(super) fn new(survey: &'a Survey<'a>, sizes: &'a Sizes, rule: Steering) -> Self {
         let tasks = survey.inputs.ids().map(|task| {
             let (lacking, readers) = (survey.inputs.of(task).len(), survey.readers.of(task).len());
             let (lacking, readers) = (lacking as u32, readers as u32);
-            Task { readers, lacking, out_of_reach: lacking, ..Task::default() }
+            let size = sizes.of[task as usize];
+            Task { size, readers, lacking, out_of_reach: lacking, ..Task::default() }
         });
-        let order = Order { tasks: Vec::with_capacity(survey.inputs.len()), ..Order::default() };
+        let (tasks, order) = (tasks.collect(), Vec::with_capacity(survey.inputs.len()));
         let (choices, detours, changed) = Default::default();
-        Self { survey, rule, tasks: tasks.collect(), choices, detours, changed, alive: 0, order }
+        Self { survey, sizes, rule, tasks, choices, detours, changed, order }
     }
 
-    /// The order, unless its peak reaches `limit`.
-    pub(super) fn run(mut self, limit: usize) -> Option<Order> {
+    pub(super) fn run(mut self) -> Vec<Id> {
+        (0..self.sizes.given).for_each(|task| self.place(task));
         let mut path = Vec::new();
-        while self.order.peak < limit {
+        loop {
             let Some(&task) = path.last() else {
                 if let Some(detour) = self.detours.pop() {
                     path.push(detour);
                     continue;
                 }
-                let Some(goal) = self.next_input(END) else { return Some(self.order) };
-
+                let Some(goal) = self.next_input(END) else { return self.order };
                 path.push(goal);
                 continue;
             };
@@ -94,7 +95,6 @@ impl<'a> Pass<'a> {
                 self.place(task);
             }
         }
-        None
     }
 
     fn adds_a_result(&self, task: Id) -> bool {
@@ -107,17 +107,11 @@ impl<'a> Pass<'a> {
     /// How soon `reader` should turn to `task`: the highest goes first. Floats that are not negative
     /// compare as their bits do.
     fn rank(&self, task: Id, reader: Id) -> Rank {
-        let pull = match self.rule.prefer {
-            Prefer::WeightAlone => 0,
-            _ => u64::from(self.tasks[task as usize].pull.to_bits()),
-        };
+        let pull = if self.rule.by_pull { self.tasks[task as usize].pull.to_bits() } else { 0 };
         let weight = self.survey.weights[task as usize].to_bits();
         let tie = if self.rule.ascending { !task } else { task };
-        match (reader, self.rule.prefer) {
-            (END, _) if self.rule.light_first => (pull, !weight, tie, task),
-            (END, _) | (_, Prefer::Pull) => (pull, weight, tie, task),
-            _ => (weight, pull, tie, task),
-        }
+        let weight = if reader == END && self.rule.light_first { !weight } else { weight };
+        (pull, weight, tie, task)
     }
 
     fn next_input(&mut self, reader: Id) -> Option<Id> {
@@ -141,7 +135,7 @@ impl<'a> Pass<'a> {
     /// Makes `task` the next of the order.
     fn place(&mut self, task: Id) {
         let survey = self.survey;
-        self.order.tasks.push(task);
+        self.order.push(task);
         self.tasks[task as usize].done = true;
         let (inputs, readers) = (survey.inputs.of(task), survey.readers.of(task));
         if inputs.len() > FEW {
@@ -156,13 +150,10 @@ impl<'a> Pass<'a> {
         }
         for &input in inputs {
             self.tasks[input as usize].readers -= 1;
-            match self.tasks[input as usize].readers {
-                0 => self.alive -= 1,
-                _ => self.changed.push(input),
+            if self.tasks[input as usize].readers > 0 {
+                self.changed.push(input);
             }
         }
-        self.alive += usize::from(!readers.is_empty());
-        self.order.peak = self.order.peak.max(self.alive);
         self.changed.push(task);
         while let Some(task) = self.changed.pop() {
             self.pass_on(task);
@@ -183,9 +174,11 @@ impl<'a> Pass<'a> {
     }
 
     fn pass_on(&mut self, task: Id) {
-        let Task { pull, passed_on, readers, done, .. } = self.tasks[task as usize];
-        let share = if done { 1.0 } else { pull.min(1.0) } / readers as f32;
-        let is_news = share >= FAINT.max(passed_on * GROWTH) || (share == 1.0 && passed_on < 1.0);
+        let Task { size, pull, passed_on, readers, done, .. } = self.tasks[task as usize];
+        let most = size.max(1.0);
+        let share = if done { self.sizes.freed(task) } else { pull.min(most) } / readers as f32;
+        let is_final = share == most || done && readers == 1;
+        let is_news = share >= FAINT.max(passed_on * GROWTH) || (is_final && passed_on < share);
         if readers == 0 || !is_news {
             return;
         }
@@ -217,15 +210,19 @@ impl<'a> Pass<'a> {
 
     /// Plans a detour to `task`, if it is worth one.
     fn consider(&mut self, task: Id) {
-        let Task { pull, lacking, out_of_reach, is_detour, .. } = self.tasks[task as usize];
+        let Task { size, pull, lacking, out_of_reach, is_detour, .. } = self.tasks[task as usize];
         if is_detour || out_of_reach > 0 {
             return;
         }
         let is_worth_it = match self.survey.inputs.of(task) {
             _ if self.survey.drains[task as usize] && (lacking == 0 || pull >= WHOLE / 2.0) => true,
             // The last reader of a shared result only takes its place.
-            [input] => lacking == 0 && self.survey.readers.of(*input).len() == 1,
-            _ => pull >= if lacking == 0 { WHOLE } else { self.rule.detour },
+            [input] if lacking == 0 => {
+                let is_only_reader = self.survey.readers.of(*input).len() == 1;
+                size < WHOLE * pull || is_only_reader && WHOLE * size <= self.sizes.freed(*input)
+            }
+            [_] => size * self.rule.detour.max(1.0) < WHOLE * pull,
+            _ => pull >= size * if lacking == 0 { WHOLE } else { self.rule.detour },
         };
         if is_worth_it {
             self.tasks[task as usize].is_detour = true;

@@ -4,7 +4,7 @@ use hashbrown::HashTable;
 use pyo3::exceptions::{PyKeyError, PyRuntimeError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFloat, PyInt, PyString, PyTuple};
-use redpoll_graph::{Cycle, Id};
+use redpoll_graph::{Cycle, Id, Kind};
 
 pub(super) type Object<'py> = Bound<'py, PyAny>;
 
@@ -14,6 +14,8 @@ pub(super) struct Keys<'py> {
     table: HashTable<(u32, Id)>,
     /// Whether some key is not of a type that Dask takes for a reference.
     pub(super) has_odd_ones: bool,
+    /// The kind of each task of a sorted graph.
+    pub(super) kinds: Vec<Kind>,
 }
 
 /// Whether `object` stands for a task's result, if there is a task under that key.
@@ -50,16 +52,19 @@ impl<'py> Keys<'py> {
             ends.push(bytes.len());
         }
         let mut places: Vec<_> = (0..entries.len()).collect();
-        places.sort_by_key(|place| &bytes[ends[*place]..ends[place + 1]]);
+        let spelling = |place: &usize| &bytes[ends[*place]..ends[place + 1]];
+        places.sort_by_key(spelling);
+        let kinds = kinds(places.iter().map(spelling));
         let mut entries: Vec<_> = entries.into_iter().map(Some).collect();
         let (keys, values) = places.into_iter().filter_map(|place| entries[place].take()).unzip();
-        Ok((Self::new(keys)?, values))
+        Ok((Self { kinds, ..Self::new(keys)? }, values))
     }
 
     /// `keys` are distinct.
     pub(super) fn new(keys: Vec<Object<'py>>) -> PyResult<Self> {
         let (table, has_odd_ones) = (HashTable::with_capacity(keys.len()), false);
-        let mut this = Self { keys: Vec::with_capacity(keys.len()), table, has_odd_ones };
+        let mut this =
+            Self { keys: Vec::with_capacity(keys.len()), table, has_odd_ones, kinds: Vec::new() };
         // With all hashes at hand, the processor can wait for several of the table's lines at once.
         let hashes = keys.iter().map(hash_of).collect::<PyResult<Vec<_>>>()?;
         keys.into_iter().zip(hashes).for_each(|(key, hash)| _ = this.push(key, hash));
@@ -133,14 +138,39 @@ pub(super) fn absent(key: &Object<'_>) -> PyErr {
     PyKeyError::new_err((key.clone().unbind(),))
 }
 
+/// The kinds of sorted keys, from their spellings. Tuples that start with the same name are a layer, and
+/// strings that start with the same word are taken for calls of one function.
+fn kinds<'a>(spellings: impl Iterator<Item = &'a [u8]>) -> Vec<Kind> {
+    let (mut previous, mut number): (&[u8], _) = (&[], 0);
+    let kind = |spelling: &'a [u8]| {
+        let is_layer = spelling.starts_with(&[TUPLE, TEXT]);
+        if !(is_layer && previous.ends_with(&[0]) && spelling.starts_with(previous)) {
+            let ends_word = |byte: &u8| matches!(byte, 0 | b'-' | b'0'..=b'9');
+            let length = match spelling[0] {
+                TEXT => spelling.iter().position(ends_word),
+                _ if is_layer => spelling.iter().position(|byte| *byte == 0).map(|end| end + 1),
+                _ => None,
+            };
+            let name = &spelling[..length.unwrap_or(1)];
+            number += u32::from(std::mem::replace(&mut previous, name) != name);
+        }
+        if is_layer { Kind::Layer(number) } else { Kind::Function(number) }
+    };
+    spellings.map(kind).collect()
+}
+
+/// The first byte of the spelling of a string, and of a tuple. Both end in 0.
+const TEXT: u8 = 3;
+const TUPLE: u8 = 4;
+
 /// Appends bytes that sort as `key` should. Keys of other types all get the same.
 fn spell(key: &Object<'_>, depth: usize, bytes: &mut Vec<u8>) {
     if let Ok(text) = key.cast::<PyString>() {
-        bytes.push(3);
+        bytes.push(TEXT);
         bytes.extend(text.to_string_lossy().as_bytes());
         bytes.push(0);
     } else if let (Ok(parts), ..16) = (key.cast::<PyTuple>(), depth) {
-        bytes.push(4);
+        bytes.push(TUPLE);
         parts.iter_borrowed().for_each(|part| spell(&part, depth + 1, bytes));
         bytes.push(0);
     } else if let Ok(number) = key.extract::<i64>() {

@@ -8,6 +8,7 @@ pub(crate) mod plan;
 mod program;
 mod reach;
 pub(crate) mod serial;
+mod size;
 pub(crate) mod structure;
 pub(crate) mod threads;
 

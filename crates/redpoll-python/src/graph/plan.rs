@@ -6,8 +6,9 @@ use redpoll_graph::{Id, Schedule};
 
 use super::keys::{Keys, Object};
 use super::program::Compiled;
+use super::size::size_of;
 
-/// Steps are numbered in the best order. Plain values are finished from the start.
+/// Steps are numbered in the order of the first plan. Plain values are finished from the start.
 #[pyclass(module = "redpoll._native")]
 pub(crate) struct Plan {
     schedule: Schedule,
@@ -37,15 +38,26 @@ impl Plan {
         Ok(Self { steps: steps.collect(), schedule })
     }
 
-    /// The earliest step that can start, which now counts as running.
+    /// The ready step of the lowest rank, which now counts as running.
     fn start(&mut self) -> Option<Id> {
         self.schedule.start()
     }
 
-    /// Ends a running step, and gives those whose results are needed no more.
-    fn finish(&mut self, step: Id) -> Vec<Id> {
+    /// How many plans have been made. The ranks change only with it.
+    #[getter]
+    fn plans(&self) -> usize {
+        self.schedule.plans()
+    }
+
+    /// The rank of each step that has not finished.
+    fn ranks(&self) -> Vec<Id> {
+        self.schedule.ranks().to_vec()
+    }
+
+    /// Ends a running step with its `result`, and gives those whose results are needed no more.
+    fn finish(&mut self, step: Id, result: &Object<'_>) -> PyResult<Vec<Id>> {
         let mut released = Vec::new();
-        self.schedule.finish(step, |input| released.push(input));
-        released
+        self.schedule.finish(step, Some(size_of(result)?), |input| released.push(input));
+        Ok(released)
     }
 }

@@ -6,7 +6,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyList, PySet, PyTuple};
-use redpoll_graph::{Graph, Id, Schedule};
+use redpoll_graph::{Graph, Id, Kind, Schedule};
 
 use super::form::{Dask, Form, Reader, Walk, dependencies};
 use super::keys::{Keys, Object, absent};
@@ -140,17 +140,23 @@ impl<'py> Compiled<'py> {
 
     /// Plans the way to `outputs`, and fails if something on it is missing.
     pub(super) fn schedule(&self, keys: &Keys<'py>, outputs: &[Object<'py>]) -> PyResult<Schedule> {
-        let schedule = Schedule::new(&self.graph, &keys.require(outputs)?).map_err(|cycle| {
-            // A key that only stands for itself has no value.
-            match (&cycle.0[..], self.programs.of(cycle.0[0])) {
-                (&[task, _], [Op::Input(_)])
-                    if outputs.iter().any(|key| key.eq(keys.get(task)).unwrap_or(false)) =>
-                {
-                    absent(keys.get(task))
+        let kind = |task: Id| match keys.kinds.get(task as usize) {
+            _ if self.programs.is_data(task) => Kind::Data,
+            kind => kind.copied().unwrap_or(Kind::Function(0)),
+        };
+        let kinds: Vec<_> = self.graph.ids().map(kind).collect();
+        let schedule =
+            Schedule::new(&self.graph, &keys.require(outputs)?, &kinds).map_err(|cycle| {
+                // A key that only stands for itself has no value.
+                match (&cycle.0[..], self.programs.of(cycle.0[0])) {
+                    (&[task, _], [Op::Input(_)])
+                        if outputs.iter().any(|key| key.eq(keys.get(task)).unwrap_or(false)) =>
+                    {
+                        absent(keys.get(task))
+                    }
+                    _ => keys.name(cycle),
                 }
-                _ => keys.name(cycle),
-            }
-        })?;
+            })?;
         let mut tasks = schedule.tasks().iter().filter(|_| !self.missing.is_empty());
         match tasks.find_map(|task| self.missing.get_key_value(task)) {
             Some((task, key)) => Err(PyValueError::new_err(format!(

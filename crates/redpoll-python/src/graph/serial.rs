@@ -33,7 +33,6 @@ pub(crate) fn evaluate_subgraph<'py>(
     let compiled = Compiled::new(py, &keys, &values)?;
     let mut schedule = compiled.schedule(&keys, &[output])?;
     let tasks = schedule.tasks().to_vec();
-    let mut results: Vec<_> = results;
     while let Some(step) = schedule.start() {
         let task = tasks[step as usize];
         if results[task as usize].is_none() {
@@ -41,7 +40,7 @@ pub(crate) fn evaluate_subgraph<'py>(
                 |input| results[input as usize].clone().expect("an input outlives its readers");
             results[task as usize] = Some(compiled.programs.run(py, task, input, None)?);
         }
-        schedule.finish(step, |input| results[tasks[input as usize] as usize] = None);
+        schedule.finish(step, None, |input| results[tasks[input as usize] as usize] = None);
     }
     let output = tasks[schedule.outputs()[0] as usize];
     Ok(results.swap_remove(output as usize).expect("an output is never released"))

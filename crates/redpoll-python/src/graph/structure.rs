@@ -17,7 +17,7 @@ pub(crate) fn order<'py>(graph: &Dict<'py>) -> PyResult<(Dict<'py>, Vec<usize>)>
     let (py, (keys, values)) = (graph.py(), Keys::sorted(graph)?);
     let _off = NoCollector::new(py);
     let graph = Mentions::new(py, &keys)?.graph(&values)?;
-    let tasks = graph.order().map_err(|cycle| keys.name(cycle))?.tasks;
+    let tasks = graph.order(&keys.kinds).map_err(|cycle| keys.name(cycle))?.tasks;
     let (places, mut is_final) = (PyDict::new(py), vec![true; tasks.len()]);
     for (place, &task) in tasks.iter().enumerate() {
         places.set_item(keys.get(task), place)?;

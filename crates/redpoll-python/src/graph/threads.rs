@@ -10,6 +10,7 @@ use redpoll_graph::{Execution, Id, Worker};
 use super::keys::{Keys, Object};
 use super::program::{Compiled, Programs};
 use super::reach::small_part;
+use super::size::size_of;
 
 /// How long a thread keeps the GIL at most. Python takes it from functions written in Python, but
 /// a graph of built-in ones would never let go.
@@ -59,6 +60,11 @@ impl Worker for Thread<'_, '_> {
         let caller = context.getattr(intern!(py, "run"))?;
         let input = |task| inputs[inputs.partition_point(|(id, _)| *id < task)].1.bind(py).clone();
         programs.run(py, task, input, Some(&caller)).map(Bound::unbind)
+    }
+
+    fn measure(&self, value: &Py<PyAny>) -> Option<usize> {
+        // No Ctrl-C is lost here: Python raises it only in the main thread, which runs no task.
+        size_of(value.bind(self.work.py())).ok()
     }
 
     fn recruit(&mut self) {
