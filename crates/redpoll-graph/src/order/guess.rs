@@ -40,6 +40,12 @@ impl Guesses {
             if slices(pair[0]).is_some() && slices(pair[0]) == slices(pair[1]) {
                 for &slice in pair {
                     (low[slice as usize], high[slice as usize]) = (1.0, 1.0);
+                    // What is made of a slice alone, such as a selection, may be as large.
+                    if let &[reader] = readers.of(slice)
+                        && inputs.of(reader).len() == 1
+                    {
+                        high[reader as usize] = 1.0;
+                    }
                 }
             }
         }

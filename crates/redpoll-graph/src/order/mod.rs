@@ -27,6 +27,10 @@ use crate::{Cycle, Graph, Id, Kind};
 
 /// So many large results are alive under any order, and must not decide between two.
 const UNAVOIDABLE: f64 = 2.0;
+/// Any model may be wrong, so an order that holds more under one must score better by this factor.
+const CLEAR_GAIN: f64 = 1.15;
+/// An order with no more live results than this is within two results of the best.
+const FEW_RESULTS: f64 = 3.0;
 
 /// The tasks, in the order in which one thread should run them.
 #[derive(Clone, Debug, Default)]
@@ -95,7 +99,8 @@ impl<'a> Survey<'a> {
         let mut best = (Vec::new(), [f64::INFINITY; N]);
         for order in orders {
             let peaks = peaks(self, models, &order);
-            if score(&peaks) < score(&best.1) {
+            let is_a_trade = peaks.iter().zip(&best.1).any(|(new, old)| *new > old + 1.0);
+            if score(&peaks) * if is_a_trade { CLEAR_GAIN } else { 1.0 } < score(&best.1) {
                 best = (order, peaks);
             }
             if good_enough(&best.1) {
@@ -123,8 +128,9 @@ impl Graph {
         let floor = self.ids().map(|task| self.of(task).len()).max().unwrap_or(0) as f64;
         let is_a_forest = self.ids().all(|task| survey.readers.of(task).len() <= 1);
         let orders = FOR_GUESSED_SIZES.iter().flat_map(|rule| survey.follow(*rule, &models));
-        let good_enough =
-            |&[high, _, count]: &[f64; 3]| is_a_forest || count == floor && high <= UNAVOIDABLE;
+        let good_enough = |&[high, _, count]: &[f64; 3]| {
+            is_a_forest || count <= FEW_RESULTS || count == floor && high <= UNAVOIDABLE
+        };
         let (tasks, [.., count]) = survey.best(&models, orders, good_enough);
         let [high, ..] = models;
         Ok((Order { tasks, peak: count as usize }, high.of))

@@ -53,8 +53,6 @@ pub(super) enum Serve {
     Lightest,
 }
 
-const EVERY_DETOUR: Method =
-    Method::Pass(Steering { by_pull: true, detour: 0.999, light_first: false, ascending: true });
 const LIGHT_FIRST: Method =
     Method::Pass(Steering { by_pull: true, detour: 0.999, light_first: true, ascending: true });
 const FEW_DETOURS: Method =
@@ -72,14 +70,15 @@ const LIGHTEST: Method = Method::Sweep { serve: Serve::Lightest, ascending: fals
 /// For the first order, whose sizes are guessed. The earlier wins a tie.
 ///
 /// A forest gets only the first try. That must be a pass, which turns to the heaviest input first.
+/// Dask's own tests also expect the first try to break ties towards the higher number.
 pub(super) const FOR_GUESSED_SIZES: [Rule; 7] = [
-    Rule { model: EQUAL, method: EVERY_DETOUR, revision: Some(Revision::Eager) },
+    Rule { model: EQUAL, method: FEW_DETOURS, revision: None },
     Rule { model: HIGH, method: OLDEST, revision: None },
     Rule { model: EQUAL, method: NEWEST, revision: None },
     Rule { model: EQUAL, method: ROW_BY_ROW, revision: Some(Revision::Eager) },
     Rule { model: EQUAL, method: LIGHTEST, revision: None },
     Rule { model: EQUAL, method: LIGHT_FIRST, revision: None },
-    Rule { model: HIGH, method: FEW_DETOURS, revision: None },
+    Rule { model: HIGH, method: FEW_DETOURS, revision: Some(Revision::Eager) },
 ];
 
 /// For a new plan of a running graph. The earlier wins a tie.
