@@ -68,6 +68,19 @@ def test_a_config_without_a_spelling_is_warned_of_too():
     assert "NaN has no spelling" in said and "must be JSON" in said and "write --config c=1" in said
 
 
+def test_commas_and_slips_beside_numbers_are_warned_of():
+    values = ["0,1", "1,2,3", "0.1,", "=0.1", "[1,2"]
+    said, _ = config_of(*(f"--config=k{n}={value}" for n, value in enumerate(values)))
+    assert said.count("is read as text") == len(values)
+
+
+def test_a_sites_flags_do_not_pass_for_a_runs():
+    said, _ = config_of("--audit=audit.jsonl", "--name=a", "--send-tracebacks")
+    assert said.count("does nothing here") == 3
+    flags = ["run", "app.py", "--clients=1", "--rounds=1", "--secret-seed"]
+    assert "give it to each `redpoll worker`" in command(*flags, status=1)
+
+
 def test_ordinary_text_gets_no_warning():
     texts = ["adam", "two words", "/data/a b", "CN=a,O=b", "https://x.test/?a=1&b=2", "[::1]:80"]
     texts += ["f(a, b=1)", "x = 1", "none", "2024_05_01", "2024-05-01", "1.2.3", "it's", ""]

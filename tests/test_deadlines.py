@@ -115,6 +115,20 @@ def test_a_client_that_hangs_on_a_real_worker_is_cut_off(fleet, way):
     assert history("out")[1]["clients"] == ["a"]
 
 
+@pytest.mark.parametrize("way", ["manager", "store"])
+def test_a_worker_that_was_cut_off_gets_the_time_to_set_up_again(fleet, way):
+    held("b-1")
+    if way == "manager":
+        fleet.start_manager(), fleet.worker("a"), fleet.worker("b")
+    else:
+        for name in "ab":
+            fleet.start("worker", "app.py", "--store=store", f"--name={name}").says("has joined")
+    meets = f"--manager={fleet.admin}" if way == "manager" else "--store=store"
+    slow = ["--config=in_setup=time.sleep(3)", "--config=in_train=time.sleep(1.5)"]
+    fleet.start("run", "app.py", meets, "--out=out", "--evaluate-every=0", *FLAGS, *slow).ends(0)
+    assert [line["clients"] for line in history("out")] == [["a"], ["a", "b"]]
+
+
 def test_a_simulation_that_was_suspended_with_its_processes_blames_nobody(fleet):
     hold = held("b-2")
     run = fleet.start("run", "app.py", "--out=out", *FLAGS)

@@ -336,3 +336,8 @@ def test_a_strategy_with_its_own_start(play, parameters):
     assert warnings(play(server)) == ["the ServerApp's own Own.start does not run"]
     assert model() == 2 * 1.5 and history("out")[0]["metrics"]["train.lr"] == 2
     assert not Path("has run").exists()
+
+
+def test_a_config_entry_that_the_project_lacks_is_named(play):
+    [warning] = warnings(play(SERVER.format("FedAvg()"), "--config=num_server_rounds=2"))
+    assert "'num_server_rounds', which is not among the project's entries (num-server" in warning

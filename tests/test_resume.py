@@ -194,6 +194,37 @@ def test_a_history_is_repaired_or_its_gaps_are_named(harm, left, warning, is_liv
     assert len(re.findall(warning or ".", caplog.text)) == bool(warning)
 
 
+@pytest.mark.parametrize(
+    ("harm", "left"),
+    [
+        (lambda a, b, c: ["\ufeff", a, b, c], [1, 2, 3, 4]),
+        (lambda a, b, c: [a, b[:80], "\n", c], [1, 3, 4]),
+        (lambda a, b, c: [a, "\0\0", b, c], [1, 3, 4]),
+        (lambda a, b, c: [a[:-1], b, c], [3, 4]),
+    ],
+    ids=["byte-order mark", "cut", "zeros", "joined"],
+)
+def test_an_earlier_line_that_is_damaged_is_set_aside(harm, left, caplog):
+    list(Run(app_of(), 2, out="out", runner=INLINE).rounds(3))
+    path = Path("out/rounds.jsonl")
+    path.write_text("".join(harm(*path.read_text().splitlines(keepends=True))))
+    run = Run(app_of(), 2, out="out", runner=INLINE)
+    list(run.rounds(4))
+    assert [row["round"] for row in run.history] == left
+    assert ("damaged" in caplog.text) == Path("out/rounds.1.jsonl").exists() == (len(left) < 4)
+
+
+def test_the_best_model_of_an_earlier_goal_is_kept(caplog):
+    def play(last, goal):
+        app = app_of(test=lambda model, ctx: {"round": ctx.round})
+        list(Run(app, 2, keep_best=goal, out="out", runner=INLINE).rounds(last))
+        return Path("out/best.safetensors").read_bytes()
+
+    first = play(2, "test.round:min")
+    assert play(4, "test.round:max") != first == Path("out/best.1.safetensors").read_bytes()
+    assert caplog.text.count("keep_best has changed, and counts from round") == 1
+
+
 def test_a_history_that_is_ahead_of_the_checkpoint_is_cut_back_and_kept(caplog):
     list(Run(app_of(), 2, out="out", runner=INLINE).rounds(2))
     shutil.copytree("out", "torn")
@@ -218,14 +249,16 @@ def test_a_best_model_is_brought_back_or_its_loss_is_named(caplog):
     assert "the model of round 1, is lost or damaged" in caplog.text
 
 
-def test_other_settings_with_no_rounds_left_are_named(caplog):
+def test_other_settings_are_named(caplog):
     def play(last, **settings):
         run = Run(app_of(), 2, out="out", runner=INLINE, **settings)
         for _ in run.rounds(last):
             run.config["assigned"] = run.round
 
-    play(2, config={"lr": 0.1}), play(2, config={"lr": 0.1}), play(3, config={"lr": 0.2})
+    play(2, config={"lr": 0.1}), play(2, config={"lr": 0.1})
     assert not caplog.text
+    play(3, config={"lr": 0.2})
+    assert "after round 2 with other settings: config.lr was 0.1 and is now 0.2" in caplog.text
     play(3, config={"lr": 0.5}, fraction=0.5)
     assert "fraction was 1.0 and is now 0.5, config.lr was 0.2 and is now 0.5" in caplog.text
     flags = ["run", write("app.py", APP), "--clients=1", "--rounds=1"]

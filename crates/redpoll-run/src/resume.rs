@@ -46,7 +46,7 @@ impl Run {
                 data.map_err(|how| mismatch(format!("its model has another layout\n  {how}")))?;
             self.model = self.model.with_data(data).copied()?;
             self.warnings.extend(self.unused_model(&saved));
-            self.unused_settings = self.unused_settings(&saved);
+            self.changed_settings = self.changed_settings(&saved);
         }
         self.warnings.extend(folder.mend(&mut saved)?);
         saved.config = config::resumed(saved.config, &saved.given, &settings.config);
@@ -71,8 +71,8 @@ impl Run {
         ))
     }
 
-    /// The warning for settings that differ from the last round's, in case no round is left to use them.
-    fn unused_settings(&self, saved: &Checkpoint) -> Option<String> {
+    /// How the settings differ from the last round's, if they do.
+    fn changed_settings(&self, saved: &Checkpoint) -> Option<String> {
         let settings = &self.plan.settings;
         let mut then = saved.settings.clone();
         then.insert("config".into(), saved.given.clone().into());
@@ -82,10 +82,19 @@ impl Run {
             .iter()
             .map(|(name, how)| format!("{name} was {} and is now {}", how["from"], how["to"]));
         let described: Vec<_> = described.collect();
-        (!described.is_empty()).then(|| format!(
-            "the run in {} has had round {}, so its results are those of other settings: {}. To use the new ones, play more rounds or choose another folder",
-            text::path(self.out()), saved.round, text::first_of(&described, 10)
-        ))
+        (!described.is_empty()).then(|| text::first_of(&described, 10))
+    }
+
+    /// Warns once of changed settings, which a round is about to use unless `last` has been played.
+    pub(crate) fn warn_of_changes(&mut self, last: u64) {
+        let Some(changes) = self.changed_settings.take() else { return };
+        let (out, round) = (text::path(self.out()), self.round());
+        self.warnings.push(match round < last {
+            true => format!("the run in {out} goes on after round {round} with other settings: {changes}"),
+            false => format!(
+                "the run in {out} has had round {round}, so its results are those of other settings: {changes}. To use the new ones, play more rounds or choose another folder"
+            ),
+        });
     }
 
     /// Checkpoints what must be settled before a client saves its state: the branch of a folder that

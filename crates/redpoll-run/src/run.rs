@@ -40,8 +40,8 @@ pub struct Run {
     pub(crate) was_given_a_model: bool,
     /// Those about the folder that are yet to be shown.
     pub(crate) warnings: Vec<String>,
-    /// The warning for when no round is left to play.
-    pub(crate) unused_settings: Option<String>,
+    /// How the settings differ from those of the folder's last round, until that has been said.
+    pub(crate) changed_settings: Option<String>,
     /// Where warnings go, if not where notices do.
     warn: Option<Notify>,
     _temporary: Option<TempDir>,
@@ -85,7 +85,7 @@ impl Run {
             last: 0,
             was_given_a_model,
             warnings: Vec::new(),
-            unused_settings: None,
+            changed_settings: None,
             warn: None,
             _temporary: temporary,
         };
@@ -223,15 +223,15 @@ impl Run {
         if self.active.is_none() && (self.round() < last || self.owes_the_end(last)) {
             self.active = self.activate(last)?;
         }
+        self.warn_of_changes(last);
+        self.show_warnings();
         if self.round() >= last {
-            self.warnings.extend(self.unused_settings.take());
-            self.show_warnings();
             self.pause();
             redpoll_tensor::interrupt::check()?;
         }
         let Some(mut active) = self.active.take() else { return Ok(None) };
         let round = round::play(self, &mut active)?;
-        (self.active, self.unused_settings) = (Some(active), None);
+        self.active = Some(active);
         Ok(Some(round))
     }
 

@@ -1,6 +1,6 @@
 //! Waits for workers that come by themselves, as those of a store or a fleet do.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use redpoll_store::wait::Wait;
@@ -92,35 +92,65 @@ pub enum Stage {
     Ready,
 }
 
-/// The time before the first calls, in which workers may show up and run their `setup`.
+/// The time before calls, in which workers may show up and run their `setup`.
+///
+/// All get it before the first calls. So does one whose call was cut off, since that has ended its
+/// process: if its new `setup` counted against its next call, it might be cut off in every round.
 pub struct HeadStart {
     to_appear: Duration,
     to_prepare: Option<Duration>,
+    /// When the wait that is under way began.
     since: Option<Instant>,
+    is_first: bool,
+    /// The targets whose calls were cut off, and when.
+    cut_off: HashMap<String, Instant>,
 }
 
 impl HeadStart {
     /// It begins with the first question.
     pub fn new(to_appear: Duration, to_prepare: Option<Duration>) -> Self {
-        Self { to_appear, to_prepare, since: None }
+        Self { to_appear, to_prepare, since: None, is_first: true, cut_off: HashMap::new() }
     }
 
-    /// Whether no target of `calls` is worth waiting for.
+    /// Whether the first calls have yet to be made.
+    pub fn is_first(&self) -> bool {
+        self.is_first
+    }
+
+    /// Gives `target`, whose call has been cut off, a head start before its next.
+    pub fn on_cut_off(&mut self, target: String) {
+        self.cut_off.insert(target, Instant::now());
+    }
+
+    /// The targets of `calls` that get a head start.
+    pub fn targets<'a>(&self, calls: &'a [Call]) -> Vec<&'a str> {
+        let targets = calls.iter().map(|call| &*call.target);
+        targets.filter(|name| self.is_first || self.cut_off.contains_key(*name)).collect()
+    }
+
+    /// Whether none of `targets` is worth waiting for. `stage` is also given the time since the
+    /// target's call was cut off, if it was.
     pub fn is_over(
         &mut self,
-        calls: &[Call],
-        stage: impl Fn(&str) -> Stage,
+        targets: &[&str],
+        stage: impl Fn(&str, Option<Duration>) -> Stage,
         notices: &mut Notices,
     ) -> bool {
         let late =
             self.since.get_or_insert_with(Instant::now).elapsed().checked_sub(self.to_appear);
-        let is_coming = |name: &&str| match stage(name) {
-            Stage::Absent => late.is_none(),
-            Stage::Preparing => late.zip(self.to_prepare).is_none_or(|(late, most)| late < most),
-            Stage::Ready => false,
-        };
-        let coming: Vec<_> = calls.iter().map(|call| &*call.target).filter(is_coming).collect();
-        if late.is_some() && !coming.is_empty() {
+        let is_coming =
+            |name: &&str| match stage(name, self.cut_off.get(*name).map(Instant::elapsed)) {
+                Stage::Absent => self.is_first && late.is_none(),
+                Stage::Preparing => {
+                    late.zip(self.to_prepare).is_none_or(|(late, most)| late < most)
+                }
+                Stage::Ready => false,
+            };
+        let coming: Vec<_> = targets.iter().copied().filter(is_coming).collect();
+        if coming.is_empty() {
+            (self.is_first, self.since) = (false, None);
+            targets.iter().for_each(|name| _ = self.cut_off.remove(*name));
+        } else if late.is_some() {
             notices.say(format!("waiting for {} to set up", text::some_of(&coming)));
         }
         coming.is_empty()

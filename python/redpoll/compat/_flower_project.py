@@ -33,6 +33,12 @@ def load_with_server(
     if server:
         run_config = defaults | more | given
         plan = _flower_server.follow(app, lambda: _find(server), run_config, seed, folder)
+        known = ", ".join(defaults) or "none"
+        plan.dropped += [
+            f"--config sets {key!r}, which is not among the project's entries ({known})"
+            for key in given
+            if key not in defaults
+        ]
     if more:
         _tell_clients(app, more)
     return app, plan

@@ -72,7 +72,7 @@ impl Names {
             return Ok(None);
         } else if old.is_some_and(|old| old.hash != binding.hash) {
             format!(
-                "the name {name} belongs to another device, or to another --dir: choose another, or have an admin run `redpoll release`"
+                "the name {name} belongs to another device, or to another --dir. If that is lost, have an admin run `redpoll release ADMIN_URL {name}`; otherwise choose another name"
             )
         } else if self.kinds.get(&binding.name).is_some_and(|count| *count > own) {
             format!("{name} is the kind of other workers, so it can't be this one's name")

@@ -27,7 +27,7 @@ impl Coordinator {
             _ => HashSet::new(),
         };
         // Without a round there has been no time for workers to come.
-        let awaits_anyone = missing.is_empty() && self.head_start.is_some();
+        let awaits_anyone = missing.is_empty() && self.head_start.is_first();
         let (mut told, mut keen, mut looked) = (HashSet::new(), HashSet::new(), None);
         self.open.clear();
         self.look()?;

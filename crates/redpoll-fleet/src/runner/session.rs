@@ -29,8 +29,7 @@ pub(super) struct Coordinator {
     pub(super) patience: Option<Duration>,
     /// When an errand was last sent or answered.
     pub(super) stirred: Instant,
-    /// Until the first calls have been made.
-    pub(super) head_start: Option<HeadStart>,
+    pub(super) head_start: HeadStart,
     place: String,
     events: mpsc::Receiver<Event>,
     numbers: std::ops::RangeFrom<u64>,
@@ -86,7 +85,7 @@ impl Coordinator {
             open: HashMap::new(),
             patience: job.deadline,
             stirred: Instant::now(),
-            head_start: Some(HeadStart::new(HEAD_START, job.deadline)),
+            head_start: HeadStart::new(HEAD_START, job.deadline),
             place,
             events,
             numbers: 0..,
@@ -205,12 +204,13 @@ impl Session for Coordinator {
     }
 
     fn ready(&mut self, calls: &[Call], wait: Duration) -> Result<bool> {
-        if self.head_start.is_none() {
+        let targets = self.head_start.targets(calls);
+        if targets.is_empty() && !self.head_start.is_first() {
             return Ok(true);
         }
-        for call in calls {
-            if self.asked_to_prepare.insert(call.target.clone()) {
-                self.send(Errand::new(&self.office, &call.target, Step::Prepare), None);
+        for &target in &targets {
+            if self.asked_to_prepare.insert(target.into()) {
+                self.send(Errand::new(&self.office, target, Step::Prepare), None);
             }
         }
         // If `setup` fails, the call tries it again, and its reply gives the cause.
@@ -226,16 +226,17 @@ impl Session for Coordinator {
             .map(|(sent, _)| (&*sent.target, sent.engaged().is_some() || view.has(&sent.target)));
         let stages: HashMap<_, _> = stages.collect();
         drop(view);
-        let stage = |name: &str| match stages.get(name) {
+        let stage = |name: &str, _| match stages.get(name) {
             None => Stage::Ready,
             Some(true) => Stage::Preparing,
             Some(false) => Stage::Absent,
         };
-        if self.head_start.take_if(|time| time.is_over(calls, stage, &mut self.notices)).is_some() {
+        let is_over = self.head_start.is_over(&targets, stage, &mut self.notices);
+        if is_over {
             self.asked_to_prepare.clear();
             self.open.clear();
         }
-        Ok(self.head_start.is_none())
+        Ok(is_over)
     }
 
     fn submit(&mut self, call: Call) -> Result<()> {
@@ -277,7 +278,11 @@ impl Session for Coordinator {
     }
 
     fn cancel(&mut self) -> Result<()> {
-        self.open.clear();
+        for (_, (sent, call)) in self.open.drain() {
+            if call.is_some() && sent.engaged().is_some() {
+                self.head_start.on_cut_off(sent.target);
+            }
+        }
         self.asked_to_prepare.clear();
         self.shared = <_>::default();
         Ok(())

@@ -8,6 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use redpoll_tensor::{IoContext, Result, atomic, text};
+use serde::de::IgnoredAny;
 
 /// The version of a line.
 pub(crate) const LINE_FORMAT: u64 = 1;
@@ -62,7 +63,7 @@ pub(super) fn mend(path: &Path, round: u64, line: &str) -> Result<Vec<String>> {
         let aside = aside.into_iter().find(|aside| !aside.exists()).unwrap_or_default();
         atomic::write(&aside, |writer| io::copy(&mut File::open(path)?, writer))?;
         warnings.push(format!(
-            "{} had {} lines that are not of rounds 1 to {round}, as in a copy made while the run was playing; it is mended, and the old file is kept as {}",
+            "{} had {} lines that are damaged, or not of rounds 1 to {round} as in a copy made while the run was playing; it is mended, and the old file is kept as {}",
             text::path(path), found.foreign, text::path(&aside)
         ));
     }
@@ -101,7 +102,7 @@ struct Survey {
     lines: BTreeMap<u64, Range<u64>>,
     /// Whether there is nothing else, and they are in order.
     is_tidy: bool,
-    /// How many whole lines are neither blank nor of a committed round.
+    /// How many whole lines are neither blank nor a committed round's whole record.
     foreign: usize,
 }
 
@@ -110,22 +111,25 @@ impl Survey {
         let mut found = Self { lines: BTreeMap::new(), is_tidy: true, foreign: 0 };
         let (mut reader, mut start) = (BufReader::with_capacity(256 << 10, file), 0);
         let whole = line_start(file, file.metadata()?.len())?;
+        let mut line = Vec::new();
         while start < whole {
-            let mut head = Vec::with_capacity(HEAD);
-            let mut len = (&mut reader).take(HEAD as u64).read_until(b'\n', &mut head)?;
-            if !head.ends_with(b"\n") {
-                len += reader.skip_until(b'\n')?;
-            }
+            line.clear();
+            let len = reader.read_until(b'\n', &mut line)?;
             if len == 0 {
                 break;
             }
-            let place = start..start + len as u64;
-            start = place.end;
-            let round = round_of(&head).filter(|round| (1..=last_round).contains(round));
+            // An editor may have put a byte-order mark first.
+            let json = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line);
+            start += len as u64;
+            let place = start - json.len() as u64..start;
+            let round = round_of(&json[..json.len().min(HEAD)])
+                .filter(|round| (1..=last_round).contains(round))
+                .filter(|_| serde_json::from_slice::<IgnoredAny>(json).is_ok());
+            found.is_tidy &= json.len() == len;
             found.is_tidy &= round > found.lines.last_key_value().map(|(last, _)| *last);
             match round {
                 Some(round) => drop(found.lines.entry(round).or_insert(place)),
-                None => found.foreign += usize::from(!head.trim_ascii().is_empty()),
+                None => found.foreign += usize::from(!json.trim_ascii().is_empty()),
             }
         }
         // A line that a crash tore is dropped.

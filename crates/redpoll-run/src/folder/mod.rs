@@ -203,6 +203,18 @@ impl Folder {
         self.tidy(checkpoint).map(|()| warnings)
     }
 
+    /// Copies the best model, which is that of `round`, to a name that no later one takes.
+    pub(crate) fn keep_best_aside(&self, round: u64) -> Result<PathBuf> {
+        let (best, aside) =
+            (self.out.join(BEST), self.out.join(format!("best.{round}.safetensors")));
+        let source =
+            [self.model_of(round), best].into_iter().find_map(|path| File::open(path).ok());
+        if let Some(mut source) = source {
+            atomic::write(&aside, |writer| io::copy(&mut source, writer))?;
+        }
+        Ok(aside)
+    }
+
     /// Removes what `checkpoint` doesn't need.
     fn tidy(&self, checkpoint: &Checkpoint) -> Result<()> {
         atomic::sync_folder(&self.out).cannot("write", &self.out)?;

@@ -4,12 +4,13 @@ use redpoll_tensor::text;
 
 use super::Round;
 use crate::Result;
-use crate::folder::Best;
+use crate::folder::{Best, Folder};
 use crate::plan::Plan;
 
 /// The best round so far, given the `checksum` of this round's model. A tie keeps the earlier.
 pub(super) fn after(
     plan: &Plan,
+    folder: &Folder,
     round: &mut Round,
     checksum: u32,
     best: Option<Best>,
@@ -42,6 +43,13 @@ pub(super) fn after(
     if let Some(why) = objection(round, metric) {
         round.warnings.push(format!("keep_best: round {number} can't be the best: {why}"));
         return Ok(best);
+    }
+    if let Some(old) = best.filter(|best| best.goal != *goal) {
+        let kept = folder.keep_best_aside(old.round)?;
+        round.warnings.push(format!(
+            "keep_best has changed, and counts from round {number} on. The best model by {} is kept as {}",
+            text::line(&old.goal), text::path(&kept)
+        ));
     }
     Ok(Some(Best { goal: goal.clone(), round: number, value, checksum: Some(checksum) }))
 }

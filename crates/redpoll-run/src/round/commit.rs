@@ -27,7 +27,7 @@ pub(super) fn commit(
     let checkpoint = Checkpoint {
         round: round.number,
         checksum,
-        best: best::after(plan, &mut round, checksum, last.best.clone())?,
+        best: best::after(plan, folder, &mut round, checksum, last.best.clone())?,
         line: line(&round, last, &settings),
         settings,
         saves,

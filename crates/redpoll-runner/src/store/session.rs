@@ -11,13 +11,15 @@ use redpoll_tensor::{Error as DataError, Spool, Value, text};
 
 use super::board::{self, Badge, Board, COORDINATOR, ENDED, Opening, Order};
 use super::presence::Presence;
-use crate::roll::{HeadStart, Notices, QUIET, Roll};
+use crate::roll::{HeadStart, Notices, QUIET, Roll, Stage};
 use crate::{Call, Error, Job, Notify, Reply, Result, Session, Shared};
 
 /// How often the store is checked for what it has lost, and for who is there.
 const ROUNDS_OF_CHECKS: Duration = Duration::from_millis(500);
 /// The time that workers started together with the coordinator get, to show up for the first round.
 const HEAD_START: Duration = Duration::from_secs(3);
+/// By then, a worker has seen that its call is cut off, and says that it is setting up again.
+const TO_NOTICE: Duration = Duration::from_secs(3);
 /// The replies in a row that may be lost, before the store counts as unfit.
 const MAX_LOSSES: usize = 10;
 /// How long a full store is waited for, while no reply comes. Reading replies may make room.
@@ -45,8 +47,7 @@ pub(super) struct Coordinator {
     losses: usize,
     /// When the store was first and last found full, since the last reply.
     full: Option<(Instant, Instant)>,
-    /// Until the first calls have been made.
-    head_start: Option<HeadStart>,
+    head_start: HeadStart,
     wait: Wait,
     notices: Notices,
     process: u32,
@@ -88,7 +89,7 @@ impl Coordinator {
             troubled: None,
             losses: 0,
             full: None,
-            head_start: Some(HeadStart::new(HEAD_START, job.deadline)),
+            head_start: HeadStart::new(HEAD_START, job.deadline),
             wait: Wait::start(),
             notices: Notices::new(job.notify),
             process: std::process::id(),
@@ -259,14 +260,23 @@ impl Session for Coordinator {
     }
 
     fn ready(&mut self, calls: &[Call], wait: Duration) -> Result<bool> {
-        let Some(mut head_start) = self.head_start.take() else { return Ok(true) };
+        let targets = self.head_start.targets(calls);
+        if targets.is_empty() && !self.head_start.is_first() {
+            return Ok(true);
+        }
         self.roll()?;
-        let stage = |name: &str| self.presence.stage(name, self.claim.token());
-        if !head_start.is_over(calls, stage, &mut self.notices) {
-            self.head_start = Some(head_start);
+        let stage = |name: &str, cut_off: Option<Duration>| match self
+            .presence
+            .stage(name, self.claim.token())
+        {
+            Stage::Ready if cut_off.is_some_and(|ago| ago < TO_NOTICE) => Stage::Preparing,
+            stage => stage,
+        };
+        let is_over = self.head_start.is_over(&targets, stage, &mut self.notices);
+        if !is_over {
             self.wait.pause_at_most(wait)?;
         }
-        Ok(self.head_start.is_none())
+        Ok(is_over)
     }
 
     fn submit(&mut self, call: Call) -> Result<()> {
@@ -321,7 +331,7 @@ impl Session for Coordinator {
     }
 
     fn cancel(&mut self) -> Result<()> {
-        self.open.clear();
+        self.open.drain().for_each(|(_, open)| self.head_start.on_cut_off(open.call.target));
         self.arrived.clear();
         self.checked = None;
         self.attempt(Self::synchronise).map(drop)

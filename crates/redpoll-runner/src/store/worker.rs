@@ -227,8 +227,12 @@ impl Serving<'_> {
         };
         if outcome.is_none() {
             (link.log)(&format!("{} was called off", text::line(&order.function)));
-            // Now, and not at the cost of the next call's time.
-            prepare(&mut self.executor)?;
+            // The run waits for this, so that it does not cost the next call's time.
+            let version = self.executor.version().to_owned();
+            link.claim.announce(Badge::new(&version, None).to_value());
+            let prepared = prepare(&mut self.executor);
+            link.claim.announce(Badge::new(&version, Some(*coordinator)).to_value());
+            prepared?;
         }
         Ok(outcome)
     }

@@ -46,13 +46,19 @@ fn warn_of_entry(flag: &str, entry: &str) {
 
 /// `argument` gives the words with which a value is written on the command line.
 pub(super) fn warn_of_value(value: &str, argument: impl Fn(&str) -> String) {
+    let is_a_number = |word: &str| word.trim().parse::<f64>().is_ok();
+    let is_unclosed = value.starts_with(['[', '{']) && !value.contains([']', '}']);
     let advice = match json_spelling(value) {
         _ if !is_read_as_text(value) => return,
         Some(spelling) => format!("you may mean {}", argument(&spelling)),
         None if value.trim().parse().is_ok_and(f64::is_nan) => {
             "NaN has no spelling, so convert the text where it is used".into()
         }
-        None if is_enclosed(value, '[', ']') || is_enclosed(value, '{', '}') => {
+        None if value.contains(',') && value.split_terminator(',').all(is_a_number) => {
+            "a number has a point and no comma, as 0.1 does, and a list has brackets, as [1, 2] does".into()
+        }
+        None if value.strip_prefix('=').is_some_and(is_a_number) => "one = is enough".into(),
+        None if is_unclosed || is_enclosed(value, '[', ']') || is_enclosed(value, '{', '}') => {
             r#"a list or a dict must be JSON, as [0.1, "a"] and {"a": true} are"#.into()
         }
         None => return,

@@ -40,6 +40,9 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: Arguments, host: &dyn Host) -> Result {
+    if arguments.rounds.is_some() {
+        arguments.site.check_unused()?;
+    }
     // The app comes first, since it may register the strategy.
     let (app, server) = match arguments.rounds {
         Some(last) => host.app_and_server(&arguments.app, arguments.settings.for_server(last))?,

@@ -35,6 +35,25 @@ pub(super) struct Flags {
 }
 
 impl Flags {
+    /// For a run that is no site. Clap lets these flags pass there, since `--rounds` excludes `--join`.
+    pub(super) fn check_unused(&self) -> Result {
+        if self.secret_seed {
+            return Err("--secret-seed hides a client's seed from this run, so the run can't set it: give it to each `redpoll worker`, or to a site (--join)".into());
+        }
+        let given = [
+            ("--name", self.name.is_some()),
+            ("--audit", self.audit.is_some()),
+            ("--send-tracebacks", self.send_tracebacks),
+        ];
+        for (flag, _) in given.into_iter().filter(|(_, is_given)| *is_given) {
+            complain(
+                "warning",
+                format!("{flag} does nothing here: it is for a worker, or a site (--join)"),
+            );
+        }
+        Ok(())
+    }
+
     pub(super) fn serve(self, mut site: Site, way: Way, config: Dict, out: &Path) -> Result {
         let mut worker = Worker::new(self.name.unwrap_or_else(redpoll_tensor::process::host_name));
         (worker.kind, worker.dir, worker.set) = ("redpoll-site".into(), out.join("site"), config);
