@@ -19,6 +19,7 @@ def together(mappers, call):
     return [future.exception() or future.result() for future in futures]
 
 
+@pytest.mark.slow
 def test_processes_get_the_same_bits_at_each_step_and_leave_little(store):
     script = """
         import random, sys, time
@@ -67,6 +68,7 @@ def test_a_timeout_says_who_came_and_can_be_tried_again(store):
         b.all_reduce(20, peers=3, step=3)
 
 
+@pytest.mark.slow
 def test_what_a_killed_job_left_does_not_count(store):
     code = f"import redpoll; redpoll.Mapper('m', {store.url!r}).all_reduce([1] * 9000, peers=2)"
 

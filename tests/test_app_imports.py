@@ -58,6 +58,7 @@ POOLS_METRICS = {"train.fork": 3, "train.spawn": 3, "train.forkserver": 3}
 
 
 @pytest.mark.parametrize("start", [["my-job.py"], ["-m", "my-job"], ["-c", POOLS + RUN]], ids=len)
+@pytest.mark.slow
 def test_a_scripts_hook_hands_its_definitions_to_children(start):
     write("my-job.py", POOLS + RUN)
     assert run([sys.executable, *start]) == POOLS_PRINT
@@ -131,6 +132,7 @@ def test_pytorchs_loaders_and_spawn_in_a_script():
     ("name", "workers"),
     [("my-job.py", 0), ("my-job.py", 1), ("job.v2", 1), ("random.py", 1), ("numpy.py", 1)],
 )
+@pytest.mark.slow
 def test_a_file_of_any_name(name, workers):
     write("beside.py", "")
     write(name, "import beside\n" + POOLS)
@@ -189,6 +191,7 @@ def make_package(top="study", has_inits=True):
 @pytest.mark.parametrize(
     ("top", "has_inits"), [("study", True), ("study", False), ("my.study", True), ("code", False)]
 )
+@pytest.mark.slow
 def test_an_app_inside_a_package(top, has_inits):
     command("run", make_package(top, has_inits), "--clients=1", "--rounds=1")
     assert redpoll.load("runs/app/model.safetensors")["0"] == 2 + 3 + 5

@@ -11,6 +11,8 @@ from fleets import Fleet
 from helpers import command, history, wait_until
 from test_run import INLINE, app_of
 
+pytestmark = pytest.mark.slow
+
 BY_STEP = "--config=in_train=ctx.state['calls'] = ctx.state.get('calls', 0) + ctx.config['more']"
 
 

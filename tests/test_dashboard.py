@@ -55,6 +55,7 @@ def chart(page, title):
     return page.locator(f'.chart[data-title="{title}"]')
 
 
+@pytest.mark.slow
 def test_runs_share_a_chart(fleet, browser):
     simulate("one", "--config=x=1"), simulate("sweep/two", "--config=x=2", rounds=5)
     with opened(browser, serve(fleet)) as page:
@@ -97,6 +98,7 @@ def test_stragglers_failures_and_poison_stand_out(fleet, browser):
         expect(rows.nth(4)).to_contain_text("4far")
 
 
+@pytest.mark.slow
 def test_a_live_run_and_its_fleet(fleet, browser):
     hold = held("b-2")
     run = fleet.run("--clients=a,b", "--rounds=3", "--dashboard=127.0.0.1:0")
@@ -128,6 +130,7 @@ def shows_rounds(chart, first, last):
     wait_until(lambda: (round_at(0), round_at(1)) == (str(first), str(last)), 30)
 
 
+@pytest.mark.slow
 def test_a_live_chart_follows_its_run_and_keeps_a_zoom(fleet, browser):
     holds = [held("0-4"), held("0-10")]
     run = fleet.start("run", "app.py", "--clients=1", "--rounds=20", "--out=runs/live")
@@ -202,6 +205,7 @@ def test_many_rounds_and_many_clients(fleet, browser):
 
 
 @pytest.mark.parametrize(("scheme", "width"), [("light", 1280), ("dark", 360)])
+@pytest.mark.slow
 def test_light_and_dark_and_a_phone(fleet, browser, scheme, width):
     shutil.copytree(ROOT / "tests/samples/v1/run", "runs/" + "a-long-name-" * 8)
     fleet.start_manager().worker("a")

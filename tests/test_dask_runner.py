@@ -29,6 +29,8 @@ from test_app_imports import POOLS, POOLS_PRINT, RUN, make_package
 from test_flower_clients import project
 from test_flower_servers import CLIENT, SERVER
 
+pytestmark = pytest.mark.slow
+
 DIGITS = ROOT / "examples/digits/app.py"
 
 

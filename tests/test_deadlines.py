@@ -14,6 +14,8 @@ from helpers import history, wait_until
 from redpoll import DaskRunner, LocalRunner, Run
 from test_run import app_of
 
+pytestmark = pytest.mark.slow
+
 MISSED = "it missed the deadline of 1.5 s"
 
 

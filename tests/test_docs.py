@@ -39,6 +39,7 @@ def commands(*words):
         yield words, set(re.findall(r"^ +(?:-\w, )?(--[\w-]+)", text, re.M))
 
 
+@pytest.mark.slow
 def test_the_reference_has_each_commands_flags():
     page = (ROOT / "docs/cli.md").read_text()
     page = page.replace("*reaching*", "--ca --via").replace(

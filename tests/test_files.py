@@ -150,6 +150,7 @@ def test_a_pipe_is_refused_without_waiting():
 
 
 @pytest.mark.parametrize("name", ["a.safetensors", "a.npz", "a.npy", "a.pt"])
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_old_file(name):
     Path(name).write_text("old")
     code = f"""

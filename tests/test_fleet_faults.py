@@ -20,6 +20,7 @@ def fleet():
         yield fleet
 
 
+@pytest.mark.slow
 def test_a_dead_client_is_waited_for_only_while_the_quorum_needs_it(fleet):
     flags = ["--clients=a,b,c", "--rounds=2"]
     holds, run = [held("c-1"), held("b-2")], fleet.run(*flags, "--quorum=0.6")
@@ -34,6 +35,7 @@ def test_a_dead_client_is_waited_for_only_while_the_quorum_needs_it(fleet):
 
 
 @pytest.mark.parametrize("how", ["slow", "frozen"])
+@pytest.mark.slow
 def test_a_late_update_counts_in_no_round(fleet, how):
     hold, next_round = held("b-1"), held("a-2")
     run = fleet.run(
@@ -61,6 +63,7 @@ def test_a_setup_that_outlasts_the_deadline_still_ends(fleet):
     wait_until(lambda: "b" in history("out")[-1]["clients"])
 
 
+@pytest.mark.slow
 def test_a_bad_client_costs_only_itself(fleet):
     causes = {
         "model['w'][0] = np.nan": "its update is refused: tensor w holds a NaN",
@@ -106,6 +109,7 @@ def test_a_workers_paths_stay_there(fleet):
     assert "ward-7/redpoll-scratch" in worker.log
 
 
+@pytest.mark.slow
 def test_a_call_that_is_cut_off_leaves_no_files(fleet):
     folders = "[os.environ['REDPOLL_SCRATCH'], *map(str, Path('b').glob('state/*'))]"
     litter = f"[Path(x, '.redpoll-half').touch() for x in {folders}]"
@@ -150,6 +154,7 @@ def test_a_worker_that_breaks_the_protocol_costs_only_itself(fleet):
         assert cause in line["failures"][str(number)]
 
 
+@pytest.mark.slow
 def test_a_run_outlasts_its_manager(fleet):
     fleet.start_manager()
     flags, hold = ["--clients=a,b", "--rounds=3"], held("b-2")

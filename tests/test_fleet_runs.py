@@ -78,6 +78,7 @@ def test_from_python(fleet):
     assert Path("next/join.url").read_text() == Path("out/join.url").read_text()
 
 
+@pytest.mark.slow
 def test_runs_share_a_manager_and_its_workers(fleet):
     fleet.start_manager()
     write("other.py", "import redpoll; app = redpoll.App(); app.function(print)")
@@ -110,6 +111,7 @@ def test_runs_share_a_manager_and_its_workers(fleet):
     wait_until(lambda: not fleet.connect().summary()["leases"])
 
 
+@pytest.mark.slow
 def test_a_run_holds_no_worker_while_it_waits(fleet):
     fleet.start_manager().worker("a")
     run = fleet.start("run", "app.py", "--manager", fleet.admin, "--clients=a,b", "--rounds=1")
@@ -120,6 +122,7 @@ def test_a_run_holds_no_worker_while_it_waits(fleet):
     run.ends(0)
 
 
+@pytest.mark.slow
 def test_a_manager_that_cannot_be_used(fleet):
     flags = ["run", "app.py", "--clients=1", "--rounds=1", "--manager"]
     fleet.start_manager()
@@ -178,6 +181,7 @@ def test_a_hospital(fleet):
         assert not re.search("secret|patient", Path(path).read_text())
 
 
+@pytest.mark.slow
 def test_a_run_says_when_it_moves_to_or_from_real_workers(fleet):
     simulate = ["run", "app.py", "--clients=1", "--out=out"]
     assert "this folder" not in command(*simulate, "--rounds=1")
@@ -223,6 +227,7 @@ def test_the_audit_has_files_and_calls_and_nothing_goes_without_it(fleet):
     assert "worker b" not in fleet.manager.log
 
 
+@pytest.mark.slow
 def test_a_site_that_missed_the_end_gets_the_model_later(fleet):
     flags = ["--clients=a,b", "--rounds=1", "--quorum=0.5"]
     run = fleet.run(*flags)
@@ -237,6 +242,7 @@ def test_a_site_that_missed_the_end_gets_the_model_later(fleet):
     assert len(history("out")) == 1
 
 
+@pytest.mark.slow
 def test_a_fleet_that_keeps_changing(fleet):
     note = "--config=in_train=open('places', 'a').write(f'{ctx.client}{ctx.index}/{ctx.clients} ')"
     flags = [
@@ -274,6 +280,7 @@ def test_a_fleet_that_keeps_changing(fleet):
     assert calls == list(range(1, len(calls) + 1))
 
 
+@pytest.mark.slow
 def test_a_retry_takes_other_online_clients(fleet):
     hold = held("b-1")
     run = fleet.run(

@@ -20,6 +20,7 @@ def play(client_app, rounds=2, workers=0, run_config=None, **settings):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow
 def test_a_numpy_client(workers):
     class Client(NumPyClient):
         def __init__(self, context):
@@ -60,6 +61,7 @@ def test_a_numpy_client_with_only_fit_and_a_state_dict():
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow
 def test_the_message_api(workers):
     import torch  # noqa: F401, as a client's script would
 
@@ -115,6 +117,7 @@ def project(client, server):
     return str(Path(write("my project/pyproject.toml", settings)).parent)
 
 
+@pytest.mark.slow
 def test_a_project_on_a_fleet():
     client = """
         from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict

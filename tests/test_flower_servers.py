@@ -92,6 +92,7 @@ def play(capfd, monkeypatch):
             clientapp = "its_client:app"
             [tool.flwr.app.config]
             num-server-rounds = 30
+            private = true
         """
         write("project/pyproject.toml", settings)
         flags = [f"--clients={clients}", f"--rounds={rounds}", "--workers=0", *flags]

@@ -72,6 +72,7 @@ def test_a_worker_answers_a_call_as_it_did(sample):
     assert stores.content(reply) == expected
 
 
+@pytest.mark.slow
 def test_a_manager_and_a_worker_go_on_from_their_folders(sample):
     frames = json.loads((sample / "fleet/frames.json").read_text())
     admin = (sample / "fleet/manager/admin.url").read_text()
@@ -98,6 +99,7 @@ def test_a_run_takes_a_workers_answer(sample):
 @pytest.mark.parametrize(
     ("version", "out"), [("v1-caeea8e", "out"), ("v2", "out"), ("v2", "backup")]
 )
+@pytest.mark.slow
 def test_a_run_on_real_workers_goes_on_to_the_bits_of_its_own_release(version, out):
     shutil.copytree(ROOT / "tests/samples" / version / "study", "study")
     if out == "backup":

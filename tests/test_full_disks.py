@@ -33,6 +33,7 @@ def on_the_store(fleet, disk, verb, *flags):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.slow
 def test_a_simulation_stops_and_goes_on_to_the_same_bits(fleet, disk, workers):
     # Only the last two clients' state is too large for the room that is left.
     large = "--config=in_train=ctx.state['x'] = np.zeros(ctx.round * (ctx.index > 1) * 10**5)"
@@ -50,6 +51,7 @@ def test_a_simulation_stops_and_goes_on_to_the_same_bits(fleet, disk, workers):
 
 
 @pytest.mark.parametrize("hook", ["train", "evaluate", "test"])
+@pytest.mark.slow
 def test_a_hook_that_finds_the_disk_full_stops_a_simulation(hook):
     def write_a_log(model, ctx):
         if ctx.index in (1, None):
@@ -73,6 +75,7 @@ def test_a_hook_that_finds_the_disk_full_stops_a_simulation(hook):
         "try: Path('disk/x').write_bytes(bytes(10**7))\nexcept OSError: raise KeyError('log')",
     ],
 )
+@pytest.mark.slow
 def test_so_does_a_library_that_has_its_own_words_for_it(fleet, disk, save):
     disk.fill(leaving=100_000)
     Path("save.py").write_text(save)
@@ -83,6 +86,7 @@ def test_so_does_a_library_that_has_its_own_words_for_it(fleet, disk, save):
 
 
 @pytest.mark.parametrize("leaving", [0, 100_000], ids=["no room", "room for claims"])
+@pytest.mark.slow
 def test_a_full_store_is_waited_for_past_the_deadline(fleet, disk, leaving):
     flags = ["--clients=a", "--rounds=2", "--deadline=4", "--config=size=300000", COUNTED]
     hold = held("a-1")

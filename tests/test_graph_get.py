@@ -175,6 +175,7 @@ def test_a_task_may_compute(get):
 
 @pytest.mark.parametrize("options", ["", "cache={}"])
 @pytest.mark.parametrize("task", ["(release.wait,)", "(sum, range(10**5))"])
+@pytest.mark.slow
 def test_ctrl_c_returns_at_once(task, options):
     write(
         "script.py",

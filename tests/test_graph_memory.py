@@ -57,6 +57,7 @@ def marked(shape):
 
 
 @pytest.mark.parametrize("shape", [marked(shape) for shape in reductions.SHARED], **by_name)
+@pytest.mark.slow
 def test_statistics_of_shared_inputs_stream(shape):
     assert_within_dasks_peak(shape(6), True, get, OBSERVED, on_a_pool, accelerated, in_order)
 
@@ -67,6 +68,7 @@ def test_the_hard_shapes_stay_within_dasks_bytes(shape):
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.slow
 def test_random_expressions_stay_within_dasks_bytes(seed):
     assert_within_dasks_peak(reductions.expression(seed), seed % 4 > 0, get, accelerated)
 

@@ -116,6 +116,7 @@ def test_a_worker_waits_for_its_manager(fleet):
     worker.says("has joined")
 
 
+@pytest.mark.slow
 def test_a_device_that_vanishes_is_dropped_and_comes_back(fleet):
     with Relay(fleet.port) as line:
         fleet.worker("pi", "--via", line.address)

@@ -103,6 +103,7 @@ def test_default_keys_differ():
     assert len({Mapper("m").key for _ in range(100)}) == 100
 
 
+@pytest.mark.slow
 def test_a_key_is_one_live_devices(store):
     code = f"import redpoll; m = redpoll.Mapper('m', {store.url!r}, 'pi'); print(); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

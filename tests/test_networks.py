@@ -65,6 +65,7 @@ def test_a_star_exempts_every_host_and_address(fleet):
 
 
 @pytest.mark.parametrize("variable", ["HTTPS_PROXY", "https_proxy", "ALL_PROXY", "all_proxy"])
+@pytest.mark.slow
 def test_trouble_with_a_proxy_names_its_variable(fleet, variable):
     for scheme, cause in [("http", "refused"), ("socks5", "refused"), ("ftp", "starts with http")]:
         env = with_proxies(**{variable: f"{scheme}://me:s3cret@127.0.0.1:{free_port()}"})

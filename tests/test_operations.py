@@ -93,6 +93,7 @@ def test_metrics(fleet):
     assert scrape(url)["run_live", "app"] == 0
 
 
+@pytest.mark.slow
 def test_the_dashboard_refuses_what_it_should(fleet):
     write_history("runs/one", [{}]), write_history("private", [{}])
     url = address(fleet.start("dashboard", "--listen=127.0.0.1:0"))
@@ -174,6 +175,7 @@ def test_completions():
 
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM], ids=lambda sent: sent.name)
+@pytest.mark.slow
 def test_a_clean_stop(fleet, sent):
     hold, run = held("a-2"), fleet.run("--clients=1", "--rounds=2", "--dashboard=127.0.0.1:0")
     worker, child = fleet.worker("a"), began("a-2")
@@ -206,6 +208,7 @@ def test_the_command_of_the_systemd_unit(fleet):
 
 
 @pytest.mark.parametrize("template", ["numpy", "pytorch"])
+@pytest.mark.slow
 def test_a_new_app_runs_as_it_is(template):
     printed = command("new", "my app", "--template", template)
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"

@@ -39,6 +39,7 @@ def test_passwords_users_and_databases():
         assert ann.reduce().sum() == 20_000
 
 
+@pytest.mark.slow
 def test_a_password_is_never_shown():
     write("app.py", "import redpoll\napp = redpoll.App()\napp.init(lambda c: [])\napp.train(print)")
     with Server(password="other") as guarded, Server("--rename-command", "AUTH", "") as old:

@@ -97,6 +97,7 @@ def test_a_mapper_follows_a_failover():
 
 @pytest.mark.parametrize("outage", OUTAGES)
 @pytest.mark.parametrize("value", [1, np.ones(300_000)], ids=["small", "large"])
+@pytest.mark.slow
 def test_a_mapper_waits_for_its_timeout_and_then_says_why(server, outage, value):
     hasty, patient = (Mapper("m", f"{server.url}?timeout={seconds}") for seconds in (1, 100))
     hasty.map(0, "a")
@@ -132,6 +133,7 @@ def nobody_has_failed():
     return all((line["clients"], line["failures"]) == (["a", "b"], {}) for line in history("out"))
 
 
+@pytest.mark.slow
 def test_a_run_follows_a_failover():
     flags, hold = ["--clients=a,b", "--rounds=3", "--config=size=300000"], held("a-2")
     with Pair() as pair, Fleet(app=APP) as fleet:

@@ -81,6 +81,7 @@ def noisy(model, ctx):
     return {"w": model["w"] + np.random.randn(1).astype("f4") + ctx.state["sum"]}, 1 + ctx.index
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_file_with_any_workers():
     def digest(workers, seed):
         out = Path(f"{workers}-{seed}")
@@ -125,6 +126,7 @@ def test_a_client_that_changes_its_model_affects_no_other(size):
 @pytest.mark.parametrize(
     "model", [every_dtype(), list(every_dtype().values())], ids=["dict", "list"]
 )
+@pytest.mark.slow
 def test_any_model_goes_through_workers_and_a_resume(model):
     for last in (1, 2):
         run = Run(app_of(train=lambda m, ctx: (m, 1)), 2, model=model, out="out")

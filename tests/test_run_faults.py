@@ -45,6 +45,7 @@ def first_time(name):
         (lambda m, ctx: ctx.state.update(f=print) or (m, 1), ['ctx.state["f"] is a builtin']),
     ],
 )
+@pytest.mark.slow
 def test_a_failed_client_is_named_with_its_cause(misdeed, causes, caplog):
     (r,) = Run(client_1_does(misdeed), 3, quorum=0.6, out="out").rounds(1)
     assert (r.clients, list(r.failures), r.model) == (["0", "2"], ["1"], {"w": 1.5})
@@ -123,6 +124,7 @@ def test_an_exception_on_the_coordinator_arrives_as_it_is():
     ("setup", "cause"),
     [(lambda ctx: 1 / 0, "ZeroDivision"), (lambda ctx: os._exit(4), "status: 4")],
 )
+@pytest.mark.slow
 def test_workers_that_cannot_start_end_the_run(setup, cause):
     with pytest.raises(redpoll.RunError, match=f"(?s)could not start.*{cause}"):
         list(Run(app_of(setup=setup), 3, model={"w": f32(0)}).rounds(1))

@@ -10,6 +10,8 @@ import torch
 from fleets import Fleet
 from helpers import bits, command, history
 
+pytestmark = pytest.mark.slow
+
 NOISE = """
     import random
     import numpy as np, redpoll
@@ -146,7 +148,6 @@ CLIENT = """
 SEEDED_CLIENT = CLIENT.replace("np.random.rand(3)", "(np.random.seed(42) or np.random.rand(3))")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "library"),
     [

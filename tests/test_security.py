@@ -68,6 +68,7 @@ def test_a_name_with_a_token_of_its_own_needs_that(fleet):
     fleet.worker("north", url="north.url")
 
 
+@pytest.mark.slow
 def test_a_name_belongs_to_its_first_device(fleet):
     first = fleet.worker("pi", "--kind=board")
     for name, flags, why in [
@@ -101,6 +102,7 @@ def test_a_device_cannot_attend_anothers_lease(fleet):
             assert leased.result().name == "pi"
 
 
+@pytest.mark.slow
 def test_tokens_are_issued_listed_and_revoked(fleet):
     url = command("token", "issue", fleet.admin, "north's", "--worker=north").strip()
     assert "for the worker north alone" in fleet.worker("south", url=url, waits=False).ends(1)
@@ -125,6 +127,7 @@ def test_revoking_a_user_ends_the_lease(fleet):
         worker.listdir()
 
 
+@pytest.mark.slow
 def test_tokens_reach_no_log_and_no_wire(fleet):
     url, token = fleet.admin.read_text().strip(), token_of(fleet.admin)
     with Relay(fleet.port, records=True) as line:
@@ -232,6 +235,7 @@ def test_noise_harms_no_manager(fleet):
     assert fleet.names() == [] and "panic" not in fleet.manager.log
 
 
+@pytest.mark.slow
 def test_idle_strangers_are_capped_and_keep_nobody_out(fleet):
     psutil.Process().rlimit(psutil.RLIMIT_NOFILE, (4096, 4096))
     manager = psutil.Process(fleet.manager.popen.pid)

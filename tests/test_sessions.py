@@ -231,6 +231,7 @@ def test_a_listening_worker_serves_one_user_at_a_time(fleet):
         redpoll.connect_worker(fleet.admin)
 
 
+@pytest.mark.slow
 def test_a_silent_call_outlasts_the_limit_on_silence(fleet):
     start = time.monotonic()
     with fleet.connect().request("one") as worker:

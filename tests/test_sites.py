@@ -16,6 +16,7 @@ def fleet():
         yield fleet
 
 
+@pytest.mark.slow
 def test_sites_give_what_a_flat_run_gives(fleet):
     flags = ["--rounds=3", "--seed=4", "--strategy=fedavgm", "--config=x=2"]
     flags.append("--config=in_train=ctx.config['samples'] = ord(ctx.client) - 96")
@@ -42,6 +43,7 @@ def test_sites_give_what_a_flat_run_gives(fleet):
     assert [x["content"]["score"]["samples"] for x in sent if x["message"] == "train"] == [3] * 3
 
 
+@pytest.mark.slow
 def test_a_site_that_is_cut_off_calls_its_clients_off_and_rolls_them_back(fleet):
     held("b-2")
     run = fleet.run("--clients=site,c", "--rounds=3", "--quorum=0.5", "--deadline=8")
@@ -78,6 +80,7 @@ def test_a_site_whose_clients_all_sit_out_keeps_their_state(fleet):
 
 
 @pytest.mark.parametrize("clients", ["a", "1"])
+@pytest.mark.slow
 def test_a_sites_worker_gets_the_final_model_later(fleet, clients):
     run = fleet.run("--clients=1", "--rounds=1")
     site = fleet.run("--join", fleet.join, "--name=site", f"--clients={clients}", out="site")

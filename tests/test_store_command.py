@@ -1,10 +1,12 @@
 import json
 from pathlib import Path
 
+import pytest
 import redpoll
 from helpers import bits, command, every_dtype, f32
 
 
+@pytest.mark.slow
 def test_put_ls_get_rm(store):
     assert "has no values" in command("store", "ls", store.url)
     redpoll.save(every_dtype(), "in.safetensors")

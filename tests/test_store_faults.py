@@ -33,6 +33,7 @@ def writer(url, key, length):
     return started([sys.executable, write("writer.py", WRITER), url, key, str(length)])
 
 
+@pytest.mark.slow
 def test_writers_are_killed_in_the_middle_of_a_value(store):
     url = store.url + ("" if isinstance(store, Directory) else "?timeout=1")
     mapper = Mapper("m", url)
@@ -51,6 +52,7 @@ def test_writers_are_killed_in_the_middle_of_a_value(store):
 
 
 @pytest.mark.parametrize("length", [100, 50_000, 1_000_000])
+@pytest.mark.slow
 def test_readers_race_overwrites(store, length):
     mapper, seen = Mapper("m", store.url), set()
     with (
@@ -90,6 +92,7 @@ def test_a_killed_readers_pins_run_out(server):
     wait_until(lambda: mapper.refresh() == [] and server.footprint() == (0, 0))
 
 
+@pytest.mark.slow
 def test_replies_that_stall_or_meet_signals_arrive_whole(server):
     Mapper("m", server.url).map(LARGE[:100_000], "a")
     with Proxy(server, lambda _: 0.12) as proxy:

@@ -76,6 +76,7 @@ def test_the_demo_gives_the_local_runners_hash(site):
     assert site.is_as_simulated(*flags)
 
 
+@pytest.mark.slow
 def test_any_process_may_be_killed(site):
     flags = ["--clients=a,b", "--rounds=6", "--strategy=fedadam", "--config=size=300000"]
     holds = [held("a-2"), held("b-4")]
@@ -147,6 +148,7 @@ def test_a_full_redis_stops_the_run_with_its_cause(server):
         site.play("--clients=a", "--rounds=1")
 
 
+@pytest.mark.slow
 def test_a_late_update_never_enters_a_later_round(site):
     hold = held("b-1")
     _, b = site.workers("ab")
@@ -179,6 +181,7 @@ def test_a_call_past_its_deadline_is_ended_and_the_worker_serves_on(folder):
     folder.play("--clients=a", "--rounds=1")
 
 
+@pytest.mark.slow
 def test_a_worker_whose_setup_outlasts_the_deadline_comes_back(folder):
     held("b-2")
     folder.worker("a", "--set=in_train=time.sleep(0.2)")
@@ -198,6 +201,7 @@ def test_a_resumed_run_gets_the_mended_app(folder):
 
 
 @pytest.mark.parametrize("part", ["heads", "bodies", "expiry"])
+@pytest.mark.slow
 def test_a_run_outlasts_the_eviction_of_an_index(server, part):
     with Site(server.url) as site:
         hold, _ = held("a-2"), site.workers("a")
@@ -212,6 +216,7 @@ def test_a_run_outlasts_the_eviction_of_an_index(server, part):
         assert site.is_as_simulated("--clients=a,b", "--rounds=3")
 
 
+@pytest.mark.slow
 def test_a_quorum_goes_on_without_the_lost(site):
     held("b-2")
     _, b = site.workers("ab")
@@ -234,6 +239,7 @@ def test_a_device_that_vanishes_loses_its_name_after_a_while(folder):
     assert old.wait(60) == 1 and "the name a is in use" in log("a")
 
 
+@pytest.mark.slow
 def test_nobody_is_waited_for_in_vain(folder):
     folder.worker("a", "--set=in_train=1/0")
     logged("a", "has joined")
@@ -243,6 +249,7 @@ def test_nobody_is_waited_for_in_vain(folder):
     assert "missed the deadline of 1 s: its worker is not there" in printed
 
 
+@pytest.mark.slow
 def test_the_store_does_not_grow(site, store):
     site.workers("ab")
     app = redpoll.App()
@@ -256,6 +263,7 @@ def test_the_store_does_not_grow(site, store):
     assert Directory(Path(".redpoll")).footprint()[0] < 15
 
 
+@pytest.mark.slow
 def test_a_count_takes_the_first_to_join_and_keeps_them(folder):
     workers = {name: folder.workers([name])[0] for name in ("pi 10", "pi 9", "a")}
     folder.play("--clients=2", "--rounds=1")
@@ -312,6 +320,7 @@ def test_another_version_is_turned_away(folder):
     assert run.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_a_name_a_dir_and_a_store_have_one_user_each(site):
     site.workers("a")
     assert site.worker("a").wait(60) == 1 and "is in use by another worker" in log("a")

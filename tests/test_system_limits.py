@@ -144,6 +144,7 @@ def refusing(**functions):
         dict.fromkeys(["chmod", "fchmod", "fchmodat", "fsync"], "ENOTSUP"),
     ],
 )
+@pytest.mark.slow
 def test_a_run_on_a_mount_without_modes_links_or_full_syncs(functions):
     write("app.py", APP)
     flags, env = ["--clients=2", "--strategy=fedadam"], refusing(**functions)

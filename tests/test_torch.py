@@ -126,6 +126,7 @@ def test_the_format_from_before_zip_files_needs_converting():
         redpoll.load("old.pt")
 
 
+@pytest.mark.slow
 def test_the_command_reads_and_writes_them():
     torch.save({"model": network(2).state_dict()}, "a.pt")
     redpoll.save(network(4).state_dict(), "b.safetensors")

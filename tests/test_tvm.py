@@ -45,6 +45,7 @@ class Peer:
         return json.loads(self.socket.recv(size))
 
 
+@pytest.mark.slow
 def test_stock_servers_and_clients(tracker):
     from tvm import rpc
 

@@ -160,6 +160,7 @@ def test_pytorch_gives_the_same_bits_with_any_workers():
     assert len({Path(out, "model.safetensors").read_bytes() for out in "012"}) == 1
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_500_rounds():
     growth = python("""
         import numpy as np, os, redpoll, subprocess
