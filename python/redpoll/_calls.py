@@ -12,7 +12,7 @@ import numpy as np
 
 from redpoll import _secret_seed
 from redpoll._app import Context
-from redpoll._on_import import on_import
+from redpoll._on_import import OnImport
 
 # A worker's generators are ours to seed. Those of the user's own process are put back afterwards.
 in_worker = False
@@ -76,11 +76,11 @@ def _seeded(
         random.seed(ctx.seed)
         np.random.seed(ctx.seed)
     libraries = {} if seeding == "public" else _secret_seed.LIBRARIES
-    with on_import({"torch": prepare_torch, **({} if is_setup else libraries)}):
+    with OnImport({"torch": prepare_torch, **({} if is_setup else libraries)}):
         result = hook(*arguments, ctx)
     if is_setup:
         # The app's functions are not seeded, and must not go on from the public seed.
-        with on_import(libraries):
+        with OnImport(libraries):
             if wants_secret():
                 _secret_seed.fill()
     elif wants_secret():

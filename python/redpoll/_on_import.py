@@ -1,12 +1,11 @@
 """Acts when a hook imports a module, before the hook can use it."""
 
-import contextlib
 import importlib.abc
 import importlib.machinery
 import importlib.util
 import random
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
 
 import numpy as np
@@ -14,30 +13,26 @@ import numpy as np
 Actions = Mapping[str, Callable[[ModuleType], None]]
 
 
-@contextlib.contextmanager
-def on_import(actions: Actions) -> Iterator[None]:
+class OnImport(importlib.abc.MetaPathFinder):
     """Calls each action with its module: now if that is imported, or else once the block has."""
-    awaited = {}
-    for name, action in actions.items():
-        if (module := sys.modules.get(name)) is None:
-            awaited[name] = action
-        else:
-            action(module)
-    watcher = _Watcher(awaited)
-    if awaited:
-        sys.meta_path.insert(0, watcher)
-    try:
-        yield
-    finally:
-        awaited.clear()
-        with contextlib.suppress(ValueError):
-            sys.meta_path.remove(watcher)
 
-
-class _Watcher(importlib.abc.MetaPathFinder):
     def __init__(self, actions: Actions) -> None:
-        self._actions = actions
+        self._actions = {}
         self._searching: set[str] = set()
+        for name, action in actions.items():
+            if (module := sys.modules.get(name)) is None:
+                self._actions[name] = action
+            else:
+                action(module)
+
+    def __enter__(self) -> None:
+        if self._actions:
+            sys.meta_path.insert(0, self)
+
+    def __exit__(self, *_: object) -> None:
+        if self._actions and self in sys.meta_path:
+            sys.meta_path.remove(self)
+        self._actions.clear()
 
     def find_spec(
         self, name: str, path: object = None, target: object = None
