@@ -1,3 +1,5 @@
+//! Collects a round's updates one by one, and combines them when asked.
+
 use std::collections::BTreeMap;
 
 use redpoll_tensor::{Data, Model, Spool};

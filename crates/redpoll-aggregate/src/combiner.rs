@@ -1,3 +1,5 @@
+//! Runs a strategy over a round's updates, and keeps its state between rounds.
+
 use std::num::NonZero;
 use std::path::PathBuf;
 

@@ -1,3 +1,5 @@
+//! The errors of aggregation.
+
 use std::fmt;
 
 use redpoll_tensor::{Mismatch, text};

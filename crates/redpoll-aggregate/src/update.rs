@@ -1,3 +1,5 @@
+//! A client's update: its model, its samples and its metrics.
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;

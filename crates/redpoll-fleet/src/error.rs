@@ -1,3 +1,5 @@
+//! The errors of a fleet.
+
 use redpoll_runner::Fault;
 use redpoll_runner::functions::CallError;
 use redpoll_tensor::text;

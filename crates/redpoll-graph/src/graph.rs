@@ -1,3 +1,5 @@
+//! A graph of numbered tasks, and which of them each one reads.
+
 /// A task's number. A graph's tasks count from 0.
 pub type Id = u32;
 

@@ -8,11 +8,11 @@ use crate::{Graph, Id, Kind};
 
 /// The bytes that are taken for a large result where nobody measures one.
 const NOMINAL: f32 = 1024.0;
-/// For each task that is left, the bytes that must have been made to be worth the time of a new plan.
-/// It rises with each plan, so that there are few.
+/// A new plan takes time for each task that is left. So it is made only once the results since the
+/// last plan add up to this many bytes for each of those tasks. The number rises with each plan.
 const FIRST_PRICE: f64 = 64.0;
 const PRICE_RISE: f64 = 1.5;
-/// By this factor, and a large result, the live bytes must have grown before a new plan is made.
+/// Before a new plan is made, the live bytes must have grown by this factor, plus one large result.
 const GROWTH: f64 = 1.1;
 /// While no result has this many bytes, the objects themselves take most of the memory. The first
 /// plan keeps their count low, so it stays.
@@ -49,7 +49,7 @@ pub(crate) struct Memory {
 }
 
 impl Memory {
-    /// All is by step. Without `kinds`, all steps are one group.
+    /// Each argument has an entry for each step. Without `kinds`, all steps are one group.
     pub(crate) fn new(kinds: &[Kind], readers: &Graph, guesses: Vec<f32>) -> Self {
         let group = |step: Id| match kinds.get(step as usize) {
             Some(Kind::Layer(kind) | Kind::Function(kind)) => {
@@ -81,8 +81,8 @@ impl Memory {
         self.alive
     }
 
-    /// The bytes of a large result. One of its kind, such as an open file that tells the size of all
-    /// its data, must not make every chunk look small.
+    /// The bytes of a large result. Groups with several members come first, so that a single huge
+    /// result, such as an open file that reports the size of its data, can't make chunks look small.
     pub(crate) fn unit(&self) -> f32 {
         [self.largest_common, self.largest]
             .into_iter()

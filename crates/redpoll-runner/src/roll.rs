@@ -94,8 +94,9 @@ pub enum Stage {
 
 /// The time before calls, in which workers may show up and run their `setup`.
 ///
-/// All get it before the first calls. So does one whose call was cut off, since that has ended its
-/// process: if its new `setup` counted against its next call, it might be cut off in every round.
+/// Every worker gets it before the first calls, and again after one of its calls was cut off. Cutting
+/// a call off ends the app's process, and the new process runs `setup` again. If that time counted
+/// against the next call, the worker might be cut off in every round.
 pub struct HeadStart {
     to_appear: Duration,
     to_prepare: Option<Duration>,
@@ -122,10 +123,12 @@ impl HeadStart {
         self.cut_off.insert(target, Instant::now());
     }
 
-    /// The targets of `calls` that get a head start.
-    pub fn targets<'a>(&self, calls: &'a [Call]) -> Vec<&'a str> {
-        let targets = calls.iter().map(|call| &*call.target);
-        targets.filter(|name| self.is_first || self.cut_off.contains_key(*name)).collect()
+    /// The targets of `calls` that get a head start, or `None` if the calls can be made at once.
+    pub fn targets<'a>(&self, calls: &'a [Call]) -> Option<Vec<&'a str>> {
+        let all = calls.iter().map(|call| &*call.target);
+        let targets: Vec<_> =
+            all.filter(|name| self.is_first || self.cut_off.contains_key(*name)).collect();
+        (self.is_first || !targets.is_empty()).then_some(targets)
     }
 
     /// Whether none of `targets` is worth waiting for. `stage` is also given the time since the

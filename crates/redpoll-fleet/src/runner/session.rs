@@ -204,10 +204,7 @@ impl Session for Coordinator {
     }
 
     fn ready(&mut self, calls: &[Call], wait: Duration) -> Result<bool> {
-        let targets = self.head_start.targets(calls);
-        if targets.is_empty() && !self.head_start.is_first() {
-            return Ok(true);
-        }
+        let Some(targets) = self.head_start.targets(calls) else { return Ok(true) };
         for &target in &targets {
             if self.asked_to_prepare.insert(target.into()) {
                 self.send(Errand::new(&self.office, target, Step::Prepare), None);

@@ -1,3 +1,5 @@
+//! A user's connection to a manager, through which workers are leased.
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 

@@ -1,3 +1,5 @@
+//! A user's session with one worker, through which its functions are called.
+
 use std::io::Write;
 use std::path::Path;
 use std::time::Duration;

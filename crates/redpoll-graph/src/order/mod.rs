@@ -25,7 +25,8 @@ use sweep::sweep;
 
 use crate::{Cycle, Graph, Id, Kind};
 
-/// So many large results are alive under any order, and must not decide between two.
+/// About this many large results are alive under any order. It is added to each peak in a score, so
+/// that the ratio of two tiny peaks does not decide between orders.
 const UNAVOIDABLE: f64 = 2.0;
 /// Any model may be wrong, so an order that holds more under one must score better by this factor.
 const CLEAR_GAIN: f64 = 1.15;

@@ -183,7 +183,8 @@ impl<'a> Draft<'a> {
             return fault.detail;
         };
         let cause = loss.explain(save, simulates, self.plan.resets(client));
-        // A worker that says this of a state which it has given this coordinator must not stop the run.
+        // Only a save from before the resume can have been overwritten by another copy of the run.
+        // A worker that claims this of a later save fails alone, and can't stop the run.
         let is_from_before = self.resumed_with.and_then(|saves| saves.get(client)) == Some(save);
         if simulates || loss == Loss::Overwritten && is_from_before {
             lost.insert(client.clone(), cause.clone());

@@ -48,8 +48,12 @@ enum State {
         is_overdue: bool,
     },
     Idle,
-    /// With when the call began, and when its deadline does.
-    Busy(Call, Instant, Instant),
+    Busy {
+        call: Call,
+        began: Instant,
+        /// Where the deadline counts from: `began`, or later if the job has been suspended since.
+        timed_from: Instant,
+    },
 }
 
 impl State {
@@ -106,7 +110,7 @@ impl Pool {
                 Some(&self.staged[place].1),
             )?;
             let now = Instant::now();
-            worker.state = State::Busy(call, now, now);
+            worker.state = State::Busy { call, began: now, timed_from: now };
         }
         Ok(())
     }
@@ -144,12 +148,13 @@ impl Pool {
         self.dispatch()
     }
 
-    /// After a long time without a turn, the whole job may have been suspended, children and all.
+    /// Keeps a long gap between two turns from counting against the running calls' deadlines, since
+    /// the whole job may have been suspended, children included.
     fn discount_a_pause(&mut self, now: Instant) {
         let pause =
             (now - std::mem::replace(&mut self.last_turn, now)).saturating_sub(LONGEST_LOOK);
         for worker in &mut self.workers {
-            if let State::Busy(_, _, timed_from) = &mut worker.state {
+            if let State::Busy { timed_from, .. } = &mut worker.state {
                 *timed_from = now.min(*timed_from + pause);
             }
         }
@@ -167,7 +172,7 @@ impl Pool {
                 return Err(Error::Start(Fault::crashed_twice(&how)));
             }
             (State::Starting { since, .. }, Event::Answered(_)) => self.start_times.add(since),
-            (State::Busy(call, began, _), event) => {
+            (State::Busy { call, began, .. }, event) => {
                 let (outcome, began) = (Outcome::from(event), Some(began));
                 self.replies.push_back(Reply { call, outcome, began, at: Instant::now() });
             }
@@ -182,7 +187,7 @@ impl Pool {
     /// Cuts off a call that has had its time, and reports a start that takes too long.
     fn on_silence(&mut self, place: usize, now: Instant) -> Result<()> {
         match (&mut self.workers[place].state, self.deadline) {
-            (State::Busy(_, _, timed_from), Some(deadline)) if now - *timed_from >= deadline => {
+            (State::Busy { timed_from, .. }, Some(deadline)) if now - *timed_from >= deadline => {
                 self.workers[place].child.kill();
                 return self.on_event(place, Event::Answered(Err(Fault::missed(deadline))));
             }
@@ -246,7 +251,7 @@ impl Session for Pool {
         self.queue.clear();
         self.replies.clear();
         for place in 0..self.workers.len() {
-            if matches!(self.workers[place].state, State::Busy(..)) {
+            if matches!(self.workers[place].state, State::Busy { .. }) {
                 self.restart(place, false)?;
             }
         }

@@ -18,7 +18,8 @@ use crate::{Call, Error, Job, Notify, Reply, Result, Session, Shared};
 const ROUNDS_OF_CHECKS: Duration = Duration::from_millis(500);
 /// The time that workers started together with the coordinator get, to show up for the first round.
 const HEAD_START: Duration = Duration::from_secs(3);
-/// By then, a worker has seen that its call is cut off, and says that it is setting up again.
+/// How long a worker may take to notice that its call was cut off. Until then, its claim may still
+/// say that it is ready.
 const TO_NOTICE: Duration = Duration::from_secs(3);
 /// The replies in a row that may be lost, before the store counts as unfit.
 const MAX_LOSSES: usize = 10;
@@ -260,17 +261,14 @@ impl Session for Coordinator {
     }
 
     fn ready(&mut self, calls: &[Call], wait: Duration) -> Result<bool> {
-        let targets = self.head_start.targets(calls);
-        if targets.is_empty() && !self.head_start.is_first() {
-            return Ok(true);
-        }
+        let Some(targets) = self.head_start.targets(calls) else { return Ok(true) };
         self.roll()?;
-        let stage = |name: &str, cut_off: Option<Duration>| match self
-            .presence
-            .stage(name, self.claim.token())
-        {
-            Stage::Ready if cut_off.is_some_and(|ago| ago < TO_NOTICE) => Stage::Preparing,
-            stage => stage,
+        let stage = |name: &str, since_cut_off: Option<Duration>| {
+            let may_not_know = since_cut_off.is_some_and(|time| time < TO_NOTICE);
+            match self.presence.stage(name, self.claim.token()) {
+                Stage::Ready if may_not_know => Stage::Preparing,
+                stage => stage,
+            }
         };
         let is_over = self.head_start.is_over(&targets, stage, &mut self.notices);
         if !is_over {
