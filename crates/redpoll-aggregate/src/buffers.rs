@@ -3,7 +3,8 @@
 //! Buffers are statistics, not weights: momentum would carry a variance below zero.
 
 use glob::Pattern;
-use redpoll_tensor::{Container, Layout, text};
+use redpoll_sys::text;
+use redpoll_tensor::{Container, Layout};
 
 use crate::{Error, Result};
 

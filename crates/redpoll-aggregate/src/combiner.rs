@@ -159,7 +159,7 @@ impl Combiner {
     pub fn set_state(&mut self, mut saved: Value) -> Result<()> {
         let strategy = saved.take::<String>("strategy")?;
         if strategy != self.strategy.to_string() {
-            let (saved, ours) = (redpoll_tensor::text::line(&strategy), &self.strategy);
+            let (saved, ours) = (redpoll_sys::text::line(&strategy), &self.strategy);
             return Err(Error::Invalid(format!("the saved state is of {saved}, not of {ours}")));
         }
         let (rounds, state) = (saved.take("rounds")?, Value::copied_dict(saved.take("state")?)?);

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use redpoll_tensor::{Mismatch, text};
+use redpoll_sys::text;
+use redpoll_tensor::Mismatch;
 
 use crate::Label;
 
@@ -27,7 +28,7 @@ pub enum Error {
     Strategy(UserError),
     /// A model could not be read or stored.
     #[error(transparent)]
-    Data(#[from] redpoll_tensor::Error),
+    Data(#[from] redpoll_sys::Error),
 }
 
 /// A result whose error is this crate's.

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
-use redpoll_tensor::{DType, text};
+use redpoll_sys::text;
+use redpoll_tensor::DType;
 
 use crate::strategies::{integer, rounded_quotient};
 use crate::threads::float_mode::Ieee;

@@ -1,6 +1,7 @@
 //! The numbers that come with an update or a score: reading them, their limits, and showing them.
 
-use redpoll_tensor::{Value, text};
+use redpoll_sys::text;
+use redpoll_tensor::Value;
 
 use crate::Metrics;
 

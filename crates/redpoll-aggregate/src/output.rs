@@ -6,7 +6,8 @@
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use redpoll_tensor::{Data, Result, memory};
+use redpoll_sys::{Result, memory};
+use redpoll_tensor::Data;
 
 /// Room for bytes, each of which is written through a [`Blank`].
 pub struct Output {

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use redpoll_tensor::{DType, Data, Spec, text};
+use redpoll_sys::text;
+use redpoll_tensor::{DType, Data, Spec};
 
 use crate::kernel::Backend;
 use crate::output::Output;

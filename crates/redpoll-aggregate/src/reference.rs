@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use redpoll_tensor::{DType, Element, Model, Spec, Value, text, with_element};
+use redpoll_sys::text;
+use redpoll_tensor::{DType, Element, Model, Spec, Value, with_element};
 
 use crate::kernel::Backend;
 use crate::update::Peer;

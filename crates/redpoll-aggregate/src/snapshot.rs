@@ -88,7 +88,7 @@ impl Combiner {
     pub fn load_state(&mut self, path: &Path) -> Result<()> {
         self.set_state(STATE.open(path)?).map_err(|error| match error {
             crate::Error::Invalid(reason) => {
-                redpoll_tensor::Error::Invalid(reason).in_file(path).into()
+                redpoll_sys::Error::Invalid(reason).in_file(path).into()
             }
             other => other,
         })

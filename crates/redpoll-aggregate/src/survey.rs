@@ -62,7 +62,7 @@ impl Ruler {
         const BLOCK: usize = 64 << 10;
         let (backend, mut total) = (kernel::fastest(), [0.0]);
         for start in (0..ours.len()).step_by(BLOCK) {
-            redpoll_tensor::interrupt::check()?;
+            redpoll_sys::interrupt::check()?;
             let (range, [one, other]) = (start..ours.len().min(start + BLOCK), &mut self.scratch);
             let rows = [ours.view(range.clone(), one)?, theirs.view(range, other)?];
             if let Some(sum) =

@@ -4,7 +4,7 @@ use std::num::NonZero;
 use std::sync::Mutex;
 use std::thread;
 
-use redpoll_tensor::{Error, interrupt};
+use redpoll_sys::{Error, interrupt};
 
 /// Bytes of input below which starting a thread costs more than it saves.
 const BYTES_PER_THREAD: usize = 1 << 20;

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 
-use redpoll_tensor::{DType, Data, Model, Value, text};
+use redpoll_sys::text;
+use redpoll_tensor::{DType, Data, Model, Value};
 
 /// Every count up to here is exact in `f64`.
 pub(crate) const MAX_SAMPLES: u64 = 1 << 53;

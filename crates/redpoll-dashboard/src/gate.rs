@@ -8,7 +8,7 @@ use http::{HeaderMap, StatusCode, header};
 use redpoll_fleet::serving::sha256;
 use redpoll_fleet::{Error, Result};
 use redpoll_store::Id;
-use redpoll_tensor::{IoContext, atomic, text};
+use redpoll_sys::{IoContext, atomic, text};
 
 use crate::routes::Refusal;
 

@@ -9,7 +9,7 @@ use http::{HeaderValue, Method, Response, StatusCode, header};
 use http_body_util::Full;
 use hyper::body::Bytes;
 use redpoll_fleet::Summary;
-use redpoll_tensor::process::lock;
+use redpoll_sys::process::lock;
 use serde_json::json;
 
 use crate::runs::Runs;

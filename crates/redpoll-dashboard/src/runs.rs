@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use redpoll_aggregate::metrics::foremost;
 use redpoll_run::watch::{self, History, Record, Status};
-use redpoll_tensor::process::lock;
+use redpoll_sys::process::lock;
 use serde_json::{Value as Json, json};
 
 use crate::routes::Refusal;

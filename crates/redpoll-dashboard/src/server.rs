@@ -12,7 +12,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use redpoll_fleet::serving::{Listener, Threads, bind, wait};
 use redpoll_fleet::{Error, Result, Summary};
-use redpoll_tensor::{IoContext, interrupt};
+use redpoll_sys::{IoContext, interrupt};
 use tokio::task::JoinSet;
 
 use crate::gate;
@@ -61,7 +61,7 @@ impl Dashboard {
         let routes = Arc::new(Routes::new(sources, token.transpose()?));
         threads.handle.spawn(serve(Listener::new(listener, Arc::new(log)), routes.clone()));
         let url = match bound.ip().is_unspecified() {
-            true => format!("http://{}:{}/", redpoll_tensor::process::host_name(), bound.port()),
+            true => format!("http://{}:{}/", redpoll_sys::process::host_name(), bound.port()),
             false => format!("http://{bound}/"),
         };
         Ok(Self { url, token_file, routes, threads })

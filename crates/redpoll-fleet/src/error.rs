@@ -2,7 +2,7 @@
 
 use redpoll_runner::Fault;
 use redpoll_runner::functions::CallError;
-use redpoll_tensor::text;
+use redpoll_sys::text;
 use tonic::{Code, Status};
 
 use crate::wire::Failure;
@@ -44,7 +44,7 @@ pub enum Error {
     Runner(redpoll_runner::Error),
     /// A file or a value could not be read or written here.
     #[error(transparent)]
-    Data(#[from] redpoll_tensor::Error),
+    Data(#[from] redpoll_sys::Error),
 }
 
 /// A result whose error is this crate's.
@@ -63,7 +63,7 @@ impl Error {
     }
 
     pub(crate) fn is_interrupted(&self) -> bool {
-        matches!(self, Self::Data(redpoll_tensor::Error::Interrupted))
+        matches!(self, Self::Data(redpoll_sys::Error::Interrupted))
     }
 }
 
@@ -153,7 +153,7 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let mut message = redpoll_runner::Fault::new("", &error.to_string()).detail;
         let (cause, kind) = match error {
-            Error::Invalid(_) | Error::Data(redpoll_tensor::Error::Invalid(_)) => {
+            Error::Invalid(_) | Error::Data(redpoll_sys::Error::Invalid(_)) => {
                 (Cause::Invalid, None)
             }
             Error::AccessDenied(_) => (Cause::Denied, None),

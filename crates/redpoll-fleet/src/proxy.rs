@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use redpoll_runner::Notify;
+use redpoll_sys::notice::Notify;
 use tokio::io::copy_bidirectional_with_sizes;
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
@@ -59,8 +59,7 @@ async fn serve(mut listener: Listener, to: HostPort, log: Notify) {
         tokio::spawn(async move {
             let upstream = dial(&to).await;
             let now = upstream.as_ref().err().map(Error::to_string);
-            if std::mem::replace(&mut *redpoll_tensor::process::lock(&trouble), now.clone()) != now
-            {
+            if std::mem::replace(&mut *redpoll_sys::process::lock(&trouble), now.clone()) != now {
                 log(&now.unwrap_or_else(|| format!("{to} answers again")));
             }
             if let Ok(upstream) = upstream {

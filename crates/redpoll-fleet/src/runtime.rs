@@ -8,8 +8,8 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use redpoll_tensor::interrupt;
-use redpoll_tensor::process::PerProcess;
+use redpoll_sys::interrupt;
+use redpoll_sys::process::PerProcess;
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::task::AbortHandle;
 

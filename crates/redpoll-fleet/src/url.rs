@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use redpoll_tensor::text;
+use redpoll_sys::text;
 
 use crate::{Error, Result};
 

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
+use crate::{Error, Result};
+
 #[allow(missing_docs, unreachable_pub, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod generated {
     tonic::include_proto!("redpoll.fleet.v1");
 }
 
 pub use generated::*;
-
-use crate::{Error, Result};
 
 /// The longest message.
 pub(crate) const MAX_MESSAGE: usize = 1 << 20;
@@ -49,5 +49,5 @@ pub(crate) fn duration(seconds: Option<f64>) -> Result<Option<Duration>> {
 
 /// Fails unless `text` has the length of a name.
 pub(crate) fn check_name(what: &str, text: &str) -> Result<()> {
-    redpoll_store::check_name(what, text).map_err(|error| Error::Invalid(error.to_string()))
+    redpoll_sys::names::check_name(what, text).map_err(Error::Invalid)
 }

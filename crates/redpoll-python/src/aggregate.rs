@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use redpoll::{AggregateError, Data, Options};
 use redpoll_aggregate::{Combiner, Label};
-use redpoll_tensor::IoContext;
+use redpoll_sys::IoContext;
 
 use crate::errors::Raise;
 use crate::files::files;

@@ -189,7 +189,7 @@ fn full_disk(py: Python<'_>, error: &PyErr) -> Option<io::Error> {
             let is_short_write = text.starts_with("OSError: ") && text.ends_with(" written");
             (is_short_write || SIGNS.iter().any(|sign| text.contains(sign))).then_some(ENOSPC)
         });
-        number.map(io::Error::from_raw_os_error).filter(redpoll_tensor::is_full)
+        number.map(io::Error::from_raw_os_error).filter(redpoll_sys::is_full)
     })
 }
 

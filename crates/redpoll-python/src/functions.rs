@@ -10,7 +10,7 @@ use pyo3::types::{PyDict, PyTuple};
 use redpoll::{Device, Measurement, Timing, Value};
 use redpoll_runner::Fault;
 use redpoll_runner::functions::{self, Action, Arguments, Function, Invocation, Module};
-use redpoll_tensor::seconds::{self, BadSeconds};
+use redpoll_sys::seconds::{self, BadSeconds};
 
 use crate::errors::{BadValue, Raise, users_code};
 use crate::values;

@@ -6,8 +6,8 @@ use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
-use redpoll_tensor::interrupt;
-use redpoll_tensor::process::lock;
+use redpoll_sys::interrupt;
+use redpoll_sys::process::lock;
 
 use crate::errors::{Raise, RunError};
 

@@ -8,8 +8,9 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyList, PyString, PyTuple, PyType};
 use redpoll::{Model, Tensor};
+use redpoll_sys::text;
+use redpoll_tensor::Container;
 use redpoll_tensor::checkpoint::Files;
-use redpoll_tensor::{Container, text};
 
 use crate::errors::Raise;
 use crate::gil::detached;

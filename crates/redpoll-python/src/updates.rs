@@ -8,8 +8,8 @@ use pyo3::types::{PyList, PyString, PyTuple, PyType};
 use redpoll::{BadUpdate, Metrics, Score, Update};
 use redpoll_aggregate::metrics::{add, not_a_number};
 use redpoll_aggregate::{Label, samples_from_value};
+use redpoll_sys::text;
 use redpoll_tensor::checkpoint::Files;
-use redpoll_tensor::text;
 
 use crate::errors::{Raise, is_a_stop};
 use crate::{models, values};

@@ -10,8 +10,8 @@ use pyo3::types::{
     PyTuple,
 };
 use redpoll::{Dict, Key, Value};
+use redpoll_sys::seconds::{self, BadSeconds};
 use redpoll_tensor::codec::{Budget, MAX_DEPTH};
-use redpoll_tensor::seconds::{self, BadSeconds};
 
 use crate::errors::{BadValue, Raise};
 use crate::tensors;

@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use redpoll_runner::Fault;
-use redpoll_tensor::text;
+use redpoll_sys::text;
 
 /// Why a run stopped. What it had committed is still there.
 #[derive(Debug, thiserror::Error)]
@@ -46,7 +46,7 @@ pub enum Error {
     Runner(#[from] redpoll_runner::Error),
     /// A file could not be read or written.
     #[error(transparent)]
-    Data(#[from] redpoll_tensor::Error),
+    Data(#[from] redpoll_sys::Error),
 }
 
 /// A result whose error is this crate's.

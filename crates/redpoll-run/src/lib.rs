@@ -25,7 +25,7 @@ pub use config::{to_json, to_json_with};
 pub use error::{Error, Result, RoundFailed};
 pub use folder::backup::{Backup, back_up};
 pub use round::{Phase, Progress, Round};
-pub use run::{Rounds, Run, to_standard_error};
+pub use run::{Rounds, Run};
 pub use seeds::init_seed;
 pub use settings::{Roster, Settings};
 pub use site::Site;

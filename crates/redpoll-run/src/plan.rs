@@ -6,18 +6,18 @@ use std::sync::{Arc, Mutex};
 
 use redpoll_aggregate::{Aggregator, Options};
 use redpoll_runner::roll::enlist;
-use redpoll_runner::{Job, Notify, Place, Runner, Seeding, Session};
-use redpoll_tensor::process::lock;
-use redpoll_tensor::{Dict, Model, Value, text};
+use redpoll_runner::{Job, Place, Runner, Seeding, Session};
+use redpoll_sys::notice::{Notify, to_standard_error};
+use redpoll_sys::process::lock;
+use redpoll_sys::text;
+use redpoll_tensor::{Dict, Model, Value};
 
 use crate::client::messages::Opening;
 use crate::client::{Clients, Hooks, guarded};
 use crate::saves::Saves;
 use crate::settings::share_of;
 use crate::watch::Beacon;
-use crate::{
-    App, Context, Error, Phase, Progress, Result, Roster, Settings, seeds, to_standard_error,
-};
+use crate::{App, Context, Error, Phase, Progress, Result, Roster, Settings, seeds};
 
 /// The bytes of updates that the coordinator keeps in memory.
 const MEMORY: usize = 64 << 20;

@@ -1,7 +1,8 @@
 //! Catches a run up with its folder, and says where what it is given differs from what that holds.
 
+use redpoll_sys::text;
+use redpoll_tensor::Model;
 use redpoll_tensor::codec::sealed::checksum;
-use redpoll_tensor::{Model, text};
 
 use crate::folder::{Checkpoint, Folder};
 use crate::saves::random_digits;

@@ -1,13 +1,14 @@
 //! A run: its start, its loop of rounds, and its end.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use redpoll_aggregate::Aggregator;
-use redpoll_runner::{Error as RunnerError, Notify, Runner, Session};
+use redpoll_runner::{Error as RunnerError, Runner, Session};
 use redpoll_store::Id;
-use redpoll_tensor::{Dict, IoContext, Model, Value};
+use redpoll_sys::IoContext;
+use redpoll_sys::notice::Notify;
+use redpoll_tensor::{Dict, Model, Value};
 use tempfile::TempDir;
 
 use crate::client::messages::final_model;
@@ -17,11 +18,6 @@ use crate::plan::{Plan, Premises};
 use crate::saves::Saves;
 use crate::watch::{History, Record};
 use crate::{App, Progress, Result, Round, Settings, config, resume, round};
-
-/// Where notices go by default.
-pub fn to_standard_error() -> Notify {
-    Arc::new(|line| drop(writeln!(std::io::stderr(), "{line}")))
-}
 
 /// One training run, which goes on from whatever its folder holds.
 pub struct Run {
@@ -227,7 +223,7 @@ impl Run {
         self.show_warnings();
         if self.round() >= last {
             self.pause();
-            redpoll_tensor::interrupt::check()?;
+            redpoll_sys::interrupt::check()?;
         }
         let Some(mut active) = self.active.take() else { return Ok(None) };
         let round = round::play(self, &mut active)?;

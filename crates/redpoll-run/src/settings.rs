@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use redpoll_aggregate::Strategy;
-use redpoll_tensor::{Dict, Model, Value, text};
+use redpoll_sys::text;
+use redpoll_tensor::{Dict, Model, Value};
 
 use crate::{App, Error, Result};
 
@@ -194,7 +195,7 @@ impl Roster {
         };
         let mut seen = HashSet::new();
         for name in names {
-            redpoll_store::check_name("a client's name", name).map_err(|why| why.to_string())?;
+            redpoll_sys::names::check_name("a client's name", name)?;
             if !seen.insert(name) {
                 return Err(format!("client {} comes twice in the roster", text::line(name)));
             }

@@ -8,9 +8,11 @@ use std::sync::{Arc, Mutex};
 
 use redpoll_aggregate::{Metrics, Update, UserError};
 use redpoll_runner::child::Code;
-use redpoll_runner::{END, Fault, Notify, Place, Request, Runner, Service, Session};
-use redpoll_tensor::process::lock;
-use redpoll_tensor::{IoContext, Model, Value};
+use redpoll_runner::{END, Fault, Place, Request, Runner, Service, Session};
+use redpoll_sys::IoContext;
+use redpoll_sys::notice::Notify;
+use redpoll_sys::process::lock;
+use redpoll_tensor::{Model, Value};
 use tempfile::TempDir;
 
 use crate::client::messages::Opening;
@@ -49,7 +51,13 @@ impl Site {
             )));
         }
         runner.attach(out)?;
-        Ok(Self { app, settings, runner, notify: crate::to_standard_error(), report: |_, _| () })
+        Ok(Self {
+            app,
+            settings,
+            runner,
+            notify: redpoll_sys::notice::to_standard_error(),
+            report: |_, _| (),
+        })
     }
 
     /// What a worker is to serve. Updates on their way lie in a folder within `scratch`.

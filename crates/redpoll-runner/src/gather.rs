@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use redpoll_sys::interrupt::{self, TICK};
 use redpoll_tensor::Value;
-use redpoll_tensor::interrupt::{self, TICK};
 
 use crate::{Call, Error, Fault, Outcome, Reply, Session};
 

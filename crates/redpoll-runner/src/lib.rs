@@ -19,7 +19,7 @@ mod worker;
 pub use gather::gather;
 pub use local::{LocalFunctions, LocalRunner};
 pub use runner::{
-    Call, Error, Files, Job, Notify, Outcome, Reply, Result, Runner, Session, Shared, sealed,
+    Call, Error, Files, Job, Outcome, Reply, Result, Runner, Session, Shared, sealed,
 };
 pub use service::{END, Fault, Place, Request, Seeding, Service};
 pub use store::StoreRunner;

@@ -3,13 +3,11 @@
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
-use redpoll_store::wait::Wait;
-use redpoll_tensor::text;
+use redpoll_sys::notice::{Notices, Notify, QUIET};
+use redpoll_sys::text;
+use redpoll_sys::wait::Wait;
 
-use crate::{Call, Notify, Result, Session};
-
-/// How long a wait lasts before it is announced.
-pub const QUIET: Duration = Duration::from_millis(500);
+use crate::{Call, Result, Session};
 
 /// Who is there.
 pub struct Roll {
@@ -29,32 +27,6 @@ impl Roll {
             false => format!(" (joined: {})", text::first_of(&self.names, 10)),
         };
         format!("waiting for {} to join at {}{joined}", text::some_of(&targets), self.place)
-    }
-}
-
-/// Notices, none of which comes twice in a row.
-pub struct Notices {
-    notify: Notify,
-    last: String,
-}
-
-impl Notices {
-    /// Those that go to `notify`.
-    pub fn new(notify: Notify) -> Self {
-        Self { notify, last: String::new() }
-    }
-
-    /// Says `notice`, unless that was the last thing said.
-    pub fn say(&mut self, notice: String) {
-        if notice != self.last {
-            (self.notify)(&notice);
-            self.last = notice;
-        }
-    }
-
-    /// What was last said is over, and is news again.
-    pub fn forget(&mut self) {
-        self.last.clear();
     }
 }
 

@@ -2,6 +2,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use redpoll_sys::notice::Notify;
 use redpoll_tensor::Value;
 
 use crate::child::Program;
@@ -43,7 +44,7 @@ pub enum Error {
     Store(#[from] redpoll_store::Error),
     /// A value could not be read or stored.
     #[error(transparent)]
-    Data(#[from] redpoll_tensor::Error),
+    Data(#[from] redpoll_sys::Error),
 }
 
 /// A result whose error is this crate's.
@@ -143,9 +144,6 @@ impl<R: Runner + ?Sized> Runner for Box<R> {
         (**self).device()
     }
 }
-
-/// Shows the user a line of text.
-pub type Notify = Arc<dyn Fn(&str) + Send + Sync>;
 
 /// A runner at work. Nothing waits for longer than it is told to, except for a call in this process
 /// or for a store.

@@ -1,12 +1,12 @@
 //! The far end of a runner: what answers calls, and how that can fail.
 
 use std::error::Error;
-use std::fmt;
-use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
+use std::{fmt, io};
 
-use redpoll_tensor::{Dict, Value, text};
+use redpoll_sys::text;
+use redpoll_tensor::{Dict, Value};
 
 /// The function with which a service that passes calls on hears that its run has ended.
 pub const END: &str = "end";
@@ -133,7 +133,7 @@ impl Fault {
     /// Marks the fault as the disk's, if `cause` says that the disk is full.
     #[doc(hidden)]
     pub fn caused_by(self, cause: Option<&io::Error>) -> Self {
-        let cause = cause.filter(|cause| redpoll_tensor::is_full(cause));
+        let cause = cause.filter(|cause| redpoll_sys::is_full(cause));
         Self { disk_error: cause.and_then(io::Error::raw_os_error), ..self }
     }
 
@@ -169,10 +169,10 @@ impl From<Box<dyn Error + Send + Sync>> for Fault {
     }
 }
 
-impl From<redpoll_tensor::Error> for Fault {
-    fn from(error: redpoll_tensor::Error) -> Self {
+impl From<redpoll_sys::Error> for Fault {
+    fn from(error: redpoll_sys::Error) -> Self {
         let disk_error = match &error {
-            redpoll_tensor::Error::Io { cause, .. } => cause.raw_os_error(),
+            redpoll_sys::Error::Io { cause, .. } => cause.raw_os_error(),
             _ => None,
         };
         Self { disk_error, ..Self::new("Error", &error.to_string()) }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
-use redpoll_tensor::{IoContext, text};
+use redpoll_sys::{IoContext, text};
 
 use crate::{Error, Result};
 
@@ -92,7 +92,7 @@ impl Address {
 }
 
 /// The URL that is all of the file at `path`, however an editor has saved it.
-pub fn url_in_file(path: &Path) -> redpoll_tensor::Result<Option<String>> {
+pub fn url_in_file(path: &Path) -> redpoll_sys::Result<Option<String>> {
     let mut bytes = Vec::new();
     let file = std::fs::File::open(path).cannot("open", path)?;
     file.take(64 << 10).read_to_end(&mut bytes).cannot("read", path)?;

@@ -6,11 +6,12 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
-use redpoll_tensor::{Value, interrupt};
+use redpoll_sys::interrupt;
+use redpoll_sys::process::{self, PerProcess, lock};
+use redpoll_sys::wait::Wait;
+use redpoll_tensor::Value;
 
-use crate::wait::Wait;
 use crate::{Condition, Entry, Error, Id, Result, Space, Terms};
-use redpoll_tensor::process::{self, PerProcess, lock};
 
 /// How often a claim is renewed.
 pub const RENEWAL: Duration = Duration::from_secs(2);

@@ -1,7 +1,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use redpoll_tensor::text;
+use redpoll_sys::text;
 
 /// What can go wrong with a store, sorted by what can be done about it. No text holds a password.
 #[derive(Debug, thiserror::Error)]
@@ -58,7 +58,7 @@ pub enum Error {
     },
     /// A value or a file could not be read or written.
     #[error(transparent)]
-    Data(#[from] redpoll_tensor::Error),
+    Data(#[from] redpoll_sys::Error),
 }
 
 /// A result whose error is this crate's.

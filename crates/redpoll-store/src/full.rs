@@ -9,7 +9,7 @@ impl Error {
         match self {
             // These are the words of `redis/connection.rs` for Redis's `OOM`.
             Self::Refused(text) => text.contains(" is full"),
-            Self::Data(redpoll_tensor::Error::Io { cause, .. }) => redpoll_tensor::is_full(cause),
+            Self::Data(redpoll_sys::Error::Io { cause, .. }) => redpoll_sys::is_full(cause),
             _ => false,
         }
     }

@@ -16,13 +16,10 @@ mod redis;
 mod reduce;
 mod space;
 mod store;
-pub mod tls;
-pub mod wait;
 
 pub use address::{Address, url_in_file};
 pub use claim::{Claim, Holder, RENEWAL};
-pub use directory::file_name;
 pub use error::{Error, Misfit, Result};
-pub use mapper::{Mapper, check_name};
+pub use mapper::Mapper;
 pub use space::Space;
 pub use store::{Condition, Entry, Id, Listing, Terms};

@@ -1,7 +1,8 @@
 //! Reads verified chunks and whole values from a snapshot.
 
+use redpoll_sys::{interrupt, memory, text};
 use redpoll_tensor::codec::{decode, head_len, outline};
-use redpoll_tensor::{Data, Value, interrupt, memory, text};
+use redpoll_tensor::{Data, Value};
 
 use crate::store::{Part, Snapshot};
 use crate::{Entry, Error, Result, Space, chunk};
@@ -127,10 +128,10 @@ impl Reader<'_> {
     }
 
     /// Names the key whose bytes are no value.
-    pub(crate) fn blame<T>(&self, entry: usize, decoded: redpoll_tensor::Result<T>) -> Result<T> {
+    pub(crate) fn blame<T>(&self, entry: usize, decoded: redpoll_sys::Result<T>) -> Result<T> {
         let key = || text::line(&self.entries()[entry].key);
         decoded.map_err(|error| match error {
-            redpoll_tensor::Error::Invalid(cause) => {
+            redpoll_sys::Error::Invalid(cause) => {
                 Error::Damaged(format!("the value of {} can't be read: {cause}", key()))
             }
             other => other.into(),

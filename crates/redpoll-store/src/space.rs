@@ -4,8 +4,10 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use redpoll_sys::process::PerProcess;
+use redpoll_sys::text;
 use redpoll_tensor::codec::{Encoded, decode};
-use redpoll_tensor::{Spool, Value, text};
+use redpoll_tensor::{Spool, Value};
 
 use crate::address::Place;
 use crate::directory::Directory;
@@ -13,7 +15,6 @@ use crate::reader::{Reader, batches};
 use crate::redis::Redis;
 use crate::store::Store;
 use crate::{Address, Condition, Entry, Error, Id, Listing, Result, Terms, chunk};
-use redpoll_tensor::process::PerProcess;
 
 /// The bytes of values that are held at a time, while many are read.
 const BATCH: usize = 16 << 20;

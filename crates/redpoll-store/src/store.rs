@@ -76,11 +76,11 @@ impl fmt::Display for Id {
 }
 
 impl FromStr for Id {
-    type Err = redpoll_tensor::Error;
+    type Err = redpoll_sys::Error;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let id = u128::from_str_radix(text, 16).map(Self);
-        id.map_err(|_| redpoll_tensor::Error::Invalid("an id is not hexadecimal".into()))
+        id.map_err(|_| redpoll_sys::Error::Invalid("an id is not hexadecimal".into()))
     }
 }
 

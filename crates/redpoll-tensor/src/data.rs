@@ -1,15 +1,16 @@
+//! Immutable bytes that lie in memory or in a file, and are read in chunks.
+
 use std::fmt;
 use std::io::{self, Read, Seek, SeekFrom, Write};
-
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use redpoll_sys::memory::reserved;
+use redpoll_sys::{Error, IoContext, Result, interrupt};
 
-use crate::memory::reserved;
 use crate::source::Source;
-use crate::{Error, IoContext, Result, interrupt};
 
 /// Bytes read at a time: few system calls, and still within a core's cache.
 const CHUNK: usize = 128 << 10;

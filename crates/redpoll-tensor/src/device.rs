@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{Error, Result, text};
+use redpoll_sys::{Error, Result, text};
 
 const KINDS: [(&str, i32); 10] = [
     ("cpu", 1),

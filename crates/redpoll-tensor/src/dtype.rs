@@ -1,3 +1,5 @@
+//! The types of tensors' elements.
+
 use std::fmt;
 
 use half::{bf16, f16};

@@ -1,9 +1,12 @@
+//! A model's names, dtypes and shapes, and how two layouts differ.
+
 use std::collections::BTreeSet;
 use std::fmt;
 
 use indexmap::IndexMap;
+use redpoll_sys::text;
 
-use crate::{Spec, text};
+use crate::Spec;
 
 /// What PyTorch's wrappers add to the names of a module's tensors, and who adds it.
 const WRAPPERS: &[(&str, &str)] = &[("module", "DataParallel"), ("_orig_mod", "torch.compile")];

@@ -6,32 +6,23 @@
 #[cfg(target_endian = "big")]
 compile_error!("Redpoll lends little-endian tensors without converting them");
 
-pub mod atomic;
 pub mod checkpoint;
 pub mod codec;
 mod data;
 mod device;
 mod dtype;
-mod error;
-pub mod interrupt;
 mod layout;
-pub mod lock;
-pub mod memory;
 mod model;
-pub mod process;
-pub mod seconds;
+pub mod record;
 mod source;
 mod spool;
 mod tensor;
-pub mod text;
 mod value;
 
 pub use data::Data;
 pub use device::Device;
 pub use dtype::{DType, Element};
-pub use error::{Error, IoContext, Result, is_full};
 pub use layout::{Container, Layout, Mismatch};
-pub use memory::zeroed;
 pub use model::Model;
 pub use spool::Spool;
 pub use tensor::{Home, Spec, Tensor};

@@ -1,8 +1,12 @@
+//! A model: named tensors, in order.
+
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::{Container, Data, Error, Home, Key, Layout, Result, Tensor, Value, checkpoint, text};
+use redpoll_sys::{Error, Result, text};
+
+use crate::{Container, Data, Home, Key, Layout, Tensor, Value, checkpoint};
 
 /// Named tensors, in order. Clones share the elements.
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -9,7 +9,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::{Error, IoContext, Result};
+use redpoll_sys::{Error, IoContext, Result};
 
 /// Files past this many are opened anew for each read, so any number fit a process's limit.
 const MOST_HELD: usize = 128;

@@ -1,10 +1,14 @@
+//! Temporary files that keep large values out of memory.
+
 use std::fs::File;
 use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use redpoll_sys::{IoContext, Result};
+
+use crate::Data;
 use crate::source::Source;
-use crate::{Data, IoContext, Result};
 
 /// A temporary file that takes bytes off the heap.
 ///

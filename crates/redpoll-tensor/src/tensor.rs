@@ -1,6 +1,10 @@
+//! A tensor, and its dtype and shape.
+
 use std::sync::Arc;
 
-use crate::{DType, Data, Element, Error, Result, with_element};
+use redpoll_sys::{Error, Result};
+
+use crate::{DType, Data, Element, with_element};
 
 /// NumPy's own limit.
 pub(crate) const MAX_DIMENSIONS: usize = 64;

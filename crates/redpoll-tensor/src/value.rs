@@ -1,8 +1,11 @@
+//! Plain data, as functions take it and clients keep it.
+
 use std::fmt;
 
 use indexmap::{Equivalent, IndexMap};
+use redpoll_sys::{Error, Result};
 
-use crate::{Data, Error, Result, Tensor};
+use crate::{Data, Tensor};
 
 /// What functions take and return, and what clients keep: plain data that is never pickled.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -84,7 +87,7 @@ macro_rules! conversions {
 conversions!(
     &str => Key::Str, String => Key::Str, i64 => Key::Int,
     &str => Value::Str, String => Value::Str, i64 => Value::Int, f64 => Value::Float,
-    bool => Value::Bool, Tensor => Value::Tensor, Dict => Value::Dict
+    bool => Value::Bool, Data => Value::Bytes, Tensor => Value::Tensor, Dict => Value::Dict
 );
 
 impl<T: Into<Value>> From<Option<T>> for Value {

@@ -120,6 +120,7 @@ pub use redpoll_run::{
     partition,
 };
 pub use redpoll_runner::{Error as RunnerError, Fault, LocalRunner, Runner, StoreRunner, Worker};
+pub use redpoll_sys::Error as DataError;
 pub use redpoll_tensor::{
-    DType, Data, Device, Dict, Element, Error as DataError, Key, Layout, Model, Spec, Tensor, Value,
+    DType, Data, Device, Dict, Element, Key, Layout, Model, Spec, Tensor, Value,
 };

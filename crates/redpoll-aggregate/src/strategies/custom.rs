@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use redpoll_tensor::process::{in_the_original, lock};
-use redpoll_tensor::{DType, Data, Dict, Model, Spec, Tensor, Value, codec, text, zeroed};
+use redpoll_sys::memory::zeroed;
+use redpoll_sys::process::{in_the_original, lock};
+use redpoll_sys::text;
+use redpoll_tensor::{DType, Data, Dict, Model, Spec, Tensor, Value, codec};
 
 use super::Turn;
 use super::spec::is_built_in;

@@ -4,7 +4,8 @@
 //! Descent". Bulyan: El Mhamdi et al. 2018, "The Hidden Vulnerability of Distributed Learning in
 //! Byzantium".
 
-use redpoll_tensor::{Data, interrupt};
+use redpoll_sys::interrupt;
+use redpoll_tensor::Data;
 
 use super::{mean, ranks};
 use crate::kernel::{STRIP, pair};

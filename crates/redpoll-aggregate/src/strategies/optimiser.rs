@@ -4,7 +4,8 @@
 //! Federated Visual Classification". FedAdam, FedYogi and FedAdagrad: Reddi et al. 2021, "Adaptive
 //! Federated Optimization".
 
-use redpoll_tensor::{Data, Dict, Key, Model, Spec, Tensor, Value, text};
+use redpoll_sys::text;
+use redpoll_tensor::{Data, Dict, Key, Model, Spec, Tensor, Value};
 
 use super::Turn;
 use super::mean::{self, BLOCK, Sums, Weights};

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use redpoll_tensor::text;
+use redpoll_sys::text;
 
 use super::custom::{self, StepFn};
 use crate::kernel::Rule;

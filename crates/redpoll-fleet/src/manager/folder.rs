@@ -3,8 +3,8 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use redpoll_tensor::lock::Lock;
-use redpoll_tensor::{atomic, text};
+use redpoll_sys::lock::Lock;
+use redpoll_sys::{atomic, text};
 
 use crate::url::Url;
 use crate::{Error, Result};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::Stream;
-use redpoll_tensor::text;
+use redpoll_sys::text;
 use tokio::sync::mpsc::{self, Sender, UnboundedReceiver};
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;

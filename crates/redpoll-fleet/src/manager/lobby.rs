@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use redpoll_tensor::process::lock;
+use redpoll_sys::process::lock;
 use tokio_util::sync::CancellationToken;
 
 const ROOM: usize = 1024;

@@ -15,12 +15,9 @@ mod tvm;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use redpoll_runner::Notify;
-use redpoll_tensor::lock::Lock;
+use redpoll_sys::lock::Lock;
+use redpoll_sys::notice::Notify;
 use tokio::runtime::Handle;
-
-pub(crate) use door::Caller;
-pub(crate) use hub::Hub;
 
 use crate::net::{Listener, bind, tls};
 use crate::runtime::{self, Task, Threads, wait};
@@ -28,6 +25,9 @@ use crate::url::{HostPort, Url};
 use crate::{Error, Result, Summary};
 use folder::Folder;
 use tokens::{Role, Tokens};
+
+pub(crate) use door::Caller;
+pub(crate) use hub::Hub;
 
 /// Where and as whom to listen. Make it with [`Listen::new`] and set what you need.
 #[derive(Clone, Debug)]
@@ -56,7 +56,7 @@ impl Listen {
         match &self.advertise {
             Some(given) => given.parse().or_else(|_| format!("{given}:{}", bound.port).parse()),
             None if is_any => {
-                Ok(HostPort { host: redpoll_tensor::process::host_name(), port: bound.port })
+                Ok(HostPort { host: redpoll_sys::process::host_name(), port: bound.port })
             }
             None => Ok(bound.clone()),
         }

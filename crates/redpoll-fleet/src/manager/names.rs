@@ -7,9 +7,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::path::PathBuf;
 
-use redpoll_store::file_name;
+use redpoll_sys::names::file_name;
+use redpoll_sys::{IoContext, atomic, text};
+use redpoll_tensor::Value;
 use redpoll_tensor::codec::sealed::Format;
-use redpoll_tensor::{IoContext, Value, atomic, text};
 
 use super::folder::Folder;
 use crate::net::tls::sha256;

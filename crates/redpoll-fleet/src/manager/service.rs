@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
-use redpoll_tensor::process::lock;
-use redpoll_tensor::text;
+use redpoll_sys::process::lock;
+use redpoll_sys::text;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{Caller, Hub};

@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::HashSet;
 
-use redpoll_tensor::process::lock;
-use redpoll_tensor::text;
+use redpoll_sys::process::lock;
+use redpoll_sys::text;
 
 use super::Hub;
 use super::queue::{Queue, Request, RequestId, Time, Wanted, Why};

@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use redpoll_sys::text;
+use redpoll_tensor::Value;
 use redpoll_tensor::codec::sealed::Format;
-use redpoll_tensor::{Value, text};
 use tokio_util::sync::CancellationToken;
 
 use super::folder::Folder;

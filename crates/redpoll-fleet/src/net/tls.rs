@@ -4,10 +4,10 @@ use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::Arc;
 
-use redpoll_store::tls::{
+use redpoll_sys::text;
+use redpoll_sys::tls::{
     authorities, certificates, private_key, provider, refused_certificate, verifier,
 };
-use redpoll_tensor::text;
 use rustls::client::danger::ServerCertVerifier;
 use rustls::pki_types::ServerName;
 use rustls::{CertificateError, ClientConfig, ServerConfig};

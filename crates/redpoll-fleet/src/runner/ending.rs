@@ -4,9 +4,10 @@ use std::collections::HashSet;
 use std::time::Instant;
 
 use redpoll_runner::{Outcome, Result};
-use redpoll_tensor::interrupt::{self, TICK};
-use redpoll_tensor::process::lock;
-use redpoll_tensor::{Value, text};
+use redpoll_sys::interrupt::{self, TICK};
+use redpoll_sys::process::lock;
+use redpoll_sys::text;
+use redpoll_tensor::Value;
 
 use super::errand::{Answer, Errand, Roster};
 use super::lookout::HEAD_START;

@@ -7,9 +7,10 @@ use std::time::Instant;
 
 use redpoll_runner::functions::CallError;
 use redpoll_runner::{Fault, Outcome};
+use redpoll_sys::process::lock;
+use redpoll_sys::text;
 use redpoll_tensor::codec::{decode, head_len};
-use redpoll_tensor::process::lock;
-use redpoll_tensor::{Data, Value, text};
+use redpoll_tensor::{Data, Value};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 
@@ -223,13 +224,13 @@ impl Answer {
             Self::Failed(outcome) => return Ok(outcome),
         };
         let read = || match head_len(data.view(0..data.len().min(64), &mut Vec::new())?)? {
-            len if len > structure => Err(redpoll_tensor::Error::Invalid(format!(
+            len if len > structure => Err(redpoll_sys::Error::Invalid(format!(
                 "its metrics take more than {ALLOWANCE} bytes"
             ))),
             _ => decode(&data),
         };
         match read() {
-            Err(redpoll_tensor::Error::Invalid(why)) => {
+            Err(redpoll_sys::Error::Invalid(why)) => {
                 Ok(Outcome::Raised(Fault::new("Error", &format!("its reply is refused: {why}"))))
             }
             value => Ok(Outcome::Returned(value?)),

@@ -16,7 +16,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use redpoll_runner::sealed::Sealed;
-use redpoll_runner::{Job, Notify, Runner, Session};
+use redpoll_runner::{Job, Runner, Session};
+use redpoll_sys::notice::Notify;
 
 use crate::access::Access;
 use crate::{Endpoint, Listen, ManagerSession, Result, runtime};

@@ -4,9 +4,9 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 
-use redpoll_runner::Notify;
-use redpoll_tensor::process::{PerProcess, lock};
-use redpoll_tensor::{IoContext, atomic};
+use redpoll_sys::notice::Notify;
+use redpoll_sys::process::{PerProcess, lock};
+use redpoll_sys::{IoContext, atomic};
 
 use crate::{Endpoint, Error, Listen, Manager, Result};
 

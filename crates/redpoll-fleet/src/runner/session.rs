@@ -4,10 +4,12 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::time::{Duration, Instant};
 
-use redpoll_runner::roll::{HeadStart, Notices, QUIET, Roll, Stage};
+use redpoll_runner::roll::{HeadStart, Roll, Stage};
 use redpoll_runner::{Call, Job, Reply, Result, Session};
-use redpoll_tensor::process::lock;
-use redpoll_tensor::{Value, text};
+use redpoll_sys::notice::{Notices, QUIET};
+use redpoll_sys::process::lock;
+use redpoll_sys::text;
+use redpoll_tensor::Value;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
@@ -287,7 +289,7 @@ impl Session for Coordinator {
 
     fn finish(&mut self, result: &Value) {
         if let Err(error) = self.end(result)
-            && redpoll_tensor::interrupt::check().is_ok()
+            && redpoll_sys::interrupt::check().is_ok()
         {
             self.notices.say(format!("the workers can't hear that the run has ended: {error}"));
         }

@@ -4,7 +4,8 @@ use std::path::Path;
 
 use bytes::Bytes;
 use redpoll_runner::child::Parcel;
-use redpoll_tensor::{Data, text};
+use redpoll_sys::text;
+use redpoll_tensor::Data;
 
 use crate::access::Access;
 use crate::link::{Body, Link};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use redpoll_tensor::process::PerProcess;
+use redpoll_sys::process::PerProcess;
 use tokio::runtime::Handle;
 
 use super::WorkerSession;
@@ -48,7 +48,7 @@ impl LeaseRequest {
 /// Who this process is, for people who read a manager's summary.
 pub(crate) fn user() -> String {
     let login = std::env::var("USER").map(|login| login + "@").unwrap_or_default();
-    format!("{login}{}:{}", redpoll_tensor::process::host_name(), std::process::id())
+    format!("{login}{}:{}", redpoll_sys::process::host_name(), std::process::id())
 }
 
 /// A way to a manager, which threads can share. It connects again after a loss, or a fork.

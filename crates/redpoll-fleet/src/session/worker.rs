@@ -5,8 +5,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use redpoll_runner::functions::{Arguments, Measurement, Timing};
+use redpoll_sys::{IoContext, atomic, text};
 use redpoll_tensor::codec::decode;
-use redpoll_tensor::{Data, Device, IoContext, Value, atomic, text};
+use redpoll_tensor::{Data, Device, Value};
 use tokio::runtime::Handle;
 
 use super::exchange::{Exchange, check_size};

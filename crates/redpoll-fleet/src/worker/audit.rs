@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use redpoll_run::to_json;
+use redpoll_sys::{IoContext, atomic};
 use redpoll_tensor::codec::outline;
-use redpoll_tensor::{IoContext, atomic};
 use ring::digest::{Context, SHA256};
 use serde_json::{Value as Json, json};
 
@@ -64,7 +64,7 @@ impl Audit {
         for part in &body.0 {
             part.for_each_chunk(|_, chunk| {
                 hash.update(chunk);
-                Ok::<_, redpoll_tensor::Error>(())
+                Ok::<_, redpoll_sys::Error>(())
             })?;
         }
         (subject["bytes"], subject["sha256"]) =

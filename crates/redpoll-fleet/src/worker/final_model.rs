@@ -1,12 +1,12 @@
 //! Writes a run's last model where `--save-model` says, without losing the model that is there.
 
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
+use redpoll_sys::{IoContext, Result, atomic, text};
 use redpoll_tensor::checkpoint::Files;
 use redpoll_tensor::codec::sealed::{Format, checksum};
-use redpoll_tensor::{Data, IoContext, Model, Result, Value, atomic, text};
+use redpoll_tensor::{Data, Model, Value};
 
 const FORMAT: Format = Format { name: "record of the saved model", version: 1 };
 /// The record's file in the worker's folder.

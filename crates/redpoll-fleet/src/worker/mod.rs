@@ -13,12 +13,13 @@ use std::time::{Duration, Instant};
 use futures_util::StreamExt;
 use redpoll_run::App;
 use redpoll_runner::child::Code;
-use redpoll_runner::roll::Notices;
-use redpoll_runner::{Executor, Notify, Worker, hardware};
+use redpoll_runner::{Executor, Worker, hardware};
 use redpoll_store::Address;
+use redpoll_sys::notice::{Notices, Notify};
+use redpoll_sys::text;
 use redpoll_tensor::checkpoint::Files;
 use redpoll_tensor::codec::sealed::Format;
-use redpoll_tensor::{Data, Value, text};
+use redpoll_tensor::{Data, Value};
 use serde_json::json;
 use tokio::runtime::Handle;
 
@@ -55,7 +56,7 @@ impl Venue {
     /// Serves `app` as `redpoll worker` does, until it is turned away, and logs to standard error.
     /// Call [`App::serve_if_worker`] first.
     pub fn serve(&self, app: &App, worker: &Worker) -> Result<()> {
-        let (code, log) = (app.code(worker.in_process)?, redpoll_run::to_standard_error());
+        let (code, log) = (app.code(worker.in_process)?, redpoll_sys::notice::to_standard_error());
         self.serve_code(code, worker, Files::default(), log)
     }
 

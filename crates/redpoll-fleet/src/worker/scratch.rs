@@ -1,11 +1,11 @@
 //! A lease's files. The folder is made when it is first needed, and goes with the lease.
 
 use std::collections::HashMap;
-use std::fs;
-use std::io;
 use std::path::{Component, Path, PathBuf};
+use std::{fs, io};
 
-use redpoll_tensor::{Data, IoContext, text};
+use redpoll_sys::{IoContext, text};
+use redpoll_tensor::Data;
 use tempfile::{NamedTempFile, TempDir};
 
 use crate::wire::check_name;

@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use redpoll_runner::functions::{Action, Arguments, Invocation, Timing};
+use redpoll_sys::text;
 use redpoll_tensor::codec::decode;
-use redpoll_tensor::{Device, Value, text};
+use redpoll_tensor::{Device, Value};
 
 use super::Serving;
 use super::scratch::Scratch;

@@ -5,8 +5,9 @@ use std::time::Instant;
 use redpoll_runner::child::Parcel;
 use redpoll_runner::functions::CallError;
 use redpoll_runner::{Engagement, Error as RunnerError, Outcome};
+use redpoll_sys::text;
+use redpoll_tensor::Value;
 use redpoll_tensor::codec::decode;
-use redpoll_tensor::{Value, text};
 
 use super::final_model;
 use super::session::{Answer, Session, done};

@@ -2,7 +2,8 @@
 
 use redpoll_aggregate::{Metrics, Update, metrics, samples_from_value};
 use redpoll_runner::{Fault, Seeding};
-use redpoll_tensor::{Dict, Error, Home, Layout, Model, Result, Value, text};
+use redpoll_sys::{Error, Result, text};
+use redpoll_tensor::{Dict, Home, Layout, Model, Value};
 
 use crate::Score;
 use crate::saves::Save;

@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 use redpoll_aggregate::UserError;
 use redpoll_runner::functions::Functions;
 use redpoll_runner::{Call, Fault, Files, Place, Request, Seeding, Service};
-use redpoll_tensor::process::in_the_original;
+use redpoll_sys::process::in_the_original;
 use redpoll_tensor::{Dict, Value};
 
 use crate::app::{Cache, Role};

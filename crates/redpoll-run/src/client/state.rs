@@ -4,8 +4,9 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use redpoll_runner::Fault;
+use redpoll_sys::{Error, IoContext, Result, text};
 use redpoll_tensor::codec::sealed::Format;
-use redpoll_tensor::{Dict, Error, IoContext, Result, Value, text};
+use redpoll_tensor::{Dict, Value};
 
 use super::loss::Loss;
 use crate::saves::Save;

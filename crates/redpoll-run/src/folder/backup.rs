@@ -10,7 +10,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use redpoll_aggregate::{Strategy, check_state};
-use redpoll_tensor::{IoContext, atomic, text};
+use redpoll_sys::{IoContext, atomic, text};
 use tempfile::TempDir;
 
 use super::{BEST, COMMIT_LOCK, Checkpoint, Folder, HISTORY, is_read_only};

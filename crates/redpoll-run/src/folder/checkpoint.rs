@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
+use redpoll_sys::{Error, Result};
 use redpoll_tensor::codec::sealed::Format;
-use redpoll_tensor::{Dict, Error, Result, Value};
+use redpoll_tensor::{Dict, Value};
 
 use crate::Settings;
 use crate::saves::{self, Saves};

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use redpoll_tensor::{IoContext, Result, atomic, text};
+use redpoll_sys::{IoContext, Result, atomic, text};
 use serde::de::IgnoredAny;
 
 /// The version of a line.

@@ -12,16 +12,17 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use redpoll_runner::roll::QUIET;
-use redpoll_store::wait::Wait;
+use redpoll_sys::lock::Lock;
+use redpoll_sys::notice::QUIET;
+use redpoll_sys::wait::Wait;
+use redpoll_sys::{Error as DataError, IoContext, atomic, text};
 use redpoll_tensor::checkpoint::safetensors;
 use redpoll_tensor::codec::sealed::{Checksummed, checksum};
-use redpoll_tensor::lock::Lock;
-use redpoll_tensor::{Data, Error as DataError, IoContext, Model, atomic, text};
-
-pub(crate) use checkpoint::{Best, Checkpoint};
+use redpoll_tensor::{Data, Model};
 
 use crate::{Error, Result};
+
+pub(crate) use checkpoint::{Best, Checkpoint};
 
 const MODEL: &str = "model.safetensors";
 const BEST: &str = "best.safetensors";

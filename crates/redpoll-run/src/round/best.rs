@@ -1,6 +1,6 @@
 //! Which round has the best model, by `keep_best`.
 
-use redpoll_tensor::text;
+use redpoll_sys::text;
 
 use super::Round;
 use crate::Result;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use redpoll_runner::Session;
-use redpoll_tensor::interrupt;
+use redpoll_sys::interrupt;
 
 use super::{COORDINATOR, Draft, Phase};
 use crate::client::guarded;

@@ -10,12 +10,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use redpoll_aggregate::{Metrics, metrics, weighted_metrics};
-use redpoll_runner::roll::Notices;
-use redpoll_tensor::{Model, interrupt, text};
-
-pub(crate) use draft::Draft;
-pub(crate) use evaluate::evaluate_on_clients;
-pub(crate) use train::train;
+use redpoll_sys::notice::Notices;
+use redpoll_sys::{interrupt, text};
+use redpoll_tensor::Model;
 
 use crate::client::messages;
 use crate::error::describe_failures;
@@ -23,6 +20,10 @@ use crate::plan::Plan;
 use crate::run::Active;
 use crate::saves::Slots;
 use crate::{Result, Run, Score};
+
+pub(crate) use draft::Draft;
+pub(crate) use evaluate::evaluate_on_clients;
+pub(crate) use train::train;
 
 /// Whose failure it is when `test` fails.
 pub(crate) const COORDINATOR: &str = "coordinator";

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use redpoll_aggregate::{Aggregator, Error as AggregateError, Strategy, Update};
 use redpoll_runner::Session;
-use redpoll_runner::roll::Notices;
-use redpoll_tensor::interrupt;
+use redpoll_sys::interrupt;
+use redpoll_sys::notice::Notices;
 
 use super::{Draft, Phase};
 use crate::client::messages::Answer;

@@ -8,8 +8,8 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use redpoll_runner::Notify;
-use redpoll_tensor::process::lock;
+use redpoll_sys::notice::Notify;
+use redpoll_sys::process::lock;
 use serde::{Deserialize, Serialize};
 
 use crate::folder::{RESUME, SCRATCH};

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use redpoll_aggregate::Metrics;
-use redpoll_tensor::{Error, IoContext, Result, interrupt};
+use redpoll_sys::{Error, IoContext, Result, interrupt};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 

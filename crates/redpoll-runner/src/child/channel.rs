@@ -4,9 +4,11 @@ use std::io::{self, Read};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
-use super::parcel::stage;
+use redpoll_sys::{Error, IoContext, Result};
 use redpoll_tensor::codec::{Encoded, decode};
-use redpoll_tensor::{Data, Error, IoContext, Result, Value};
+use redpoll_tensor::{Data, Value};
+
+use super::parcel::stage;
 
 const INLINE: u8 = 0;
 const IN_FILE: u8 = 1;

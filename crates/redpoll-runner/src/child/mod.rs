@@ -16,15 +16,16 @@ use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-use redpoll_tensor::{Data, Result, Value};
+use redpoll_sys::Result;
+use redpoll_tensor::{Data, Value};
+
+use crate::{Error, Fault, Place, Seeding, Service};
 
 pub use parcel::Parcel;
 pub(crate) use process::{Child, Event, GRACE, Launch, hash_seed};
 pub use serve::{Start, is_unprepared_child, serve};
 pub(crate) use supervised::Supervised;
 pub use supervised::{Code, IsWanted};
-
-use crate::{Error, Fault, Place, Seeding, Service};
 
 /// Holds the parent's process id in a child.
 const PARENT: &str = "REDPOLL_PARENT";

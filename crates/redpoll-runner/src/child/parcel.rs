@@ -3,8 +3,9 @@
 use std::io::{BufWriter, Write};
 use std::path::Path;
 
+use redpoll_sys::{IoContext, Result};
 use redpoll_tensor::codec::Encoded;
-use redpoll_tensor::{Data, IoContext, Result, Value};
+use redpoll_tensor::{Data, Value};
 use tempfile::TempPath;
 
 use super::path_value;

@@ -8,8 +8,9 @@ use std::os::unix::process::parent_id;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use redpoll_sys::{IoContext, Result};
 use redpoll_tensor::codec::decode;
-use redpoll_tensor::{Data, IoContext, Result, Value};
+use redpoll_tensor::{Data, Value};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Signal, getpid, kill_current_process_group};
 

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 
+use redpoll_sys::interrupt;
+use redpoll_tensor::Value;
 use redpoll_tensor::codec::decode;
-use redpoll_tensor::{Value, interrupt};
 
 use super::process::LOOK;
 use super::{Child, Launch, Parcel, Program, description};

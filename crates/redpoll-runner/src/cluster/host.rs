@@ -5,8 +5,9 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use redpoll_sys::IoContext;
 use redpoll_tensor::codec::{Encoded, decode};
-use redpoll_tensor::{Data, IoContext, Value};
+use redpoll_tensor::{Data, Value};
 use tempfile::NamedTempFile;
 
 use super::{BATCH_BYTES, to_bytes};

@@ -8,13 +8,15 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use redpoll_sys::notice::Notify;
+use redpoll_sys::{IoContext, atomic, text};
 use redpoll_tensor::codec::decode;
-use redpoll_tensor::{Data, IoContext, Value, atomic, text};
+use redpoll_tensor::{Data, Value};
 
 use super::{BATCH_BYTES, ClusterRunner, Delivery, Link, to_bytes};
 use crate::child::{hash_seed, read_answer};
 use crate::start_times::{StartTimes, overdue_notice};
-use crate::{Call, Error, Fault, Files, Job, Notify, Outcome, Reply, Result, Session};
+use crate::{Call, Error, Fault, Files, Job, Outcome, Reply, Result, Session};
 
 /// How often the cluster is asked who is there. Members whose message was lost rest till then.
 const ROLL_CALL: Duration = Duration::from_millis(500);

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use redpoll_tensor::{Dict, Result, Value, text};
+use redpoll_sys::{Result, text};
+use redpoll_tensor::{Dict, Value};
 
 use super::Timing;
 use crate::child::{IsWanted, Supervised, path_value, take_path};

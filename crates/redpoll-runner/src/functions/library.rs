@@ -7,7 +7,8 @@ use std::path::Path;
 use std::ptr;
 use std::sync::Arc;
 
-use redpoll_tensor::{DType, Data, Device, Home, Spec, Tensor, Value, zeroed};
+use redpoll_sys::memory::zeroed;
+use redpoll_tensor::{DType, Data, Device, Home, Spec, Tensor, Value};
 
 use super::{Arguments, Function, Module, Timing};
 use crate::Fault;

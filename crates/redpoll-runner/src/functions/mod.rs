@@ -9,15 +9,16 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use redpoll_tensor::process::lock;
-use redpoll_tensor::{Device, IoContext, Value, text};
+use redpoll_sys::process::lock;
+use redpoll_sys::{IoContext, text};
+use redpoll_tensor::{Device, Value};
+
+use crate::{Fault, Request};
 
 pub(crate) use invocation::VERB;
 pub use invocation::{Action, Arguments, CallError, Invocation};
 pub use spread::spread;
 pub use timing::{Measurement, Timing};
-
-use crate::{Fault, Request};
 
 /// Something to call.
 pub trait Function: Send + Sync {

@@ -3,8 +3,8 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 
-use redpoll_tensor::process::lock;
-use redpoll_tensor::{Error, interrupt};
+use redpoll_sys::process::lock;
+use redpoll_sys::{Error, interrupt};
 
 const MAX_THREADS: usize = 1024;
 

@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use redpoll_tensor::{Error, Result, Value};
+use redpoll_sys::{Error, Result};
+use redpoll_tensor::Value;
 
 const MAX_REPEAT: u64 = 1_000_000;
 

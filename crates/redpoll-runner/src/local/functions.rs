@@ -3,8 +3,9 @@
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use redpoll_tensor::process::lock;
-use redpoll_tensor::{Device, IoContext, Value, interrupt};
+use redpoll_sys::process::lock;
+use redpoll_sys::{IoContext, interrupt};
+use redpoll_tensor::{Device, Value};
 use tempfile::TempDir;
 
 use super::LocalRunner;
@@ -80,7 +81,7 @@ fn perform(service: &mut Supervised, invocation: Invocation) -> Result<Value> {
     }
     let name = invocation.name.clone();
     let outcome = invocation.perform(service, &mut || true)?;
-    Ok(outcome.ok_or(redpoll_tensor::Error::Interrupted)?.into_result(&name)?)
+    Ok(outcome.ok_or(redpoll_sys::Error::Interrupted)?.into_result(&name)?)
 }
 
 impl Drop for LocalFunctions {

@@ -4,14 +4,16 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use redpoll_tensor::{IoContext, Value};
+use redpoll_sys::IoContext;
+use redpoll_sys::notice::Notify;
+use redpoll_tensor::Value;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tempfile::TempDir;
 
 use crate::child::{Child, Event, GRACE, Launch, Parcel};
 use crate::gather::LONGEST_LOOK;
 use crate::start_times::{StartTimes, overdue_notice};
-use crate::{Call, Error, Fault, Job, Notify, Outcome, Place, Reply, Result, Session};
+use crate::{Call, Error, Fault, Job, Outcome, Place, Reply, Result, Session};
 
 /// How often a silent child is checked for life.
 const PULSE: Duration = Duration::from_millis(100);

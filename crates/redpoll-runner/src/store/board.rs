@@ -185,5 +185,5 @@ pub(super) fn reply_from_value(mut value: Value) -> Outcome {
             },
         )
     };
-    read().unwrap_or_else(|error: redpoll_tensor::Error| Outcome::Raised(error.into()))
+    read().unwrap_or_else(|error: redpoll_sys::Error| Outcome::Raised(error.into()))
 }

@@ -3,10 +3,10 @@
 use std::collections::{HashMap, HashSet};
 
 use redpoll_store::{Holder, Id, Result, Space};
-use redpoll_tensor::text;
+use redpoll_sys::notice::Notify;
+use redpoll_sys::text;
 
 use super::board::Badge;
-use crate::Notify;
 use crate::roll::Stage;
 
 #[derive(Default)]

@@ -5,14 +5,16 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use redpoll_store::wait::Wait;
 use redpoll_store::{Address, Claim, Condition, Error as StoreError, Id, RENEWAL, Space, Terms};
-use redpoll_tensor::{Error as DataError, Spool, Value, text};
+use redpoll_sys::notice::{Notices, Notify, QUIET};
+use redpoll_sys::wait::Wait;
+use redpoll_sys::{Error as DataError, text};
+use redpoll_tensor::{Spool, Value};
 
 use super::board::{self, Badge, Board, COORDINATOR, ENDED, Opening, Order};
 use super::presence::Presence;
-use crate::roll::{HeadStart, Notices, QUIET, Roll, Stage};
-use crate::{Call, Error, Job, Notify, Reply, Result, Session, Shared};
+use crate::roll::{HeadStart, Roll, Stage};
+use crate::{Call, Error, Job, Reply, Result, Session, Shared};
 
 /// How often the store is checked for what it has lost, and for who is there.
 const ROUNDS_OF_CHECKS: Duration = Duration::from_millis(500);

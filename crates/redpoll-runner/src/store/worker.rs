@@ -2,14 +2,16 @@
 
 use std::time::{Duration, Instant};
 
-use redpoll_store::wait::Wait;
 use redpoll_store::{Address, Claim, Entry, Error as StoreError, Holder, Id, Space, Terms};
-use redpoll_tensor::{Value, interrupt, text};
+use redpoll_sys::notice::Notify;
+use redpoll_sys::wait::Wait;
+use redpoll_sys::{interrupt, text};
+use redpoll_tensor::Value;
 
 use super::board::{self, Badge, Board, COORDINATOR, ENDED, Opening, Order};
 use crate::child::{Code, Parcel};
 use crate::worker::Executor;
-use crate::{Engagement, Error, Fault, Notify, Outcome, Result, Worker};
+use crate::{Engagement, Error, Fault, Outcome, Result, Worker};
 
 /// How often an idle worker looks for another coordinator.
 const LOOK: Duration = Duration::from_millis(250);

@@ -4,16 +4,17 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use redpoll_store::{check_name, file_name};
-
-use redpoll_tensor::lock::Lock;
-use redpoll_tensor::{Error as DataError, IoContext, Value, text};
+use redpoll_sys::lock::Lock;
+use redpoll_sys::names::{check_name, file_name};
+use redpoll_sys::notice::Notify;
+use redpoll_sys::{Error as DataError, IoContext, text};
+use redpoll_tensor::Value;
 
 use super::apps::Apps;
 use super::{Engagement, Worker, mismatch};
 use crate::child::{Code, IsWanted, Parcel, Program, Supervised, check_threads};
 use crate::functions::Invocation;
-use crate::{END, Error, Fault, Notify, Outcome, Place, Result, Seeding};
+use crate::{END, Error, Fault, Outcome, Place, Result, Seeding};
 
 pub(super) const SCRATCH: &str = "redpoll-scratch";
 
@@ -50,7 +51,7 @@ impl Folder {
         };
         let scratch = dir.join(SCRATCH);
         let _ = fs::remove_dir_all(&scratch);
-        redpoll_tensor::atomic::make_private_folder(&scratch)?;
+        redpoll_sys::atomic::make_private_folder(&scratch)?;
         Ok(Self { dir, scratch, _lock })
     }
 }
@@ -64,7 +65,7 @@ impl Drop for Folder {
 impl Executor {
     /// Takes the worker's folder, and loads the code.
     pub fn start(worker: &Worker, code: Code, log: Notify) -> Result<Self> {
-        check_name("a worker's name", &worker.name)?;
+        check_name("a worker's name", &worker.name).map_err(Error::Invalid)?;
         worker.threads.map(check_threads).transpose()?;
         let folder = Folder::take(&worker.dir)?;
         let supervised = |code| Supervised::new(code, folder.scratch.clone(), worker.threads);
@@ -172,7 +173,7 @@ impl Executor {
             seeding: Seeding::on_a_device(self.worker.secret_seed),
         };
         // Its last process may have been ended as it saved its state.
-        redpoll_tensor::atomic::remove_drafts(&place.dir);
+        redpoll_sys::atomic::remove_drafts(&place.dir);
         copy.app.begin_preparing(place, &run.opening)?;
         copy.serves = Some((run.id.clone(), run.coordinator.clone()));
         Ok(())

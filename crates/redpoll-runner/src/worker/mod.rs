@@ -4,10 +4,9 @@ mod apps;
 mod executor;
 
 use std::path::{Path, PathBuf};
-
 use std::time::Instant;
 
-use redpoll_store::file_name;
+use redpoll_sys::names::file_name;
 use redpoll_tensor::{Device, Dict, Value};
 
 pub use executor::Executor;

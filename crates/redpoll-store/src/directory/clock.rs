@@ -4,8 +4,9 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
+use redpoll_sys::process::PerProcess;
+
 use crate::Id;
-use redpoll_tensor::process::PerProcess;
 
 /// How long a reading of the server's clock is used.
 const FRESH: Duration = Duration::from_secs(60);

@@ -5,8 +5,8 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use redpoll_sys::{IoContext, text};
 use redpoll_tensor::codec::Encoded;
-use redpoll_tensor::{IoContext, text};
 use rustix::fs::{Mode, OFlags};
 
 use super::folder::Draft;

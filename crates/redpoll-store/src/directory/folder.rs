@@ -5,11 +5,12 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use redpoll_tensor::{IoContext, text};
+use redpoll_sys::names::file_name;
+use redpoll_sys::wait::Wait;
+use redpoll_sys::{IoContext, text};
 
 use super::clock::millis;
 use super::file::ValueFile;
-use crate::wait::Wait;
 use crate::{Error, Id, Result};
 
 /// The milliseconds after its last write at which a draft counts as abandoned.
@@ -19,13 +20,6 @@ const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a reader waits for it, who can do without.
 const BRIEFLY: Duration = Duration::from_millis(300);
 const EXTENSION: &str = ".value";
-
-/// A name for `text` that is safe, and its own, on any file system: a readable part and a hash.
-pub fn file_name(text: &str) -> String {
-    let plain = |c: char| if c.is_ascii_alphanumeric() { c } else { '_' };
-    let readable: String = text.chars().map(plain).take(40).collect();
-    format!("{readable}-{}", &blake3::hash(text.as_bytes()).to_hex()[..24])
-}
 
 /// The names in `folder` that are not hidden. A folder that is missing has none.
 pub(super) fn names_in(folder: &Path) -> Result<Vec<String>> {

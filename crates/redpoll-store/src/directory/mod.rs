@@ -12,13 +12,13 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use redpoll_sys::names::file_name;
+use redpoll_sys::{IoContext, atomic};
 use redpoll_tensor::codec::Encoded;
-use redpoll_tensor::{IoContext, atomic};
 
 use crate::store::{Snapshot, Store};
 use crate::{Condition, Entry, Error, Id, Listing, Result, Terms};
 use clock::Clock;
-pub use folder::file_name;
 use folder::{Folder, names_in};
 
 pub(crate) struct Directory {

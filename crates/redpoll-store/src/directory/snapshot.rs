@@ -1,6 +1,6 @@
 //! Values that are held by keeping their files open.
 
-use redpoll_tensor::IoContext;
+use redpoll_sys::IoContext;
 use rustix::process::{Resource, getrlimit};
 
 use super::file::ValueFile;

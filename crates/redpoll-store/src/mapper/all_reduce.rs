@@ -9,13 +9,14 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use redpoll_aggregate::fold::Op;
+use redpoll_sys::text;
+use redpoll_sys::wait::Wait;
+use redpoll_tensor::Value;
 use redpoll_tensor::codec::Encoded;
-use redpoll_tensor::{Value, text};
 
 use super::Mapper;
 use super::verdict::Verdict;
 use crate::reduce::{Reduction, arranged_like};
-use crate::wait::Wait;
 use crate::{Claim, Condition, Entry, Error, Holder, Id, RENEWAL, Result, Terms};
 
 /// How long the others leave the work to the last peer: this, and the time to read the values.

@@ -10,24 +10,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use redpoll_aggregate::fold::Op;
+use redpoll_sys::names::check_name;
+use redpoll_sys::process::{PerProcess, host_name};
 use redpoll_tensor::Value;
 
 use crate::reduce::Reduction;
 use crate::{Address, Claim, Condition, Error, Id, Listing, Result, Space, Terms};
-use redpoll_tensor::process::{PerProcess, host_name};
 
-/// The longest name or key, in bytes.
-const MAX_NAME: usize = 1024;
 /// How the space of a Mapper's values starts.
 const VALUES: &str = "map/";
-
-/// Fails unless `text`, which errors call `what`, can be a name or a key.
-pub fn check_name(what: &str, text: &str) -> Result<()> {
-    match text.len() {
-        1..=MAX_NAME => Ok(()),
-        len => Err(Error::Invalid(format!("{what} takes from 1 to {MAX_NAME} bytes, not {len}"))),
-    }
-}
 
 /// Values that devices share under one name, each under its key.
 ///
@@ -60,7 +51,7 @@ impl Mapper {
     /// The Mapper called `name` in `store`: a directory, a URL, or a file that holds a URL. Its key is
     /// one that no other has. The store is not touched until it is needed.
     pub fn new(name: &str, store: impl AsRef<OsStr>) -> Result<Self> {
-        check_name("a Mapper's name", name)?;
+        check_name("a Mapper's name", name).map_err(Error::Invalid)?;
         if name.contains("://") && name.starts_with("redis") {
             return Err(Error::Invalid(
                 "a store's URL was given in the place of a Mapper's name".into(),
@@ -116,7 +107,7 @@ impl Mapper {
 
     /// Publishes `value` under `key`. Without a `ttl` it has the Mapper's; `Duration::MAX` is forever.
     pub fn map_as(&self, key: &str, value: &Value, ttl: Option<Duration>) -> Result<()> {
-        check_name("a key", key)?;
+        check_name("a key", key).map_err(Error::Invalid)?;
         let ttl = ttl.or(self.ttl).filter(|ttl| *ttl != Duration::MAX);
         if ttl.is_some_and(|ttl| ttl.is_zero()) {
             return Err(Error::Invalid("ttl must be above 0 seconds".into()));
@@ -218,7 +209,7 @@ impl Mapper {
 
     /// For a copy of a Mapper that another process has registered.
     pub fn with_unregistered_key(self, key: &str) -> Result<Self> {
-        check_name("a key", key)?;
+        check_name("a key", key).map_err(Error::Invalid)?;
         Ok(Self { key: key.into(), own: PerProcess::new(), ..self })
     }
 

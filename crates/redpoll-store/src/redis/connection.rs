@@ -7,7 +7,7 @@ use std::fmt::Display;
 use std::io::{BufReader, ErrorKind, Read, Write};
 
 use redis::{Cmd, Parser, RedisError, ServerError, Value, cmd};
-use redpoll_tensor::{interrupt, text};
+use redpoll_sys::{interrupt, text};
 
 use super::socket::{self, Stream};
 use crate::address::{Node, RedisUrl};

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use redis::{FromRedisValue, Script, ToRedisArgs, cmd};
-use redpoll_tensor::text;
+use redpoll_sys::text;
 
 use super::pool::{Pool, Request};
 use super::topology::slot;

@@ -9,13 +9,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use redis::{Cmd, FromRedisValue, Value, cmd};
+use redpoll_sys::process::PerProcess;
+use redpoll_sys::wait::Wait;
 
 use super::connection::{Connection, Server, Setback};
 use super::topology::Topology;
 use crate::address::{Node, RedisUrl};
-use crate::wait::Wait;
 use crate::{Error, Result};
-use redpoll_tensor::process::PerProcess;
 
 /// The most idle connections to a node.
 const IDLE: usize = 8;

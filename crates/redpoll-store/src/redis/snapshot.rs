@@ -4,10 +4,11 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use redpoll_sys::process::lock;
+
 use super::index::{Index, NOTHING, entry};
 use crate::store::{Part, Snapshot, Visit};
 use crate::{Entry, Error, Id, Result, chunk};
-use redpoll_tensor::process::lock;
 
 pub(super) struct Pinned<'a> {
     index: Index<'a>,

@@ -5,12 +5,12 @@ use std::net::{TcpStream, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use redpoll_tensor::interrupt;
+use redpoll_sys::{interrupt, tls};
 use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection, StreamOwned};
 
 use crate::address::{Node, RedisUrl};
-use crate::{Error, Result, tls};
+use crate::{Error, Result};
 
 /// The longest wait before a look for Ctrl-C.
 const TICK: Duration = Duration::from_millis(100);

@@ -1,6 +1,7 @@
 //! Pairs the numbers and arrays of values: by key in dicts, and by place in lists and tuples.
 
-use redpoll_tensor::{Data, Key, Spec, Tensor, Value, text};
+use redpoll_sys::text;
+use redpoll_tensor::{Data, Key, Spec, Tensor, Value};
 
 use super::numbers::Number;
 use crate::Misfit;

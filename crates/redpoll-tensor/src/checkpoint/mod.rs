@@ -10,7 +10,9 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::{Data, Error, IoContext, Model, Result, Spool, atomic};
+use redpoll_sys::{Error, IoContext, Result, atomic};
+
+use crate::{Data, Model, Spool};
 
 /// PyTorch, which alone reads and writes its files.
 pub trait Torch: Sync {
@@ -170,7 +172,7 @@ impl Files {
 fn in_tensor(name: &str) -> impl Fn(Error) -> Error {
     move |error| match error {
         Error::Invalid(reason) => {
-            Error::Invalid(format!("tensor {}: {reason}", crate::text::line(name)))
+            Error::Invalid(format!("tensor {}: {reason}", redpoll_sys::text::line(name)))
         }
         other => other,
     }

@@ -2,9 +2,12 @@
 
 use std::io::{self, Write};
 
+use redpoll_sys::memory::zeroed;
+use redpoll_sys::{Error, Result};
+
 use super::npy_header::Header;
 use super::truncated;
-use crate::{Data, Error, Result, Spec, Spool, Tensor, zeroed};
+use crate::{Data, Spec, Spool, Tensor};
 
 pub(super) fn read(data: &Data, spool: &mut Spool) -> Result<Tensor> {
     let header = Header::read(&mut data.reader())?;

@@ -5,7 +5,9 @@
 
 use std::io::Read;
 
-use crate::{DType, Error, Result, Spec, text};
+use redpoll_sys::{Error, Result, text};
+
+use crate::{DType, Spec};
 
 pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
 /// Far above the header of any array of 64 dimensions.

@@ -2,6 +2,7 @@
 
 use std::io::{self, BufReader, Read, Seek, Write};
 
+use redpoll_sys::{Error, Result, interrupt, text};
 use zip::read::ZipFile;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
@@ -9,7 +10,7 @@ use zip::{CompressionMethod, ZipArchive, ZipWriter};
 use super::npy_header::Header;
 use super::{in_tensor, npy};
 use crate::codec::sealed::checksum;
-use crate::{Data, Error, Model, Result, Spool, Tensor, interrupt, text};
+use crate::{Data, Model, Spool, Tensor};
 
 /// Deflate can't shrink anything by more than this factor.
 const MAX_RATIO: u64 = 1032;

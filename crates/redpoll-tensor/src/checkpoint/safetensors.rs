@@ -8,11 +8,12 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
+use redpoll_sys::{Error, Result, text};
 use serde::de::{self, MapAccess};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{in_tensor, truncated};
-use crate::{DType, Data, Error, Home, Model, Result, Spec, Tensor, text};
+use crate::{DType, Data, Home, Model, Spec, Tensor};
 
 const METADATA: &str = "__metadata__";
 /// The format's own limit.

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 
+use redpoll_sys::{Error, IoContext, Result, text};
 use serde::Deserialize;
 
-use crate::{Data, Error, IoContext, Model, Result, text};
+use crate::{Data, Model};
 
 /// As much as a safetensors header may take.
 const MAX_INDEX: usize = 100_000_000;

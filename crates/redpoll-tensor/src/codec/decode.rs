@@ -1,5 +1,9 @@
+//! Reads an encoded value, and refuses one that is damaged or past the limits.
+
+use redpoll_sys::{Error, Result};
+
 use super::{Budget, MAGIC, PREFIX, VERSION, check_structure, tag};
-use crate::{DType, Data, Dict, Error, Home, Key, Result, Spec, Tensor, Value};
+use crate::{DType, Data, Dict, Home, Key, Spec, Tensor, Value};
 
 /// Decodes `data`, which may come from anyone. The value's bytes and tensors are slices of it.
 pub fn decode(data: &Data) -> Result<Value> {

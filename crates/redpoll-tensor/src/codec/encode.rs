@@ -1,7 +1,11 @@
+//! Writes a value's encoding, without copying its tensors.
+
 use std::io::{self, Write};
 
+use redpoll_sys::{Error, Result};
+
 use super::{Budget, MAGIC, PREFIX, VERSION, check_structure, tag};
-use crate::{Data, Error, Home, Key, Result, Value};
+use crate::{Data, Home, Key, Value};
 
 /// A value that is ready to be written. It borrows the value's tensors.
 pub struct Encoded<'a> {

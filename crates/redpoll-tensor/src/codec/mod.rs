@@ -48,36 +48,36 @@ pub struct Budget {
 
 impl Budget {
     /// Counts one item, which lies in `depth` containers.
-    pub fn spend(&mut self, depth: usize) -> crate::Result<()> {
+    pub fn spend(&mut self, depth: usize) -> redpoll_sys::Result<()> {
         if depth > MAX_DEPTH {
             let excess = format!("the value is nested more than {MAX_DEPTH} deep");
-            return Err(crate::Error::Invalid(excess));
+            return Err(redpoll_sys::Error::Invalid(excess));
         }
         self.check_room(1).map(|()| self.items += 1)
     }
 
     /// Fails unless `count` more items are allowed, so that a container is refused before it is read.
-    pub fn check_room(&self, count: usize) -> crate::Result<()> {
+    pub fn check_room(&self, count: usize) -> redpoll_sys::Result<()> {
         if count > MAX_ITEMS - self.items {
             let excess =
                 format!("the value has more than {MAX_ITEMS} items; put long lists in arrays");
-            return Err(crate::Error::Invalid(excess));
+            return Err(redpoll_sys::Error::Invalid(excess));
         }
         Ok(())
     }
 
     /// Counts the `len` bytes of a string or a big integer, before they are copied.
-    pub fn spend_bytes(&mut self, len: usize) -> crate::Result<()> {
+    pub fn spend_bytes(&mut self, len: usize) -> redpoll_sys::Result<()> {
         self.inline_bytes = self.inline_bytes.saturating_add(len);
         check_structure(self.inline_bytes)
     }
 }
 
-fn check_structure(len: usize) -> crate::Result<()> {
+fn check_structure(len: usize) -> redpoll_sys::Result<()> {
     if len > MAX_STRUCTURE {
         let limit = MAX_STRUCTURE >> 20;
         let reason = format!("the value's strings and numbers take more than {limit} MiB");
-        return Err(crate::Error::Invalid(reason));
+        return Err(redpoll_sys::Error::Invalid(reason));
     }
     Ok(())
 }

@@ -3,8 +3,10 @@
 use std::io::{self, Write};
 use std::path::Path;
 
+use redpoll_sys::{Error, Result, atomic};
+
 use super::{Encoded, decode};
-use crate::{Data, Error, Result, Value, atomic};
+use crate::{Data, Value};
 
 /// One kind of stored value.
 pub struct Format {

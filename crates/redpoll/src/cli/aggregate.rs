@@ -4,8 +4,8 @@ use std::num::NonZero;
 use std::path::PathBuf;
 
 use redpoll_aggregate::{Combiner, Label};
+use redpoll_sys::{IoContext, atomic, text};
 use redpoll_tensor::checkpoint::Files;
-use redpoll_tensor::{IoContext, atomic, text};
 
 use super::inputs::Inputs;
 use super::output::{complain, counted, say};

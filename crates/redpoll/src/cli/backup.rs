@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use redpoll_run::Backup;
-use redpoll_tensor::text;
+use redpoll_sys::text;
 
 use super::Result;
 use super::output::{complain, counted, say};

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use redpoll_tensor::{IoContext, atomic, text};
+use redpoll_sys::{IoContext, atomic, text};
 
 use super::Result;
 use super::inputs::{Input, samples};

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use redpoll_dashboard::{Dashboard, Sources};
-use redpoll_tensor::text;
+use redpoll_sys::text;
 
 use super::Result;
 use super::fleet::Way;

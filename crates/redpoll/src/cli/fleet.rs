@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use redpoll_dashboard::Sources;
 use redpoll_fleet::Proxy;
-use redpoll_tensor::text;
+use redpoll_sys::text;
 
 use super::output::{complain, say};
 use super::{Result, dashboard};

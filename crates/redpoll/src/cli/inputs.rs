@@ -5,7 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use redpoll_aggregate::samples_from_value;
-use redpoll_tensor::{Value, text};
+use redpoll_sys::text;
+use redpoll_tensor::Value;
 
 use super::{Result, client_list};
 

@@ -22,12 +22,13 @@ use std::ffi::{OsStr, OsString};
 use clap::{CommandFactory, FromArgMatches, Parser};
 use redpoll_runner::child::Program;
 use redpoll_runner::cluster::Cluster;
+use redpoll_sys::{interrupt, text};
 use redpoll_tensor::checkpoint::Torch;
-use redpoll_tensor::{interrupt, text};
+
+use crate::{App, UserError};
 
 #[doc(hidden)]
 pub use self::run::server::{Sampling, ServerInputs, ServerPlan};
-use crate::{App, UserError};
 
 type Result<T = (), E = UserError> = std::result::Result<T, E>;
 

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use redpoll_tensor::{IoContext, atomic, text};
+use redpoll_sys::{IoContext, atomic, text};
 
 use super::Result;
 use super::output::{for_a_shell, say};

@@ -8,8 +8,8 @@ use std::time::SystemTime;
 
 use comfy_table::{CellAlignment, Table, presets};
 use indicatif::{ProgressBar, WeakProgressBar};
-use redpoll_tensor::process::lock;
-use redpoll_tensor::text;
+use redpoll_sys::process::lock;
+use redpoll_sys::text;
 use serde_json::{Value as Json, json};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]

@@ -1,7 +1,7 @@
 //! Warns of a value on the command line that is read as text, but looks as if it meant more.
 
 use clap::ArgMatches;
-use redpoll_tensor::text;
+use redpoll_sys::text;
 use serde_json::Value as Json;
 
 use super::output::{complain, for_a_shell};

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use redpoll_tensor::text;
+use redpoll_sys::text;
 
 use super::Result;
 use super::fleet::Target;

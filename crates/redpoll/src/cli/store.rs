@@ -3,8 +3,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use redpoll_store::Address;
+use redpoll_sys::{atomic, text};
 use redpoll_tensor::checkpoint::Files;
-use redpoll_tensor::{atomic, text};
 use serde_json::{Value as Json, json};
 
 use super::output::{self, counted, for_a_shell, give, say, size, table};

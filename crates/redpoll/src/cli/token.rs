@@ -2,7 +2,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use redpoll_tensor::{atomic, text};
+use redpoll_sys::{atomic, text};
 
 use super::Result;
 use super::fleet::Target;

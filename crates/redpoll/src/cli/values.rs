@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use redpoll_tensor::seconds::{BadSeconds, duration};
+use redpoll_sys::seconds::{BadSeconds, duration};
 use serde_json::Value as Json;
 
 use super::Result;
@@ -70,7 +70,7 @@ fn from_json(json: Json) -> Value {
 /// `value` as JSON, in which bytes and long arrays are only described.
 pub(super) fn show(value: &Value) -> Result<String> {
     // JSON leaves some control characters as they are.
-    Ok(redpoll_tensor::text::block(&serde_json::to_string_pretty(&redpoll_run::to_json_with(
+    Ok(redpoll_sys::text::block(&serde_json::to_string_pretty(&redpoll_run::to_json_with(
         value, &spelt_out,
     ))?))
 }

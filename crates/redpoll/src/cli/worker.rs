@@ -77,7 +77,7 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: Arguments, host: &dyn Host) -> Result {
-    let mut worker = Worker::new(arguments.name.unwrap_or_else(redpoll_tensor::process::host_name));
+    let mut worker = Worker::new(arguments.name.unwrap_or_else(redpoll_sys::process::host_name));
     worker.kind = arguments.kind.unwrap_or(worker.kind);
     worker.dir = arguments.dir.unwrap_or(worker.dir);
     (worker.device, worker.threads) = (arguments.device, arguments.threads);

@@ -6,7 +6,7 @@ use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use redpoll_tensor::process::lock;
+use redpoll_sys::process::lock;
 use serde_json::Value as Json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -15,6 +15,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use crate::net::Listener;
+
 pub(super) use tracker::Tracker;
 
 const MAGIC: i32 = 0x2F271;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use redpoll_aggregate::survey;
-use redpoll_tensor::text;
+use redpoll_sys::text;
 
 use super::File;
 use crate::cli::Result;

@@ -1,8 +1,8 @@
 mod compare;
 
 use redpoll_aggregate::survey;
+use redpoll_sys::text;
 use redpoll_tensor::checkpoint::Files;
-use redpoll_tensor::text;
 use serde_json::{Value as Json, json};
 
 use super::inputs::Inputs;

@@ -9,7 +9,7 @@ mod site;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use redpoll_tensor::{interrupt, text};
+use redpoll_sys::{interrupt, text};
 
 use super::output::{complain, say};
 use super::{Host, Result, dashboard};

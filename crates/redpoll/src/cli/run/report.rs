@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use redpoll_aggregate::metrics::foremost;
-use redpoll_tensor::text;
+use redpoll_sys::text;
 
 use crate::cli::Result;
 use crate::cli::output::{complain, counted, logs_json, number, say_with};

@@ -1,13 +1,12 @@
 //! The flags that say where a run's clients are.
 
 use std::ffi::{OsStr, OsString};
-
 use std::path::Path;
 use std::sync::Arc;
 
 use clap::builder::NonEmptyStringValueParser;
 use redpoll_runner::cluster::ClusterRunner;
-use redpoll_tensor::IoContext;
+use redpoll_sys::IoContext;
 
 use crate::cli::fleet::{Face, Way};
 use crate::cli::output::{for_a_shell, is_for_a_person, say};

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use redpoll_run::watch::StoredSettings;
-use redpoll_tensor::text;
+use redpoll_sys::text;
 
 use crate::cli::Result;
 use crate::cli::output::{complain, counted};

@@ -55,7 +55,7 @@ impl Flags {
     }
 
     pub(super) fn serve(self, mut site: Site, way: Way, config: Dict, out: &Path) -> Result {
-        let mut worker = Worker::new(self.name.unwrap_or_else(redpoll_tensor::process::host_name));
+        let mut worker = Worker::new(self.name.unwrap_or_else(redpoll_sys::process::host_name));
         (worker.kind, worker.dir, worker.set) = ("redpoll-site".into(), out.join("site"), config);
         (worker.train_only, worker.once) = (true, true);
         (worker.audit, worker.send_tracebacks) = (self.audit, self.send_tracebacks);

@@ -1,3 +1,5 @@
+//! The error for files and for the values in them, which users know as `DataError`.
+
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -39,7 +41,8 @@ pub enum Error {
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
-    pub(crate) fn invalid(reason: impl Into<String>) -> Self {
+    #[doc(hidden)]
+    pub fn invalid(reason: impl Into<String>) -> Self {
         Self::Invalid(reason.into())
     }
 

@@ -4,7 +4,6 @@ use std::path::Path;
 use std::sync::Arc;
 use std::{fmt, io};
 
-use redpoll_tensor::{Data, Error, Result, text};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
 use rustls::crypto::{
@@ -14,6 +13,8 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, DigitallySignedStruct, RootCertStore, SignatureScheme};
+
+use crate::{Error, IoContext, Result, text};
 
 /// The ciphers.
 pub fn provider() -> Arc<CryptoProvider> {
@@ -146,15 +147,22 @@ impl ServerCertVerifier for Verifier {
 
 /// Those in the file at `path`; at least one.
 pub fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let pem = Data::open(path)?.to_vec()?;
+    let pem = read(path)?;
     let found: Vec<_> = CertificateDer::pem_slice_iter(&pem).map_while(Result::ok).collect();
     if found.is_empty() { Err(lacks(path, "certificate")) } else { Ok(found) }
 }
 
 /// The one in the file at `path`.
 pub fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
-    PrivateKeyDer::from_pem_slice(&Data::open(path)?.to_vec()?)
-        .map_err(|_| lacks(path, "unencrypted private key"))
+    PrivateKeyDer::from_pem_slice(&read(path)?).map_err(|_| lacks(path, "unencrypted private key"))
+}
+
+fn read(path: &Path) -> Result<Vec<u8>> {
+    // Opening a pipe would wait for a writer.
+    if !std::fs::metadata(path).cannot("open", path)?.is_file() {
+        return Err(Error::invalid("not a regular file").in_file(path));
+    }
+    std::fs::read(path).cannot("open", path)
 }
 
 fn lacks(path: &Path, what: &str) -> Error {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use redpoll_tensor::{Result, interrupt};
+use crate::{Result, interrupt};
 
 const SHORTEST: Duration = Duration::from_micros(500);
 const LONGEST: Duration = Duration::from_millis(200);

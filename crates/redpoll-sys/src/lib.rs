@@ -1,0 +1,17 @@
+//! What every other crate needs of the operating system. It knows nothing of tensors or runs.
+
+pub mod atomic;
+mod error;
+pub mod interrupt;
+pub mod lock;
+pub mod memory;
+pub mod names;
+pub mod notice;
+pub mod process;
+pub mod random;
+pub mod seconds;
+pub mod text;
+pub mod tls;
+pub mod wait;
+
+pub use error::{Error, IoContext, Result, is_full};
