@@ -111,7 +111,7 @@ def test_a_workers_paths_stay_there(fleet):
 
 @pytest.mark.slow
 def test_a_call_that_is_cut_off_leaves_no_files(fleet):
-    folders = "[os.environ['REDPOLL_SCRATCH'], *map(str, Path('b').glob('state/*'))]"
+    folders = "[os.environ['REDPOLL_CHILD'], *map(str, Path('b').glob('state/*'))]"
     litter = f"[Path(x, '.redpoll-half').touch() for x in {folders}]"
     held("b-2")
     run = fleet.run("--clients=a,b", "--rounds=3", "--quorum=0.5", "--deadline=5")

@@ -14,9 +14,9 @@ use tonic::body::Body;
 use tonic::{Response, Status, Streaming};
 
 use crate::link::{Frames, Link};
-use crate::manager::{Caller, Hub};
+use crate::manager::{Hub, RpcCaller};
 use crate::net::{Watched, dial, tls};
-use crate::runtime::Task;
+use crate::runtime::OwnedTask;
 use crate::wire::manager_client::ManagerClient;
 use crate::wire::{self, Frame, JoinRequest, Nothing, Summary, Summons};
 use crate::{Endpoint, Error, Result};
@@ -29,19 +29,19 @@ pub(crate) enum Access {
 
 /// It is closed when it, and every link on it, has been dropped.
 pub(crate) struct Connection {
-    channel: Channel,
+    channel: AuthorizedChannel,
     origin: http::Uri,
-    _tasks: [Task; 2],
+    _tasks: [OwnedTask; 2],
 }
 
 /// Adds the token to each request.
 #[derive(Clone)]
-pub(crate) struct Channel {
+pub(crate) struct AuthorizedChannel {
     requests: SendRequest<Body>,
     authorization: HeaderValue,
 }
 
-impl tower::Service<http::Request<Body>> for Channel {
+impl tower::Service<http::Request<Body>> for AuthorizedChannel {
     type Response = http::Response<hyper::body::Incoming>;
     type Error = hyper::Error;
     type Future = BoxFuture<'static, hyper::Result<Self::Response>>;
@@ -69,17 +69,17 @@ impl Connection {
             .handshake(TokioIo::new(socket))
             .await
             .map_err(|error| Status::from_error(error.into()))?;
-        let driver = Task::spawn(&Handle::current(), connection);
+        let driver = OwnedTask::spawn(&Handle::current(), connection);
         let invalid = || Error::Invalid("the URL is not valid".into());
         let mut authorization =
             HeaderValue::try_from(format!("Bearer {}", url.token)).map_err(|_| invalid())?;
         authorization.set_sensitive(true);
         let origin: http::Uri =
             format!("https://{}", url.address).parse().map_err(|_| invalid())?;
-        let channel = Channel { requests, authorization };
+        let channel = AuthorizedChannel { requests, authorization };
         let mut client = ManagerClient::with_origin(channel.clone(), origin.clone());
         let beats = client.pulse(wire::beats()).await?.into_inner();
-        let pulse = Task::spawn(&Handle::current(), beats.try_for_each(async |_| Ok(())));
+        let pulse = OwnedTask::spawn(&Handle::current(), beats.try_for_each(async |_| Ok(())));
         Ok(Arc::new(Self { channel, origin, _tasks: [driver, pulse] }))
     }
 
@@ -87,13 +87,13 @@ impl Connection {
         self.channel.requests.is_closed()
     }
 
-    fn client_within(&self, longest: usize) -> ManagerClient<Channel> {
+    fn client_within(&self, longest: usize) -> ManagerClient<AuthorizedChannel> {
         ManagerClient::with_origin(self.channel.clone(), self.origin.clone())
             .max_decoding_message_size(longest)
     }
 
     /// A client for the calls that have one answer.
-    pub(crate) fn client(&self) -> ManagerClient<Channel> {
+    pub(crate) fn client(&self) -> ManagerClient<AuthorizedChannel> {
         self.client_within(wire::MAX_LISTING)
     }
 
@@ -120,7 +120,7 @@ impl Access {
                 let mut client = connection.client_within(wire::MAX_MESSAGE);
                 connection.frames(async move { client.lease(sent).await })
             }
-            Self::Local(hub) => hub.lease(sent.map(Ok), Caller::local()).map(Ok).boxed(),
+            Self::Local(hub) => hub.lease(sent.map(Ok), RpcCaller::local()).map(Ok).boxed(),
         })
     }
 
@@ -131,7 +131,7 @@ impl Access {
                 let mut client = connection.client_within(wire::MAX_MESSAGE);
                 connection.frames(async move { client.attend(sent).await })
             }
-            Self::Local(hub) => hub.attend(sent.map(Ok), Caller::local()).map(Ok).boxed(),
+            Self::Local(hub) => hub.attend(sent.map(Ok), RpcCaller::local()).map(Ok).boxed(),
         })
     }
 
@@ -146,7 +146,7 @@ impl Access {
                 .await?
                 .into_inner()
                 .boxed(),
-            Self::Local(hub) => hub.join(request, Caller::local()).await?,
+            Self::Local(hub) => hub.join(request, RpcCaller::local()).await?,
         })
     }
 

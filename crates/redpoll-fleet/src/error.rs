@@ -1,8 +1,7 @@
 //! The errors of a fleet.
 
-use redpoll_runner::Fault;
-use redpoll_runner::functions::CallError;
 use redpoll_sys::text;
+use redpoll_worker::{CallError, Fault};
 use tonic::{Code, Status};
 
 use crate::wire::Failure;
@@ -77,6 +76,12 @@ impl From<redpoll_runner::Error> for Error {
     }
 }
 
+impl From<redpoll_worker::Error> for Error {
+    fn from(error: redpoll_worker::Error) -> Self {
+        redpoll_runner::Error::from(error).into()
+    }
+}
+
 impl From<Error> for redpoll_runner::Error {
     fn from(error: Error) -> Self {
         match error {
@@ -133,7 +138,7 @@ impl From<Error> for Status {
 
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
-        let message = text::block(&redpoll_runner::Fault::new("", &failure.message).detail);
+        let message = text::block(&redpoll_worker::Fault::new("", &failure.message).detail);
         match failure.cause() {
             Cause::Other => Self::Other(message),
             Cause::Invalid => Self::Invalid(message),
@@ -151,7 +156,7 @@ impl From<Failure> for Error {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        let mut message = redpoll_runner::Fault::new("", &error.to_string()).detail;
+        let mut message = redpoll_worker::Fault::new("", &error.to_string()).detail;
         let (cause, kind) = match error {
             Error::Invalid(_) | Error::Data(redpoll_sys::Error::Invalid(_)) => {
                 (Cause::Invalid, None)

@@ -6,6 +6,7 @@
 //! that this crate exports blocks, but for [`serving`].
 
 mod access;
+mod checks;
 mod error;
 mod link;
 mod manager;

@@ -6,11 +6,11 @@ use std::path::Path;
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use futures_util::{FutureExt, Stream, StreamExt};
-use redpoll_runner::child::Parcel;
 use redpoll_sys::IoContext;
 use redpoll_tensor::codec::Encoded;
+use redpoll_tensor::file_pool::{FilePool, PooledFile, overwrite};
 use redpoll_tensor::{Data, Value};
-use tempfile::NamedTempFile;
+use redpoll_worker::child::StagedValue;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
@@ -199,26 +199,33 @@ impl Inbox {
         Ok(is_whole.then(|| Data::of_temporary(file, folder)).transpose()?)
     }
 
-    /// The first `len` bytes of the body that `first` begins, and the others: in `folder`, if they are many.
+    /// The first `len` bytes of the body that `first` begins, and the rest: in one of the `files`, if
+    /// it is long. `None` if the body is cut off.
     pub(crate) async fn split(
         &mut self,
         first: &Frame,
         len: usize,
-        folder: &Path,
-    ) -> Result<Option<(Vec<u8>, Parcel)>> {
-        let file =
-            (first.size > (len + Parcel::SHORT) as u64).then(|| NamedTempFile::new_in(folder));
-        let (mut start, mut file) = (Vec::new(), file.transpose().cannot(WRITING, folder)?);
+        files: &FilePool,
+    ) -> Result<Option<(Vec<u8>, Data)>> {
+        let rest = usize::try_from(first.size).unwrap_or(usize::MAX).saturating_sub(len);
+        let (mut start, folder) = (Vec::new(), files.folder());
+        let pooled = (rest > StagedValue::SHORT).then(|| files.take());
+        let file = pooled.as_ref().map(|pooled| overwrite(pooled.path()));
+        let mut file = file.transpose().cannot(WRITING, folder)?;
         let in_memory = if file.is_some() { len } else { first.size as usize };
         let keep = |piece: &Bytes| {
             let (own, rest) = piece.split_at(piece.len().min(in_memory - start.len()));
             start.extend_from_slice(own);
-            let written = file.iter_mut().try_for_each(|file| file.as_file().write_all(rest));
-            Ok(written.cannot(WRITING, folder)?)
+            Ok(file.iter_mut().try_for_each(|file| file.write_all(rest)).cannot(WRITING, folder)?)
         };
-        let is_whole = self.body(first, keep).await?;
-        let short = Parcel::Short(start.split_off(len.min(start.len())).into());
-        Ok(is_whole
-            .then(|| (start, file.map_or(short, |file| Parcel::File(file.into_temp_path())))))
+        if !self
+            .body(first, keep)
+            .await
+            .inspect_err(|_| pooled.iter().for_each(PooledFile::empty))?
+        {
+            return Ok(None);
+        }
+        let short = start.split_off(len.min(start.len())).into();
+        Ok(Some((start, pooled.map_or(Ok(short), |pooled| Data::in_pooled_file(pooled, rest))?)))
     }
 }

@@ -68,9 +68,9 @@ impl Drop for Threads {
 }
 
 /// A task that ends when this is dropped.
-pub(crate) struct Task(AbortHandle, u32);
+pub(crate) struct OwnedTask(AbortHandle, u32);
 
-impl Task {
+impl OwnedTask {
     pub(crate) fn spawn(on: &Handle, work: impl Future<Output: Send> + Send + 'static) -> Self {
         Self(on.spawn(work).abort_handle(), std::process::id())
     }
@@ -80,7 +80,7 @@ impl Task {
     }
 }
 
-impl Drop for Task {
+impl Drop for OwnedTask {
     fn drop(&mut self) {
         if self.is_own() {
             self.0.abort();
@@ -143,14 +143,6 @@ pub(crate) fn pause(runtime: &Handle, time: Duration) -> Result<()> {
     })
 }
 
-/// Random bytes, from the system.
-pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
-    let mut bytes = [0; N];
-    getrandom::fill(&mut bytes)
-        .map_err(|error| Error::Other(format!("the system gives no random numbers: {error}")))?;
-    Ok(bytes)
-}
-
 /// The pauses between tries to connect. They grow, and differ so that a fleet does not come at once.
 #[derive(Default)]
 pub(crate) struct Backoff {
@@ -162,6 +154,8 @@ impl Backoff {
         const LONGEST: Duration = Duration::from_secs(4);
         let most = Duration::from_millis(100 << self.tries.min(10)).min(LONGEST);
         self.tries = self.tries.saturating_add(1);
-        most.mul_f64(0.5 + f64::from(random::<1>().unwrap_or_default()[0]) / 512.0)
+        most.mul_f64(
+            0.5 + f64::from(redpoll_sys::random::bytes::<1>().unwrap_or_default()[0]) / 512.0,
+        )
     }
 }

@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use crate::{Error, Result};
-
 #[allow(missing_docs, unreachable_pub, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod generated {
     tonic::include_proto!("redpoll.fleet.v1");
@@ -35,19 +33,4 @@ pub(crate) fn beats() -> impl futures_util::Stream<Item = Nothing> {
     let mut interval = tokio::time::interval(BEAT);
     interval.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     tokio_stream::wrappers::IntervalStream::new(interval).map(|_| Nothing {})
-}
-
-/// Seconds from a message. A time too long to count has no end.
-pub(crate) fn duration(seconds: Option<f64>) -> Result<Option<Duration>> {
-    match seconds {
-        Some(seconds) if seconds.is_nan() || seconds < 0.0 => {
-            Err(Error::Invalid(format!("{seconds} is no number of seconds")))
-        }
-        _ => Ok(seconds.filter(|seconds| *seconds < 1e9).map(Duration::from_secs_f64)),
-    }
-}
-
-/// Fails unless `text` has the length of a name.
-pub(crate) fn check_name(what: &str, text: &str) -> Result<()> {
-    redpoll_sys::names::check_name(what, text).map_err(Error::Invalid)
 }

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{IntoPyDict, PyTuple};
 use redpoll::{App, Context, Model, UserError};
-use redpoll_runner::child::{self, Program};
+use redpoll_worker::child::{self, Program};
 
 use crate::errors::{BadValue, Raise, users_code};
 use crate::files::files;
@@ -116,7 +116,7 @@ pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<App> {
             })
         });
     }
-    app.instructors = ["instruct_train", "instruct_evaluate"].map(|name| {
+    app.config_hooks = ["instruct_train", "instruct_evaluate"].map(|name| {
         let hook = hook(name)?;
         Some(Arc::new(move |context: &mut Context| {
             hook.call(None, context, |more, _, _| values::dict_from_python(more, "the config"))
@@ -144,11 +144,11 @@ pub(crate) fn read_program(program: &Bound<'_, PyAny>) -> PyResult<Program> {
 #[pyfunction]
 pub(crate) fn serve(py: Python<'_>, start: Py<PyAny>) -> PyResult<()> {
     let served = py.detach(|| {
-        child::serve(|child::Start { payload, last_words }| {
+        child::serve(|child::ChildInput { payload, crash_log }| {
             let app = users_code(|py| {
-                from_python(&start.bind(py).call1((values::to_python(py, payload)?, last_words))?)
+                from_python(&start.bind(py).call1((values::to_python(py, payload)?, crash_log))?)
             })?;
-            Ok(redpoll_run::service(app))
+            Ok(redpoll_worker::client::service(app))
         })
     });
     served.map_err(Raise::raise)

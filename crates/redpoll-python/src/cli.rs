@@ -7,9 +7,9 @@ use pyo3::prelude::*;
 use pyo3::types::PyString;
 use redpoll::cli::{Host, Sampling, ServerInputs, ServerPlan};
 use redpoll::{App, UserError};
-use redpoll_runner::child::Program;
 use redpoll_runner::cluster::Cluster;
 use redpoll_tensor::checkpoint::Torch;
+use redpoll_worker::child::Program;
 
 use crate::dask::Dask;
 use crate::errors::users_code;

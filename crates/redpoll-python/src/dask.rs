@@ -8,9 +8,9 @@ use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use redpoll::{Data, RunError, Value};
-use redpoll_runner::Fault;
-use redpoll_runner::child::Program;
-use redpoll_runner::cluster::{self, Cluster, Delivery, Link};
+use redpoll_runner::cluster::{self, Cluster, ClusterLink, Delivery};
+use redpoll_worker::Fault;
+use redpoll_worker::child::Program;
 
 use crate::errors::users_code;
 use crate::gil::Guarded;
@@ -20,7 +20,7 @@ use crate::values;
 pub(crate) struct Dask(pub(crate) Py<PyAny>);
 
 impl Cluster for Dask {
-    fn open(&self, payload: Value) -> Result<Box<dyn Link>, Fault> {
+    fn open(&self, payload: Value) -> Result<Box<dyn ClusterLink>, Fault> {
         let link = users_code(|py| {
             let class = py.import("redpoll._dask.link")?.getattr("Link")?;
             class.call1((&self.0, values::to_python(py, payload)?)).map(Bound::unbind)
@@ -50,7 +50,7 @@ impl DaskLink {
     }
 }
 
-impl Link for DaskLink {
+impl ClusterLink for DaskLink {
     fn members(&mut self) -> Result<Vec<String>, Fault> {
         self.call("members", ())
     }
@@ -129,11 +129,11 @@ impl Host {
     fn perform(
         &self,
         message: PyBackedBytes,
-        shared: Option<&[u8]>,
+        shared: Option<PyBackedBytes>,
         is_wanted: &Bound<'_, PyAny>,
     ) -> PyResult<Option<Vec<u8>>> {
         self.with(is_wanted, |host, is_wanted| {
-            host.perform(&Data::from_owner(message), shared, is_wanted)
+            host.perform(&Data::from_owner(message), shared.map(Data::from_owner), is_wanted)
         })
     }
 

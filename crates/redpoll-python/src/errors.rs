@@ -7,7 +7,7 @@ use pyo3::exceptions::{
 };
 use pyo3::prelude::*;
 use redpoll::{AggregateError, CallError, DataError, RunnerError, UserError};
-use redpoll_runner::Fault;
+use redpoll_worker::Fault;
 
 use crate::gil;
 

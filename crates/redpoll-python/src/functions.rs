@@ -8,9 +8,9 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use redpoll::{Device, Measurement, Timing, Value};
-use redpoll_runner::Fault;
-use redpoll_runner::functions::{self, Action, Arguments, Function, Invocation, Module};
 use redpoll_sys::seconds::{self, BadSeconds};
+use redpoll_worker::Fault;
+use redpoll_worker::functions::{self, Action, Arguments, Function, Invocation, Module};
 
 use crate::errors::{BadValue, Raise, users_code};
 use crate::values;

@@ -8,8 +8,8 @@ use pyo3::types::PyTuple;
 use redpoll::{App, FleetError, FleetRunner, Listen, LocalRunner, RunError, Settings, StoreRunner};
 use redpoll_fleet::Caller as Place;
 use redpoll_runner::LocalFunctions;
-use redpoll_runner::child::{Code, Program};
 use redpoll_runner::cluster::ClusterRunner;
+use redpoll_worker::child::{Code, Program};
 
 use crate::app;
 use crate::dask::Dask;
@@ -82,7 +82,8 @@ impl Caller {
         let program: Option<Program> = program.map(app::read_program).transpose()?;
         let app = app::from_python(app)?;
         let code = program.map_or_else(|| app.code(true), |program| Ok(Code::Program(program)));
-        let local = code.and_then(|code| LocalFunctions::new(&runner.into(), code));
+        let local =
+            code.map_err(Into::into).and_then(|code| LocalFunctions::new(&runner.into(), code));
         Ok(Self(Place::Local(local.map_err(|error| FleetError::from(error).raise())?)))
     }
 

@@ -175,7 +175,13 @@ fn descriptor(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyArrayDescr>>
 /// The memory of an array that Rust filled.
 #[pyclass(frozen, module = "redpoll._native")]
 struct Memory {
-    _bytes: Vec<u8>,
+    bytes: Vec<u8>,
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        redpoll_sys::memory::recycle(std::mem::take(&mut self.bytes));
+    }
 }
 
 /// An array that shares its elements with nothing else. Those of `data` are moved if they can be.
@@ -216,7 +222,7 @@ fn new_array<'py>(
             data.read_at(0, std::slice::from_raw_parts_mut(elements, len)).map_err(Raise::raise)?;
         }
         if let Some(bytes) = moved {
-            let memory = Bound::new(py, Memory { _bytes: bytes })?;
+            let memory = Bound::new(py, Memory { bytes })?;
             if PY_ARRAY_API.PyArray_SetBaseObject(py, raw, memory.into_ptr()) < 0 {
                 return Err(PyErr::fetch(py));
             }

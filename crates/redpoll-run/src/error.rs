@@ -4,8 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 
-use redpoll_runner::Fault;
 use redpoll_sys::text;
+use redpoll_worker::Fault;
+
+/// Whose failure it is when `test` fails.
+pub(crate) const COORDINATOR: &str = "coordinator";
 
 /// Why a run stopped. What it had committed is still there.
 #[derive(Debug, thiserror::Error)]
@@ -85,8 +88,8 @@ pub(crate) fn describe_failures(failures: &BTreeMap<String, String>) -> String {
     let mut lines = String::new();
     for (cause, clients) in groups.iter().take(MOST_CAUSES) {
         let who = match clients.as_slice() {
-            [crate::round::COORDINATOR] => crate::round::COORDINATOR.to_owned(),
-            _ => crate::round::clients_named(clients),
+            [COORDINATOR] => COORDINATOR.to_owned(),
+            _ => clients_named(clients),
         };
         lines += &format!("\n  {who}: {}", text::block(cause).replace('\n', "\n    "));
     }
@@ -95,4 +98,12 @@ pub(crate) fn describe_failures(failures: &BTreeMap<String, String>) -> String {
         lines += &format!("\n  (and {others} more)");
     }
     lines
+}
+
+/// "client a", "7 clients (a, b, c, d, e, ...)".
+pub(crate) fn clients_named<S: AsRef<str>>(clients: &[S]) -> String {
+    match clients {
+        [client] => format!("client {}", text::line(client.as_ref())),
+        _ => format!("{} clients ({})", clients.len(), text::some_of(clients)),
+    }
 }

@@ -1,22 +1,24 @@
 //! Splits a data set among simulated clients.
 //!
-//! Each function gives every client the places of its samples, in rising order; every sample goes to
+//! Each function gives every client the indices of its samples, in rising order; every sample goes to
 //! exactly one client. The same arguments give the same split on every machine and in every release.
 
 use std::collections::BTreeMap;
 
-use crate::{Error, Result, seeds};
+use redpoll_worker::seeds;
+
+use crate::{Error, Result};
 
 /// Deals `samples` out at random. The clients' counts differ by one at most.
 pub fn iid(samples: usize, clients: usize, seed: u64) -> Result<Vec<Vec<usize>>> {
     check(samples, clients, 1)?;
-    let mut places = Vec::new();
-    places
+    let mut indices = Vec::new();
+    indices
         .try_reserve_exact(samples)
         .map_err(|_| Error::Invalid(format!("no memory for {samples} samples")))?;
-    places.extend(0..samples);
-    Chance::new(seed, "iid").shuffle(&mut places);
-    Ok(sorted(pieces(&places, clients).map(<[usize]>::to_vec).collect()))
+    indices.extend(0..samples);
+    Draws::new(seed, "iid").shuffle(&mut indices);
+    Ok(sorted(pieces(&indices, clients).map(<[usize]>::to_vec).collect()))
 }
 
 /// Divides each label's samples by shares drawn from a Dirichlet distribution, as in Yurochkin et
@@ -35,18 +37,18 @@ pub fn dirichlet<L: Ord>(
     if !(1e-100..=1e100).contains(&alpha) {
         return Err(Error::Invalid(format!("alpha must be a finite number above 0, not {alpha}")));
     }
-    let mut chance = Chance::new(seed, "dirichlet");
+    let mut draws = Draws::new(seed, "dirichlet");
     let mut parts = vec![Vec::new(); clients];
-    for places in by_label(labels, &mut chance) {
+    for indices in by_label(labels, &mut draws) {
         // In logarithms, since the draws for a small alpha are too small for a float.
-        let logs: Vec<_> = (0..clients).map(|_| chance.log_gamma(alpha)).collect();
+        let logs: Vec<_> = (0..clients).map(|_| draws.log_gamma(alpha)).collect();
         let greatest = logs.iter().copied().fold(f64::NEG_INFINITY, f64::max);
         let shares: Vec<_> = logs.iter().map(|log| libm::exp(log - greatest)).collect();
         let (total, mut so_far, mut start) = (shares.iter().sum::<f64>(), 0.0, 0);
         for (part, share) in parts.iter_mut().zip(shares) {
             so_far += share;
-            let end = (so_far / total * places.len() as f64).round() as usize;
-            part.extend(&places[start..end]);
+            let end = (so_far / total * indices.len() as f64).round() as usize;
+            part.extend(&indices[start..end]);
             start = end;
         }
     }
@@ -56,7 +58,7 @@ pub fn dirichlet<L: Ord>(
         while parts[client].len() < min_size
             && let Some((size, largest)) = by_size.pop()
         {
-            let moved = parts[largest].swap_remove(chance.below(size));
+            let moved = parts[largest].swap_remove(draws.below(size));
             parts[client].push(moved);
             by_size.push((size - 1, largest));
         }
@@ -76,10 +78,10 @@ pub fn shards<L: Ord>(
         return Err(Error::Invalid("each client needs at least 1 shard".into()));
     }
     check(labels.len(), clients, per_client)?;
-    let mut chance = Chance::new(seed, "shards");
-    let places: Vec<_> = by_label(labels, &mut chance).concat();
-    let mut shards: Vec<_> = pieces(&places, clients * per_client).collect();
-    chance.shuffle(&mut shards);
+    let mut draws = Draws::new(seed, "shards");
+    let indices: Vec<_> = by_label(labels, &mut draws).concat();
+    let mut shards: Vec<_> = pieces(&indices, clients * per_client).collect();
+    draws.shuffle(&mut shards);
     Ok(sorted(shards.chunks(per_client).map(<[_]>::concat).collect()))
 }
 
@@ -96,23 +98,23 @@ fn check(samples: usize, clients: usize, each: usize) -> Result<()> {
     Ok(())
 }
 
-/// Each label's places, shuffled.
-fn by_label<L: Ord>(labels: &[L], chance: &mut Chance) -> Vec<Vec<usize>> {
+/// Each label's indices, shuffled.
+fn by_label<L: Ord>(labels: &[L], draws: &mut Draws) -> Vec<Vec<usize>> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     labels
         .iter()
         .enumerate()
-        .for_each(|(place, label)| groups.entry(label).or_default().push(place));
+        .for_each(|(index, label)| groups.entry(label).or_default().push(index));
     let mut groups: Vec<_> = groups.into_values().collect();
-    groups.iter_mut().for_each(|places| chance.shuffle(places));
+    groups.iter_mut().for_each(|indices| draws.shuffle(indices));
     groups
 }
 
 /// `count` pieces whose lengths differ by one at most.
-fn pieces(places: &[usize], count: usize) -> impl Iterator<Item = &[usize]> {
+fn pieces(indices: &[usize], count: usize) -> impl Iterator<Item = &[usize]> {
     let start =
-        move |piece: usize| piece * (places.len() / count) + piece.min(places.len() % count);
-    (0..count).map(move |piece| &places[start(piece)..start(piece + 1)])
+        move |piece: usize| piece * (indices.len() / count) + piece.min(indices.len() % count);
+    (0..count).map(move |piece| &indices[start(piece)..start(piece + 1)])
 }
 
 fn sorted(mut parts: Vec<Vec<usize>>) -> Vec<Vec<usize>> {
@@ -121,9 +123,9 @@ fn sorted(mut parts: Vec<Vec<usize>>) -> Vec<Vec<usize>> {
 }
 
 /// Random draws that never change. Libraries of distributions reserve the right to change theirs.
-struct Chance(blake3::OutputReader);
+struct Draws(blake3::OutputReader);
 
-impl Chance {
+impl Draws {
     fn new(seed: u64, purpose: &str) -> Self {
         Self(seeds::stream(seed, 0, purpose, ""))
     }

@@ -1,23 +1,25 @@
 //! What stays the same from round to round, and how its clients are started.
 
 use std::collections::HashSet;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use redpoll_aggregate::{Aggregator, Options};
-use redpoll_runner::roll::enlist;
-use redpoll_runner::{Job, Place, Runner, Seeding, Session};
-use redpoll_sys::notice::{Notify, to_standard_error};
+use redpoll_runner::{Job, Presence, Runner, Session};
+use redpoll_sys::notice::{Notices, Notify, QUIET, to_standard_error};
 use redpoll_sys::process::lock;
 use redpoll_sys::text;
-use redpoll_tensor::{Dict, Model, Value};
+use redpoll_sys::wait::Wait;
+use redpoll_tensor::{Dict, Model, Value, record};
+use redpoll_worker::client::messages::Opening;
+use redpoll_worker::client::{Hooks, guarded};
+use redpoll_worker::{App, Context, Seeding, ServiceOptions, capabilities, seeds};
 
-use crate::client::messages::Opening;
-use crate::client::{Clients, Hooks, guarded};
 use crate::saves::Saves;
-use crate::settings::share_of;
-use crate::watch::Beacon;
-use crate::{App, Context, Error, Phase, Progress, Result, Roster, Settings, seeds};
+use crate::shares::share_of;
+use crate::watch::StatusFile;
+use crate::{Error, Phase, Progress, Result, Roster, Settings};
 
 /// The bytes of updates that the coordinator keeps in memory.
 const MEMORY: usize = 64 << 20;
@@ -31,12 +33,12 @@ pub(crate) struct Plan {
     pub(crate) settings: Settings,
     /// The roster.
     pub(crate) names: Vec<String>,
-    /// Whether each round adds those to it that have come.
+    /// Whether the roster is open: each round adds to it the workers that have come.
     pub(crate) is_open: bool,
     pub(crate) hooks: Arc<Hooks>,
     pub(crate) on_progress: Box<dyn Fn(Progress) + Send>,
     pub(crate) notify: Notify,
-    pub(crate) beacon: Beacon,
+    pub(crate) status: StatusFile,
     /// The least secrecy of its clients' generators.
     pub(crate) seeding: Seeding,
     /// The warnings that have been given, of those that are given only once.
@@ -44,8 +46,8 @@ pub(crate) struct Plan {
     device: String,
 }
 
-/// Which run its clients serve, and where.
-pub(crate) struct Premises {
+/// A run's id, and the folders that its runner uses.
+pub(crate) struct RunDirs {
     pub(crate) id: String,
     pub(crate) is_resumed: bool,
     /// For simulated clients' state.
@@ -58,31 +60,33 @@ impl Plan {
         runner.check()?;
         let names = settings.check(&app)?;
         settings.config = Value::copied_dict(settings.config)?;
-        let beacon = Beacon::default();
+        let status = StatusFile::default();
         Ok(Self {
             settings,
             names,
             is_open: false,
             hooks: Hooks::new(app),
             on_progress: Box::new(|_| ()),
-            notify: beacon.beside(to_standard_error()),
-            beacon,
+            notify: status.also_to(to_standard_error()),
+            status,
             seeding: Seeding::Public,
             warned: <_>::default(),
             device: runner.device().to_owned(),
         })
     }
 
-    pub(crate) fn start(&self, runner: &dyn Runner, at: Premises) -> Result<Box<dyn Session>> {
+    pub(crate) fn start(&self, runner: &dyn Runner, at: RunDirs) -> Result<Box<dyn Session>> {
         let Self { settings, hooks, .. } = self;
         let evaluating =
             if hooks.app.evaluate.is_some() { settings.evaluate_fraction } else { 0.0 };
         Ok(runner.start(Job {
-            service: Box::new(Clients::new(hooks.clone())),
-            program: &|| hooks.app.program(),
-            opening: self.opening().to_value(),
+            hooks: hooks.clone(),
+            opening: record::to_value(&self.opening()),
+            needs: (self.seeding == Seeding::Secret)
+                .then_some(capabilities::SECRET_SEED)
+                .into_iter()
+                .collect(),
             dir: at.clients,
-            files: crate::client::files,
             scratch: at.scratch,
             width: share_of(settings.fraction.max(evaluating), settings.clients.len()),
             run: at.id,
@@ -93,27 +97,55 @@ impl Plan {
     }
 
     /// Settles who takes part. `roster` has the workers that have joined the run, and gets more.
-    pub(crate) fn muster(
+    pub(crate) fn settle_roster(
         &mut self,
         session: &mut dyn Session,
         roster: &mut Vec<String>,
     ) -> Result<()> {
         match self.settings.clients {
             Roster::Count(count) => {
-                if let Some(names) = enlist(session, roster, (count, count), &self.notify)? {
+                if let Some(names) = self.wait_for_workers(session, roster, count..=count)? {
                     *roster = names;
                 }
                 if roster.len() == count {
                     self.names.clone_from(roster);
                 }
             }
-            Roster::Online { .. } if session.roll()?.is_some() => {
+            Roster::Online { .. } if session.presence()?.is_some() => {
                 (self.names, self.is_open) = (roster.clone(), true);
             }
             _ => {}
         }
         session.expect((!self.is_open).then_some(&self.names));
         Ok(())
+    }
+
+    /// Waits until the `known` workers and those that are there are as many as are `wanted`, and gives
+    /// them: shorter names first, then in byte order. `None` if any name will do, as in a simulation.
+    pub(crate) fn wait_for_workers(
+        &self,
+        session: &mut dyn Session,
+        known: &[String],
+        wanted: RangeInclusive<usize>,
+    ) -> Result<Option<Vec<String>>> {
+        let (wait, mut notices) = (Wait::start(), Notices::new(self.notify.clone()));
+        let old: HashSet<_> = known.iter().collect();
+        while let Some(Presence { names, address }) = session.presence()? {
+            let new = names.iter().filter(|name| !old.contains(name));
+            let mut roster: Vec<_> = known.iter().chain(new).take(*wanted.end()).cloned().collect();
+            let (joined, count) = (roster.len(), *wanted.start());
+            if joined >= count {
+                roster.sort_by(|a, b| text::name_order(a).cmp(&text::name_order(b)));
+                return Ok(Some(roster));
+            }
+            if wait.elapsed() > QUIET {
+                notices.say(format!(
+                    "waiting for workers at {address}: {joined} of {count} have joined"
+                ));
+            }
+            wait.pause()?;
+        }
+        Ok(None)
     }
 
     /// Whether `warning` has not been given yet. From now on it has.
@@ -180,9 +212,9 @@ impl Plan {
     /// The config of the calls of one phase.
     pub(crate) fn config_of(&self, phase: Phase, round: u64, config: &Dict) -> Result<Dict> {
         let mut whole = self.with_strategy(config);
-        if let Some(instruct) = &self.hooks.app.instructors[phase as usize] {
+        if let Some(hook) = &self.hooks.app.config_hooks[phase as usize] {
             let mut context = self.context(phase.name(), round, config)?;
-            let more = guarded(|| instruct(&mut context));
+            let more = guarded(|| hook(&mut context));
             whole.extend(more.map_err(|fault| Error::Hook { hook: "server", fault })?);
         }
         Ok(whole)
@@ -190,14 +222,15 @@ impl Plan {
 
     /// The context for a hook on the coordinator.
     pub(crate) fn context(&self, hook: &str, round: u64, config: &Dict) -> Result<Context> {
-        let place = Place { device: self.device.clone(), ..Place::default() };
-        let context = self.hooks.context(&self.opening(), &place, true);
-        let context = context.map_err(|fault| Error::Hook {
+        let options = ServiceOptions { device: self.device.clone(), ..ServiceOptions::default() };
+        let context = self.hooks.context(&self.opening(), &options, true);
+        let mut context = context.map_err(|fault| Error::Hook {
             hook: seeds::SETUP,
             fault: fault.with_note(SETUP_HINT),
         })?;
-        let seed = seeds::for_call(self.settings.seed, round, hook, "");
-        Ok(Context { round, seed, config: self.with_strategy(config), ..context })
+        context.seed = seeds::for_call(self.settings.seed, round, hook, "");
+        (context.round, context.config) = (round, self.with_strategy(config));
+        Ok(context)
     }
 
     pub(crate) fn first_model(&mut self) -> Result<Model> {

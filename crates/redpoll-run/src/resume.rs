@@ -1,15 +1,17 @@
 //! Catches a run up with its folder, and says where what it is given differs from what that holds.
 
-use redpoll_sys::text;
+use std::path::PathBuf;
+
+use redpoll_sys::{random, text};
 use redpoll_tensor::Model;
 use redpoll_tensor::codec::sealed::checksum;
 
 use crate::folder::{Checkpoint, Folder};
-use crate::saves::random_digits;
-use crate::{Result, Run, config};
+use crate::plan::Plan;
+use crate::{Result, config};
 
 /// A checksum of a model's tensors, whatever their order and framework.
-pub(crate) fn fingerprint(model: &Model) -> Result<u32> {
+fn fingerprint(model: &Model) -> Result<u32> {
     let mut sum = 0_u32;
     for ((name, _), data) in model.layout().iter().zip(model.data()) {
         let hash = blake3::Hasher::new()
@@ -21,7 +23,36 @@ pub(crate) fn fingerprint(model: &Model) -> Result<u32> {
     Ok(sum)
 }
 
-impl Run {
+/// How far a run has come, as of its last look at its folder.
+pub(crate) struct RunState {
+    pub(crate) plan: Plan,
+    pub(crate) out: PathBuf,
+    /// The last committed round's, or the first.
+    pub(crate) model: Model,
+    /// What was last read from the folder, or written to it.
+    pub(crate) checkpoint: Checkpoint,
+    /// The warnings about the folder that are yet to be shown.
+    pub(crate) warnings: Vec<String>,
+    /// How the settings differ from those of the folder's last round, until that has been said.
+    changed_settings: Option<String>,
+    was_given_a_model: bool,
+}
+
+impl RunState {
+    /// Makes the first model, for a run in `out`.
+    pub(crate) fn new(mut plan: Plan, out: PathBuf) -> Result<Self> {
+        let was_given_a_model = plan.settings.model.is_some();
+        let model = plan.first_model()?;
+        let first_model = Some(fingerprint(&model)?);
+        let checkpoint = Checkpoint { first_model, ..Checkpoint::before_any_round(&plan.settings) };
+        let (warnings, changed_settings) = (Vec::new(), None);
+        Ok(Self { plan, out, model, checkpoint, warnings, changed_settings, was_given_a_model })
+    }
+
+    fn round(&self) -> u64 {
+        self.checkpoint.round
+    }
+
     /// Takes over the last commit of `folder`, if it has one.
     pub(crate) fn catch_up(&mut self, folder: &Folder) -> Result<()> {
         let settings = &self.plan.settings;
@@ -67,7 +98,7 @@ impl Run {
         let why = if saved.first_model.is_some() { "began with another" } else { "has begun" };
         Some(format!(
             "the given model is not used: the run in {} {why}, and goes on from its round {}. To start from the given one, choose another folder",
-            text::path(self.out()),
+            text::path(&self.out),
             saved.round
         ))
     }
@@ -89,7 +120,7 @@ impl Run {
     /// Warns once of changed settings, which a round is about to use unless `last` has been played.
     pub(crate) fn warn_of_changes(&mut self, last: u64) {
         let Some(changes) = self.changed_settings.take() else { return };
-        let (out, round) = (text::path(self.out()), self.round());
+        let (out, round) = (text::path(&self.out), self.round());
         self.warnings.push(match round < last {
             true => format!("the run in {out} goes on after round {round} with other settings: {changes}"),
             false => format!(
@@ -109,7 +140,7 @@ impl Run {
         if settled.round == 0 {
             settled.home = home;
         } else if (settled.home != home || resets) && !simulates {
-            (settled.home, settled.branch) = (home, random_digits(8)? + "-");
+            (settled.home, settled.branch) = (home, random::hex_digits(8)? + "-");
             folder.save(&settled)?;
         } else if settled.reset != self.checkpoint.reset {
             folder.save(&settled)?;

@@ -7,22 +7,26 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use redpoll_aggregate::{Metrics, Update, UserError};
-use redpoll_runner::child::Code;
-use redpoll_runner::{END, Fault, Place, Request, Runner, Service, Session};
+use redpoll_runner::{Runner, Session};
 use redpoll_sys::IoContext;
 use redpoll_sys::notice::Notify;
 use redpoll_sys::process::lock;
-use redpoll_tensor::{Model, Value};
+use redpoll_tensor::{Model, Value, record};
+use redpoll_worker::child::Code;
+use redpoll_worker::client::messages::Opening;
+use redpoll_worker::client::{service, state};
+use redpoll_worker::{
+    App, Context, Description, END, Fault, Request, Score, Service, ServiceOptions,
+};
+use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use crate::client::messages::Opening;
-use crate::client::state;
-use crate::plan::{Plan, Premises};
-use crate::round::{self, Draft, Phase};
-use crate::saves::{self, Saves, Slots};
-use crate::{App, Context, Error, Result, Roster, Round, RoundFailed, Score, Settings};
+use crate::plan::{Plan, RunDirs};
+use crate::saves::{Saves, Slots};
+use crate::server::{RoundEnd, RoundStart, Server};
+use crate::{Error, Phase, Result, Roster, Round, RoundFailed, Settings, round};
 
-/// The settings that it applies to its own clients, and where those are.
+/// A site: the settings that it applies to its own clients, and the runner that reaches them.
 pub struct Site {
     app: App,
     settings: Settings,
@@ -41,8 +45,8 @@ impl Site {
         runner: Box<dyn Runner>,
         out: &Path,
     ) -> Result<Self> {
-        // The larger run has had its say.
-        app.instructors = <_>::default();
+        // The larger run has already made each round's config.
+        app.config_hooks = <_>::default();
         Plan::new(app.clone(), settings.clone(), &runner)?;
         if settings.strategy.has_state() {
             return Err(Error::Invalid(format!(
@@ -65,20 +69,38 @@ impl Site {
         let site = Arc::new(self);
         Code::Here(Arc::new(move || {
             let (site, scratch) = (site.clone(), scratch.clone());
-            Box::new(Relay { site, scratch, service: crate::service(App::default()), tier: None })
+            Box::new(SiteService { site, scratch, service: service(App::default()), clients: None })
         }))
     }
 }
 
-struct Relay {
+/// What a site remembers of its clients, as its own `ctx.state`.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct SiteState {
+    roster: Vec<String>,
+    saves: Saves,
+    /// The entries of `reset_state` that have been applied.
+    reset: Vec<String>,
+}
+
+impl SiteState {
+    /// Those in `dir` that can be read, accepted or not.
+    fn all_in(dir: &Path) -> impl Iterator<Item = Self> {
+        state::all(dir).filter_map(|state| record::from_value(state).ok())
+    }
+}
+
+/// The service that the site's worker serves.
+struct SiteService {
     site: Arc<Site>,
     scratch: PathBuf,
     service: Box<dyn Service + Send>,
-    tier: Option<Arc<Mutex<Tier>>>,
+    clients: Option<Arc<Mutex<SiteClients>>>,
 }
 
 /// The site's own clients, in one larger run.
-struct Tier {
+struct SiteClients {
     site: Arc<Site>,
     plan: Plan,
     session: Box<dyn Session>,
@@ -89,56 +111,52 @@ struct Tier {
     scratch: TempDir,
 }
 
-impl Relay {
-    fn start(&self, place: &Place, opening: Opening) -> Result<Tier> {
+impl SiteService {
+    fn start(&self, options: &ServiceOptions, opening: Opening) -> Result<SiteClients> {
         let (site, mut settings) = (self.site.clone(), self.site.settings.clone());
         (settings.seed, settings.config) = (opening.seed, opening.config);
-        settings.config.extend(place.overrides.clone());
+        settings.config.extend(options.overrides.clone());
         let mut plan = Plan::new(site.app.clone(), settings, &site.runner)?;
         // The larger run knows the seeds of the clients that this site simulates, too.
-        (plan.notify, plan.seeding) = (site.notify.clone(), place.seeding.max(opening.seeding));
+        (plan.notify, plan.seeding) = (site.notify.clone(), options.seeding.max(opening.seeding));
         let scratch = TempDir::new_in(&self.scratch).cannot("make a folder in", &self.scratch)?;
-        let premises = Premises {
+        let dirs = RunDirs {
             // The folder is named after the larger run.
-            id: place.dir.file_name().unwrap_or_default().to_string_lossy().into(),
+            id: options.dir.file_name().unwrap_or_default().to_string_lossy().into(),
             is_resumed: true,
-            clients: place.dir.join("clients"),
+            clients: options.dir.join("clients"),
             scratch: scratch.path().into(),
         };
-        let session = plan.start(&site.runner, premises)?;
-        Ok(Tier { site, plan, session, roster: None, dir: place.dir.clone(), scratch })
+        let session = plan.start(&site.runner, dirs)?;
+        Ok(SiteClients { site, plan, session, roster: None, dir: options.dir.clone(), scratch })
     }
 }
 
-impl Service for Relay {
-    fn version(&self) -> String {
-        self.site.app.version.clone()
-    }
-
-    fn functions(&self) -> Vec<String> {
-        Vec::new()
+impl Service for SiteService {
+    fn describe(&self) -> Description {
+        Description { version: self.site.app.version.clone(), functions: Vec::new(), trains: true }
     }
 
     fn passes_calls_on(&self) -> bool {
         true
     }
 
-    fn prepare(&mut self, place: Place, opening: Value) -> Result<(), Fault> {
-        let tier = self.start(&place, Opening::from_value(opening.clone())?).map_err(fault)?;
-        let tier = Arc::new(Mutex::new(tier));
-        let (trains, evaluates) = (tier.clone(), tier.clone());
-        let app = App::new(self.version())
+    fn prepare(&mut self, options: ServiceOptions, opening: Value) -> Result<(), Fault> {
+        let clients = self.start(&options, record::from_value(opening.clone())?).map_err(fault)?;
+        let clients = Arc::new(Mutex::new(clients));
+        let (trains, evaluates) = (clients.clone(), clients.clone());
+        let app = App::new(&self.site.app.version)
             .train(move |model, ctx| lock(&trains).train(model, ctx))
             .evaluate(move |model, ctx| lock(&evaluates).evaluate(model, ctx));
-        (self.service, self.tier) = (crate::service(app), Some(tier));
-        self.service.prepare(place, opening)
+        (self.service, self.clients) = (service(app), Some(clients));
+        self.service.prepare(options, opening)
     }
 
     fn call(&mut self, request: Request<'_>) -> Result<Value, Fault> {
         if request.function != END {
             return self.service.call(request);
         }
-        self.tier.iter().for_each(|tier| lock(tier).finish(request.shared));
+        self.clients.iter().for_each(|clients| lock(clients).finish(request.shared));
         Ok(Value::None)
     }
 }
@@ -149,22 +167,22 @@ fn fault(error: Error) -> Fault {
 }
 
 /// The metrics of a round's one phase, under the names that its clients gave them.
-fn bare(metrics: Metrics) -> Metrics {
+fn without_prefix(metrics: Metrics) -> Metrics {
     metrics.into_iter().filter_map(|(name, x)| Some((name.split_once('.')?.1.into(), x))).collect()
 }
 
-impl Tier {
+impl SiteClients {
     fn train(&mut self, model: Model, ctx: &mut Context) -> Result<Option<Update>, UserError> {
         let round = self.play(Phase::Train, model, ctx).map_err(fault)?;
         let mut update = Update::new(round.model, round.samples);
-        update.metrics = bare(round.metrics);
+        update.metrics = without_prefix(round.metrics);
         Ok((update.samples > 0).then_some(update))
     }
 
     fn finish(&mut self, model: &Value) {
         // A site that has had no call since its start still knows who has a right to the model.
         if self.roster.is_none() {
-            let saved = || state::all(&self.dir).next()?.take::<Vec<String>>("roster").ok();
+            let saved = || SiteState::all_in(&self.dir).next().map(|state| state.roster);
             let members = match self.plan.settings.clients {
                 Roster::Online { .. } => None,
                 Roster::Count(_) => Some(saved().unwrap_or_default()),
@@ -181,51 +199,56 @@ impl Tier {
         if let Some(reason) = evaluation_shortfall {
             return Err(fault(RoundFailed { round, reason, failures }.into()).into());
         }
-        Ok((samples > 0).then(|| Score { samples, metrics: bare(metrics) }))
+        let mut score = Score::new(samples);
+        score.metrics = without_prefix(metrics);
+        Ok((samples > 0).then_some(score))
     }
 
+    /// Plays one phase of the larger run's round with the site's own clients.
     fn play(&mut self, phase: Phase, model: Model, ctx: &mut Context) -> Result<Round> {
         let session = self.session.as_mut();
-        let mut state = Value::Dict(ctx.state.clone());
-        let mut saves = state.take::<Option<Saves>>("saves")?.unwrap_or_default();
+        let SiteState { mut roster, mut saves, reset } =
+            record::from_value(ctx.state.clone().into())?;
         let roster = match &mut self.roster {
             Some(roster) => roster,
             none => {
-                let mut roster = state.take::<Option<_>>("roster")?.unwrap_or_default();
-                self.plan.muster(session, &mut roster)?;
+                self.plan.settle_roster(session, &mut roster)?;
                 none.insert(roster)
             }
         };
-        let done = state.take::<Option<Vec<String>>>("reset")?.unwrap_or_default();
-        let reset = self.plan.reset_state(&mut saves, &done)?;
+        let reset = self.plan.reset_state(&mut saves, &reset)?;
         // Each of the site's own states that the larger run keeps needs those of its clients.
-        let kept: Vec<Saves> =
-            state::all(&self.dir).filter_map(|mut it| it.take("saves").ok()).collect();
-        let slots = Slots { branch: "", kept: kept.iter().collect() };
-        let mut draft = Draft::new(&self.plan, ctx.round, model, &ctx.config, saves, slots);
-        (draft.may_be_empty, draft.round.reset) = (true, reset);
+        let kept: Vec<_> = SiteState::all_in(&self.dir).collect();
+        let start = RoundStart {
+            plan: &self.plan,
+            number: ctx.round,
+            config: &ctx.config,
+            saves,
+            slots: Slots { branch: "", kept: kept.iter().map(|state| &state.saves).collect() },
+            resumed_with: None,
+            may_be_empty: true,
+            scratch: self.scratch.path(),
+        };
+        let mut aggregator = None;
+        let mut server = Server::new(start, session, &mut aggregator);
+        server.round.reset = reset;
         let played = match phase {
-            Phase::Train => {
-                let scratch = Some(self.scratch.path().into());
-                let mut aggregator = self.plan.aggregator(draft.round.model.clone(), scratch)?;
-                round::train(&mut draft, session, &mut aggregator)
-            }
+            Phase::Train => round::built_in(model, &mut server).map(|new| server.round.model = new),
             Phase::Evaluate => {
-                round::evaluate_on_clients(&mut draft, session).map(|all| draft.round.samples = all)
+                server.evaluate(&model).map(|samples| server.round.samples = samples)
             }
         };
-        played.inspect_err(|_| _ = session.cancel())?;
-        let Draft { start, names, saves, mut round, .. } = draft;
-        if self.plan.is_open {
-            *roster = names.into_owned();
-            self.plan.names.clone_from(roster);
+        let end = played.map(|()| server.finish());
+        let RoundEnd { round, saves, roster: grown } =
+            end.inspect_err(|_| _ = self.session.cancel(&|_| true))?;
+        if let Some(grown) = grown {
+            self.plan.names.clone_from(&grown);
+            *roster = grown;
         }
-        let list = |names: &[String]| Value::List(names.iter().cloned().map(Value::Str).collect());
-        let (roster, reset) = (list(roster), list(&self.plan.settings.reset_state));
-        let state = [("roster", roster), ("saves", saves::to_value(&saves)), ("reset", reset)];
-        ctx.state = state.map(|(name, value)| (name.into(), value)).into();
-        round.add_warnings(&self.plan);
-        round.seconds = crate::round::seconds(start.elapsed());
+        let (roster, reset) = (roster.clone(), self.plan.settings.reset_state.clone());
+        if let Value::Dict(state) = record::to_value(&SiteState { roster, saves, reset }) {
+            ctx.state = state;
+        }
         (self.site.report)(phase, &round);
         Ok(round)
     }

@@ -1,26 +1,20 @@
-//! Calls a named function on a named target, wherever that is.
+//! Carries a run's calls to its clients: on this machine, through a store, or on Dask's cluster.
 //!
-//! A [`Runner`] only carries calls. What is done about crashes and deadlines stands once, in
-//! [`gather`]; what answers a call is a [`Service`], which usually lives in a [`child`] process.
+//! A [`Runner`] starts a [`Session`], which only carries calls. What is done about quorums, crashes and
+//! deadlines is the run's to decide, and what answers a call is in `redpoll-worker`.
 
-pub mod child;
 pub mod cluster;
-pub mod functions;
-mod gather;
-pub mod hardware;
+mod error;
+mod head_start;
 mod local;
-pub mod roll;
 mod runner;
-mod service;
-mod start_times;
+mod session;
+mod simulation;
 mod store;
-mod worker;
 
-pub use gather::gather;
+pub use error::{Error, Result};
+pub use head_start::{HeadStart, Readiness};
 pub use local::{LocalFunctions, LocalRunner};
-pub use runner::{
-    Call, Error, Files, Job, Outcome, Reply, Result, Runner, Session, Shared, sealed,
-};
-pub use service::{END, Fault, Place, Request, Seeding, Service};
-pub use store::StoreRunner;
-pub use worker::{Engagement, Executor, Worker, mismatch};
+pub use runner::{Job, Runner, sealed};
+pub use session::{Call, LONGEST_POLL, Presence, Reply, Session};
+pub use store::{StoreRunner, serve_store};

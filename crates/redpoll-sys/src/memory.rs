@@ -1,11 +1,55 @@
 //! Large buffers. Faulting a fresh one in, 4 KiB at a time, costs several times as much as filling it.
 
+use std::collections::HashMap;
 use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
+use crate::process::PerProcess;
 use crate::{Error, Result};
+
+/// The most bytes that [`recycle`] keeps.
+static MOST_KEPT: AtomicUsize = AtomicUsize::new(0);
+static KEPT: PerProcess<KeptBuffers> = PerProcess::new();
+/// The allocator reuses shorter buffers well enough.
+const SHORTEST_KEPT: usize = 16 << 10;
+
+#[derive(Default)]
+struct KeptBuffers {
+    by_capacity: HashMap<usize, Vec<Vec<u8>>>,
+    bytes: usize,
+}
+
+/// Has [`recycle`] keep up to `most` bytes, for a process that fills the same buffers call after call.
+pub fn keep_buffers(most: usize) {
+    if MOST_KEPT.swap(most, Ordering::Relaxed) != most {
+        *KEPT.lock() = KeptBuffers::default();
+    }
+}
+
+/// Frees `bytes`, or keeps it for the next [`reserved`] of the same length.
+pub fn recycle(mut bytes: Vec<u8>) {
+    let (capacity, most) = (bytes.capacity(), MOST_KEPT.load(Ordering::Relaxed));
+    if (SHORTEST_KEPT..=most).contains(&capacity)
+        && let mut kept = KEPT.lock()
+        && kept.bytes + capacity <= most
+    {
+        bytes.clear();
+        kept.bytes += capacity;
+        kept.by_capacity.entry(capacity).or_default().push(bytes);
+    }
+}
+
+fn recycled(len: usize) -> Option<Vec<u8>> {
+    let may_be_kept = (SHORTEST_KEPT..=MOST_KEPT.load(Ordering::Relaxed)).contains(&len);
+    let mut kept = may_be_kept.then(|| KEPT.lock())?;
+    kept.by_capacity.get_mut(&len)?.pop().inspect(|_| kept.bytes -= len)
+}
 
 /// Room for `len` bytes that is quick to fill, or an error where `vec!` would end the process.
 pub fn reserved(len: usize) -> Result<Vec<u8>> {
+    if let Some(bytes) = recycled(len) {
+        return Ok(bytes);
+    }
     let mut bytes = Vec::new();
     let too_large = |_| Error::invalid(format!("not enough memory for {len} bytes"));
     bytes.try_reserve_exact(len).map_err(too_large)?;

@@ -10,6 +10,7 @@ use bytes::Bytes;
 use redpoll_sys::memory::reserved;
 use redpoll_sys::{Error, IoContext, Result, interrupt};
 
+use crate::file_pool::PooledFile;
 use crate::source::Source;
 
 /// Bytes read at a time: few system calls, and still within a core's cache.
@@ -17,10 +18,10 @@ const CHUNK: usize = 128 << 10;
 
 /// Immutable bytes, in memory or in a file. Clones and slices share them.
 #[derive(Clone)]
-pub struct Data(Place);
+pub struct Data(Location);
 
 #[derive(Clone)]
-enum Place {
+enum Location {
     Memory(Bytes),
     File {
         source: Arc<Source>,
@@ -28,7 +29,7 @@ enum Place {
         len: usize,
     },
     /// In an encoding that is not at hand.
-    Elsewhere {
+    Absent {
         offset: usize,
         len: usize,
     },
@@ -37,19 +38,31 @@ enum Place {
 impl Data {
     /// Lends the bytes of `owner`, without a copy.
     pub fn from_owner(owner: impl AsRef<[u8]> + Send + 'static) -> Self {
-        Self(Place::Memory(Bytes::from_owner(owner)))
+        Self(Location::Memory(Bytes::from_owner(owner)))
     }
 
     /// The bytes of the file at `path`, read when they are needed.
     #[doc(hidden)]
     pub fn open(path: &Path) -> Result<Self> {
-        Self::whole(path, false)
+        let (source, len) = Source::open(path, None)?;
+        Self::of_source(source, len, path)
     }
 
-    /// As [`Data::open`], for a file that nobody else will touch. It is removed after its last use.
+    /// The first `len` bytes of `file`, which goes back to its pool after their last use.
     #[doc(hidden)]
-    pub fn adopt(path: &Path) -> Result<Self> {
-        Self::whole(path, true)
+    pub fn in_pooled_file(file: PooledFile, len: usize) -> Result<Self> {
+        let path = file.path().to_owned();
+        match Source::open(&path, Some(file))? {
+            (source, found) if found >= len as u64 => Ok(Self::in_file(Arc::new(source), 0, len)),
+            _ => Err(Error::invalid("it is truncated").in_file(&path)),
+        }
+    }
+
+    /// If the bytes are in a pool's file: its path, and their offset. Another process can read them there.
+    #[doc(hidden)]
+    pub fn pooled_location(&self) -> Option<(&Path, u64)> {
+        let Location::File { source, offset, .. } = &self.0 else { return None };
+        Some((source.pooled_path()?, *offset))
     }
 
     /// The bytes that `file` has now. It needs no name; errors speak of `place`.
@@ -59,35 +72,30 @@ impl Data {
         Self::of_source(Source::anonymous(file, place), len, place)
     }
 
-    fn whole(path: &Path, adopted: bool) -> Result<Self> {
-        let (source, len) = Source::open(path, adopted)?;
-        Self::of_source(source, len, path)
-    }
-
     fn of_source(source: Source, len: u64, path: &Path) -> Result<Self> {
         let too_large = |_| Error::invalid("too large for this processor").in_file(path);
         Ok(Self::in_file(Arc::new(source), 0, len.try_into().map_err(too_large)?))
     }
 
     pub(crate) fn in_file(source: Arc<Source>, offset: u64, len: usize) -> Self {
-        Self(Place::File { source, offset, len })
+        Self(Location::File { source, offset, len })
     }
 
-    pub(crate) fn elsewhere(len: usize) -> Self {
-        Self(Place::Elsewhere { offset: 0, len })
+    pub(crate) fn absent(len: usize) -> Self {
+        Self(Location::Absent { offset: 0, len })
     }
 
     /// For the data of an [outline](crate::codec::outline), where it starts in the encoding.
     #[doc(hidden)]
     pub fn offset(&self) -> usize {
-        if let Place::Elsewhere { offset, .. } = self.0 { offset } else { 0 }
+        if let Location::Absent { offset, .. } = self.0 { offset } else { 0 }
     }
 
     /// How many bytes there are.
     pub fn len(&self) -> usize {
         match &self.0 {
-            Place::Memory(bytes) => bytes.len(),
-            Place::File { len, .. } | Place::Elsewhere { len, .. } => *len,
+            Location::Memory(bytes) => bytes.len(),
+            Location::File { len, .. } | Location::Absent { len, .. } => *len,
         }
     }
 
@@ -99,21 +107,21 @@ impl Data {
     /// The bytes, if they are in memory.
     pub fn in_memory(&self) -> Option<&[u8]> {
         match &self.0 {
-            Place::Memory(bytes) => Some(bytes),
-            Place::File { .. } | Place::Elsewhere { .. } => None,
+            Location::Memory(bytes) => Some(bytes),
+            Location::File { .. } | Location::Absent { .. } => None,
         }
     }
 
     /// A share in the `len` bytes from `start`, if there are that many and they are in memory.
     #[doc(hidden)]
     pub fn lend(&self, start: usize, len: usize) -> Option<Bytes> {
-        if let Place::Memory(bytes) = self.slice(start, len)?.0 { Some(bytes) } else { None }
+        if let Location::Memory(bytes) = self.slice(start, len)?.0 { Some(bytes) } else { None }
     }
 
     /// Whether the bytes are in a file of this process's own, so that keeping them needs no copy.
     #[doc(hidden)]
     pub fn is_in_private_file(&self) -> bool {
-        matches!(&self.0, Place::File { source, .. } if source.is_private())
+        matches!(&self.0, Location::File { source, .. } if source.is_private())
     }
 
     /// The `len` bytes from `start`, if there are that many.
@@ -121,12 +129,12 @@ impl Data {
     pub fn slice(&self, start: usize, len: usize) -> Option<Self> {
         let end = start.checked_add(len).filter(|end| *end <= self.len())?;
         Some(match &self.0 {
-            Place::Memory(bytes) => Self(Place::Memory(bytes.slice(start..end))),
-            Place::File { source, offset, .. } => {
+            Location::Memory(bytes) => Self(Location::Memory(bytes.slice(start..end))),
+            Location::File { source, offset, .. } => {
                 Self::in_file(source.clone(), offset + start as u64, len)
             }
-            Place::Elsewhere { offset, .. } => {
-                Self(Place::Elsewhere { offset: offset + start, len })
+            Location::Absent { offset, .. } => {
+                Self(Location::Absent { offset: offset + start, len })
             }
         })
     }
@@ -149,28 +157,32 @@ impl Data {
     }
 
     pub(crate) fn append_to(&self, bytes: &mut Vec<u8>) -> Result<()> {
-        self.for_each_chunk(|_, chunk| {
-            bytes.extend_from_slice(chunk);
-            Ok(())
+        // Long reads, with a look for Ctrl-C between them.
+        const STEP: usize = 8 << 20;
+        (0..self.len()).step_by(STEP).try_for_each(|start| {
+            interrupt::check()?;
+            self.append_range(start..self.len().min(start + STEP), bytes)
         })
     }
 
     /// Adds `range`, which must be in bounds, to the end of `bytes`.
     #[doc(hidden)]
     pub fn append_range(&self, range: Range<usize>, bytes: &mut Vec<u8>) -> Result<()> {
-        if let Place::Memory(own) = &self.0 {
-            bytes.extend_from_slice(&own[range]);
-            return Ok(());
+        assert!(range.end <= self.len(), "a read past the end of the data");
+        match &self.0 {
+            Location::Memory(own) => bytes.extend_from_slice(&own[range]),
+            Location::File { source, offset, .. } => {
+                source.append(offset + range.start as u64, range.len(), bytes)?;
+            }
+            Location::Absent { .. } => return Err(Error::invalid("an outline has no contents")),
         }
-        let start = bytes.len();
-        bytes.resize(start + range.len(), 0);
-        self.read_at(range.start, &mut bytes[start..])
+        Ok(())
     }
 
     /// Lends `range`, which must be in bounds. Bytes from a file are read into `scratch`.
     #[doc(hidden)]
     pub fn view<'a>(&'a self, range: Range<usize>, scratch: &'a mut Vec<u8>) -> Result<&'a [u8]> {
-        if let Place::Memory(bytes) = &self.0 {
+        if let Location::Memory(bytes) = &self.0 {
             return Ok(&bytes[range]);
         }
         if scratch.len() < range.len() {
@@ -186,9 +198,9 @@ impl Data {
     pub fn read_at(&self, start: usize, into: &mut [u8]) -> Result<()> {
         assert!(start + into.len() <= self.len(), "a read past the end of the data");
         match &self.0 {
-            Place::Memory(bytes) => into.copy_from_slice(&bytes[start..][..into.len()]),
-            Place::File { source, offset, .. } => source.read(offset + start as u64, into)?,
-            Place::Elsewhere { .. } => return Err(Error::invalid("an outline has no contents")),
+            Location::Memory(bytes) => into.copy_from_slice(&bytes[start..][..into.len()]),
+            Location::File { source, offset, .. } => source.read(offset + start as u64, into)?,
+            Location::Absent { .. } => return Err(Error::invalid("an outline has no contents")),
         }
         Ok(())
     }
@@ -209,7 +221,15 @@ impl Data {
 
     /// Streams the bytes into `writer`.
     pub fn write_to(&self, writer: &mut (impl Write + ?Sized)) -> io::Result<()> {
-        self.for_each_chunk(|_, chunk| writer.write_all(chunk))
+        // The page cache takes long writes in larger pages, which are quicker to fill and to read.
+        const STEP: usize = 8 << 20;
+        let Location::Memory(bytes) = &self.0 else {
+            return self.for_each_chunk(|_, chunk| writer.write_all(chunk));
+        };
+        bytes.chunks(STEP).try_for_each(|piece| {
+            interrupt::check()?;
+            writer.write_all(piece)
+        })
     }
 
     /// A copy of the bytes.
@@ -222,19 +242,19 @@ impl Data {
     /// The bytes, moved out if nothing shares them and copied otherwise.
     pub fn into_vec(self) -> Result<Vec<u8>> {
         match self.0 {
-            Place::Memory(bytes) if bytes.is_unique() => Ok(bytes.into()),
+            Location::Memory(bytes) if bytes.is_unique() => Ok(bytes.into()),
             _ => self.to_vec(),
         }
     }
 
-    pub(crate) fn reader(&self) -> Reader<'_> {
-        Reader { data: self, position: 0 }
+    pub(crate) fn reader(&self) -> DataReader<'_> {
+        DataReader { data: self, position: 0 }
     }
 }
 
 impl From<Vec<u8>> for Data {
     fn from(bytes: Vec<u8>) -> Self {
-        Self(Place::Memory(bytes.into()))
+        Self(Location::Memory(bytes.into()))
     }
 }
 
@@ -259,12 +279,12 @@ impl fmt::Debug for Data {
     }
 }
 
-pub(crate) struct Reader<'a> {
+pub(crate) struct DataReader<'a> {
     data: &'a Data,
     position: u64,
 }
 
-impl Read for Reader<'_> {
+impl Read for DataReader<'_> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         let start = self.position.min(self.data.len() as u64) as usize;
         let count = into.len().min(self.data.len() - start);
@@ -274,7 +294,7 @@ impl Read for Reader<'_> {
     }
 }
 
-impl Seek for Reader<'_> {
+impl Seek for DataReader<'_> {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         let position = match to {
             SeekFrom::Start(position) => Some(position),

@@ -11,6 +11,8 @@ pub mod codec;
 mod data;
 mod device;
 mod dtype;
+pub mod file_pool;
+pub mod json;
 mod layout;
 mod model;
 pub mod record;

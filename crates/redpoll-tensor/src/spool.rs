@@ -16,10 +16,10 @@ use crate::source::Source;
 /// out, even if the process is killed.
 pub struct Spool {
     folder: PathBuf,
-    file: Option<Open>,
+    file: Option<SpoolFile>,
 }
 
-struct Open {
+struct SpoolFile {
     writer: File,
     source: Arc<Source>,
     len: u64,
@@ -66,7 +66,7 @@ impl Spool {
             slot => {
                 let writer = tempfile::tempfile_in(&self.folder)?;
                 let source = Arc::new(Source::anonymous(writer.try_clone()?, &self.folder));
-                slot.insert(Open { writer, source, len: 0, process })
+                slot.insert(SpoolFile { writer, source, len: 0, process })
             }
         };
         let start = open.writer.seek(SeekFrom::Start(open.len))?;

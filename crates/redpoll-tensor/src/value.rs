@@ -164,6 +164,34 @@ impl Value {
         contents.collect()
     }
 
+    /// The value with those bytes and tensors read to memory that are in files.
+    #[doc(hidden)]
+    pub fn loaded(mut self) -> Result<Self> {
+        for data in self.data_mut().into_iter().filter(|data| data.in_memory().is_none()) {
+            *data = data.to_vec()?.into();
+        }
+        Ok(self)
+    }
+
+    /// Whether nobody could tell the two apart. Unlike `==`, this minds order and −0, and not NaN.
+    #[doc(hidden)]
+    pub fn is_identical(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Float(a), Self::Float(b)) => a.to_bits() == b.to_bits(),
+            (Self::List(a), Self::List(b)) | (Self::Tuple(a), Self::Tuple(b)) => {
+                a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a.is_identical(b))
+            }
+            (Self::Dict(a), Self::Dict(b)) => Self::are_identical_dicts(a, b),
+            _ => self == other,
+        }
+    }
+
+    /// [`Value::is_identical`] for dicts.
+    #[doc(hidden)]
+    pub fn are_identical_dicts(a: &Dict, b: &Dict) -> bool {
+        a.keys().eq(b.keys()) && a.values().zip(b.values()).all(|(a, b)| a.is_identical(b))
+    }
+
     /// [`Value::copied`] for each of `entries`.
     #[doc(hidden)]
     pub fn copied_dict(entries: Dict) -> Result<Dict> {

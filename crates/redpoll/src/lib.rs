@@ -104,7 +104,8 @@ pub use redpoll_fleet::{
     ManagerSession, Profile, RemoteFunction, RemoteModule, RequestStatus, Summary, Venue,
     WorkerSession, WorkerStatus,
 };
-pub use redpoll_runner::functions::{CallError, Measurement, Timing};
+pub use redpoll_worker::CallError;
+pub use redpoll_worker::functions::{Measurement, Timing};
 
 pub use redpoll_aggregate::fold::Op;
 pub use redpoll_store::{Error as StoreError, Mapper, Misfit};
@@ -116,11 +117,12 @@ pub use redpoll_aggregate::{
 };
 pub use redpoll_run::watch::Record;
 pub use redpoll_run::{
-    App, Context, Error as RunError, Roster, Round, RoundFailed, Rounds, Run, Score, Settings,
-    partition,
+    Error as RunError, Roster, Round, RoundFailed, Rounds, Run, Settings, partition,
 };
-pub use redpoll_runner::{Error as RunnerError, Fault, LocalRunner, Runner, StoreRunner, Worker};
+pub use redpoll_runner::{Error as RunnerError, LocalRunner, Runner, StoreRunner};
 pub use redpoll_sys::Error as DataError;
 pub use redpoll_tensor::{
     DType, Data, Device, Dict, Element, Key, Layout, Model, Spec, Tensor, Value,
 };
+pub use redpoll_worker::{App, Context, Score};
+pub use redpoll_worker::{Fault, Worker};

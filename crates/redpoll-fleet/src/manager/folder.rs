@@ -10,11 +10,11 @@ use crate::url::Url;
 use crate::{Error, Result};
 
 #[derive(Clone)]
-pub(super) struct Folder {
+pub(super) struct ManagerFolder {
     dir: PathBuf,
 }
 
-impl Folder {
+impl ManagerFolder {
     pub(super) fn take(dir: PathBuf) -> Result<(Self, Lock)> {
         let folder = Self { dir: std::path::absolute(&dir).unwrap_or(dir) };
         atomic::make_private_folder(&folder.path("names"))?;

@@ -1,6 +1,5 @@
-//! The queue, and the streams that wait for what it decides.
+//! What all of a manager's connections share, and how a worker joins.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -15,13 +14,14 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
-use super::Caller;
-use super::lease::{Event, Lingering};
+use super::RpcCaller;
 use super::names::{Binding, Names};
-use super::queue::{Effect, Queue, RequestId, Time, WorkerId};
+use super::queue::{Time, WorkerId};
+use super::state::{HubState, JoinedWorker};
 use super::tokens::Tokens;
 use super::tvm::Tracker;
-use crate::wire::{JoinRequest, MAX_PROFILE, Profile, Summons, check_name};
+use crate::checks::check_name;
+use crate::wire::{JoinRequest, MAX_PROFILE, Profile, Summons};
 use crate::{Error, Result};
 
 /// How late a timeout may be.
@@ -36,73 +36,16 @@ pub(crate) struct Hub {
     pub(super) names: Mutex<Names>,
     pub(super) tracker: Arc<Mutex<Tracker>>,
     pub(super) log: Notify,
-    state: Mutex<State>,
+    state: Mutex<HubState>,
     start: Instant,
 }
 
-#[derive(Default)]
-pub(super) struct State {
-    pub(super) queue: Queue,
-    pub(super) members: HashMap<WorkerId, Member>,
-    by_name: HashMap<String, WorkerId>,
-    pub(super) users: HashMap<RequestId, User>,
-}
-
-/// A worker that has joined.
-pub(super) struct Member {
-    pub(super) profile: Profile,
-    pub(super) address: String,
-    pub(super) connection: u64,
-    pub(super) since: Time,
-    /// Its end of the last session, if that was left open.
-    pub(super) lingering: Option<Lingering>,
-    summonses: mpsc::Sender<Result<Summons, Status>>,
-}
-
-/// Whoever has made a request.
-pub(super) struct User {
-    pub(super) name: String,
-    /// Its connection, if it takes a session that lingers.
-    pub(super) resumes: Option<u64>,
-    pub(super) events: mpsc::UnboundedSender<Event>,
-}
-
-impl State {
-    /// Takes a worker off the list, and ends its stream: with `status`, or so that it joins again.
-    pub(super) fn dismiss(&mut self, id: WorkerId, status: Option<Status>) -> Option<String> {
-        let member = self.members.remove(&id)?;
-        self.by_name.remove(&member.profile.name);
-        self.queue.on_leave(id);
-        status.map(|status| member.summonses.try_send(Err(status)));
-        Some(member.profile.name)
-    }
-
-    fn dismiss_named(&mut self, name: &str, status: Status) {
-        self.by_name.get(name).copied().and_then(|id| self.dismiss(id, Some(status)));
-    }
-
-    fn pass_effects_on(&mut self) {
-        for (lease, effect) in self.queue.effects() {
-            let Some(user) = self.users.get(&lease) else { continue };
-            let Effect::Granted(worker) = effect else {
-                let _ = user.events.send(Event::Ended(effect));
-                continue;
-            };
-            let Some(member) = self.members.get_mut(&worker) else { continue };
-            let _ = user.events.send(Event::Granted(worker, member.profile.name.clone()));
-            match member.lingering.take().filter(|session| Some(session.user) == user.resumes) {
-                Some(session) => {
-                    drop(user.events.send(Event::Resumed(session, member.profile.clone().into())))
-                }
-                // A worker that reads none of them is dismissed when it fails to attend.
-                None => drop(member.summonses.try_send(Ok(Summons { lease }))),
-            }
-        }
-    }
-}
-
 /// Takes a worker off the list when its stream is dropped.
-struct Membership(Arc<Hub>, WorkerId, #[expect(dead_code, reason = "it counts the stream")] Caller);
+struct Membership(
+    Arc<Hub>,
+    WorkerId,
+    #[expect(dead_code, reason = "it counts the stream")] RpcCaller,
+);
 
 impl Drop for Membership {
     fn drop(&mut self) {
@@ -134,7 +77,7 @@ impl Hub {
     }
 
     /// Every use of the state goes through here, so that no effect is left lying.
-    pub(super) fn change<T>(&self, change: impl FnOnce(&mut State, Time) -> T) -> T {
+    pub(super) fn change<T>(&self, change: impl FnOnce(&mut HubState, Time) -> T) -> T {
         let mut state = lock(&self.state);
         let result = change(&mut state, self.start.elapsed());
         state.pass_effects_on();
@@ -151,7 +94,7 @@ impl Hub {
     pub(crate) async fn join(
         self: &Arc<Self>,
         request: JoinRequest,
-        caller: Caller,
+        caller: RpcCaller,
     ) -> Result<BoxStream<'static, Result<Summons, Status>>> {
         let (profile, binding) = self.admit(request, &caller).await?;
         let (name, (summonses, summoned)) = (text::line(&profile.name), mpsc::channel(64));
@@ -171,7 +114,7 @@ impl Hub {
             let (address, connection) = (caller.address.clone(), caller.connection);
             state.members.insert(
                 id,
-                Member { profile, address, connection, since, lingering: None, summonses },
+                JoinedWorker { profile, address, connection, since, lingering: None, summonses },
             );
             id
         });
@@ -187,7 +130,7 @@ impl Hub {
     async fn admit(
         self: &Arc<Self>,
         request: JoinRequest,
-        caller: &Caller,
+        caller: &RpcCaller,
     ) -> Result<(Profile, Option<Binding>)> {
         let profile = request.profile.unwrap_or_default();
         check_name("a worker's name", &profile.name)?;
@@ -197,14 +140,15 @@ impl Hub {
             return Err(Error::Invalid(limits.into()));
         }
         if self.is_a_worker {
-            return match &caller.pass {
+            return match &caller.credential {
                 Some(_) => {
                     Err(Error::AccessDenied("that is a worker, which no other can join".into()))
                 }
                 None => Ok((profile, None)),
             };
         }
-        let only = caller.pass.as_ref().and_then(|pass| pass.token.worker.as_ref());
+        let only =
+            caller.credential.as_ref().and_then(|credential| credential.token.worker.as_ref());
         if let Some(only) = only.filter(|only| **only != profile.name) {
             return Err(Error::AccessDenied(format!(
                 "the token is for the worker {} alone",

@@ -9,39 +9,25 @@ use tokio::sync::mpsc::{self, Sender, UnboundedReceiver};
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 
-use super::hub::{Hub, User};
-use super::queue::{Effect, RequestId, Terms, Wanted, WorkerId};
-use super::{Caller, summary};
+use super::hub::Hub;
+use super::queue::{Effect, LeaseTerms, RequestId, Wanted, WorkerId};
+use super::state::{LeaseEvent, Lingering, Requester};
+use super::{RpcCaller, wait_reasons};
+use crate::checks::{check_name, duration};
 use crate::link::{Inbox, Link};
 use crate::wire::frame::Head;
-use crate::wire::{self, Frame, LeaseRequest, Profile, SILENCE, check_name, lease_request};
+use crate::wire::{Frame, LeaseRequest, Profile, SILENCE, lease_request};
 use crate::{Error, Result};
 
 /// The time that a worker has to answer a summons.
 const NO_SHOW: Duration = Duration::from_secs(30);
 
-pub(super) enum Event {
-    /// With the worker's name.
-    Granted(WorkerId, String),
-    Attended(Box<Link>, Caller),
-    Resumed(Lingering, Box<Profile>),
-    Ended(Effect),
-}
-
-/// A worker's end of a session whose lease is over.
-pub(super) struct Lingering {
-    /// The connection that had it. No other may hear what is left in it.
-    pub(super) user: u64,
-    link: Box<Link>,
-    counted: Caller,
-}
-
 /// A request in the queue. Dropping it frees its worker.
 struct Lease {
     hub: Arc<Hub>,
     id: RequestId,
-    terms: Terms,
-    events: UnboundedReceiver<Event>,
+    terms: LeaseTerms,
+    events: UnboundedReceiver<LeaseEvent>,
     worker: Option<(WorkerId, String)>,
 }
 
@@ -59,7 +45,7 @@ impl Hub {
     pub(crate) fn lease(
         self: &Arc<Self>,
         frames: impl Stream<Item = Result<Frame>> + Send + 'static,
-        caller: Caller,
+        caller: RpcCaller,
     ) -> ReceiverStream<Frame> {
         let ((mut user, sent), hub) = (Link::hearing(frames), self.clone());
         self.runtime.spawn(async move {
@@ -74,7 +60,7 @@ impl Hub {
     pub(crate) fn attend(
         self: &Arc<Self>,
         frames: impl Stream<Item = Result<Frame>> + Send + 'static,
-        caller: Caller,
+        caller: RpcCaller,
     ) -> ReceiverStream<Frame> {
         let ((mut worker, sent), hub) = (Link::hearing(frames), self.clone());
         self.runtime.spawn(async move {
@@ -86,7 +72,7 @@ impl Hub {
                     return Some(text::line(&summoned.profile.name));
                 }
                 let user = state.users.get(&summons.lease)?;
-                let _ = user.events.send(Event::Attended(worker.into(), caller));
+                let _ = user.events.send(LeaseEvent::Attended(worker.into(), caller));
                 None
             });
             if let Some(name) = refused_for {
@@ -100,7 +86,7 @@ impl Hub {
     }
 
     /// Ends well if the user is the one who ends it.
-    async fn serve(self: Arc<Self>, user: &mut Link, caller: &Caller) -> Result<()> {
+    async fn serve(self: Arc<Self>, user: &mut Link, caller: &RpcCaller) -> Result<()> {
         let Some(Head::Lease(request)) = first_head(user).await else {
             return Err(Error::garbled("a lease begins with its request"));
         };
@@ -132,7 +118,7 @@ impl Hub {
         Ok(())
     }
 
-    fn enqueue(self: Arc<Self>, request: LeaseRequest, caller: &Caller) -> Result<Lease> {
+    fn enqueue(self: Arc<Self>, request: LeaseRequest, caller: &RpcCaller) -> Result<Lease> {
         let wanted = match request.wanted {
             Some(lease_request::Wanted::Listener(_)) if !self.is_a_worker => {
                 let why = "that is a manager's URL, not a worker's: use connect_manager";
@@ -145,19 +131,21 @@ impl Hub {
         if let Wanted::Key(key) | Wanted::Name(key) = &wanted {
             check_name("a kind or a name", key)?;
         }
-        let terms = Terms {
+        let terms = LeaseTerms {
             wanted,
             priority: request.priority,
-            timeout: wire::duration(request.timeout)?,
-            lease_timeout: wire::duration(request.lease_timeout)?,
+            timeout: duration(request.timeout)?,
+            lease_timeout: duration(request.lease_timeout)?,
         };
         let mut name: String = request.user.chars().take(200).collect();
-        name.extend(caller.pass.as_ref().map(|pass| format!(" ({})", pass.token.name)));
+        name.extend(
+            caller.credential.as_ref().map(|credential| format!(" ({})", credential.token.name)),
+        );
         let resumes = request.resumes.then_some(caller.connection);
         let (sender, events) = mpsc::unbounded_channel();
         let id = self.change(|state, now| {
             let id = state.queue.on_request(terms.clone(), now);
-            state.users.insert(id, User { name, resumes, events: sender });
+            state.users.insert(id, Requester { name, resumes, events: sender });
             id
         });
         Ok(Lease { hub: self, id, terms, events, worker: None })
@@ -197,7 +185,7 @@ impl Lease {
 
     /// Waits for a worker, and for its end of the session. One that has lingered gives no welcome,
     /// so its profile comes along.
-    async fn attendance(&mut self) -> Result<(Box<Link>, Caller, Option<Box<Profile>>)> {
+    async fn attendance(&mut self) -> Result<(Box<Link>, RpcCaller, Option<Box<Profile>>)> {
         loop {
             let event = match &self.worker {
                 None => self.events.recv().await,
@@ -208,20 +196,20 @@ impl Lease {
                     })
                 }
             };
-            match event.unwrap_or(Event::Ended(Effect::WorkerLeft)) {
-                Event::Granted(worker, name) => self.worker = Some((worker, name)),
-                Event::Attended(link, caller) => return Ok((link, caller, None)),
-                Event::Resumed(session, profile) => {
+            match event.unwrap_or(LeaseEvent::Ended(Effect::WorkerLeft)) {
+                LeaseEvent::Granted(worker, name) => self.worker = Some((worker, name)),
+                LeaseEvent::Attended(link, caller) => return Ok((link, caller, None)),
+                LeaseEvent::Resumed(session, profile) => {
                     return Ok((session.link, session.counted, Some(profile)));
                 }
-                Event::Ended(effect) => return Err(self.error(effect)),
+                LeaseEvent::Ended(effect) => return Err(self.error(effect)),
             }
         }
     }
 
     async fn end(&mut self) -> Effect {
         while let Some(event) = self.events.recv().await {
-            if let Event::Ended(effect) = event {
+            if let LeaseEvent::Ended(effect) = event {
                 return effect;
             }
         }
@@ -234,7 +222,7 @@ impl Lease {
             Effect::QueueIsFull => Error::Invalid("the manager's queue is full".into()),
             Effect::WaitedTooLong(why) => Error::Timeout(format!(
                 "no worker came in time: {}",
-                summary::reason(&self.terms.wanted, why)
+                wait_reasons::reason(&self.terms.wanted, why)
             )),
             Effect::LeaseRanOut => {
                 let seconds = self.terms.lease_timeout.unwrap_or_default().as_secs_f64();

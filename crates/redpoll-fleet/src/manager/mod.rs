@@ -1,16 +1,19 @@
 //! The control plane: it knows the workers, leases them out, and pairs the two ends of a session.
 
-mod door;
+mod auth;
+mod caller;
 mod folder;
 mod hub;
 mod lease;
-mod lobby;
 mod names;
 mod queue;
 mod service;
+mod state;
 mod summary;
 mod tokens;
 mod tvm;
+mod unauthenticated;
+mod wait_reasons;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -20,13 +23,13 @@ use redpoll_sys::notice::Notify;
 use tokio::runtime::Handle;
 
 use crate::net::{Listener, bind, tls};
-use crate::runtime::{self, Task, Threads, wait};
+use crate::runtime::{self, OwnedTask, Threads, wait};
 use crate::url::{HostPort, Url};
 use crate::{Error, Result, Summary};
-use folder::Folder;
+use folder::ManagerFolder;
 use tokens::{Role, Tokens};
 
-pub(crate) use door::Caller;
+pub(crate) use caller::RpcCaller;
 pub(crate) use hub::Hub;
 
 /// Where and as whom to listen. Make it with [`Listen::new`] and set what you need.
@@ -68,7 +71,7 @@ pub struct Manager {
     pub(crate) hub: Arc<Hub>,
     address: HostPort,
     tvm_port: Option<u16>,
-    _tasks: Vec<Task>,
+    _tasks: Vec<OwnedTask>,
     _threads: Option<Threads>,
     _lock: Lock,
 }
@@ -99,7 +102,7 @@ impl Manager {
         log: Notify,
     ) -> Result<Self> {
         let mut address: HostPort = listen.address.parse()?;
-        let (folder, _lock) = Folder::take(dir)?;
+        let (folder, _lock) = ManagerFolder::take(dir)?;
         let (cert, key) = listen.certificate.clone().map_or_else(|| folder.certificate(), Ok)?;
         let (acceptor, fingerprint) = tls::acceptor(&cert, &key)?;
         let last = folder.last_port().filter(|_| address.port == 0);
@@ -127,15 +130,13 @@ impl Manager {
         let hub = Hub::new(runtime.clone(), tokens, names::Names::open(&folder)?, is_a_worker, log);
         let logging = |socket| Listener::new(socket, hub.log.clone());
         let mut _tasks = vec![
-            Task::spawn(runtime, door::serve(logging(listener), acceptor, hub.clone())),
-            Task::spawn(runtime, hub.clone().keep_time()),
+            OwnedTask::spawn(runtime, auth::serve(logging(listener), acceptor, hub.clone())),
+            OwnedTask::spawn(runtime, hub.clone().keep_time()),
         ];
         let (tvm, tvm_port) = tvm.unzip();
-        _tasks.extend(
-            tvm.map(|socket| {
-                Task::spawn(runtime, tvm::serve(logging(socket), hub.tracker.clone()))
-            }),
-        );
+        _tasks.extend(tvm.map(|socket| {
+            OwnedTask::spawn(runtime, tvm::serve(logging(socket), hub.tracker.clone()))
+        }));
         Ok(Self { hub, address, tvm_port, _tasks, _threads: None, _lock })
     }
 

@@ -9,17 +9,18 @@ use std::path::PathBuf;
 
 use redpoll_sys::names::file_name;
 use redpoll_sys::{IoContext, atomic, text};
-use redpoll_tensor::Value;
 use redpoll_tensor::codec::sealed::Format;
+use redpoll_tensor::record;
+use serde::{Deserialize, Serialize};
 
-use super::folder::Folder;
+use super::folder::ManagerFolder;
 use crate::net::tls::sha256;
 use crate::{Error, Result};
 
 const FORMAT: Format = Format { name: "worker's name", version: 1 };
 const MAX_NAMES: usize = 100_000;
 
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Binding {
     name: String,
     kind: String,
@@ -33,9 +34,7 @@ impl Binding {
     }
 
     pub(super) fn save(&self, path: PathBuf) -> Result<()> {
-        let fields = [("name", &self.name), ("kind", &self.kind), ("hash", &self.hash)];
-        let content = Value::dict(fields.map(|(key, text)| (key, text.as_str().into())));
-        Ok(FORMAT.save_private(content, &path)?)
+        Ok(FORMAT.save_private(record::to_value(self), &path)?)
     }
 }
 
@@ -47,19 +46,14 @@ pub(super) struct Names {
 }
 
 impl Names {
-    pub(super) fn open(folder: &Folder) -> Result<Self> {
+    pub(super) fn open(folder: &ManagerFolder) -> Result<Self> {
         let folder = folder.path("names");
         let entries = fs::read_dir(&folder).cannot("list", &folder)?;
         let mut names = Self { bound: BTreeMap::new(), kinds: HashMap::new(), folder };
         for entry in
             entries.flatten().filter(|entry| !entry.file_name().to_string_lossy().starts_with('.'))
         {
-            let mut saved = FORMAT.open(&entry.path())?;
-            names.insert(Binding {
-                name: saved.take("name")?,
-                kind: saved.take("kind")?,
-                hash: saved.take("hash")?,
-            });
+            names.insert(record::from_value(FORMAT.open(&entry.path())?)?);
         }
         Ok(names)
     }

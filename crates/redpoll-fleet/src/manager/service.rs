@@ -1,4 +1,4 @@
-//! The calls of `fleet.proto`, once the door has let them in.
+//! The calls of `fleet.proto`, once `auth.rs` has admitted them.
 
 use std::sync::Arc;
 
@@ -8,46 +8,46 @@ use redpoll_sys::process::lock;
 use redpoll_sys::text;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Caller, Hub};
+use super::{Hub, RpcCaller};
 use crate::wire::manager_server::Manager;
 use crate::wire::{
     self, Frame, JoinRequest, Name, Nothing, Secret, Summary, Summons, Token, Tokens,
 };
 use crate::{Error, Result};
 
-pub(super) struct Service(pub(super) Arc<Hub>);
+pub(super) struct GrpcService(pub(super) Arc<Hub>);
 
-type Answer<T> = Result<Response<T>, Status>;
-type Answers<T> = BoxStream<'static, Result<T, Status>>;
+type Unary<T> = Result<Response<T>, Status>;
+type ResponseStream<T> = BoxStream<'static, Result<T, Status>>;
 
-fn open<T>(request: Request<T>) -> Result<(T, Caller), Status> {
+fn open<T>(request: Request<T>) -> Result<(T, RpcCaller), Status> {
     let (_, mut extensions, message) = request.into_parts();
     Ok((message, extensions.remove().ok_or_else(|| Status::internal("the call has no caller"))?))
 }
 
-impl Service {
-    /// Does what writes to the disk, and logs the `deed`.
+impl GrpcService {
+    /// Does what writes to the disk, and logs the `action`.
     async fn manage<T: Send + 'static>(
         &self,
-        deed: String,
+        action: String,
         work: impl FnOnce(&Hub) -> Result<T> + Send + 'static,
-    ) -> Answer<T> {
+    ) -> Unary<T> {
         let hub = self.0.clone();
         let done = tokio::task::spawn_blocking(move || work(&hub)).await;
         let done = done.map_err(|_| Status::unavailable("the manager is stopping"))??;
-        (self.0.log)(&text::line(&deed));
+        (self.0.log)(&text::line(&action));
         Ok(done.into())
     }
 }
 
 #[tonic::async_trait]
-impl Manager for Service {
-    type PulseStream = Answers<Nothing>;
-    type JoinStream = Answers<Summons>;
-    type AttendStream = Answers<Frame>;
-    type LeaseStream = Answers<Frame>;
+impl Manager for GrpcService {
+    type PulseStream = ResponseStream<Nothing>;
+    type JoinStream = ResponseStream<Summons>;
+    type AttendStream = ResponseStream<Frame>;
+    type LeaseStream = ResponseStream<Frame>;
 
-    async fn pulse(&self, request: Request<Streaming<Nothing>>) -> Answer<Answers<Nothing>> {
+    async fn pulse(&self, request: Request<Streaming<Nothing>>) -> Unary<ResponseStream<Nothing>> {
         let (heard, caller) = open(request)?;
         let heard = heard.filter(move |beat| {
             let _ = &caller;
@@ -56,48 +56,48 @@ impl Manager for Service {
         Ok(stream::select(wire::beats().map(Ok), heard).boxed().into())
     }
 
-    async fn join(&self, request: Request<JoinRequest>) -> Answer<Answers<Summons>> {
+    async fn join(&self, request: Request<JoinRequest>) -> Unary<ResponseStream<Summons>> {
         let (request, caller) = open(request)?;
         Ok(self.0.join(request, caller).await?.into())
     }
 
-    async fn attend(&self, request: Request<Streaming<Frame>>) -> Answer<Answers<Frame>> {
+    async fn attend(&self, request: Request<Streaming<Frame>>) -> Unary<ResponseStream<Frame>> {
         let (frames, caller) = open(request)?;
         Ok(self.0.attend(frames.err_into(), caller).map(Ok).boxed().into())
     }
 
-    async fn lease(&self, request: Request<Streaming<Frame>>) -> Answer<Answers<Frame>> {
+    async fn lease(&self, request: Request<Streaming<Frame>>) -> Unary<ResponseStream<Frame>> {
         let (frames, caller) = open(request)?;
         Ok(self.0.lease(frames.err_into(), caller).map(Ok).boxed().into())
     }
 
-    async fn summarize(&self, _: Request<Nothing>) -> Answer<Summary> {
+    async fn summarize(&self, _: Request<Nothing>) -> Unary<Summary> {
         Ok(self.0.summary().into())
     }
 
-    async fn issue_token(&self, request: Request<Token>) -> Answer<Secret> {
+    async fn issue_token(&self, request: Request<Token>) -> Unary<Secret> {
         let token = request.into_inner();
-        let deed = format!("the {} token {} is issued", token.role, token.name);
-        self.manage(deed, |hub| Ok(Secret { secret: lock(&hub.tokens).issue(token)? })).await
+        let action = format!("the {} token {} is issued", token.role, token.name);
+        self.manage(action, |hub| Ok(Secret { secret: lock(&hub.tokens).issue(token)? })).await
     }
 
-    async fn list_tokens(&self, _: Request<Nothing>) -> Answer<Tokens> {
+    async fn list_tokens(&self, _: Request<Nothing>) -> Unary<Tokens> {
         Ok(Tokens { tokens: lock(&self.0.tokens).list() }.into())
     }
 
-    async fn revoke_token(&self, request: Request<Name>) -> Answer<Nothing> {
+    async fn revoke_token(&self, request: Request<Name>) -> Unary<Nothing> {
         let (Name { name }, caller) = open(request)?;
-        if caller.pass.is_some_and(|pass| pass.token.name == name) {
+        if caller.credential.is_some_and(|credential| credential.token.name == name) {
             let why = "a token can't revoke itself: issue another admin token, and use that";
             return Err(Error::Invalid(why.into()).into());
         }
-        let deed = format!("the token {name} is revoked");
-        self.manage(deed, move |hub| lock(&hub.tokens).revoke(&name).map(|()| Nothing {})).await
+        let action = format!("the token {name} is revoked");
+        self.manage(action, move |hub| lock(&hub.tokens).revoke(&name).map(|()| Nothing {})).await
     }
 
-    async fn release_name(&self, request: Request<Name>) -> Answer<Nothing> {
+    async fn release_name(&self, request: Request<Name>) -> Unary<Nothing> {
         let Name { name } = request.into_inner();
-        let deed = format!("the name {name} is released");
-        self.manage(deed, move |hub| hub.release_name(&name).map(|()| Nothing {})).await
+        let action = format!("the name {name} is released");
+        self.manage(action, move |hub| hub.release_name(&name).map(|()| Nothing {})).await
     }
 }

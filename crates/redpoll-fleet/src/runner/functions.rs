@@ -1,10 +1,10 @@
 //! Calls of an app's functions, on whichever worker will do.
 
 use redpoll_runner::LocalFunctions;
-use redpoll_runner::functions::{Action, Invocation, spread};
 use redpoll_tensor::{Device, Value};
+use redpoll_worker::functions::{Action, Invocation, spread};
 
-use super::{FleetRunner, Whose};
+use super::{FleetRunner, ManagerSource};
 use crate::{Error, LeaseRequest, ManagerSession, Profile, RemoteFunction, Result, Summary};
 
 /// How often a call is made again after its worker is lost.
@@ -61,8 +61,8 @@ impl FleetRunner {
     #[doc(hidden)]
     pub fn summary(&self) -> Result<Summary> {
         match &self.manager {
-            Whose::Standing(_) => self.session()?.summary(),
-            Whose::Own(own) => Ok(own.started()?.manager.hub.summary()),
+            ManagerSource::Standing(_) => self.session()?.summary(),
+            ManagerSource::Own(own) => Ok(own.started()?.manager.hub.summary()),
         }
     }
 

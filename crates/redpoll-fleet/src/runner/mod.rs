@@ -1,15 +1,18 @@
 //! Trains, and calls functions, on a manager's workers.
 //!
-//! A run's `session` is driven by its caller's polls. Each call is an `errand`, a task that leases its
-//! worker for as long as that takes. The `lookout` keeps the way to the manager open, and sees who is
-//! there.
+//! A run's `session` is driven by its caller's polls. Each call is a `pending_call`: a task that leases
+//! its worker for as long as the call takes. The `manager_watch` keeps the connection to the manager
+//! open, and gives a `view` of who is there.
 
-mod ending;
-mod errand;
+mod embedded_manager;
+mod finish;
 mod functions;
-mod lookout;
-mod own;
+mod manager_watch;
+mod pending_call;
+mod raw_reply;
 mod session;
+mod shared;
+mod view;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
@@ -21,51 +24,51 @@ use redpoll_sys::notice::Notify;
 
 use crate::access::Access;
 use crate::{Endpoint, Listen, ManagerSession, Result, runtime};
-use lookout::Route;
-use own::OwnManager;
+use embedded_manager::EmbeddedManager;
+use manager_watch::Route;
 
 pub use functions::Caller;
 
 /// Executes functions on the workers of a fleet. It leases a worker for one call at a time.
 #[derive(Clone)]
 pub struct FleetRunner {
-    manager: Whose,
+    manager: ManagerSource,
     session: Arc<OnceLock<ManagerSession>>,
     made: Instant,
 }
 
 #[derive(Clone)]
-enum Whose {
+enum ManagerSource {
     Standing(Endpoint),
-    Own(Arc<OwnManager>),
+    Own(Arc<EmbeddedManager>),
 }
 
 impl FleetRunner {
     /// The runner for a standing manager, which several runs can share. It connects when it is first used.
     pub fn new(manager: Endpoint) -> Self {
-        Self::of(Whose::Standing(manager))
+        Self::of(ManagerSource::Standing(manager))
     }
 
     /// The runner with a manager of its own. That starts when a run is made with it, keeps its files
     /// in the run's folder, `join.url` among them, and serves until the runner and its clones are dropped.
     pub fn listen(listen: Listen) -> Self {
-        Self::listen_aloud(listen, Arc::new(|_| ()))
+        Self::listen_with_log(listen, Arc::new(|_| ()))
     }
 
     /// As [`FleetRunner::listen`], and `log` hears who comes and goes.
     #[doc(hidden)]
-    pub fn listen_aloud(listen: Listen, log: Notify) -> Self {
-        Self::of(Whose::Own(Arc::new(OwnManager::new(listen, log))))
+    pub fn listen_with_log(listen: Listen, log: Notify) -> Self {
+        Self::of(ManagerSource::Own(Arc::new(EmbeddedManager::new(listen, log))))
     }
 
-    fn of(manager: Whose) -> Self {
+    fn of(manager: ManagerSource) -> Self {
         Self { manager, session: Arc::default(), made: Instant::now() }
     }
 
     /// Its own manager's address and folder, once that has started.
     #[doc(hidden)]
     pub fn listening(&self) -> Option<(String, PathBuf)> {
-        let Whose::Own(own) = &self.manager else { return None };
+        let ManagerSource::Own(own) = &self.manager else { return None };
         own.started().ok().map(|started| (started.manager.address(), started.dir.clone()))
     }
 
@@ -73,8 +76,8 @@ impl FleetRunner {
     #[doc(hidden)]
     pub fn endpoint(&self) -> Result<Endpoint> {
         match &self.manager {
-            Whose::Standing(endpoint) => Ok(endpoint.clone()),
-            Whose::Own(own) => own.endpoint(),
+            ManagerSource::Standing(endpoint) => Ok(endpoint.clone()),
+            ManagerSource::Own(own) => own.endpoint(),
         }
     }
 }
@@ -84,8 +87,8 @@ impl Sealed for FleetRunner {}
 impl Runner for FleetRunner {
     fn attach(&self, out: &Path) -> redpoll_runner::Result<()> {
         match &self.manager {
-            Whose::Standing(_) => Ok(()),
-            Whose::Own(own) => Ok(own.start(out)?),
+            ManagerSource::Standing(_) => Ok(()),
+            ManagerSource::Own(own) => Ok(own.start(out)?),
         }
     }
 
@@ -93,17 +96,17 @@ impl Runner for FleetRunner {
         true
     }
 
-    fn start(&self, job: Job<'_>) -> redpoll_runner::Result<Box<dyn Session>> {
-        let (route, runtime, place) = match &self.manager {
-            Whose::Standing(endpoint) => {
+    fn start(&self, job: Job) -> redpoll_runner::Result<Box<dyn Session>> {
+        let (route, runtime, address) = match &self.manager {
+            ManagerSource::Standing(endpoint) => {
                 (Route::Dial(endpoint.clone()), runtime::shared()?, endpoint.to_string())
             }
-            Whose::Own(own) => {
+            ManagerSource::Own(own) => {
                 let manager = &own.started()?.manager;
                 let route = Route::Own(Access::Local(manager.hub.clone()));
                 (route, manager.hub.runtime.clone(), manager.address())
             }
         };
-        Ok(Box::new(session::Coordinator::start(job, route, runtime, place, self.made)?))
+        Ok(Box::new(session::FleetSession::start(job, route, runtime, address, self.made)?))
     }
 }

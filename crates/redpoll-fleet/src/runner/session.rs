@@ -4,91 +4,95 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::time::{Duration, Instant};
 
-use redpoll_runner::roll::{HeadStart, Roll, Stage};
-use redpoll_runner::{Call, Job, Reply, Result, Session};
+use redpoll_runner::{Call, HeadStart, Job, Presence, Readiness, Reply, Result, Session};
 use redpoll_sys::notice::{Notices, QUIET};
 use redpoll_sys::process::lock;
-use redpoll_sys::text;
+use redpoll_sys::{random, text};
 use redpoll_tensor::Value;
+use redpoll_tensor::file_pool::FilePool;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
-use super::errand::{Answer, Errand, Event, Office, Roster, Sent};
-use super::lookout::{HEAD_START, Lookout, Route, View};
+use super::manager_watch::{ManagerWatch, Route};
+use super::pending_call::{CallHandle, PendingCall};
+use super::raw_reply::RawReply;
+use super::shared::{ExpectedWorkers, RunEvent, RunShared};
+use super::view::{FleetView, HEAD_START};
 use crate::link::Body;
-use crate::runtime::{Task, random, wait};
-use crate::wire::Hook;
+use crate::runtime::{OwnedTask, wait};
 use crate::wire::hook::Step;
+use crate::wire::{Hook, Profile};
 
 /// How long a question for who is there waits for the manager.
 const LOOKING: Duration = Duration::from_secs(1);
 
-pub(super) struct Coordinator {
-    pub(super) office: Arc<Office>,
+pub(super) struct FleetSession {
+    pub(super) run: Arc<RunShared>,
     pub(super) notices: Notices,
-    /// The errands that have no answer yet, by their numbers.
-    pub(super) open: HashMap<u64, (Sent, Option<Call>)>,
-    pub(super) patience: Option<Duration>,
-    /// When an errand was last sent or answered.
-    pub(super) stirred: Instant,
+    /// The requests that have no answer yet, by their numbers.
+    pub(super) open: HashMap<u64, (CallHandle, Option<Call>)>,
+    pub(super) deadline: Option<Duration>,
+    /// When a request was last handle or answered.
+    pub(super) last_activity: Instant,
     pub(super) head_start: HeadStart,
-    place: String,
-    events: mpsc::Receiver<Event>,
+    address: String,
+    events: mpsc::Receiver<RunEvent>,
     numbers: std::ops::RangeFrom<u64>,
     /// The last shared value, and its encoding.
     shared: (Weak<Value>, Body),
     asked_to_prepare: HashSet<String>,
     /// With the last reason for each.
     turned_away: HashMap<String, String>,
-    lookout: Task,
+    watch: OwnedTask,
 }
 
-pub(super) struct Answered {
-    pub(super) sent: Sent,
-    pub(super) answer: Answer,
+pub(super) struct EndedCall {
+    pub(super) handle: CallHandle,
+    pub(super) answer: RawReply,
     call: Option<Call>,
     at: Instant,
 }
 
-impl Coordinator {
+impl FleetSession {
     pub(super) fn start(
-        job: Job<'_>,
+        job: Job,
         route: Route,
         runtime: Handle,
-        place: String,
+        address: String,
         began: Instant,
     ) -> crate::Result<Self> {
         let ((report, events), (seen, view)) =
-            (mpsc::channel(), watch::channel(View::of_nothing()));
+            (mpsc::channel(), watch::channel(FleetView::of_nothing()));
         let hook = Hook {
             run: job.run,
-            coordinator: hex::encode(random::<16>()?),
-            version: job.service.version(),
+            coordinator: hex::encode(random::bytes::<16>()?),
+            version: job.hooks.app.version.clone(),
             alone: matches!(route, Route::Own(_)),
             ..Hook::default()
         };
-        let office = Arc::new(Office {
+        let run = Arc::new(RunShared {
             runtime,
             hook,
             began,
             opening: job.opening,
-            scratch: job.scratch,
+            needs: job.needs,
+            files: FilePool::new(&job.scratch),
             user: format!("a run of {}", crate::session::user()),
-            roster: Mutex::new(Roster::Unknown),
+            roster: Mutex::new(ExpectedWorkers::Unknown),
             view,
             look_now: <_>::default(),
             events: report,
         });
-        let lookout = Lookout::new(office.clone(), seen).keep(route, job.is_resumed);
+        let watch = ManagerWatch::new(run.clone(), seen).keep(route, job.is_resumed);
         Ok(Self {
-            lookout: Task::spawn(&office.runtime, lookout),
-            office,
+            watch: OwnedTask::spawn(&run.runtime, watch),
+            run,
             notices: Notices::new(job.notify),
             open: HashMap::new(),
-            patience: job.deadline,
-            stirred: Instant::now(),
+            deadline: job.deadline,
+            last_activity: Instant::now(),
             head_start: HeadStart::new(HEAD_START, job.deadline),
-            place,
+            address,
             events,
             numbers: 0..,
             shared: <_>::default(),
@@ -97,30 +101,30 @@ impl Coordinator {
         })
     }
 
-    pub(super) fn send(&mut self, errand: Errand, call: Option<Call>) {
+    pub(super) fn send(&mut self, pending: PendingCall, call: Option<Call>) {
         let number = self.numbers.next().unwrap_or_default();
-        self.open.insert(number, (errand.send(number), call));
-        self.stirred = Instant::now();
+        self.open.insert(number, (pending.send(number), call));
+        self.last_activity = Instant::now();
     }
 
-    /// The next answer to an open errand, if one comes within `wait`.
-    pub(super) fn next_answer(&mut self, wait: Duration) -> Result<Option<Answered>> {
+    /// The next answer to an open request, if one comes within `wait`.
+    pub(super) fn next_answer(&mut self, wait: Duration) -> Result<Option<EndedCall>> {
         let start = Instant::now();
         while let Ok(event) = self.events.recv_timeout(wait.saturating_sub(start.elapsed())) {
             match event {
-                Event::Answered(number, answer, at) => {
-                    let Some((sent, call)) = self.open.remove(&number) else { continue };
-                    self.stirred = Instant::now();
-                    return Ok(Some(Answered { sent, call, answer, at }));
+                RunEvent::Answered(number, answer, at) => {
+                    let Some((handle, call)) = self.open.remove(&number) else { continue };
+                    self.last_activity = Instant::now();
+                    return Ok(Some(EndedCall { handle, call, answer, at }));
                 }
-                Event::TurnedAway(name, why) => {
+                RunEvent::TurnedAway(name, why) => {
                     let notice = format!("worker {} is turned away: {why}", text::line(&name));
                     if self.turned_away.insert(name, why.clone()) != Some(why) {
                         self.notices.say(notice);
                     }
                 }
-                Event::Notice(notice) => self.notices.say(notice),
-                Event::Fatal(error) => return Err(error.into()),
+                RunEvent::Notice(notice) => self.notices.say(notice),
+                RunEvent::Fatal(error) => return Err(error.into()),
             }
         }
         Ok(None)
@@ -128,14 +132,14 @@ impl Coordinator {
 
     /// A fork leaves the workers to its parent.
     pub(super) fn is_own_process(&self) -> bool {
-        self.lookout.is_own()
+        self.watch.is_own()
     }
 
     /// Waits a moment for a view that is newer than this call.
     pub(super) fn look(&mut self) -> Result<()> {
-        let (asked, mut view) = (Instant::now(), self.office.view.clone());
-        self.office.look_now.notify_one();
-        Ok(wait(&self.office.runtime, async {
+        let (asked, mut view) = (Instant::now(), self.run.view.clone());
+        self.run.look_now.notify_one();
+        Ok(wait(&self.run.runtime, async {
             let _ = tokio::time::timeout(LOOKING, view.wait_for(|view| view.taken >= asked)).await;
             Ok(())
         })?)
@@ -143,34 +147,34 @@ impl Coordinator {
 
     /// Asks for a new view if the last is stale, and does not wait for it.
     pub(super) fn keep_looking(&self) {
-        let taken = self.office.view.borrow().taken;
-        if taken < self.stirred || taken.elapsed() > QUIET {
-            self.office.look_now.notify_one();
+        let taken = self.run.view.borrow().taken;
+        if taken < self.last_activity || taken.elapsed() > QUIET {
+            self.run.look_now.notify_one();
         }
     }
 
-    /// The targets of the open errands, if none of those has its worker.
+    /// The targets of the open requests, if none of those has its worker.
     fn stuck(&self) -> Option<Vec<&str>> {
-        let sent = self.open.values().map(|(sent, _)| sent);
-        sent.map(|sent| sent.engaged().is_none().then_some(&*sent.target)).collect()
+        let handle = self.open.values().map(|(handle, _)| handle);
+        handle.map(|handle| handle.leased_since().is_none().then_some(&*handle.target)).collect()
     }
 
-    /// Why the open errands wait, if they all do, and have for a while.
+    /// Why the open requests wait, if they all do, and have for a while.
     fn reason(&self) -> Option<String> {
         let stuck = self.stuck()?;
         self.keep_looking();
-        let view = self.office.view.borrow();
-        if view.access.is_none() || view.taken < self.stirred + QUIET {
+        let view = self.run.view.borrow();
+        if view.access.is_none() || view.taken < self.last_activity + QUIET {
             return None;
         }
         let (mut busy, absent): (Vec<_>, Vec<_>) =
             stuck.into_iter().partition(|name| view.has(name));
         busy.sort_unstable();
         match absent.is_empty() {
-            false => {
-                Some(Roll { names: view.names(), place: self.place.clone() }.waiting_for(absent))
-            }
-            true => (view.taken > self.stirred + HEAD_START).then(|| {
+            false => Some(
+                Presence { names: view.names(), address: self.address.clone() }.waiting_for(absent),
+            ),
+            true => (view.taken > self.last_activity + HEAD_START).then(|| {
                 format!(
                     "waiting for {}, which others have leased or which has hung",
                     text::some_of(&busy)
@@ -180,36 +184,37 @@ impl Coordinator {
     }
 }
 
-impl Session for Coordinator {
-    fn roll(&mut self) -> Result<Option<Roll>> {
+impl Session for FleetSession {
+    fn presence(&mut self) -> Result<Option<Presence>> {
         self.look()?;
         self.next_answer(Duration::ZERO)?;
-        let view = self.office.view.borrow();
-        let mut place = self.place.clone();
+        let view = self.run.view.borrow();
+        let mut address = self.address.clone();
         // Those of the run's own manager are turned away one by one.
-        match view.workers.values().filter(|seen| !seen.fits && !self.office.hook.alone).count() {
+        let Hook { version, alone, .. } = &self.run.hook;
+        let has_another_app = |profile: &Profile| !profile.trains || profile.version != *version;
+        match view.workers.values().filter(|seen| !alone && has_another_app(&seen.profile)).count()
+        {
             0 => {}
             unfit => {
-                place += &format!(
-                    " ({unfit} there lack version {:?} of the app)",
-                    self.office.hook.version
-                )
+                address +=
+                    &format!(" ({unfit} there lack version {:?} of the app)", self.run.hook.version)
             }
         }
-        Ok(Some(Roll { names: view.names(), place }))
+        Ok(Some(Presence { names: view.names(), address }))
     }
 
     fn expect(&mut self, roster: Option<&[String]>) {
-        let names = roster.map(|names| Roster::Of(names.iter().cloned().collect()));
-        *lock(&self.office.roster) = names.unwrap_or(Roster::Open);
-        self.office.look_now.notify_one();
+        let names = roster.map(|names| ExpectedWorkers::Of(names.iter().cloned().collect()));
+        *lock(&self.run.roster) = names.unwrap_or(ExpectedWorkers::Open);
+        self.run.look_now.notify_one();
     }
 
     fn ready(&mut self, calls: &[Call], wait: Duration) -> Result<bool> {
         let Some(targets) = self.head_start.targets(calls) else { return Ok(true) };
         for &target in &targets {
             if self.asked_to_prepare.insert(target.into()) {
-                self.send(Errand::new(&self.office, target, Step::Prepare), None);
+                self.send(PendingCall::new(&self.run, target, Step::Prepare), None);
             }
         }
         // If `setup` fails, the call tries it again, and its reply gives the cause.
@@ -218,17 +223,16 @@ impl Session for Coordinator {
             && self.next_answer(wait.saturating_sub(start.elapsed()))?.is_some()
         {}
         self.keep_looking();
-        let view = self.office.view.borrow();
-        let stages = self
-            .open
-            .values()
-            .map(|(sent, _)| (&*sent.target, sent.engaged().is_some() || view.has(&sent.target)));
+        let view = self.run.view.borrow();
+        let stages = self.open.values().map(|(handle, _)| {
+            (&*handle.target, handle.leased_since().is_some() || view.has(&handle.target))
+        });
         let stages: HashMap<_, _> = stages.collect();
         drop(view);
         let stage = |name: &str, _| match stages.get(name) {
-            None => Stage::Ready,
-            Some(true) => Stage::Preparing,
-            Some(false) => Stage::Absent,
+            None => Readiness::Ready,
+            Some(true) => Readiness::Preparing,
+            Some(false) => Readiness::Absent,
         };
         let is_over = self.head_start.is_over(&targets, stage, &mut self.notices);
         if is_over {
@@ -242,15 +246,16 @@ impl Session for Coordinator {
         if self.shared.0.as_ptr() != Arc::as_ptr(&call.shared) {
             self.shared = (Arc::downgrade(&call.shared), Body::of(&call.shared)?);
         }
-        let mut errand = Errand::new(&self.office, &call.target, Step::Call);
-        (errand.function, errand.argument) = (call.function, call.argument.clone());
-        errand.shared = self.shared.1.clone();
-        self.send(errand, Some(call));
+        let mut pending = PendingCall::new(&self.run, &call.target, Step::Call);
+        (pending.function, pending.argument) = (call.function, call.argument.clone());
+        pending.shared = self.shared.1.clone();
+        self.send(pending, Some(call));
         Ok(())
     }
 
     fn poll(&mut self, wait: Duration) -> Result<Option<Reply>> {
-        let Some(Answered { call: Some(call), answer, at, sent }) = self.next_answer(wait)? else {
+        let Some(EndedCall { call: Some(call), answer, at, handle }) = self.next_answer(wait)?
+        else {
             self.reason().into_iter().for_each(|reason| self.notices.say(reason));
             return Ok(None);
         };
@@ -259,27 +264,29 @@ impl Session for Coordinator {
             // It would keep the old model in memory.
             self.shared = <_>::default();
         }
-        Ok(Some(Reply { call, outcome: answer.into_outcome()?, began: sent.engaged(), at }))
+        Ok(Some(Reply { call, outcome: answer.into_outcome()?, began: handle.leased_since(), at }))
     }
 
     fn held_up_until(&self, target: &str) -> Option<Instant> {
-        let view = self.office.view.borrow();
+        let view = self.run.view.borrow();
         // A run that takes whoever is online does not wait for one that is in use.
-        let leased = view.leased_until(target).filter(|_| !self.office.has_open_roster());
+        let leased = view.leased_until(target).filter(|_| !self.run.has_open_roster());
         view.outage_until().max(leased)
     }
 
-    fn is_deserted(&self) -> bool {
-        let view = self.office.view.borrow();
+    fn are_all_absent(&self) -> bool {
+        let view = self.run.view.borrow();
         view.is_settled()
-            && view.taken > self.stirred
+            && view.taken > self.last_activity
             && self.stuck().is_some_and(|stuck| !stuck.into_iter().any(|name| view.has(name)))
     }
 
-    fn cancel(&mut self) -> Result<()> {
-        for (_, (sent, call)) in self.open.drain() {
-            if call.is_some() && sent.engaged().is_some() {
-                self.head_start.on_cut_off(sent.target);
+    fn cancel(&mut self, unwanted: &dyn Fn(&Call) -> bool) -> Result<()> {
+        // Requests to prepare are open only while `ready` is being asked.
+        let cancelled = self.open.extract_if(|_, (_, call)| call.as_ref().is_none_or(unwanted));
+        for (_, (handle, call)) in cancelled {
+            if call.is_some() && handle.leased_since().is_some() {
+                self.head_start.on_cut_off(handle.target);
             }
         }
         self.asked_to_prepare.clear();

@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use bytes::Bytes;
-use redpoll_runner::child::Parcel;
 use redpoll_sys::text;
 use redpoll_tensor::Data;
+use redpoll_tensor::file_pool::FilePool;
 
 use crate::access::Access;
 use crate::link::{Body, Link};
@@ -93,16 +93,10 @@ impl Exchange {
     }
 
     /// The answer that `first` begins. There may be thousands at once, so all but short ones lie in
-    /// files in `folder` that need not stay open.
-    pub(crate) async fn reply(&mut self, first: &Frame, folder: &Path) -> Result<Data> {
-        let split = self.link.inbox.split(first, 0, folder).await;
-        match split.map_err(|error| self.lost(error))?.map(|(_, parcel)| parcel) {
-            Some(Parcel::Short(data)) => Ok(data),
-            Some(Parcel::File(mut file)) => {
-                let data = Data::adopt(&file)?;
-                file.disable_cleanup(true);
-                Ok(data)
-            }
+    /// `files`, which need not stay open.
+    pub(crate) async fn reply(&mut self, first: &Frame, files: &FilePool) -> Result<Data> {
+        match self.link.inbox.split(first, 0, files).await.map_err(|error| self.lost(error))? {
+            Some((_, data)) => Ok(data),
             None => Err(self.cut_off().await),
         }
     }

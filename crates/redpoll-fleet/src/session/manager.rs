@@ -88,11 +88,7 @@ impl ManagerSession {
         self.lease(request.kind.clone().map(Wanted::Key), request)
     }
 
-    pub(super) fn lease(
-        &self,
-        wanted: Option<Wanted>,
-        terms: &LeaseRequest,
-    ) -> Result<WorkerSession> {
+    fn lease(&self, wanted: Option<Wanted>, terms: &LeaseRequest) -> Result<WorkerSession> {
         let (runtime, start, mut backoff) =
             (runtime::shared()?, Instant::now(), Backoff::default());
         let left = || terms.timeout.map(|timeout| timeout.saturating_sub(start.elapsed()));
@@ -175,5 +171,13 @@ impl ManagerSession {
         self.with(async |connection| {
             Ok(connection.client().release_name(Name { name }).await.map(drop)?)
         })
+    }
+}
+
+impl WorkerSession {
+    /// Connects to a worker that listens, and waits up to `timeout` while another has it.
+    pub fn connect(endpoint: Endpoint, timeout: Option<Duration>) -> Result<Self> {
+        let terms = LeaseRequest { timeout, ..LeaseRequest::default() };
+        ManagerSession::connect(endpoint)?.lease(Some(Wanted::Listener(Nothing {})), &terms)
     }
 }

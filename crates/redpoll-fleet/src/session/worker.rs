@@ -4,20 +4,19 @@ use std::io::Write;
 use std::path::Path;
 use std::time::Duration;
 
-use redpoll_runner::functions::{Arguments, Measurement, Timing};
 use redpoll_sys::{IoContext, atomic, text};
 use redpoll_tensor::codec::decode;
 use redpoll_tensor::{Data, Device, Value};
+use redpoll_worker::functions::{Arguments, Measurement, Timing};
 use tokio::runtime::Handle;
 
 use super::exchange::{Exchange, check_size};
-use super::{LeaseRequest, ManagerSession};
+use crate::checks::check_name;
 use crate::link::Body;
 use crate::runtime::wait;
+use crate::wire;
 use crate::wire::frame::Head;
-use crate::wire::lease_request::Wanted;
-use crate::wire::{self, Nothing, check_name};
-use crate::{Endpoint, Error, Profile, Result};
+use crate::{Error, Profile, Result};
 
 /// The most bytes that a worker may answer with.
 const MAX_ANSWER: u64 = 64 << 30;
@@ -54,12 +53,6 @@ pub struct WorkerSession {
 }
 
 impl WorkerSession {
-    /// Connects to a worker that listens, and waits up to `timeout` while another has it.
-    pub fn connect(endpoint: Endpoint, timeout: Option<Duration>) -> Result<Self> {
-        let terms = LeaseRequest { timeout, ..LeaseRequest::default() };
-        ManagerSession::connect(endpoint)?.lease(Some(Wanted::Listener(Nothing {})), &terms)
-    }
-
     pub(super) fn new(exchange: Exchange, runtime: Handle) -> Self {
         Self {
             profile: exchange.profile.clone(),

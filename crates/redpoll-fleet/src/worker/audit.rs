@@ -5,9 +5,9 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use redpoll_run::to_json;
 use redpoll_sys::{IoContext, atomic};
 use redpoll_tensor::codec::outline;
+use redpoll_tensor::json::to_json;
 use ring::digest::{Context, SHA256};
 use serde_json::{Value as Json, json};
 

@@ -6,39 +6,29 @@ use std::{fs, io};
 use redpoll_sys::{IoContext, Result, atomic, text};
 use redpoll_tensor::checkpoint::Files;
 use redpoll_tensor::codec::sealed::{Format, checksum};
-use redpoll_tensor::{Data, Model, Value};
+use redpoll_tensor::{Data, Model, Value, record};
+use serde::{Deserialize, Serialize};
 
 const FORMAT: Format = Format { name: "record of the saved model", version: 1 };
 /// The record's file in the worker's folder.
 const RECORD: &str = "saved-model";
 
 /// Where a model comes from.
+#[derive(Serialize, Deserialize)]
 struct Origin {
     /// The run's id, and which copy of the run it is.
     run: String,
     round: u64,
-    is_finished: bool,
+    finished: bool,
+    /// Of the file that the model was saved as.
+    checksum: u32,
 }
 
 impl Origin {
     /// That of the file with `checksum`, if this worker wrote it last.
     fn recorded(dir: &Path, checksum: u32) -> Option<Self> {
-        let mut record = FORMAT.open(&dir.join(RECORD)).ok()?;
-        (record.take::<u64>("checksum").ok()? == u64::from(checksum)).then_some(Self {
-            run: record.take("run").ok()?,
-            round: record.take("round").ok()?,
-            is_finished: record.take("finished").ok()?,
-        })
-    }
-
-    fn record(&self, dir: &Path, checksum: u32) -> Result<()> {
-        let content = Value::dict([
-            ("run", self.run.as_str().into()),
-            ("round", Value::Int(self.round as i64)),
-            ("finished", self.is_finished.into()),
-            ("checksum", Value::Int(checksum.into())),
-        ]);
-        FORMAT.save(content, &dir.join(RECORD))
+        let origin: Self = record::from_value(FORMAT.open(&dir.join(RECORD)).ok()?).ok()?;
+        (origin.checksum == checksum).then_some(origin)
     }
 }
 
@@ -54,9 +44,10 @@ pub(super) fn save(
     let round = result.take::<Option<u64>>("round")?.unwrap_or(0);
     let last = result.take::<Option<u64>>("last")?.unwrap_or(round);
     let branch = result.take::<Option<String>>("branch")?.unwrap_or_default();
-    let origin = Origin { run: format!("{run}{branch}"), round, is_finished: round >= last };
+    let origin =
+        Origin { run: format!("{run}{branch}"), round, finished: round >= last, checksum: 0 };
     let model = Model::from_record(result)?;
-    let is_in = |path: &Path| match origin.is_finished {
+    let is_in = |path: &Path| match origin.finished {
         true => format!("its model is in {}", text::path(path)),
         false => format!(
             "it stopped after round {round} of {last}; its unfinished model is in {}",
@@ -66,7 +57,7 @@ pub(super) fn save(
 
     let old = path.exists().then(|| checksum_of(path)).transpose()?;
     let old_origin = old.and_then(|old| Origin::recorded(dir, old));
-    if !origin.is_finished && old.is_some() && old_origin.as_ref().is_none_or(|it| it.is_finished) {
+    if !origin.finished && old.is_some() && old_origin.as_ref().is_none_or(|it| it.finished) {
         let beside = tagged(path, &format!("unfinished-{}", short_hash(&origin.run)));
         return files.save(&model, &beside).map(|()| is_in(&beside));
     }
@@ -78,7 +69,10 @@ pub(super) fn save(
     }
     files.save(&model, path)?;
     let new = checksum_of(path)?;
-    origin.record(dir, new)?;
+    FORMAT.save(
+        record::to_value(&Origin { checksum: new, run: origin.run.clone(), ..origin }),
+        &dir.join(RECORD),
+    )?;
     match kept {
         Some(kept) if old == Some(new) => fs::remove_file(&kept).cannot("remove", &kept)?,
         Some(kept) => {

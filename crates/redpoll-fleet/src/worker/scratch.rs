@@ -8,7 +8,7 @@ use redpoll_sys::{IoContext, text};
 use redpoll_tensor::Data;
 use tempfile::{NamedTempFile, TempDir};
 
-use crate::wire::check_name;
+use crate::checks::check_name;
 use crate::{Error, Result};
 
 /// What a file or a folder counts as at least, so that empty ones are limited too.

@@ -2,13 +2,14 @@
 
 use std::path::PathBuf;
 
-use redpoll_runner::functions::{Action, Arguments, Invocation, Timing};
 use redpoll_sys::text;
 use redpoll_tensor::codec::decode;
 use redpoll_tensor::{Device, Value};
+use redpoll_worker::functions::{Action, Arguments, Invocation, Timing};
 
-use super::Serving;
 use super::scratch::Scratch;
+use super::state::FleetWorker;
+use crate::checks::duration;
 use crate::link::{Body, Link};
 use crate::runtime::wait;
 use crate::wire::frame::Head;
@@ -18,14 +19,14 @@ use crate::{Error, Result};
 const MAX_MODULES: usize = 10_000;
 
 /// An answer, unless the request has been called off.
-pub(super) type Answer = Result<Option<(Done, Body)>>;
+pub(super) type RequestResult = Result<Option<(Done, Body)>>;
 
-pub(super) fn done(body: Body) -> Answer {
+pub(super) fn done(body: Body) -> RequestResult {
     Ok(Some((Done::default(), body)))
 }
 
-pub(super) struct Session<'a, 'w> {
-    pub(super) serving: &'a mut Serving<'w>,
+pub(super) struct LeaseSession<'a, 'w> {
+    pub(super) state: &'a mut FleetWorker<'w>,
     pub(super) link: Link,
     /// What the request that is being answered is about, for the audit.
     pub(super) subject: serde_json::Value,
@@ -34,19 +35,19 @@ pub(super) struct Session<'a, 'w> {
     scratch: Scratch,
 }
 
-impl<'a, 'w> Session<'a, 'w> {
-    pub(super) fn new(serving: &'a mut Serving<'w>, link: Link) -> Self {
-        let scratch = Scratch::new(serving.executor.scratch(), serving.worker.max_upload);
-        Self { serving, link, subject: <_>::default(), modules: Vec::new(), scratch }
+impl<'a, 'w> LeaseSession<'a, 'w> {
+    pub(super) fn new(state: &'a mut FleetWorker<'w>, link: Link) -> Self {
+        let scratch = Scratch::new(state.executor.files().folder(), state.worker.max_upload);
+        Self { state, link, subject: <_>::default(), modules: Vec::new(), scratch }
     }
 
     /// Serves until the lease ends. Only Ctrl-C makes it fail, or an audit that can't be written.
     pub(super) fn serve(mut self) -> Result<()> {
-        let runtime = self.serving.runtime.clone();
+        let runtime = self.state.runtime.clone();
         while let Ok(mut frame) = wait(&runtime, async { Ok(self.link.inbox.receive().await) })? {
             // A frame without a head is the rest of a request that was refused.
             let Some(head) = frame.head.take() else { continue };
-            self.subject = self.serving.audit.subject(&head);
+            self.subject = self.state.audit.subject(&head);
             let failure = match self.answer(head, &frame) {
                 Ok(Some((done, body))) => self.send(frame.id, Head::Done(done), body)?.err(),
                 other => other.err(),
@@ -64,13 +65,13 @@ impl<'a, 'w> Session<'a, 'w> {
 
     /// The inner error is that of a body which can't be read.
     fn send(&mut self, id: u64, head: Head, body: Body) -> Result<Result<()>> {
-        self.serving.audit.answer(self.subject.clone(), &head, &body)?;
-        Ok(wait(&self.serving.runtime, self.link.send(id, head, body, |_| true)))
+        self.state.audit.answer(self.subject.clone(), &head, &body)?;
+        Ok(wait(&self.state.runtime, self.link.send(id, head, body, |_| true)))
     }
 
     /// Fails if the body that `first` begins, which is `what`, is past the worker's limit.
     pub(super) fn check_size(&self, what: &str, first: &Frame) -> Result<()> {
-        match (first.size, self.serving.worker.max_upload) {
+        match (first.size, self.state.worker.max_upload) {
             (size, limit) if size > limit => Err(Error::Invalid(format!(
                 "{what} {size} bytes, and the worker's --max-upload is {limit}"
             ))),
@@ -78,13 +79,13 @@ impl<'a, 'w> Session<'a, 'w> {
         }
     }
 
-    fn answer(&mut self, head: Head, first: &Frame) -> Answer {
+    fn answer(&mut self, head: Head, first: &Frame) -> RequestResult {
         match head {
             Head::Cancel(_) => Ok(None),
             Head::Hook(hook) => self.hook(hook, first).map_err(|error| self.without_paths(error)),
-            _ if self.serving.worker.train_only => Err(Error::AccessDenied(format!(
+            _ if self.state.worker.train_only => Err(Error::AccessDenied(format!(
                 "worker {} only trains: it was started with --train-only",
-                text::line(&self.serving.worker.name)
+                text::line(&self.state.worker.name)
             ))),
             Head::Upload(name) => self.upload(&name, first),
             Head::Download(name) => done(Body(vec![self.scratch.read(&name)?])),
@@ -101,17 +102,17 @@ impl<'a, 'w> Session<'a, 'w> {
         }
     }
 
-    fn upload(&mut self, name: &str, first: &Frame) -> Answer {
+    fn upload(&mut self, name: &str, first: &Frame) -> RequestResult {
         let mut upload = self.scratch.begin_upload(name, first.size)?;
-        if !wait(&self.serving.runtime, self.link.inbox.body(first, |piece| upload.write(piece)))? {
+        if !wait(&self.state.runtime, self.link.inbox.body(first, |piece| upload.write(piece)))? {
             return Ok(None);
         }
         self.scratch.end_upload(upload).and_then(|()| done(Body::default()))
     }
 
-    fn load_module(&mut self, name: &str) -> Answer {
-        if !self.serving.worker.allow_code {
-            let worker = text::line(&self.serving.worker.name);
+    fn load_module(&mut self, name: &str) -> RequestResult {
+        if !self.state.worker.allow_code {
+            let worker = text::line(&self.state.worker.name);
             return Err(Error::AccessDenied(format!(
                 "worker {worker} loads no code: it was started without --allow-code"
             )));
@@ -141,7 +142,7 @@ impl<'a, 'w> Session<'a, 'w> {
     /// The number of the module that has `function`, or 0 for the app.
     fn find(&mut self, function: &Function) -> Result<Option<u32>> {
         let Function { name, module } = function;
-        if *module == 0 && self.serving.executor.functions().contains(name) {
+        if *module == 0 && self.state.executor.description().functions.contains(name) {
             return Ok(Some(0));
         }
         let numbers = if *module == 0 { 1..=self.modules.len() as u32 } else { *module..=*module };
@@ -159,32 +160,35 @@ impl<'a, 'w> Session<'a, 'w> {
                 None => return Ok(None),
             }
         }
-        let (name, worker) = (text::line(name), text::line(&self.serving.worker.name));
-        Err(Error::Invalid(match (module, self.serving.executor.functions()) {
-            (0, []) => format!("worker {worker} has no function {name}, and its app has none"),
-            (0, own) => format!(
-                "worker {worker} has no function {name}; it has {}",
-                text::first_of(own, 20)
-            ),
-            _ => format!("the module has no function {name}"),
-        }))
+        let (name, worker) = (text::line(name), text::line(&self.state.worker.name));
+        Err(Error::Invalid(
+            match (module, self.state.executor.description().functions.as_slice()) {
+                (0, []) => format!("worker {worker} has no function {name}, and its app has none"),
+                (0, own) => format!(
+                    "worker {worker} has no function {name}; it has {}",
+                    text::first_of(own, 20)
+                ),
+                _ => format!("the module has no function {name}"),
+            },
+        ))
     }
 
-    fn call(&mut self, call: wire::Call, first: &Frame) -> Answer {
+    fn call(&mut self, call: wire::Call, first: &Frame) -> RequestResult {
         let mut function = call.function.unwrap_or_default();
         if self.module(function.module).is_none() {
             let Some(module) = self.find(&function)? else { return Ok(None) };
             function.module = module;
         }
         let device = call.device.map(|name| name.parse::<Device>()).transpose()?;
-        let owner = || format!("worker {}", text::line(&self.serving.worker.name));
+        let owner = || format!("worker {}", text::line(&self.state.worker.name));
         device
-            .map(|device| device.check_among(&self.serving.profile.devices, &owner()))
+            .map(|device| device.check_among(&self.state.profile.devices, &owner()))
             .transpose()?;
         let action = call.timing.map(timing).transpose()?.map_or(Action::Call, Action::Time);
         self.check_size("the arguments take", first)?;
-        let Serving { runtime, executor, .. } = &self.serving;
-        let Some(arguments) = wait(runtime, self.link.inbox.data(first, executor.scratch()))?
+        let FleetWorker { runtime, executor, .. } = &self.state;
+        let Some(arguments) =
+            wait(runtime, self.link.inbox.data(first, executor.files().folder()))?
         else {
             return Ok(None);
         };
@@ -192,7 +196,7 @@ impl<'a, 'w> Session<'a, 'w> {
             name: function.name,
             action,
             arguments: Arguments::from_value(decode(&arguments)?)?,
-            timeout: wire::duration(call.timeout)?,
+            timeout: duration(call.timeout)?,
             device: device.map(Device::in_torch).unwrap_or_default(),
             module: self.module(function.module),
             folder: None,
@@ -204,8 +208,7 @@ impl<'a, 'w> Session<'a, 'w> {
     fn invoke(&mut self, mut invocation: Invocation) -> Result<Option<Value>> {
         invocation.folder = Some(self.scratch.folder()?);
         let name = invocation.name.clone();
-        let outcome =
-            self.serving.executor.invoke(invocation, &mut || self.link.inbox.is_quiet())?;
+        let outcome = self.state.executor.invoke(invocation, &mut || self.link.inbox.is_quiet())?;
         Ok(outcome.map(|outcome| outcome.into_result(&name)).transpose()?)
     }
 }
@@ -213,15 +216,15 @@ impl<'a, 'w> Session<'a, 'w> {
 fn timing(given: wire::Timing) -> Result<Timing> {
     let mut timing = Timing::default();
     (timing.number, timing.repeat) = (given.number, given.repeat);
-    timing.min_repeat = wire::duration(Some(given.min_repeat))?.unwrap_or_default();
-    timing.cooldown_interval = wire::duration(Some(given.cooldown_interval))?.unwrap_or_default();
+    timing.min_repeat = duration(Some(given.min_repeat))?.unwrap_or_default();
+    timing.cooldown_interval = duration(Some(given.cooldown_interval))?.unwrap_or_default();
     timing.check()?;
     Ok(timing)
 }
 
-impl Drop for Session<'_, '_> {
+impl Drop for LeaseSession<'_, '_> {
     fn drop(&mut self) {
         // Before the folder goes, so that nothing writes to it any more.
-        self.serving.executor.unload_modules();
+        self.state.executor.unload_modules();
     }
 }

@@ -107,5 +107,5 @@ pub(crate) fn get<'py>(
 #[pyfunction]
 pub(crate) fn cores() -> usize {
     static CORES: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
-    *CORES.get_or_init(redpoll_runner::hardware::cores)
+    *CORES.get_or_init(redpoll_worker::hardware::cores)
 }

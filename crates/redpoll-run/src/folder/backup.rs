@@ -11,10 +11,10 @@ use std::path::{Path, PathBuf};
 
 use redpoll_aggregate::{Strategy, check_state};
 use redpoll_sys::{IoContext, atomic, text};
+use redpoll_worker::client::state;
 use tempfile::TempDir;
 
 use super::{BEST, COMMIT_LOCK, Checkpoint, Folder, HISTORY, is_read_only};
-use crate::client::state;
 use crate::saves::Saves;
 use crate::{Error, Result};
 

@@ -56,7 +56,7 @@ pub(super) fn append(path: &Path, round: u64, line: &str) -> Result<Vec<String>>
 pub(super) fn mend(path: &Path, round: u64, line: &str) -> Result<Vec<String>> {
     let file =
         File::options().read(true).append(true).create(true).open(path).cannot("open", path)?;
-    let found = Survey::of(&file, round).cannot("read", path)?;
+    let found = HistoryScan::of(&file, round).cannot("read", path)?;
     let mut warnings = Vec::new();
     if found.foreign > 0 {
         let aside = (1..).map(|n: u64| path.with_extension(format!("{n}.jsonl")));
@@ -70,9 +70,9 @@ pub(super) fn mend(path: &Path, round: u64, line: &str) -> Result<Vec<String>> {
     let lacks_last = !found.lines.contains_key(&round);
     if !found.is_tidy {
         atomic::write(path, |writer| {
-            for place in found.lines.values() {
-                (&file).seek(SeekFrom::Start(place.start))?;
-                io::copy(&mut (&file).take(place.end - place.start), writer)?;
+            for at in found.lines.values() {
+                (&file).seek(SeekFrom::Start(at.start))?;
+                io::copy(&mut (&file).take(at.end - at.start), writer)?;
             }
             writer.write_all(if lacks_last { line.as_bytes() } else { b"" })
         })?;
@@ -97,7 +97,7 @@ pub(super) fn mend(path: &Path, round: u64, line: &str) -> Result<Vec<String>> {
 }
 
 /// What a history holds.
-struct Survey {
+struct HistoryScan {
     /// Where each round's line is.
     lines: BTreeMap<u64, Range<u64>>,
     /// Whether there is nothing else, and they are in order.
@@ -106,7 +106,7 @@ struct Survey {
     foreign: usize,
 }
 
-impl Survey {
+impl HistoryScan {
     fn of(file: &File, last_round: u64) -> io::Result<Self> {
         let mut found = Self { lines: BTreeMap::new(), is_tidy: true, foreign: 0 };
         let (mut reader, mut start) = (BufReader::with_capacity(256 << 10, file), 0);
@@ -121,14 +121,14 @@ impl Survey {
             // An editor may have put a byte-order mark first.
             let json = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line);
             start += len as u64;
-            let place = start - json.len() as u64..start;
+            let at = start - json.len() as u64..start;
             let round = round_of(&json[..json.len().min(HEAD)])
                 .filter(|round| (1..=last_round).contains(round))
                 .filter(|_| serde_json::from_slice::<IgnoredAny>(json).is_ok());
             found.is_tidy &= json.len() == len;
             found.is_tidy &= round > found.lines.last_key_value().map(|(last, _)| *last);
             match round {
-                Some(round) => drop(found.lines.entry(round).or_insert(place)),
+                Some(round) => drop(found.lines.entry(round).or_insert(at)),
                 None => found.foreign += usize::from(!json.trim_ascii().is_empty()),
             }
         }
@@ -144,15 +144,15 @@ fn round_of(head: &[u8]) -> Option<u64> {
     rest.split(',').next()?.trim().parse().ok()
 }
 
-/// The place after the last newline before `end`, or 0.
+/// The at after the last newline before `end`, or 0.
 fn line_start(file: &File, mut end: u64) -> io::Result<u64> {
     let mut chunk = [0; 16 << 10];
     while end > 0 {
         let start = end.saturating_sub(chunk.len() as u64);
         let chunk = &mut chunk[..(end - start) as usize];
         file.read_exact_at(chunk, start)?;
-        if let Some(place) = chunk.iter().rposition(|byte| *byte == b'\n') {
-            return Ok(start + place as u64 + 1);
+        if let Some(at) = chunk.iter().rposition(|byte| *byte == b'\n') {
+            return Ok(start + at as u64 + 1);
         }
         end = start;
     }

@@ -2,10 +2,9 @@
 
 use redpoll_sys::text;
 
-use super::Round;
-use crate::Result;
 use crate::folder::{Best, Folder};
 use crate::plan::Plan;
+use crate::{Result, Round};
 
 /// The best round so far, given the `checksum` of this round's model. A tie keeps the earlier.
 pub(super) fn after(

@@ -1,27 +1,30 @@
-//! Makes a round last.
+//! Commits a round: writes its model, and renames the checkpoint that names it into place.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use redpoll_aggregate::Aggregator;
 use redpoll_tensor::Dict;
+use redpoll_tensor::json::to_json;
 use serde_json::json;
 
-use super::{Draft, Round, best};
+use super::best;
 use crate::folder::history::LINE_FORMAT;
 use crate::folder::{Checkpoint, Folder};
-use crate::{Result, config};
+use crate::plan::Plan;
+use crate::server::RoundEnd;
+use crate::{Result, Round, config};
 
 /// Writes the round's files, and then the checkpoint that names them: that is the commit.
 pub(super) fn commit(
-    draft: Draft<'_>,
+    plan: &Plan,
+    RoundEnd { mut round, saves, roster }: RoundEnd,
     last: &Checkpoint,
     folder: &Folder,
-    aggregator: &mut Aggregator,
+    aggregator: Option<&mut Aggregator>,
 ) -> Result<(Checkpoint, Round)> {
-    let Draft { plan, config, names, is_open, saves, mut round, .. } = draft;
-    let settings = plan.settings.record(&plan.hooks.app, config);
+    let settings = plan.settings.record(&plan.hooks.app, &last.config);
     let checksum = folder.write_model(round.number, &round.model)?;
-    if plan.settings.strategy.has_state() {
+    if let Some(aggregator) = aggregator.filter(|_| plan.settings.strategy.has_state()) {
         aggregator.combiner().save_state(&folder.strategy_state(round.number))?;
     }
     let checkpoint = Checkpoint {
@@ -32,7 +35,7 @@ pub(super) fn commit(
         settings,
         saves,
         reset: plan.settings.reset_state.clone(),
-        roster: if is_open { names.into_owned() } else { last.roster.clone() },
+        roster: roster.unwrap_or_else(|| last.roster.clone()),
         ..last.clone()
     };
     folder.save(&checkpoint)?;
@@ -55,7 +58,7 @@ fn line(round: &Round, last: &Checkpoint, settings: &Dict) -> String {
         "distances": round.distances,
     });
     if round.number == 1 {
-        line["settings"] = config::to_json(&settings.clone().into());
+        line["settings"] = to_json(&settings.clone().into());
         line["settings"]["seed"] = last.seed.into();
         line["settings"]["strategy"] = last.strategy.as_str().into();
     } else if let changes = config::changes(&last.settings, settings)
@@ -66,7 +69,7 @@ fn line(round: &Round, last: &Checkpoint, settings: &Dict) -> String {
     if !round.reset.is_empty() {
         line["reset_state"] = round.reset.clone().into();
     }
-    // It is the longest field, and this spares it a tree of its own.
+    // The timeline is the longest field, so it is written without being made a JSON tree first.
     let timeline = serde_json::to_string(&round.timeline).unwrap_or("{}".into());
     let mut text = line.to_string();
     text.pop();
@@ -74,7 +77,7 @@ fn line(round: &Round, last: &Checkpoint, settings: &Dict) -> String {
 }
 
 /// How long ago the round of the history's `line` began.
-pub(crate) fn age(line: &str) -> Option<Duration> {
+pub(super) fn age(line: &str) -> Option<Duration> {
     let line: serde_json::Value = serde_json::from_str(line).ok()?;
     let began = Duration::try_from_secs_f64(line["time"].as_f64()? - line["seconds"].as_f64()?);
     SystemTime::now().duration_since(UNIX_EPOCH).ok()?.checked_sub(began.ok()?)

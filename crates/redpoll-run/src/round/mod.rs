@@ -1,220 +1,119 @@
-//! One round: train, combine, evaluate, commit.
+//! One round of a run: the round's function, then evaluation, then the commit.
 
 mod best;
 mod commit;
-mod draft;
-mod evaluate;
-mod train;
 
-use std::collections::BTreeMap;
-use std::time::Duration;
-
-use redpoll_aggregate::{Metrics, metrics, weighted_metrics};
+use redpoll_aggregate::Aggregator;
+use redpoll_runner::Session;
+use redpoll_sys::interrupt;
 use redpoll_sys::notice::Notices;
-use redpoll_sys::{interrupt, text};
-use redpoll_tensor::Model;
+use redpoll_tensor::{Dict, Model};
+use redpoll_worker::client::guarded;
+use redpoll_worker::seeds;
+use redpoll_worker::stages::limit_metrics;
 
-use crate::client::messages;
-use crate::error::describe_failures;
+use crate::error::COORDINATOR;
+use crate::folder::Folder;
+use crate::folder::backup::BackedUp;
 use crate::plan::Plan;
-use crate::run::Active;
-use crate::saves::Slots;
-use crate::{Result, Run, Score};
+use crate::resume::RunState;
+use crate::saves::{Saves, Slots};
+use crate::server::{RoundStart, Server};
+use crate::{Error, Result, Round};
 
-pub(crate) use draft::Draft;
-pub(crate) use evaluate::evaluate_on_clients;
-pub(crate) use train::train;
+/// Makes a round's model from the last one.
+pub(crate) type RoundFunction = fn(Model, &mut Server<'_>) -> Result<Model>;
 
-/// Whose failure it is when `test` fails.
-pub(crate) const COORDINATOR: &str = "coordinator";
-
-/// A committed round.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Round {
-    /// Its number, from 1.
-    pub number: u64,
-    /// The model that it made.
-    pub model: Model,
-    /// `train.loss`, `evaluate.accuracy`, `test.accuracy` and so on. Clients' are weighted by samples,
-    /// without those that are NaN or infinite.
-    pub metrics: Metrics,
-    /// Those whose updates were combined, in the roster's order.
-    pub clients: Vec<String>,
-    /// The samples of those updates together.
-    pub samples: u64,
-    /// Each client's own metrics, under the same names.
-    pub client_metrics: BTreeMap<String, Metrics>,
-    /// The cause for each client that failed, and for `coordinator` if `test` did.
-    pub failures: BTreeMap<String, String>,
-    /// How far the weights of each update lie from those of `model`.
-    pub distances: BTreeMap<String, f64>,
-    /// How long it took, up to its commit.
-    pub seconds: f64,
-    /// The clients that `reset_state` has given an empty state.
-    pub(crate) reset: Vec<String>,
-    /// Why the clients' scores don't speak for the roster, if too few have evaluated.
-    pub(crate) evaluation_shortfall: Option<String>,
-    /// The clients whose metrics were left out, by the hook and the reason.
-    skipped: BTreeMap<(&'static str, String), Vec<String>>,
-    warnings: Vec<String>,
-    timeline: BTreeMap<String, Vec<Stint>>,
+/// The built-in round.
+pub(crate) fn built_in(model: Model, server: &mut Server<'_>) -> Result<Model> {
+    server.train(model)?.aggregate()
 }
 
-/// A call's hook, its start and end in seconds since the round's start, and whether it succeeded.
-type Stint = (&'static str, f64, f64, bool);
-
-/// To the microsecond, which keeps the history's lines short.
-pub(crate) fn seconds(time: Duration) -> f64 {
-    time.as_micros() as f64 / 1e6
-}
-
-impl Round {
-    /// What the user should hear about the round, its failures included.
-    #[doc(hidden)]
-    pub fn warnings(&self) -> Vec<String> {
-        let failures =
-            format!("round {} went on despite:{}", self.number, describe_failures(&self.failures));
-        self.warnings
-            .iter()
-            .cloned()
-            .chain((!self.failures.is_empty()).then_some(failures))
-            .collect()
-    }
-
-    /// Adds the warnings about state that was reset and metrics that were left out. A metric that is
-    /// skipped in every round is mentioned once.
-    pub(crate) fn add_warnings(&mut self, plan: &Plan) {
-        const MOST: usize = 5;
-        let number = self.number;
-        if !self.reset.is_empty() {
-            let clients = clients_named(&self.reset);
-            self.warnings.push(format!(
-                "round {number}: reset_state has emptied the ctx.state of {clients}"
-            ));
-        }
-        let skipped = std::mem::take(&mut self.skipped).into_iter();
-        let skipped = skipped.filter(|((hook, why), _)| plan.is_new(&format!("{hook} {why}")));
-        for ((hook, why), mut clients) in skipped.take(MOST) {
-            clients.sort_by(|a, b| text::name_order(a).cmp(&text::name_order(b)));
-            clients.dedup();
-            let whose =
-                if clients.is_empty() { "the coordinator".into() } else { clients_named(&clients) };
-            self.warnings.push(format!(
-                "round {number}: metrics from the {hook} of {whose} are left out: {why}"
-            ));
-        }
-        let mut not_finite = BTreeMap::<_, Vec<_>>::new();
-        for (client, own) in &self.client_metrics {
-            metrics::not_finite(own)
-                .for_each(|name| not_finite.entry(name).or_default().push(client.clone()));
-        }
-        for (name, clients) in not_finite.into_iter().take(MOST) {
-            let has_mean = self.metrics.get(name).is_some_and(|mean| mean.is_finite());
-            let effect =
-                if has_mean { "its mean is that of the others" } else { "it has no finite mean" };
-            let (name, clients) = (text::line(name), clients_named(&clients));
-            self.warnings
-                .push(format!("round {number}: {name} is NaN or infinite at {clients}; {effect}"));
-        }
-    }
-
-    fn add_failure(&mut self, who: &str, cause: String) {
-        let causes = self.failures.entry(who.to_owned()).or_default();
-        *causes += if causes.is_empty() { "" } else { "\n" };
-        *causes += &cause;
-    }
-
-    /// Adds the scores of one phase, by their clients' places in `names`.
-    fn add_scores(&mut self, phase: Phase, names: &[String], scores: &BTreeMap<usize, Score>) {
-        let named = |metrics: Metrics| {
-            metrics.into_iter().map(|(name, x)| (format!("{}.{name}", phase.name()), x))
-        };
-        let reports = scores.values().map(|score| (score.samples, &score.metrics));
-        self.metrics.extend(named(weighted_metrics(reports)));
-        for (place, score) in scores {
-            self.client_metrics
-                .entry(names[*place].clone())
-                .or_default()
-                .extend(named(score.metrics.clone()));
-        }
-    }
-}
-
-/// "client a", "7 clients (a, b, c, d, e, ...)".
-pub(crate) fn clients_named<S: AsRef<str>>(clients: &[S]) -> String {
-    match clients {
-        [client] => format!("client {}", text::line(client.as_ref())),
-        _ => format!("{} clients ({})", clients.len(), text::some_of(clients)),
-    }
-}
-
-/// A part of a round in which clients are called.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[allow(missing_docs)]
-pub enum Phase {
-    Train,
-    Evaluate,
-}
-
-impl Phase {
-    /// The hook that it calls.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Train => messages::TRAIN,
-            Self::Evaluate => messages::EVALUATE,
-        }
-    }
-}
-
-/// How far a phase has come: `done` of its `calls` have ended.
-#[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
-pub struct Progress {
-    pub phase: Phase,
-    pub done: usize,
-    pub calls: usize,
+/// What a run holds only while it plays rounds. The workers end before the folder is let go.
+pub(crate) struct ActiveRun {
+    pub(crate) session: Box<dyn Session>,
+    pub(crate) aggregator: Option<Aggregator>,
+    pub(crate) backed_up: BackedUp,
+    /// The saves that the folder had when the run took it.
+    pub(crate) resumed_with: Saves,
+    pub(crate) folder: Folder,
 }
 
 /// Plays the round after the run's last. Unless it is committed, the run stays as it was.
-pub(crate) fn play(run: &mut Run, active: &mut Active) -> Result<Round> {
-    if let Some((interval, age)) = run
-        .plan
-        .settings
-        .interval
-        .and_then(|interval| Some((interval, commit::age(&run.checkpoint.line)?)))
+pub(crate) fn play(
+    function: RoundFunction,
+    run: &mut RunState,
+    active: &mut ActiveRun,
+) -> Result<Round> {
+    let (plan, last, folder) = (&run.plan, &run.checkpoint, &active.folder);
+    if let Some(interval) = plan.settings.interval
+        && let Some(age) = commit::age(&last.line)
     {
         interrupt::sleep(interval.saturating_sub(age))?;
     }
-    let (last, mut saves) = (&run.checkpoint, run.checkpoint.saves.clone());
-    let reset = run.plan.reset_state(&mut saves, &last.reset)?;
-    let mut warnings = active.backed_up.refresh(&active.folder);
-    warnings.retain(|warning| run.plan.is_new(warning));
-    let slots = Slots {
-        branch: &last.branch,
-        kept: active.backed_up.saves().chain([&last.saves]).collect(),
-    };
-    let mut draft =
-        Draft::new(&run.plan, last.round + 1, run.model.clone(), &last.config, saves, slots);
-    (draft.round.reset, draft.resumed_with) = (reset, Some(&active.resumed_with));
-    draft.round.warnings = warnings;
-    if draft.round.number == 1 {
-        draft.round.warnings.extend_from_slice(active.aggregator.combiner().warnings());
+    let mut saves = last.saves.clone();
+    let reset = plan.reset_state(&mut saves, &last.reset)?;
+    let mut warnings = active.backed_up.refresh(folder);
+    warnings.retain(|warning| plan.is_new(warning));
+    if let (0, Some(aggregator)) = (last.round, &mut active.aggregator) {
+        warnings.extend_from_slice(aggregator.combiner().warnings());
     }
-    train(&mut draft, active.session.as_mut(), &mut active.aggregator)?;
-    evaluate::evaluate(&mut draft, active.session.as_mut())?;
-    draft.round.seconds = seconds(draft.start.elapsed());
-    draft.round.add_warnings(&run.plan);
-    let mut notices = Notices::new(run.plan.notify.clone());
-    let _no_backup =
-        active.folder.lock_commits(|| notices.say("waiting for a backup to end".into()))?;
+    let kept = active.backed_up.saves().chain([&last.saves]).collect();
+    let start = RoundStart {
+        plan,
+        number: last.round + 1,
+        config: &last.config,
+        saves,
+        slots: Slots { branch: &last.branch, kept },
+        resumed_with: Some(&active.resumed_with),
+        may_be_empty: false,
+        scratch: &folder.scratch(),
+    };
+    let mut server = Server::new(start, active.session.as_mut(), &mut active.aggregator);
+    (server.round.reset, server.round.warnings) = (reset, warnings);
+
+    let model = function(run.model.clone(), &mut server)?;
+    server.round.model = model.clone();
+    if server.round.number.checked_rem(plan.settings.evaluate_every) == Some(0) {
+        server.evaluate(&model)?;
+        test(plan, &last.config, &mut server.round)?;
+    }
+    let end = server.finish();
+
+    let mut notices = Notices::new(plan.notify.clone());
+    let _no_backup = folder.lock_commits(|| notices.say("waiting for a backup to end".into()))?;
     let (checkpoint, mut round) =
-        commit::commit(draft, last, &active.folder, &mut active.aggregator)?;
-    (run.checkpoint, run.model) = (checkpoint, round.model.clone());
+        commit::commit(plan, end, last, folder, active.aggregator.as_mut())?;
+    (run.checkpoint, run.model) = (checkpoint, model);
     if run.plan.is_open {
         run.plan.names.clone_from(&run.checkpoint.roster);
     }
-    let warnings = active.folder.publish(&run.checkpoint)?;
+    let warnings = folder.publish(&run.checkpoint)?;
     round.warnings.extend(warnings.into_iter().filter(|warning| run.plan.is_new(warning)));
     Ok(round)
+}
+
+/// Has the app's `test` score the round's model on the coordinator. Its failure costs no training.
+fn test(plan: &Plan, config: &Dict, round: &mut Round) -> Result<()> {
+    let Some(test) = &plan.hooks.app.test else { return Ok(()) };
+    let result = match plan.context(seeds::TEST, round.number, config) {
+        Ok(mut context) => guarded(|| test(round.model.clone(), &mut context))
+            .map(|metrics| (metrics, context.skipped_metrics)),
+        Err(Error::Hook { fault, .. }) => Err(fault),
+        Err(other) => return Err(other),
+    };
+    // Ctrl-C in the hook is no failure of the test.
+    interrupt::check()?;
+    match result {
+        Ok((mut metrics, mut skipped)) => {
+            limit_metrics(&mut metrics, &mut skipped);
+            round.skipped.extend(skipped.into_iter().map(|why| ((seeds::TEST, why), Vec::new())));
+            round.metrics.extend(metrics.into_iter().map(|(name, x)| (format!("test.{name}"), x)));
+        }
+        Err(fault) if fault.disk_error.is_some() => {
+            return Err(Error::Hook { hook: seeds::TEST, fault });
+        }
+        Err(fault) => round.add_failure(COORDINATOR, format!("in test: {}", fault.detail)),
+    }
+    Ok(())
 }

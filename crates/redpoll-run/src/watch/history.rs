@@ -18,7 +18,7 @@ use crate::folder::history::{LINE_FORMAT, last_line};
 
 const MAX_LINE: u64 = 4 << 30;
 /// Enough of the first line to hold its time, which tells one run from the next in the same folder.
-const MARK: u64 = 64;
+const FIRST_BYTES: u64 = 64;
 
 /// A committed round, in brief.
 #[derive(Clone, Debug)]
@@ -41,7 +41,7 @@ pub struct Record {
 }
 
 #[derive(Deserialize)]
-struct Line {
+struct HistoryLine {
     round: u64,
     time: f64,
     seconds: f64,
@@ -59,9 +59,9 @@ fn parse(line: &[u8]) -> Result<Record, String> {
     if let Some(format) = format.filter(|format: &u64| *format > LINE_FORMAT) {
         return Err(format!("has version {format}: upgrade Redpoll"));
     }
-    let line: Line = serde_json::from_slice(line)
+    let line: HistoryLine = serde_json::from_slice(line)
         .map_err(|error| format!("is damaged at column {}", error.column()))?;
-    let Line { round, time, seconds, samples, clients, failures, metrics } = line;
+    let HistoryLine { round, time, seconds, samples, clients, failures, metrics } = line;
     let metrics =
         metrics.into_iter().map(|(name, value)| (name, value.unwrap_or(f64::NAN))).collect();
     Ok(Record {
@@ -79,16 +79,16 @@ fn parse(line: &[u8]) -> Result<Record, String> {
 #[derive(Default)]
 pub struct History {
     path: PathBuf,
-    mark: Vec<u8>,
+    first_bytes: Vec<u8>,
     records: Vec<Record>,
     /// Where each record's line is.
-    places: Vec<Range<u64>>,
+    ranges: Vec<Range<u64>>,
     /// The last record, when the file had this stamp.
-    last: Option<(Stamp, Option<Record>)>,
+    last: Option<(FileStamp, Option<Record>)>,
 }
 
 /// A file's size, and when it was changed.
-type Stamp = (u64, Option<SystemTime>);
+type FileStamp = (u64, Option<SystemTime>);
 
 impl History {
     /// That of the run in `out`.
@@ -108,12 +108,12 @@ impl History {
         Error::Invalid(why).in_file(&self.path)
     }
 
-    fn read(&self, file: &File, place: Range<u64>) -> Result<Vec<u8>> {
-        if place.end - place.start > MAX_LINE {
+    fn read(&self, file: &File, range: Range<u64>) -> Result<Vec<u8>> {
+        if range.end - range.start > MAX_LINE {
             return Err(self.invalid("a line takes more than 4 GiB".into()));
         }
-        let mut bytes = vec![0; (place.end - place.start) as usize];
-        file.read_exact_at(&mut bytes, place.start).cannot("read", &self.path).map(|()| bytes)
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        file.read_exact_at(&mut bytes, range.start).cannot("read", &self.path).map(|()| bytes)
     }
 
     /// The last round. It reads no others.
@@ -134,14 +134,15 @@ impl History {
     pub fn records(&mut self) -> Result<&[Record]> {
         let Some(file) = self.open()? else { return Ok(&[]) };
         let len = file.metadata().cannot("read", &self.path)?.len();
-        let (mark, read) = (self.read(&file, 0..len.min(MARK))?, |all: &[Range<u64>]| {
-            all.last().map_or(0, |last| last.end)
-        });
-        if mark != self.mark || len < read(&self.places) {
-            (self.mark, self.records, self.places) = (mark, Vec::new(), Vec::new());
+        let (first_bytes, read) =
+            (self.read(&file, 0..len.min(FIRST_BYTES))?, |all: &[Range<u64>]| {
+                all.last().map_or(0, |last| last.end)
+            });
+        if first_bytes != self.first_bytes || len < read(&self.ranges) {
+            (self.first_bytes, self.records, self.ranges) = (first_bytes, Vec::new(), Vec::new());
         }
         let (mut reader, mut line) = (BufReader::with_capacity(256 << 10, file), Vec::new());
-        let mut at = reader.seek(SeekFrom::Start(read(&self.places))).cannot("read", &self.path)?;
+        let mut at = reader.seek(SeekFrom::Start(read(&self.ranges))).cannot("read", &self.path)?;
         loop {
             line.clear();
             let len = (&mut reader)
@@ -157,7 +158,7 @@ impl History {
                     parse(&line).map_err(|why| self.invalid(format!("line {number} {why}")))?;
                 if self.records.last().is_none_or(|last| last.round != record.round) {
                     self.records.push(record);
-                    self.places.push(at..at + len);
+                    self.ranges.push(at..at + len);
                 }
             }
             at += len;
@@ -168,7 +169,7 @@ impl History {
     /// The whole line of a round.
     pub fn line(&mut self, round: u64) -> Result<Option<String>> {
         let found = self.records()?.binary_search_by_key(&round, |record| record.round).ok();
-        let Some((place, file)) = found.zip(self.open()?) else { return Ok(None) };
-        Ok(Some(String::from_utf8_lossy(&self.read(&file, self.places[place].clone())?).into()))
+        let Some((range, file)) = found.zip(self.open()?) else { return Ok(None) };
+        Ok(Some(String::from_utf8_lossy(&self.read(&file, self.ranges[range].clone())?).into()))
     }
 }

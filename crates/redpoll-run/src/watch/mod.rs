@@ -1,17 +1,17 @@
 //! Reads a run's folder from outside, while the run may be playing. Nothing here changes it.
 
-mod beacon;
 mod history;
+mod status;
 mod stored;
 
 use std::path::Path;
 
-pub(crate) use beacon::Beacon;
-pub use beacon::{Status, status};
-pub use history::{History, Record};
-pub use stored::StoredSettings;
-
 use crate::folder::{HISTORY, RESUME};
+
+pub use history::{History, Record};
+pub(crate) use status::StatusFile;
+pub use status::{Status, status};
+pub use stored::StoredSettings;
 
 /// Whether a run has used `folder`.
 pub fn is_a_run(folder: &Path) -> bool {

@@ -1,149 +1,144 @@
-//! A member's side: one child, and the files that its calls bring along.
+//! A member's side: one child, and the state that its calls bring along.
 
 use std::fs;
-use std::io::Write;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use redpoll_sys::IoContext;
-use redpoll_tensor::codec::{Encoded, decode};
+use redpoll_sys::{IoContext, interrupt};
+use redpoll_tensor::codec::Encoded;
+use redpoll_tensor::file_pool::FilePool;
 use redpoll_tensor::{Data, Value};
-use tempfile::NamedTempFile;
+use redpoll_worker::child::{Code, IsWanted, LOOK, Launch, Program, StagedValue};
+use redpoll_worker::{Outcome, ServiceOptions};
 
-use super::{BATCH_BYTES, to_bytes};
-use crate::child::{Child, Launch, Parcel, Program, answer};
-use crate::{Fault, Outcome, Place, Result};
+use super::messages::{
+    BATCH_BYTES, BatchAnswer, BatchAnswers, BatchCall, HostSetup, from_bytes, to_bytes,
+    value_to_bytes,
+};
+use crate::simulation::{ClientProcess, ProcessEvent};
+use crate::{Error, Result};
 
 /// No call of a batch starts after this time. The rest go back, for whichever member is free.
 const BATCH_TIME: Duration = Duration::from_millis(100);
 
 /// Answers one job's messages on one member.
 pub struct Host {
-    child: Option<Child>,
-    launch: Launch,
+    process: Option<ClientProcess>,
+    program: Program,
     /// The shared value that came last.
-    shared: Option<Parcel>,
-    /// The time that each call gets.
-    deadline: Option<Duration>,
+    shared: Option<Arc<StagedValue>>,
+    files: FilePool,
 }
 
 impl Host {
     /// A host that will start `program`, and has the folder `scratch` to itself.
     pub fn new(program: Program, scratch: PathBuf) -> Self {
-        Self {
-            child: None,
-            launch: Launch::new(program, scratch, None),
-            shared: None,
-            deadline: None,
-        }
+        Self { process: None, program, shared: None, files: FilePool::new(&scratch) }
     }
 
+    /// Where clients' state lies during their calls.
     fn dir(&self) -> PathBuf {
-        self.launch.scratch.join("targets")
+        self.files.folder().join("targets")
     }
 
     /// Starts the child, unless it is there. The answer says whether that worked.
-    pub fn prepare(
-        &mut self,
-        message: &Data,
-        is_wanted: &mut dyn FnMut() -> bool,
-    ) -> Result<Vec<u8>> {
-        let mut message = decode(message)?;
-        self.launch.threads = Some(message.take("threads")?);
-        self.launch.hash_seed = message.take("hash_seed")?;
-        let seconds = message.take::<Option<f64>>("deadline")?;
-        self.deadline = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-        let place = Place { dir: self.dir(), device: message.take("device")?, ..Place::default() };
-        let opening = message.take("opening")?;
-        self.child.take_if(|child| child.has_exited());
-        let mut crashed_before = false;
-        while self.child.is_none() {
-            self.child = Some(Child::spawn(&self.launch, Some((&place, &opening)))?);
-            let fault = match Child::outcome(&mut self.child, is_wanted)? {
-                Some(Outcome::Returned(_)) | None => break,
-                Some(Outcome::Raised(fault)) => fault,
-                Some(Outcome::Crashed(how)) if crashed_before => Fault::crashed_twice(&how),
-                Some(Outcome::Crashed(_)) => {
-                    crashed_before = true;
-                    continue;
-                }
-            };
-            self.child = None;
-            return to_bytes(&answer(Err(fault)));
-        }
-        to_bytes(&answer(Ok(Value::None)))
+    pub fn prepare(&mut self, message: &Data, is_wanted: IsWanted<'_>) -> Result<Vec<u8>> {
+        let outcome = match self.start(from_bytes(message)?, is_wanted) {
+            Err(Error::Start(fault)) => {
+                self.process = None;
+                Outcome::Raised(fault)
+            }
+            other => other.map(|()| Outcome::Returned(Value::None))?,
+        };
+        value_to_bytes(&outcome.into_value())
     }
 
-    /// Makes a batch's calls, or the first few of them; none if there is no child.
+    fn start(&mut self, setup: HostSetup, is_wanted: IsWanted<'_>) -> Result<()> {
+        let HostSetup { threads, device, hash_seed, opening, deadline } = setup;
+        let options = ServiceOptions { dir: self.dir(), device, ..<_>::default() };
+        let process = match &mut self.process {
+            Some(process) => process,
+            none => {
+                let (code, files) = (Code::Program(self.program.clone()), self.files.clone());
+                let launch = Launch { code, files, threads: Some(threads), hash_seed };
+                none.insert(ClientProcess::start(launch, options, opening, deadline)?)
+            }
+        };
+        // An idle child may have died.
+        process.poll(Duration::ZERO)?;
+        if !process.is_idle() {
+            next_event(process, is_wanted)?;
+        }
+        Ok(())
+    }
+
+    /// Makes a batch's calls, or the first few of them; none if the child is not ready.
     pub fn perform(
         &mut self,
         message: &Data,
-        shared: Option<&[u8]>,
-        is_wanted: &mut dyn FnMut() -> bool,
+        shared: Option<Data>,
+        is_wanted: IsWanted<'_>,
     ) -> Result<Vec<u8>> {
-        let mut message = decode(message)?;
         if let Some(shared) = shared {
-            let (scratch, write) = (&self.launch.scratch, |mut file: NamedTempFile| {
-                file.write_all(shared).map(|()| Parcel::File(file.into_temp_path()))
-            });
-            self.shared = Some(
-                NamedTempFile::new_in(scratch)
-                    .and_then(write)
-                    .cannot("write a file in", scratch)?,
-            );
+            // The old one's file is used again.
+            self.shared = None;
+            self.shared = Some(StagedValue::of_parts(&[shared], &self.files)?.into());
         }
-        self.child.take_if(|child| child.has_exited());
+        if let Some(process) = self.process.as_mut().filter(|process| process.is_idle()) {
+            process.poll(Duration::ZERO)?;
+        }
         let (mut answers, mut size, start) = (Vec::new(), 0, Instant::now());
-        for call in message.take::<Vec<Value>>("calls")? {
+        for call in from_bytes::<Vec<BatchCall>>(message)? {
             let Some(answer) = self.call(call, is_wanted)? else { break };
-            size += Encoded::new(&answer)?.size();
+            size +=
+                Encoded::new(&answer.outcome)?.size() + answer.state.as_ref().map_or(0, Data::len);
             answers.push(answer);
             if size > BATCH_BYTES || start.elapsed() > BATCH_TIME {
                 break;
             }
         }
-        let has_child = self.child.is_some().into();
-        to_bytes(&Value::dict([("answers", Value::List(answers)), ("has_child", has_child)]))
+        let is_ready = self.process.as_ref().is_some_and(ClientProcess::is_idle);
+        to_bytes(&BatchAnswers { answers, is_ready })
     }
 
-    fn call(
-        &mut self,
-        mut call: Value,
-        is_wanted: &mut dyn FnMut() -> bool,
-    ) -> Result<Option<Value>> {
+    fn call(&mut self, call: BatchCall, is_wanted: IsWanted<'_>) -> Result<Option<BatchAnswer>> {
         let dir = self.dir();
-        let (Some(child), Some(shared)) = (&mut self.child, &self.shared) else { return Ok(None) };
-        let reads = call.take::<Option<String>>("reads")?.map(|name| dir.join(name));
-        if let Some((path, content)) = reads.as_ref().zip(call.take::<Option<Data>>("content")?) {
+        let process = self.process.as_mut().filter(|process| process.is_idle());
+        let Some((process, shared)) = process.zip(self.shared.clone()) else { return Ok(None) };
+        let (reads, writes) = (call.reads.map(|name| dir.join(name)), dir.join(call.writes));
+        if let Some((path, content)) = reads.as_ref().zip(call.state) {
             fs::create_dir_all(&dir).cannot("make", &dir)?;
             fs::File::create(path)
                 .and_then(|mut file| content.write_to(&mut file))
                 .cannot("write", path)?;
         }
-        let (target, function) = (call.take::<String>("target")?, call.take::<String>("function")?);
-        let start = Instant::now();
-        child.call(&target, &function, &call.take("argument")?, Some(shared))?;
-        let missed = || self.deadline.filter(|deadline| start.elapsed() >= *deadline);
-        let outcome = Child::outcome(&mut self.child, &mut || missed().is_none() && is_wanted())?;
-        let outcome = outcome.or_else(|| missed().map(Fault::missed).map(Outcome::Raised));
+        process.call(&call.target, &call.function, call.argument, shared)?;
+        let event = next_event(process, is_wanted)?;
+        if event.is_none() {
+            process.cancel()?;
+        }
 
-        let micros = Value::Int(start.elapsed().as_micros() as i64);
-        let writes = dir.join(call.take::<String>("writes")?);
         let written =
             writes.exists().then(|| fs::read(&writes).cannot("read", &writes)).transpose()?;
         reads.iter().chain([&writes]).for_each(|path| _ = fs::remove_file(path));
-        let written = written.map(|bytes| Value::Bytes(bytes.into())).into();
-        let reply = outcome.map(|outcome| match outcome {
-            Outcome::Returned(value) => Value::dict([("value", value), ("written", written)]),
-            Outcome::Raised(fault) => answer(Err(fault)),
-            Outcome::Crashed(how) => Value::dict([("crash", how.into())]),
-        });
-        Ok(reply.map(|reply| Value::dict([("reply", reply), ("micros", micros)])))
+        let Some(ProcessEvent::Answered(began, outcome)) = event else { return Ok(None) };
+        let state = written.filter(|_| matches!(outcome, Outcome::Returned(_))).map(Data::from);
+        Ok(Some(BatchAnswer { outcome: outcome.into_value(), state, took: began.elapsed() }))
     }
 }
 
-impl Drop for Host {
-    fn drop(&mut self) {
-        self.child.take().into_iter().for_each(Child::retire);
+/// `None` if the event is no longer wanted.
+fn next_event(
+    process: &mut ClientProcess,
+    is_wanted: IsWanted<'_>,
+) -> Result<Option<ProcessEvent>> {
+    loop {
+        if let Some(event) = process.poll(LOOK)? {
+            return Ok(Some(event));
+        }
+        if interrupt::check().is_err() || !is_wanted() {
+            return Ok(None);
+        }
     }
 }

@@ -12,14 +12,21 @@ use redpoll_sys::notice::Notify;
 use redpoll_sys::{IoContext, atomic, text};
 use redpoll_tensor::codec::decode;
 use redpoll_tensor::{Data, Value};
+use redpoll_worker::child::hash_seed;
+use redpoll_worker::client::messages::ClientInput;
+use redpoll_worker::client::state;
+use redpoll_worker::{Fault, Outcome};
 
-use super::{BATCH_BYTES, ClusterRunner, Delivery, Link, to_bytes};
-use crate::child::{hash_seed, read_answer};
-use crate::start_times::{StartTimes, overdue_notice};
-use crate::{Call, Error, Fault, Files, Job, Outcome, Reply, Result, Session};
+use super::link::{ClusterLink, Delivery};
+use super::messages::{
+    BATCH_BYTES, BatchAnswer, BatchAnswers, BatchCall, HostSetup, from_bytes, to_bytes,
+    value_to_bytes,
+};
+use crate::simulation::{StartTimes, overdue_notice};
+use crate::{Call, Error, Job, Reply, Result, Session};
 
-/// How often the cluster is asked who is there. Members whose message was lost rest till then.
-const ROLL_CALL: Duration = Duration::from_millis(500);
+/// How often the cluster is asked who is there. A member whose message was lost gets none till then.
+const MEMBER_CHECK: Duration = Duration::from_millis(500);
 /// If every member has lost this many messages in a row, or so many have left over one call with no
 /// answer in between, it is not chance.
 const MAX_LOSSES: u32 = 10;
@@ -27,18 +34,19 @@ const MAX_BATCH: usize = 1024;
 /// A host cuts a call off at the deadline. One that has not answered this much later may be frozen.
 const FIRST_GRACE: Duration = Duration::from_secs(3);
 
-pub(super) struct Dispatcher {
-    link: Box<dyn Link>,
-    members: BTreeMap<String, Member>,
+pub(super) struct ClusterSession {
+    link: Box<dyn ClusterLink>,
+    members: BTreeMap<String, ClusterMember>,
     queue: VecDeque<Call>,
     replies: VecDeque<Reply>,
     /// The value that the link shares.
     shared: Weak<Value>,
-    last_roll_call: Option<Instant>,
-    is_empty_handed: bool,
-    /// Under a deadline, a call that hangs must not keep others' answers back.
+    last_member_check: Option<Instant>,
+    /// Whether the cluster had no member when it was last asked.
+    has_no_members: bool,
+    /// With a deadline there are no batches, so that a call that hangs keeps no other's answer back.
     deadline: Option<Duration>,
-    /// It doubles each time that it runs out, in case the model's way is slow and no member frozen.
+    /// It doubles each time that it runs out, in case the model travels slowly and no member is frozen.
     grace: Duration,
     start_times: StartTimes,
     /// Whether calls have been made.
@@ -50,15 +58,14 @@ pub(super) struct Dispatcher {
     devices: Vec<String>,
     opening: Value,
     dir: PathBuf,
-    files: fn(&Call) -> Files,
     notify: Notify,
 }
 
-struct Member {
-    state: State,
+struct ClusterMember {
+    state: MemberState,
     device: String,
     /// How many calls its next batch may have.
-    appetite: usize,
+    batch_limit: usize,
     losses: u32,
     /// The first call of a batch that it has not answered.
     owes: Option<usize>,
@@ -66,43 +73,51 @@ struct Member {
     shared: Weak<Value>,
 }
 
-enum State {
-    Resting,
+enum MemberState {
+    /// Its last message was lost.
+    BackingOff,
     Unprepared,
-    Preparing { since: Instant, is_overdue: bool },
+    Preparing {
+        since: Instant,
+        is_overdue: bool,
+    },
     Idle,
     Busy(Vec<Call>, Instant),
 }
 
-impl Dispatcher {
-    pub(super) fn new(link: Box<dyn Link>, runner: &ClusterRunner, job: Job<'_>) -> Self {
+impl ClusterSession {
+    pub(super) fn new(
+        link: Box<dyn ClusterLink>,
+        threads: usize,
+        devices: Vec<String>,
+        job: Job,
+    ) -> Self {
         Self {
             link,
             members: BTreeMap::new(),
             queue: VecDeque::new(),
             replies: VecDeque::new(),
             shared: Weak::new(),
-            last_roll_call: None,
-            is_empty_handed: false,
+            last_member_check: None,
+            has_no_members: false,
             deadline: job.deadline,
             grace: FIRST_GRACE,
             start_times: StartTimes::default(),
             has_begun: false,
             departures: BTreeMap::new(),
             width: job.width.max(1),
-            threads: runner.threads,
-            devices: runner.devices.clone(),
+            threads,
+            devices,
             opening: job.opening,
             dir: job.dir,
-            files: job.files,
             notify: job.notify,
         }
     }
 
-    fn turn(&mut self, wait: Duration) -> Result<()> {
-        if self.last_roll_call.is_none_or(|last| last.elapsed() >= ROLL_CALL) {
-            self.call_the_roll()?;
-            self.last_roll_call = Some(Instant::now());
+    fn step(&mut self, wait: Duration) -> Result<()> {
+        if self.last_member_check.is_none_or(|last| last.elapsed() >= MEMBER_CHECK) {
+            self.check_members()?;
+            self.last_member_check = Some(Instant::now());
         }
         self.dispatch()?;
         match self.link.receive(wait).map_err(Error::Cluster)? {
@@ -115,23 +130,25 @@ impl Dispatcher {
 
     /// Takes calls back from members that seem frozen, and reports starts that take too long.
     fn on_silence(&mut self) -> Result<()> {
-        let works = |member: &Member| matches!(member.state, State::Idle | State::Busy(..));
+        let works = |member: &ClusterMember| {
+            matches!(member.state, MemberState::Idle | MemberState::Busy(..))
+        };
         let others_work = self.members.values().any(works);
         let patience = self.deadline.map_or(Duration::MAX, |time| time.saturating_add(self.grace));
         let mut taken_back = Vec::new();
         for (name, member) in &mut self.members {
             let worker = || format!("the worker {}", text::line(name));
             match &mut member.state {
-                State::Busy(calls, since) if since.elapsed() > patience => {
+                MemberState::Busy(calls, since) if since.elapsed() > patience => {
                     taken_back.append(calls);
-                    (member.state, member.owes) = (State::Unprepared, None);
+                    (member.state, member.owes) = (MemberState::Unprepared, None);
                     self.link.recall(name, false).map_err(Error::Cluster)?;
                     (self.notify)(&format!(
                         "{} does not answer; its client is called again",
                         worker()
                     ));
                 }
-                State::Preparing { since, is_overdue: is_overdue @ false }
+                MemberState::Preparing { since, is_overdue: is_overdue @ false }
                     if self.start_times.is_overdue(*since) =>
                 {
                     *is_overdue = true;
@@ -147,29 +164,31 @@ impl Dispatcher {
         Ok(())
     }
 
-    fn call_the_roll(&mut self) -> Result<()> {
+    fn check_members(&mut self) -> Result<()> {
         let present = self.link.members().map_err(Error::Cluster)?;
         let gone = self.members.keys().filter(|name| !present.contains(name));
         for name in gone.cloned().collect::<Vec<_>>() {
             self.on_departure(&name)?;
         }
-        for member in self.members.values_mut().filter(|m| matches!(m.state, State::Resting)) {
-            member.state = State::Unprepared;
+        for member in
+            self.members.values_mut().filter(|m| matches!(m.state, MemberState::BackingOff))
+        {
+            member.state = MemberState::Unprepared;
         }
         for name in present {
             if self.members.len() < self.width && !self.members.contains_key(&name) {
                 let users = |device| self.members.values().filter(|m| m.device == device).count();
                 let device = self.devices.iter().map(String::as_str).min_by_key(|d| users(*d));
                 let device = device.unwrap_or("cpu").to_owned();
-                let (state, shared) = (State::Unprepared, Weak::new());
+                let (state, shared) = (MemberState::Unprepared, Weak::new());
                 self.members.insert(
                     name,
-                    Member { state, device, appetite: 1, losses: 0, owes: None, shared },
+                    ClusterMember { state, device, batch_limit: 1, losses: 0, owes: None, shared },
                 );
             }
         }
-        if !std::mem::replace(&mut self.is_empty_handed, self.members.is_empty())
-            && self.is_empty_handed
+        if !std::mem::replace(&mut self.has_no_members, self.members.is_empty())
+            && self.has_no_members
         {
             (self.notify)("waiting for the cluster to have a worker");
         }
@@ -183,7 +202,7 @@ impl Dispatcher {
             text::line(name)
         ));
         let Some(member) = self.members.remove(name) else { return Ok(()) };
-        if let State::Busy(calls, _) = member.state {
+        if let MemberState::Busy(calls, _) = member.state {
             self.put_back(calls);
         }
         let Some(count) = member.owes.map(|call| self.departures.entry(call).or_default()) else {
@@ -210,23 +229,24 @@ impl Dispatcher {
         let count = members.len();
         let sent = members.iter_mut().try_for_each(|(name, member)| {
             match member.state {
-                State::Unprepared => {
-                    let message = Value::dict([
-                        ("threads", Value::Int(self.threads as i64)),
-                        ("device", member.device.as_str().into()),
-                        ("hash_seed", hash_seed().into()),
-                        ("opening", self.opening.clone()),
-                        ("deadline", self.deadline.map(|time| time.as_secs_f64()).into()),
-                    ]);
+                MemberState::Unprepared => {
+                    let message = HostSetup {
+                        threads: self.threads,
+                        device: member.device.clone(),
+                        hash_seed: hash_seed(),
+                        opening: self.opening.clone(),
+                        deadline: self.deadline,
+                    };
                     self.link.prepare(name, &to_bytes(&message)?).map_err(Error::Cluster)?;
-                    member.state = State::Preparing { since: Instant::now(), is_overdue: false };
+                    member.state =
+                        MemberState::Preparing { since: Instant::now(), is_overdue: false };
                     member.shared = Weak::new();
                 }
-                State::Idle if !self.queue.is_empty() => {
+                MemberState::Idle if !self.queue.is_empty() => {
                     member.owes = Some(self.queue[0].id);
-                    let most = member.appetite.min(share(&self.queue, count));
+                    let most = member.batch_limit.min(share(&self.queue, count));
                     let calls = self.send_batch(name, most, &mut member.shared)?;
-                    member.state = State::Busy(calls, Instant::now());
+                    member.state = MemberState::Busy(calls, Instant::now());
                 }
                 _ => {}
             }
@@ -244,38 +264,33 @@ impl Dispatcher {
     ) -> Result<Vec<Call>> {
         let shared = self.queue[0].shared.clone();
         if self.shared.as_ptr() != Arc::as_ptr(&shared) {
-            self.link.share(&to_bytes(&shared)?).map_err(Error::Cluster)?;
+            self.link.share(&value_to_bytes(&shared)?).map_err(Error::Cluster)?;
             self.shared = Arc::downgrade(&shared);
         }
         let (mut calls, mut packed, mut size) = (Vec::new(), Vec::new(), 0);
         let fits = |call: &Call| Arc::ptr_eq(&call.shared, &shared);
         while calls.len() < most && size <= BATCH_BYTES && self.queue.front().is_some_and(fits) {
             let Some(call) = self.queue.pop_front() else { break };
-            let Files { reads, writes } = (self.files)(&call);
-            let content = reads.as_ref().map(|name| self.read(name)).transpose()?.flatten();
-            size += content.as_ref().map_or(0, Vec::len);
-            packed.push(Value::dict([
-                ("target", call.target.as_str().into()),
-                ("function", call.function.into()),
-                ("argument", call.argument.clone()),
-                ("reads", reads.into()),
-                ("content", content.map(|bytes| Value::Bytes(bytes.into())).into()),
-                ("writes", writes.into()),
-            ]));
+            let (reads, writes) = state_files(&call)?;
+            let state = reads.as_ref().map(|name| self.read(name)).transpose()?.flatten();
+            size += state.as_ref().map_or(0, Data::len);
+            let (target, function) = (call.target.clone(), call.function.into());
+            let argument = call.argument.clone();
+            packed.push(BatchCall { target, function, argument, reads, state, writes });
             calls.push(call);
         }
-        let message = to_bytes(&Value::dict([("calls", Value::List(packed))]))?;
+        let message = to_bytes(&packed)?;
         let needs_shared = !std::mem::replace(has, self.shared.clone()).ptr_eq(&self.shared);
         self.link.perform(member, &message, needs_shared).map_err(Error::Cluster)?;
         Ok(calls)
     }
 
-    /// A file that is missing is for the service to complain of.
-    fn read(&self, name: &str) -> Result<Option<Vec<u8>>> {
+    /// `None` for a file that is missing: the client then reports that its state is lost.
+    fn read(&self, name: &str) -> Result<Option<Data>> {
         let path = self.dir.join(name);
         match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            read => Ok(Some(read.cannot("read", &path)?)),
+            read => Ok(Some(read.cannot("read", &path)?.into())),
         }
     }
 
@@ -283,9 +298,8 @@ impl Dispatcher {
         let Some(mut member) = self.members.remove(name) else { return Ok(()) };
         let mut lost = None;
         member.state = match (member.state, answer) {
-            (State::Busy(mut calls, _), Ok(answer)) => {
-                let mut answer = decode(&answer)?;
-                let answers = answer.take::<Vec<Value>>("answers")?;
+            (MemberState::Busy(mut calls, _), Ok(answer)) => {
+                let BatchAnswers { answers, is_ready } = from_bytes(&answer)?;
                 let rest = calls.split_off(answers.len().min(calls.len()));
                 if calls.is_empty() {
                     lost = Some("its process ended before it took a call".to_owned());
@@ -294,29 +308,29 @@ impl Dispatcher {
                     (member.losses, member.owes) = (0, None);
                 }
                 if self.deadline.is_none() {
-                    let more = (4 * calls.len()).clamp(member.appetite, MAX_BATCH);
-                    member.appetite = if rest.is_empty() { more } else { calls.len().max(1) };
+                    let more = (4 * calls.len()).clamp(member.batch_limit, MAX_BATCH);
+                    member.batch_limit = if rest.is_empty() { more } else { calls.len().max(1) };
                 }
                 self.put_back(rest);
                 calls
                     .into_iter()
                     .zip(answers)
                     .try_for_each(|(call, answer)| self.settle(call, answer))?;
-                if answer.take("has_child")? { State::Idle } else { State::Unprepared }
+                if is_ready { MemberState::Idle } else { MemberState::Unprepared }
             }
             (state, Ok(answer)) => {
-                if let State::Preparing { since, .. } = state {
+                if let MemberState::Preparing { since, .. } = state {
                     self.start_times.add(since);
                 }
-                read_answer(decode(&answer)?)?.map_err(Error::Start)?;
-                State::Idle
+                Outcome::from_value(decode(&answer)?).into_started()?;
+                MemberState::Idle
             }
             (state, Err(cause)) => {
-                if let State::Busy(calls, _) = state {
+                if let MemberState::Busy(calls, _) = state {
                     self.put_back(calls);
                 }
                 lost = Some(cause);
-                State::Resting
+                MemberState::BackingOff
             }
         };
         member.losses += u32::from(lost.is_some());
@@ -329,20 +343,14 @@ impl Dispatcher {
         }
     }
 
-    fn settle(&mut self, call: Call, mut timed: Value) -> Result<()> {
-        let (at, mut answer) = (Instant::now(), timed.take::<Value>("reply")?);
-        let began = at.checked_sub(Duration::from_micros(timed.take("micros")?));
-        if let Some(content) = answer.take::<Option<Data>>("written")? {
+    /// Keeps the state that `call` has saved, and queues its reply.
+    fn settle(&mut self, call: Call, answer: BatchAnswer) -> Result<()> {
+        let at = Instant::now();
+        if let Some(content) = answer.state {
             fs::create_dir_all(&self.dir).cannot("make", &self.dir)?;
-            atomic::write(&self.dir.join((self.files)(&call).writes), |file| {
-                content.write_to(file)
-            })?;
+            atomic::write(&self.dir.join(state_files(&call)?.1), |file| content.write_to(file))?;
         }
-
-        let outcome = match answer.take("crash")? {
-            Some(how) => Outcome::Crashed(how),
-            None => read_answer(answer)?.map_or_else(Outcome::Raised, Outcome::Returned),
-        };
+        let (outcome, began) = (Outcome::from_value(answer.outcome), at.checked_sub(answer.took));
         self.replies.push_back(Reply { call, outcome, began, at });
         Ok(())
     }
@@ -350,23 +358,33 @@ impl Dispatcher {
     /// The first calls wait for one member. Under a deadline they wait for all that are starting,
     /// which would slow them down.
     fn is_ready(&self) -> bool {
-        let is_awaited = |state: &State| {
-            matches!(state, State::Unprepared | State::Preparing { is_overdue: false, .. })
+        let is_awaited = |state: &MemberState| {
+            matches!(
+                state,
+                MemberState::Unprepared | MemberState::Preparing { is_overdue: false, .. }
+            )
         };
         let states = || self.members.values().map(|member| &member.state);
         self.has_begun
-            || states().any(|state| matches!(state, State::Idle))
+            || states().any(|state| matches!(state, MemberState::Idle))
                 && !(self.deadline.is_some() && states().any(is_awaited))
     }
 }
 
-impl Session for Dispatcher {
+/// The names of the files in which `call` finds its client's state, and may leave the next.
+fn state_files(call: &Call) -> Result<(Option<String>, String)> {
+    let ClientInput { accepted, next, .. } = ClientInput::from_value(call.argument.clone())?;
+    let name = |save| state::file_name(&call.target, &save);
+    Ok((accepted.map(name), name(next)))
+}
+
+impl Session for ClusterSession {
     fn simulates(&self) -> bool {
         true
     }
 
     fn ready(&mut self, _: &[Call], wait: Duration) -> Result<bool> {
-        self.turn(if self.is_ready() { Duration::ZERO } else { wait })?;
+        self.step(if self.is_ready() { Duration::ZERO } else { wait })?;
         self.has_begun = self.is_ready();
         Ok(self.has_begun)
     }
@@ -378,20 +396,26 @@ impl Session for Dispatcher {
 
     fn poll(&mut self, wait: Duration) -> Result<Option<Reply>> {
         if self.replies.is_empty() {
-            self.turn(wait)?;
+            self.step(wait)?;
         }
         Ok(self.replies.pop_front())
     }
 
-    fn cancel(&mut self) -> Result<()> {
-        self.queue.clear();
-        self.replies.clear();
+    fn cancel(&mut self, unwanted: &dyn Fn(&Call) -> bool) -> Result<()> {
+        // A batch is taken back whole, and its other calls are made again.
+        let mut taken_back = Vec::new();
         for (name, member) in &mut self.members {
-            if let State::Busy(..) = member.state {
+            if let MemberState::Busy(calls, _) = &mut member.state
+                && calls.iter().any(unwanted)
+            {
+                taken_back.append(calls);
                 self.link.recall(name, false).map_err(Error::Cluster)?;
-                (member.state, member.owes) = (State::Unprepared, None);
+                (member.state, member.owes) = (MemberState::Unprepared, None);
             }
         }
+        self.put_back(taken_back);
+        self.queue.retain(|call| !unwanted(call));
+        self.replies.retain(|reply| !unwanted(&reply.call));
         Ok(())
     }
 }

@@ -5,18 +5,20 @@ use std::time::Duration;
 
 use redpoll_sys::process::lock;
 use redpoll_sys::{IoContext, interrupt};
+use redpoll_tensor::file_pool::FilePool;
 use redpoll_tensor::{Device, Value};
+use redpoll_worker::child::{Code, Launch, Supervisor};
+use redpoll_worker::functions::Invocation;
+use redpoll_worker::{Outcome, hardware};
 use tempfile::TempDir;
 
 use super::LocalRunner;
-use crate::child::{Code, Supervised};
-use crate::functions::Invocation;
-use crate::{Error, Outcome, Result, Runner, hardware};
+use crate::{Error, Result, Runner};
 
 /// Calls an app's functions on this machine. A process starts when it is first needed.
 pub struct LocalFunctions {
     /// Each with its device. The one that was used last is at the end, and is taken first.
-    idle: Mutex<Vec<(Supervised, String)>>,
+    idle: Mutex<Vec<(Supervisor, String)>>,
     returned: Condvar,
     workers: usize,
     process: u32,
@@ -30,11 +32,10 @@ impl LocalFunctions {
         let scratch =
             TempDir::with_prefix("redpoll-").cannot("make a folder in", &std::env::temp_dir())?;
         let workers = runner.count();
-        let idle = (0..workers.max(1)).rev().map(|worker| {
-            let service =
-                Supervised::new(code.clone(), scratch.path().into(), Some(runner.threads));
-            (service, runner.device_of(worker).to_owned())
-        });
+        let launch = Launch::new(code, FilePool::new(scratch.path()), Some(runner.threads));
+        let idle = (0..workers.max(1))
+            .rev()
+            .map(|worker| (Supervisor::new(launch.clone()), runner.device_of(worker).to_owned()));
         let (idle, process) = (Mutex::new(idle.collect()), std::process::id());
         Ok(Self { idle, returned: Condvar::new(), workers, process, scratch })
     }
@@ -75,13 +76,15 @@ impl LocalFunctions {
     }
 }
 
-fn perform(service: &mut Supervised, invocation: Invocation) -> Result<Value> {
-    if !service.is_up() {
-        service.start(&mut || true)?.map(Outcome::into_started).transpose()?;
+fn perform(service: &mut Supervisor, invocation: Invocation) -> Result<Value> {
+    if !service.is_idle() {
+        service.load(&mut || true)?.map(Outcome::into_started).transpose()?;
     }
     let name = invocation.name.clone();
     let outcome = invocation.perform(service, &mut || true)?;
-    Ok(outcome.ok_or(redpoll_sys::Error::Interrupted)?.into_result(&name)?)
+    let result = outcome.ok_or(redpoll_sys::Error::Interrupted)?.into_result(&name)?;
+    // Its file would go with the runner's folder.
+    Ok(result.loaded()?)
 }
 
 impl Drop for LocalFunctions {

@@ -3,26 +3,32 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use redpoll_tensor::Value;
+use redpoll_worker::client::ClientService;
+use redpoll_worker::stages::Stages;
+use redpoll_worker::{Fault, Outcome, Request, Service, ServiceOptions};
 
-use crate::{Call, Error, Fault, Outcome, Place, Reply, Request, Result, Service, Session};
+use crate::{Call, Error, Job, Reply, Result, Session};
 
 pub(super) struct Inline {
-    service: Box<dyn Service + Send>,
+    service: ClientService,
+    stages: Stages,
     queue: VecDeque<Call>,
     /// It can't stop a call here, but one that takes longer has missed it.
     deadline: Option<Duration>,
 }
 
 impl Inline {
-    pub(super) fn start(
-        mut service: Box<dyn Service + Send>,
-        place: Place,
-        opening: Value,
-        deadline: Option<Duration>,
-    ) -> Result<Self> {
-        service.prepare(place, opening).map_err(Error::Start)?;
-        Ok(Self { service, queue: VecDeque::new(), deadline })
+    pub(super) fn start(job: Job, device: String, threads: usize) -> Result<Self> {
+        let mut service = ClientService::new(job.hooks);
+        let options =
+            ServiceOptions { dir: job.dir, device, threads: Some(threads), ..<_>::default() };
+        service.prepare(options, job.opening).map_err(Error::Start)?;
+        Ok(Self {
+            service,
+            stages: Stages::default(),
+            queue: VecDeque::new(),
+            deadline: job.deadline,
+        })
     }
 }
 
@@ -51,14 +57,14 @@ impl Session for Inline {
             let result = self.service.call(request);
             let outcome = match self.deadline.filter(|deadline| began.elapsed() >= *deadline) {
                 Some(deadline) => Outcome::Raised(Fault::missed(deadline)),
-                None => result.into(),
+                None => self.stages.apply(shared, result.into()),
             };
             Reply { call, outcome, began: Some(began), at: Instant::now() }
         }))
     }
 
-    fn cancel(&mut self) -> Result<()> {
-        self.queue.clear();
+    fn cancel(&mut self, unwanted: &dyn Fn(&Call) -> bool) -> Result<()> {
+        self.queue.retain(|call| !unwanted(call));
         Ok(())
     }
 }

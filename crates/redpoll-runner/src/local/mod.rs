@@ -6,9 +6,11 @@ mod pool;
 
 pub use functions::LocalFunctions;
 
-use crate::child::{check_threads, refuse_while_loading};
-use crate::runner::sealed::Sealed;
-use crate::{Job, Place, Result, Runner, Session};
+use redpoll_worker::child::{check_threads, refuse_while_loading};
+use redpoll_worker::hardware;
+
+use crate::sealed::Sealed;
+use crate::{Job, Result, Runner, Session};
 
 /// Executes functions in processes on this machine: by default, as many as keep the cores busy.
 #[derive(Clone, Debug)]
@@ -42,13 +44,13 @@ impl LocalRunner {
 
     fn count(&self) -> usize {
         self.workers.unwrap_or_else(|| match self.devices.len() {
-            0 => (crate::hardware::cores() / self.threads).max(1),
+            0 => (hardware::cores() / self.threads).max(1),
             devices => devices,
         })
     }
 
     fn device_of(&self, worker: usize) -> &str {
-        worker.checked_rem(self.devices.len()).map_or("cpu", |place| &self.devices[place])
+        worker.checked_rem(self.devices.len()).map_or("cpu", |index| &self.devices[index])
     }
 }
 
@@ -57,20 +59,13 @@ impl Sealed for LocalRunner {}
 impl Runner for LocalRunner {
     fn check(&self) -> Result<()> {
         check_threads(self.threads)?;
-        refuse_while_loading()
+        Ok(refuse_while_loading()?)
     }
 
-    fn start(&self, job: Job<'_>) -> Result<Box<dyn Session>> {
+    fn start(&self, job: Job) -> Result<Box<dyn Session>> {
         let workers = self.count();
         if workers == 0 {
-            let (dir, device) = (job.dir, self.device().to_owned());
-            let place = Place { dir, device, threads: Some(self.threads), ..Place::default() };
-            return Ok(Box::new(inline::Inline::start(
-                job.service,
-                place,
-                job.opening,
-                job.deadline,
-            )?));
+            return Ok(Box::new(inline::Inline::start(job, self.device().into(), self.threads)?));
         }
         let devices =
             (0..workers.min(job.width.max(1))).map(|worker| self.device_of(worker).to_owned());

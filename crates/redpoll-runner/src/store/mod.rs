@@ -4,16 +4,19 @@
 //! id. A worker executes a call while it is there and its reply is not, so either side can be
 //! restarted, and a late reply answers nothing.
 
-mod board;
-mod presence;
+mod messages;
 mod session;
+mod spaces;
 mod worker;
+mod worker_claims;
 
 use std::ffi::OsStr;
 
 use redpoll_store::Address;
 
-use crate::runner::sealed::Sealed;
+pub use worker::serve_store;
+
+use crate::sealed::Sealed;
 use crate::{Job, Result, Runner, Session};
 
 /// Executes functions on workers with which it shares only a directory or a Redis.
@@ -32,7 +35,7 @@ impl StoreRunner {
 impl Sealed for StoreRunner {}
 
 impl Runner for StoreRunner {
-    fn start(&self, job: Job<'_>) -> Result<Box<dyn Session>> {
-        Ok(Box::new(session::Coordinator::start(&self.address, job)?))
+    fn start(&self, job: Job) -> Result<Box<dyn Session>> {
+        Ok(Box::new(session::StoreSession::start(&self.address, job)?))
     }
 }

@@ -9,40 +9,42 @@ use redpoll_store::{Address, Claim, Condition, Error as StoreError, Id, RENEWAL,
 use redpoll_sys::notice::{Notices, Notify, QUIET};
 use redpoll_sys::wait::Wait;
 use redpoll_sys::{Error as DataError, text};
-use redpoll_tensor::{Spool, Value};
+use redpoll_tensor::{Spool, Value, record};
+use redpoll_worker::Outcome;
 
-use super::board::{self, Badge, Board, COORDINATOR, ENDED, Opening, Order};
-use super::presence::Presence;
-use crate::roll::{HeadStart, Roll, Stage};
-use crate::{Call, Error, Job, Reply, Result, Session, Shared};
+use super::messages::{ClaimDetails, PostedCall, PostedOpening};
+use super::spaces::{self, COORDINATOR, ENDED, RunSpaces};
+use super::worker_claims::WorkerClaims;
+use crate::{Call, Error, HeadStart, Job, Presence, Readiness, Reply, Result, Session};
 
 /// How often the store is checked for what it has lost, and for who is there.
-const ROUNDS_OF_CHECKS: Duration = Duration::from_millis(500);
+const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// The time that workers started together with the coordinator get, to show up for the first round.
 const HEAD_START: Duration = Duration::from_secs(3);
 /// How long a worker may take to notice that its call was cut off. Until then, its claim may still
 /// say that it is ready.
 const TO_NOTICE: Duration = Duration::from_secs(3);
-/// The replies in a row that may be lost, before the store counts as unfit.
+/// How many replies in a row may be lost before the store counts as unfit.
 const MAX_LOSSES: usize = 10;
 /// How long a full store is waited for, while no reply comes. Reading replies may make room.
 const ROOM_WAIT: Duration = Duration::from_secs(20);
 
 type StoreResult<T = ()> = redpoll_store::Result<T>;
 
-pub(super) struct Coordinator {
-    board: Board,
-    badge: Badge,
+pub(super) struct StoreSession {
+    spaces: RunSpaces,
+    details: ClaimDetails,
+    needs: Vec<&'static str>,
     notify: Notify,
     /// The calls that have no reply yet, by the key that it will have.
-    open: HashMap<String, Open>,
+    open: HashMap<String, StoreCall>,
     /// The opening and the shared values that should be in the store, and whether they are.
-    shared: HashMap<Id, (Shared, bool)>,
+    shared: HashMap<Id, (Arc<Value>, bool)>,
     /// The keys of replies that have been seen, with the times at which they came.
     arrived: VecDeque<(String, Instant)>,
     spool: Spool,
     scratch: PathBuf,
-    presence: Presence,
+    workers: WorkerClaims,
     /// `None` calls for a check at once.
     checked: Option<Instant>,
     /// When the store last failed or lost something. Workers' claims take a while to come back.
@@ -57,17 +59,18 @@ pub(super) struct Coordinator {
     claim: Claim,
 }
 
-struct Open {
+struct StoreCall {
     call: Call,
-    order: Order,
-    /// The id under which the store has it.
+    message: PostedCall,
+    /// The id under which the store has the call, once it has been put there.
     posted: Option<Id>,
 }
 
-impl Coordinator {
-    pub(super) fn start(address: &Address, job: Job<'_>) -> Result<Self> {
-        let (board, badge) = (Board::at(address), Badge::new(&job.service.version(), None));
-        let claim = Claim::take(&board.run, COORDINATOR, badge.to_value(), false).map_err(
+impl StoreSession {
+    pub(super) fn start(address: &Address, job: Job) -> Result<Self> {
+        let (spaces, details) =
+            (RunSpaces::at(address), ClaimDetails::new(&job.hooks.app.version, None));
+        let claim = Claim::take(&spaces.run, COORDINATOR, details.to_value(), false).map_err(
             |error| match error {
                 StoreError::KeyInUse { holder, .. } => Error::InUse(format!(
                     "another run is using {address}, in {}: wait for it, or choose another store",
@@ -76,18 +79,19 @@ impl Coordinator {
                 other => other.into(),
             },
         )?;
-        board.clear()?;
-        let opening = Opening { run: job.run, content: job.opening }.to_value();
+        spaces.clear()?;
+        let opening = record::to_value(&PostedOpening { run: job.run, content: job.opening });
         Ok(Self {
-            board,
-            badge,
+            spaces,
+            details,
+            needs: job.needs,
             notify: job.notify.clone(),
             open: HashMap::new(),
             shared: HashMap::from([(claim.token(), (opening.into(), false))]),
             arrived: VecDeque::new(),
             spool: Spool::new(job.scratch.clone()),
             scratch: job.scratch,
-            presence: Presence::default(),
+            workers: WorkerClaims::default(),
             checked: None,
             troubled: None,
             losses: 0,
@@ -100,17 +104,20 @@ impl Coordinator {
         })
     }
 
-    fn last_roll(&self) -> Roll {
-        Roll { names: self.presence.names(), place: self.board.address.to_string() }
+    fn last_presence(&self) -> Presence {
+        Presence { names: self.workers.names(), address: self.spaces.address.to_string() }
     }
 
     /// Does `work`. A store that is away or full for now is no error, and gives `None`.
     fn attempt<T>(&mut self, work: impl FnOnce(&mut Self) -> StoreResult<T>) -> Result<Option<T>> {
         if self.claim.check().is_err() {
-            return Err(Error::InUse(format!("another run has taken over {}", self.board.address)));
+            return Err(Error::InUse(format!(
+                "another run has taken over {}",
+                self.spaces.address
+            )));
         }
         match work(self) {
-            Err(error) if board::is_passing(&error) && self.losses < MAX_LOSSES => {
+            Err(error) if spaces::is_passing(&error) && self.losses < MAX_LOSSES => {
                 self.losses += usize::from(!matches!(error, StoreError::Unreachable(_)));
                 (self.troubled, self.checked) = (Some(Instant::now()), None);
                 self.notices.say(format!("{error}; trying again"));
@@ -134,7 +141,8 @@ impl Coordinator {
 
     /// What shows that the store is full, though this side's last request has worked.
     fn lack_of_room(&self) -> Option<String> {
-        let is_stuck = |open: &&Open| self.presence.lacks_room(&open.call.target, open.order.id);
+        let is_stuck =
+            |open: &&StoreCall| self.workers.lacks_room(&open.call.target, open.message.id);
         let stuck = self.open.values().filter(is_stuck).map(|open| &open.call.target).min();
         let cause =
             |name: &String| format!("worker {} has no room for its reply", text::line(name));
@@ -147,7 +155,7 @@ impl Coordinator {
         let lasts = self.full.filter(|(_, last)| now - *last < 2 * RENEWAL);
         let since = lasts.map_or(now, |(since, _)| since);
         (self.full, self.troubled) = (Some((since, now)), Some(now));
-        let what = format!("the store {} is full: {cause}", self.board.address);
+        let what = format!("the store {} is full: {cause}", self.spaces.address);
         if now - since > ROOM_WAIT {
             let advice = "Make room there, and start the run again.";
             return Err(StoreError::Refused(format!("{what}\n  {advice}")).into());
@@ -160,30 +168,38 @@ impl Coordinator {
 
     /// Makes the store hold what is under way, and nothing else.
     fn synchronise(&mut self) -> StoreResult {
-        if self.checked.is_none_or(|at| at.elapsed() > ROUNDS_OF_CHECKS) {
+        if self.checked.is_none_or(|at| at.elapsed() > CHECK_INTERVAL) {
             self.find_losses()?;
-            match self.presence.survey(&self.board.workers, &self.badge, &self.notify) {
+            match self.workers.refresh(
+                &self.spaces.workers,
+                &self.details,
+                &self.needs,
+                &self.notify,
+            ) {
                 // An evicted claim is renewed, or expires.
                 Err(StoreError::Damaged(_)) => self.troubled = Some(Instant::now()),
                 other => other?,
             }
             self.checked = Some(Instant::now());
         }
-        let used: HashSet<_> = self.open.values().map(|open| open.order.shared).collect();
+        let used: HashSet<_> = self.open.values().map(|open| open.message.shared).collect();
         let unused =
             self.shared.extract_if(|id, _| *id != self.claim.token() && !used.contains(id));
         for (id, _) in unused.collect::<Vec<_>>() {
-            self.board.shared.remove(&id.to_string(), Condition::Always)?;
+            self.spaces.shared.remove(&id.to_string(), Condition::Always)?;
         }
         for (id, (value, is_there)) in self.shared.iter_mut().filter(|(_, (_, is_there))| !is_there)
         {
-            self.board.shared.put(&id.to_string(), value, Terms::default())?;
+            self.spaces.shared.put(&id.to_string(), value, Terms::default())?;
             *is_there = true;
         }
-        for open in self.open.values_mut().filter(|open| open.posted.is_none()) {
-            open.posted = self.board.calls.put(
+        // A worker that is yet to come may lack what the run needs, and would execute the call all the same.
+        let may_post =
+            |open: &StoreCall| self.needs.is_empty() || self.workers.has(&open.call.target);
+        for open in self.open.values_mut().filter(|open| open.posted.is_none() && may_post(open)) {
+            open.posted = self.spaces.calls.put(
                 &open.call.target,
-                &open.order.to_value(),
+                &record::to_value(&open.message),
                 Terms::default(),
             )?;
         }
@@ -193,14 +209,14 @@ impl Coordinator {
     /// Marks what the store has lost, and removes what it should not have.
     fn find_losses(&mut self) -> StoreResult {
         let mut lost = false;
-        let mut listed = list(&self.board.shared)?.entries;
+        let mut listed = list(&self.spaces.shared)?.entries;
         for (id, (_, is_there)) in &mut self.shared {
             let found = listed.extract_if(.., |entry| entry.key == id.to_string()).count() > 0;
             lost |= std::mem::replace(is_there, found) && !found;
         }
-        self.board.shared.remove_all(&listed)?;
+        self.spaces.shared.remove_all(&listed)?;
         let mut listed: HashMap<_, _> =
-            list(&self.board.calls)?.entries.into_iter().map(|entry| (entry.id, entry)).collect();
+            list(&self.spaces.calls)?.entries.into_iter().map(|entry| (entry.id, entry)).collect();
         for open in self.open.values_mut() {
             lost |= open.posted.take_if(|id| listed.remove(id).is_none()).is_some();
         }
@@ -208,10 +224,10 @@ impl Coordinator {
             self.troubled = Some(Instant::now());
             self.notices.say(format!(
                 "{} has lost what was on its way; sending it again",
-                self.board.address
+                self.spaces.address
             ));
         }
-        self.board.calls.remove_all(listed.values())
+        self.spaces.calls.remove_all(listed.values())
     }
 
     fn next_reply(&mut self) -> StoreResult<Option<Reply>> {
@@ -221,10 +237,10 @@ impl Coordinator {
             other => other.map(|()| None)?,
         };
         if self.arrived.is_empty() {
-            let (listing, now) = (list(&self.board.replies)?, Instant::now());
+            let (listing, now) = (list(&self.spaces.replies)?, Instant::now());
             let (mut awaited, late): (Vec<_>, Vec<_>) =
                 listing.entries.into_iter().partition(|entry| self.open.contains_key(&entry.key));
-            self.board.replies.remove_all(&late)?;
+            self.spaces.replies.remove_all(&late)?;
             awaited.sort_by_key(|entry| entry.written);
             // A reply is in time by when it came, however long those before it take to read.
             let came = |written| {
@@ -237,12 +253,12 @@ impl Coordinator {
         let Some((key, at)) = self.arrived.pop_front() else { return full.map_or(Ok(None), Err) };
         // If it is damaged, its worker does the call again.
         let download = |replies: &Space| replies.download(&key, &mut self.spool);
-        let reply = board::read_or_discard(&self.board.replies, &key, download)?;
+        let reply = spaces::read_or_discard(&self.spaces.replies, &key, download)?;
         let Some((reply, open)) = reply.zip(self.open.get(&key)) else { return Ok(None) };
         // In this order, a worker never finds the call without its reply.
-        self.board.calls.remove(&open.call.target, Condition::Always)?;
-        self.board.replies.remove(&key, Condition::Always)?;
-        let outcome = board::reply_from_value(reply);
+        self.spaces.calls.remove(&open.call.target, Condition::Always)?;
+        self.spaces.replies.remove(&key, Condition::Always)?;
+        let outcome = Outcome::from_value(reply);
         Ok(self.open.remove(&key).map(|open| Reply { call: open.call, outcome, began: None, at }))
     }
 }
@@ -255,24 +271,24 @@ fn list(space: &Space) -> StoreResult<redpoll_store::Listing> {
     }
 }
 
-impl Session for Coordinator {
-    fn roll(&mut self) -> Result<Option<Roll>> {
+impl Session for StoreSession {
+    fn presence(&mut self) -> Result<Option<Presence>> {
         self.checked = None;
         self.attempt(Self::synchronise)?;
-        Ok(Some(self.last_roll()))
+        Ok(Some(self.last_presence()))
     }
 
     fn ready(&mut self, calls: &[Call], wait: Duration) -> Result<bool> {
         let Some(targets) = self.head_start.targets(calls) else { return Ok(true) };
-        self.roll()?;
-        let stage = |name: &str, since_cut_off: Option<Duration>| {
+        self.presence()?;
+        let readiness = |name: &str, since_cut_off: Option<Duration>| {
             let may_not_know = since_cut_off.is_some_and(|time| time < TO_NOTICE);
-            match self.presence.stage(name, self.claim.token()) {
-                Stage::Ready if may_not_know => Stage::Preparing,
-                stage => stage,
+            match self.workers.readiness(name, self.claim.token()) {
+                Readiness::Ready if may_not_know => Readiness::Preparing,
+                readiness => readiness,
             }
         };
-        let is_over = self.head_start.is_over(&targets, stage, &mut self.notices);
+        let is_over = self.head_start.is_over(&targets, readiness, &mut self.notices);
         if !is_over {
             self.wait.pause_at_most(wait)?;
         }
@@ -283,29 +299,29 @@ impl Session for Coordinator {
         if self.open.is_empty() {
             self.spool.reset();
         }
-        if !self.presence.has(&call.target) {
+        if !self.workers.has(&call.target) {
             self.checked = None;
         }
         let known = self.shared.iter().find(|(_, (value, _))| Arc::ptr_eq(value, &call.shared));
         let shared = known.map_or_else(Id::new, |(id, _)| Ok(*id))?;
         self.shared.entry(shared).or_insert((call.shared.clone(), false));
         let (id, from) = (Id::new()?, self.claim.token());
-        let order = Order {
+        let message = PostedCall {
             id,
             from,
             function: call.function.into(),
             argument: call.argument.clone(),
             shared,
         };
-        self.open.insert(id.to_string(), Open { call, order, posted: None });
+        self.open.insert(id.to_string(), StoreCall { call, message, posted: None });
         self.wait = Wait::start();
         Ok(())
     }
 
     fn poll(&mut self, wait: Duration) -> Result<Option<Reply>> {
-        if self.is_deserted() && self.wait.elapsed() > QUIET {
+        if self.are_all_absent() && self.wait.elapsed() > QUIET {
             let targets = self.open.values().map(|open| open.call.target.as_str()).collect();
-            self.notices.say(self.last_roll().waiting_for(targets));
+            self.notices.say(self.last_presence().waiting_for(targets));
         }
         let mut reply = self.attempt(Self::next_reply)?.flatten();
         if reply.is_none() && !wait.is_zero() {
@@ -324,15 +340,16 @@ impl Session for Coordinator {
         self.troubled.map(|at| at + RENEWAL)
     }
 
-    fn is_deserted(&self) -> bool {
+    fn are_all_absent(&self) -> bool {
         self.checked.is_some()
             && self.troubled.is_none_or(|at| at.elapsed() > 2 * RENEWAL)
-            && self.open.values().all(|open| !self.presence.has(&open.call.target))
+            && self.open.values().all(|open| !self.workers.has(&open.call.target))
     }
 
-    fn cancel(&mut self) -> Result<()> {
-        self.open.drain().for_each(|(_, open)| self.head_start.on_cut_off(open.call.target));
-        self.arrived.clear();
+    fn cancel(&mut self, unwanted: &dyn Fn(&Call) -> bool) -> Result<()> {
+        let cancelled = self.open.extract_if(|_, open| unwanted(&open.call));
+        cancelled.for_each(|(_, open)| self.head_start.on_cut_off(open.call.target));
+        self.arrived.retain(|(key, _)| self.open.contains_key(key));
         self.checked = None;
         self.attempt(Self::synchronise).map(drop)
     }
@@ -341,15 +358,15 @@ impl Session for Coordinator {
         let terms =
             Terms { ttl: Some(Duration::from_secs(24 * 60 * 60)), vital: true, ..Terms::default() };
         if std::process::id() == self.process {
-            let _ = self.board.run.put(ENDED, &Value::None, terms);
+            let _ = self.spaces.run.put(ENDED, &Value::None, terms);
         }
     }
 }
 
-impl Drop for Coordinator {
+impl Drop for StoreSession {
     fn drop(&mut self) {
         if std::process::id() == self.process && self.claim.check().is_ok() {
-            let _ = self.board.clear();
+            let _ = self.spaces.clear();
         }
     }
 }

@@ -6,12 +6,13 @@ use redpoll_store::{Address, Claim, Entry, Error as StoreError, Holder, Id, Spac
 use redpoll_sys::notice::Notify;
 use redpoll_sys::wait::Wait;
 use redpoll_sys::{interrupt, text};
-use redpoll_tensor::Value;
+use redpoll_tensor::{Value, record};
+use redpoll_worker::child::{Code, StagedValue};
+use redpoll_worker::{Executor, Fault, Outcome, RunInfo, Worker};
 
-use super::board::{self, Badge, Board, COORDINATOR, ENDED, Opening, Order};
-use crate::child::{Code, Parcel};
-use crate::worker::Executor;
-use crate::{Engagement, Error, Fault, Outcome, Result, Worker};
+use super::messages::{ClaimDetails, PostedCall, PostedOpening};
+use super::spaces::{self, COORDINATOR, ENDED, RunSpaces};
+use crate::{Error, Result};
 
 /// How often an idle worker looks for another coordinator.
 const LOOK: Duration = Duration::from_millis(250);
@@ -20,21 +21,18 @@ const GRACE: Duration = Duration::from_secs(2);
 /// The time between tries to put a reply into a full store.
 const FULL_PAUSE: Duration = Duration::from_millis(500);
 
-impl Worker {
-    /// Serves the functions of `code` to the runs that use `store`.
-    #[doc(hidden)]
-    pub fn serve_store(&self, code: Code, store: &Address, log: Notify) -> Result<()> {
-        if self.audit.is_some() || self.save_model.is_some() {
-            return Err(Error::Invalid("audit and save_model need a fleet, not a store".into()));
-        }
-        let board = Board::at(store);
-        let executor = Executor::start(self, code, log.clone())?;
-        let badge = Badge::new(executor.version(), None).to_value();
-        let claim = Claim::take(&board.workers, &self.name, badge, false).map_err(name_in_use)?;
-        log(&format!("worker {} has joined at {}", text::line(&self.name), board.address));
-        let link = Link { worker: self, board, claim, log };
-        Serving { link, executor, run: None, shared: None, loaded_for: None, looked: None }.serve()
+/// Has `worker` serve the hooks of `code` to the runs that use `store`.
+pub fn serve_store(worker: &Worker, code: Code, store: &Address, log: Notify) -> Result<()> {
+    if worker.audit.is_some() || worker.save_model.is_some() {
+        return Err(Error::Invalid("audit and save_model need a fleet, not a store".into()));
     }
+    let spaces = RunSpaces::at(store);
+    let executor = Executor::start(worker, code, log.clone())?;
+    let details = ClaimDetails::new(&executor.description().version, None).to_value();
+    let claim = Claim::take(&spaces.workers, &worker.name, details, false).map_err(name_in_use)?;
+    log(&format!("worker {} has joined at {}", text::line(&worker.name), spaces.address));
+    let link = StoreLink { worker, spaces, claim, log };
+    StoreWorker { link, executor, run: None, shared: None, loaded_for: None, looked: None }.serve()
 }
 
 fn name_in_use(error: StoreError) -> Error {
@@ -47,92 +45,94 @@ fn name_in_use(error: StoreError) -> Error {
 }
 
 fn fetch(space: &Space, key: &str) -> Result<Option<Value>> {
-    Ok(board::read_or_discard(space, key, |space| space.get(key))?.map(|(_, value)| value))
+    Ok(spaces::read_or_discard(space, key, |space| space.get(key))?.map(|(_, value)| value))
 }
 
-struct Serving<'a> {
-    link: Link<'a>,
+struct StoreWorker<'a> {
+    link: StoreLink<'a>,
     executor: Executor,
-    /// The token of the coordinator that it follows, and what that has said.
-    run: Option<(Id, Engagement)>,
+    /// The token of the coordinator that it follows, and that coordinator's run.
+    run: Option<(Id, RunInfo)>,
     /// The last call's shared value.
-    shared: Option<(Id, Parcel)>,
+    shared: Option<(Id, StagedValue)>,
     /// The coordinator for which the program was last loaded.
     loaded_for: Option<Id>,
     looked: Option<Instant>,
 }
 
-struct Link<'a> {
+/// The worker's requests to the store.
+struct StoreLink<'a> {
     worker: &'a Worker,
-    board: Board,
+    spaces: RunSpaces,
     claim: Claim,
     log: Notify,
 }
 
-enum Turn {
+enum StepResult {
     Idle,
     Worked,
     Done,
 }
 
-impl Link<'_> {
+impl StoreLink<'_> {
     fn has_ended(&self) -> bool {
         let is_new = |ended: Entry| ended.written >= self.claim.since();
-        self.worker.once && self.board.run.entry(ENDED).is_ok_and(|ended| ended.is_some_and(is_new))
+        self.worker.once
+            && self.spaces.run.entry(ENDED).is_ok_and(|ended| ended.is_some_and(is_new))
     }
 
     /// Whether it is worth going on with the `setup` for this coordinator, whatever its deadlines.
     fn still_follows(&self, coordinator: Id) -> bool {
-        let holder = Holder::of(&self.board.run, COORDINATOR);
+        let holder = Holder::of(&self.spaces.run, COORDINATOR);
         !self.has_ended() && !matches!(holder, Ok(Some(other)) if other.token != coordinator)
     }
 
-    fn order(&self) -> Result<Option<Order>> {
-        Ok(fetch(&self.board.calls, &self.worker.name)?.map(Order::from_value).transpose()?)
+    fn call(&self) -> Result<Option<PostedCall>> {
+        Ok(fetch(&self.spaces.calls, &self.worker.name)?.map(record::from_value).transpose()?)
     }
 
-    /// Whether `order` is still to be executed, and since when it has been `missing`.
-    fn still_wants(&self, order: &Order, missing: &mut Option<Instant>) -> bool {
-        match self.order() {
+    /// Whether `call` is still to be executed, and since when it has been `missing`.
+    fn still_wants(&self, call: &PostedCall, missing: &mut Option<Instant>) -> bool {
+        match self.call() {
             Ok(None) => missing.get_or_insert_with(Instant::now).elapsed() < GRACE,
             found => {
                 *missing = None;
                 self.claim.check().is_ok()
-                    && !matches!(found, Ok(Some(other)) if other.id != order.id)
+                    && !matches!(found, Ok(Some(other)) if other.id != call.id)
             }
         }
     }
 
     fn shared(&self, key: Id) -> Result<Option<Value>> {
-        fetch(&self.board.shared, &key.to_string())
+        fetch(&self.spaces.shared, &key.to_string())
     }
 
     /// Puts the reply. A store that is away or full is waited for, since the work would be lost.
-    fn reply(&self, order: &Order, outcome: Outcome, version: &str) -> Result<()> {
-        let (key, wait, mut missing) = (order.id.to_string(), Wait::start(), None);
-        let (mut reply, mut terms) = (board::reply_to_value(outcome), Terms::default());
+    fn reply(&self, call: &PostedCall, outcome: Outcome, version: &str) -> Result<()> {
+        let (key, wait, mut missing) = (call.id.to_string(), Wait::start(), None);
+        let (mut reply, mut terms) = (outcome.into_value(), Terms::default());
         let announce = |no_room_for| {
-            let mut badge = Badge::new(version, Some(order.from));
-            badge.no_room_for = no_room_for;
-            self.claim.announce(badge.to_value());
+            let mut details = ClaimDetails::new(version, Some(call.from));
+            details.no_room_for = no_room_for;
+            self.claim.announce(details.to_value());
         };
         let mut was_full = false;
-        while let Err(error) = self.board.replies.put(&key, &reply, terms) {
+        while let Err(error) = self.spaces.replies.put(&key, &reply, terms) {
             interrupt::check()?;
             if error.is_full() {
                 if !std::mem::replace(&mut was_full, true) {
                     (self.log)(&format!("the store is full: {error}; keeping the reply"));
-                    announce(Some(order.id));
+                    announce(Some(call.id));
                 }
                 // Each try fills what room there is, which others need for their claims.
                 interrupt::sleep(FULL_PAUSE)?;
-            } else if !board::is_passing(&error) && !terms.vital {
+            } else if !spaces::is_passing(&error) && !terms.vital {
                 let cause = format!("its reply could not be sent: {error}");
                 (self.log)(&cause);
-                reply = board::reply_to_value(Outcome::Raised(Fault::new("Error", &cause)));
+                reply = Outcome::Raised(Fault::new("Error", &cause)).into_value();
                 terms.vital = true;
             }
-            if !self.still_wants(order, &mut missing) {
+            if !self.still_wants(call, &mut missing) {
                 break;
             }
             wait.pause()?;
@@ -144,15 +144,15 @@ impl Link<'_> {
     }
 }
 
-impl Serving<'_> {
+impl StoreWorker<'_> {
     fn serve(mut self) -> Result<()> {
         let (mut wait, mut trouble) = (Wait::start(), None);
         loop {
             self.link.claim.check().map_err(name_in_use)?;
-            match self.turn() {
-                Ok(Turn::Done) => return Ok(()),
-                Ok(Turn::Worked) => (wait, trouble) = (Wait::start(), None),
-                Ok(Turn::Idle) => {
+            match self.step() {
+                Ok(StepResult::Done) => return Ok(()),
+                Ok(StepResult::Worked) => (wait, trouble) = (Wait::start(), None),
+                Ok(StepResult::Idle) => {
                     if trouble.take().is_some() {
                         (self.link.log)("the store works again");
                     }
@@ -170,70 +170,70 @@ impl Serving<'_> {
         }
     }
 
-    fn turn(&mut self) -> Result<Turn> {
+    fn step(&mut self) -> Result<StepResult> {
         if self.looked.is_none_or(|at| at.elapsed() > LOOK) {
             if self.link.has_ended() {
                 (self.link.log)("the run has ended");
-                return Ok(Turn::Done);
+                return Ok(StepResult::Done);
             }
             let has_prepared = self.follow()?;
             self.looked = Some(Instant::now());
             if has_prepared {
-                return Ok(Turn::Worked);
+                return Ok(StepResult::Worked);
             }
         }
-        let Some((coordinator, _)) = &self.run else { return Ok(Turn::Idle) };
-        let Some(order) = self.link.order()?.filter(|order| order.from == *coordinator) else {
-            return Ok(Turn::Idle);
+        let Some((coordinator, _)) = &self.run else { return Ok(StepResult::Idle) };
+        let Some(call) = self.link.call()?.filter(|call| call.from == *coordinator) else {
+            return Ok(StepResult::Idle);
         };
         // The coordinator removes a call before its reply, so the call is looked for once more.
-        if self.link.board.replies.entry(&order.id.to_string())?.is_some()
-            || self.link.order()?.is_none_or(|again| again.id != order.id)
+        if self.link.spaces.replies.entry(&call.id.to_string())?.is_some()
+            || self.link.call()?.is_none_or(|again| again.id != call.id)
         {
-            return Ok(Turn::Idle);
+            return Ok(StepResult::Idle);
         }
-        match self.execute(&order) {
-            Ok(Some(outcome)) => self.link.reply(&order, outcome, self.executor.version())?,
-            Ok(None) => return Ok(Turn::Idle),
+        match self.execute(&call) {
+            Ok(Some(outcome)) => {
+                self.link.reply(&call, outcome, &self.executor.description().version)?
+            }
+            Ok(None) => return Ok(StepResult::Idle),
             // Trouble with the worker's own folder fails the call, and the worker serves on.
             Err(Error::Data(error)) => {
                 let fault = Fault::new("Error", &self.executor.file_trouble(&error).ok_or(error)?);
-                self.link.reply(&order, Outcome::Raised(fault), self.executor.version())?;
+                self.link.reply(
+                    &call,
+                    Outcome::Raised(fault),
+                    &self.executor.description().version,
+                )?;
             }
             Err(error) => return Err(error),
         }
-        Ok(Turn::Worked)
+        Ok(StepResult::Worked)
     }
 
-    /// What came of `order`, unless it was called off or its shared value is not there yet.
-    fn execute(&mut self, order: &Order) -> Result<Option<Outcome>> {
+    /// What came of `call`, unless it was called off or its shared value is not there yet.
+    fn execute(&mut self, call: &PostedCall) -> Result<Option<Outcome>> {
         let Some((coordinator, run)) = &self.run else { return Ok(None) };
-        self.shared.take_if(|(id, _)| *id != order.shared);
+        self.shared.take_if(|(id, _)| *id != call.shared);
         let (_, shared) = match &mut self.shared {
             Some(shared) => shared,
-            none => match self.link.shared(order.shared)? {
-                Some(value) => none.insert((order.shared, self.executor.stage(&value)?)),
+            none => match self.link.shared(call.shared)? {
+                Some(value) => {
+                    none.insert((call.shared, StagedValue::new(&value, self.executor.files())?))
+                }
                 None => return Ok(None),
             },
         };
         let (link, mut missing) = (&self.link, None);
-        let prepare = |executor: &mut Executor| {
-            executor.prepare(run, &mut || link.still_follows(*coordinator))
-        };
-        let mut is_wanted = || link.still_wants(order, &mut missing);
-        let outcome = match prepare(&mut self.executor)? {
-            Some(Outcome::Returned(_)) => {
-                self.executor.call(&order.function, &order.argument, shared, &mut is_wanted)?
-            }
-            failed => failed,
-        };
+        let (PostedCall { function, argument, .. }, executor) = (call, &mut self.executor);
+        let mut is_wanted = || link.still_wants(call, &mut missing);
+        let outcome = executor.call_hook(run, function, argument, shared, &mut is_wanted)?;
         if outcome.is_none() {
-            (link.log)(&format!("{} was called off", text::line(&order.function)));
-            // The run waits for this, so that it does not cost the next call's time.
-            let version = self.executor.version().to_owned();
-            link.claim.announce(Badge::new(&version, None).to_value());
-            let prepared = prepare(&mut self.executor);
-            link.claim.announce(Badge::new(&version, Some(*coordinator)).to_value());
+            // The run waits until the app is prepared again, so that `setup` costs no call's time.
+            let version = executor.description().version.clone();
+            link.claim.announce(ClaimDetails::new(&version, None).to_value());
+            let prepared = executor.prepare(run, &mut || link.still_follows(*coordinator));
+            link.claim.announce(ClaimDetails::new(&version, Some(*coordinator)).to_value());
             prepared?;
         }
         Ok(outcome)
@@ -242,9 +242,11 @@ impl Serving<'_> {
     /// Prepares for the coordinator that is there, unless that is the one that it follows.
     fn follow(&mut self) -> Result<bool> {
         let link = &self.link;
-        let Some(coordinator) = Holder::of(&link.board.run, COORDINATOR)? else { return Ok(false) };
+        let Some(coordinator) = Holder::of(&link.spaces.run, COORDINATOR)? else {
+            return Ok(false);
+        };
         let token = coordinator.token;
-        // One that has been silent since this worker came may be what a killed run has left.
+        // A claim that has not been renewed since this worker came may be what a killed run has left.
         if self.run.as_ref().is_some_and(|(followed, _)| *followed == token)
             || coordinator.entry.written < link.claim.since()
                 && self.mismatch(&coordinator).is_some()
@@ -257,7 +259,7 @@ impl Serving<'_> {
             .replace(token)
             .map_or(coordinator.since <= link.claim.since(), |last| last == token);
         if !is_fresh {
-            match self.executor.reload() {
+            match self.executor.reload().map_err(Error::from) {
                 Err(error @ (Error::Start(_) | Error::Data(_))) => {
                     interrupt::check()?;
                     (link.log)(&format!("loading the app failed: {error}"));
@@ -270,31 +272,35 @@ impl Serving<'_> {
             std::thread::sleep(Duration::from_secs(1));
             return Err(Error::TurnedAway(why));
         }
-        let Some(opening) = link.shared(token)?.map(Opening::from_value).transpose()? else {
+        let Some(opening) =
+            link.shared(token)?.map(record::from_value::<PostedOpening>).transpose()?
+        else {
             return Ok(false);
         };
-        let run = Engagement {
+        let run = RunInfo {
             id: opening.run,
             coordinator: token.to_string(),
-            version: self.executor.version().into(),
+            version: self.executor.description().version.clone(),
             began: None,
             opening: opening.content,
         };
         let mut is_wanted = || link.still_follows(token);
         // If this fails it is tried again with each call, whose reply then gives the cause.
-        match self.executor.prepare(&run, &mut is_wanted) {
+        match self.executor.prepare(&run, &mut is_wanted).map_err(Error::from) {
             Ok(None) => return Ok(false),
             Err(Error::Data(error)) => drop(self.executor.file_trouble(&error).ok_or(error)?),
             other => drop(other?),
         }
-        link.claim.announce(Badge::new(self.executor.version(), Some(token)).to_value());
+        link.claim.announce(
+            ClaimDetails::new(&self.executor.description().version, Some(token)).to_value(),
+        );
         (link.log)("serving a run");
         self.run = Some((token, run));
         Ok(true)
     }
 
     fn mismatch(&self, coordinator: &Holder) -> Option<String> {
-        Badge::new(self.executor.version(), None)
-            .mismatch_with(&Badge::from_value(coordinator.details.clone()))
+        ClaimDetails::new(&self.executor.description().version, None)
+            .mismatch_with(&ClaimDetails::read(coordinator.details.clone()))
     }
 }

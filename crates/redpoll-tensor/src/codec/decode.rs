@@ -17,7 +17,7 @@ pub fn decode(data: &Data) -> Result<Value> {
 /// The value whose encoding has `size` bytes and starts with `head`. Its bytes and tensors have a
 /// length and an [offset](Data::offset), and can't be read.
 pub fn outline(head: &[u8], size: usize) -> Result<Value> {
-    decode_head(head.get(..head_len(head)?).ok_or_else(truncated)?, &Data::elsewhere(size))
+    decode_head(head.get(..head_len(head)?).ok_or_else(truncated)?, &Data::absent(size))
 }
 
 /// How much of the encoding that has this `start` comes before its bytes and tensors.

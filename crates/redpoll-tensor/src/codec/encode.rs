@@ -35,7 +35,8 @@ impl<'a> Encoded<'a> {
 
     /// Streams the encoding into `writer`.
     pub fn write_to(&self, writer: &mut (impl Write + ?Sized)) -> io::Result<()> {
-        self.for_each_piece(|piece| writer.write_all(piece))
+        writer.write_all(&self.head)?;
+        self.blobs.iter().try_for_each(|blob| blob.write_to(writer))
     }
 
     /// Hands `visit` the encoding, piece by piece.

@@ -34,6 +34,26 @@ pub fn from_value<T: DeserializeOwned>(value: Value) -> Result<T> {
     })
 }
 
+/// For `#[serde(with)]`: a path as bytes, since it need not be UTF-8.
+pub mod path {
+    use std::ffi::OsString;
+    use std::os::unix::ffi::OsStringExt;
+    use std::path::{Path, PathBuf};
+
+    use serde::{Deserializer, Serializer, de};
+
+    /// Writes the path.
+    pub fn serialize<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(path.as_os_str().as_encoded_bytes())
+    }
+
+    /// Reads the path.
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PathBuf, D::Error> {
+        let data: crate::Data = super::raw::deserialize(deserializer)?;
+        Ok(OsString::from_vec(data.to_vec().map_err(de::Error::custom)?).into())
+    }
+}
+
 /// For `#[serde(with)]`: a `u64` of which every bit counts, such as a seed, kept as a signed integer.
 pub mod all_bits {
     use serde::{Deserialize, Deserializer, Serializer};

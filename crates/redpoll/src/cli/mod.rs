@@ -20,10 +20,10 @@ mod worker;
 use std::ffi::{OsStr, OsString};
 
 use clap::{CommandFactory, FromArgMatches, Parser};
-use redpoll_runner::child::Program;
 use redpoll_runner::cluster::Cluster;
 use redpoll_sys::{interrupt, text};
 use redpoll_tensor::checkpoint::Torch;
+use redpoll_worker::child::Program;
 
 use crate::{App, UserError};
 

@@ -70,9 +70,9 @@ fn from_json(json: Json) -> Value {
 /// `value` as JSON, in which bytes and long arrays are only described.
 pub(super) fn show(value: &Value) -> Result<String> {
     // JSON leaves some control characters as they are.
-    Ok(redpoll_sys::text::block(&serde_json::to_string_pretty(&redpoll_run::to_json_with(
-        value, &spelt_out,
-    ))?))
+    Ok(redpoll_sys::text::block(&serde_json::to_string_pretty(
+        &redpoll_tensor::json::to_json_with(value, &spelt_out),
+    )?))
 }
 
 /// Short arrays with their elements, and the floats that JSON has no word for.

@@ -2,8 +2,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use redpoll_runner::child::Code;
 use redpoll_tensor::checkpoint::Files;
+use redpoll_worker::child::Code;
 
 use super::fleet::{Face, Way};
 use super::output::say;

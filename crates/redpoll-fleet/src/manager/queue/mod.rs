@@ -25,7 +25,7 @@ pub(super) enum Wanted {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Terms {
+pub(super) struct LeaseTerms {
     pub(super) wanted: Wanted,
     pub(super) priority: i32,
     pub(super) timeout: Option<Duration>,
@@ -51,22 +51,22 @@ pub(super) struct Why {
     pub(super) ahead: usize,
 }
 
-pub(super) struct Request {
-    pub(super) terms: Terms,
+pub(super) struct QueuedRequest {
+    pub(super) terms: LeaseTerms,
     pub(super) worker: Option<WorkerId>,
     /// When it began to wait, or got its worker.
     pub(super) since: Time,
     pub(super) end: Option<Time>,
 }
 
-struct Worker {
+struct QueuedWorker {
     /// What it is an answer to.
     meets: Vec<Wanted>,
-    state: State,
+    state: WorkerUse,
 }
 
 #[derive(Clone, Copy)]
-enum State {
+enum WorkerUse {
     /// Since this turn. The one that has been free the longest goes first.
     Free(u64),
     Leased(RequestId),
@@ -74,7 +74,7 @@ enum State {
 
 /// The workers and requests for one thing that can be wanted. `free` or `waiting` is empty.
 #[derive(Default)]
-struct Line {
+struct WaitList {
     workers: usize,
     free: BTreeSet<(u64, WorkerId)>,
     waiting: BTreeSet<(Reverse<i32>, RequestId)>,
@@ -82,9 +82,9 @@ struct Line {
 
 #[derive(Default)]
 pub(super) struct Queue {
-    workers: HashMap<WorkerId, Worker>,
-    requests: BTreeMap<RequestId, Request>,
-    lines: HashMap<Wanted, Line>,
+    workers: HashMap<WorkerId, QueuedWorker>,
+    requests: BTreeMap<RequestId, QueuedRequest>,
+    wait_lists: HashMap<Wanted, WaitList>,
     ends: BTreeSet<(Time, RequestId)>,
     waiting: usize,
     turns: u64,
@@ -113,9 +113,11 @@ impl Queue {
             kind.into_iter().flat_map(|kind| [Wanted::Any, Wanted::Key(kind.into())]).collect();
         meets.extend(name.map(|name| Wanted::Name(name.into())));
         meets.extend(name.filter(|name| Some(*name) != kind).map(|name| Wanted::Key(name.into())));
-        meets.iter().for_each(|wanted| self.lines.entry(wanted.clone()).or_default().workers += 1);
+        meets
+            .iter()
+            .for_each(|wanted| self.wait_lists.entry(wanted.clone()).or_default().workers += 1);
         let id = self.turn();
-        self.workers.insert(id, Worker { meets, state: State::Free(id) });
+        self.workers.insert(id, QueuedWorker { meets, state: WorkerUse::Free(id) });
         self.offer(id, now);
         id
     }
@@ -123,32 +125,32 @@ impl Queue {
     pub(super) fn on_leave(&mut self, id: WorkerId) {
         let Some(worker) = self.workers.remove(&id) else { return };
         for wanted in &worker.meets {
-            self.change_line(wanted, |line| {
-                line.workers -= 1;
-                if let State::Free(turn) = worker.state {
-                    line.free.remove(&(turn, id));
+            self.change_list(wanted, |list| {
+                list.workers -= 1;
+                if let WorkerUse::Free(turn) = worker.state {
+                    list.free.remove(&(turn, id));
                 }
             });
         }
-        if let State::Leased(lease) = worker.state {
+        if let WorkerUse::Leased(lease) = worker.state {
             self.remove(lease);
             self.effects.push((lease, Effect::WorkerLeft));
         }
     }
 
-    pub(super) fn on_request(&mut self, terms: Terms, now: Time) -> RequestId {
+    pub(super) fn on_request(&mut self, terms: LeaseTerms, now: Time) -> RequestId {
         let id = self.turn();
-        let free = self.lines.get(&terms.wanted).and_then(|line| line.free.first().copied());
+        let free = self.wait_lists.get(&terms.wanted).and_then(|list| list.free.first().copied());
         if free.is_none() && self.waiting >= MAX_WAITING {
             self.effects.push((id, Effect::QueueIsFull));
             return id;
         }
-        let line = self.lines.entry(terms.wanted.clone()).or_default();
-        line.waiting.insert((Reverse(terms.priority), id));
+        let list = self.wait_lists.entry(terms.wanted.clone()).or_default();
+        list.waiting.insert((Reverse(terms.priority), id));
         self.waiting += 1;
         let end = terms.timeout.map(|timeout| now + timeout);
         self.ends.extend(end.map(|end| (end, id)));
-        self.requests.insert(id, Request { terms, worker: None, since: now, end });
+        self.requests.insert(id, QueuedRequest { terms, worker: None, since: now, end });
         if let Some((_, worker)) = free {
             self.grant(id, worker, now);
         }
@@ -174,71 +176,71 @@ impl Queue {
     fn offer(&mut self, id: WorkerId, now: Time) {
         let turn = self.turn();
         let Some(worker) = self.workers.get_mut(&id) else { return };
-        worker.state = State::Free(turn);
+        worker.state = WorkerUse::Free(turn);
         let first =
-            worker.meets.iter().filter_map(|wanted| self.lines.get(wanted)?.waiting.first());
+            worker.meets.iter().filter_map(|wanted| self.wait_lists.get(wanted)?.waiting.first());
         if let Some(&(_, request)) = first.min() {
             return self.grant(request, id, now);
         }
         for wanted in &worker.meets {
-            self.lines.entry(wanted.clone()).or_default().free.insert((turn, id));
+            self.wait_lists.entry(wanted.clone()).or_default().free.insert((turn, id));
         }
     }
 
     fn grant(&mut self, id: RequestId, to: WorkerId, now: Time) {
-        let Some(Request { terms, .. }) = self.remove(id) else { return };
+        let Some(QueuedRequest { terms, .. }) = self.remove(id) else { return };
         let Some(worker) = self.workers.get_mut(&to) else { return };
-        if let State::Free(turn) = std::mem::replace(&mut worker.state, State::Leased(id)) {
+        if let WorkerUse::Free(turn) = std::mem::replace(&mut worker.state, WorkerUse::Leased(id)) {
             for wanted in &worker.meets {
-                self.lines.get_mut(wanted).map(|line| line.free.remove(&(turn, to)));
+                self.wait_lists.get_mut(wanted).map(|list| list.free.remove(&(turn, to)));
             }
         }
         let end = terms.lease_timeout.map(|timeout| now + timeout);
         self.ends.extend(end.map(|end| (end, id)));
-        self.requests.insert(id, Request { terms, worker: Some(to), since: now, end });
+        self.requests.insert(id, QueuedRequest { terms, worker: Some(to), since: now, end });
         self.effects.push((id, Effect::Granted(to)));
     }
 
-    fn remove(&mut self, id: RequestId) -> Option<Request> {
+    fn remove(&mut self, id: RequestId) -> Option<QueuedRequest> {
         let request = self.requests.remove(&id)?;
         request.end.map(|end| self.ends.remove(&(end, id)));
         if request.worker.is_none() {
             self.waiting -= 1;
-            let place = (Reverse(request.terms.priority), id);
-            self.change_line(&request.terms.wanted, |line| _ = line.waiting.remove(&place));
+            let entry = (Reverse(request.terms.priority), id);
+            self.change_list(&request.terms.wanted, |list| _ = list.waiting.remove(&entry));
         }
         Some(request)
     }
 
-    /// A line that is left empty is forgotten.
-    fn change_line(&mut self, wanted: &Wanted, change: impl FnOnce(&mut Line)) {
-        let Some(line) = self.lines.get_mut(wanted) else { return };
-        change(line);
-        if line.workers == 0 && line.waiting.is_empty() {
-            self.lines.remove(wanted);
+    /// A list that is left empty is forgotten.
+    fn change_list(&mut self, wanted: &Wanted, change: impl FnOnce(&mut WaitList)) {
+        let Some(list) = self.wait_lists.get_mut(wanted) else { return };
+        change(list);
+        if list.workers == 0 && list.waiting.is_empty() {
+            self.wait_lists.remove(wanted);
         }
     }
 
     /// `None` unless it waits. Those ahead are counted up to a hundred.
     pub(super) fn why(&self, id: RequestId) -> Option<Why> {
         let request = self.requests.get(&id).filter(|request| request.worker.is_none())?;
-        let line = self.lines.get(&request.terms.wanted)?;
+        let list = self.wait_lists.get(&request.terms.wanted)?;
         let ahead =
-            line.waiting.range(..(Reverse(request.terms.priority), id)).take(Why::MOST).count();
-        Some(Why { workers: line.workers, ahead })
+            list.waiting.range(..(Reverse(request.terms.priority), id)).take(Why::MOST).count();
+        Some(Why { workers: list.workers, ahead })
     }
 
     /// The requests and leases, the oldest first.
-    pub(super) fn requests(&self) -> impl Iterator<Item = (RequestId, &Request)> {
+    pub(super) fn requests(&self) -> impl Iterator<Item = (RequestId, &QueuedRequest)> {
         self.requests.iter().map(|(id, request)| (*id, request))
     }
 
-    pub(super) fn request(&self, id: RequestId) -> Option<&Request> {
+    pub(super) fn request(&self, id: RequestId) -> Option<&QueuedRequest> {
         self.requests.get(&id)
     }
 
     pub(super) fn is_leased(&self, id: WorkerId) -> bool {
-        self.workers.get(&id).is_some_and(|worker| matches!(worker.state, State::Leased(_)))
+        self.workers.get(&id).is_some_and(|worker| matches!(worker.state, WorkerUse::Leased(_)))
     }
 }
 

@@ -9,7 +9,7 @@ use super::*;
 enum Event {
     Join { name: u8, kind: u8 },
     Leave(usize),
-    Request(Terms),
+    QueuedRequest(LeaseTerms),
     Release(usize),
     Wait(u64),
 }
@@ -25,12 +25,12 @@ fn event() -> impl Strategy<Value = Event> {
     let time = || proptest::option::of((0..20u64).prop_map(Duration::from_secs));
     let terms =
         (wanted, -1..2, time(), time()).prop_map(|(wanted, priority, timeout, lease_timeout)| {
-            Terms { wanted, priority, timeout, lease_timeout }
+            LeaseTerms { wanted, priority, timeout, lease_timeout }
         });
     prop_oneof![
         2 => (0..5u8, 0..2u8).prop_map(|(name, kind)| Event::Join { name, kind }),
         1 => any::<usize>().prop_map(Event::Leave),
-        5 => terms.prop_map(Event::Request),
+        5 => terms.prop_map(Event::QueuedRequest),
         3 => any::<usize>().prop_map(Event::Release),
         2 => (0..8u64).prop_map(Event::Wait),
     ]
@@ -41,7 +41,7 @@ struct Model {
     /// Each with its name and kind. One that is released goes to the end.
     workers: Vec<(WorkerId, String, String)>,
     /// The oldest first.
-    requests: Vec<(RequestId, Terms, Option<WorkerId>, Option<Time>)>,
+    requests: Vec<(RequestId, LeaseTerms, Option<WorkerId>, Option<Time>)>,
     effects: Vec<(RequestId, Effect)>,
 }
 
@@ -57,28 +57,28 @@ impl Model {
 
     fn serve(&mut self, now: Time) {
         let mut order: Vec<_> = (0..self.requests.len()).collect();
-        order.sort_by_key(|place| Reverse(self.requests[*place].1.priority));
-        for place in order {
-            let (id, terms, lease, _) = self.requests[place].clone();
+        order.sort_by_key(|entry| Reverse(self.requests[*entry].1.priority));
+        for entry in order {
+            let (id, terms, lease, _) = self.requests[entry].clone();
             let is_free = |id: &WorkerId| self.requests.iter().all(|other| other.2 != Some(*id));
             if let (None, Some(worker)) =
                 (lease, self.meeting(&terms.wanted).into_iter().find(is_free))
             {
                 let end = terms.lease_timeout.map(|timeout| now + timeout);
-                self.requests[place] = (id, terms, Some(worker), end);
+                self.requests[entry] = (id, terms, Some(worker), end);
                 self.effects.push((id, Effect::Granted(worker)));
             }
         }
     }
 
-    fn release(&mut self, place: usize, now: Time) {
-        let (_, _, lease, _) = self.requests.remove(place);
+    fn release(&mut self, entry: usize, now: Time) {
+        let (_, _, lease, _) = self.requests.remove(entry);
         self.workers.sort_by_key(|worker| Some(worker.0) == lease);
         self.serve(now);
     }
 
-    fn why(&self, place: usize) -> Option<Why> {
-        let (id, terms, lease, _) = &self.requests[place];
+    fn why(&self, entry: usize) -> Option<Why> {
+        let (id, terms, lease, _) = &self.requests[entry];
         let ahead = self.requests.iter().filter(|(other_id, other, lease, _)| {
             lease.is_none()
                 && other.wanted == terms.wanted
@@ -91,13 +91,13 @@ impl Model {
     fn tick(&mut self, now: Time) {
         let due = |model: &Self| {
             let ends =
-                model.requests.iter().enumerate().filter_map(|(place, r)| Some((r.3?, place)));
+                model.requests.iter().enumerate().filter_map(|(entry, r)| Some((r.3?, entry)));
             ends.filter(|(end, _)| *end <= now).min()
         };
-        while let Some((_, place)) = due(self) {
-            let effect = self.why(place).map_or(Effect::LeaseRanOut, Effect::WaitedTooLong);
-            self.effects.push((self.requests[place].0, effect));
-            self.release(place, now);
+        while let Some((_, entry)) = due(self) {
+            let effect = self.why(entry).map_or(Effect::LeaseRanOut, Effect::WaitedTooLong);
+            self.effects.push((self.requests[entry].0, effect));
+            self.release(entry, now);
         }
     }
 }
@@ -120,15 +120,15 @@ proptest! {
                     let lost = model.requests.extract_if(.., |request| request.2 == Some(id));
                     model.effects.extend(lost.map(|request| (request.0, Effect::WorkerLeft)));
                 }
-                Event::Request(terms) => {
+                Event::QueuedRequest(terms) => {
                     let end = terms.timeout.map(|timeout| now + timeout);
                     model.requests.push((queue.on_request(terms.clone(), now), terms, None, end));
                 }
                 Event::Release(pick) if !model.requests.is_empty() => {
-                    let place = pick % model.requests.len();
+                    let entry = pick % model.requests.len();
                     // The second is what a user does whose lease has run out just before.
-                    (0..2).for_each(|_| queue.on_release(model.requests[place].0, now));
-                    model.release(place, now);
+                    (0..2).for_each(|_| queue.on_release(model.requests[entry].0, now));
+                    model.release(entry, now);
                 }
                 Event::Wait(seconds) => {
                     now += Duration::from_secs(seconds);
@@ -140,14 +140,14 @@ proptest! {
             model.serve(now);
             prop_assert_eq!(queue.effects(), std::mem::take(&mut model.effects));
             prop_assert_eq!(queue.requests().count(), model.requests.len());
-            for (place, request) in model.requests.iter().enumerate() {
-                prop_assert_eq!(queue.why(request.0), model.why(place));
+            for (entry, request) in model.requests.iter().enumerate() {
+                prop_assert_eq!(queue.why(request.0), model.why(entry));
             }
-            prop_assert!(queue.lines.values().all(|line| line.free.is_empty() || line.waiting.is_empty()));
+            prop_assert!(queue.wait_lists.values().all(|list| list.free.is_empty() || list.waiting.is_empty()));
         }
         model.requests.iter().for_each(|request| queue.on_release(request.0, now));
         model.workers.iter().for_each(|worker| queue.on_leave(worker.0));
-        prop_assert_eq!((queue.lines.len(), queue.ends.len(), queue.waiting), (0, 0, 0));
+        prop_assert_eq!((queue.wait_lists.len(), queue.ends.len(), queue.waiting), (0, 0, 0));
     }
 }
 
@@ -155,7 +155,7 @@ proptest! {
 fn a_full_queue_refuses_only_those_that_would_wait() {
     let mut queue = Queue::default();
     let ask = |queue: &mut Queue, kind: &str| {
-        let terms = Terms {
+        let terms = LeaseTerms {
             wanted: Wanted::Key(kind.into()),
             priority: 0,
             timeout: None,

@@ -7,8 +7,8 @@ use std::time::Instant;
 use serde_json::{Value as Json, json};
 use tokio::sync::mpsc;
 
-use crate::manager::queue::{Effect, Queue, RequestId, Terms, Time, Wanted, WorkerId};
-use crate::manager::summary::waiting;
+use crate::manager::queue::{Effect, LeaseTerms, Queue, RequestId, Time, Wanted, WorkerId};
+use crate::manager::wait_reasons::waiting;
 use crate::wire::{Profile, Summary, WorkerStatus};
 
 /// The offers and requests that one connection may have open.
@@ -25,14 +25,14 @@ const PENDING_MATCH_KEYS: i64 = 7;
 
 pub(in crate::manager) struct Tracker {
     queue: Queue,
-    peers: BTreeMap<u64, Peer>,
+    peers: BTreeMap<u64, TvmPeer>,
     offers: HashMap<WorkerId, Offer>,
     /// Each request's connection and user.
     requests: HashMap<RequestId, (u64, String)>,
     start: Instant,
 }
 
-struct Peer {
+struct TvmPeer {
     host: String,
     since: Time,
     replies: mpsc::Sender<Json>,
@@ -75,7 +75,7 @@ fn port(json: &Json) -> Option<Json> {
 impl Tracker {
     pub(super) fn on_connect(&mut self, number: u64, host: String, replies: mpsc::Sender<Json>) {
         let (since, offers, requests) = (self.start.elapsed(), BTreeSet::new(), BTreeSet::new());
-        self.peers.insert(number, Peer { host, since, replies, server: None, offers, requests });
+        self.peers.insert(number, TvmPeer { host, since, replies, server: None, offers, requests });
     }
 
     pub(super) fn on_close(&mut self, number: u64) {
@@ -114,7 +114,7 @@ impl Tracker {
             (REQUEST, [kind, user, priority]) if has_room => {
                 let (wanted, priority) = (Wanted::Key(text(kind)?), priority.as_f64()? as i32);
                 let id = self.queue.on_request(
-                    Terms { wanted, priority, timeout: None, lease_timeout: None },
+                    LeaseTerms { wanted, priority, timeout: None, lease_timeout: None },
                     now,
                 );
                 peer.requests.insert(id);
@@ -161,7 +161,7 @@ impl Tracker {
         }
     }
 
-    fn servers(&self) -> impl Iterator<Item = (&Peer, &(String, String, Json))> {
+    fn servers(&self) -> impl Iterator<Item = (&TvmPeer, &(String, String, Json))> {
         let all = self.peers.values().filter_map(|peer| Some((peer, peer.server.as_ref()?)));
         all.filter(|(_, (key, ..))| key.starts_with("server"))
     }

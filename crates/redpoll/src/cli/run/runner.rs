@@ -55,7 +55,7 @@ impl Flags {
         let Self { threads, devices, .. } = self;
         let fleet = match (self.face.at_any(self.listen)?, self.manager) {
             (Some(listen), _) => {
-                Some(FleetRunner::listen_aloud(listen, Arc::new(|line| say(line))))
+                Some(FleetRunner::listen_with_log(listen, Arc::new(|line| say(line))))
             }
             (_, Some(url)) => Some(FleetRunner::new(self.way.to(url)?)),
             _ => None,

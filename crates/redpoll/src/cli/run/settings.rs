@@ -82,7 +82,7 @@ fn retries(given: &str) -> Result<u64, &'static str> {
 impl Flags {
     pub(super) fn for_server(&self, rounds: u64) -> ServerInputs {
         let config = self.config.iter().flat_map(Clone::clone).collect();
-        ServerInputs { config, rounds, init_seed: redpoll_run::init_seed(self.seed) }
+        ServerInputs { config, rounds, init_seed: redpoll_worker::seeds::init_seed(self.seed) }
     }
 
     pub(super) fn given(&self) -> Given {

@@ -1,0 +1,93 @@
+//! Tells the workers that a run has ended, and hands the final model to those who save it.
+
+use std::collections::HashSet;
+use std::time::Instant;
+
+use redpoll_runner::Result;
+use redpoll_sys::interrupt::{self, TICK};
+use redpoll_sys::process::lock;
+use redpoll_sys::text;
+use redpoll_tensor::Value;
+use redpoll_worker::Outcome;
+
+use super::pending_call::PendingCall;
+use super::raw_reply::RawReply;
+use super::session::{EndedCall, FleetSession};
+use super::shared::ExpectedWorkers;
+use super::view::HEAD_START;
+use crate::link::Body;
+use crate::wire::hook::Step;
+
+impl FleetSession {
+    /// A member that is away gets the time to come back. One that is busy, or slow, is waited for
+    /// only if the end matters to it, and up to the deadline.
+    pub(super) fn end(&mut self, model: &Value) -> Result<()> {
+        if !self.is_own_process() {
+            return Ok(());
+        }
+        let (run, model, start) = (self.run.clone(), Body::of(model)?, Instant::now());
+        let mut missing = match &*lock(&run.roster) {
+            ExpectedWorkers::Of(names) => names.clone(),
+            _ => HashSet::new(),
+        };
+        // Without a round there has been no time for workers to come.
+        let awaits_anyone = missing.is_empty() && self.head_start.is_first();
+        let (mut told, mut wanting, mut looked) = (HashSet::new(), HashSet::new(), None);
+        self.open.clear();
+        self.look()?;
+        loop {
+            let view = run.view.borrow();
+            let is_new = looked.replace(view.taken) != Some(view.taken);
+            for (name, seen) in view.workers.iter().filter(|(_, seen)| is_new && seen.fits) {
+                let is_member = run.expects(name);
+                if (is_member || run.hook.alone) && told.insert(name.clone()) {
+                    let mut pending = PendingCall::new(&run, name, Step::End);
+                    if is_member && seen.profile.saves_model {
+                        pending.shared = model.clone();
+                    }
+                    if is_member && seen.profile.saves_model || seen.profile.once {
+                        wanting.insert(name.clone());
+                    }
+                    self.send(pending, None);
+                }
+            }
+            let is_over = match start.elapsed().checked_sub(HEAD_START) {
+                None => self.open.is_empty() && missing.is_empty() && !awaits_anyone,
+                Some(late) => {
+                    let mut targets = self.open.values().map(|(handle, _)| &handle.target);
+                    self.deadline.is_some_and(|deadline| late > deadline)
+                        || !targets.any(|name| wanting.contains(name) && view.has(name))
+                }
+            };
+            drop(view);
+            if is_over {
+                break;
+            }
+            if start.elapsed() > HEAD_START {
+                self.notices.say("waiting for workers to take the final model".into());
+            }
+            self.keep_looking();
+            if let Some(EndedCall { handle, answer, .. }) = self.next_answer(TICK)? {
+                missing.remove(&handle.target);
+                if let RawReply::Failed(Outcome::Raised(fault)) = answer {
+                    let name = text::line(&handle.target);
+                    self.notices
+                        .say(format!("worker {name} has not kept the final model: {fault}"));
+                }
+            }
+            interrupt::check()?;
+        }
+        let mut missing: Vec<_> = missing
+            .into_iter()
+            .filter(|name| wanting.contains(name) || !told.contains(name))
+            .collect();
+        missing.sort_unstable();
+        if !missing.is_empty() {
+            self.notices.say(format!(
+                "{} did not hear the end this time; a worker that lacks the final model gets it when the run is started again",
+                text::some_of(&missing)
+            ));
+        }
+        Ok(())
+    }
+}

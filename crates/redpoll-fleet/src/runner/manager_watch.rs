@@ -1,0 +1,137 @@
+//! Keeps the way to a run's manager open, and sees who is there.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use redpoll_worker::capabilities;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use super::pending_call::PendingCall;
+use super::shared::{RunEvent, RunShared};
+use super::view::{FleetView, SeenWorker, VIEW_INTERVAL};
+use crate::access::{Access, Connection};
+use crate::runtime::{Backoff, OwnedTask};
+use crate::wire::hook::Step;
+use crate::{Endpoint, Error, Result, Summary, WorkerStatus};
+
+/// How long a new run tries to reach a manager that it never has.
+const FIRST_CONTACT: Duration = Duration::from_secs(10);
+
+pub(super) enum Route {
+    Dial(Endpoint),
+    Own(Access),
+}
+
+pub(super) struct ManagerWatch {
+    run: Arc<RunShared>,
+    view: watch::Sender<FleetView>,
+    /// The workers that have been told of the run: each one's address then, and whether it fitted.
+    announced: HashMap<String, ((String, bool), OwnedTask)>,
+}
+
+impl ManagerWatch {
+    pub(super) fn new(run: Arc<RunShared>, view: watch::Sender<FleetView>) -> Self {
+        Self { run, view, announced: HashMap::new() }
+    }
+
+    /// Ends only with an error that the run can't outlast. A run that `is_resumed` waits for its
+    /// manager without end, since both may be coming back from one power cut.
+    pub(super) async fn keep(mut self, route: Route, is_resumed: bool) {
+        let (start, mut backoff, mut has_connected) = (Instant::now(), Backoff::default(), false);
+        let mut has_failed = false;
+        let error = loop {
+            let access = match &route {
+                Route::Dial(endpoint) => Connection::open(endpoint).await.map(Access::Remote),
+                Route::Own(access) => Ok(access.clone()),
+            };
+            let error = match access {
+                Ok(access) => {
+                    (backoff, has_connected) = (Backoff::default(), true);
+                    let Err(error) = self.look(access, has_failed).await;
+                    error
+                }
+                Err(error) => error,
+            };
+            self.view.send_replace(FleetView::of_nothing());
+            has_failed = true;
+            let waits = has_connected || is_resumed || start.elapsed() < FIRST_CONTACT;
+            if !waits || !error.is_passing(has_connected) {
+                break error;
+            }
+            self.run.report(RunEvent::Notice(format!("{error}; trying again")));
+            sleep(backoff.next()).await;
+        };
+        self.run.report(RunEvent::Fatal(error));
+    }
+
+    async fn look(
+        &mut self,
+        access: Access,
+        is_reopened: bool,
+    ) -> Result<std::convert::Infallible, Error> {
+        let since = Instant::now();
+        let mut reopened = is_reopened.then_some(since);
+        // The manager adds the name of the token, if there is one.
+        let own = format!("{} (", self.run.user);
+        loop {
+            let taken = Instant::now();
+            let Summary { workers, leases, .. } = access.summary().await?;
+            if taken.elapsed() > VIEW_INTERVAL {
+                reopened = Some(Instant::now());
+            }
+            let is_own = |user: &String| *user == self.run.user || user.starts_with(&own);
+            let others = leases.into_iter().filter(|lease| !is_own(&lease.user));
+            let leased: HashSet<_> = others.map(|lease| lease.worker).collect();
+            let workers = workers.into_iter().filter_map(
+                |WorkerStatus { profile, seconds, address, .. }| {
+                    let profile = profile?;
+                    let fits = profile.trains && profile.version == self.run.hook.version;
+                    let lacking = capabilities::shortfall(&self.run.needs, &profile.capabilities);
+                    if let Some(why) = lacking.clone().filter(|_| fits) {
+                        self.run.report(RunEvent::TurnedAway(profile.name.clone(), why));
+                    }
+                    let fits = fits && lacking.is_none();
+                    let before =
+                        || self.view.borrow().workers.get(&profile.name)?.leased_by_another;
+                    let leased_by_another =
+                        leased.contains(&profile.name).then_some(taken).or_else(before);
+                    Some((
+                        profile.name.clone(),
+                        SeenWorker { profile, fits, leased_by_another, seconds, address },
+                    ))
+                },
+            );
+            let view = FleetView {
+                access: Some((access.clone(), since)),
+                taken,
+                workers: workers.collect(),
+                reopened,
+            };
+            self.announce_run(&view);
+            self.view.send_replace(view);
+            let _ = timeout(VIEW_INTERVAL, self.run.look_now.notified()).await;
+        }
+    }
+
+    /// Has each new client start its `setup` before it is picked. A worker of the run's own manager
+    /// whose app does not fit is told so, and looks at the app's file again.
+    fn announce_run(&mut self, view: &FleetView) {
+        self.announced.retain(|name, (then, _)| {
+            view.workers
+                .get(name)
+                .is_some_and(|seen| (&seen.address, seen.fits) == (&then.0, then.1))
+        });
+        for (name, seen) in &view.workers {
+            let step = match seen.fits {
+                _ if self.announced.contains_key(name) => continue,
+                true if self.run.expects(name) => Step::Begin,
+                false if self.run.hook.alone && seen.profile.trains => Step::Check,
+                _ => continue,
+            };
+            let task = PendingCall::once(&self.run, name, step);
+            self.announced.insert(name.clone(), ((seen.address.clone(), seen.fits), task));
+        }
+    }
+}

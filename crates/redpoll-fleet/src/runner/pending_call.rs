@@ -1,0 +1,160 @@
+//! One request of a run to one worker, made again until it is answered.
+
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use redpoll_sys::process::lock;
+use redpoll_sys::text;
+use redpoll_tensor::{Data, Value};
+use redpoll_worker::{CallError, Fault, Outcome, capabilities};
+
+use super::raw_reply::{ALLOWANCE, RawReply};
+use super::shared::{RunEvent, RunShared};
+use crate::link::Body;
+use crate::runtime::{Backoff, OwnedTask};
+use crate::session::Exchange;
+use crate::wire::frame::Head;
+use crate::wire::hook::Step;
+use crate::wire::lease_request::Wanted;
+use crate::wire::{Hook, LeaseRequest, SILENCE};
+use crate::{Error, Result};
+
+pub(super) struct PendingCall {
+    run: Arc<RunShared>,
+    target: String,
+    step: Step,
+    pub(super) function: &'static str,
+    pub(super) argument: Value,
+    /// The encoded value that many requests carry.
+    pub(super) shared: Body,
+    /// Since when it has held its worker's lease, if it does.
+    leased_since: Arc<Mutex<Option<Instant>>>,
+}
+
+/// A request that is called off when this is dropped.
+pub(super) struct CallHandle {
+    pub(super) target: String,
+    leased_since: Arc<Mutex<Option<Instant>>>,
+    _task: OwnedTask,
+}
+
+impl CallHandle {
+    pub(super) fn leased_since(&self) -> Option<Instant> {
+        *lock(&self.leased_since)
+    }
+}
+
+impl PendingCall {
+    pub(super) fn new(run: &Arc<RunShared>, target: &str, step: Step) -> Self {
+        Self {
+            run: run.clone(),
+            target: target.into(),
+            step,
+            function: "",
+            argument: Value::None,
+            shared: Body::default(),
+            leased_since: Arc::default(),
+        }
+    }
+
+    /// Makes one try at a request whose answer nobody waits for.
+    pub(super) fn once(run: &Arc<RunShared>, target: &str, step: Step) -> OwnedTask {
+        let pending = Self::new(run, target, step);
+        OwnedTask::spawn(&run.runtime, async move { drop(pending.attempt().await) })
+    }
+
+    /// Its answer is reported under `number`.
+    pub(super) fn send(self, number: u64) -> CallHandle {
+        let (target, leased_since) = (self.target.clone(), self.leased_since.clone());
+        let runtime = self.run.runtime.clone();
+        let work = async move {
+            let event = match self.until_answered().await {
+                Ok(answer) => RunEvent::Answered(number, answer, Instant::now()),
+                Err(error) => RunEvent::Fatal(error),
+            };
+            self.run.report(event);
+        };
+        CallHandle { target, leased_since, _task: OwnedTask::spawn(&runtime, work) }
+    }
+
+    /// It fails only for trouble on this machine: nothing that a worker sends may stop the run.
+    async fn until_answered(&self) -> Result<RawReply> {
+        let mut backoff = Backoff::default();
+        loop {
+            let failure = match self.attempt().await {
+                Ok(answer) => return Ok(answer),
+                Err(error @ Error::Data(_)) => return Err(error),
+                Err(
+                    Error::Lost(_) | Error::Unreachable(_) | Error::Timeout(_) | Error::Runner(_),
+                ) => {
+                    *lock(&self.leased_since) = None;
+                    tokio::time::sleep(backoff.next()).await;
+                    continue;
+                }
+                Err(Error::Call(CallError::Crashed(how))) => Outcome::Crashed(how),
+                Err(Error::Call(CallError::Raised { type_name, detail, .. })) => {
+                    Outcome::Raised(Fault::new(type_name, &detail))
+                }
+                Err(error) => Outcome::Raised(Fault::new("Error", &error.to_string())),
+            };
+            return Ok(RawReply::Failed(failure));
+        }
+    }
+
+    async fn attempt(&self) -> Result<RawReply> {
+        let mut exchange = self.lease().await?;
+        if let Some(why) = capabilities::shortfall(&self.run.needs, &exchange.profile.capabilities)
+            && self.step != Step::End
+        {
+            self.run.report(RunEvent::TurnedAway(self.target.clone(), why.clone()));
+            return Err(redpoll_runner::Error::TurnedAway(why).into());
+        }
+        *lock(&self.leased_since) = Some(Instant::now());
+        let RunShared { hook, began, opening, files, .. } = &*self.run;
+        // A worker that is not in the run learns nothing of it.
+        let opening = self.run.expects(&self.target).then(|| opening.clone());
+        let own = Value::dict([("opening", opening.into()), ("argument", self.argument.clone())]);
+        let mut body = Body::of(&own)?;
+        let hook = Hook {
+            age: began.elapsed().as_secs_f64(),
+            step: self.step.into(),
+            function: self.function.into(),
+            preamble: body.size() as u64,
+            ..hook.clone()
+        };
+        body.0.extend(self.shared.0.iter().cloned());
+        let asked = exchange.ask(Head::Hook(hook), body).await;
+        if let Err(Error::Runner(redpoll_runner::Error::TurnedAway(why))) = &asked {
+            self.run.report(RunEvent::TurnedAway(self.target.clone(), text::line(why)));
+        }
+        let (first, most) = (asked?.1, self.shared.size() + ALLOWANCE);
+        if first.size > most as u64 {
+            return Err(Error::Invalid(format!(
+                "its reply is refused: it takes {} bytes, and the model with all metrics may take {most}",
+                first.size
+            )));
+        }
+        let structure = self.shared.0.first().map_or(0, Data::len) + ALLOWANCE;
+        let reply = exchange.reply(&first, files).await?;
+        if self.step == Step::Call {
+            tokio::spawn(tokio::time::timeout(SILENCE, exchange.linger()));
+        }
+        Ok(RawReply::Body(reply, structure))
+    }
+
+    async fn lease(&self) -> Result<Exchange> {
+        let mut view = self.run.view.clone();
+        let access = view.wait_for(|view| view.access.is_some()).await;
+        let Some((access, _)) = access.ok().and_then(|view| view.access.clone()) else {
+            return std::future::pending().await;
+        };
+        let request = LeaseRequest {
+            wanted: Some(Wanted::Name(self.target.clone())),
+            priority: crate::LeaseRequest::default().priority,
+            user: self.run.user.clone(),
+            resumes: true,
+            ..LeaseRequest::default()
+        };
+        Exchange::open(&access, request).await.inspect_err(|_| self.run.look_now.notify_one())
+    }
+}

@@ -1,0 +1,70 @@
+//! What a run's thread and its tasks share.
+
+use std::collections::HashSet;
+use std::sync::{Mutex, mpsc};
+use std::time::Instant;
+
+use redpoll_sys::process::lock;
+use redpoll_tensor::Value;
+use redpoll_tensor::file_pool::FilePool;
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, watch};
+
+use super::raw_reply::RawReply;
+use super::view::FleetView;
+use crate::Error;
+use crate::wire::Hook;
+
+/// What all of a run's requests have in common.
+pub(super) struct RunShared {
+    pub(super) runtime: Handle,
+    /// The fields that name the run.
+    pub(super) hook: Hook,
+    pub(super) began: Instant,
+    pub(super) opening: Value,
+    /// The capabilities without which a worker is not called.
+    pub(super) needs: Vec<&'static str>,
+    /// For replies that are too long to wait in memory.
+    pub(super) files: FilePool,
+    /// What the manager calls the run.
+    pub(super) user: String,
+    pub(super) roster: Mutex<ExpectedWorkers>,
+    pub(super) view: watch::Receiver<FleetView>,
+    /// Asks for a new view.
+    pub(super) look_now: Notify,
+    pub(super) events: mpsc::Sender<RunEvent>,
+}
+
+pub(super) enum ExpectedWorkers {
+    Unknown,
+    Open,
+    Of(HashSet<String>),
+}
+
+/// What tasks tell the run's thread.
+pub(super) enum RunEvent {
+    /// To the request with this number.
+    Answered(u64, RawReply, Instant),
+    /// A worker's name, and why.
+    TurnedAway(String, String),
+    Notice(String),
+    Fatal(Error),
+}
+
+impl RunShared {
+    pub(super) fn report(&self, event: RunEvent) {
+        let _ = self.events.send(event);
+    }
+
+    pub(super) fn has_open_roster(&self) -> bool {
+        matches!(*lock(&self.roster), ExpectedWorkers::Open)
+    }
+
+    pub(super) fn expects(&self, name: &str) -> bool {
+        match &*lock(&self.roster) {
+            ExpectedWorkers::Unknown => false,
+            ExpectedWorkers::Open => true,
+            ExpectedWorkers::Of(names) => names.contains(name),
+        }
+    }
+}

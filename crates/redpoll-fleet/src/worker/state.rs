@@ -1,0 +1,80 @@
+//! What a fleet's worker keeps from lease to lease.
+
+use redpoll_sys::notice::{Notices, Notify};
+use redpoll_sys::random;
+use redpoll_tensor::checkpoint::Files;
+use redpoll_tensor::codec::sealed::Format;
+use redpoll_tensor::{Data, Value};
+use redpoll_worker::child::Code;
+use redpoll_worker::{Description, Executor, Worker, capabilities, hardware};
+use tokio::runtime::Handle;
+
+use super::audit::Audit;
+use crate::{Profile, Result, runtime};
+
+const IDENTITY: Format = Format { name: "worker's identity", version: 1 };
+
+pub(super) struct FleetWorker<'a> {
+    pub(super) worker: &'a Worker,
+    pub(super) executor: Executor,
+    /// Its profile, without what the app says of itself.
+    pub(super) profile: Profile,
+    pub(super) secret: Vec<u8>,
+    pub(super) runtime: Handle,
+    pub(super) files: Files,
+    pub(super) audit: Audit,
+    pub(super) log: Notify,
+    pub(super) notices: Notices,
+    /// How it is to stop, when the lease has ended.
+    pub(super) stop: Option<Result<()>>,
+}
+
+impl<'a> FleetWorker<'a> {
+    pub(super) fn start(worker: &'a Worker, code: Code, files: Files, log: Notify) -> Result<Self> {
+        let executor = Executor::start(worker, code, log.clone())?;
+        let profile = Profile {
+            name: worker.name.clone(),
+            kind: worker.kind.clone(),
+            devices: hardware::devices(
+                worker.hardware.iter().copied().chain(worker.device.parse()),
+            ),
+            cores: hardware::cores() as u32,
+            memory: hardware::memory(),
+            allow_code: worker.allow_code,
+            train_only: worker.train_only,
+            once: worker.once,
+            saves_model: worker.save_model.is_some(),
+            capabilities: capabilities::own(),
+            ..Profile::default()
+        };
+        let (runtime, secret) = (runtime::shared()?, secret(worker)?);
+        Ok(Self {
+            worker,
+            executor,
+            profile,
+            secret,
+            runtime,
+            files,
+            audit: Audit::open(worker.audit.as_deref())?,
+            log: log.clone(),
+            notices: Notices::new(log),
+            stop: None,
+        })
+    }
+
+    pub(super) fn profile(&self) -> Profile {
+        let Description { version, functions, trains } = self.executor.description().clone();
+        let functions = if self.worker.train_only { Vec::new() } else { functions };
+        Profile { version, trains, functions, ..self.profile.clone() }
+    }
+}
+
+/// What proves that this is the device that first had its name.
+fn secret(worker: &Worker) -> Result<Vec<u8>> {
+    let path = worker.dir.join("identity");
+    if !path.exists() {
+        let secret = Value::Bytes(random::bytes::<32>()?.to_vec().into());
+        IDENTITY.save_private(Value::dict([("secret", secret)]), &path)?;
+    }
+    Ok(IDENTITY.open(&path)?.take::<Data>("secret")?.to_vec()?)
+}

@@ -1,0 +1,105 @@
+//! A runner at work: calls go in, and replies come out.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use redpoll_sys::text;
+use redpoll_tensor::Value;
+use redpoll_worker::Outcome;
+
+use crate::Result;
+
+/// One poll for replies counts against a deadline with at most this time. If it takes longer, the
+/// coordinator was suspended or overloaded, and replies may have been waiting for it.
+pub const LONGEST_POLL: Duration = Duration::from_secs(1);
+
+/// Carries calls. No method waits for longer than it is told to, except for a call in this process
+/// or for a store.
+pub trait Session: Send {
+    /// Whether the clients take turns in processes of the coordinator's. Such a session cuts off each
+    /// call itself, at the job's deadline from the call's own start.
+    fn simulates(&self) -> bool {
+        false
+    }
+
+    /// Until when the store, the manager or another user last kept calls from reaching `target`.
+    fn held_up_until(&self, _target: &str) -> Option<Instant> {
+        None
+    }
+
+    /// Which workers are there now. `None` if any name will do, as in a simulation.
+    fn presence(&mut self) -> Result<Option<Presence>> {
+        Ok(None)
+    }
+
+    /// Tells the runner who may be called: these, or anyone.
+    fn expect(&mut self, _roster: Option<&[String]>) {}
+
+    /// Whether `calls` would start at once, after waiting up to `wait` for that.
+    fn ready(&mut self, calls: &[Call], wait: Duration) -> Result<bool>;
+
+    /// Starts `call`, or queues it. A target has one call at a time.
+    fn submit(&mut self, call: Call) -> Result<()>;
+
+    /// The next reply, if one comes within `wait`. Each call gets one, unless it is cancelled.
+    fn poll(&mut self, wait: Duration) -> Result<Option<Reply>>;
+
+    /// Ends or forgets the calls that are `unwanted`. The others go on.
+    fn cancel(&mut self, unwanted: &dyn Fn(&Call) -> bool) -> Result<()>;
+
+    /// Whether the last poll found every open call's worker lost, or not there yet.
+    fn are_all_absent(&self) -> bool {
+        false
+    }
+
+    /// Tells the workers that the run has ended in good order, with `result`.
+    fn finish(&mut self, _result: &Value) {}
+}
+
+/// A hook's name, its argument, and the client that is to execute it.
+#[derive(Clone)]
+pub struct Call {
+    /// The caller's number for it.
+    pub id: usize,
+    /// The client's name.
+    pub target: String,
+    /// What to execute.
+    pub function: &'static str,
+    /// The part of the input that is this call's own.
+    pub argument: Value,
+    /// The part that many calls need, such as the model. It travels to each worker once.
+    pub shared: Arc<Value>,
+}
+
+/// How a call ended.
+pub struct Reply {
+    /// The call, in case it is to be made again.
+    pub call: Call,
+    /// What came of it.
+    pub outcome: Outcome,
+    /// When it left the runner's queue, if the runner knows.
+    pub began: Option<Instant>,
+    /// When the runner learned its outcome.
+    pub at: Instant,
+}
+
+/// The workers that are there.
+pub struct Presence {
+    /// Those that can serve the run, the first to have joined first.
+    pub names: Vec<String>,
+    /// Where others can join.
+    pub address: String,
+}
+
+impl Presence {
+    /// The notice for calls whose `targets` are absent. A misspelt name stands out in it.
+    pub fn waiting_for(mut self, mut targets: Vec<&str>) -> String {
+        targets.sort_by_key(|name| text::name_order(name));
+        self.names.sort_unstable();
+        let joined = match self.names.is_empty() {
+            true => String::new(),
+            false => format!(" (joined: {})", text::first_of(&self.names, 10)),
+        };
+        format!("waiting for {} to join at {}{joined}", text::some_of(&targets), self.address)
+    }
+}

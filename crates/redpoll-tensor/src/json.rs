@@ -1,0 +1,33 @@
+//! Shows a value as JSON, for logs and histories.
+
+use serde_json::Value as Json;
+
+use crate::Value;
+
+/// `value` for a log, in which tensors and bytes are only described. NaN and infinities become null.
+pub fn to_json(value: &Value) -> Json {
+    to_json_with(value, &|_| None)
+}
+
+/// As [`to_json`], but for the parts that `special` has a form for.
+pub fn to_json_with(value: &Value, special: &dyn Fn(&Value) -> Option<Json>) -> Json {
+    let to_json = |part| to_json_with(part, special);
+    if let Some(json) = special(value) {
+        return json;
+    }
+    match value {
+        Value::None => Json::Null,
+        Value::Bool(value) => (*value).into(),
+        Value::Int(value) => (*value).into(),
+        Value::Str(text) => text.as_str().into(),
+        Value::List(items) | Value::Tuple(items) => items.iter().map(to_json).collect(),
+        Value::Dict(entries) => {
+            entries.iter().map(|(key, value)| (key.to_string(), to_json(value))).collect()
+        }
+        Value::Bytes(data) => format!("<{} bytes>", data.len()).into(),
+        Value::Tensor(tensor) if value.as_f64().is_none() => {
+            format!("<{} {:?}>", tensor.spec().dtype(), tensor.spec().shape()).into()
+        }
+        other => other.as_f64().map_or_else(|| format!("<{}>", other.kind()).into(), Json::from),
+    }
+}

@@ -1,0 +1,26 @@
+//! What this release's workers can do that the first release's can't.
+//!
+//! A worker announces these names, in its profile or in its claim in a store. An older worker ignores
+//! what it does not know in a request, so a run that needs a capability must not call one without it.
+
+use redpoll_sys::text;
+
+/// It keeps a client's state in the slot that the run names, and stamps it.
+pub const STATE_SLOTS: &str = "state-slots";
+/// It seeds the hooks' generators from secret entropy when the run's opening asks for that.
+pub const SECRET_SEED: &str = "secret-seed";
+
+/// Those of this release.
+pub fn own() -> Vec<String> {
+    [STATE_SLOTS, SECRET_SEED].map(String::from).into()
+}
+
+/// Why a worker that has `announced` these can't serve a run with such `needs`.
+pub fn shortfall(needs: &[&str], announced: &[String]) -> Option<String> {
+    let is_lacking = |need: &&&str| !announced.iter().any(|name| name == **need);
+    let lacking: Vec<_> = needs.iter().filter(is_lacking).collect();
+    (!lacking.is_empty()).then(|| {
+        let lacking = text::some_of(&lacking);
+        format!("the run needs {lacking}, which its Redpoll lacks: upgrade it, and its manager")
+    })
+}

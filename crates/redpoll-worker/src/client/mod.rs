@@ -1,0 +1,11 @@
+//! A client of a run: its messages, its state, and the call of its hook.
+
+mod call;
+mod hooks;
+pub mod loss;
+pub mod messages;
+pub mod save;
+pub mod state;
+
+pub use call::{ClientService, service};
+pub use hooks::{Hooks, guarded};

@@ -1,0 +1,79 @@
+//! The files in which a client keeps its state between rounds. The run chooses the file of each save.
+
+use std::io::ErrorKind;
+use std::path::Path;
+
+use redpoll_sys::{Error, IoContext, Result, text};
+use redpoll_tensor::codec::sealed::Format;
+use redpoll_tensor::{Dict, Value, record};
+use serde::{Deserialize, Serialize};
+
+use super::loss::StateLoss;
+use super::save::Save;
+use crate::Fault;
+
+const FORMAT: Format = Format { name: "client state", version: 2 };
+/// For a coordinator of the first release, whose saves have no stamp.
+const UNSTAMPED: Format = Format { version: 1, ..FORMAT };
+
+#[derive(Serialize, Deserialize)]
+struct StateFile {
+    client: String,
+    saves: Save,
+    #[serde(with = "record::raw")]
+    state: Dict,
+}
+
+/// The name of the file of `save`. A hash stands for the client's name, which may be any text.
+pub fn file_name(client: &str, save: &Save) -> String {
+    format!("{}.{}", &blake3::hash(client.as_bytes()).to_hex()[..32], save.slot)
+}
+
+/// The state of the client's save `wanted`. A run of the first release, which never
+/// `knows_losses`, hears of every loss as one kind.
+pub fn load(dir: &Path, client: &str, wanted: &Save, knows_losses: bool) -> Result<Dict, Fault> {
+    let path = dir.join(file_name(client, wanted));
+    let read = || {
+        let StateFile { client, saves, state } = record::from_value(FORMAT.open(&path)?.copied()?)?;
+        Ok((client, saves, state))
+    };
+    let (loss, what) = match read() {
+        Ok((owner, found, state)) if owner == client && found == *wanted => return Ok(state),
+        Ok((_, found, _)) if is_older(&found, wanted) => {
+            (StateLoss::Outdated, "holds an earlier one".into())
+        }
+        Ok(_) => {
+            (StateLoss::Overwritten, "holds that of later rounds, or of a copy of the run".into())
+        }
+        Err(Error::Io { cause, .. }) if cause.kind() == ErrorKind::NotFound => {
+            (StateLoss::Missing, "is not there".into())
+        }
+        Err(Error::BadFile { reason, .. } | Error::Invalid(reason)) => {
+            (StateLoss::Damaged, format!("can't be read: {reason}"))
+        }
+        Err(other) => return Err(other.into()),
+    };
+    let kind = if knows_losses { loss } else { StateLoss::Unknown }.kind();
+    Err(Fault::new(kind, &format!("ctx.state is lost: {} {what}", text::path(&path))))
+}
+
+fn is_older(found: &Save, wanted: &Save) -> bool {
+    match (found.stamp, wanted.stamp) {
+        (Some(found), Some(wanted)) => found.round < wanted.round,
+        (Some(_), None) => false,
+        (None, _) => found.number < wanted.number,
+    }
+}
+
+/// The states in `dir` that can be read, accepted or not.
+pub fn all(dir: &Path) -> impl Iterator<Item = Value> {
+    let entries = std::fs::read_dir(dir).into_iter().flatten().flatten();
+    entries.filter_map(|entry| FORMAT.open(&entry.path()).ok()?.take("state").ok())
+}
+
+pub(super) fn save(dir: &Path, client: &str, save: &Save, state: Dict) -> Result<()> {
+    std::fs::create_dir_all(dir).cannot("make", dir)?;
+    let content = StateFile { client: client.into(), saves: save.clone(), state };
+    let format = if save.stamp.is_some() { FORMAT } else { UNSTAMPED };
+    format.save(record::to_value(&content), &dir.join(file_name(client, save)))
+}

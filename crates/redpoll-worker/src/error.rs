@@ -1,0 +1,29 @@
+//! Why a worker can't go on, or can't serve a run.
+
+use crate::{CallError, Fault};
+
+/// Users see it as the `RunnerError` of the same name.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// A setting is not valid.
+    #[error("{0}")]
+    Invalid(String),
+    /// The app never got as far as taking calls.
+    #[error("a worker could not start: {0}")]
+    Start(Fault),
+    /// The worker's folder is in use by another worker.
+    #[error("{0}")]
+    InUse(String),
+    /// The worker does not match the run.
+    #[error("this worker is turned away: {0}")]
+    TurnedAway(String),
+    /// A function gave no result.
+    #[error(transparent)]
+    Call(#[from] CallError),
+    /// A value could not be read or stored.
+    #[error(transparent)]
+    Data(#[from] redpoll_sys::Error),
+}
+
+/// A result whose error is this crate's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,0 +1,31 @@
+//! All that happens on a client's machine, however its calls get there.
+//!
+//! A [`child::Supervisor`] keeps the process in which users' code runs. In that process, [`client`]
+//! calls an [`App`]'s hooks and [`functions`] its functions. Outside it, a hook's answer passes through
+//! the [`stages`]. On a real worker, an [`Executor`] does all this for run after run.
+
+mod app;
+pub mod capabilities;
+pub mod child;
+pub mod client;
+mod error;
+mod executor;
+mod fault;
+pub mod functions;
+pub mod hardware;
+mod outcome;
+mod run_info;
+pub mod seeds;
+mod serve_app;
+mod service;
+mod settings;
+pub mod stages;
+
+pub use app::{App, Context, Score};
+pub use error::{Error, Result};
+pub use executor::Executor;
+pub use fault::{CallError, Fault};
+pub use outcome::Outcome;
+pub use run_info::{RunInfo, version_mismatch};
+pub use service::{Description, END, Request, Seeding, Service, ServiceOptions};
+pub use settings::Worker;

@@ -1,0 +1,81 @@
+//! The settings of a real worker.
+
+use std::path::{Path, PathBuf};
+
+use redpoll_sys::names::file_name;
+use redpoll_tensor::{Device, Dict};
+
+/// A worker's settings. Make it with [`Worker::new`] and set what you need.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Worker {
+    /// Its name, which is also its client's name in a run.
+    pub name: String,
+    /// The kind of device under which a fleet's users can ask for it; by default its processor's.
+    pub kind: String,
+    /// Hardware to report to a fleet, beside what it finds itself.
+    pub hardware: Vec<Device>,
+    /// Whether a fleet's users may have it load the code that they upload.
+    pub allow_code: bool,
+    /// The most bytes that one lease may have uploaded, or one call may send; 64 GiB by default.
+    pub max_upload: u64,
+    /// Whether the app runs in this process, as when many workers share one. A crash then ends them
+    /// all, a timeout stops nothing, and the working folder stays as it is.
+    pub in_process: bool,
+    /// Where it keeps its identity and that client's state; by default `.redpoll/NAME`.
+    pub dir: PathBuf,
+    /// What it computes on.
+    pub device: String,
+    /// The threads of its math libraries, whose sums depend on it; by default all.
+    pub threads: Option<usize>,
+    /// Entries that override the run's config, and never leave the device.
+    pub set: Dict,
+    /// Whether the coordinator hears a failure's text, which may hold private data, or only its type.
+    pub send_tracebacks: bool,
+    /// Whether Python's, NumPy's and PyTorch's global generators are filled from secret entropy before
+    /// `train` and `evaluate`, so that the coordinator can't repeat the noise that they draw.
+    pub secret_seed: bool,
+    /// Whether it stops once a run has ended.
+    pub once: bool,
+    /// Whether it refuses a fleet's users all but training: no files, and no functions.
+    pub train_only: bool,
+    /// A file that gets a line for each message, before that is sent to a fleet.
+    pub audit: Option<PathBuf>,
+    /// Where to write the final model of a fleet's run.
+    pub save_model: Option<PathBuf>,
+}
+
+impl Worker {
+    /// A worker on the CPU that serves run after run.
+    pub fn new(name: impl Into<String>) -> Self {
+        let name = name.into();
+        let is_plain = (1..=100).contains(&name.len())
+            && !name.starts_with('.')
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+        Self {
+            dir: Path::new(".redpoll").join(if is_plain { name.clone() } else { file_name(&name) }),
+            name,
+            kind: std::env::consts::ARCH.into(),
+            hardware: Vec::new(),
+            allow_code: false,
+            max_upload: 64 << 30,
+            in_process: false,
+            device: "cpu".into(),
+            threads: None,
+            set: Dict::new(),
+            send_tracebacks: false,
+            secret_seed: false,
+            once: false,
+            train_only: false,
+            audit: None,
+            save_model: None,
+        }
+    }
+
+    /// The folder for its temporary files, which is removed when it stops.
+    #[doc(hidden)]
+    pub fn scratch(&self) -> PathBuf {
+        let scratch = self.dir.join("redpoll-scratch");
+        std::path::absolute(&scratch).unwrap_or(scratch)
+    }
+}

@@ -1,0 +1,42 @@
+//! What happens to a hook's answer on its way out: a chain of stages, one file each.
+//!
+//! Every runner applies the same chain. It runs outside the app's process, wherever the app has one,
+//! so that a stage does not rest on the app's good behaviour. From here the runner carries the answer
+//! to the run's `Server`.
+
+mod metrics;
+mod redact;
+mod size;
+mod stage;
+
+use redpoll_tensor::Value;
+
+pub use metrics::{limit_answer, limit_metrics};
+pub(crate) use redact::Redaction;
+use stage::Stage;
+
+use crate::client::messages::Answer;
+use crate::{Fault, Outcome};
+
+/// The stages, in their order.
+pub struct Stages(Vec<Box<dyn Stage>>);
+
+impl Default for Stages {
+    fn default() -> Self {
+        Self(vec![Box::new(size::SizeLimit), Box::new(metrics::MetricLimits)])
+    }
+}
+
+impl Stages {
+    /// Passes the `outcome` of a hook, whose call had the `shared` value, through each stage.
+    /// A stage that fails makes the call fail, and nothing of the answer leaves.
+    pub fn apply(&mut self, shared: &Value, outcome: Outcome) -> Outcome {
+        let Outcome::Returned(value) = outcome else { return outcome };
+        let through_all = || -> Result<Value, Fault> {
+            let mut answer = Answer::from_value(value)?;
+            self.0.iter_mut().try_for_each(|stage| stage.apply(shared, &mut answer))?;
+            Ok(answer.into_value())
+        };
+        through_all().into()
+    }
+}
