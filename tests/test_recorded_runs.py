@@ -13,29 +13,57 @@ from pathlib import Path
 import pytest
 from fleets import Fleet
 from helpers import ROOT, history
+from runners import Deployment
 
 APP = (ROOT / "tests/samples/recorded_app.py").read_text()
 HASHES = ROOT / "tests/samples/recorded_runs.json"
 
-# The number of clients, and the other flags. The app's config lists pairs of a round and a client.
+# The app's config lists the calls that go wrong, each as a round and a client. Runs with
+# fewer clients come first, because a store's workers load the app even for a run that omits them.
 RUNS = {
-    "fedavg": (
-        4,
-        '--rounds=4 --quorum=0.5 --config=raises=[[2,"1"]] --config=sits_out=[[1,"3"],[3,"0"]]'
-        ' --config=is_refused=[[3,"2"]]',
-    ),
-    "fedadam": (
-        4,
-        "--rounds=5 --strategy=fedadam --buffers=own.* --fraction=0.5 --evaluate-fraction=0.75"
-        " --evaluate-every=2 --max-samples=80 --seed=7",
-    ),
-    "median": (4, '--rounds=3 --strategy=median --quorum=0.5 --config=sits_out=[[2,"1"]]'),
-    "krum": (5, "--rounds=3 --strategy=krum:faulty=1 --seed=1"),
-    # Updates travel through files, and "10" comes before "2" in the order of names.
-    "large": (11, '--rounds=2 --config=large=true --quorum=0.5 --config=raises=[[2,"4"]]'),
-    "torch": (2, "--rounds=3 --strategy=fedavgm --config=torch=true --config=large=true"),
+    "torch": {
+        "clients": 2,
+        "last": 3,
+        "strategy": "fedavgm",
+        "config": {"torch": True, "large": True},
+    },
+    "fedavg": {
+        "clients": 4,
+        "last": 4,
+        "quorum": 0.5,
+        "config": {
+            "raises": [[2, "1"]],
+            "sits_out": [[1, "3"], [3, "0"]],
+            "is_refused": [[3, "2"]],
+        },
+    },
+    "fedadam": {
+        "clients": 4,
+        "last": 5,
+        "strategy": "fedadam",
+        "buffers": ["own.*"],
+        "fraction": 0.5,
+        "evaluate_fraction": 0.75,
+        "evaluate_every": 2,
+        "max_samples": 80,
+        "seed": 7,
+    },
+    "median": {
+        "clients": 4,
+        "last": 3,
+        "strategy": "median",
+        "quorum": 0.5,
+        "config": {"sits_out": [[2, "1"]]},
+    },
+    "krum": {"clients": 5, "last": 3, "strategy": "krum:faulty=1", "seed": 1},
+    # Updates travel through files, and "10" comes before "2" in byte order.
+    "large": {
+        "clients": 11,
+        "last": 2,
+        "quorum": 0.5,
+        "config": {"large": True, "raises": [[2, "4"]]},
+    },
 }
-RUNNERS = ["inline", "processes", "store", "dask", "fleet"]
 FIELDS = ["round", "clients", "samples", "metrics", "client_metrics", "distances"]
 
 
@@ -57,24 +85,8 @@ def hashes(out):
     }
 
 
-def play(name, runner, scheduler=None):
-    clients, flags = RUNS[name]
-    flags = [f"--clients={clients}", *flags.split()]
-    with Fleet(app=APP) as fleet:
-        if runner == "fleet":
-            run, joins = fleet.run(*flags), f"--join={fleet.join}"
-        else:
-            joins = {
-                "inline": "--workers=0",
-                "processes": "--workers=2",
-                "store": "--store=store",
-                "dask": f"--dask={scheduler}",
-            }[runner]
-            run = fleet.start("run", "app.py", "--out=out", joins, *flags)
-        if runner in ("store", "fleet"):
-            for index in range(clients):
-                fleet.start("worker", "app.py", joins, f"--name={index}", "--threads=1", "--once")
-        run.ends(0, 200)
+def play(deployment, last, **settings):
+    list(deployment.new_run(**settings).rounds(last))
     return hashes("out")
 
 
@@ -96,23 +108,20 @@ def recorded(name):
     return json.loads(HASHES.read_text())[name]
 
 
-@pytest.fixture(scope="module")
-def dask():
-    from dask_cluster import DaskCluster
-
-    with DaskCluster(2) as cluster:
-        yield cluster
+SLOW = [pytest.param(x, marks=pytest.mark.slow) for x in ("local", "dask", "store", "fleet")]
 
 
-def case(name, runner):
-    is_quick = runner == "inline" and name in ("fedavg", "fedadam")
-    return pytest.param(name, runner, marks=[] if is_quick else [pytest.mark.slow])
+@pytest.fixture(scope="module", params=["inline", *SLOW])
+def deployment(request, tmp_path_factory):
+    with Deployment(request.param, tmp_path_factory.mktemp(request.param), APP) as deployment:
+        yield deployment
 
 
-@pytest.mark.parametrize(("name", "runner"), [case(n, runner) for runner in RUNNERS for n in RUNS])
-def test_a_run_gives_the_recorded_bits(name, runner, request):
-    scheduler = request.getfixturevalue("dask").file if runner == "dask" else None
-    assert play(name, runner, scheduler) == recorded(name)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x in ("torch", "large"))) for x in RUNS]
+)
+def test_a_run_gives_the_recorded_bits(deployment, name):
+    assert play(deployment, **RUNS[name]) == recorded(name)
 
 
 @pytest.mark.slow
@@ -122,10 +131,11 @@ def test_a_run_through_sites_gives_the_recorded_bits():
 
 def record():
     found = {}
-    for name in [*RUNS, "sites"]:
-        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-            found[name] = play_through_sites() if name == "sites" else play(name, "inline")
-    HASHES.write_text(json.dumps(found, indent=2) + "\n")
+    with tempfile.TemporaryDirectory() as home, Deployment("inline", home, APP) as inline:
+        for name in [*RUNS, "sites"]:
+            with contextlib.chdir(tempfile.mkdtemp(dir=home)):
+                found[name] = play(inline, **RUNS[name]) if name in RUNS else play_through_sites()
+    HASHES.write_text(json.dumps(found, indent=2, sort_keys=True) + "\n")
 
 
 if __name__ == "__main__":
