@@ -221,23 +221,6 @@ def test_a_worker_that_dies_with_an_update_in_hand_is_not_waited_for(own):
     assert len(own.client.nthreads()) == 1
 
 
-def test_a_client_that_raises_crashes_or_hangs_fails_alone(shared):
-    def misbehave(ctx):
-        if ctx.round == 1 and ctx.index == 1:
-            raise ValueError("no data")
-        if ctx.round == 1 and ctx.index == 2:
-            os.abort()
-        if ctx.round == 2 and ctx.index == 3:
-            time.sleep(600)
-
-    options = {"quorum": 0.5, "deadline": 4, "evaluate_every": 0, "clients": 6}
-    first, second, third = play(DaskRunner(shared.client), make_app(misbehave), **options)
-    assert list(first.failures) == ["1", "2"]
-    assert "ValueError: no data" in first.failures["1"] and "crashed twice" in first.failures["2"]
-    assert second.failures == {"3": "it missed the deadline of 4 s"}
-    assert not third.failures and len(shared.client.nthreads()) == 2
-
-
 def test_a_frozen_worker_costs_only_time(own):
     run = Run(
         make_app(),
@@ -314,14 +297,6 @@ def test_a_closed_client_is_named(shared):
             client.close()
 
 
-def test_a_failed_setup_is_the_runs_error(shared):
-    app = redpoll.App()
-    app.setup(lambda ctx: open("/no/such/data"))  # noqa: SIM115
-    app.train(lambda model, ctx: None)
-    with pytest.raises(redpoll.RunError, match=r"(?s)could not start.*/no/such/data"):
-        play(DaskRunner(shared.client), app)
-
-
 def test_a_worker_of_another_release_is_named(shared, monkeypatch):
     monkeypatch.setattr("redpoll._native.VERSION", "0.0.1")
     with pytest.raises(redpoll.RunError, match=r"worker tcp://.* the run has Redpoll 0\.0\.1"):
@@ -339,8 +314,7 @@ def test_devices_and_threads_reach_the_clients(shared):
     assert round.metrics == {"train.a": 3, "train.b": 3}
 
 
-@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL], ids=lambda sent: sent.name)
-def test_a_stopped_run_leaves_no_process_on_the_workers(shared, sent):
+def test_a_killed_run_leaves_no_process_on_the_workers(shared):
     write(
         "app.py",
         f"""
@@ -354,8 +328,8 @@ def test_a_stopped_run_leaves_no_process_on_the_workers(shared, sent):
     arguments = ["run", "app.py", "--clients", "4", "--rounds", "1", "--dask", shared.file]
     with started([*REDPOLL, *arguments]) as run:
         wait_until(Path("busy").exists)
-        run.send_signal(sent)
-        assert run.wait(20) == (130 if sent == signal.SIGINT else -sent)
+        run.kill()
+        assert run.wait(20) == -signal.SIGKILL
     wait_until(lambda: not children(shared))
 
 

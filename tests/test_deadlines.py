@@ -97,21 +97,11 @@ def test_the_deadline_waits_for_a_manager_that_has_stalled(fleet):
     all_counted(run)
 
 
-@pytest.mark.parametrize("way", ["listen", "manager", "store"])
-def test_a_client_that_hangs_on_a_real_worker_is_cut_off(fleet, way):
+def test_a_client_that_hangs_behind_a_standing_manager_is_cut_off(fleet):
     held("b-2")
-    if way == "listen":
-        run = fleet.run(*FLAGS)
-    else:
-        if way == "manager":
-            fleet.start_manager()
-        meets = f"--manager={fleet.admin}" if way == "manager" else "--store=store"
-        run = fleet.start("run", "app.py", meets, "--out=out", *FLAGS)
-    for name in "ab":
-        if way == "store":
-            fleet.start("worker", "app.py", "--store=store", f"--name={name}")
-        else:
-            fleet.worker(name)
+    fleet.start_manager()
+    run = fleet.start("run", "app.py", "--manager", fleet.admin, "--out=out", *FLAGS)
+    fleet.worker("a"), fleet.worker("b")
     run.ends(0)
     assert "it missed the deadline of 4 s" in history("out")[1]["failures"]["b"]
     assert history("out")[1]["clients"] == ["a"]

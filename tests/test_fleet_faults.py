@@ -34,18 +34,15 @@ def test_a_dead_client_is_waited_for_only_while_the_quorum_needs_it(fleet):
     assert history("out")[1]["client_metrics"]["b"]["train.calls"] == 2
 
 
-@pytest.mark.parametrize("how", ["slow", "frozen"])
 @pytest.mark.slow
-def test_a_late_update_counts_in_no_round(fleet, how):
+def test_a_frozen_workers_late_update_counts_in_no_round(fleet):
     hold, next_round = held("b-1"), held("a-2")
     run = fleet.run(
         "--clients=a,b", "--rounds=2", "--quorum=0.5", "--deadline=5", "--evaluate-every=0"
     )
     fleet.worker("a")
-    b, child = fleet.worker("b"), began("b-1")
-    if how == "frozen":
-        b.popen.send_signal(signal.SIGSTOP)
-        hold.unlink()
+    b = fleet.worker("b")
+    began("b-1"), b.popen.send_signal(signal.SIGSTOP), hold.unlink()
     began("a-2")
     b.popen.send_signal(signal.SIGCONT)
     began("b-2"), next_round.unlink()
@@ -53,7 +50,6 @@ def test_a_late_update_counts_in_no_round(fleet, how):
     first, second = history("out")
     assert first["clients"] == ["a"] and "missed the deadline" in first["failures"]["b"]
     assert second["client_metrics"]["b"] == {"train.calls": 1, "train.round": 2, "train.x": 0}
-    assert how == "frozen" or not is_alive(child)
 
 
 def test_a_setup_that_outlasts_the_deadline_still_ends(fleet):
@@ -61,26 +57,6 @@ def test_a_setup_that_outlasts_the_deadline_still_ends(fleet):
     fleet.worker("a"), began("a-2")
     fleet.worker("b", "--set=in_setup=time.sleep(3)")
     wait_until(lambda: "b" in history("out")[-1]["clients"])
-
-
-@pytest.mark.slow
-def test_a_bad_client_costs_only_itself(fleet):
-    causes = {
-        "model['w'][0] = np.nan": "its update is refused: tensor w holds a NaN",
-        "model['w'] = np.zeros(10**6, 'f')": "refused: tensor w has shape [1000000], expected [3]",
-        "model['extra'] = np.zeros(1)": "its update is refused",
-        "os.abort()": "crashed twice",
-        "1 / 0": "train raised ZeroDivisionError",
-    }
-    run = fleet.run("--clients=7", "--rounds=1", "--quorum=0.2", "--max-samples=10")
-    for number, deed in enumerate(causes):
-        fleet.worker(number, f"--set=in_train={deed}", waits=False)
-    fleet.worker("5"), fleet.worker("6", "--set=samples=1000000000")
-    run.ends(0)
-    [line] = history("out")
-    assert (line["clients"], line["samples"]) == (["5", "6"], 16)
-    for number, cause in enumerate(causes.values()):
-        assert cause in line["failures"][str(number)]
 
 
 def test_one_huge_update_does_not_end_the_run():

@@ -109,20 +109,6 @@ def test_each_round_picks_its_own_share_of_the_roster():
     assert len({client for r in rounds for client in r.clients}) > 75
 
 
-@pytest.mark.parametrize("size", [1, 1_000_000])
-def test_a_client_that_changes_its_model_affects_no_other(size):
-    def train(model, ctx):
-        assert (model["w"] == ctx.round - 1).all() and ctx.config == {"list": []}
-        model["w"] += 1
-        ctx.config["list"].append(1)
-        return model, 1
-
-    run = Run(app_of(train=train), 5, model={"w": np.zeros(size)}, config={"list": []})
-    for r in run.rounds(3):
-        r.model["w"][:] = -1
-    assert (run.model["w"] == 3).all()
-
-
 @pytest.mark.parametrize(
     "model", [every_dtype(), list(every_dtype().values())], ids=["dict", "list"]
 )

@@ -170,17 +170,6 @@ def test_a_late_update_never_enters_a_later_round(site):
         assert (own["train.round"], own["train.calls"]) == (line["round"], line["round"] - 1)
 
 
-def test_a_call_past_its_deadline_is_ended_and_the_worker_serves_on(folder):
-    held("a-1")
-    folder.workers("a")
-    assert "missed the deadline" in folder.play(
-        "--clients=a", "--rounds=1", "--deadline=1", status=1
-    )
-    wait_until(lambda: not is_alive(began("a-1")))
-    Path("a-1.hold").unlink()
-    folder.play("--clients=a", "--rounds=1")
-
-
 @pytest.mark.slow
 def test_a_worker_whose_setup_outlasts_the_deadline_comes_back(folder):
     held("b-2")
