@@ -40,7 +40,7 @@ format: .venv/test-tools
 	"$(BIN)/ruff" check --fix-only -q
 	"$(BIN)/ruff" format
 
-bench: servers .venv/test-tools .venv/built
+bench: servers .venv/bench-tools .venv/built
 	"$(BIN)/python" benchmarks/all.py $(ONLY)
 
 chaos: .venv/test-tools .venv/built
@@ -64,6 +64,10 @@ servers: | .venv/pyvenv.cfg
 	touch $@
 
 .venv/test-tools: requirements/test.txt .venv/demo-tools
+	"$(BIN)/pip" install -q -r $<
+	touch $@
+
+.venv/bench-tools: requirements/bench.txt .venv/test-tools
 	"$(BIN)/pip" install -q -r $<
 	touch $@
 

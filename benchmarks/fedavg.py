@@ -1,7 +1,12 @@
-"""FedAvg of 32 ResNet-18 updates in memory, beside Flower and PyTorch."""
+"""FedAvg of updates in memory, beside Flower, PyTorch, and merely reading their bytes."""
 
+import ctypes
+import subprocess
+import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -9,11 +14,47 @@ import redpoll
 import torch
 from flwr.app import Array, ArrayRecord, MetricRecord, RecordDict
 from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
-from measure import at_least, at_most, figure, finish, heading, medians
-from workloads import noisy, resnet18
+from measure import at_least, at_most, chosen, figure, finish, heading, medians
+from workloads import Model, noisy, resnet18, resnet50
 
 
-def main() -> None:
+def reader(models: list[Model]) -> Callable[[], int]:
+    """A function that reads every byte of `models`, as fast as this machine can."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_name("read_bytes.rs"), f"{folder}/read_bytes.so"
+        flags = ["--edition=2021", "--crate-type=cdylib", "-O", "-C", "target-cpu=native"]
+        subprocess.run(["rustc", *flags, source, "-o", library], check=True, timeout=300)
+        xor_of_all = ctypes.CDLL(library).xor_of_all
+    xor_of_all.restype = ctypes.c_uint32
+    arrays = [model[name] for name in models[0] for model in models]
+    assert all(x.flags.c_contiguous and x.itemsize == 4 for x in arrays)
+    starts = (ctypes.c_void_p * len(arrays))(*(x.ctypes.data for x in arrays))
+    lengths = (ctypes.c_size_t * len(arrays))(*(x.size for x in arrays))
+    read = partial(xor_of_all, starts, lengths, *map(ctypes.c_size_t, (len(arrays), len(models))))
+    assert read() == np.bitwise_xor.reduce(
+        [np.bitwise_xor.reduce(x.view("u4"), None) for x in arrays]
+    )
+    return read
+
+
+def beside_reading() -> None:
+    heading("FedAvg, 17 ResNet-50 updates in memory")
+    updates = noisy(resnet50(), 17)
+    models, samples = zip(*updates, strict=True)
+    mean = np.average([model["fc.weight"] for model in models], axis=0, weights=samples)
+    np.testing.assert_allclose(redpoll.aggregate(updates).model["fc.weight"], mean, atol=1e-6)
+    works = {
+        "Redpoll": partial(redpoll.aggregate, updates),
+        "merely reading the bytes": reader(list(models)),
+    }
+    times = medians(works, runs=11)
+    for name, time in times.items():
+        figure(name, time * 1e3, "ms")
+    ours, floor = times.values()
+    at_most("as a multiple of reading", ours / floor, "x", 1.25)
+
+
+def beside_peers() -> None:
     updates = noisy(resnet18(), 32)
     records = [
         RecordDict(
@@ -65,5 +106,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    parts = {"resnet18": beside_peers, "resnet50": beside_reading}
+    for part in chosen(*parts):
+        parts[part]()
     finish()

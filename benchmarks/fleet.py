@@ -1,4 +1,4 @@
-"""Leases, calls and uploads beside TVM's, a manager with many idle workers, and a slow line."""
+"""Leases, calls and uploads beside TVM's, lines that are long or slow, and many idle workers."""
 
 import contextlib
 import os
@@ -7,14 +7,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import redpoll
-from measure import at_least, at_most, figure, finish, heading, medians, seconds
+from measure import at_least, at_most, chosen, figure, finish, heading, medians, seconds, unmeasured
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from fleets import Fleet, Relay, port_of
+from fleets import Fleet, Relay
 from helpers import rust_example, wait_until
 
 APP = """
@@ -83,13 +84,53 @@ def beside_tvm(fleet: Fleet, file: Path) -> None:
             at_least(f"{name}, over TVM", times["TVM"] / times[name], "x", 20)
 
 
-def slow_line(fleet: Fleet, file: Path) -> None:
-    heading("The same through a relay that adds 50 ms to each round trip")
-    with Relay(port_of(fleet.admin), delay=0.025) as line:
-        worker = redpoll.connect_manager(fleet.admin, via=line.address).request("board")
+def long_lines(fleet: Fleet, file: Path) -> None:
+    def carry(whose: str, worker: redpoll.WorkerSession) -> None:
+        heading(f"47 MB through the manager, with 50 ms a round trip on the {whose} line")
         figure("a round trip", median(worker.listdir, 5) * 1e3, "ms")
-        at_least("an upload", SIZE / 1e6 / median(lambda: worker.upload(file), 5), "MB/s", 100)
-        worker.close()
+        for way, work in [
+            ("to the worker", lambda: worker.upload(file)),
+            ("from the worker", lambda: worker.download(file.name)),
+        ]:
+            at_least(f"{way}, on the {whose} line", SIZE / 1e6 / median(work, 5), "MB/s", 100)
+        assert worker.download(file.name) == file.read_bytes()
+
+    with Relay(fleet.port, delay=0.025) as line:
+        fleet.worker("near"), fleet.worker("far", "--via", line.address)
+        with redpoll.connect_manager(fleet.admin, via=line.address).request("near") as worker:
+            carry("user's", worker)
+        with fleet.connect().request("far") as worker:
+            carry("worker's", worker)
+
+
+def slow_lines(fleet: Fleet, file: Path, workers: int = 32) -> None:
+    heading(f"A manager that passes 47 MB to each of {workers} workers, on lines of 1 MB/s")
+
+    def mebibytes(field: str) -> float:
+        status = Path(f"/proc/{fleet.manager.popen.pid}/status").read_text()
+        return int(status.split(f"{field}:")[1].split()[0]) / 1024
+
+    def send(name: int) -> None:
+        with fleet.connect().request(str(name), timeout=60) as worker:
+            worker.upload(file)
+
+    if sys.platform != "linux":
+        return unmeasured("its growth for each worker", "it needs Linux's /proc")
+    with Relay(fleet.port, rate=1e6) as line, ThreadPoolExecutor(workers) as pool:
+        for name in range(workers):
+            fleet.worker(name, "--via", line.address, waits=False)
+        wait_until(lambda: fleet.manager.log.count("has joined") >= workers, 300)
+        before, start = mebibytes("VmRSS"), time.perf_counter()
+        figure("its memory before", before, "MiB")
+        try:
+            list(pool.map(send, range(workers), timeout=300))
+        except TimeoutError:
+            # That ends the uploads, for which the pool would wait.
+            fleet.manager.kill()
+            raise
+        figure("each line carried", SIZE / 1e6 / (time.perf_counter() - start), "MB/s")
+        figure("its peak", peak := mebibytes("VmHWM"), "MiB")
+        at_most("its growth for each worker", (peak - before) / workers, "MiB", 4)
 
 
 def idle_workers(fleet: Fleet, processes: int = 10, each: int = 500) -> None:
@@ -106,13 +147,17 @@ def idle_workers(fleet: Fleet, processes: int = 10, each: int = 500) -> None:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder, Fleet(folder, APP) as fleet:
-        file = Path(folder, "weights")
-        file.write_bytes(os.urandom(SIZE))
-        beside_tvm(fleet.start_manager(), file)
-        slow_line(fleet, file)
-    with tempfile.TemporaryDirectory() as folder, Fleet(folder) as fleet:
-        idle_workers(fleet.start_manager())
+    parts = {
+        "tvm": beside_tvm,
+        "long": long_lines,
+        "slow": slow_lines,
+        "idle": lambda fleet, _: idle_workers(fleet),
+    }
+    for part in chosen(*parts):
+        with tempfile.TemporaryDirectory() as folder, Fleet(folder, APP) as fleet:
+            file = Path(folder, "weights")
+            file.write_bytes(os.urandom(SIZE))
+            parts[part](fleet.start_manager(), file)
 
 
 if __name__ == "__main__":

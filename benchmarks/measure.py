@@ -42,6 +42,13 @@ def peak_and_seconds(command: Sequence[str | os.PathLike[str]]) -> tuple[float, 
     return float(printed.split()[-1]), time.perf_counter() - start
 
 
+def chosen(*parts: str) -> list[str]:
+    """The parts of a benchmark that the command line names, or else all."""
+    if unknown := [name for name in sys.argv[1:] if name not in parts]:
+        sys.exit(f"no part is called {', '.join(unknown)}; there are {', '.join(parts)}")
+    return sys.argv[1:] or list(parts)
+
+
 def heading(text: str) -> None:
     print(f"\n{text}", flush=True)
 
@@ -62,6 +69,12 @@ def _judge(name: str, value: float, unit: str, target: str, met: bool) -> None:
     figure(name, value, unit, f"target: {target}" + ("" if met else "  MISSED"))
     if not met:
         _missed.append(name)
+
+
+def unmeasured(name: str, reason: str) -> None:
+    """A target that could not be measured counts as missed."""
+    print(f"  {name:46} NOT MEASURED: {reason}", flush=True)
+    _missed.append(name)
 
 
 def finish() -> None:

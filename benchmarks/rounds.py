@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import redpoll
-from measure import at_most, figure, finish, heading
+from measure import at_most, chosen, figure, finish, heading, launched
 
 app = redpoll.App()
 
@@ -32,17 +32,57 @@ def coordinator(clients: int, model: str) -> None:
     print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit, time)
 
 
-def main() -> None:
-    from workloads import resnet18_path
+def simulated(clients: int, model: str) -> tuple[float, float]:
+    """The coordinator's peak in MiB and a round's seconds, from a process of its own."""
+    command = launched([sys.executable, __file__, "--coordinator", str(clients), model])
+    peak, time, _ = map(float, subprocess.check_output(command, timeout=900).split())
+    return peak, time
 
-    heading("Rounds with ResNet-18 and clients that return what they get")
-    for clients in (8, 80):
-        command = [sys.executable, __file__, str(clients), resnet18_path()]
-        peak, time = map(float, subprocess.check_output(command, timeout=900).split())
-        at_most(f"coordinator's peak RSS, {clients} clients", peak, "MiB", 340)
-        figure(f"a round, {clients} clients", time, "s")
 
-    heading("Rounds with 10,000 such clients and 650 parameters")
+def hand_loop(model: dict[str, Any], clients: int) -> float:
+    """A client's seconds in a researcher's own loop, which copies the model and sums the copies."""
+    sums = {name: np.zeros_like(tensor) for name, tensor in model.items()}
+    start = time.perf_counter()
+    for _ in range(clients):
+        for name, tensor in model.items():
+            sums[name] += tensor.copy()
+    return (time.perf_counter() - start) / clients
+
+
+def beside_a_hand_loop(name: str, path: str, clients: int = 80) -> float:
+    """Gives the coordinator's peak in MiB."""
+    from workloads import weights
+
+    heading(f"Rounds with {name} and {clients} clients that return what they get")
+    model = weights(path)
+    before = [hand_loop(model, clients) for _ in range(2)]
+    peak, time = simulated(clients, path)
+    loop = statistics.median([*before, *(hand_loop(model, clients) for _ in range(2))])
+    figure("a round", time, "s", f"peak {peak:,.0f} MiB")
+    figure("a client", time / clients * 1e3, "ms")
+    figure("a client in a researcher's own loop", loop * 1e3, "ms")
+    at_most(f"{name}, as a multiple of that loop", time / clients / loop, "x", 1.5)
+    return peak
+
+
+def main(only: list[str]) -> None:
+    # Not at the top, where it would count towards the coordinator's peak.
+    from workloads import resnet18_path, resnet50_path
+
+    if "resnet18" in only:
+        peak = beside_a_hand_loop("ResNet-18", resnet18_path())
+        at_most("coordinator's peak RSS, 80 clients", peak, "MiB", 340)
+        peak, time = simulated(8, resnet18_path())
+        at_most("coordinator's peak RSS, 8 clients", peak, "MiB", 340)
+        figure("a round, 8 clients", time, "s")
+    if "resnet50" in only:
+        beside_a_hand_loop("ResNet-50", resnet50_path())
+    if "tiny" in only:
+        tiny_clients()
+
+
+def tiny_clients() -> None:
+    heading("Rounds with 650 parameters and 10,000 clients that return what they get")
     model = {"weight": np.zeros((10, 64), np.float32), "bias": np.zeros(10, np.float32)}
     time = round_seconds(redpoll.Run(app, 10_000, model=model), 6)
     at_most("a client, NumPy", time / 10_000 * 1e6, "µs", 200)
@@ -55,8 +95,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        coordinator(int(sys.argv[1]), sys.argv[2])
+    if sys.argv[1:2] == ["--coordinator"]:
+        coordinator(int(sys.argv[2]), sys.argv[3])
     else:
-        main()
+        main(chosen("resnet18", "resnet50", "tiny"))
         finish()

@@ -1,5 +1,9 @@
-"""Rounds over the network beside Flower's, with clients that return what they get."""
+"""Rounds over the network beside Flower's and FLARE's, with clients that return what they get.
 
+FLARE runs under this Python, or under the one that `FLARE_PYTHON` names.
+"""
+
+import os
 import re
 import socket
 import statistics
@@ -11,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import redpoll
-from measure import at_least, at_most, figure, finish, heading, launched
+from measure import at_least, at_most, chosen, figure, finish, heading, launched, unmeasured
 from workloads import resnet18
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
@@ -23,6 +27,9 @@ APP = """
     app = redpoll.App()
     app.train(lambda model, ctx: (model, 100))
 """
+# A network with only loopback. The namespace of processes ends all of them with the command.
+ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
+ISOLATED += ["sh", "-c", 'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && "$@"', "sh"]
 
 
 def ours(model: Path, clients: int, rounds: int, rust: str = "") -> tuple[float, float]:
@@ -55,6 +62,18 @@ def flowers(model: Path, clients: int, rounds: int) -> tuple[float, float]:
     return seconds, peak
 
 
+def can_isolate() -> bool:
+    return sys.platform == "linux" and subprocess.call([*ISOLATED, "true"], timeout=60) == 0
+
+
+def flares(clients: int, rounds: int) -> float:
+    python = os.environ.get("FLARE_PYTHON", sys.executable)
+    program = [*ISOLATED, python, Path(__file__).absolute().with_name("flare_rounds.py")]
+    with tempfile.TemporaryDirectory() as folder, Fleet(folder) as fleet:
+        run = fleet.start(clients, rounds, program=program, env={**os.environ, "TMPDIR": folder})
+        return float(re.findall(r"a round takes (\S+) s", run.ends(0, 900))[-1])
+
+
 def main(folder: Path, only: list[str]) -> None:
     def saved(model: object) -> Path:
         redpoll.save(model, folder / "model.safetensors")
@@ -63,27 +82,40 @@ def main(folder: Path, only: list[str]) -> None:
     if "resnet" in only:
         heading("ResNet-18 under --listen")
         model = saved(resnet18())
-        (theirs, their_peak), (own, peak) = flowers(model, 8, 5), ours(model, 8, 9)
+        theirs, their_peak = flowers(model, 8, 5)
         figure("Flower, 8 clients", theirs, "s", f"peak {their_peak:,.0f} MiB")
+        own, peak = ours(model, 8, 9)
         figure("Redpoll, 8 clients", own, "s")
-        at_least("over Flower", theirs / own, "x", 6)
+        at_least("over Flower", theirs / own, "x", 7)
         at_most("the coordinator's peak, 8 clients", peak, "MiB", 340)
-        own, peak = ours(model, 32, 5)
-        figure("Redpoll, 32 clients", own, "s")
+        if can_isolate():
+            theirs = flares(8, 6)
+            figure("FLARE, 8 clients", theirs, "s")
+            at_least("over FLARE", theirs / own, "x", 5)
+        else:
+            unmeasured("over FLARE", "it needs Linux's namespaces, `unshare` and `ip`")
+    if "resnet32" in only:
+        heading("ResNet-18 under --listen, with 32 clients")
+        own, peak = ours(saved(resnet18()), 32, 5)
+        figure("a round", own, "s")
         at_most("the coordinator's peak, 32 clients", peak, "MiB", 340)
     if "tiny" in only:
         heading("1,000 parameters and 32 clients")
         model = saved({"w": np.zeros(1000, np.float32)})
-        (theirs, _), (own, _) = flowers(model, 32, 50), ours(model, 32, 200)
-        figure("Flower", theirs * 1e3, "ms")
-        figure("Redpoll", own * 1e3, "ms")
-        at_least("over Flower", theirs / own, "x", 4)
+        ratios = []
+        for number in (1, 2, 3):
+            theirs, _ = flowers(model, 32, 50)
+            figure(f"Flower, run {number}", theirs * 1e3, "ms")
+            own, _ = ours(model, 32, 200)
+            figure(f"Redpoll, run {number}", own * 1e3, "ms", f"{theirs / own:.1f}x")
+            ratios.append(theirs / own)
+        at_least("over Flower, in the worst run", min(ratios), "x", 4)
     if "many" in only:
         heading("1 MB and 1,000 workers in Rust")
         model = saved({"w": np.ones(250_000, np.float32)})
         own, peak = ours(model, 1000, 7, rust_example("worker", "--release"))
         at_most("a round", own, "s", 3)
-        figure("the coordinator's peak", peak, "MiB")
+        at_most("the coordinator's peak, 1,000 workers", peak, "MiB", 300)
     if "large" in only:
         heading("2.5 GB and one client")
         own, peak = ours(saved({"w": np.ones(625_000_000, np.float32)}), 1, 3)
@@ -93,5 +125,5 @@ def main(folder: Path, only: list[str]) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch), sys.argv[1:] or ["resnet", "tiny", "many", "large"])
+        main(Path(scratch), chosen("resnet", "resnet32", "tiny", "many", "large"))
     finish()

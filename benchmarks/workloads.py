@@ -13,13 +13,25 @@ def resnet18_path() -> str:
     return hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
 
 
+def resnet50_path() -> str:
+    return hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors")
+
+
 def smollm2_path() -> str:
     return hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
 
 
+def weights(path: str) -> Model:
+    """A model without its integer counters, which Flower would turn into floats."""
+    return {k: v for k, v in redpoll.load(path).items() if v.dtype == np.float32}
+
+
 def resnet18() -> Model:
-    """Without its integer counters, which Flower would turn into floats."""
-    return {k: v for k, v in redpoll.load(resnet18_path()).items() if v.dtype == np.float32}
+    return weights(resnet18_path())
+
+
+def resnet50() -> Model:
+    return weights(resnet50_path())
 
 
 def noisy(base: Model, count: int) -> list[tuple[Model, int]]:

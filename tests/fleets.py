@@ -136,12 +136,15 @@ def port_of(url_file):
 
 
 class Relay(contextlib.AbstractContextManager):
-    """A line to a port, with `delay` seconds each way. It can be cut, and stalled."""
+    """A line to a port, with `delay` seconds each way. It can be cut, and stalled.
 
-    def __init__(self, port, delay=0.0, records=False):
+    With `rate`, each connection carries so many bytes a second each way, and holds its sender back.
+    """
+
+    def __init__(self, port, delay=0.0, records=False, rate=None):
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self.listener.getsockname()[1]}"
-        self.port, self.delay, self.sockets = port, delay, []
+        self.port, self.delay, self.rate, self.sockets = port, delay, rate, []
         self.seen = bytearray() if records else None
         self.flowing = threading.Event()
         self.flowing.set()
@@ -168,10 +171,12 @@ class Relay(contextlib.AbstractContextManager):
 
     def read(self, source, pieces):
         with contextlib.suppress(OSError):
-            while piece := source.recv(1 << 20):
+            while piece := source.recv(1 << 16 if self.rate else 1 << 20):
                 pieces.put((time.monotonic() + self.delay, piece))
                 if self.seen is not None:
                     self.seen += piece
+                if self.rate:
+                    time.sleep(len(piece) / self.rate)
         pieces.put(None)
 
     def write(self, sink, pieces):
