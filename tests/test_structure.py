@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 
 CRATES = sorted(path.name for path in (ROOT / "crates").iterdir())
-VISIBILITY = r"(?:pub(?:\([\w ]+\))? )"
+VISIBILITY = r"(?:pub(?:\([\w: ]+\))? )"
 
 
 def rust_files(crate):
@@ -71,7 +71,7 @@ def rust_imports(crate):
 
     graph = {}
     for module, file in files.items():
-        body = use.sub("", code[module])
+        body = re.sub(VISIBILITY, "", use.sub("", code[module]))
         words = set(re.findall(r"(?<![.\w])\w+", body))
         paths = [
             path

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Instant;
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream};
@@ -10,16 +11,18 @@ use http::HeaderValue;
 use hyper::client::conn::http2::{Builder, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::runtime::Handle;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Status;
 use tonic::body::Body;
-use tonic::{Response, Status, Streaming};
+use tower::ServiceExt;
 
 use crate::link::{Frames, Link};
 use crate::manager::{Hub, RpcCaller};
-use crate::net::{Watched, dial, tls};
+use crate::net::{Watched, dial, flow, tls};
 use crate::runtime::OwnedTask;
 use crate::wire::manager_client::ManagerClient;
 use crate::wire::{self, Frame, JoinRequest, Nothing, Summary, Summons};
-use crate::{Endpoint, Error, Result};
+use crate::{Endpoint, Error, Result, grpc};
 
 #[derive(Clone)]
 pub(crate) enum Access {
@@ -61,11 +64,12 @@ impl Connection {
     pub(crate) async fn open(endpoint: &Endpoint) -> Result<Arc<Self>> {
         let url = endpoint.url();
         let socket = Watched::new(dial(endpoint.via.as_ref().unwrap_or(&url.address)).await?);
+        let start = Instant::now();
         let socket = tls::connect(socket, &url, endpoint.ca.as_deref()).await?;
         let (requests, connection) = Builder::new(TokioExecutor::new())
-            .initial_stream_window_size(wire::STREAM_WINDOW)
-            .initial_connection_window_size(wire::CONNECTION_WINDOW)
-            .max_frame_size(wire::MAX_HTTP_FRAME)
+            .initial_stream_window_size(flow::stream_window(start.elapsed()))
+            .initial_connection_window_size(flow::CONNECTION_WINDOW)
+            .max_frame_size(flow::CLIENTS_FRAME)
             .handshake(TokioIo::new(socket))
             .await
             .map_err(|error| Status::from_error(error.into()))?;
@@ -97,18 +101,12 @@ impl Connection {
         self.client_within(wire::MAX_LISTING)
     }
 
-    /// The frames of a call, which is made when they are first asked for.
-    fn frames(
-        self: &Arc<Self>,
-        call: impl Future<Output = Result<Response<Streaming<Frame>>, Status>> + Send + 'static,
-    ) -> Frames {
-        let connection = self.clone();
-        let frames = stream::once(call).map_ok(Response::into_inner).try_flatten();
-        let keeping_it_open = move |status| {
-            let _ = &connection;
-            Error::from(status)
-        };
-        frames.map_err(keeping_it_open).boxed()
+    /// The frames that the method at `path` gives. It is called when they are first asked for.
+    fn frames(self: &Arc<Self>, path: &'static str, sent: ReceiverStream<Frame>) -> Frames {
+        let (connection, request) = (self.clone(), grpc::request(&self.origin, path, sent));
+        let response = self.channel.clone().oneshot(request).map(grpc::frames_of_response);
+        // The stream holds the connection, which stays open for as long.
+        stream::once(response).try_flatten().inspect(move |_| _ = &connection).boxed()
     }
 }
 
@@ -116,10 +114,7 @@ impl Access {
     /// The user's end of a session.
     pub(crate) fn lease(&self) -> Link {
         Link::new(|sent| match self {
-            Self::Remote(connection) => {
-                let mut client = connection.client_within(wire::MAX_MESSAGE);
-                connection.frames(async move { client.lease(sent).await })
-            }
+            Self::Remote(connection) => connection.frames(grpc::LEASE, sent),
             Self::Local(hub) => hub.lease(sent.map(Ok), RpcCaller::local()).map(Ok).boxed(),
         })
     }
@@ -127,10 +122,7 @@ impl Access {
     /// The worker's end of a session.
     pub(crate) fn attend(&self) -> Link {
         Link::new(|sent| match self {
-            Self::Remote(connection) => {
-                let mut client = connection.client_within(wire::MAX_MESSAGE);
-                connection.frames(async move { client.attend(sent).await })
-            }
+            Self::Remote(connection) => connection.frames(grpc::ATTEND, sent),
             Self::Local(hub) => hub.attend(sent.map(Ok), RpcCaller::local()).map(Ok).boxed(),
         })
     }

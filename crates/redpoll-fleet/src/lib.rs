@@ -6,8 +6,10 @@
 //! that this crate exports blocks, but for [`serving`].
 
 mod access;
+mod body;
 mod checks;
 mod error;
+mod grpc;
 mod link;
 mod manager;
 mod net;

@@ -7,19 +7,17 @@ use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use futures_util::{FutureExt, Stream, StreamExt};
 use redpoll_sys::IoContext;
-use redpoll_tensor::codec::Encoded;
+use redpoll_tensor::Data;
 use redpoll_tensor::file_pool::{FilePool, PooledFile, overwrite};
-use redpoll_tensor::{Data, Value};
 use redpoll_worker::child::StagedValue;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
+use crate::body::Body;
 use crate::wire::Frame;
 use crate::wire::frame::Head;
 use crate::{Error, Result};
 
-/// The most of a body in one frame: few hand-overs, and still within a core's cache.
-const CHUNK: usize = 256 << 10;
 /// The frames that may wait for the socket.
 const QUEUE: usize = 4;
 /// A longer body goes to a file, so that its sender's word costs no memory.
@@ -40,46 +38,6 @@ pub(crate) struct Inbox {
     frames: Option<Frames>,
     /// What has been looked at and not taken.
     next: Option<Result<Frame>>,
-}
-
-/// Bytes to send, in parts.
-#[derive(Clone, Default)]
-pub(crate) struct Body(pub(crate) Vec<Data>);
-
-impl Body {
-    pub(crate) fn of(value: &Value) -> Result<Self> {
-        Ok(Self(Encoded::new(value)?.into_parts()))
-    }
-
-    pub(crate) fn size(&self) -> usize {
-        self.0.iter().map(Data::len).sum()
-    }
-
-    /// The frames of a message with this body.
-    fn frames(self, id: u64, head: Head) -> impl Iterator<Item = Result<Frame>> {
-        let (mut left, mut head) = (self.size(), Some(head));
-        let (mut parts, mut at) = (self.0.into_iter().peekable(), 0);
-        std::iter::from_fn(move || {
-            let size = if head.is_some() { left as u64 } else { 0 };
-            (head.is_some() || left > 0).then(|| {
-                // Many frames that wait for their sockets then share one model.
-                if let Some(lent) = parts.peek().and_then(|part| part.lend(at, CHUNK)) {
-                    (at, left) = (at + CHUNK, left - CHUNK);
-                    return Ok(Frame { id, size, data: lent, head: head.take() });
-                }
-                let mut data = Vec::with_capacity(left.min(CHUNK));
-                while let Some(part) = parts.peek().filter(|_| data.len() < CHUNK) {
-                    let count = (part.len() - at).min(CHUNK - data.len());
-                    part.append_range(at..at + count, &mut data)?;
-                    (at, left) = (at + count, left - count);
-                    if at == part.len() {
-                        (_, at) = (parts.next(), 0);
-                    }
-                }
-                Ok(Frame { id, size, data: data.into(), head: head.take() })
-            })
-        })
-    }
 }
 
 impl From<Head> for Frame {

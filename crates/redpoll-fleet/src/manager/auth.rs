@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hyper::body::Incoming;
 use hyper::server::conn::http2::Builder;
@@ -15,14 +15,11 @@ use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
-use tower::ServiceExt;
 
-use super::service::GrpcService;
 use super::tokens::{Credential, Role};
 use super::unauthenticated::Unauthenticated;
-use super::{Hub, RpcCaller};
-use crate::net::{Listener, Watched};
-use crate::wire::{self, manager_server::ManagerServer};
+use super::{Hub, RpcCaller, service};
+use crate::net::{Listener, Watched, flow};
 
 /// The time that a connection has to show a token.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -90,26 +87,23 @@ impl IncomingConnection {
     }
 
     async fn serve_calls(self: &Arc<Self>, socket: TcpStream, acceptor: TlsAcceptor) -> Option<()> {
+        socket.readable().await.ok()?;
+        let start = Instant::now();
         let socket = Box::pin(acceptor.accept(Watched::new(socket))).await.ok()?;
-        let server = ManagerServer::new(GrpcService(self.hub.clone()))
-            .max_decoding_message_size(wire::MAX_MESSAGE);
         let incoming = self.clone();
-        let service = hyper::service::service_fn(move |mut request: http::Request<Incoming>| {
-            let admitted = incoming.admit(&request).map(|caller| {
-                request.extensions_mut().insert(caller);
-                server.clone().oneshot(request)
-            });
+        let service = hyper::service::service_fn(move |request: http::Request<Incoming>| {
+            let (admitted, hub) = (incoming.admit(&request), incoming.hub.clone());
             async move {
-                match admitted {
-                    Ok(response) => response.await,
-                    Err(status) => Ok::<_, Infallible>(status.into_http()),
-                }
+                Ok::<_, Infallible>(match admitted {
+                    Ok(caller) => service::answer(hub, request, caller).await,
+                    Err(status) => status.into_http(),
+                })
             }
         });
         Builder::new(TokioExecutor::new())
-            .initial_stream_window_size(wire::STREAM_WINDOW)
-            .initial_connection_window_size(wire::CONNECTION_WINDOW)
-            .max_frame_size(wire::MAX_HTTP_FRAME)
+            .initial_stream_window_size(flow::stream_window(start.elapsed()))
+            .initial_connection_window_size(flow::CONNECTION_WINDOW)
+            .max_frame_size(flow::MANAGERS_FRAME)
             .max_concurrent_streams(MAX_CALLS)
             // A run calls all of its requests off at once, and does so for weeks.
             .max_pending_accept_reset_streams(MAX_CALLS as usize)

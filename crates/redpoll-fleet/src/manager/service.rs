@@ -1,21 +1,42 @@
-//! The calls of `fleet.proto`, once `auth.rs` has admitted them.
+//! The calls of `fleet.proto` once `auth.rs` has admitted them.
 
 use std::sync::Arc;
 
+use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
-use futures_util::{StreamExt, TryStreamExt};
+use hyper::body::Incoming;
 use redpoll_sys::process::lock;
 use redpoll_sys::text;
+use tonic::body::Body;
 use tonic::{Request, Response, Status, Streaming};
+use tower::ServiceExt;
 
 use super::{Hub, RpcCaller};
-use crate::wire::manager_server::Manager;
-use crate::wire::{
-    self, Frame, JoinRequest, Name, Nothing, Secret, Summary, Summons, Token, Tokens,
-};
-use crate::{Error, Result};
+use crate::wire::manager_server::{Manager, ManagerServer};
+use crate::wire::{self, JoinRequest, Name, Nothing, Secret, Summary, Summons, Token, Tokens};
+use crate::{Error, Result, grpc};
 
-pub(super) struct GrpcService(pub(super) Arc<Hub>);
+struct GrpcService(Arc<Hub>);
+
+/// Serves one call of `caller`.
+pub(super) async fn answer(
+    hub: Arc<Hub>,
+    mut request: http::Request<Incoming>,
+    caller: RpcCaller,
+) -> http::Response<Body> {
+    let frames = |request: http::Request<_>| grpc::frames_of_request(request.into_body());
+    match request.uri().path() {
+        grpc::LEASE => grpc::response(hub.lease(frames(request), caller)),
+        grpc::ATTEND => grpc::response(hub.attend(frames(request), caller)),
+        _ => {
+            request.extensions_mut().insert(caller);
+            let server = ManagerServer::new(GrpcService(hub));
+            let Ok(response) =
+                server.max_decoding_message_size(wire::MAX_MESSAGE).oneshot(request).await;
+            response
+        }
+    }
+}
 
 type Unary<T> = Result<Response<T>, Status>;
 type ResponseStream<T> = BoxStream<'static, Result<T, Status>>;
@@ -42,11 +63,6 @@ impl GrpcService {
 
 #[tonic::async_trait]
 impl Manager for GrpcService {
-    type PulseStream = ResponseStream<Nothing>;
-    type JoinStream = ResponseStream<Summons>;
-    type AttendStream = ResponseStream<Frame>;
-    type LeaseStream = ResponseStream<Frame>;
-
     async fn pulse(&self, request: Request<Streaming<Nothing>>) -> Unary<ResponseStream<Nothing>> {
         let (heard, caller) = open(request)?;
         let heard = heard.filter(move |beat| {
@@ -59,16 +75,6 @@ impl Manager for GrpcService {
     async fn join(&self, request: Request<JoinRequest>) -> Unary<ResponseStream<Summons>> {
         let (request, caller) = open(request)?;
         Ok(self.0.join(request, caller).await?.into())
-    }
-
-    async fn attend(&self, request: Request<Streaming<Frame>>) -> Unary<ResponseStream<Frame>> {
-        let (frames, caller) = open(request)?;
-        Ok(self.0.attend(frames.err_into(), caller).map(Ok).boxed().into())
-    }
-
-    async fn lease(&self, request: Request<Streaming<Frame>>) -> Unary<ResponseStream<Frame>> {
-        let (frames, caller) = open(request)?;
-        Ok(self.0.lease(frames.err_into(), caller).map(Ok).boxed().into())
     }
 
     async fn summarize(&self, _: Request<Nothing>) -> Unary<Summary> {

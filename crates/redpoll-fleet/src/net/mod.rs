@@ -1,6 +1,7 @@
 //! Sockets, and TLS on them.
 
 mod dial;
+pub(crate) mod flow;
 pub(crate) mod listen;
 pub(crate) mod tls;
 mod watched;

@@ -1,4 +1,4 @@
-//! A socket whose reads fail after a silence.
+//! A socket that reads ahead, and whose reads fail after a silence.
 //!
 //! HTTP/2's own pings would not do: on a slow line the answer waits behind an upload, and a connection
 //! that is hard at work counts as dead. Here any byte is a sign of life.
@@ -7,14 +7,21 @@ use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
+use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep};
+use tokio_util::io::poll_read_buf;
 
 use crate::wire::SILENCE;
 
+/// rustls asks for 4 KiB at a time, and a system call costs as much as decrypting that.
+const READ_AHEAD: usize = 64 << 10;
+
 pub(crate) struct Watched {
     socket: TcpStream,
+    /// What has been read and not taken. Its buffer is freed whenever the socket has no more.
+    ahead: BytesMut,
     heard: Instant,
     /// It is set anew when it rings, and not with each read.
     alarm: Pin<Box<Sleep>>,
@@ -22,7 +29,12 @@ pub(crate) struct Watched {
 
 impl Watched {
     pub(crate) fn new(socket: TcpStream) -> Self {
-        Self { socket, heard: Instant::now(), alarm: Box::pin(tokio::time::sleep(SILENCE)) }
+        Self {
+            socket,
+            ahead: BytesMut::new(),
+            heard: Instant::now(),
+            alarm: Box::pin(tokio::time::sleep(SILENCE)),
+        }
     }
 }
 
@@ -32,10 +44,20 @@ impl AsyncRead for Watched {
         context: &mut Context<'_>,
         into: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if let Poll::Ready(read) = Pin::new(&mut self.socket).poll_read(context, into) {
-            self.heard = Instant::now();
-            return Poll::Ready(read);
+        let Self { socket, ahead, heard, .. } = &mut *self;
+        let mut is_ready = !ahead.is_empty();
+        if !is_ready && socket.poll_read_ready(context)?.is_ready() {
+            ahead.reserve(READ_AHEAD);
+            is_ready = poll_read_buf(Pin::new(socket), context, ahead)?.is_ready();
+            *heard = if is_ready { Instant::now() } else { *heard };
         }
+        if is_ready {
+            let count = ahead.len().min(into.remaining());
+            into.put_slice(&ahead[..count]);
+            ahead.advance(count);
+            return Poll::Ready(Ok(()));
+        }
+        *ahead = BytesMut::new();
         loop {
             ready!(self.alarm.as_mut().poll(context));
             let end = self.heard + SILENCE;

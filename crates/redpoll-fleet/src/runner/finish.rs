@@ -15,7 +15,7 @@ use super::raw_reply::RawReply;
 use super::session::{EndedCall, FleetSession};
 use super::shared::ExpectedWorkers;
 use super::view::HEAD_START;
-use crate::link::Body;
+use crate::body::Body;
 use crate::wire::hook::Step;
 
 impl FleetSession {
@@ -25,7 +25,7 @@ impl FleetSession {
         if !self.is_own_process() {
             return Ok(());
         }
-        let (run, model, start) = (self.run.clone(), Body::of(model)?, Instant::now());
+        let (run, model, start) = (self.run.clone(), Body::shared(model)?, Instant::now());
         let mut missing = match &*lock(&run.roster) {
             ExpectedWorkers::Of(names) => names.clone(),
             _ => HashSet::new(),

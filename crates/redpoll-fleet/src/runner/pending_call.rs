@@ -10,7 +10,7 @@ use redpoll_worker::{CallError, Fault, Outcome, capabilities};
 
 use super::raw_reply::{ALLOWANCE, RawReply};
 use super::shared::{RunEvent, RunShared};
-use crate::link::Body;
+use crate::body::Body;
 use crate::runtime::{Backoff, OwnedTask};
 use crate::session::Exchange;
 use crate::wire::frame::Head;

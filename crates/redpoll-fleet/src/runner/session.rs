@@ -18,7 +18,7 @@ use super::pending_call::{CallHandle, PendingCall};
 use super::raw_reply::RawReply;
 use super::shared::{ExpectedWorkers, RunEvent, RunShared};
 use super::view::{FleetView, HEAD_START};
-use crate::link::Body;
+use crate::body::Body;
 use crate::runtime::{OwnedTask, wait};
 use crate::wire::hook::Step;
 use crate::wire::{Hook, Profile};
@@ -244,7 +244,7 @@ impl Session for FleetSession {
 
     fn submit(&mut self, call: Call) -> Result<()> {
         if self.shared.0.as_ptr() != Arc::as_ptr(&call.shared) {
-            self.shared = (Arc::downgrade(&call.shared), Body::of(&call.shared)?);
+            self.shared = (Arc::downgrade(&call.shared), Body::shared(&call.shared)?);
         }
         let mut pending = PendingCall::new(&self.run, &call.target, Step::Call);
         (pending.function, pending.argument) = (call.function, call.argument.clone());

@@ -8,7 +8,8 @@ use redpoll_tensor::Data;
 use redpoll_tensor::file_pool::FilePool;
 
 use crate::access::Access;
-use crate::link::{Body, Link};
+use crate::body::Body;
+use crate::link::Link;
 use crate::wire::frame::Head;
 use crate::wire::{Done, Failure, Frame, LeaseRequest, Nothing, Profile};
 use crate::{Error, Result};

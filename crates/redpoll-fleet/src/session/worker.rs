@@ -11,12 +11,11 @@ use redpoll_worker::functions::{Arguments, Measurement, Timing};
 use tokio::runtime::Handle;
 
 use super::exchange::{Exchange, check_size};
+use crate::body::Body;
 use crate::checks::check_name;
-use crate::link::Body;
 use crate::runtime::wait;
-use crate::wire;
 use crate::wire::frame::Head;
-use crate::{Error, Profile, Result};
+use crate::{Error, Profile, Result, wire};
 
 /// The most bytes that a worker may answer with.
 const MAX_ANSWER: u64 = 64 << 30;

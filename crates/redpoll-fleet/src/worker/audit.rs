@@ -12,7 +12,7 @@ use ring::digest::{Context, SHA256};
 use serde_json::{Value as Json, json};
 
 use crate::Result;
-use crate::link::Body;
+use crate::body::Body;
 use crate::wire::frame::Head;
 use crate::wire::hook::Step;
 

@@ -9,8 +9,9 @@ use redpoll_worker::functions::{Action, Arguments, Invocation, Timing};
 
 use super::scratch::Scratch;
 use super::state::FleetWorker;
+use crate::body::Body;
 use crate::checks::duration;
-use crate::link::{Body, Link};
+use crate::link::Link;
 use crate::runtime::wait;
 use crate::wire::frame::Head;
 use crate::wire::{self, Done, Frame, Function};

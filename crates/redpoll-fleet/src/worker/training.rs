@@ -10,8 +10,8 @@ use redpoll_worker::{CallError, Outcome, RunInfo};
 
 use super::final_model;
 use super::session::{LeaseSession, RequestResult, done};
+use crate::body::Body;
 use crate::checks::duration;
-use crate::link::Body;
 use crate::runtime::wait;
 use crate::wire::hook::Step;
 use crate::wire::{Frame, Hook};

@@ -37,7 +37,7 @@ fn event() -> impl Strategy<Value = Event> {
 }
 
 #[derive(Default)]
-struct Model {
+struct ReferenceQueue {
     /// Each with its name and kind. One that is released goes to the end.
     workers: Vec<(WorkerId, String, String)>,
     /// The oldest first.
@@ -45,7 +45,7 @@ struct Model {
     effects: Vec<(RequestId, Effect)>,
 }
 
-impl Model {
+impl ReferenceQueue {
     fn meeting(&self, wanted: &Wanted) -> Vec<WorkerId> {
         let meeting = self.workers.iter().filter(|(_, name, kind)| match wanted {
             Wanted::Any => true,
@@ -107,7 +107,7 @@ proptest! {
 
     #[test]
     fn it_does_what_a_plain_search_does(events in proptest::collection::vec(event(), 0..150)) {
-        let (mut queue, mut model, mut now) = (Queue::default(), Model::default(), Time::ZERO);
+        let (mut queue, mut model, mut now) = (Queue::default(), ReferenceQueue::default(), Time::ZERO);
         for event in events {
             match event {
                 Event::Join { name, kind } => {

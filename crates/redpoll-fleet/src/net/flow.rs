@@ -1,0 +1,22 @@
+//! How many bytes a connection may have on their way, which is what a receiver may have to hold.
+
+use std::time::Duration;
+
+/// As large as it can be, so that a stream that is not read holds up no other.
+pub(crate) const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
+/// The longest HTTP/2 frame that a manager takes. Each of its connections keeps a buffer of about that
+/// size. With its header of 9 bytes, such a frame fills whole TLS records.
+pub(crate) const MANAGERS_FRAME: u32 = (64 << 10) - 9;
+/// The longest that a worker or a user takes.
+pub(crate) const CLIENTS_FRAME: u32 = MANAGERS_FRAME;
+
+/// The window of each stream, on a line whose TLS `handshake` took so long: that is one round trip.
+///
+/// A manager holds a whole window for each worker that is slower than its user, so the window is no
+/// larger than the line needs. A sender uses between half and all of it.
+pub(crate) fn stream_window(handshake: Duration) -> u32 {
+    const BYTES_PER_SECOND: f64 = 250e6;
+    const LEAST: u32 = 1 << 20;
+    const MOST: u32 = 16 << 20;
+    ((handshake.as_secs_f64() * BYTES_PER_SECOND) as u32).clamp(LEAST, MOST)
+}
