@@ -9,7 +9,7 @@ from redpoll._errors import BadValue
 from redpoll.device import Device
 from redpoll.device import device as parse_device
 
-Terms = tuple[str | None, int, float | None, float | None]
+LeaseOptions = tuple[str | None, int, float | None, float | None]
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ def get_include() -> Path:
     return Path(__file__).with_name("include")
 
 
-def terms(wanted: str | None, priority: int, wait: float | None, lease: float | None) -> Terms:
+def lease_options(wanted: str | None, priority: int, wait: float | None, lease: float | None) -> LeaseOptions:
     if not isinstance(priority, int):
         raise TypeError(f"priority must be an integer, not {priority!r}")
     if not -(2**31) <= priority < 2**31:
@@ -43,18 +43,18 @@ def terms(wanted: str | None, priority: int, wait: float | None, lease: float | 
     )
 
 
-def calling(timeout: float | None) -> _native.Manner:
-    return _native.Manner(_checks.seconds("timeout", timeout), None, None)
+def call_options(timeout: float | None) -> _native.CallOptions:
+    return _native.CallOptions(_checks.seconds("timeout", timeout), None, None)
 
 
-def measuring(
+def timing_options(
     device: Device | str | None,
     number: int,
     repeat: int,
     min_repeat_ms: float,
     cooldown_interval_ms: float,
     timeout: float | None,
-) -> _native.Manner:
+) -> _native.CallOptions:
     timing = (
         _checks.count("number", number),
         _checks.count("repeat", repeat),
@@ -62,7 +62,7 @@ def measuring(
         _checks.number("cooldown_interval_ms", cooldown_interval_ms),
     )
     name = None if device is None else str(parse_device(device))
-    return _native.Manner(_checks.seconds("timeout", timeout), name, timing)
+    return _native.CallOptions(_checks.seconds("timeout", timeout), name, timing)
 
 
 def wait_for_device() -> None:

@@ -1,7 +1,6 @@
 """Rounds of training."""
 
 import inspect
-import logging
 import math
 import os
 import weakref
@@ -14,11 +13,8 @@ from typing import Any, NoReturn
 from redpoll import _checks, _native
 from redpoll._app import App
 from redpoll._config import Config
-from redpoll._errors import RunError
 from redpoll._runners import DaskRunner, FleetRunner, LocalRunner, Runner, StoreRunner
 from redpoll.strategies import Strategy, _spec
-
-_log = logging.getLogger("redpoll")
 
 
 @dataclass(frozen=True)
@@ -60,47 +56,6 @@ class Round:
         return self._model.copy()
 
 
-class _Player:
-    """The native run, and what can be asked of it while it is busy with a round."""
-
-    def __init__(self, native: _native.Run) -> None:
-        self.native = native
-        self.round, self.model = native.latest()
-        self.busy = False
-        self.process = os.getpid()
-
-    def save(self, config: Config) -> None:
-        # An assignment during a round, from a hook or another thread, is saved after it.
-        if not self.busy:
-            self.native.set_config(config)
-
-    def play(self, last: int, config: Config) -> Round | None:
-        if self.busy or os.getpid() != self.process:
-            raise RunError("a run plays one round at a time, in the process that made it")
-        self.save(config)
-        self.busy, before = True, self.round
-        try:
-            played = self.native.next_round(last)
-        finally:
-            self.busy = False
-            self.round, self.model = self.native.latest()
-        if self.round != before + (played is not None):
-            # Another process has taken the folder's run further.
-            config._fill(self.native.config())
-        if played is None:
-            return None
-        for warning in played[1]:
-            _log.warning("%s", warning)
-        return Round(**played[0])
-
-    def is_idle(self) -> bool:
-        return not self.busy and os.getpid() == self.process
-
-    def close(self) -> None:
-        if self.is_idle():
-            self.native.close()
-
-
 class Run:
     """One training run, which goes on from whatever `out` holds.
 
@@ -109,7 +64,7 @@ class Run:
             workers are the first so many to join. Or `Online(at_least)`, for whoever is there.
         fraction: The share of the roster that trains in a round.
         strategy: `name`, `name:key=value,...`, or an object from `redpoll.strategies`.
-        seed: The source of all of the run's chance.
+        seed: Decides every random choice of the run.
         config: What hooks find in `ctx.config`.
         quorum: The share of the picked clients that must succeed.
         deadline: The seconds after which the rest of a round's clients are cut off. In a
@@ -179,12 +134,11 @@ class Run:
             "buffers": _checks.buffers(buffers),
             "reset_state": _names([reset_state] if isinstance(reset_state, str) else reset_state),
         }
-        native = _native.Run(app, settings, runner)
-        self._player = _Player(native)
-        self._config = Config(native.config(), self._player.save)
-        self._out = native.out()
-        # At exit too, so that workers end in good order and a temporary folder goes.
-        self._finalizer = weakref.finalize(self, self._player.close)
+        self._native = _native.Run(app, settings, runner)
+        self._config = Config(self._native.config(), self._native.set_config)
+        self._out = self._native.out()
+        # At exit too, so that workers end in good order and a temporary folder is removed.
+        weakref.finalize(self, self._native.close)
 
     def rounds(self, last: int) -> Generator[Round, None, None]:
         """Plays the rounds up to number `last`, and gives each once it is committed.
@@ -199,26 +153,24 @@ class Run:
 
     def _rounds(self, last: int) -> Generator[Round, None, None]:
         try:
-            while round := self._player.play(last, self._config):
-                yield round
+            while fields := self._native.next_round(last, self._config):
+                yield Round(**fields)
         except GeneratorExit:
-            # For changes inside the config's lists and dicts, which it can't see.
-            if self._player.is_idle() and self._finalizer.alive:
-                self._player.save(self._config)
+            # `Config` does not notice changes inside its lists and dicts.
+            self._native.set_config_if_idle(self._config)
             raise
         finally:
-            if self._player.is_idle():
-                self._player.native.pause()
+            self._native.pause()
 
     @property
     def round(self) -> int:
         """The number of the last committed round; 0 before the first."""
-        return self._player.round
+        return self._native.round()
 
     @property
     def model(self) -> Any:
         """A copy of the last committed round's model, or of the first model."""
-        return self._player.model.copy()
+        return self._native.model().copy()
 
     @property
     def history(self) -> list[dict[str, int | float]]:

@@ -35,10 +35,10 @@ class Runner:
 
         With `more`, it gets an argument from each, as with Python's `map`.
         """
-        terms = _functions.terms(on, priority, request_timeout, None)
-        manner = _functions.calling(timeout)
+        lease = _functions.lease_options(on, priority, request_timeout, None)
+        options = _functions.call_options(timeout)
         calls = list(zip(inputs, *more, strict=True))
-        return self._caller(function_name).map(function_name, terms, manner, calls)
+        return self._caller(function_name).map(function_name, lease, options, calls)
 
     def measure(
         self,
@@ -56,12 +56,12 @@ class Runner:
         timeout: float | None = None,
     ) -> list[Measurement]:
         """As `map`, but gives what `WorkerSession.time_evaluator` would for each input."""
-        manner = _functions.measuring(
+        options = _functions.timing_options(
             device, number, repeat, min_repeat_ms, cooldown_interval_ms, timeout
         )
-        terms = _functions.terms(on, priority, request_timeout, None)
+        lease = _functions.lease_options(on, priority, request_timeout, None)
         calls = list(zip(inputs, *more, strict=True))
-        return self._caller(function_name).map(function_name, terms, manner, calls)
+        return self._caller(function_name).map(function_name, lease, options, calls)
 
     def function(
         self,
@@ -73,12 +73,12 @@ class Runner:
         timeout: float | None = None,
     ) -> Callable[..., Any]:
         """The function as a plain callable, which any thread and any task graph can call."""
-        terms = _functions.terms(on, priority, request_timeout, None)
-        manner = _functions.calling(timeout)
+        lease = _functions.lease_options(on, priority, request_timeout, None)
+        options = _functions.call_options(timeout)
         caller = self._caller(name)
 
         def function(*positional: Any, **named: Any) -> Any:
-            return caller.call(name, terms, manner, positional, named)
+            return caller.call(name, lease, options, positional, named)
 
         function.__name__ = function.__qualname__ = name
         return function

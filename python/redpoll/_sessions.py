@@ -73,8 +73,8 @@ class ManagerSession:
             timeout: The seconds after which the wait ends with `Timeout`.
             lease_timeout: The seconds after which the lease does.
         """
-        terms = _functions.terms(kind, priority, timeout, lease_timeout)
-        return WorkerSession(self._native.request(terms))
+        lease = _functions.lease_options(kind, priority, timeout, lease_timeout)
+        return WorkerSession(self._native.request(lease))
 
     def request_and_run(
         self,
@@ -92,9 +92,9 @@ class ManagerSession:
             with WorkerSession(leased) as worker:
                 return function(worker)
 
-        terms = _functions.terms(kind, priority, timeout, lease_timeout)
+        lease = _functions.lease_options(kind, priority, timeout, lease_timeout)
         tries = min(_checks.count("retries", retries), 2**32 - 1)
-        return self._native.request_and_run(terms, tries, attempt)
+        return self._native.request_and_run(lease, tries, attempt)
 
     def summary(self) -> dict[str, Any]:
         """The `workers`, `leases`, `waiting` requests and `offline` names, as plain data."""
@@ -127,7 +127,7 @@ class _Functions:
         A call that takes over `timeout` seconds raises `Timeout`, and its process is ended with all
         that it has started. One that fails raises `RemoteError`.
         """
-        return self._callable(name, _functions.calling(timeout))
+        return self._callable(name, _functions.call_options(timeout))
 
     def time_evaluator(
         self,
@@ -145,19 +145,19 @@ class _Functions:
         After one call that is not counted, each of `repeat` results is the mean of `number` calls,
         or of as many as fill `min_repeat_ms`.
         """
-        manner = _functions.measuring(
+        options = _functions.timing_options(
             device, number, repeat, min_repeat_ms, cooldown_interval_ms, timeout
         )
         if device is not None:
             self._session.check_device(str(device))
-        return self._callable(name, manner)
+        return self._callable(name, options)
 
-    def _callable(self, name: str, manner: _native.Manner) -> Callable[..., Any]:
+    def _callable(self, name: str, options: _native.CallOptions) -> Callable[..., Any]:
         found = self._session.find(_checks.text("a function's name", name), self._module)
         invoke = self._session.invoke
 
         def function(*positional: Any, **named: Any) -> Any:
-            return invoke(found, manner, positional, named)
+            return invoke(found, options, positional, named)
 
         function.__name__ = function.__qualname__ = name
         return function

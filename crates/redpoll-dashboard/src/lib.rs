@@ -3,10 +3,13 @@
 //! It only reads: runs from their folders, and the fleet from its manager. The files in `page` are built
 //! in, and ask the routes under `api/` for JSON. Those routes are the page's own, and no promise.
 
-mod gate;
+mod auth;
+mod http_error;
 mod metrics;
 mod routes;
 mod runs;
 mod server;
+mod sources;
 
-pub use server::{Dashboard, Sources};
+pub use server::Dashboard;
+pub use sources::Sources;

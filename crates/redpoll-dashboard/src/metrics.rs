@@ -7,11 +7,11 @@ use redpoll_aggregate::metrics::foremost;
 use redpoll_fleet::Summary;
 use redpoll_run::watch::Record;
 
-use crate::runs::{Glance, MAX_METRICS};
+use crate::runs::{MAX_METRICS, RunOverview};
 
-struct Sheet(Registry);
+struct Gauges(Registry);
 
-impl Sheet {
+impl Gauges {
     fn family(&self, name: &str, help: &str, labels: &[&str]) -> Result<GaugeVec> {
         let family = GaugeVec::new(Opts::new(name, help).namespace("redpoll"), labels)?;
         self.0.register(Box::new(family.clone())).map(|()| family)
@@ -21,7 +21,7 @@ impl Sheet {
         Ok(self.family(name, help, &[])?.with_label_values::<&str>(&[]))
     }
 
-    fn add_runs(&self, runs: &[Glance]) -> Result<()> {
+    fn add_runs(&self, runs: &[RunOverview]) -> Result<()> {
         type Field = fn(&Record) -> f64;
         let fields: [(&str, &str, Field); 6] = [
             ("run_round", "The last committed round.", |last| last.round as f64),
@@ -72,14 +72,14 @@ impl Sheet {
 }
 
 pub(crate) fn text(
-    runs: &[Glance],
+    runs: &[RunOverview],
     fleet: Option<redpoll_fleet::Result<Summary>>,
 ) -> Result<String> {
-    let sheet = Sheet(Registry::new());
-    sheet.add_runs(runs)?;
+    let gauges = Gauges(Registry::new());
+    gauges.add_runs(runs)?;
     if let Some(fleet) = fleet {
-        sheet.one("manager_up", "Whether the manager answers.")?.set(fleet.is_ok().into());
-        fleet.iter().try_for_each(|summary| sheet.add_fleet(summary))?;
+        gauges.one("manager_up", "Whether the manager answers.")?.set(fleet.is_ok().into());
+        fleet.iter().try_for_each(|summary| gauges.add_fleet(summary))?;
     }
-    TextEncoder::new().encode_to_string(&sheet.0.gather())
+    TextEncoder::new().encode_to_string(&gauges.0.gather())
 }

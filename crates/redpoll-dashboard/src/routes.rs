@@ -12,8 +12,9 @@ use redpoll_fleet::Summary;
 use redpoll_sys::process::lock;
 use serde_json::json;
 
+use crate::http_error::HttpError;
 use crate::runs::Runs;
-use crate::{Sources, gate, metrics};
+use crate::{Sources, auth, metrics};
 
 const TEXT: &str = "text/plain; charset=utf-8";
 const STYLE: &str = "text/css; charset=utf-8";
@@ -44,43 +45,34 @@ const FILES: [(&str, &str, &str); 10] = [
     ),
 ];
 
-pub(crate) struct Refusal(pub(crate) StatusCode, pub(crate) String);
-
-impl Refusal {
-    pub(crate) fn missing(what: &str) -> Self {
-        Self(StatusCode::NOT_FOUND, format!("there is no such {what}"))
-    }
-}
-
-impl<E: std::error::Error> From<E> for Refusal {
-    fn from(error: E) -> Self {
-        Self(StatusCode::INTERNAL_SERVER_ERROR, error.to_string())
-    }
-}
-
 /// A body, after its type.
-type Answer = Result<(&'static str, Bytes), Refusal>;
+type RouteResult = Result<(&'static str, Bytes), HttpError>;
 
 pub(crate) struct Routes {
     pub(crate) token: Option<String>,
     runs: Option<Runs>,
     sources: Sources,
-    asked: Mutex<Option<Instant>>,
+    last_poll: Mutex<Option<Instant>>,
 }
 
 impl Routes {
     pub(crate) fn new(mut sources: Sources, token: Option<String>) -> Self {
-        Self { token, runs: sources.runs.take().map(Runs::new), sources, asked: Mutex::default() }
+        Self {
+            token,
+            runs: sources.runs.take().map(Runs::new),
+            sources,
+            last_poll: Mutex::default(),
+        }
     }
 
-    pub(crate) fn was_asked_within(&self, time: Duration) -> bool {
-        lock(&self.asked).is_some_and(|asked| asked.elapsed() < time)
+    pub(crate) fn was_polled_within(&self, time: Duration) -> bool {
+        lock(&self.last_poll).is_some_and(|last_poll| last_poll.elapsed() < time)
     }
 
     pub(crate) async fn answer(self: Arc<Self>, request: Parts) -> Response<Full<Bytes>> {
         let (status, (kind, body)) = match self.route(request).await {
             Ok(found) => (StatusCode::OK, found),
-            Err(Refusal(status, why)) => (status, (TEXT, why.into())),
+            Err(HttpError(status, why)) => (status, (TEXT, why.into())),
         };
         let mut response = Response::new(Full::new(body));
         *response.status_mut() = status;
@@ -99,14 +91,14 @@ impl Routes {
         response
     }
 
-    async fn route(self: Arc<Self>, request: Parts) -> Answer {
+    async fn route(self: Arc<Self>, request: Parts) -> RouteResult {
         if ![Method::GET, Method::HEAD].contains(&request.method) {
-            return Err(Refusal(StatusCode::METHOD_NOT_ALLOWED, "this can only be read".into()));
+            return Err(HttpError(StatusCode::METHOD_NOT_ALLOWED, "this can only be read".into()));
         }
         if let Some((_, kind, text)) = FILES.iter().find(|(path, ..)| *path == request.uri.path()) {
             return Ok((kind, Bytes::from_static(text.as_bytes())));
         }
-        gate::check(self.token.as_deref(), &request.headers)?;
+        auth::check(self.token.as_deref(), &request.headers)?;
         tokio::task::spawn_blocking(move || self.data(&request.uri)).await?
     }
 
@@ -114,13 +106,13 @@ impl Routes {
         self.sources.fleet.as_ref().map(|ask| ask())
     }
 
-    fn data(&self, uri: &http::Uri) -> Answer {
+    fn data(&self, uri: &http::Uri) -> RouteResult {
         let query = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
         let query: HashMap<_, _> = query.collect();
         let number = |name| query.get(name).and_then(|text| text.parse().ok()).unwrap_or(0);
         let run = || {
             let named = self.runs.as_ref().zip(query.get("run"));
-            named.and_then(|(runs, name)| runs.get(name)).ok_or(Refusal::missing("run"))
+            named.and_then(|(runs, name)| runs.get(name)).ok_or(HttpError::missing("run"))
         };
         let json = match uri.path() {
             "/metrics" => {
@@ -128,7 +120,7 @@ impl Routes {
                 return Ok((prometheus::TEXT_FORMAT, metrics::text(&runs, self.fleet())?.into()));
             }
             "/api/runs" => {
-                *lock(&self.asked) = Some(Instant::now());
+                *lock(&self.last_poll) = Some(Instant::now());
                 let runs = self
                     .runs
                     .as_ref()
@@ -137,11 +129,11 @@ impl Routes {
             }
             "/api/curves" => run()?.curves(number("after"))?.to_string(),
             "/api/round" => run()?.round(number("round"))?,
-            "/api/fleet" => match self.fleet().ok_or(Refusal::missing("fleet"))? {
+            "/api/fleet" => match self.fleet().ok_or(HttpError::missing("fleet"))? {
                 Ok(summary) => serde_json::to_string(&summary)?,
                 Err(why) => json!({"error": why.to_string()}).to_string(),
             },
-            _ => return Err(Refusal::missing("page")),
+            _ => return Err(HttpError::missing("page")),
         };
         Ok(("application/json", json.into()))
     }

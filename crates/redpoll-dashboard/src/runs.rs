@@ -9,7 +9,7 @@ use redpoll_run::watch::{self, History, Record, Status};
 use redpoll_sys::process::lock;
 use serde_json::{Value as Json, json};
 
-use crate::routes::Refusal;
+use crate::http_error::HttpError;
 
 /// How deep runs are looked for, and in how many folders.
 const MAX_DEPTH: usize = 3;
@@ -20,22 +20,22 @@ pub(crate) const MAX_METRICS: usize = 200;
 pub(crate) struct Runs {
     root: PathBuf,
     /// A request can name only these, so no text of its own becomes a path.
-    found: Mutex<BTreeMap<String, Arc<Watched>>>,
+    found: Mutex<BTreeMap<String, Arc<WatchedRun>>>,
 }
 
-pub(crate) struct Watched {
+pub(crate) struct WatchedRun {
     out: PathBuf,
     history: Mutex<History>,
 }
 
 /// How a run stands.
-pub(crate) struct Glance {
+pub(crate) struct RunOverview {
     pub(crate) name: String,
     pub(crate) last: Result<Option<Record>, String>,
     pub(crate) live: Option<Status>,
 }
 
-impl Glance {
+impl RunOverview {
     pub(crate) fn to_json(&self) -> Json {
         let last = self.last.as_ref().ok().and_then(Option::as_ref);
         json!({
@@ -77,10 +77,10 @@ impl Runs {
         Self { root, found: Mutex::default() }
     }
 
-    fn refresh(&self) -> BTreeMap<String, Arc<Watched>> {
+    fn refresh(&self) -> BTreeMap<String, Arc<WatchedRun>> {
         let (folders, mut found) = (search(&self.root), lock(&self.found));
         let runs = folders.into_iter().map(|(name, out)| {
-            let new = || Arc::new(Watched { history: History::of(&out).into(), out });
+            let new = || Arc::new(WatchedRun { history: History::of(&out).into(), out });
             let run = found.remove(&name).unwrap_or_else(new);
             (name, run)
         });
@@ -88,29 +88,29 @@ impl Runs {
         found.clone()
     }
 
-    pub(crate) fn list(&self) -> Vec<Glance> {
-        let glance = |(name, run): (String, Arc<Watched>)| {
+    pub(crate) fn list(&self) -> Vec<RunOverview> {
+        let overview = |(name, run): (String, Arc<WatchedRun>)| {
             // In this order, a run that has ended has its last round.
             let live = watch::status(&run.out);
-            Glance {
+            RunOverview {
                 name,
                 live,
                 last: lock(&run.history).last().map_err(|error| error.to_string()),
             }
         };
-        self.refresh().into_iter().map(glance).collect()
+        self.refresh().into_iter().map(overview).collect()
     }
 
-    pub(crate) fn get(&self, name: &str) -> Option<Arc<Watched>> {
+    pub(crate) fn get(&self, name: &str) -> Option<Arc<WatchedRun>> {
         let known = lock(&self.found).get(name).cloned();
         known.or_else(|| self.refresh().remove(name))
     }
 }
 
-impl Watched {
+impl WatchedRun {
     /// The rounds that follow number `after`, as columns. The first round's time tells the run from a
     /// later one in its folder.
-    pub(crate) fn curves(&self, after: u64) -> Result<Json, Refusal> {
+    pub(crate) fn curves(&self, after: u64) -> Result<Json, HttpError> {
         let mut history = lock(&self.history);
         let all = history.records()?;
         let new = &all[all.partition_point(|record| record.round <= after)..];
@@ -137,7 +137,7 @@ impl Watched {
     }
 
     /// The round's line.
-    pub(crate) fn round(&self, number: u64) -> Result<String, Refusal> {
-        lock(&self.history).line(number)?.ok_or(Refusal::missing("round"))
+    pub(crate) fn round(&self, number: u64) -> Result<String, HttpError> {
+        lock(&self.history).line(number)?.ok_or(HttpError::missing("round"))
     }
 }

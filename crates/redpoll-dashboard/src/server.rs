@@ -11,30 +11,21 @@ use hyper::server::conn::http1::Builder;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use redpoll_fleet::serving::{Listener, Threads, bind, wait};
-use redpoll_fleet::{Error, Result, Summary};
+use redpoll_fleet::{Error, Result};
 use redpoll_sys::{IoContext, interrupt};
 use tokio::task::JoinSet;
 
-use crate::gate;
 use crate::routes::Routes;
+use crate::{Sources, auth};
 
 const MAX_CONNECTIONS: usize = 256;
 /// The time that a connection has for each request's head, and the bytes of that.
-const PATIENCE: Duration = Duration::from_secs(10);
+const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HEAD: usize = 64 << 10;
 /// So that one which reads no answers loses its place. A browser opens another.
-const LIFETIME: Duration = Duration::from_secs(300);
+const CONNECTION_LIFETIME: Duration = Duration::from_secs(300);
 /// Longer than the page's pause between two looks.
-const LAST_LOOK: Duration = Duration::from_millis(1500);
-
-/// What there is to show.
-#[derive(Default)]
-pub struct Sources {
-    /// A run's folder, or one that holds runs.
-    pub runs: Option<PathBuf>,
-    /// Asks a manager for its summary.
-    pub fleet: Option<Box<dyn Fn() -> Result<Summary> + Send + Sync>>,
-}
+const FINAL_POLL: Duration = Duration::from_millis(1500);
 
 /// It serves until it is dropped.
 pub struct Dashboard {
@@ -45,19 +36,20 @@ pub struct Dashboard {
 }
 
 impl Dashboard {
-    /// Listens at `address`. Beyond loopback, or if it `insists`, it asks for the token in `token_file`.
+    /// Listens at `address`. Beyond loopback, or if it `always_needs_token`, it asks for the token in `token_file`.
     /// `log` hears when it can't take connections.
     pub fn start(
         address: &str,
         sources: Sources,
         token_file: PathBuf,
-        insists: bool,
+        always_needs_token: bool,
         log: impl Fn(&str) + Send + Sync + 'static,
     ) -> Result<Self> {
         let threads = Threads::start()?;
         let (listener, _) = wait(&threads.handle, bind(&address.parse()?))?;
         let bound = listener.local_addr().cannot("listen at", address.as_ref())?;
-        let token = (insists || !bound.ip().is_loopback()).then(|| gate::token(&token_file));
+        let token =
+            (always_needs_token || !bound.ip().is_loopback()).then(|| auth::token(&token_file));
         let routes = Arc::new(Routes::new(sources, token.transpose()?));
         threads.handle.spawn(serve(Listener::new(listener, Arc::new(log)), routes.clone()));
         let url = match bound.ip().is_unspecified() {
@@ -84,8 +76,8 @@ impl Dashboard {
 
     /// Gives a page that is open the time to fetch how things have ended.
     pub fn close(self) {
-        if self.routes.was_asked_within(2 * LAST_LOOK) {
-            let _ = interrupt::sleep(LAST_LOOK);
+        if self.routes.was_polled_within(2 * FINAL_POLL) {
+            let _ = interrupt::sleep(FINAL_POLL);
         }
     }
 }
@@ -102,10 +94,10 @@ async fn serve(mut listener: Listener, routes: Arc<Routes>) {
         if connections.len() < MAX_CONNECTIONS {
             let connection = Builder::new()
                 .timer(TokioTimer::new())
-                .header_read_timeout(PATIENCE)
+                .header_read_timeout(HEADER_TIMEOUT)
                 .max_header_size(MAX_HEAD)
                 .serve_connection(TokioIo::new(socket), service);
-            connections.spawn(tokio::time::timeout(LIFETIME, connection));
+            connections.spawn(tokio::time::timeout(CONNECTION_LIFETIME, connection));
         } else {
             listener.warn_of_limit(MAX_CONNECTIONS);
         }

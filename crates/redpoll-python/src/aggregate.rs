@@ -18,7 +18,7 @@ use crate::updates;
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
-pub(crate) struct Given<'py> {
+pub(crate) struct GivenOptions<'py> {
     strategy: String,
     model: Option<Bound<'py, PyAny>>,
     buffers: Vec<String>,
@@ -27,7 +27,7 @@ pub(crate) struct Given<'py> {
     spill_dir: Option<PathBuf>,
 }
 
-impl Given<'_> {
+impl GivenOptions<'_> {
     fn into_options(self) -> PyResult<Options> {
         let mut options = Options::default();
         options.strategy = self.strategy.parse().map_err(AggregateError::raise)?;
@@ -44,13 +44,13 @@ impl Given<'_> {
 #[pyfunction]
 pub(crate) fn aggregate<'py>(
     given: &Bound<'py, PyAny>,
-    options: Given<'py>,
+    options: GivenOptions<'py>,
 ) -> PyResult<(Bound<'py, PyAny>, Vec<String>)> {
     let (py, mut files) = (given.py(), files(options.spill_dir.clone()));
     let mut combiner = Combiner::new(options.into_options()?).map_err(Raise::raise)?;
     let mut labelled = Vec::new();
-    for (place, update) in given.try_iter()?.enumerate() {
-        let label = Label::Place(place);
+    for (index, update) in given.try_iter()?.enumerate() {
+        let label = Label::Place(index);
         let parts =
             updates::parts(&update?).map_err(|error| updates::refusal(py, &label, error))?;
         let label = models::as_path(&parts.0)?.map_or(label, Label::File);
@@ -66,16 +66,20 @@ pub(crate) fn aggregate<'py>(
     Ok((updates::to_python(py, result)?, warnings))
 }
 
-#[pyclass(frozen, module = "redpoll._native")]
-pub(crate) struct Aggregator {
+#[pyclass(frozen, name = "Aggregator", module = "redpoll._native")]
+pub(crate) struct PyAggregator {
     inner: Guarded<redpoll::Aggregator>,
     spill_dir: Option<PathBuf>,
 }
 
 #[pymethods]
-impl Aggregator {
+impl PyAggregator {
     #[new]
-    fn new(py: Python<'_>, options: Given<'_>, snapshot: Option<PyBackedBytes>) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        options: GivenOptions<'_>,
+        snapshot: Option<PyBackedBytes>,
+    ) -> PyResult<Self> {
         let mut options = options.into_options()?;
         let spill_dir = options.spill_dir.clone();
         let inner = detached(py, || match snapshot {

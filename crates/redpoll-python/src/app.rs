@@ -16,12 +16,12 @@ use crate::files::files;
 use crate::{functions, models, updates, values};
 
 /// One of the user's functions.
-struct Hook {
+struct PyHook {
     name: &'static str,
     function: Py<PyAny>,
 }
 
-impl Hook {
+impl PyHook {
     /// Calls the function, and has `read` convert its result, given the `ctx` that it had.
     fn call<T>(
         &self,
@@ -70,8 +70,9 @@ fn context_to_python<'py>(py: Python<'py>, context: &mut Context) -> PyResult<Bo
 
 pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<App> {
     let hooks = object.getattr("_hooks")?;
-    let hook =
-        |name| hooks.get_item(name).ok().map(|function| Hook { name, function: function.unbind() });
+    let hook = |name| {
+        hooks.get_item(name).ok().map(|function| PyHook { name, function: function.unbind() })
+    };
     let mut app = App::new(object.getattr("version")?.extract::<String>()?);
     if let Some(hook) = hook("setup") {
         app = app.setup(move |context| {
@@ -123,7 +124,9 @@ pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<App> {
         }) as _)
     });
     for (name, function) in values::entries(&object.getattr("_functions")?)?.unwrap_or_default() {
-        app.functions.own.insert(name.extract()?, Arc::new(functions::Callable(function.unbind())));
+        app.functions
+            .own
+            .insert(name.extract()?, Arc::new(functions::PyCallable(function.unbind())));
     }
     app.functions.importer = Some(functions::import);
     let object = object.clone().unbind();

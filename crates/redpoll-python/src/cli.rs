@@ -5,22 +5,22 @@ use std::ffi::{OsStr, OsString};
 
 use pyo3::prelude::*;
 use pyo3::types::PyString;
-use redpoll::cli::{Host, Sampling, ServerInputs, ServerPlan};
+use redpoll::cli::{CommandHost, Sampling, ServerInputs, ServerPlan};
 use redpoll::{App, UserError};
 use redpoll_runner::child::Program;
 use redpoll_runner::cluster::Cluster;
 use redpoll_tensor::checkpoint::Torch;
 
-use crate::dask::Dask;
+use crate::dask::DaskCluster;
 use crate::errors::users_code;
 use crate::gil::detached;
 use crate::{app, files, values};
 
 struct Interpreter;
 
-impl Host for Interpreter {
+impl CommandHost for Interpreter {
     fn torch(&self) -> Option<&'static dyn Torch> {
-        Some(&files::PyTorch)
+        Some(&files::TorchFiles)
     }
 
     fn app(&self, path: &OsStr) -> Result<App, UserError> {
@@ -47,7 +47,9 @@ impl Host for Interpreter {
     }
 
     fn dask(&self, address: &str) -> Result<Box<dyn Cluster>, UserError> {
-        Ok(Box::new(Dask(Python::attach(|py| PyString::new(py, address).into_any().unbind()))))
+        Ok(Box::new(DaskCluster(Python::attach(|py| {
+            PyString::new(py, address).into_any().unbind()
+        }))))
     }
 
     fn import(&self, path: &OsStr) -> Result<(), UserError> {

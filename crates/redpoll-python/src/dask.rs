@@ -17,9 +17,9 @@ use crate::gil::Guarded;
 use crate::values;
 
 /// A `distributed.Client`, or the address of a scheduler.
-pub(crate) struct Dask(pub(crate) Py<PyAny>);
+pub(crate) struct DaskCluster(pub(crate) Py<PyAny>);
 
-impl Cluster for Dask {
+impl Cluster for DaskCluster {
     fn open(&self, payload: Value) -> Result<Box<dyn Link>, Fault> {
         let link = users_code(|py| {
             let class = py.import("redpoll._dask.link")?.getattr("Link")?;
@@ -89,10 +89,10 @@ impl Drop for DaskLink {
 }
 
 /// It is empty once it has been closed.
-#[pyclass(frozen, module = "redpoll._native")]
-pub(crate) struct Host(Guarded<Option<cluster::Host>>);
+#[pyclass(frozen, name = "Host", module = "redpoll._native")]
+pub(crate) struct PyHost(Guarded<Option<cluster::Host>>);
 
-impl Host {
+impl PyHost {
     fn with(
         &self,
         is_wanted: &Bound<'_, PyAny>,
@@ -111,7 +111,7 @@ impl Host {
 }
 
 #[pymethods]
-impl Host {
+impl PyHost {
     #[new]
     fn new(command: Vec<OsString>, payload: &Bound<'_, PyAny>, scratch: PathBuf) -> PyResult<Self> {
         let program = Program { command, payload: values::from_python(payload, "the payload")? };

@@ -6,10 +6,12 @@ use pyo3::exceptions::{
     PyFileNotFoundError, PyKeyboardInterrupt, PyMemoryError, PyOSError, PyRuntimeError,
 };
 use pyo3::prelude::*;
+use redpoll::shared_run::SharedRunError;
 use redpoll::{AggregateError, CallError, DataError, RunnerError, UserError};
 use redpoll_runner::Fault;
+use redpoll_sys::exclusive::Reentered;
 
-use crate::gil;
+use crate::signals;
 
 pyo3::import_exception!(redpoll._errors, BadFile);
 pyo3::import_exception!(redpoll._errors, BadUpdate);
@@ -124,6 +126,21 @@ impl Raise for redpoll::RunError {
     }
 }
 
+impl Raise for Reentered {
+    fn raise(self) -> PyErr {
+        RunError::new_err(self.to_string())
+    }
+}
+
+impl Raise for SharedRunError {
+    fn raise(self) -> PyErr {
+        match self {
+            Self::Run(error) => error.raise(),
+            other => RunError::new_err(other.to_string()),
+        }
+    }
+}
+
 impl Raise for redpoll::FleetError {
     fn raise(self) -> PyErr {
         let message = self.to_string();
@@ -203,7 +220,7 @@ pub(crate) fn users_code<T>(code: impl FnOnce(Python<'_>) -> PyResult<T>) -> Res
     Python::attach(|py| {
         code(py).map_err(|error| {
             if is_a_stop(py, &error) {
-                gil::stop_with(error.clone_ref(py));
+                signals::stop_with(error.clone_ref(py));
             }
             let described = py.import("redpoll._errors").and_then(|errors| {
                 errors.call_method1("describe", (error.clone_ref(py),))?.extract::<String>()

@@ -13,10 +13,10 @@ use redpoll_tensor::Home;
 use redpoll_tensor::checkpoint::{Files, Torch};
 
 use crate::errors::{BadValue, is_a_stop};
-use crate::gil::{self, detached};
-use crate::models;
+use crate::gil::detached;
+use crate::{models, signals};
 
-pub(crate) struct PyTorch;
+pub(crate) struct TorchFiles;
 
 /// Runs `work` with the module of helpers; `None` if PyTorch is not installed.
 fn with_torch<T>(work: impl FnOnce(&Bound<'_, PyModule>) -> PyResult<T>) -> io::Result<Option<T>> {
@@ -32,7 +32,7 @@ fn with_torch<T>(work: impl FnOnce(&Bound<'_, PyModule>) -> PyResult<T>) -> io::
                     io::Error::from_raw_os_error(code)
                 }
                 _ if is_a_stop(py, &error) => {
-                    gil::stop_with(error);
+                    signals::stop_with(error);
                     DataError::Interrupted.into()
                 }
                 _ => DataError::Invalid(error.value(py).to_string()).into(),
@@ -41,7 +41,7 @@ fn with_torch<T>(work: impl FnOnce(&Bound<'_, PyModule>) -> PyResult<T>) -> io::
     })
 }
 
-impl Torch for PyTorch {
+impl Torch for TorchFiles {
     fn is_installed(&self) -> bool {
         Python::attach(|py| {
             let found = py
@@ -50,6 +50,7 @@ impl Torch for PyTorch {
             !found.is_ok_and(|found| found.is_none())
         })
     }
+
     fn load(&self, path: &Path) -> io::Result<Option<Model>> {
         with_torch(|helpers| models::from_python(&helpers.call_method1("load", (path,))?))
     }
@@ -64,7 +65,7 @@ impl Torch for PyTorch {
 }
 
 pub(crate) fn files(spill_dir: Option<PathBuf>) -> Files {
-    Files::new(Some(&PyTorch), spill_dir)
+    Files::new(Some(&TorchFiles), spill_dir)
 }
 
 #[pyfunction]

@@ -16,7 +16,7 @@ use crate::errors::{BadValue, Raise, users_code};
 use crate::values;
 use crate::values::duration;
 
-pub(crate) struct Callable(pub(crate) Py<PyAny>);
+pub(crate) struct PyCallable(pub(crate) Py<PyAny>);
 
 fn to_python(
     py: Python<'_>,
@@ -26,7 +26,7 @@ fn to_python(
     Ok((positional.cast_into()?, values::to_python(py, arguments.named.into())?.cast_into()?))
 }
 
-impl Function for Callable {
+impl Function for PyCallable {
     fn call(&self, arguments: Arguments, _: Device) -> Result<Value, Fault> {
         Ok(users_code(|py| {
             let (positional, named) = to_python(py, arguments)?;
@@ -53,12 +53,12 @@ impl Function for Callable {
 }
 
 /// A dict of functions by name.
-struct File(Py<PyDict>);
+struct UploadedModule(Py<PyDict>);
 
-impl Module for File {
+impl Module for UploadedModule {
     fn function(&self, name: &str) -> Option<Arc<dyn Function>> {
         Python::attach(|py| {
-            Some(Arc::new(Callable(self.0.bind(py).get_item(name).ok()??.unbind())) as _)
+            Some(Arc::new(PyCallable(self.0.bind(py).get_item(name).ok()??.unbind())) as _)
         })
     }
 }
@@ -71,7 +71,7 @@ pub(crate) fn import(path: &Path) -> Result<Box<dyn Module>, Fault> {
             .cast_into::<PyDict>()?
             .unbind())
     })?;
-    Ok(Box::new(File(functions)))
+    Ok(Box::new(UploadedModule(functions)))
 }
 
 #[pyfunction]
@@ -92,7 +92,7 @@ pub(crate) fn arguments(
 ) -> PyResult<Arguments> {
     let positional = positional.iter().enumerate();
     let positional = positional
-        .map(|(place, item)| values::from_python(&item, &format!("argument {}", place + 1)));
+        .map(|(index, item)| values::from_python(&item, &format!("argument {}", index + 1)));
     let named = named.map(|named| values::dict_from_python(named, "the arguments"));
     Ok(Arguments {
         positional: positional.collect::<PyResult<_>>()?,
@@ -102,14 +102,14 @@ pub(crate) fn arguments(
 
 /// How a function is to be used.
 #[pyclass(frozen, module = "redpoll._native")]
-pub(crate) struct Manner {
+pub(crate) struct CallOptions {
     pub(crate) timeout: Option<Duration>,
     pub(crate) device: Option<Device>,
     pub(crate) timing: Option<Timing>,
 }
 
 #[pymethods]
-impl Manner {
+impl CallOptions {
     #[new]
     fn new(
         timeout: Option<f64>,
@@ -141,7 +141,7 @@ impl Manner {
     }
 }
 
-impl Manner {
+impl CallOptions {
     pub(crate) fn invocation(&self, name: &str, arguments: Arguments) -> Invocation {
         let (action, timeout) =
             (self.timing.clone().map_or(Action::Call, Action::Time), self.timeout);

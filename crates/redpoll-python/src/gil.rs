@@ -1,84 +1,33 @@
-//! Long work without the GIL, which still hears Ctrl-C.
-
-use std::cell::{Cell, RefCell};
-use std::sync::Mutex;
-use std::thread::{self, ThreadId};
-use std::time::{Duration, Instant};
+//! Runs long work without the GIL, and turns its error into an exception.
 
 use pyo3::prelude::*;
-use redpoll_sys::interrupt;
-use redpoll_sys::process::lock;
+use redpoll_sys::exclusive::Exclusive;
 
-use crate::errors::{Raise, RunError};
+use crate::errors::Raise;
+use crate::signals::interruptible;
 
-/// Asking for signals takes the GIL, which a busy thread gives up only every 5 ms.
-const PATIENCE: Duration = Duration::from_millis(50);
-
-thread_local! {
-    /// When Python was last asked, during detached work.
-    static ASKED: Cell<Option<Instant>> = const { Cell::new(None) };
-    /// The exception with which the work is to end.
-    static STOP: RefCell<Option<PyErr>> = const { RefCell::new(None) };
-}
-
-/// Ends this thread's detached work, if there is any, with `error`.
-pub(crate) fn stop_with(error: PyErr) {
-    if ASKED.get().is_some() {
-        STOP.set(Some(error));
-    }
-}
-
-fn should_stop() -> bool {
-    if ASKED.get().is_some_and(|asked| asked.elapsed() >= PATIENCE) {
-        if let Some(Err(error)) = Python::try_attach(|py| py.check_signals()) {
-            stop_with(error);
-        }
-        ASKED.set(Some(Instant::now()));
-    }
-    STOP.with_borrow(Option::is_some)
-}
-
-/// Runs `work` while other Python threads go on.
+/// Runs `work` while other Python threads go on. Ctrl-C ends it.
 pub(crate) fn detached<T: Send, E: Raise>(
     py: Python<'_>,
     work: impl FnOnce() -> Result<T, E> + Send,
 ) -> PyResult<T> {
-    let outer = ASKED.replace(Some(Instant::now()));
-    let result = py.detach(|| interrupt::watching(should_stop, work));
-    ASKED.set(outer);
-    STOP.take().map_or_else(|| result.map_err(Raise::raise), Err)
+    interruptible(py, work)?.map_err(Raise::raise)
 }
 
-/// An object that threads use in turn, without the GIL.
-pub(crate) struct Guarded<T> {
-    value: Mutex<T>,
-    user: Mutex<Option<ThreadId>>,
-}
+/// An object that one thread at a time uses, without the GIL.
+pub(crate) struct Guarded<T>(Exclusive<T>);
 
 impl<T: Send> Guarded<T> {
     pub(crate) fn new(value: T) -> Self {
-        Self { value: Mutex::new(value), user: Mutex::new(None) }
+        Self(Exclusive::new(value))
     }
 
-    /// Waits for this thread's turn. Fails if `work` is called from the thread's own earlier work,
-    /// which would wait forever.
+    /// Waits for the object, and runs `work` on it. Fails if this thread is using it already.
     pub(crate) fn with<R: Send, E: Raise>(
         &self,
         py: Python<'_>,
         work: impl FnOnce(&mut T) -> Result<R, E> + Send,
     ) -> PyResult<R> {
-        let user = || lock(&self.user);
-        if *user() == Some(thread::current().id()) {
-            return Err(RunError::new_err(
-                "a hook or a strategy can't use the run or the aggregator that is calling it",
-            ));
-        }
-        detached(py, || {
-            let mut value = lock(&self.value);
-            *user() = Some(thread::current().id());
-            let result = work(&mut value);
-            *user() = None;
-            result
-        })
+        detached(py, || self.0.with(work))?.map_err(Raise::raise)
     }
 }

@@ -15,6 +15,7 @@ mod partition;
 mod run;
 mod runners;
 mod sessions;
+mod signals;
 mod strategy;
 mod tensors;
 mod updates;
@@ -24,12 +25,12 @@ mod values;
 mod _native {
     #[pymodule_export]
     use crate::{
-        aggregate::{Aggregator, aggregate},
+        aggregate::{PyAggregator, aggregate},
         app::serve,
         cli::cli,
-        dask::Host,
+        dask::PyHost,
         files::{load, save},
-        functions::{Manner, current_device, parse_device},
+        functions::{CallOptions, current_device, parse_device},
         graph::{
             fuse::{fuse, fuse_nodes},
             plan::Plan,
@@ -37,12 +38,12 @@ mod _native {
             structure::{cull, cull_nodes, order, toposort},
             threads::{cores, get},
         },
-        mapper::{Mapper, show_store},
+        mapper::{PyMapper, show_store},
         models::HeldModel,
         partition::{dirichlet, iid, shards},
-        run::{Run, history},
-        runners::Caller,
-        sessions::{HeldEndpoint, HeldFunction, HeldModule, ManagerSession, WorkerSession},
+        run::{PyRun, history},
+        runners::PyCaller,
+        sessions::{HeldEndpoint, HeldFunction, HeldModule, PyManagerSession, PyWorkerSession},
         strategy::{HeldUpdates, check_strategy, register_strategy},
     };
 

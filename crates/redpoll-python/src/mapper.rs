@@ -21,11 +21,11 @@ pub(crate) fn show_store(store: OsString) -> PyResult<String> {
     Ok(Address::parse(store).map_err(Raise::raise)?.to_string())
 }
 
-#[pyclass(frozen, module = "redpoll._native")]
-pub(crate) struct Mapper(redpoll::Mapper);
+#[pyclass(frozen, name = "Mapper", module = "redpoll._native")]
+pub(crate) struct PyMapper(redpoll::Mapper);
 
 #[pymethods]
-impl Mapper {
+impl PyMapper {
     #[new]
     fn new(
         py: Python<'_>,

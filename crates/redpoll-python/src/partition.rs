@@ -6,19 +6,19 @@ use redpoll::{RunError, partition};
 
 use crate::gil::detached;
 
-type Parts<'py> = PyResult<Vec<Bound<'py, PyArray1<i64>>>>;
+type IndexArrays<'py> = PyResult<Vec<Bound<'py, PyArray1<i64>>>>;
 
 fn split(
     py: Python<'_>,
     split: impl FnOnce() -> Result<Vec<Vec<usize>>, RunError> + Send,
-) -> Parts<'_> {
+) -> IndexArrays<'_> {
     let array =
-        |part: Vec<usize>| PyArray1::from_iter(py, part.into_iter().map(|place| place as i64));
+        |part: Vec<usize>| PyArray1::from_iter(py, part.into_iter().map(|index| index as i64));
     Ok(detached(py, split)?.into_iter().map(array).collect())
 }
 
 #[pyfunction]
-pub(crate) fn iid(py: Python<'_>, samples: usize, clients: usize, seed: u64) -> Parts<'_> {
+pub(crate) fn iid(py: Python<'_>, samples: usize, clients: usize, seed: u64) -> IndexArrays<'_> {
     split(py, || partition::iid(samples, clients, seed))
 }
 
@@ -29,7 +29,7 @@ pub(crate) fn dirichlet(
     alpha: f64,
     min_size: usize,
     seed: u64,
-) -> Parts<'_> {
+) -> IndexArrays<'_> {
     let (py, labels) = (labels.py(), labels.as_slice()?);
     split(py, || partition::dirichlet(labels, clients, alpha, min_size, seed))
 }
@@ -40,7 +40,7 @@ pub(crate) fn shards(
     clients: usize,
     per_client: usize,
     seed: u64,
-) -> Parts<'_> {
+) -> IndexArrays<'_> {
     let (py, labels) = (labels.py(), labels.as_slice()?);
     split(py, || partition::shards(labels, clients, per_client, seed))
 }

@@ -4,19 +4,20 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use redpoll::{AggregateError, Roster, Round, RunError, Settings};
+use redpoll::shared_run::{RoundAndConfig, SharedRun};
+use redpoll::{AggregateError, Roster, Round, Settings};
 use redpoll_run::watch::History;
 
 use crate::errors::{Raise, users_code};
 use crate::files::files;
-use crate::gil::{Guarded, detached};
+use crate::gil::detached;
 use crate::models::{self, HeldModel};
 use crate::runners::GivenRunner;
 use crate::values::duration;
 use crate::{app, values};
 
 #[derive(FromPyObject)]
-enum Clients {
+enum GivenClients {
     Count(usize),
     Names(Vec<String>),
     Online { at_least: usize },
@@ -24,8 +25,8 @@ enum Clients {
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
-struct Given<'py> {
-    clients: Clients,
+struct GivenSettings<'py> {
+    clients: GivenClients,
     fraction: f64,
     strategy: String,
     buffers: Vec<String>,
@@ -44,12 +45,12 @@ struct Given<'py> {
     reset_state: Vec<String>,
 }
 
-impl Given<'_> {
+impl GivenSettings<'_> {
     fn into_settings(self) -> PyResult<Settings> {
         let mut settings = Settings::new(match self.clients {
-            Clients::Count(count) => Roster::Count(count),
-            Clients::Names(names) => Roster::Names(names),
-            Clients::Online { at_least } => Roster::Online { at_least },
+            GivenClients::Count(count) => Roster::Count(count),
+            GivenClients::Names(names) => Roster::Names(names),
+            GivenClients::Online { at_least } => Roster::Online { at_least },
         });
         (settings.interval, settings.max_samples) =
             (duration("interval", self.interval)?, self.max_samples);
@@ -69,80 +70,86 @@ impl Given<'_> {
     }
 }
 
+fn warn(py: Python<'_>, message: &str) -> PyResult<()> {
+    let logger = py.import("logging")?.call_method1("getLogger", ("redpoll",))?;
+    logger.call_method1("warning", ("%s", message)).map(drop)
+}
+
 fn log(notice: &str) {
-    let _ = users_code(|py| {
-        let logger = py.import("logging")?.call_method1("getLogger", ("redpoll",))?;
-        logger.call_method1("warning", ("%s", notice)).map(drop)
-    });
+    let _ = users_code(|py| warn(py, notice));
 }
 
-/// It is empty once it has been closed.
-#[pyclass(frozen, module = "redpoll._native")]
-pub(crate) struct Run(Guarded<Option<redpoll::Run>>);
-
-impl Run {
-    fn with<T: Send>(
-        &self,
-        py: Python<'_>,
-        work: impl FnOnce(&mut redpoll::Run) -> Result<T, RunError> + Send,
-    ) -> PyResult<T> {
-        let closed = || RunError::Invalid("the run is closed".into());
-        self.0.with(py, |run| work(run.as_mut().ok_or_else(closed)?))
-    }
-}
+#[pyclass(frozen, name = "Run", module = "redpoll._native")]
+pub(crate) struct PyRun(SharedRun);
 
 #[pymethods]
-impl Run {
+impl PyRun {
     #[new]
-    fn new(app: &Bound<'_, PyAny>, settings: Given<'_>, runner: GivenRunner) -> PyResult<Self> {
+    fn new(
+        app: &Bound<'_, PyAny>,
+        settings: GivenSettings<'_>,
+        runner: GivenRunner,
+    ) -> PyResult<Self> {
         let (py, app, settings) = (app.py(), app::from_python(app)?, settings.into_settings()?);
         let mut run = detached(py, || runner.run(app, settings))?;
         run.on_notice(log);
         run.on_warning(log);
-        Ok(Self(Guarded::new(Some(run))))
+        Ok(Self(SharedRun::new(run)))
     }
 
-    /// The fields of the next round and its warnings, unless round `last` has been played.
+    /// The fields of the next round, unless round `last` has been played. `config` is the run's
+    /// `redpoll._config.Config`.
     fn next_round<'py>(
         &self,
-        py: Python<'py>,
         last: u64,
-    ) -> PyResult<Option<(Bound<'py, PyDict>, Vec<String>)>> {
-        let Some(round) = self.with(py, |run| run.next_round(last))? else { return Ok(None) };
-        let warnings = round.warnings();
-        Ok(Some((fields(py, round)?, warnings)))
+        config: &Bound<'py, PyAny>,
+    ) -> PyResult<Option<Bound<'py, PyDict>>> {
+        let (py, entries) = (config.py(), values::dict_from_python(config, "config")?);
+        let RoundAndConfig { round, newer_config } =
+            detached(py, || self.0.next_round(last, entries))?;
+        if let Some(newer) = newer_config {
+            config.call_method1("_fill", (values::to_python(py, newer.into())?,))?;
+        }
+        let Some(round) = round else { return Ok(None) };
+        round.warnings().iter().try_for_each(|warning| warn(py, warning))?;
+        fields(py, round).map(Some)
     }
 
     fn pause(&self, py: Python<'_>) -> PyResult<()> {
-        self.0.with(py, |run| {
-            run.iter_mut().for_each(redpoll::Run::pause);
-            Ok::<_, RunError>(())
-        })
+        detached(py, || self.0.pause())
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        self.0.with(py, |run| {
-            *run = None;
-            Ok::<_, RunError>(())
-        })
+        detached(py, || self.0.close())
     }
 
-    /// The last committed round's number and model.
-    fn latest(&self, py: Python<'_>) -> PyResult<(u64, HeldModel)> {
-        self.with(py, |run| Ok((run.round(), HeldModel(run.model().clone()))))
+    fn round(&self) -> u64 {
+        self.0.round()
+    }
+
+    fn model(&self) -> HeldModel {
+        HeldModel(self.0.model())
     }
 
     fn out(&self, py: Python<'_>) -> PyResult<PathBuf> {
-        self.with(py, |run| Ok(run.out().to_owned()))
+        detached(py, || self.0.with(|run| Ok(run.out().to_owned())))
     }
 
     fn config<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        values::to_python(py, self.with(py, |run| Ok(run.config().clone()))?.into())
+        values::to_python(py, detached(py, || self.0.with(|run| Ok(run.config().clone())))?.into())
     }
 
     fn set_config(&self, config: &Bound<'_, PyAny>) -> PyResult<()> {
+        // During a round it is not saved, so it is not converted either.
+        if self.0.is_playing() {
+            return Ok(());
+        }
         let entries = values::dict_from_python(config, "config")?;
-        self.with(config.py(), |run| run.set_config(entries))
+        detached(config.py(), || self.0.set_config(entries))
+    }
+
+    fn set_config_if_idle(&self, config: &Bound<'_, PyAny>) -> PyResult<()> {
+        if self.0.is_idle() { self.set_config(config) } else { Ok(()) }
     }
 }
 

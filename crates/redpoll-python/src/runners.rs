@@ -6,27 +6,27 @@ use std::path::PathBuf;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use redpoll::{App, FleetError, FleetRunner, Listen, LocalRunner, RunError, Settings, StoreRunner};
-use redpoll_fleet::Caller as Place;
+use redpoll_fleet::Caller;
 use redpoll_runner::LocalFunctions;
 use redpoll_runner::child::{Code, Program};
 use redpoll_runner::cluster::ClusterRunner;
 
 use crate::app;
-use crate::dask::Dask;
+use crate::dask::DaskCluster;
 use crate::errors::Raise;
-use crate::functions::{Manner, arguments};
+use crate::functions::{CallOptions, arguments};
 use crate::gil::detached;
-use crate::sessions::{HeldEndpoint, Terms};
+use crate::sessions::{HeldEndpoint, LeaseOptions};
 
 #[derive(FromPyObject)]
-pub(crate) struct Local {
+pub(crate) struct GivenLocalRunner {
     workers: Option<usize>,
     threads: usize,
     devices: Option<Vec<String>>,
 }
 
-impl From<Local> for LocalRunner {
-    fn from(Local { workers, threads, devices }: Local) -> Self {
+impl From<GivenLocalRunner> for LocalRunner {
+    fn from(GivenLocalRunner { workers, threads, devices }: GivenLocalRunner) -> Self {
         let runner = Self::default().threads(threads).devices(devices.unwrap_or_default());
         workers.into_iter().fold(runner, Self::workers)
     }
@@ -34,13 +34,13 @@ impl From<Local> for LocalRunner {
 
 #[derive(FromPyObject)]
 pub(crate) enum GivenRunner {
-    Local(Local),
+    Local(GivenLocalRunner),
     Store {
         url: OsString,
     },
     Fleet {
         #[pyo3(attribute("_fleet"))]
-        caller: Py<Caller>,
+        caller: Py<PyCaller>,
     },
     Dask {
         client: Py<PyAny>,
@@ -54,12 +54,13 @@ impl GivenRunner {
         match self {
             Self::Local(local) => redpoll::Run::new(app, settings, LocalRunner::from(local)),
             Self::Dask { client, threads, devices } => {
-                let (cluster, devices) = (Box::new(Dask(client)), devices.unwrap_or_default());
+                let (cluster, devices) =
+                    (Box::new(DaskCluster(client)), devices.unwrap_or_default());
                 redpoll::Run::new(app, settings, ClusterRunner { cluster, threads, devices })
             }
             Self::Fleet { caller } => match &caller.get().0 {
-                Place::Fleet(fleet) => redpoll::Run::new(app, settings, fleet.clone()),
-                Place::Local(_) => Err(RunError::Invalid("that is no fleet".into())),
+                Caller::Fleet(fleet) => redpoll::Run::new(app, settings, fleet.clone()),
+                Caller::Local(_) => Err(RunError::Invalid("that is no fleet".into())),
             },
             Self::Store { url } => redpoll::Run::new(app, settings, StoreRunner::new(url)?),
         }
@@ -67,15 +68,15 @@ impl GivenRunner {
 }
 
 /// Where a runner's functions execute.
-#[pyclass(frozen, module = "redpoll._native")]
-pub(crate) struct Caller(Place);
+#[pyclass(frozen, name = "Caller", module = "redpoll._native")]
+pub(crate) struct PyCaller(Caller);
 
 #[pymethods]
-impl Caller {
+impl PyCaller {
     /// `program` starts a worker for `app`, unless the runner has none.
     #[staticmethod]
     fn local(
-        runner: Local,
+        runner: GivenLocalRunner,
         app: &Bound<'_, PyAny>,
         program: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Self> {
@@ -83,12 +84,12 @@ impl Caller {
         let app = app::from_python(app)?;
         let code = program.map_or_else(|| app.code(true), |program| Ok(Code::Program(program)));
         let local = code.and_then(|code| LocalFunctions::new(&runner.into(), code));
-        Ok(Self(Place::Local(local.map_err(|error| FleetError::from(error).raise())?)))
+        Ok(Self(Caller::Local(local.map_err(|error| FleetError::from(error).raise())?)))
     }
 
     #[staticmethod]
     fn fleet(endpoint: &HeldEndpoint) -> Self {
-        Self(Place::Fleet(FleetRunner::new(endpoint.0.clone())))
+        Self(Caller::Fleet(FleetRunner::new(endpoint.0.clone())))
     }
 
     #[staticmethod]
@@ -99,23 +100,23 @@ impl Caller {
     ) -> Self {
         let mut listen = Listen::new(address);
         (listen.advertise, listen.certificate) = (advertise, certificate);
-        Self(Place::Fleet(FleetRunner::listen(listen)))
+        Self(Caller::Fleet(FleetRunner::listen(listen)))
     }
 
     fn call<'py>(
         &self,
         name: &str,
-        terms: Terms,
-        manner: &Manner,
+        lease: LeaseOptions,
+        options: &CallOptions,
         positional: &Bound<'py, PyTuple>,
         named: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, request, arguments) =
-            (named.py(), terms.into_request()?, arguments(positional, Some(named))?);
-        manner.result(
+            (named.py(), lease.into_request()?, arguments(positional, Some(named))?);
+        options.result(
             py,
             detached(py, || {
-                self.0.invoke(&request, manner.invocation(name, arguments), manner.device)
+                self.0.invoke(&request, options.invocation(name, arguments), options.device)
             })?,
         )
     }
@@ -124,14 +125,15 @@ impl Caller {
         &self,
         py: Python<'py>,
         name: &str,
-        terms: Terms,
-        manner: &Manner,
+        lease: LeaseOptions,
+        options: &CallOptions,
         inputs: Vec<Bound<'py, PyTuple>>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let request = terms.into_request()?;
-        let calls = inputs.iter().map(|input| Ok(manner.invocation(name, arguments(input, None)?)));
+        let request = lease.into_request()?;
+        let calls =
+            inputs.iter().map(|input| Ok(options.invocation(name, arguments(input, None)?)));
         let calls = calls.collect::<PyResult<_>>()?;
-        let answers = detached(py, || self.0.map(&request, calls, manner.device))?;
-        answers.into_iter().map(|answer| manner.result(py, answer)).collect()
+        let answers = detached(py, || self.0.map(&request, calls, options.device))?;
+        answers.into_iter().map(|answer| options.result(py, answer)).collect()
     }
 }

@@ -9,7 +9,7 @@ use pyo3::types::PyTuple;
 use redpoll::{Data, Endpoint, FleetError, LeaseRequest, RemoteFunction, RemoteModule, Value};
 
 use crate::errors::{Raise, WorkerLost};
-use crate::functions::{Manner, arguments};
+use crate::functions::{CallOptions, arguments};
 use crate::gil::{Guarded, detached};
 use crate::values;
 use crate::values::duration;
@@ -33,9 +33,9 @@ impl HeldEndpoint {
 
 /// What is wanted, the priority, the timeout and the lease's timeout.
 #[derive(FromPyObject)]
-pub(crate) struct Terms(Option<String>, i32, Option<f64>, Option<f64>);
+pub(crate) struct LeaseOptions(Option<String>, i32, Option<f64>, Option<f64>);
 
-impl Terms {
+impl LeaseOptions {
     pub(crate) fn into_request(self) -> PyResult<LeaseRequest> {
         let mut request = LeaseRequest::default();
         (request.kind, request.priority) = (self.0, self.1);
@@ -49,11 +49,11 @@ fn json(shown: serde_json::Result<String>) -> PyResult<String> {
     shown.map_err(|error| FleetError::Other(error.to_string()).raise())
 }
 
-#[pyclass(frozen, module = "redpoll._native")]
-pub(crate) struct ManagerSession(redpoll::ManagerSession);
+#[pyclass(frozen, name = "ManagerSession", module = "redpoll._native")]
+pub(crate) struct PyManagerSession(redpoll::ManagerSession);
 
 #[pymethods]
-impl ManagerSession {
+impl PyManagerSession {
     #[new]
     fn new(py: Python<'_>, endpoint: &HeldEndpoint) -> PyResult<Self> {
         detached(py, || redpoll::ManagerSession::connect(endpoint.0.clone())).map(Self)
@@ -63,21 +63,21 @@ impl ManagerSession {
         json(serde_json::to_string(&detached(py, || self.0.summary())?))
     }
 
-    fn request(&self, py: Python<'_>, terms: Terms) -> PyResult<WorkerSession> {
-        let request = terms.into_request()?;
-        detached(py, || self.0.request(&request)).map(WorkerSession::from)
+    fn request(&self, py: Python<'_>, lease: LeaseOptions) -> PyResult<PyWorkerSession> {
+        let request = lease.into_request()?;
+        detached(py, || self.0.request(&request)).map(PyWorkerSession::from)
     }
 
     fn request_and_run(
         &self,
         py: Python<'_>,
-        terms: Terms,
+        lease: LeaseOptions,
         retries: u32,
         work: Py<PyAny>,
     ) -> PyResult<Py<PyAny>> {
-        let request = terms.into_request()?;
+        let request = lease.into_request()?;
         let attempt = |session| {
-            Python::attach(|py| match work.call1(py, (WorkerSession::from(session),)) {
+            Python::attach(|py| match work.call1(py, (PyWorkerSession::from(session),)) {
                 Err(error) if error.is_instance_of::<WorkerLost>(py) => {
                     Err(FleetError::Lost(error.value(py).to_string()))
                 }
@@ -95,16 +95,16 @@ pub(crate) struct HeldFunction(RemoteFunction);
 pub(crate) struct HeldModule(RemoteModule);
 
 /// It is empty once it has been closed.
-#[pyclass(frozen, module = "redpoll._native")]
-pub(crate) struct WorkerSession(Guarded<Option<redpoll::WorkerSession>>);
+#[pyclass(frozen, name = "WorkerSession", module = "redpoll._native")]
+pub(crate) struct PyWorkerSession(Guarded<Option<redpoll::WorkerSession>>);
 
-impl From<redpoll::WorkerSession> for WorkerSession {
+impl From<redpoll::WorkerSession> for PyWorkerSession {
     fn from(session: redpoll::WorkerSession) -> Self {
         Self(Guarded::new(Some(session)))
     }
 }
 
-impl WorkerSession {
+impl PyWorkerSession {
     fn with<T: Send>(
         &self,
         py: Python<'_>,
@@ -116,7 +116,7 @@ impl WorkerSession {
 }
 
 #[pymethods]
-impl WorkerSession {
+impl PyWorkerSession {
     #[new]
     fn new(py: Python<'_>, endpoint: &HeldEndpoint, timeout: Option<f64>) -> PyResult<Self> {
         let timeout = duration("timeout", timeout)?;
@@ -176,17 +176,17 @@ impl WorkerSession {
     fn invoke<'py>(
         &self,
         function: &HeldFunction,
-        manner: &Manner,
+        options: &CallOptions,
         positional: &Bound<'py, PyTuple>,
         named: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, arguments, mut function) =
             (named.py(), arguments(positional, Some(named))?, function.0.clone());
-        function.timeout = manner.timeout;
-        manner.result(
+        function.timeout = options.timeout;
+        options.result(
             py,
             self.with(py, |session| {
-                session.invoke(&function, arguments, manner.device, manner.timing.as_ref())
+                session.invoke(&function, arguments, options.device, options.timing.as_ref())
             })?,
         )
     }

@@ -54,7 +54,7 @@ pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<Option<Tensor>>
     if object.get_type().is_subclass(SCALAR.import(py, "numpy", "generic")?)? {
         return from_array(&plain_array(object, None)?, Home::NumPyScalar).map(Some);
     }
-    match PyTorch::loaded(py)? {
+    match TorchTypes::loaded(py)? {
         Some(torch) if object.is_instance(torch.tensor.bind(py))? => torch.borrow(object).map(Some),
         _ => Ok(None),
     }
@@ -95,17 +95,17 @@ fn from_array(array: &Bound<'_, PyUntypedArray>, home: Home) -> PyResult<Tensor>
 }
 
 /// What is needed of PyTorch to read its tensors.
-struct PyTorch {
+struct TorchTypes {
     tensor: Py<PyAny>,
     parameter: Py<PyAny>,
     strided: Py<PyAny>,
     dtypes: Vec<(Py<PyAny>, DType)>,
 }
 
-impl PyTorch {
+impl TorchTypes {
     /// `None` unless the user has imported it.
     fn loaded(py: Python<'_>) -> PyResult<Option<&Self>> {
-        static TORCH: PyOnceLock<PyTorch> = PyOnceLock::new();
+        static TORCH: PyOnceLock<TorchTypes> = PyOnceLock::new();
         static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
         if let Some(torch) = TORCH.get(py) {
             return Ok(Some(torch));
@@ -174,7 +174,7 @@ fn descriptor(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyArrayDescr>>
 
 /// The memory of an array that Rust filled.
 #[pyclass(frozen, module = "redpoll._native")]
-struct Memory {
+struct ArrayBuffer {
     _bytes: Vec<u8>,
 }
 
@@ -216,7 +216,7 @@ fn new_array<'py>(
             data.read_at(0, std::slice::from_raw_parts_mut(elements, len)).map_err(Raise::raise)?;
         }
         if let Some(bytes) = moved {
-            let memory = Bound::new(py, Memory { _bytes: bytes })?;
+            let memory = Bound::new(py, ArrayBuffer { _bytes: bytes })?;
             if PY_ARRAY_API.PyArray_SetBaseObject(py, raw, memory.into_ptr()) < 0 {
                 return Err(PyErr::fetch(py));
             }

@@ -14,7 +14,7 @@ use redpoll_tensor::checkpoint::Files;
 use crate::errors::{Raise, is_a_stop};
 use crate::{models, values};
 
-type Parts<'py> = (Bound<'py, PyAny>, Bound<'py, PyAny>, Option<Bound<'py, PyAny>>);
+type UpdateParts<'py> = (Bound<'py, PyAny>, Bound<'py, PyAny>, Option<Bound<'py, PyAny>>);
 
 fn class(py: Python<'_>) -> PyResult<&Bound<'_, PyType>> {
     static CLASS: PyOnceLock<Py<PyType>> = PyOnceLock::new();
@@ -22,7 +22,7 @@ fn class(py: Python<'_>) -> PyResult<&Bound<'_, PyType>> {
 }
 
 /// The model, the samples and the metrics of `object`.
-pub(crate) fn parts<'py>(object: &Bound<'py, PyAny>) -> PyResult<Parts<'py>> {
+pub(crate) fn parts<'py>(object: &Bound<'py, PyAny>) -> PyResult<UpdateParts<'py>> {
     let py = object.py();
     if object.is_instance(class(py)?)? {
         let metrics = Some(object.getattr(intern!(py, "metrics"))?);
@@ -45,7 +45,7 @@ pub(crate) fn parts<'py>(object: &Bound<'py, PyAny>) -> PyResult<Parts<'py>> {
 /// The update of `parts`, borrowing its arrays. A `TypeError` says why they make none. Metrics that
 /// are no numbers are described in `skipped`.
 pub(crate) fn read(
-    (model, count, measured): &Parts<'_>,
+    (model, count, measured): &UpdateParts<'_>,
     files: &mut Files,
     skipped: &mut Vec<String>,
 ) -> PyResult<Update> {
@@ -56,7 +56,7 @@ pub(crate) fn read(
 }
 
 /// As [`read`], for a caller who still has the update, and so can mend a metric that is no number.
-pub(crate) fn from_parts(parts: &Parts<'_>, files: &mut Files) -> PyResult<Update> {
+pub(crate) fn from_parts(parts: &UpdateParts<'_>, files: &mut Files) -> PyResult<Update> {
     let mut skipped = Vec::new();
     let update = read(parts, files, &mut skipped)?;
     skipped.into_iter().next().map_or(Ok(update), |why| Err(PyTypeError::new_err(why)))

@@ -31,10 +31,10 @@ pub(crate) fn kind(object: &Bound<'_, PyAny>) -> String {
     }
 }
 
-type Entry<'py> = (Bound<'py, PyAny>, Bound<'py, PyAny>);
+type MappingItem<'py> = (Bound<'py, PyAny>, Bound<'py, PyAny>);
 
 /// The entries of `object`, if it is a mapping.
-pub(crate) fn entries<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Vec<Entry<'py>>>> {
+pub(crate) fn entries<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Vec<MappingItem<'py>>>> {
     if let Ok(dict) = object.cast_exact::<PyDict>() {
         return Ok(Some(dict.iter().collect()));
     }
@@ -90,7 +90,7 @@ fn measure(object: &Bound<'_, PyAny>, depth: usize, budget: &mut Budget) -> PyRe
     }
 }
 
-fn measure_entry((key, item): &Entry<'_>, depth: usize, budget: &mut Budget) -> PyResult<()> {
+fn measure_entry((key, item): &MappingItem<'_>, depth: usize, budget: &mut Budget) -> PyResult<()> {
     measure_bytes(key, budget)?;
     measure(item, depth, budget)
 }

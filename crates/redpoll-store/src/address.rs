@@ -19,10 +19,10 @@ const PREFIX: &str = "redpoll";
 
 /// A directory, a Redis or a Redis cluster. It is shown without its user and password.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Address(pub(crate) Place);
+pub struct Address(pub(crate) StoreLocation);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) enum Place {
+pub(crate) enum StoreLocation {
     Directory(PathBuf),
     Redis(Box<RedisUrl>),
 }
@@ -66,7 +66,9 @@ impl Address {
     }
 
     fn directory(path: &Path) -> Result<Self> {
-        Ok(Self(Place::Directory(std::path::absolute(path).cannot("use the folder", path)?)))
+        Ok(Self(StoreLocation::Directory(
+            std::path::absolute(path).cannot("use the folder", path)?,
+        )))
     }
 
     fn from_url(url: &str) -> Result<Self> {
@@ -87,7 +89,7 @@ impl Address {
         let (prefix, timeout) = (PREFIX.into(), Duration::from_secs(30));
         let mut url = RedisUrl { tls, cluster, prefix, timeout, ..RedisUrl::default() };
         url.read(rest).map_err(refuse)?;
-        Ok(Self(Place::Redis(url.into())))
+        Ok(Self(StoreLocation::Redis(url.into())))
     }
 }
 
@@ -96,8 +98,8 @@ pub fn url_in_file(path: &Path) -> redpoll_sys::Result<Option<String>> {
     let mut bytes = Vec::new();
     let file = std::fs::File::open(path).cannot("open", path)?;
     file.take(64 << 10).read_to_end(&mut bytes).cannot("read", path)?;
-    let text = String::from_utf8_lossy(&bytes);
-    let url = text.trim_start_matches('\u{feff}').trim();
+    let (text, _) = text::decode(&bytes);
+    let url = text.trim();
     Ok((url.contains("://") && !url.contains('\n')).then(|| url.to_owned()))
 }
 
@@ -212,8 +214,8 @@ impl fmt::Display for Node {
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let url = match &self.0 {
-            Place::Directory(path) => return f.write_str(&text::path(path)),
-            Place::Redis(url) => url,
+            StoreLocation::Directory(path) => return f.write_str(&text::path(path)),
+            StoreLocation::Redis(url) => url,
         };
         let nodes: Vec<_> = url.nodes.iter().map(Node::to_string).collect();
         let scheme = if url.tls { "rediss" } else { "redis" };
@@ -249,7 +251,7 @@ mod tests {
         ] {
             let address = Address::parse(given).unwrap();
             assert_eq!(format!("{address:?}"), shown);
-            let Place::Redis(url) = address.0 else { panic!("{given} is no Redis") };
+            let StoreLocation::Redis(url) = address.0 else { panic!("{given} is no Redis") };
             assert_eq!((url.user.as_deref(), url.password.as_deref()), (user, password));
         }
     }

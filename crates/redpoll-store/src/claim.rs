@@ -9,7 +9,8 @@ use std::time::Duration;
 use redpoll_sys::interrupt;
 use redpoll_sys::process::{self, PerProcess, lock};
 use redpoll_sys::wait::Wait;
-use redpoll_tensor::Value;
+use redpoll_tensor::{Value, record};
+use serde::{Deserialize, Serialize};
 
 use crate::{Condition, Entry, Error, Id, Result, Space, Terms};
 
@@ -19,7 +20,21 @@ const TTL: Duration = Duration::from_secs(10);
 const VERSION: i64 = 1;
 
 /// This process's claims, by their tokens.
-static OWN: PerProcess<HashMap<Id, Weak<Hold>>> = PerProcess::new();
+static OWN: PerProcess<HashMap<Id, Weak<SharedClaim>>> = PerProcess::new();
+
+/// A claim as it is stored.
+#[derive(Serialize, Deserialize)]
+struct ClaimRecord {
+    #[serde(skip_deserializing)]
+    version: i64,
+    token: String,
+    since: Option<u64>,
+    host: String,
+    process: i64,
+    id_space: Option<String>,
+    #[serde(default, with = "record::raw")]
+    details: Value,
+}
 
 /// Who has claimed a key.
 #[derive(Clone, Debug)]
@@ -43,15 +58,10 @@ impl Holder {
             VERSION => {}
             version => return Err(Error::too_new("another device's claim", version)),
         }
-        Ok(Self {
-            token: value.take::<String>("token")?.parse()?,
-            since: value.take::<Option<u64>>("since")?.unwrap_or(entry.written),
-            details: value.take("details")?,
-            host: value.take("host")?,
-            process: value.take("process")?,
-            id_space: value.take("id_space")?,
-            entry,
-        })
+        let ClaimRecord { token, since, host, process, id_space, details, .. } =
+            record::from_value(value)?;
+        let (token, since) = (token.parse()?, since.unwrap_or(entry.written));
+        Ok(Self { entry, token, since, details, host, process, id_space })
     }
 
     fn find(space: &Space, key: &str) -> Result<Option<Self>> {
@@ -103,7 +113,7 @@ impl Holder {
 
 /// It is given up when it is dropped, and expires if its process is killed.
 pub struct Claim {
-    hold: Arc<Hold>,
+    shared: Arc<SharedClaim>,
     since: u64,
     displaced: bool,
     process: u32,
@@ -113,7 +123,7 @@ pub struct Claim {
     stop_renewal: Arc<AtomicBool>,
 }
 
-struct Hold {
+struct SharedClaim {
     space: Space,
     key: String,
     token: Id,
@@ -121,11 +131,11 @@ struct Hold {
     lost_to: OnceLock<String>,
     /// Why the last renewal failed, if that was for lack of room.
     full: Mutex<Option<String>>,
-    state: Mutex<State>,
+    state: Mutex<ClaimState>,
 }
 
 #[derive(Default)]
-struct State {
+struct ClaimState {
     id: Option<Id>,
     since: Option<u64>,
     details: Value,
@@ -136,9 +146,9 @@ impl Claim {
     /// Claims `key`. If another holds it, this waits to see whether that one renews or expires. A
     /// holder in this process is displaced if `displace` is set, as when a notebook's cell runs again.
     pub fn take(space: &Space, key: &str, details: Value, displace: bool) -> Result<Self> {
-        let state = Mutex::new(State { details, ..State::default() });
+        let state = Mutex::new(ClaimState { details, ..ClaimState::default() });
         let (token, lost_to) = (Id::new()?, OnceLock::new());
-        let hold = Arc::new(Hold {
+        let shared = Arc::new(SharedClaim {
             space: space.clone(),
             key: key.into(),
             token,
@@ -146,16 +156,16 @@ impl Claim {
             full: <_>::default(),
             state,
         });
-        let displaced = hold.acquire(displace)?;
+        let displaced = shared.acquire(displace)?;
         let since = match space.entry(key)? {
             Some(entry) => entry.written,
             None => space.list()?.now,
         };
-        lock(&hold.state).since = Some(since);
-        OWN.lock().insert(token, Arc::downgrade(&hold));
+        lock(&shared.state).since = Some(since);
+        OWN.lock().insert(token, Arc::downgrade(&shared));
         let (alive, dropped) = mpsc::channel();
         let claim = Self {
-            hold: hold.clone(),
+            shared: shared.clone(),
             since,
             displaced,
             process: std::process::id(),
@@ -165,8 +175,8 @@ impl Claim {
         let renew = move || {
             while dropped.recv_timeout(RENEWAL) == Err(RecvTimeoutError::Timeout) {
                 // A store that is away is tried again; its users hear of it from their own calls.
-                let failure = hold.renew(&mut lock(&hold.state)).err();
-                *lock(&hold.full) = failure.filter(Error::is_full).map(|error| error.to_string());
+                let failure = shared.renew(&mut lock(&shared.state)).err();
+                *lock(&shared.full) = failure.filter(Error::is_full).map(|error| error.to_string());
             }
         };
         let stop = claim.stop_renewal.clone();
@@ -178,24 +188,24 @@ impl Claim {
 
     /// Fails if another has taken the key, as it can while this process is asleep or cut off.
     pub fn check(&self) -> Result<()> {
-        self.hold.lost_to.get().map_or(Ok(()), |holder| Err(self.hold.in_use(holder.clone())))
+        self.shared.lost_to.get().map_or(Ok(()), |holder| Err(self.shared.in_use(holder.clone())))
     }
 
     /// The cause, if the store had no room for the last renewal. Others' claims then expire too.
     pub fn lacks_room(&self) -> Option<String> {
-        lock(&self.hold.full).clone()
+        lock(&self.shared.full).clone()
     }
 
     /// Changes what the claim says of its holder. The store hears of it now, or with a later renewal.
     pub fn announce(&self, details: Value) {
-        let mut state = lock(&self.hold.state);
+        let mut state = lock(&self.shared.state);
         state.details = details;
-        let _ = self.hold.renew(&mut state);
+        let _ = self.shared.renew(&mut state);
     }
 
     /// What tells this claim from all others.
     pub fn token(&self) -> Id {
-        self.hold.token
+        self.shared.token
     }
 
     /// When it was made, by the store's clock. What was written since then is no leftover.
@@ -208,7 +218,7 @@ impl Claim {
     }
 }
 
-impl Hold {
+impl SharedClaim {
     fn in_use(&self, holder: String) -> Error {
         Error::KeyInUse { key: self.key.clone(), holder }
     }
@@ -243,23 +253,23 @@ impl Hold {
     }
 
     /// Writes the claim in the place of `seen`, and says whether that was still there.
-    fn write(&self, state: &mut State, seen: Option<Id>) -> Result<bool> {
-        let value = Value::dict([
-            ("version", VERSION.into()),
-            ("token", self.token.to_string().into()),
-            ("since", state.since.map(|since| since as i64).into()),
-            ("host", process::host_name().into()),
-            ("process", i64::from(std::process::id()).into()),
-            ("id_space", process::id_space().into()),
-            ("details", state.details.clone()),
-        ]);
+    fn write(&self, state: &mut ClaimState, seen: Option<Id>) -> Result<bool> {
+        let value = record::to_value(&ClaimRecord {
+            version: VERSION,
+            token: self.token.to_string(),
+            since: state.since,
+            host: process::host_name(),
+            process: std::process::id().into(),
+            id_space: process::id_space(),
+            details: state.details.clone(),
+        });
         let terms = Terms { ttl: Some(TTL), condition: Condition::unchanged(seen), vital: true };
         let id = self.space.put(&self.key, &value, terms)?;
         state.id = id.or(state.id);
         Ok(id.is_some())
     }
 
-    fn renew(&self, state: &mut State) -> Result<()> {
+    fn renew(&self, state: &mut ClaimState) -> Result<()> {
         if state.is_given_up || self.lost_to.get().is_some() || self.write(state, state.id)? {
             return Ok(());
         }
@@ -282,12 +292,12 @@ impl Drop for Claim {
             // A fork has no thread, and leaves the claim to its parent.
             return std::mem::forget(self.alive.take());
         }
-        OWN.lock().remove(&self.hold.token);
-        if self.hold.space.check_no_outage(RENEWAL).is_err() {
+        OWN.lock().remove(&self.shared.token);
+        if self.shared.space.check_no_outage(RENEWAL).is_err() {
             self.stop_renewal.store(true, Ordering::Relaxed);
         }
-        let mut state = lock(&self.hold.state);
+        let mut state = lock(&self.shared.state);
         state.is_given_up = true;
-        let _ = self.hold.space.remove(&self.hold.key, Condition::unchanged(state.id));
+        let _ = self.shared.space.remove(&self.shared.key, Condition::unchanged(state.id));
     }
 }

@@ -1,3 +1,5 @@
+//! The errors of stores and of the Mapper.
+
 use std::fmt;
 use std::time::Duration;
 

@@ -4,18 +4,23 @@ use redpoll_sys::{interrupt, memory, text};
 use redpoll_tensor::codec::{decode, head_len, outline};
 use redpoll_tensor::{Data, Value};
 
-use crate::store::{Part, Snapshot};
-use crate::{Entry, Error, Result, Space, chunk};
+use crate::store::{Part, Snapshot, Store};
+use crate::{Entry, Error, Result, chunk};
 
 /// The bytes that are asked for at a time.
 const BATCH: usize = 4 << 20;
 
-pub(crate) struct Reader<'a> {
-    pub(crate) space: &'a Space,
-    pub(crate) snapshot: Box<dyn Snapshot + 'a>,
+pub(crate) struct SnapshotReader<'a> {
+    store: &'a dyn Store,
+    space: &'a str,
+    snapshot: Box<dyn Snapshot + 'a>,
 }
 
-impl Reader<'_> {
+impl<'a> SnapshotReader<'a> {
+    pub(crate) fn open(store: &'a dyn Store, space: &'a str, keys: &[&str]) -> Result<Self> {
+        Ok(Self { store, space, snapshot: store.open(space, keys)? })
+    }
+
     pub(crate) fn entries(&self) -> &[Entry] {
         self.snapshot.entries()
     }
@@ -49,7 +54,7 @@ impl Reader<'_> {
             true => "fails its checksum",
             false => "is missing: it was evicted, or lost",
         };
-        match self.space.entry(&entry.key) {
+        match self.store.entry(self.space, &entry.key) {
             Ok(Some(now)) if now.id == entry.id => Error::Damaged(format!(
                 "the value of {key} is damaged: chunk {number} of {count} {fault}"
             )),
@@ -82,9 +87,9 @@ impl Reader<'_> {
             })
         };
         read(0..1, &mut head)?;
-        let len = self.blame(entry, head_len(&head))?;
+        let len = self.with_key_in_error(entry, head_len(&head))?;
         read(1..chunk::count(len.min(size)), &mut head)?;
-        self.blame(entry, outline(&head, size))
+        self.with_key_in_error(entry, outline(&head, size))
     }
 
     /// All of the values.
@@ -94,7 +99,8 @@ impl Reader<'_> {
         let (short, long): (Vec<_>, Vec<_>) =
             (0..entries.len()).partition(|entry| entries[*entry].size <= chunk::STRIDE);
         self.for_each(short.into_iter().map(|entry| Part { entry, chunk: 0 }), |part, bytes| {
-            values[part.entry] = self.blame(part.entry, decode(&bytes.to_vec().into()))?;
+            values[part.entry] =
+                self.with_key_in_error(part.entry, decode(&bytes.to_vec().into()))?;
             Ok(())
         })?;
         for entry in long {
@@ -128,7 +134,11 @@ impl Reader<'_> {
     }
 
     /// Names the key whose bytes are no value.
-    pub(crate) fn blame<T>(&self, entry: usize, decoded: redpoll_sys::Result<T>) -> Result<T> {
+    pub(crate) fn with_key_in_error<T>(
+        &self,
+        entry: usize,
+        decoded: redpoll_sys::Result<T>,
+    ) -> Result<T> {
         let key = || text::line(&self.entries()[entry].key);
         decoded.map_err(|error| match error {
             redpoll_sys::Error::Invalid(cause) => {

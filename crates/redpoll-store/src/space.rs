@@ -9,9 +9,9 @@ use redpoll_sys::text;
 use redpoll_tensor::codec::{Encoded, decode};
 use redpoll_tensor::{Spool, Value};
 
-use crate::address::Place;
+use crate::address::StoreLocation;
 use crate::directory::Directory;
-use crate::reader::{Reader, batches};
+use crate::reader::{SnapshotReader, batches};
 use crate::redis::Redis;
 use crate::store::Store;
 use crate::{Address, Condition, Entry, Error, Id, Listing, Result, Terms, chunk};
@@ -37,8 +37,8 @@ impl Space {
         let mut open = OPEN.lock();
         open.retain(|_, store| store.strong_count() > 0);
         let store = open.get(address).and_then(Weak::upgrade).unwrap_or_else(|| match &address.0 {
-            Place::Directory(root) => Arc::new(Directory::new(root.clone())),
-            Place::Redis(url) => Arc::new(Redis::new((**url).clone())),
+            StoreLocation::Directory(root) => Arc::new(Directory::new(root.clone())),
+            StoreLocation::Redis(url) => Arc::new(Redis::new((**url).clone())),
         });
         open.insert(address.clone(), Arc::downgrade(&store));
         Self { store, name: name.into() }
@@ -65,7 +65,7 @@ impl Space {
 
     /// The entry of `key`.
     pub fn entry(&self, key: &str) -> Result<Option<Entry>> {
-        Ok(self.store.open(&self.name, &[key])?.entries().first().cloned())
+        self.store.entry(&self.name, key)
     }
 
     /// Makes `value` that of `key`, in one step. Gives its id, unless the condition does not hold.
@@ -74,12 +74,14 @@ impl Space {
         if value.size() as u64 > chunk::MAX_SIZE {
             return Err(Error::Invalid("a stored value takes at most 1 TiB".into()));
         }
-        again(2, || self.store.put(&self.name, key, &value, terms)).map_err(|error| match error {
-            Error::Contended(cause) => Error::Contended(format!(
-                "the value of {} was not written: {cause}",
-                text::line(key)
-            )),
-            other => other,
+        retry_if_contended(2, || self.store.put(&self.name, key, &value, terms)).map_err(|error| {
+            match error {
+                Error::Contended(cause) => Error::Contended(format!(
+                    "the value of {} was not written: {cause}",
+                    text::line(key)
+                )),
+                other => other,
+            }
         })
     }
 
@@ -126,7 +128,7 @@ impl Space {
                 });
                 written
             })?;
-            read.and_then(|()| reader.blame(0, decode(&data)).map(Some))
+            read.and_then(|()| reader.with_key_in_error(0, decode(&data)).map(Some))
         })
     }
 
@@ -134,9 +136,9 @@ impl Space {
     pub(crate) fn read<T>(
         &self,
         keys: &[&str],
-        mut work: impl FnMut(&Reader<'_>) -> Result<T>,
+        mut work: impl FnMut(&SnapshotReader<'_>) -> Result<T>,
     ) -> Result<T> {
-        again(READS, || work(&Reader { space: self, snapshot: self.store.open(&self.name, keys)? }))
+        retry_if_contended(READS, || work(&SnapshotReader::open(&*self.store, &self.name, keys)?))
     }
 
     /// Removes `key` if `condition` holds, and says whether it did.
@@ -162,7 +164,7 @@ impl Space {
     }
 }
 
-fn again<T>(tries: usize, mut work: impl FnMut() -> Result<T>) -> Result<T> {
+fn retry_if_contended<T>(tries: usize, mut work: impl FnMut() -> Result<T>) -> Result<T> {
     (1..tries).fold(work(), |result, _| match result {
         Err(Error::Contended(_)) => work(),
         other => other,

@@ -19,6 +19,11 @@ pub(crate) trait Store: Send + Sync {
     /// Takes hold of the present values of `keys`.
     fn open(&self, space: &str, keys: &[&str]) -> Result<Box<dyn Snapshot + '_>>;
 
+    /// The entry of `key`, if it has a value.
+    fn entry(&self, space: &str, key: &str) -> Result<Option<Entry>> {
+        Ok(self.open(space, &[key])?.entries().first().cloned())
+    }
+
     /// Gives the new value's id, unless the condition does not hold.
     fn put(&self, space: &str, key: &str, value: &Encoded<'_>, terms: Terms) -> Result<Option<Id>>;
 

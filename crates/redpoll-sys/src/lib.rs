@@ -2,6 +2,7 @@
 
 pub mod atomic;
 mod error;
+pub mod exclusive;
 pub mod interrupt;
 pub mod lock;
 pub mod memory;

@@ -1,6 +1,24 @@
-//! Shows users' text in messages, where it must not act on a terminal or forge a line.
+//! Users' text: decodes it from files, and escapes it so that it can't control a terminal or forge
+//! a line of a log.
 
+use std::borrow::Cow;
 use std::path::Path;
+
+use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
+
+/// The text in a file's `bytes`, without any byte-order mark, and the name of its encoding.
+///
+/// A byte-order mark decides, and valid UTF-8 is UTF-8. Any other name than `UTF-8`, `UTF-16LE` or
+/// `UTF-16BE` is chardetng's guess, which a caller should mention if the text makes no sense.
+pub fn decode(bytes: &[u8]) -> (Cow<'_, str>, &'static str) {
+    // chardetng takes a region as a top-level domain. This one has it prefer Windows-1252.
+    const WESTERN_EUROPE: &[u8] = b"fr";
+    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+    detector.feed(bytes, true);
+    let (text, encoding, _) =
+        detector.guess(Some(WESTERN_EUROPE), Utf8Detection::Allow).decode(bytes);
+    (text, encoding.name())
+}
 
 /// `text` on one line, with its control characters escaped.
 pub fn line(text: &str) -> String {

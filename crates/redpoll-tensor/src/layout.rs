@@ -49,22 +49,22 @@ impl Layout {
     /// For each tensor of `reference`, its place in this layout.
     #[doc(hidden)]
     pub fn pair_with(&self, reference: &Self) -> Result<Vec<usize>, Mismatch> {
-        let mut places = Vec::with_capacity(self.specs.len());
+        let mut indices = Vec::with_capacity(self.specs.len());
         let mut faults = Vec::new();
         for (name, expected) in &reference.specs {
-            let Some((place, _, spec)) = self.specs.get_full(name) else {
+            let Some((index, _, spec)) = self.specs.get_full(name) else {
                 faults.push((name.clone(), "is missing".to_owned()));
                 continue;
             };
             faults.extend(spec.difference_from(expected).map(|cause| (name.clone(), cause)));
-            places.push(place);
+            indices.push(index);
         }
-        if places.len() < self.specs.len() {
+        if indices.len() < self.specs.len() {
             let extra = self.specs.keys().filter(|name| !reference.specs.contains_key(*name));
             faults.extend(extra.map(|name| (name.clone(), "is not expected".to_owned())));
         }
         match faults.is_empty() {
-            true => Ok(places),
+            true => Ok(indices),
             false => Err(Mismatch { faults, wrapper: self.wrapper_against(reference) }),
         }
     }

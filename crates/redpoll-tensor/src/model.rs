@@ -1,12 +1,11 @@
 //! A model: named tensors, in order.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::Arc;
 
 use redpoll_sys::{Error, Result, text};
 
-use crate::{Container, Data, Home, Key, Layout, Tensor, Value, checkpoint};
+use crate::{Container, Data, Home, Key, Layout, Tensor, Value};
 
 /// Named tensors, in order. Clones share the elements.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -36,16 +35,6 @@ impl Model {
         Ok(Self { layout: Arc::new(layout), data, metadata: BTreeMap::new() })
     }
 
-    /// Opens a safetensors, npz or npy file, or a Hugging Face folder or index. Its tensors are read when they are used.
-    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        checkpoint::Files::default().open(path.as_ref())
-    }
-
-    /// Writes the model in the format of the path's extension. A failure leaves the old file.
-    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        checkpoint::Files::default().save(self, path.as_ref())
-    }
-
     /// The names, dtypes and shapes.
     pub fn layout(&self) -> &Layout {
         &self.layout
@@ -53,8 +42,8 @@ impl Model {
 
     /// The tensor called `name`.
     pub fn get(&self, name: &str) -> Option<Tensor> {
-        let (place, _, spec) = self.layout.specs.get_full(name)?;
-        Some(Tensor { spec: spec.clone(), data: self.data[place].clone() })
+        let (index, _, spec) = self.layout.specs.get_full(name)?;
+        Some(Tensor { spec: spec.clone(), data: self.data[index].clone() })
     }
 
     /// Each tensor, with its name.
@@ -91,8 +80,8 @@ impl Model {
 
     /// Each tensor's bytes, in the order of `reference`.
     pub fn paired_with(&self, reference: &Layout) -> Result<Vec<Data>, crate::Mismatch> {
-        let places = self.layout.pair_with(reference)?;
-        Ok(places.into_iter().map(|place| self.data[place].clone()).collect())
+        let indices = self.layout.pair_with(reference)?;
+        Ok(indices.into_iter().map(|index| self.data[index].clone()).collect())
     }
 
     /// A model like this one, with other bytes of the same lengths.
@@ -113,8 +102,8 @@ impl Model {
 
     /// The model with each tensor's home replaced by `home` of its place.
     pub fn rehomed(mut self, home: impl Fn(usize, &Home) -> Home) -> Self {
-        for (place, spec) in Arc::make_mut(&mut self.layout).specs.values_mut().enumerate() {
-            spec.home = home(place, &spec.home);
+        for (index, spec) in Arc::make_mut(&mut self.layout).specs.values_mut().enumerate() {
+            spec.home = home(index, &spec.home);
         }
         self
     }

@@ -96,6 +96,8 @@
 
 #[doc(hidden)]
 pub mod cli;
+#[doc(hidden)]
+pub mod shared_run;
 
 pub use redpoll_graph::{Error as GraphError, TaskGraph};
 

@@ -8,8 +8,10 @@ from typing import Any
 from flwr.app import Context, RecordDict
 from flwr.common import parameters_to_ndarrays
 
-import redpoll
 from redpoll import _calls
+from redpoll._app import App
+from redpoll._app import Context as HookContext
+from redpoll._errors import BadValue
 from redpoll.compat import _flower_plan, _flower_reading
 from redpoll.compat import _flower_records as records
 from redpoll.compat.flower import _SERVER
@@ -25,7 +27,7 @@ class _Hooks:
 
 
 def follow(
-    app: redpoll.App,
+    app: App,
     find_server: Callable[[], Any],
     run_config: dict[str, Any],
     seed: int,
@@ -33,28 +35,28 @@ def follow(
 ) -> _flower_plan.Plan:
     """Reads the ServerApp, and gives `app` its hooks. `seed` is that of the run's `init`."""
 
-    def read(ctx: redpoll.Context) -> tuple[Any, _flower_reading.Reading]:
+    def read(ctx: HookContext) -> tuple[Any, _flower_reading.Reading]:
         # Importing it may make the first model too.
         server_app = find_server()
         context = Context(1, 1, {}, RecordDict(), run_config)
         return server_app, _flower_reading.read(server_app, context)
 
-    server_app, reading = _calls.call(read, (), redpoll.Context(seed=seed), None)
+    server_app, reading = _calls.call(read, (), HookContext(seed=seed), None)
     strategy, given = _flower_plan.unwrapped(reading.strategy), reading.arguments
     hooks = _of_legacy(strategy) if given is None else _of_start(strategy, given)
     ask_a_client = app._hooks.get("init")
 
     @app.init
-    def init(ctx: redpoll.Context) -> Any:
+    def init(ctx: HookContext) -> Any:
         if hooks.model is None and ask_a_client is None:
-            raise redpoll.BadValue("the ServerApp starts no strategy with a model: give --model")
+            raise BadValue("the ServerApp starts no strategy with a model: give --model")
         return hooks.model or (ask_a_client and ask_a_client(ctx))
 
     @app.test
-    def test(model: Any, ctx: redpoll.Context) -> dict[str, float]:
+    def test(model: Any, ctx: HookContext) -> dict[str, float]:
         return records.numbers(hooks.test(ctx.round, records.to_record(model)) or {})
 
-    def instruct(ctx: redpoll.Context, trains: bool) -> dict[str, Any]:
+    def instruct(ctx: HookContext, trains: bool) -> dict[str, Any]:
         return {_SERVER: {"config": dict(hooks.config(ctx.round, trains) or {}), **hooks.keys}}
 
     app._hooks["instruct_train"] = lambda ctx: instruct(ctx, True)

@@ -10,8 +10,11 @@ from typing import Any
 from flwr.app import ConfigRecord, Context, Message, Metadata, RecordDict
 from flwr.clientapp import ClientApp
 
-import redpoll
 from redpoll import _checks
+from redpoll._app import App
+from redpoll._app import Context as HookContext
+from redpoll._errors import BadValue
+from redpoll._update import Score, Update
 from redpoll.compat import _flower_records as records
 
 __all__ = ["app"]
@@ -22,7 +25,7 @@ _SERVER = "flower.server"
 
 def app(
     client_app: ClientApp, run_config: Mapping[str, Any] | None = None, *, version: str = "1"
-) -> redpoll.App:
+) -> App:
     """The app whose `train` and `evaluate` call `client_app`, in either of Flower's styles.
 
     With a `client_fn`, `init` makes a client on the coordinator, and takes its parameters.
@@ -34,7 +37,7 @@ def app(
     if not isinstance(client_app, ClientApp):
         raise TypeError(f"client_app must be a flwr.clientapp.ClientApp, not {client_app!r}")
     client = _Client(client_app, dict(run_config or {}))
-    made = redpoll.App(_checks.text("version", version))
+    made = App(_checks.text("version", version))
     made.train(client.train)
     if client.is_legacy:
         made.init(client.init)
@@ -50,7 +53,7 @@ class _Client:
         # Flower converts to PyTorch only if that is imported, which a worker may not have done.
         self.has_torch = "torch" in sys.modules
 
-    def init(self, ctx: redpoll.Context) -> Any:
+    def init(self, ctx: HookContext) -> Any:
         content = RecordDict({"getparametersins.config": ConfigRecord()})
         try:
             reply = self._ask("get_parameters", content, ctx)
@@ -59,10 +62,10 @@ class _Client:
             raise
         model = records.to_list(reply["getparametersres.parameters"])
         if not model:
-            raise redpoll.BadValue("the client has no get_parameters: give the run a model")
+            raise BadValue("the client has no get_parameters: give the run a model")
         return model
 
-    def train(self, model: Any, ctx: redpoll.Context) -> redpoll.Update | None:
+    def train(self, model: Any, ctx: HookContext) -> Update | None:
         reply = self._ask("train", self._content("fitins", model, ctx), ctx)
         if not self.is_legacy:
             arrays, (samples, metrics) = _only(reply.array_records, "Array"), _score(reply, ctx)
@@ -73,9 +76,9 @@ class _Client:
             samples = reply["fitres.num_examples"]["num_examples"]
         if samples == 0:
             return None
-        return redpoll.Update(records.like(model, arrays, self.is_legacy), samples, metrics)
+        return Update(records.like(model, arrays, self.is_legacy), samples, metrics)
 
-    def evaluate(self, model: Any, ctx: redpoll.Context) -> redpoll.Score | None:
+    def evaluate(self, model: Any, ctx: HookContext) -> Score | None:
         reply = self._ask("evaluate", self._content("evaluateins", model, ctx), ctx)
         if not self.is_legacy:
             samples, metrics = _score(reply, ctx)
@@ -83,9 +86,9 @@ class _Client:
             # A client without `evaluate` has no samples.
             samples = reply["evaluateres.num_examples"]["num_examples"]
             metrics = records.numbers({**reply["evaluateres.metrics"], **reply["evaluateres.loss"]})
-        return redpoll.Score(samples, metrics) if samples else None
+        return Score(samples, metrics) if samples else None
 
-    def _content(self, legacy_name: str, model: Any, ctx: redpoll.Context) -> RecordDict:
+    def _content(self, legacy_name: str, model: Any, ctx: HookContext) -> RecordDict:
         server, given = ctx.config.get(_SERVER, {}), records.flat(ctx.config, not self.is_legacy)
         if "proximal_mu" in given:
             given["proximal-mu"] = given["proximal_mu"]
@@ -97,7 +100,7 @@ class _Client:
             names = f"{legacy_name}.parameters", f"{legacy_name}.config"
         return RecordDict({names[0]: records.to_record(model), names[1]: ConfigRecord(config)})
 
-    def _ask(self, kind: str, content: RecordDict, ctx: redpoll.Context) -> RecordDict:
+    def _ask(self, kind: str, content: RecordDict, ctx: HookContext) -> RecordDict:
         if self.has_torch:
             importlib.import_module("torch")
         given = records.flat(ctx.config)
@@ -120,15 +123,15 @@ class _Client:
 
 def _only(found: Mapping[str, Any], kind: str) -> Any:
     if len(found) != 1:
-        raise redpoll.BadValue(f"a reply needs one {kind}Record, and this has {len(found)}")
+        raise BadValue(f"a reply needs one {kind}Record, and this has {len(found)}")
     return next(iter(found.values()))
 
 
-def _score(reply: RecordDict, ctx: redpoll.Context) -> tuple[Any, dict[str, float]]:
+def _score(reply: RecordDict, ctx: HookContext) -> tuple[Any, dict[str, float]]:
     key = ctx.config.get(_SERVER, {}).get("weight", "num-examples")
     metrics = dict(_only(reply.metric_records, "Metric"))
     if key not in metrics:
-        raise redpoll.BadValue(f"the reply's metrics have no {key}")
+        raise BadValue(f"the reply's metrics have no {key}")
     samples = metrics.pop(key)
     is_whole = isinstance(samples, float) and samples.is_integer()
     return int(samples) if is_whole else samples, records.numbers(metrics)

@@ -9,16 +9,16 @@ use redpoll_sys::process::PerProcess;
 use crate::Id;
 
 /// How long a reading of the server's clock is used.
-const FRESH: Duration = Duration::from_secs(60);
+const MAX_AGE: Duration = Duration::from_secs(60);
 /// Files' times are coarse: a clock within this many milliseconds of them is taken to be right.
-const CLOSE: u64 = 1500;
+const TOLERANCE_MS: u64 = 1500;
 
 pub(super) struct Clock {
     folder: PathBuf,
-    last: PerProcess<Option<Reading>>,
+    last: PerProcess<Option<ClockReading>>,
 }
 
-struct Reading {
+struct ClockReading {
     at: Instant,
     /// This machine's time then.
     local: u64,
@@ -39,13 +39,13 @@ impl Clock {
     pub(super) fn now(&self) -> u64 {
         let mut last = self.last.lock();
         let local = millis(SystemTime::now());
-        let is_fresh = |reading: &Reading| {
+        let is_fresh = |reading: &ClockReading| {
             // This machine's clock may have been set since.
             let expected = reading.local + reading.at.elapsed().as_millis() as u64;
-            reading.at.elapsed() < FRESH && expected.abs_diff(local) < CLOSE
+            reading.at.elapsed() < MAX_AGE && expected.abs_diff(local) < TOLERANCE_MS
         };
         if !last.as_ref().is_some_and(is_fresh) {
-            *last = self.lead().map(|lead| Reading { at: Instant::now(), local, lead });
+            *last = self.lead().map(|lead| ClockReading { at: Instant::now(), local, lead });
         }
         local.saturating_add_signed(last.as_ref().map_or(0, |reading| reading.lead))
     }
@@ -59,6 +59,6 @@ impl Clock {
         let _ = fs::remove_file(path);
         let server = millis(made.ok()?);
         let lead = server as i64 - server.clamp(before.min(after), after) as i64;
-        Some(if lead.unsigned_abs() < CLOSE { 0 } else { lead })
+        Some(if lead.unsigned_abs() < TOLERANCE_MS { 0 } else { lead })
     }
 }

@@ -9,7 +9,7 @@ use redpoll_sys::{IoContext, text};
 use redpoll_tensor::codec::Encoded;
 use rustix::fs::{Mode, OFlags};
 
-use super::folder::Draft;
+use super::draft::DraftFile;
 use crate::{Entry, Error, Id, Result, chunk};
 
 const MAGIC: &[u8; 3] = b"RPS";
@@ -23,7 +23,7 @@ fn header_len(space_len: usize, key_len: usize) -> usize {
 
 /// Writes the chunks, and leaves room for the header.
 pub(super) fn write(
-    draft: &Draft,
+    draft: &DraftFile,
     space: &str,
     value: &Encoded<'_>,
     id: Id,
@@ -37,7 +37,7 @@ pub(super) fn write(
 }
 
 /// Writes the header, and waits for the disk.
-pub(super) fn seal(draft: &Draft, space: &str, entry: &Entry) -> Result<()> {
+pub(super) fn write_header(draft: &DraftFile, space: &str, entry: &Entry) -> Result<()> {
     let mut header = [&MAGIC[..], &[VERSION], &entry.id.0.to_le_bytes()].concat();
     let words = [entry.size as u64, entry.written, entry.expires.unwrap_or(0)];
     header.extend(words.iter().flat_map(|word| word.to_le_bytes()));

@@ -10,15 +10,16 @@ use redpoll_sys::wait::Wait;
 use redpoll_sys::{IoContext, text};
 
 use super::clock::millis;
+use super::draft::DraftFile;
 use super::file::ValueFile;
 use crate::{Error, Id, Result};
 
 /// The milliseconds after its last write at which a draft counts as abandoned.
-pub(super) const ABANDONED: u64 = 10 * 60 * 1000;
+pub(super) const ABANDONED_MS: u64 = 10 * 60 * 1000;
 /// The lock is held only for a check and a rename; whoever keeps it this long has been stopped.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a reader waits for it, who can do without.
-const BRIEFLY: Duration = Duration::from_millis(300);
+const READER_LOCK_TIMEOUT: Duration = Duration::from_millis(300);
 const EXTENSION: &str = ".value";
 
 /// The names in `folder` that are not hidden. A folder that is missing has none.
@@ -31,23 +32,11 @@ pub(super) fn names_in(folder: &Path) -> Result<Vec<String>> {
     Ok(names.filter(|name| !name.starts_with('.')).collect())
 }
 
-pub(super) struct Folder {
+pub(super) struct SpaceFolder {
     pub(super) path: PathBuf,
 }
 
-/// A file that is removed unless it has been renamed.
-pub(super) struct Draft {
-    pub(super) file: File,
-    pub(super) path: PathBuf,
-}
-
-impl Drop for Draft {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
-    }
-}
-
-impl Folder {
+impl SpaceFolder {
     pub(super) fn new(path: PathBuf) -> Self {
         Self { path }
     }
@@ -57,7 +46,7 @@ impl Folder {
     }
 
     /// An NFS client remembers what names stood for, until the folder is opened.
-    pub(super) fn forget_names(&self) {
+    pub(super) fn refresh_nfs_cache(&self) {
         let _ = File::open(&self.path);
     }
 
@@ -72,7 +61,8 @@ impl Folder {
     /// The values' files. A copy under another name, as sync tools make them, is not one.
     pub(super) fn files(&self) -> Result<impl Iterator<Item = Result<ValueFile>>> {
         // A listing may miss a name, or have it twice, while it is renamed. Who can't lock, can look.
-        let mut names = self.locked_within(BRIEFLY, || self.names()).or_else(|_| self.names())?;
+        let mut names =
+            self.locked_within(READER_LOCK_TIMEOUT, || self.names()).or_else(|_| self.names())?;
         names.sort_unstable();
         names.dedup();
         Ok(names.into_iter().filter_map(|name| {
@@ -103,12 +93,12 @@ impl Folder {
         })
     }
 
-    pub(super) fn draft(&self, id: Id) -> Result<Draft> {
+    pub(super) fn draft(&self, id: Id) -> Result<DraftFile> {
         let drafts = self.path.join("drafts");
         let path = drafts.join(id.to_string());
         let file = File::create_new(&path)
             .or_else(|_| fs::create_dir_all(&drafts).and_then(|()| File::create_new(&path)));
-        Ok(Draft { file: file.cannot("write in", &self.path)?, path })
+        Ok(DraftFile { file: file.cannot("write in", &self.path)?, path })
     }
 
     /// Removes the drafts that were last written `before`. Any that stay only take up room.
@@ -146,7 +136,7 @@ impl Folder {
             }
             wait.pause_at_most(Duration::from_millis(5))?;
         }
-        self.forget_names();
+        self.refresh_nfs_cache();
         let result = work();
         // Closing is not enough if this process has forked meanwhile.
         let _ = lock.unlock();

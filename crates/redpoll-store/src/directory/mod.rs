@@ -4,6 +4,7 @@
 //! replaced. Only what NFS offers is used: renames, locks, and looking again.
 
 mod clock;
+mod draft;
 mod file;
 mod folder;
 mod snapshot;
@@ -19,7 +20,7 @@ use redpoll_tensor::codec::Encoded;
 use crate::store::{Snapshot, Store};
 use crate::{Condition, Entry, Error, Id, Listing, Result, Terms};
 use clock::Clock;
-use folder::{Folder, names_in};
+use folder::{SpaceFolder, names_in};
 
 pub(crate) struct Directory {
     values: PathBuf,
@@ -32,12 +33,12 @@ impl Directory {
         Self { clock: Clock::new(values.clone()), values }
     }
 
-    fn folder(&self, space: &str) -> Folder {
-        Folder::new(self.values.join(file_name(space)))
+    fn folder(&self, space: &str) -> SpaceFolder {
+        SpaceFolder::new(self.values.join(file_name(space)))
     }
 
     /// Whether `condition` holds for `key`. An expired value is none.
-    fn holds(&self, folder: &Folder, key: &str, condition: Condition) -> Result<bool> {
+    fn holds(&self, folder: &SpaceFolder, key: &str, condition: Condition) -> Result<bool> {
         if condition == Condition::Always {
             return Ok(true);
         }
@@ -46,7 +47,7 @@ impl Directory {
     }
 
     /// The live entries of `folder`. Those that have expired are removed, if that is allowed.
-    fn entries(&self, folder: &Folder, now: u64) -> Result<Vec<Entry>> {
+    fn entries(&self, folder: &SpaceFolder, now: u64) -> Result<Vec<Entry>> {
         let mut entries = Vec::new();
         for file in folder.files()? {
             match file? {
@@ -67,7 +68,7 @@ impl Store for Directory {
     fn spaces(&self) -> Result<Vec<String>> {
         let (mut spaces, now) = (Vec::new(), self.clock.now());
         for name in names_in(&self.values)? {
-            let folder = Folder::new(self.values.join(name));
+            let folder = SpaceFolder::new(self.values.join(name));
             if folder.path.is_dir() {
                 let live = folder.files()?.flatten().find(|file| file.is_live(now));
                 spaces.extend(live.map(|file| file.space));
@@ -82,17 +83,17 @@ impl Store for Directory {
     }
 
     fn open(&self, space: &str, keys: &[&str]) -> Result<Box<dyn Snapshot + '_>> {
-        Ok(Box::new(snapshot::Files::open(self.folder(space), keys, self.clock.now())?))
+        Ok(Box::new(snapshot::OpenFiles::open(self.folder(space), keys, self.clock.now())?))
     }
 
     fn put(&self, space: &str, key: &str, value: &Encoded<'_>, terms: Terms) -> Result<Option<Id>> {
         let (folder, id) = (self.folder(space), Id::new()?);
         let draft = folder.draft(id)?;
-        folder.remove_drafts(self.clock.now().saturating_sub(folder::ABANDONED));
+        folder.remove_drafts(self.clock.now().saturating_sub(folder::ABANDONED_MS));
         file::write(&draft, space, value, id, key.len())?;
         let written = self.clock.now();
         let expires = terms.ttl_ms().map(|ttl| written + ttl);
-        file::seal(
+        file::write_header(
             &draft,
             space,
             &Entry { key: key.into(), id, size: value.size(), written, expires },
@@ -134,7 +135,7 @@ impl Store for Directory {
 
     fn sweep(&self, space: &str) -> Result<()> {
         let (folder, now) = (self.folder(space), self.clock.now());
-        folder.remove_drafts(now.saturating_sub(folder::ABANDONED));
+        folder.remove_drafts(now.saturating_sub(folder::ABANDONED_MS));
         self.entries(&folder, now).map(drop)
     }
 }

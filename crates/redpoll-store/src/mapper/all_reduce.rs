@@ -5,7 +5,7 @@
 //! read once, and all get the same bits. A contribution counts only while its peer's claim lives, so
 //! what a killed job has left never enters the next one.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::time::Duration;
 
 use redpoll_aggregate::fold::Op;
@@ -15,31 +15,18 @@ use redpoll_tensor::Value;
 use redpoll_tensor::codec::Encoded;
 
 use super::Mapper;
-use super::verdict::Verdict;
+use super::step_result::StepResult;
 use crate::reduce::{Reduction, arranged_like};
 use crate::{Claim, Condition, Entry, Error, Holder, Id, RENEWAL, Result, Terms};
 
 /// How long the others leave the work to the last peer: this, and the time to read the values.
-const COURTESY: Duration = Duration::from_millis(200);
+const GRACE_PERIOD: Duration = Duration::from_millis(200);
 const BYTES_PER_SECOND: f64 = 100e6;
 
-pub(super) struct Ask {
-    pub(super) op: Op,
-    pub(super) peers: usize,
-    pub(super) step: Option<u64>,
-    pub(super) timeout: Option<Duration>,
-}
-
-/// What a Mapper keeps from step to step.
-#[derive(Default)]
-pub(super) struct Memory {
-    next_step: u64,
-    /// The verdict that it took last. If the same step is asked for again, that one is over.
-    taken: Option<Id>,
-    /// The steps that its threads are in.
-    under_way: HashSet<u64>,
-    /// The digest of the value in the last contribution that it left behind or had to make again.
-    left: Option<blake3::Hash>,
+struct StepOptions {
+    op: Op,
+    peers: usize,
+    timeout: Option<Duration>,
 }
 
 struct Contribution<'a> {
@@ -68,16 +55,16 @@ fn device_key(key: &str) -> &str {
     key.splitn(3, ' ').last().unwrap_or(key)
 }
 
-struct Peer<'a> {
+struct Participant<'a> {
     mapper: &'a Mapper,
     claim: &'a Claim,
-    ask: &'a Ask,
+    options: &'a StepOptions,
     step: u64,
     /// The key and the id of its contribution.
     key: String,
     id: Id,
     /// The step's verdict, if one has been seen that this peer has no part in.
-    foreign: Option<(Entry, Verdict)>,
+    foreign: Option<(Entry, StepResult)>,
     wait: Wait,
     /// How long it had waited when enough peers were there.
     complete_at: Option<Duration>,
@@ -85,28 +72,42 @@ struct Peer<'a> {
     arrived: Vec<String>,
 }
 
-pub(super) fn run(mapper: &Mapper, value: &Value, ask: Ask) -> Result<Value> {
-    let step = ask.step.unwrap_or(mapper.own.lock().memory.next_step);
-    if !mapper.own.lock().memory.under_way.insert(step) {
-        return Err(Error::Invalid(format!(
-            "another thread is in step {step} of this Mapper: each peer needs a Mapper of its own"
-        )));
+impl Mapper {
+    /// Waits until `peers` devices have given a value for `step`, and gives each the same reduction of
+    /// them. Without a step, it is the one after this Mapper's last. These values are not among its keys.
+    pub fn all_reduce(
+        &self,
+        value: &Value,
+        op: Op,
+        peers: usize,
+        step: Option<u64>,
+        timeout: Option<Duration>,
+    ) -> Result<Value> {
+        if peers == 0 {
+            return Err(Error::Invalid("peers must be at least 1".into()));
+        }
+        let step = step.unwrap_or(self.own.lock().step_state.next_step);
+        if !self.own.lock().step_state.under_way.insert(step) {
+            return Err(Error::Invalid(format!(
+                "another thread is in step {step} of this Mapper: each peer needs a Mapper of its own"
+            )));
+        }
+        let result = take_part(self, value, step, StepOptions { op, peers, timeout });
+        self.own.lock().step_state.under_way.remove(&step);
+        result
     }
-    let result = take_part(mapper, value, step, ask);
-    mapper.own.lock().memory.under_way.remove(&step);
-    result
 }
 
-fn take_part(mapper: &Mapper, value: &Value, step: u64, ask: Ask) -> Result<Value> {
+fn take_part(mapper: &Mapper, value: &Value, step: u64, options: StepOptions) -> Result<Value> {
     let claim = mapper.claim()?;
     let key = format!("{step} {} {}", claim.token(), mapper.key);
     let contribute =
         || Ok::<_, Error>(mapper.steps.put(&key, value, Terms::default())?.unwrap_or_default());
     let (id, wait, arrived) = (contribute()?, Wait::start(), vec![mapper.key.clone()]);
-    let mut peer = Peer {
+    let mut peer = Participant {
         mapper,
         claim: &claim,
-        ask: &ask,
+        options: &options,
         step,
         key: key.clone(),
         id,
@@ -115,23 +116,23 @@ fn take_part(mapper: &Mapper, value: &Value, step: u64, ask: Ask) -> Result<Valu
         complete_at: None,
         arrived,
     };
-    let (taken, verdict, entries) = loop {
-        let is_last_look = ask.timeout.is_some_and(|timeout| peer.wait.elapsed() >= timeout);
+    let (taken, step_result, entries) = loop {
+        let is_last_poll = options.timeout.is_some_and(|timeout| peer.wait.elapsed() >= timeout);
         let entries = mapper.steps.list()?.entries;
-        if let Some((id, verdict)) = peer.look(&entries, is_last_look)? {
-            break (id, verdict, entries);
+        if let Some((id, step_result)) = peer.poll(&entries, is_last_poll)? {
+            break (id, step_result, entries);
         }
-        if is_last_look {
+        if is_last_poll {
             // The contribution stays, for those who come later.
-            mapper.own.lock().memory.left = digest(value).ok();
-            let timeout = ask.timeout.unwrap_or_default();
+            mapper.own.lock().step_state.leftover_digest = digest(value).ok();
+            let timeout = options.timeout.unwrap_or_default();
             let others =
                 entries.iter().filter_map(Contribution::of).filter(|other| other.step != step);
             let elsewhere = others
                 .map(|other| format!("{} at step {}", device_key(&other.entry.key), other.step));
             return Err(Error::Timeout {
                 step,
-                peers: ask.peers,
+                peers: options.peers,
                 arrived: peer.arrived,
                 elsewhere: elsewhere.collect(),
                 timeout,
@@ -140,57 +141,59 @@ fn take_part(mapper: &Mapper, value: &Value, step: u64, ask: Ask) -> Result<Valu
         if !entries.iter().any(|entry| entry.id == peer.id) {
             // The store has been restarted or cleared.
             peer.id = contribute()?;
-            mapper.own.lock().memory.left = digest(value).ok();
+            mapper.own.lock().step_state.leftover_digest = digest(value).ok();
         }
         claim.check()?;
         peer.wait.pause().inspect_err(|_| drop(mapper.steps.remove(&key, Condition::Always)))?;
     };
     {
-        let memory = &mut mapper.own.lock().memory;
-        (memory.next_step, memory.taken) = (step.wrapping_add(1), Some(taken));
+        let step_state = &mut mapper.own.lock().step_state;
+        (step_state.next_step, step_state.last_result) = (step.wrapping_add(1), Some(taken));
     }
     // What stays is removed after a later step.
     let _ = peer.clean_up(&entries);
-    if (verdict.op.as_str(), verdict.members.len()) != (&ask.op.to_string(), ask.peers) {
-        let (op, peers) = (text::line(&verdict.op), verdict.members.len());
+    if (step_result.op.as_str(), step_result.members.len())
+        != (&options.op.to_string(), options.peers)
+    {
+        let (op, peers) = (text::line(&step_result.op), step_result.members.len());
         return Err(Error::Invalid(format!(
             "the peers of step {step} disagree: this one asks for the {} of {}, another for the {op} of {peers}",
-            ask.op, ask.peers
+            options.op, options.peers
         )));
     }
-    let left = mapper.own.lock().memory.left.take();
+    let left = mapper.own.lock().step_state.leftover_digest.take();
     let is_from_before =
-        verdict.members.iter().any(|&(token, id)| token == claim.token() && id != peer.id);
+        step_result.members.iter().any(|&(token, id)| token == claim.token() && id != peer.id);
     if is_from_before && left != Some(digest(value)?) {
         return Err(Error::Invalid(format!(
             "step {step} has ended meanwhile, with another value that this peer gave it before"
         )));
     }
-    Ok(arranged_like(verdict.outcome?, value))
+    Ok(arranged_like(step_result.outcome?, value))
 }
 
-impl Peer<'_> {
+impl Participant<'_> {
     /// The verdict for this peer, if there is one or it can make one.
-    fn look(&mut self, entries: &[Entry], is_last: bool) -> Result<Option<(Id, Verdict)>> {
-        let verdict_key = self.step.to_string();
-        let listed = entries.iter().find(|entry| entry.key == verdict_key).map(|entry| entry.id);
+    fn poll(&mut self, entries: &[Entry], is_last: bool) -> Result<Option<(Id, StepResult)>> {
+        let result_key = self.step.to_string();
+        let listed = entries.iter().find(|entry| entry.key == result_key).map(|entry| entry.id);
         if listed != self.foreign_id() {
             self.foreign = None;
-            let Some((entry, value)) = self.mapper.steps.get(&verdict_key)? else {
+            let Some((entry, value)) = self.mapper.steps.get(&result_key)? else {
                 return Ok(None);
             };
-            let verdict = Verdict::from_value(value)?;
-            if verdict.members.iter().any(|(_, id)| *id == self.id) {
-                return Ok(Some((entry.id, verdict)));
+            let step_result = StepResult::from_value(value)?;
+            if step_result.members.iter().any(|(_, id)| *id == self.id) {
+                return Ok(Some((entry.id, step_result)));
             }
-            self.foreign = Some((entry, verdict));
+            self.foreign = Some((entry, step_result));
         }
-        let used = self.foreign.as_ref().map_or(&[][..], |(_, verdict)| &verdict.members);
+        let used = self.foreign.as_ref().map_or(&[][..], |(_, step_result)| &step_result.members);
         let mut present: Vec<_> = entries.iter().filter_map(Contribution::of).collect();
         present.retain(|other| {
             other.step == self.step && !used.contains(&(other.token, other.entry.id))
         });
-        if present.len() < self.ask.peers && self.foreign.is_none() && !is_last {
+        if present.len() < self.options.peers && self.foreign.is_none() && !is_last {
             return Ok(None);
         }
 
@@ -200,16 +203,16 @@ impl Peer<'_> {
         });
         self.arrived = present.iter().map(|other| device_key(&other.entry.key).into()).collect();
         self.arrived.sort_unstable();
-        let is_alive = self.sign_of_life(&present, &holders);
+        let is_alive = self.liveness_check(&present, &holders);
         if present.iter().any(|other| other.entry.id == self.id && !is_alive(other)) {
             self.claim.announce(Value::None);
         }
         present.retain(|other| other.entry.id == self.id || is_alive(other));
-        if present.len() >= self.ask.peers {
+        if present.len() >= self.options.peers {
             present.sort_by_key(|other| (other.entry.written, other.token));
-            present.truncate(self.ask.peers);
-            return if is_last || self.is_my_turn(&present) {
-                self.decide(present)
+            present.truncate(self.options.peers);
+            return if is_last || self.should_reduce(&present) {
+                self.reduce_and_publish(present)
             } else {
                 Ok(None)
             };
@@ -221,7 +224,7 @@ impl Peer<'_> {
 
     /// A claim outlives its process by some seconds, in which the process may be back under another
     /// key. So each must have written something since the newest of those `present` started.
-    fn sign_of_life<'h>(
+    fn liveness_check<'h>(
         &self,
         present: &[Contribution<'_>],
         holders: &'h HashMap<Id, Holder>,
@@ -240,11 +243,13 @@ impl Peer<'_> {
         entries: &[Entry],
         is_last: bool,
         is_at_work: impl Fn(&Contribution<'_>) -> bool,
-    ) -> Option<(Id, Verdict)> {
-        let (taken, has_waited) =
-            (self.mapper.own.lock().memory.taken, is_last || self.wait.elapsed() > RENEWAL);
-        let foreign = self.foreign.take_if(|(entry, verdict)| {
-            let has = |token: Id| verdict.members.iter().any(|member| member.0 == token);
+    ) -> Option<(Id, StepResult)> {
+        let (taken, has_waited) = (
+            self.mapper.own.lock().step_state.last_result,
+            is_last || self.wait.elapsed() > RENEWAL,
+        );
+        let foreign = self.foreign.take_if(|(entry, step_result)| {
+            let has = |token: Id| step_result.members.iter().any(|member| member.0 == token);
             let is_tried_again = has(self.claim.token());
             let is_one_too_many = self.claim.since() < entry.written;
             let mut others = entries.iter().filter_map(Contribution::of);
@@ -253,7 +258,7 @@ impl Peer<'_> {
             taken != Some(entry.id)
                 && (is_tried_again || is_awaited_further_on || is_one_too_many && has_waited)
         });
-        foreign.map(|(entry, verdict)| (entry.id, verdict))
+        foreign.map(|(entry, step_result)| (entry.id, step_result))
     }
 
     fn foreign_id(&self) -> Option<Id> {
@@ -268,19 +273,22 @@ impl Peer<'_> {
             .collect())
     }
 
-    fn is_my_turn(&mut self, by_arrival: &[Contribution<'_>]) -> bool {
+    fn should_reduce(&mut self, by_arrival: &[Contribution<'_>]) -> bool {
         let bytes: f64 = by_arrival.iter().map(|other| other.entry.size as f64).sum();
-        let courtesy = COURTESY + Duration::from_secs_f64(bytes / BYTES_PER_SECOND);
+        let grace_period = GRACE_PERIOD + Duration::from_secs_f64(bytes / BYTES_PER_SECOND);
         let waited = self.wait.elapsed();
         by_arrival.last().is_some_and(|last| last.entry.id == self.id)
-            || waited > *self.complete_at.get_or_insert(waited) + courtesy
+            || waited > *self.complete_at.get_or_insert(waited) + grace_period
     }
 
     /// Reduces `members` and publishes the verdict, unless another peer is quicker.
-    fn decide(&self, mut members: Vec<Contribution<'_>>) -> Result<Option<(Id, Verdict)>> {
+    fn reduce_and_publish(
+        &self,
+        mut members: Vec<Contribution<'_>>,
+    ) -> Result<Option<(Id, StepResult)>> {
         members.sort_by_key(|member| device_key(&member.entry.key));
         let entries: Vec<_> = members.iter().map(|member| member.entry.clone()).collect();
-        let reduction = Reduction { op: self.ask.op, initial: None, label: device_key };
+        let reduction = Reduction { op: self.options.op, initial: None, label: device_key };
         let steps = &self.mapper.steps;
         let outcome = match reduction.run(steps, &entries) {
             Ok((value, used)) if used == entries => Ok(value),
@@ -289,14 +297,16 @@ impl Peer<'_> {
             Err(error) => return Err(error),
         };
         let members = members.iter().map(|member| (member.token, member.entry.id)).collect();
-        let verdict = Verdict { op: self.ask.op.to_string(), members, outcome };
+        let step_result = StepResult { op: self.options.op.to_string(), members, outcome };
         let condition = Condition::unchanged(self.foreign_id());
         let terms = Terms {
             condition,
             ttl: self.mapper.ttl.map(|ttl| ttl.max(10 * RENEWAL)),
             vital: false,
         };
-        Ok(steps.put(&self.step.to_string(), &verdict.to_value(), terms)?.map(|id| (id, verdict)))
+        Ok(steps
+            .put(&self.step.to_string(), &step_result.to_value(), terms)?
+            .map(|id| (id, step_result)))
     }
 
     /// Removes this peer's contributions and dead peers', and the verdicts that nobody waits for.
@@ -306,7 +316,7 @@ impl Peer<'_> {
         let mut others: Vec<_> = entries.iter().filter_map(Contribution::of).collect();
         others.retain(|other| other.entry.id != self.id);
         let holders = if others.is_empty() { HashMap::new() } else { self.holders()? };
-        let under_way = self.mapper.own.lock().memory.under_way.clone();
+        let under_way = self.mapper.own.lock().step_state.under_way.clone();
         let (awaited, left): (Vec<_>, Vec<_>) =
             others.iter().partition(|other| match other.token == own {
                 true => under_way.contains(&other.step),

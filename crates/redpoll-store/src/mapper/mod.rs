@@ -1,7 +1,8 @@
 //! What users see of a store.
 
 mod all_reduce;
-mod verdict;
+mod step_result;
+mod step_state;
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -16,6 +17,7 @@ use redpoll_tensor::Value;
 
 use crate::reduce::Reduction;
 use crate::{Address, Claim, Condition, Error, Id, Listing, Result, Space, Terms};
+use step_state::StepState;
 
 /// How the space of a Mapper's values starts.
 const VALUES: &str = "map/";
@@ -34,17 +36,17 @@ pub struct Mapper {
     claims: Space,
     /// What `all_reduce` exchanges.
     steps: Space,
-    own: PerProcess<Own>,
+    own: PerProcess<ProcessState>,
     /// Held while a thread makes a claim.
     claiming: PerProcess<()>,
 }
 
 #[derive(Default)]
-struct Own {
+struct ProcessState {
     /// Whether this process registered the key, and so needs its claim to publish under it.
     is_registered: bool,
     claim: Option<Arc<Claim>>,
-    memory: all_reduce::Memory,
+    step_state: StepState,
 }
 
 impl Mapper {
@@ -80,8 +82,11 @@ impl Mapper {
     pub fn with_key(self, key: &str) -> Result<Self> {
         let mapper = self.with_unregistered_key(key)?;
         let claim = Claim::take(&mapper.claims, key, Value::None, true)?;
-        *mapper.own.lock() =
-            Own { is_registered: true, claim: Some(claim.into()), ..Own::default() };
+        *mapper.own.lock() = ProcessState {
+            is_registered: true,
+            claim: Some(claim.into()),
+            ..ProcessState::default()
+        };
         Ok(mapper)
     }
 
@@ -144,22 +149,6 @@ impl Mapper {
         self.reduce_without(None, op, initial)
     }
 
-    /// Waits until `peers` devices have given a value for `step`, and gives each the same reduction of
-    /// them. Without a step, it is the one after this Mapper's last. These values are not among its keys.
-    pub fn all_reduce(
-        &self,
-        value: &Value,
-        op: Op,
-        peers: usize,
-        step: Option<u64>,
-        timeout: Option<Duration>,
-    ) -> Result<Value> {
-        if peers == 0 {
-            return Err(Error::Invalid("peers must be at least 1".into()));
-        }
-        all_reduce::run(self, value, all_reduce::Ask { op, peers, step, timeout })
-    }
-
     /// Frees what has expired or been abandoned, and gives the keys.
     pub fn refresh(&self) -> Result<Vec<String>> {
         self.values.sweep()?;
@@ -187,7 +176,7 @@ impl Mapper {
 
     /// The claim on this device's key. One that is missing or has been lost is made anew.
     fn claim(&self) -> Result<Arc<Claim>> {
-        let _turn = self.claiming.lock();
+        let _guard = self.claiming.lock();
         let held = self.own.lock().claim.clone();
         if let Some(claim) = held.filter(|claim| claim.check().is_ok()) {
             return Ok(claim);

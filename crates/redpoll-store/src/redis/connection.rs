@@ -18,51 +18,54 @@ const BUFFER: usize = 128 << 10;
 /// The longest reply is a listing, with about 100 bytes for each key.
 const MAX_REPLY: u64 = 1 << 30;
 
-pub(super) struct Connection {
+pub(super) struct RedisConnection {
     stream: BufReader<Box<dyn Stream>>,
     parser: Parser,
 }
 
 /// Why an exchange with a server stopped short.
-pub(super) enum Setback {
+pub(super) enum ExchangeError {
     /// The connection is gone; a new one may work.
     Broken(Error),
     /// The server can't yet, but soon will.
-    Later(Error),
+    TryAgain(Error),
     /// The server can't serve now. It may recover, or another may take its address over.
     Unavailable(Error),
     /// The slot is on another node from now on.
     Moved(Error),
     /// The key is on this node, while its slot migrates.
     Ask(Node, Error),
-    Final(Error),
+    Fatal(Error),
 }
 
-impl From<Setback> for Error {
-    fn from(setback: Setback) -> Self {
-        use Setback::*;
-        match setback {
-            Broken(error) | Later(error) | Unavailable(error) => error,
-            Moved(error) | Ask(_, error) | Final(error) => error,
+impl From<ExchangeError> for Error {
+    fn from(failure: ExchangeError) -> Self {
+        use ExchangeError::*;
+        match failure {
+            Broken(error) | TryAgain(error) | Unavailable(error) => error,
+            Moved(error) | Ask(_, error) | Fatal(error) => error,
         }
     }
 }
 
 /// A server, as errors speak of it.
 #[derive(Clone, Copy)]
-pub(super) struct Server<'a> {
+pub(super) struct RedisServer<'a> {
     pub(super) url: &'a RedisUrl,
     pub(super) node: &'a Node,
 }
 
-impl Server<'_> {
-    pub(super) fn connect(self) -> Result<Connection, Setback> {
+impl RedisServer<'_> {
+    pub(super) fn connect(self) -> Result<RedisConnection, ExchangeError> {
         let url = self.url;
-        let tls = url.tls.then(|| socket::tls_config(url)).transpose().map_err(Setback::Final)?;
+        let tls =
+            url.tls.then(|| socket::tls_config(url)).transpose().map_err(ExchangeError::Fatal)?;
         let stream = socket::connect(self.node, url.timeout, tls)
             .map_err(|error| self.failure(error.into()))?;
-        let mut connection =
-            Connection { stream: BufReader::with_capacity(BUFFER, stream), parser: Parser::new() };
+        let mut connection = RedisConnection {
+            stream: BufReader::with_capacity(BUFFER, stream),
+            parser: Parser::new(),
+        };
         if url.user.is_some() || url.password.is_some() {
             self.ask(
                 &mut connection,
@@ -76,7 +79,11 @@ impl Server<'_> {
     }
 
     /// Makes a request on a connection that has no other under way.
-    pub(super) fn ask(self, connection: &mut Connection, command: &Cmd) -> Result<Value, Setback> {
+    pub(super) fn ask(
+        self,
+        connection: &mut RedisConnection,
+        command: &Cmd,
+    ) -> Result<Value, ExchangeError> {
         self.send(connection, &command.get_packed_command())?;
         match self.receive(connection)? {
             Value::ServerError(error) => Err(self.refusal(&error)),
@@ -84,7 +91,11 @@ impl Server<'_> {
         }
     }
 
-    pub(super) fn send(self, connection: &mut Connection, packed: &[u8]) -> Result<(), Setback> {
+    pub(super) fn send(
+        self,
+        connection: &mut RedisConnection,
+        packed: &[u8],
+    ) -> Result<(), ExchangeError> {
         let stream = connection.stream.get_mut();
         stream.write_all(packed).and_then(|()| stream.flush()).map_err(|error| {
             // A server that hangs up on a request may have said why.
@@ -98,41 +109,44 @@ impl Server<'_> {
     }
 
     /// The next reply, which may be a refusal.
-    pub(super) fn receive(self, connection: &mut Connection) -> Result<Value, Setback> {
+    pub(super) fn receive(self, connection: &mut RedisConnection) -> Result<Value, ExchangeError> {
         let reply = connection.parser.parse_value(connection.stream.by_ref().take(MAX_REPLY));
         reply.map_err(|error| self.failure(error))
     }
 
-    fn failure(self, error: RedisError) -> Setback {
+    fn failure(self, error: RedisError) -> ExchangeError {
         if let Err(stop) = interrupt::check() {
-            Setback::Final(stop.into())
+            ExchangeError::Fatal(stop.into())
         } else if error.is_timeout() {
             let cause =
                 format!("it does not answer in time (timeout={})", self.url.timeout.as_secs_f64());
-            Setback::Final(Error::Unreachable(self.says("can't be reached", cause)))
+            ExchangeError::Fatal(Error::Unreachable(self.message("can't be reached", cause)))
         } else if error.is_io_error() {
-            Setback::Broken(Error::Unreachable(self.says("can't be reached", error)))
+            ExchangeError::Broken(Error::Unreachable(self.message("can't be reached", error)))
         } else {
-            Setback::Final(Error::Refused(self.says("does not speak Redis's protocol", error)))
+            ExchangeError::Fatal(Error::Refused(
+                self.message("does not speak Redis's protocol", error),
+            ))
         }
     }
 
-    pub(super) fn refusal(self, error: &ServerError) -> Setback {
+    pub(super) fn refusal(self, error: &ServerError) -> ExchangeError {
         let (code, details) = (error.code(), error.details().unwrap_or_default());
-        let says = |what: &str| self.says(what, format!("{code} {details}"));
-        let refused = |what: &str| Setback::Final(Error::Refused(says(what)));
-        let moving = || Error::Unreachable(says("keeps redirecting"));
-        let unavailable = |what: &str| Setback::Unavailable(Error::Unreachable(says(what)));
+        let message = |what: &str| self.message(what, format!("{code} {details}"));
+        let refused = |what: &str| ExchangeError::Fatal(Error::Refused(message(what)));
+        let moving = || Error::Unreachable(message("keeps redirecting"));
+        let unavailable =
+            |what: &str| ExchangeError::Unavailable(Error::Unreachable(message(what)));
         // Redis 6 wraps the errors of a script's commands in an ERR.
         let is = |wanted: &str| code == wanted || details.contains(&format!("-{wanted} "));
         match (code, self.node.redirects_to(details)) {
             ("MOVED" | "ASK" | "CROSSSLOT", _) if !self.url.cluster => {
                 refused("is part of a cluster, so its URL starts with redis+cluster://")
             }
-            ("ASK", Some(node)) => Setback::Ask(node, moving()),
-            ("MOVED", _) => Setback::Moved(moving()),
+            ("ASK", Some(node)) => ExchangeError::Ask(node, moving()),
+            ("MOVED", _) => ExchangeError::Moved(moving()),
             ("TRYAGAIN" | "BUSY" | "CLUSTERDOWN", _) => {
-                Setback::Later(Error::Unreachable(says("is not ready")))
+                ExchangeError::TryAgain(Error::Unreachable(message("is not ready")))
             }
             ("LOADING" | "MASTERDOWN", _) => unavailable("is not ready"),
             _ if is("READONLY") => unavailable("is a replica, and takes no writes"),
@@ -149,7 +163,7 @@ impl Server<'_> {
         }
     }
 
-    fn says(self, what: &str, cause: impl Display) -> String {
+    fn message(self, what: &str, cause: impl Display) -> String {
         // A server that does not know a command repeats its arguments.
         let cause = cause.to_string();
         let mut cause = cause.split(", with args").next().unwrap_or_default().to_owned();

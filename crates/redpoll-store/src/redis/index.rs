@@ -8,7 +8,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_perc
 use redis::{FromRedisValue, Script, ToRedisArgs, cmd};
 use redpoll_sys::text;
 
-use super::pool::{Pool, Request};
+use super::pool::{RedisPool, RedisRequest};
 use super::topology::slot;
 use crate::{Entry, Error, Id, Result, chunk};
 
@@ -18,26 +18,26 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'
 /// The requests without data that are sent at a time.
 const BATCH: usize = 256;
 /// No arguments.
-pub(super) const NOTHING: Option<&str> = None;
+pub(super) const NO_ARGUMENTS: Option<&str> = None;
 
-pub(super) struct Index<'a> {
-    pub(super) pool: &'a Pool,
+pub(super) struct SpaceIndex<'a> {
+    pub(super) pool: &'a RedisPool,
     /// The braces put all of the space's keys in one slot.
-    stem: String,
+    key_prefix: String,
     slot: u16,
     /// How long a call of the script waits for a server that can't serve yet.
-    pub(super) patience: Duration,
+    pub(super) max_wait: Duration,
 }
 
-impl<'a> Index<'a> {
-    pub(super) fn new(pool: &'a Pool, space: &str) -> Self {
+impl<'a> SpaceIndex<'a> {
+    pub(super) fn new(pool: &'a RedisPool, space: &str) -> Self {
         let tag = utf8_percent_encode(space, ESCAPED).to_string();
-        let stem = format!("{}:{{{tag}}}", pool.url.prefix);
-        Self { pool, stem, slot: slot(&tag), patience: pool.url.timeout }
+        let key_prefix = format!("{}:{{{tag}}}", pool.url.prefix);
+        Self { pool, key_prefix, slot: slot(&tag), max_wait: pool.url.timeout }
     }
 
     /// A glob that matches one key of each space.
-    pub(super) fn pattern(pool: &Pool) -> String {
+    pub(super) fn pattern(pool: &RedisPool) -> String {
         format!("{}:{{*}}:heads", pool.url.prefix)
     }
 
@@ -61,15 +61,15 @@ impl<'a> Index<'a> {
         arguments: impl ToRedisArgs,
     ) -> Result<T> {
         let keys = ["heads", "expiry", "bodies", "loose", "readers"]
-            .map(|key| format!("{}:{key}", self.stem));
+            .map(|key| format!("{}:{key}", self.key_prefix));
         let command = |name: &str, script: &str| {
             let mut command = cmd(name);
             command.arg(script).arg(keys.len()).arg(&keys).arg(verb).arg(&arguments);
-            Request::at(self.slot, &command)
+            RedisRequest::at(self.slot, &command)
         };
-        match self.pool.ask_within(self.patience, command("EVALSHA", SCRIPT.get_hash())) {
+        match self.pool.ask_within(self.max_wait, command("EVALSHA", SCRIPT.get_hash())) {
             Err(Error::Refused(cause)) if cause.contains("NOSCRIPT") => {
-                self.pool.ask_within(self.patience, command("EVAL", SOURCE))
+                self.pool.ask_within(self.max_wait, command("EVAL", SOURCE))
             }
             other => other,
         }
@@ -89,11 +89,14 @@ impl<'a> Index<'a> {
             blobs.iter().filter_map(|blob| blob.split_once(':')).flat_map(|(id, count)| {
                 (0..count.parse().unwrap_or(0).min(most)).map(move |index| (id, index))
             });
-        self.run_all(chunks.map(|(id, index)| self.on_chunk("DEL", id, index, NOTHING)), |_| {
-            Ok(())
-        })?;
-        self.pool
-            .ask(Request::at(self.slot, cmd("ZREM").arg(format!("{}:loose", self.stem)).arg(blobs)))
+        self.run_all(
+            chunks.map(|(id, index)| self.on_chunk("DEL", id, index, NO_ARGUMENTS)),
+            |_| Ok(()),
+        )?;
+        self.pool.ask(RedisRequest::at(
+            self.slot,
+            cmd("ZREM").arg(format!("{}:loose", self.key_prefix)).arg(blobs),
+        ))
     }
 
     /// A command whose key is that of a chunk.
@@ -103,15 +106,15 @@ impl<'a> Index<'a> {
         id: impl Display,
         index: usize,
         rest: impl ToRedisArgs,
-    ) -> Request {
+    ) -> RedisRequest {
         let key = format!("{}:chunk:{id}:{index}", self.pool.url.prefix);
-        Request::at(slot(&key), cmd(command).arg(&key).arg(rest))
+        RedisRequest::at(slot(&key), cmd(command).arg(&key).arg(rest))
     }
 
     /// Makes any number of short requests.
     pub(super) fn run_all(
         &self,
-        requests: impl Iterator<Item = Request>,
+        requests: impl Iterator<Item = RedisRequest>,
         mut visit: impl FnMut(redis::Value) -> Result<()>,
     ) -> Result<()> {
         let mut requests = requests.peekable();

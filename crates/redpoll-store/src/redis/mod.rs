@@ -7,6 +7,7 @@
 mod connection;
 mod index;
 mod pool;
+mod reply;
 mod snapshot;
 mod socket;
 mod topology;
@@ -15,35 +16,30 @@ mod upload;
 use std::collections::HashMap;
 use std::time::Duration;
 
-use redis::{FromRedisValue, cmd};
+use redis::cmd;
 use redpoll_tensor::codec::Encoded;
 
 use crate::address::RedisUrl;
 use crate::store::{Snapshot, Store};
 use crate::{Condition, Error, Id, Listing, Result, Terms, chunk};
-use index::{Index, NOTHING};
-use pool::{Pool, Request};
+use index::{NO_ARGUMENTS, SpaceIndex};
+use pool::{RedisPool, RedisRequest};
 
 pub(crate) struct Redis {
-    pool: Pool,
+    pool: RedisPool,
 }
 
 impl Redis {
     pub(crate) fn new(url: RedisUrl) -> Self {
-        Self { pool: Pool::new(url) }
+        Self { pool: RedisPool::new(url) }
     }
 
-    fn index(&self, space: &str) -> Index<'_> {
-        Index::new(&self.pool, space)
+    fn index(&self, space: &str) -> SpaceIndex<'_> {
+        SpaceIndex::new(&self.pool, space)
     }
 }
 
-fn parse<T: FromRedisValue>(reply: redis::Value) -> Result<T> {
-    T::from_redis_value(reply)
-        .map_err(|_| Error::Damaged("Redis gave an answer that is not of a Redpoll store".into()))
-}
-
-fn spell(condition: Condition) -> String {
+fn condition_argument(condition: Condition) -> String {
     match condition {
         Condition::Always => "always".into(),
         Condition::Absent => "absent".into(),
@@ -60,11 +56,12 @@ impl Store for Redis {
                 let mut scan = cmd("SCAN");
                 scan.arg(cursor)
                     .arg("MATCH")
-                    .arg(Index::pattern(&self.pool))
+                    .arg(SpaceIndex::pattern(&self.pool))
                     .arg("COUNT")
                     .arg(1000);
-                let (next, keys): (u64, Vec<String>) = self.pool.ask(Request::at(slot, &scan))?;
-                spaces.extend(keys.iter().filter_map(|key| Index::space_of(key)));
+                let (next, keys): (u64, Vec<String>) =
+                    self.pool.ask(RedisRequest::at(slot, &scan))?;
+                spaces.extend(keys.iter().filter_map(|key| SpaceIndex::space_of(key)));
                 if next == 0 {
                     break;
                 }
@@ -76,7 +73,7 @@ impl Store for Redis {
 
     fn list(&self, space: &str) -> Result<Listing> {
         type Reply = (u64, HashMap<String, String>, HashMap<String, f64>);
-        let (now, mut heads, expiry): Reply = self.index(space).call("list", NOTHING)?;
+        let (now, mut heads, expiry): Reply = self.index(space).call("list", NO_ARGUMENTS)?;
         let mut entries = Vec::with_capacity(heads.len());
         for (key, expires) in expiry {
             let (head, expires) = (heads.remove(&key), expires as u64);
@@ -91,13 +88,14 @@ impl Store for Redis {
     }
 
     fn open(&self, space: &str, keys: &[&str]) -> Result<Box<dyn Snapshot + '_>> {
-        Ok(Box::new(snapshot::Pinned::open(self.index(space), keys)?))
+        Ok(Box::new(snapshot::PinnedValues::open(self.index(space), keys)?))
     }
 
     fn put(&self, space: &str, key: &str, value: &Encoded<'_>, terms: Terms) -> Result<Option<Id>> {
         let (index, id, size) = (self.index(space), Id::new()?, value.size());
         let commit = |count: usize, body: &[u8]| {
-            let (condition, ttl) = (spell(terms.condition), terms.ttl_ms().unwrap_or(0));
+            let (condition, ttl) =
+                (condition_argument(terms.condition), terms.ttl_ms().unwrap_or(0));
             match index.change(
                 "put",
                 (key, condition, id.to_string(), count, size, ttl, terms.vital, body),
@@ -125,12 +123,13 @@ impl Store for Redis {
     }
 
     fn remove(&self, space: &str, keys: &[(&str, Condition)]) -> Result<usize> {
-        let keys: Vec<_> = keys.iter().map(|(key, condition)| (*key, spell(*condition))).collect();
+        let keys: Vec<_> =
+            keys.iter().map(|(key, condition)| (*key, condition_argument(*condition))).collect();
         Ok(self.index(space).change("remove", keys)? as usize)
     }
 
     fn clear(&self, space: &str) -> Result<()> {
-        self.index(space).change("clear", NOTHING).map(drop)
+        self.index(space).change("clear", NO_ARGUMENTS).map(drop)
     }
 
     fn sweep(&self, space: &str) -> Result<()> {

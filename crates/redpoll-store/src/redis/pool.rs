@@ -12,7 +12,7 @@ use redis::{Cmd, FromRedisValue, Value, cmd};
 use redpoll_sys::process::PerProcess;
 use redpoll_sys::wait::Wait;
 
-use super::connection::{Connection, Server, Setback};
+use super::connection::{ExchangeError, RedisConnection, RedisServer};
 use super::topology::Topology;
 use crate::address::{Node, RedisUrl};
 use crate::{Error, Result};
@@ -20,24 +20,24 @@ use crate::{Error, Result};
 /// The most idle connections to a node.
 const IDLE: usize = 8;
 
-pub(super) struct Request {
+pub(super) struct RedisRequest {
     slot: u16,
     packed: Vec<u8>,
 }
 
-impl Request {
+impl RedisRequest {
     pub(super) fn at(slot: u16, command: &Cmd) -> Self {
         Self { slot, packed: command.get_packed_command() }
     }
 }
 
-pub(super) struct Pool {
+pub(super) struct RedisPool {
     pub(super) url: RedisUrl,
-    state: PerProcess<State>,
+    state: PerProcess<PoolState>,
 }
 
 #[derive(Default)]
-struct State {
+struct PoolState {
     idle: Vec<Connections>,
     topology: Option<Arc<Topology>>,
     is_stale: bool,
@@ -48,35 +48,35 @@ struct State {
 }
 
 /// They have no reply outstanding.
-type Connections = HashMap<Node, Connection>;
+type Connections = HashMap<Node, RedisConnection>;
 
-impl Pool {
+impl RedisPool {
     pub(super) fn new(url: RedisUrl) -> Self {
         Self { url, state: PerProcess::new() }
     }
 
-    pub(super) fn ask<T: FromRedisValue>(&self, request: Request) -> Result<T> {
+    pub(super) fn ask<T: FromRedisValue>(&self, request: RedisRequest) -> Result<T> {
         self.ask_within(self.url.timeout, request)
     }
 
-    /// As [`Pool::ask`], but waits no longer than `patience` for a server that can't serve yet.
+    /// As [`RedisPool::ask`], but waits no longer than `max_wait` for a server that can't serve yet.
     pub(super) fn ask_within<T: FromRedisValue>(
         &self,
-        patience: Duration,
-        request: Request,
+        max_wait: Duration,
+        request: RedisRequest,
     ) -> Result<T> {
         let mut answer = Value::Nil;
-        self.run_within(patience, &[request], |_, reply| {
+        self.run_within(max_wait, &[request], |_, reply| {
             answer = reply;
             Ok(())
         })?;
-        super::parse(answer)
+        super::reply::parse(answer)
     }
 
     /// Hands `visit` the reply to each of `requests`, in order, as it comes.
     pub(super) fn run(
         &self,
-        requests: &[Request],
+        requests: &[RedisRequest],
         visit: impl FnMut(usize, Value) -> Result<()>,
     ) -> Result<()> {
         self.run_within(self.url.timeout, requests, visit)
@@ -84,56 +84,58 @@ impl Pool {
 
     fn run_within(
         &self,
-        patience: Duration,
-        requests: &[Request],
+        max_wait: Duration,
+        requests: &[RedisRequest],
         mut visit: impl FnMut(usize, Value) -> Result<()>,
     ) -> Result<()> {
-        let (mut done, mut detour, mut broke_before) = (0, None::<Node>, false);
+        let (mut done, mut redirect, mut broke_before) = (0, None::<Node>, false);
         let mut stuck = None::<(usize, Wait)>;
         while done < requests.len() {
-            let end = if detour.is_some() { done + 1 } else { requests.len() };
+            let end = if redirect.is_some() { done + 1 } else { requests.len() };
             let exchanged =
-                self.exchange(&requests[done..end], detour.take().as_ref(), &mut |reply| {
+                self.exchange(&requests[done..end], redirect.take().as_ref(), &mut |reply| {
                     done += 1;
                     visit(done - 1, reply)
                 });
             let waiting = stuck.as_ref().filter(|(at, _)| *at == done).map(|(_, wait)| wait);
             let error = match exchanged {
                 Ok(()) => continue,
-                Err(Setback::Final(error)) => {
+                Err(ExchangeError::Fatal(error)) => {
                     if matches!(error, Error::Unreachable(_)) {
-                        self.start_anew();
+                        self.reset();
                     }
                     return Err(error);
                 }
                 // A failover, once it has shown, may also close connections and refuse new ones.
-                Err(Setback::Unavailable(error) | Setback::Broken(error)) if waiting.is_some() => {
-                    self.start_anew();
+                Err(ExchangeError::Unavailable(error) | ExchangeError::Broken(error))
+                    if waiting.is_some() =>
+                {
+                    self.reset();
                     self.state.lock().outage = Some((Instant::now(), error.to_string()));
                     error
                 }
-                Err(Setback::Unavailable(error)) => {
-                    self.start_anew();
+                Err(ExchangeError::Unavailable(error)) => {
+                    self.reset();
                     error
                 }
-                Err(Setback::Broken(error)) => {
-                    self.start_anew();
+                Err(ExchangeError::Broken(error)) => {
+                    self.reset();
                     if std::mem::replace(&mut broke_before, true) {
                         return Err(error);
                     }
                     continue;
                 }
-                Err(Setback::Later(error) | Setback::Moved(error)) => {
+                Err(ExchangeError::TryAgain(error) | ExchangeError::Moved(error)) => {
                     self.state.lock().is_stale = true;
                     error
                 }
-                Err(Setback::Ask(node, error)) => {
-                    detour = Some(node);
+                Err(ExchangeError::Ask(node, error)) => {
+                    redirect = Some(node);
                     error
                 }
             };
             match waiting {
-                Some(wait) if wait.elapsed() >= patience => return Err(error),
+                Some(wait) if wait.elapsed() >= max_wait => return Err(error),
                 Some(wait) => wait.pause()?,
                 None => stuck = Some((done, Wait::start())),
             }
@@ -142,7 +144,7 @@ impl Pool {
     }
 
     /// After a restart the idle connections are dead too, and a replica may have taken over.
-    fn start_anew(&self) {
+    fn reset(&self) {
         let mut state = self.state.lock();
         (state.idle, state.is_stale) = (Vec::new(), true);
         state.generation += 1;
@@ -159,14 +161,14 @@ impl Pool {
     /// Sends all of `requests`, and visits the replies up to the first that is a refusal.
     fn exchange(
         &self,
-        requests: &[Request],
-        detour: Option<&Node>,
+        requests: &[RedisRequest],
+        redirect: Option<&Node>,
         visit: &mut dyn FnMut(Value) -> Result<()>,
-    ) -> Result<(), Setback> {
+    ) -> Result<(), ExchangeError> {
         let topology = self.topology()?;
-        let server_of = |request: &Request| Server {
+        let server_of = |request: &RedisRequest| RedisServer {
             url: &self.url,
-            node: detour.unwrap_or(topology.node_of(request.slot)),
+            node: redirect.unwrap_or(topology.node_of(request.slot)),
         };
         let (generation, mut connections) = {
             let mut state = self.state.lock();
@@ -175,7 +177,7 @@ impl Pool {
         for request in requests {
             let server = server_of(request);
             let connection = connection_to(server, &mut connections)?;
-            if detour.is_some() {
+            if redirect.is_some() {
                 server.ask(connection, &cmd("ASKING"))?;
             }
             server.send(connection, &request.packed)?;
@@ -187,10 +189,10 @@ impl Pool {
                 _ if outcome.is_err() => {}
                 Value::ServerError(error) => match server.refusal(&error) {
                     // The server may have hung up, and the connection is not used again.
-                    setback @ Setback::Unavailable(_) => return Err(setback),
-                    setback => outcome = Err(setback),
+                    failure @ ExchangeError::Unavailable(_) => return Err(failure),
+                    failure => outcome = Err(failure),
                 },
-                reply => visit(reply).map_err(Setback::Final)?,
+                reply => visit(reply).map_err(ExchangeError::Fatal)?,
             }
         }
         let mut state = self.state.lock();
@@ -205,9 +207,11 @@ impl Pool {
         Ok(self.topology()?.nodes().map(|(slot, _)| *slot).collect())
     }
 
-    fn topology(&self) -> Result<Arc<Topology>, Setback> {
+    fn topology(&self) -> Result<Arc<Topology>, ExchangeError> {
         let known = match &*self.state.lock() {
-            State { topology: Some(topology), is_stale: false, .. } => return Ok(topology.clone()),
+            PoolState { topology: Some(topology), is_stale: false, .. } => {
+                return Ok(topology.clone());
+            }
             state => state.topology.clone(),
         };
         let found = Arc::new(match self.url.cluster {
@@ -220,13 +224,13 @@ impl Pool {
     }
 
     /// Asks the nodes of the URL, and then those `known` from before, until one answers.
-    fn discover(&self, known: Option<&Topology>) -> Result<Topology, Setback> {
+    fn discover(&self, known: Option<&Topology>) -> Result<Topology, ExchangeError> {
         let ask = |node: &Node| {
-            let server = Server { url: &self.url, node };
+            let server = RedisServer { url: &self.url, node };
             let reply = server.ask(&mut server.connect()?, cmd("CLUSTER").arg("SLOTS"))?;
             let no_slots =
                 || Error::Unreachable(format!("the cluster of Redis at {node} has no slots"));
-            Topology::parse(reply, node).ok_or_else(|| Setback::Final(no_slots()))
+            Topology::parse(reply, node).ok_or_else(|| ExchangeError::Fatal(no_slots()))
         };
         let others = known.into_iter().flat_map(Topology::nodes).map(|(_, node)| node);
         let others =
@@ -238,9 +242,9 @@ impl Pool {
 }
 
 fn connection_to<'a>(
-    server: Server<'_>,
+    server: RedisServer<'_>,
     connections: &'a mut Connections,
-) -> Result<&'a mut Connection, Setback> {
+) -> Result<&'a mut RedisConnection, ExchangeError> {
     Ok(match connections.entry(server.node.clone()) {
         Entry::Occupied(entry) => entry.into_mut(),
         Entry::Vacant(entry) => entry.insert(server.connect()?),

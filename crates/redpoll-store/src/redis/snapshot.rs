@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use redpoll_sys::process::lock;
 
-use super::index::{Index, NOTHING, entry};
+use super::index::{NO_ARGUMENTS, SpaceIndex, entry};
 use crate::store::{Part, Snapshot, Visit};
 use crate::{Entry, Error, Id, Result, chunk};
 
-pub(super) struct Pinned<'a> {
-    index: Index<'a>,
+pub(super) struct PinnedValues<'a> {
+    index: SpaceIndex<'a>,
     reader: String,
     entries: Vec<Entry>,
     /// The one chunk of each small value.
@@ -20,8 +20,8 @@ pub(super) struct Pinned<'a> {
     is_unreachable: AtomicBool,
 }
 
-impl<'a> Pinned<'a> {
-    pub(super) fn open(index: Index<'a>, keys: &[&str]) -> Result<Self> {
+impl<'a> PinnedValues<'a> {
+    pub(super) fn open(index: SpaceIndex<'a>, keys: &[&str]) -> Result<Self> {
         type Found = (Option<String>, Option<u64>, Option<Vec<u8>>);
         let (reader, pinned_at) = (Id::new()?.to_string(), Instant::now().into());
         let found: Vec<redis::Value> = index.call("open", (&reader, index.lease_ms(), keys))?;
@@ -29,7 +29,7 @@ impl<'a> Pinned<'a> {
         let mut this =
             Self { index, reader, entries, bodies, pinned_at, is_unreachable: false.into() };
         for (key, found) in keys.iter().zip(found) {
-            let (head, expires, body): Found = super::parse(found)?;
+            let (head, expires, body): Found = super::reply::parse(found)?;
             if head.is_some() || expires.is_some() {
                 this.entries.push(entry((*key).into(), head, expires)?);
                 this.bodies.push(body);
@@ -56,7 +56,7 @@ impl<'a> Pinned<'a> {
         let is_small = |part: &Part| self.entries[part.entry].size <= chunk::SMALL;
         let large: Vec<_> = wanted.iter().filter(|part| !is_small(part)).collect();
         let get = |part: &&Part| {
-            self.index.on_chunk("GET", self.entries[part.entry].id, part.chunk, NOTHING)
+            self.index.on_chunk("GET", self.entries[part.entry].id, part.chunk, NO_ARGUMENTS)
         };
         let mut rest = wanted.iter().copied();
         // Visits the small ones up to the next large one, and gives that.
@@ -73,7 +73,7 @@ impl<'a> Pinned<'a> {
         if !large.is_empty() {
             self.keep_pins()?;
             self.index.pool.run(&large.iter().map(get).collect::<Vec<_>>(), |_, reply| {
-                let stored: Option<Vec<u8>> = super::parse(reply)?;
+                let stored: Option<Vec<u8>> = super::reply::parse(reply)?;
                 next_large(visit)?.map_or(Ok(()), |part| visit(part, stored.as_deref()))
             })?;
         }
@@ -81,7 +81,7 @@ impl<'a> Pinned<'a> {
     }
 }
 
-impl Snapshot for Pinned<'_> {
+impl Snapshot for PinnedValues<'_> {
     fn entries(&self) -> &[Entry] {
         &self.entries
     }
@@ -94,10 +94,10 @@ impl Snapshot for Pinned<'_> {
     }
 }
 
-impl Drop for Pinned<'_> {
+impl Drop for PinnedValues<'_> {
     fn drop(&mut self) {
         // Pins that are left run out by themselves, so a server that takes no writes is not waited for.
-        self.index.patience = Duration::ZERO;
+        self.index.max_wait = Duration::ZERO;
         if !*self.is_unreachable.get_mut() && self.large().next().is_some() {
             let _ = self.index.change("sweep", &self.reader);
         }

@@ -26,7 +26,7 @@ struct Socket {
 }
 
 impl Socket {
-    fn patiently(
+    fn retry_until_timeout(
         &mut self,
         mut transfer: impl FnMut(&mut TcpStream) -> io::Result<usize>,
     ) -> io::Result<usize> {
@@ -47,13 +47,13 @@ impl Socket {
 
 impl Read for Socket {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        self.patiently(|stream| stream.read(into))
+        self.retry_until_timeout(|stream| stream.read(into))
     }
 }
 
 impl Write for Socket {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.patiently(|stream| stream.write(bytes))
+        self.retry_until_timeout(|stream| stream.write(bytes))
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -22,7 +22,7 @@ impl Topology {
         let range = |range: &Value| {
             let [Value::Int(first), _, primary, ..] = range.as_sequence()? else { return None };
             let [host, Value::Int(port), ..] = primary.as_sequence()? else { return None };
-            let host: Option<String> = super::parse(host.clone()).ok()?;
+            let host: Option<String> = super::reply::parse(host.clone()).ok()?;
             let node = asked.named(&host.unwrap_or_default(), (*port).try_into().ok()?);
             Some((u16::try_from(*first).ok()?, node))
         };

@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use redpoll_tensor::codec::Encoded;
 
-use super::index::{Index, NOTHING, blob};
-use super::parse;
+use super::index::{NO_ARGUMENTS, SpaceIndex, blob};
+use super::reply::parse;
 use crate::{Error, Id, Result, chunk};
 
 /// The chunks that are sent at a time.
@@ -14,7 +14,7 @@ const BATCH: usize = 4;
 const DRAFT_MS: u64 = 24 * 60 * 60 * 1000;
 
 pub(super) fn upload(
-    index: &Index<'_>,
+    index: &SpaceIndex<'_>,
     value: &Encoded<'_>,
     id: Id,
     ttl: Option<u64>,
@@ -23,9 +23,9 @@ pub(super) fn upload(
     let lease = (blob(id, count), index.lease_ms());
     index.change("begin", &lease)?;
     let (mut leased, mut batch) = (Instant::now(), Vec::new());
-    chunk::cut(value, id, |place, stored| {
-        batch.push(index.on_chunk("SET", id, place, (stored, "PX", DRAFT_MS)));
-        if batch.len() == BATCH || place + 1 == count {
+    chunk::cut(value, id, |number, stored| {
+        batch.push(index.on_chunk("SET", id, number, (stored, "PX", DRAFT_MS)));
+        if batch.len() == BATCH || number + 1 == count {
             index.pool.run(&batch, |_, _| Ok(()))?;
             batch.clear();
         }
@@ -36,15 +36,18 @@ pub(super) fn upload(
         Ok(())
     })?;
 
-    let keep = |place| match ttl {
-        Some(ttl) => index.on_chunk("PEXPIRE", id, place, ttl + index.lease_ms()),
-        None => index.on_chunk("PERSIST", id, place, NOTHING),
+    let keep = |number| match ttl {
+        Some(ttl) => index.on_chunk("PEXPIRE", id, number, ttl + index.lease_ms()),
+        None => index.on_chunk("PERSIST", id, number, NO_ARGUMENTS),
     };
     index.run_all((0..count).map(keep), |_| Ok(()))?;
     // A value that has already lost a chunk must not replace a whole one.
-    index.run_all((0..count).map(|place| index.on_chunk("EXISTS", id, place, NOTHING)), |exists| {
-        let cause =
-            "Redis evicted or lost a chunk of it meanwhile: it may be full, or have restarted";
-        parse::<bool>(exists)?.then_some(()).ok_or_else(|| Error::Contended(cause.into()))
-    })
+    index.run_all(
+        (0..count).map(|number| index.on_chunk("EXISTS", id, number, NO_ARGUMENTS)),
+        |exists| {
+            let cause =
+                "Redis evicted or lost a chunk of it meanwhile: it may be full, or have restarted";
+            parse::<bool>(exists)?.then_some(()).ok_or_else(|| Error::Contended(cause.into()))
+        },
+    )
 }

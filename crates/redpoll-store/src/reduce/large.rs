@@ -9,10 +9,10 @@ use redpoll_aggregate::output::{Blank, Output};
 use redpoll_aggregate::threads;
 use redpoll_tensor::{Data, Value};
 
-use super::{Reduction, Totals};
+use super::totals::{Reduction, Totals};
 use crate::Result;
 use crate::chunk::STRIDE;
-use crate::reader::Reader;
+use crate::reader::SnapshotReader;
 use crate::store::Part;
 
 /// More would only queue at the store.
@@ -28,10 +28,10 @@ struct Span<'a> {
 /// Where each array starts in a value's encoding. Values that agree share them.
 type Offsets = Arc<[usize]>;
 
-pub(super) fn reduce(reduction: &Reduction<'_>, reader: &Reader<'_>) -> Result<Value> {
+pub(super) fn reduce(reduction: &Reduction<'_>, reader: &SnapshotReader<'_>) -> Result<Value> {
     let (mut totals, mut offsets) = (None::<Totals>, Vec::<Offsets>::new());
-    for (place, entry) in reader.entries().iter().enumerate() {
-        let outline = reader.outline(place)?;
+    for (index, entry) in reader.entries().iter().enumerate() {
+        let outline = reader.outline(index)?;
         let totals = match &mut totals {
             Some(totals) => totals,
             None => totals.insert(Totals::new(reduction, &entry.key, &outline)?),
@@ -40,7 +40,7 @@ pub(super) fn reduce(reduction: &Reduction<'_>, reader: &Reader<'_>) -> Result<V
             totals.add(reduction, &entry.key, &outline)?.iter().map(Data::offset).collect();
         offsets.push(offsets.last().filter(|last| **last == own).cloned().unwrap_or(own));
     }
-    let Some(totals) = totals else { return reduction.of_nothing() };
+    let Some(totals) = totals else { return reduction.without_values() };
 
     let outputs = totals.shape.specs().map(|spec| Output::new(spec.bytes()));
     let mut outputs = outputs.collect::<Result<Vec<_>, _>>()?;
@@ -62,7 +62,7 @@ pub(super) fn reduce(reduction: &Reduction<'_>, reader: &Reader<'_>) -> Result<V
 
 fn fold_window(
     totals: &Totals,
-    reader: &Reader<'_>,
+    reader: &SnapshotReader<'_>,
     offsets: &[Offsets],
     folds: &mut Vec<Fold>,
     window: Vec<Span<'_>>,

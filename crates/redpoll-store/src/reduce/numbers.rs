@@ -51,11 +51,11 @@ impl Numbers {
     }
 
     pub(super) fn add(&mut self, numbers: &[Number]) {
-        for (place, number) in numbers.iter().enumerate() {
-            self.floats.add(place, &number.float().to_le_bytes());
+        for (index, number) in numbers.iter().enumerate() {
+            self.floats.add(index, &number.float().to_le_bytes());
             match number {
-                Number::Int(value) => self.integers.add(place, &value.to_le_bytes()),
-                Number::Float(_) => self.is_float[place] = true,
+                Number::Int(value) => self.integers.add(index, &value.to_le_bytes()),
+                Number::Float(_) => self.is_float[index] = true,
             }
         }
     }
@@ -64,11 +64,11 @@ impl Numbers {
     pub(super) fn finish(mut self, count: u64) -> Option<Vec<Value>> {
         let mut floats = vec![0; 8 * self.is_float.len()];
         self.floats.finish(count, &mut floats).ok()?;
-        let places = self.is_float.iter().zip(floats.chunks(8)).zip(self.integers.integers());
+        let slots = self.is_float.iter().zip(floats.chunks(8)).zip(self.integers.integers());
         let total = |((is_float, float), integer): ((&bool, &[u8]), &i128)| match is_float {
             true => Some(Value::Float(f64::read(float))),
             false => (*integer).try_into().ok().map(Value::Int),
         };
-        places.map(total).collect()
+        slots.map(total).collect()
     }
 }

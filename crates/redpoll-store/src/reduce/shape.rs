@@ -7,7 +7,7 @@ use super::numbers::Number;
 use crate::Misfit;
 
 /// What all values of a reduction must look like.
-pub(super) struct Shape {
+pub(super) struct ValueShape {
     /// Whose shape it is, in the words of errors.
     owner: String,
     value: Value,
@@ -21,16 +21,16 @@ pub(super) struct Leaves {
     pub(super) arrays: Vec<Data>,
 }
 
-fn spell(path: &[Key]) -> String {
+fn path_text(path: &[Key]) -> String {
     format!("value{}", Key::path(path))
 }
 
-impl Shape {
+impl ValueShape {
     /// That of the value of `key`, or of the initial one.
     pub(super) fn of(key: Option<&str>, value: &Value) -> Result<(Self, Leaves), Misfit> {
         let owner = key.map_or("initial".into(), |key| format!("key {}", text::line(key)));
         let mut arrays = Vec::new();
-        let leaves = pair(value, value, |spec, path| arrays.push((spec.clone(), spell(path))));
+        let leaves = pair(value, value, |spec, path| arrays.push((spec.clone(), path_text(path))));
         match leaves {
             Ok(leaves) => Ok((Self { owner, value: value.clone(), arrays }, leaves)),
             Err(cause) => {
@@ -62,8 +62,8 @@ impl Shape {
     /// The value of this shape that has these leaves.
     pub(super) fn filled(mut self, numbers: Vec<Value>, arrays: Vec<Data>) -> Value {
         self.value.data_mut().into_iter().zip(arrays).for_each(|(old, new)| *old = new);
-        let places = self.value.leaves_mut().into_iter().filter(|leaf| Number::of(leaf).is_some());
-        places.zip(numbers).for_each(|(old, new)| *old = new);
+        let slots = self.value.leaves_mut().into_iter().filter(|leaf| Number::of(leaf).is_some());
+        slots.zip(numbers).for_each(|(old, new)| *old = new);
         self.value
     }
 }
@@ -84,21 +84,21 @@ fn pair(
     value: &Value,
     on_array: impl FnMut(&Spec, &[Key]),
 ) -> Result<Leaves, String> {
-    let mut walk = Walk { leaves: Leaves::default(), path: Vec::new(), on_array };
-    match walk.pair(expected, value) {
-        Ok(()) => Ok(walk.leaves),
-        Err(fault) => Err(format!("{} {fault}", spell(&walk.path))),
+    let mut pairing = LeafPairing { leaves: Leaves::default(), path: Vec::new(), on_array };
+    match pairing.pair(expected, value) {
+        Ok(()) => Ok(pairing.leaves),
+        Err(fault) => Err(format!("{} {fault}", path_text(&pairing.path))),
     }
 }
 
-struct Walk<F> {
+struct LeafPairing<F> {
     leaves: Leaves,
     /// After an error it leads to the fault.
     path: Vec<Key>,
     on_array: F,
 }
 
-impl<F: FnMut(&Spec, &[Key])> Walk<F> {
+impl<F: FnMut(&Spec, &[Key])> LeafPairing<F> {
     fn pair(&mut self, expected: &Value, value: &Value) -> Result<(), String> {
         use Value::{Dict, List, Tuple};
         match (expected, value) {
@@ -118,8 +118,8 @@ impl<F: FnMut(&Spec, &[Key])> Walk<F> {
                 if items.len() != expected.len() {
                     return Err(format!("has length {}, expected {}", items.len(), expected.len()));
                 }
-                for (place, (expected, item)) in (0..).zip(expected.iter().zip(items)) {
-                    self.inner(Key::Int(place), expected, Some(item))?;
+                for (index, (expected, item)) in (0..).zip(expected.iter().zip(items)) {
+                    self.inner(Key::Int(index), expected, Some(item))?;
                 }
             }
             (Dict(expected), Dict(entries)) => {

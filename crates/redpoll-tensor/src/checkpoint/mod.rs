@@ -1,5 +1,7 @@
 //! Models in files.
 
+mod errors;
+mod format;
 mod npy;
 mod npy_header;
 mod npz;
@@ -13,6 +15,7 @@ use std::path::{Path, PathBuf};
 use redpoll_sys::{Error, IoContext, Result, atomic};
 
 use crate::{Data, Model, Spool};
+use format::FileFormat;
 
 /// PyTorch, which alone reads and writes its files.
 pub trait Torch: Sync {
@@ -36,60 +39,6 @@ pub struct Files {
     torch: Option<&'static dyn Torch>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Format {
-    Safetensors,
-    Npz,
-    Npy,
-    Torch,
-    Index,
-}
-
-impl Format {
-    fn of_name(path: &Path) -> Option<Self> {
-        match path.extension()?.to_str()?.to_ascii_lowercase().as_str() {
-            "safetensors" => Some(Self::Safetensors),
-            "npz" => Some(Self::Npz),
-            "npy" => Some(Self::Npy),
-            "pt" | "pth" | "bin" | "ckpt" => Some(Self::Torch),
-            "json" => Some(Self::Index),
-            _ => None,
-        }
-    }
-
-    /// Goes by the content before the name.
-    fn of_file(data: &Data, path: &Path) -> Result<Self> {
-        let mut scratch = Vec::new();
-        match data.view(0..data.len().min(64), &mut scratch)? {
-            [] => Err(Error::invalid("the file is empty")),
-            start if start.starts_with(npy_header::MAGIC) => Ok(Self::Npy),
-            [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => {
-                Ok(if npz::is_of_torch(data)? { Self::Torch } else { Self::Npz })
-            }
-            [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Ok(Self::Safetensors),
-            // A pickle, as PyTorch wrote before 1.6.
-            [0x80, 2, 0x8a, 0x0a, ..] => Ok(Self::Torch),
-            start if start.starts_with(b"version https://git-lfs") => Err(Error::invalid(
-                "a Git LFS pointer, not the checkpoint itself: run `git lfs pull` in its repository",
-            )),
-            start
-                if start.trim_ascii_start().to_ascii_lowercase().starts_with(b"<!doctype html") =>
-            {
-                Err(Error::invalid("a web page, not a checkpoint: download the raw file"))
-            }
-            _ => Self::of_name(path)
-                .ok_or_else(|| Error::invalid("not a safetensors, npz, npy or PyTorch file")),
-        }
-    }
-
-    fn for_output(path: &Path) -> Result<Self> {
-        let reason =
-            "cannot tell which format to write: end the name in .safetensors, .npz, .npy or .pt";
-        let format = Self::of_name(path).filter(|format| *format != Self::Index);
-        format.ok_or_else(|| Error::invalid(reason).in_file(path))
-    }
-}
-
 const NO_TORCH: &str =
     "PyTorch's files need Redpoll's Python package and PyTorch (pip install torch)";
 
@@ -111,15 +60,15 @@ impl Files {
 
     fn read(&mut self, path: &Path, may_be_index: bool) -> Result<Model> {
         let data = Data::open(path)?;
-        let model = Format::of_file(&data, path).and_then(|format| match format {
-            Format::Safetensors => safetensors::read(&data),
-            Format::Npz => npz::read(&data, &mut self.spool),
-            Format::Npy => Model::from_value(npy::read(&data, &mut self.spool)?.into()),
-            Format::Torch => self.read_torch(path),
-            Format::Index if may_be_index => {
+        let model = FileFormat::of_file(&data, path).and_then(|format| match format {
+            FileFormat::Safetensors => safetensors::read(&data),
+            FileFormat::Npz => npz::read(&data, &mut self.spool),
+            FileFormat::Npy => Model::from_value(npy::read(&data, &mut self.spool)?.into()),
+            FileFormat::Torch => self.read_torch(path),
+            FileFormat::Index if may_be_index => {
                 sharded::read(&data, atomic::folder_of(path), |shard| self.read(shard, false))
             }
-            Format::Index => Err(Error::invalid("an index can't be a shard")),
+            FileFormat::Index => Err(Error::invalid("an index can't be a shard")),
         });
         model.map_err(|error| error.in_file(path))
     }
@@ -137,7 +86,7 @@ impl Files {
 
     /// Fails if `path` is no place for a checkpoint, so that a caller can say so before its work.
     pub fn check_output(&self, path: &Path) -> Result<()> {
-        if Format::for_output(path)? == Format::Torch
+        if FileFormat::for_output(path)? == FileFormat::Torch
             && !self.torch.is_some_and(Torch::is_installed)
         {
             return Err(cannot_write_torch().in_file(path));
@@ -147,11 +96,11 @@ impl Files {
 
     /// Writes `model` in the format of the path's extension. A failure leaves the old file.
     pub fn save(&self, model: &Model, path: &Path) -> Result<()> {
-        let format = Format::for_output(path)?;
+        let format = FileFormat::for_output(path)?;
         let saved = atomic::write(path, |writer| match format {
-            Format::Safetensors | Format::Index => safetensors::write(model, writer),
-            Format::Npz => npz::write(model, writer),
-            Format::Npy => match model.iter().collect::<Vec<_>>().as_slice() {
+            FileFormat::Safetensors | FileFormat::Index => safetensors::write(model, writer),
+            FileFormat::Npz => npz::write(model, writer),
+            FileFormat::Npy => match model.iter().collect::<Vec<_>>().as_slice() {
                 [(_, tensor)] => npy::write(tensor, writer),
                 tensors => Err(Error::invalid(format!(
                     "an npy file holds one array, and the model has {}: use .safetensors or .npz",
@@ -159,7 +108,7 @@ impl Files {
                 ))
                 .into()),
             },
-            Format::Torch => {
+            FileFormat::Torch => {
                 let saved = self.torch.map(|torch| torch.save(model, writer.get_ref()));
                 saved.transpose()?.flatten().ok_or_else(|| cannot_write_torch().into())
             }
@@ -168,18 +117,14 @@ impl Files {
     }
 }
 
-/// Says that a problem is in the tensor `name`.
-fn in_tensor(name: &str) -> impl Fn(Error) -> Error {
-    move |error| match error {
-        Error::Invalid(reason) => {
-            Error::Invalid(format!("tensor {}: {reason}", redpoll_sys::text::line(name)))
-        }
-        other => other,
+impl Model {
+    /// Opens a safetensors, npz or npy file, or a Hugging Face folder or index. Its tensors are read when they are used.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        Files::default().open(path.as_ref())
     }
-}
 
-fn truncated(needed: impl std::fmt::Display, len: impl std::fmt::Display) -> Error {
-    Error::invalid(format!(
-        "truncated: it needs {needed} bytes and has {len}; copy or download it again"
-    ))
+    /// Writes the model in the format of the path's extension. A failure leaves the old file.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        Files::default().save(self, path.as_ref())
+    }
 }

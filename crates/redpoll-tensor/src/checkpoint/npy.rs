@@ -5,19 +5,19 @@ use std::io::{self, Write};
 use redpoll_sys::memory::zeroed;
 use redpoll_sys::{Error, Result};
 
-use super::npy_header::Header;
-use super::truncated;
+use super::errors::truncated;
+use super::npy_header::NpyHeader;
 use crate::{Data, Spec, Spool, Tensor};
 
 pub(super) fn read(data: &Data, spool: &mut Spool) -> Result<Tensor> {
-    let header = Header::read(&mut data.reader())?;
+    let header = NpyHeader::read(&mut data.reader())?;
     check_length(&header, data.len() as u64)?;
     let elements = data.slice(header.len, header.spec.bytes());
     tensor(header, elements.expect("the length was checked"), spool)
 }
 
 /// Fails unless an npy file of `len` bytes holds just what its header says.
-pub(super) fn check_length(header: &Header, len: u64) -> Result<()> {
+pub(super) fn check_length(header: &NpyHeader, len: u64) -> Result<()> {
     let needed = header.len as u64 + header.spec.bytes() as u64;
     match len.checked_sub(needed) {
         None => Err(truncated(needed, len)),
@@ -29,8 +29,8 @@ pub(super) fn check_length(header: &Header, len: u64) -> Result<()> {
 }
 
 /// The tensor whose `elements` are stored as `header` says.
-pub(super) fn tensor(header: Header, mut elements: Data, spool: &mut Spool) -> Result<Tensor> {
-    let Header { spec, big_endian, fortran_order, .. } = header;
+pub(super) fn tensor(header: NpyHeader, mut elements: Data, spool: &mut Spool) -> Result<Tensor> {
+    let NpyHeader { spec, big_endian, fortran_order, .. } = header;
     let transposed = fortran_order && spec.shape().len() > 1;
     if big_endian || transposed {
         let mut bytes = elements.to_vec()?;
@@ -68,6 +68,6 @@ fn to_row_major(column_major: &[u8], spec: &Spec) -> Result<Vec<u8>> {
 }
 
 pub(super) fn write(tensor: &Tensor, writer: &mut impl Write) -> io::Result<()> {
-    writer.write_all(&Header::render(tensor.spec()))?;
+    writer.write_all(&NpyHeader::render(tensor.spec()))?;
     tensor.data().write_to(writer)
 }

@@ -13,7 +13,7 @@ pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
 /// Far above the header of any array of 64 dimensions.
 const MAX_LEN: usize = 1 << 16;
 
-pub(super) struct Header {
+pub(super) struct NpyHeader {
     pub(super) spec: Spec,
     pub(super) big_endian: bool,
     pub(super) fortran_order: bool,
@@ -21,13 +21,13 @@ pub(super) struct Header {
     pub(super) len: usize,
 }
 
-impl Header {
+impl NpyHeader {
     /// Reads up to the first element.
     pub(super) fn read(reader: &mut impl Read) -> Result<Self> {
         let mut fill = |into: &mut [u8]| {
             reader.read_exact(into).map_err(|error| match error.kind() {
                 std::io::ErrorKind::UnexpectedEof => Error::invalid("truncated in the npy header"),
-                _ => super::npz::unreadable(error),
+                _ => super::errors::unreadable(error),
             })
         };
         let mut start = [0; 8];

@@ -2,13 +2,14 @@
 
 use std::io::{self, BufReader, Read, Seek, Write};
 
-use redpoll_sys::{Error, Result, interrupt, text};
+use redpoll_sys::{Error, Result, interrupt};
 use zip::read::ZipFile;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
-use super::npy_header::Header;
-use super::{in_tensor, npy};
+use super::errors::{damaged_archive, in_tensor, unreadable};
+use super::npy;
+use super::npy_header::NpyHeader;
 use crate::codec::sealed::checksum;
 use crate::{Data, Model, Spool, Tensor};
 
@@ -17,12 +18,12 @@ const MAX_RATIO: u64 = 1032;
 
 /// Whether the zip file in `data` is one of PyTorch's, which have a pickle in a folder.
 pub(super) fn is_of_torch(data: &Data) -> Result<bool> {
-    let archive = ZipArchive::new(BufReader::new(data.reader())).map_err(damaged)?;
+    let archive = ZipArchive::new(BufReader::new(data.reader())).map_err(damaged_archive)?;
     Ok(archive.file_names().flatten().any(|name| name.ends_with("/data.pkl")))
 }
 
 pub(super) fn read(data: &Data, spool: &mut Spool) -> Result<Model> {
-    let mut archive = ZipArchive::new(BufReader::new(data.reader())).map_err(damaged)?;
+    let mut archive = ZipArchive::new(BufReader::new(data.reader())).map_err(damaged_archive)?;
     if archive.has_duplicate_names() {
         return Err(Error::invalid("a name comes twice in the archive"));
     }
@@ -30,14 +31,14 @@ pub(super) fn read(data: &Data, spool: &mut Spool) -> Result<Model> {
     // Entries that share their bytes could make a small file unpack without end.
     let mut unclaimed = data.len() as u64;
     for index in 0..archive.len() {
-        let mut entry = archive.by_index(index).map_err(damaged)?;
-        let name = entry.name().map_err(damaged)?.into_owned();
+        let mut entry = archive.by_index(index).map_err(damaged_archive)?;
+        let name = entry.name().map_err(damaged_archive)?.into_owned();
         if entry.is_dir() {
             continue;
         }
         let name = name.strip_suffix(".npy").unwrap_or(&name);
         let left = unclaimed.checked_sub(entry.compressed_size());
-        unclaimed = left.ok_or_else(|| damaged("its entries claim more than it holds"))?;
+        unclaimed = left.ok_or_else(|| damaged_archive("its entries claim more than it holds"))?;
         let tensor = match entry.compression() {
             CompressionMethod::Stored => stored(&entry, data, spool),
             _ => compressed(&mut entry, spool),
@@ -51,18 +52,18 @@ fn stored(entry: &ZipFile<'_, impl Read>, data: &Data, spool: &mut Spool) -> Res
     let file = entry.data_start().and_then(|start| {
         data.slice(start.try_into().ok()?, entry.compressed_size().try_into().ok()?)
     });
-    let file = file.ok_or_else(|| damaged("an entry lies outside it"))?;
+    let file = file.ok_or_else(|| damaged_archive("an entry lies outside it"))?;
     if checksum(&file)? != entry.crc32() {
-        return Err(damaged("a checksum is wrong"));
+        return Err(damaged_archive("a checksum is wrong"));
     }
     npy::read(&file, spool)
 }
 
 fn compressed(entry: &mut ZipFile<'_, impl Read>, spool: &mut Spool) -> Result<Tensor> {
     if entry.size() / MAX_RATIO > entry.compressed_size() {
-        return Err(damaged("an entry claims more than it can hold"));
+        return Err(damaged_archive("an entry claims more than it can hold"));
     }
-    let header = Header::read(entry)?;
+    let header = NpyHeader::read(entry)?;
     npy::check_length(&header, entry.size())?;
     // Reading on to the entry's end has its checksum verified.
     let mut rest = entry.take(header.spec.bytes() as u64 + 1);
@@ -77,18 +78,9 @@ fn compressed(entry: &mut ZipFile<'_, impl Read>, spool: &mut Spool) -> Result<T
         }
     })?;
     if elements.len() != header.spec.bytes() {
-        return Err(damaged("an entry is not as long as it claims"));
+        return Err(damaged_archive("an entry is not as long as it claims"));
     }
     npy::tensor(header, elements, spool)
-}
-
-/// Tells a failure to read the file from a failure to unpack it.
-pub(super) fn unreadable(error: io::Error) -> Error {
-    error.downcast().unwrap_or_else(damaged)
-}
-
-fn damaged(how: impl ToString) -> Error {
-    Error::invalid(format!("the archive is truncated or damaged: {}", text::line(&how.to_string())))
 }
 
 pub(super) fn write(model: &Model, writer: &mut (impl Write + Seek)) -> io::Result<()> {

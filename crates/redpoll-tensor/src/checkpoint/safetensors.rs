@@ -12,7 +12,7 @@ use redpoll_sys::{Error, Result, text};
 use serde::de::{self, MapAccess};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{in_tensor, truncated};
+use super::errors::{in_tensor, truncated};
 use crate::{DType, Data, Home, Model, Spec, Tensor};
 
 const METADATA: &str = "__metadata__";
@@ -20,7 +20,8 @@ const METADATA: &str = "__metadata__";
 const MAX_HEADER: u64 = 100_000_000;
 
 #[derive(Serialize, Deserialize)]
-struct Entry {
+#[serde(expecting = "struct Entry")]
+struct TensorEntry {
     dtype: String,
     shape: Vec<usize>,
     data_offsets: (usize, usize),
@@ -28,12 +29,12 @@ struct Entry {
 
 /// Keeps the order of the names, and any that come twice.
 #[derive(Default)]
-struct Header {
-    entries: Vec<(String, Entry)>,
+struct SafetensorsHeader {
+    entries: Vec<(String, TensorEntry)>,
     metadata: BTreeMap<String, String>,
 }
 
-impl<'de> de::Visitor<'de> for Header {
+impl<'de> de::Visitor<'de> for SafetensorsHeader {
     type Value = Self;
 
     fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -83,7 +84,7 @@ pub fn read(data: &Data) -> Result<Model> {
     let start = 8 + len as usize;
     let json = data.slice(8, len as usize).ok_or_else(|| truncated(start, data.len()))?.to_vec()?;
     let mut parser = serde_json::Deserializer::from_slice(&json);
-    let header = parser.deserialize_map(Header::default());
+    let header = parser.deserialize_map(SafetensorsHeader::default());
     let header = header.and_then(|header| parser.end().map(|()| header)).map_err(|error| {
         Error::invalid(format!(
             "the safetensors header is damaged: {}",
@@ -99,7 +100,7 @@ pub fn read(data: &Data) -> Result<Model> {
 }
 
 /// The format asks that the tensors cover the rest of the file, with no gap and no overlap.
-fn check_tiling(entries: &[(String, Entry)], start: usize, data: &Data) -> Result<()> {
+fn check_tiling(entries: &[(String, TensorEntry)], start: usize, data: &Data) -> Result<()> {
     let mut spans: Vec<_> =
         entries.iter().map(|(name, entry)| (entry.data_offsets, name)).collect();
     spans.sort_unstable();
@@ -118,7 +119,7 @@ fn check_tiling(entries: &[(String, Entry)], start: usize, data: &Data) -> Resul
     }
 }
 
-fn tensor(entry: &Entry, start: usize, data: &Data) -> Result<Tensor> {
+fn tensor(entry: &TensorEntry, start: usize, data: &Data) -> Result<Tensor> {
     let dtype = DType::ALL.iter().find(|dtype| dtype_name(**dtype) == entry.dtype);
     let unknown = || Error::invalid(format!("dtype {} is not supported", text::line(&entry.dtype)));
     let spec = Spec::new(*dtype.ok_or_else(unknown)?, &entry.shape)?;
@@ -133,12 +134,12 @@ pub fn write(model: &Model, writer: &mut impl Write) -> io::Result<()> {
     let tensors: Vec<_> = model.iter().collect();
     // The widest elements go first, which leaves every tensor aligned.
     let mut order: Vec<_> = (0..tensors.len()).collect();
-    order.sort_by_key(|place| Reverse(tensors[*place].1.spec().dtype().size()));
+    order.sort_by_key(|index| Reverse(tensors[*index].1.spec().dtype().size()));
     let mut offsets = vec![(0, 0); tensors.len()];
     let mut end = 0;
-    for &place in &order {
-        offsets[place] = (end, end + tensors[place].1.data().len());
-        end = offsets[place].1;
+    for &index in &order {
+        offsets[index] = (end, end + tensors[index].1.data().len());
+        end = offsets[index].1;
     }
 
     let mut header = serde_json::Map::new();
@@ -155,7 +156,7 @@ pub fn write(model: &Model, writer: &mut impl Write) -> io::Result<()> {
             return Err(Error::invalid(format!("safetensors reserves the name {METADATA}")).into());
         }
         let dtype = dtype_name(tensor.spec().dtype()).to_owned();
-        let entry = Entry { dtype, shape: tensor.spec().shape().to_vec(), data_offsets };
+        let entry = TensorEntry { dtype, shape: tensor.spec().shape().to_vec(), data_offsets };
         header.insert((*name).to_owned(), serde_json::to_value(entry)?);
     }
     let mut json = serde_json::to_vec(&header)?;
@@ -165,5 +166,5 @@ pub fn write(model: &Model, writer: &mut impl Write) -> io::Result<()> {
     }
     writer.write_all(&(json.len() as u64).to_le_bytes())?;
     writer.write_all(&json)?;
-    order.into_iter().try_for_each(|place| tensors[place].1.data().write_to(writer))
+    order.into_iter().try_for_each(|index| tensors[index].1.data().write_to(writer))
 }

@@ -61,11 +61,7 @@ pub(super) fn read(
     if data.len() > MAX_INDEX {
         return Err(Error::invalid(format!("an index takes at most {MAX_INDEX} bytes")));
     }
-    let json = data.to_vec()?;
-    let index: Index = serde_json::from_slice(
-        json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&json),
-    )
-    .map_err(|error| {
+    let index: Index = serde_json::from_str(&text::decode(&data.to_vec()?).0).map_err(|error| {
         Error::invalid(format!("not an index of shards: {}", text::line(&error.to_string())))
     })?;
 

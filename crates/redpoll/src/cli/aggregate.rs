@@ -1,3 +1,5 @@
+//! `redpoll aggregate`: combines checkpoints into one.
+
 use std::ffi::OsString;
 use std::io::Write;
 use std::num::NonZero;
@@ -6,21 +8,23 @@ use std::path::PathBuf;
 use redpoll_aggregate::{Combiner, Label};
 use redpoll_sys::{IoContext, atomic, text};
 use redpoll_tensor::checkpoint::Files;
+use tracing::{info, warn};
 
 use super::inputs::Inputs;
-use super::output::{complain, counted, say};
-use super::{Host, Result};
-use crate::{Options, Strategy, Update};
+use super::output::counted;
+use super::strategy::StrategyFlags;
+use super::{CommandHost, Result};
+use crate::{Options, Update};
 
 #[derive(clap::Args)]
-pub(super) struct Arguments {
+pub(super) struct AggregateArguments {
     #[command(flatten)]
     inputs: Inputs,
     /// The file to write: .safetensors, .npz, .npy or .pt
     #[arg(short, long, value_name = "FILE")]
     out: PathBuf,
     #[command(flatten)]
-    rule: Rule,
+    strategy_flags: StrategyFlags,
     /// The current model, which the files must match and a server optimiser steps from
     #[arg(long, value_name = "FILE")]
     model: Option<PathBuf>,
@@ -38,27 +42,19 @@ pub(super) struct Arguments {
     spill_dir: Option<PathBuf>,
 }
 
-/// The flags that say how updates are combined.
-#[derive(clap::Args)]
-pub(super) struct Rule {
-    /// fedavg, fedprox, fedavgm, fedadam, fedyogi, fedadagrad, median, trimmed-mean, krum or bulyan [default: fedavg]
-    #[arg(long, value_name = "NAME[:KEY=VALUE,...]")]
-    pub(super) strategy: Option<String>,
-    /// More tensors that a server optimiser leaves to the plain mean
-    #[arg(long, value_name = "GLOB", value_delimiter = ',')]
-    pub(super) buffers: Vec<String>,
-}
-
-impl Rule {
-    pub(super) fn parse_strategy(&self) -> Result<Strategy> {
-        Ok(self.strategy.as_deref().map(str::parse).transpose()?.unwrap_or_default())
-    }
-}
-
-pub(super) fn run(arguments: Arguments, host: &dyn Host) -> Result {
-    let Arguments { inputs, out, rule, model, state, import, threads, spill_dir } = arguments;
+pub(super) fn run(arguments: AggregateArguments, host: &dyn CommandHost) -> Result {
+    let AggregateArguments {
+        inputs,
+        out,
+        strategy_flags,
+        model,
+        state,
+        import,
+        threads,
+        spill_dir,
+    } = arguments;
     import.iter().try_for_each(|file| host.import(file))?;
-    let strategy = rule.parse_strategy()?;
+    let strategy = strategy_flags.parse_strategy()?;
     let mut files = Files::new(host.torch(), spill_dir);
     files.check_output(&out)?;
     if state
@@ -82,13 +78,13 @@ pub(super) fn run(arguments: Arguments, host: &dyn Host) -> Result {
 
     let mut options = Options::from(strategy.clone());
     options.model = model.map(|path| files.open(&path)).transpose()?;
-    (options.buffers, options.threads) = (rule.buffers, threads);
+    (options.buffers, options.threads) = (strategy_flags.buffers, threads);
     let mut combiner = Combiner::new(options)?;
-    combiner.warnings().iter().for_each(|warning| complain("warning", warning));
+    combiner.warnings().iter().for_each(|warning| warn!("{warning}"));
     match &state {
         Some(state) if state.try_exists().cannot("open", state)? => combiner.load_state(state)?,
         None if strategy.is_optimiser() => {
-            complain("warning", "without --state, each call is the optimiser's first step");
+            warn!("without --state, each call is the optimiser's first step");
         }
         _ => {}
     }
@@ -111,11 +107,11 @@ pub(super) fn run(arguments: Arguments, host: &dyn Host) -> Result {
     }
     let samples =
         counted_one.map(|_| format!(", {}", counted(result.samples, "sample"))).unwrap_or_default();
-    say(format!(
+    info!(
         "wrote {}: {} of {}{samples}",
         text::path(&out),
         strategy.name(),
         counted(inputs.len(), "file")
-    ));
+    );
     Ok(())
 }

@@ -4,28 +4,29 @@ use std::path::PathBuf;
 
 use redpoll_run::Backup;
 use redpoll_sys::text;
+use tracing::{info, warn};
 
 use super::Result;
-use super::output::{complain, counted, say};
+use super::output::counted;
 
 #[derive(clap::Args)]
-pub(super) struct Arguments {
+pub(super) struct BackupArguments {
     /// The run's folder, its --out. The run may be playing
     run: PathBuf,
     /// The new folder. To restore it, copy it to where the run's folder was, or to any other --out
     backup: PathBuf,
 }
 
-pub(super) fn run(arguments: Arguments) -> Result {
+pub(super) fn run(arguments: BackupArguments) -> Result {
     let Backup { round, kept_by_workers, warnings } =
         redpoll_run::back_up(&arguments.run, &arguments.backup)?;
-    warnings.iter().for_each(|warning| complain("warning", warning));
-    say(format!("the run up to round {round} is in {}", text::path(&arguments.backup)));
+    warnings.iter().for_each(|warning| warn!("{warning}"));
+    info!("the run up to round {round} is in {}", text::path(&arguments.backup));
     if kept_by_workers > 0 {
         let clients = counted(kept_by_workers, "client");
-        say(format!(
+        info!(
             "the ctx.state of {clients} is not in it: real workers keep theirs for the run's last three backups"
-        ));
+        );
     }
     Ok(())
 }

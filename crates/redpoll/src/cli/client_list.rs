@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use redpoll_sys::{IoContext, atomic, text};
 
 use super::Result;
-use super::inputs::{Input, samples};
+use super::samples::{Input, samples};
 
 /// Room for several hundred thousand clients.
 const MAX_BYTES: u64 = 64 << 20;
@@ -40,7 +40,7 @@ impl Row {
 }
 
 /// Where the data is.
-struct Shape {
+struct TableLayout {
     delimiter: u8,
     /// The first row of data, among those that are not empty.
     start: usize,
@@ -71,26 +71,32 @@ fn parse(bytes: &[u8], locate: &dyn Fn(&str) -> Option<PathBuf>) -> Result<Vec<I
     if bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"\xd0\xcf\x11\xe0") {
         return Err("a workbook, not a CSV file: save it as CSV".into());
     }
-    // A byte order mark overrides the guess.
-    let guess =
-        if str::from_utf8(bytes).is_ok() { encoding_rs::UTF_8 } else { encoding_rs::WINDOWS_1252 };
-    let text = guess.decode(bytes).0.replace("\r\n", "\n").replace('\r', "\n");
+    let (text, encoding) = text::decode(bytes);
+    parse_text(&text, locate).map_err(|reason| match encoding.starts_with("UTF-") {
+        true => reason,
+        false => format!(
+            "{reason}\n  The list is not in UTF-8, and was read as {encoding}. If that is wrong, save it as UTF-8."
+        ),
+    })
+}
 
+fn parse_text(text: &str, locate: &dyn Fn(&str) -> Option<PathBuf>) -> Result<Vec<Input>, String> {
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let heads = DELIMITERS.map(|delimiter| {
         (delimiter, rows(&text, delimiter).take(HEADER_WITHIN).collect::<Vec<_>>())
     });
     let named = heads.iter().filter_map(|(delimiter, rows)| by_header(*delimiter, rows));
     let unnamed =
         heads.iter().filter_map(|(delimiter, rows)| by_position(*delimiter, rows, locate));
-    let shape = named.min_by_key(|shape| (shape.samples.is_none(), shape.others.is_empty()));
-    let shape = shape.or_else(|| unnamed.min_by_key(|shape| shape.start));
-    let shape =
-        shape.ok_or("it has no column called path, and no row starts with a file that exists")?;
+    let layout = named.min_by_key(|layout| (layout.samples.is_none(), layout.others.is_empty()));
+    let layout = layout.or_else(|| unnamed.min_by_key(|layout| layout.start));
+    let layout =
+        layout.ok_or("it has no column called path, and no row starts with a file that exists")?;
 
     let mut inputs = Vec::new();
-    for row in rows(&text, shape.delimiter).skip(shape.start) {
-        let input =
-            input(&row, &shape, locate).map_err(|reason| format!("line {}: {reason}", row.line))?;
+    for row in rows(&text, layout.delimiter).skip(layout.start) {
+        let input = input(&row, &layout, locate)
+            .map_err(|reason| format!("line {}: {reason}", row.line))?;
         inputs.push(input);
     }
     if inputs.is_empty() {
@@ -117,19 +123,19 @@ fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = Row> {
     rows.filter(|row| row.cells.iter().any(|cell| !cell.is_empty()))
 }
 
-fn by_header(delimiter: u8, rows: &[Row]) -> Option<Shape> {
+fn by_header(delimiter: u8, rows: &[Row]) -> Option<TableLayout> {
     // A title may be just "Model", so a row that names both columns comes first.
     let with = |both: bool| {
         rows.iter()
             .position(|row| row.column(PATH).is_some() && (!both || row.column(SAMPLES).is_some()))
     };
-    let place = with(true).or_else(|| with(false))?;
-    let header = &rows[place];
+    let index = with(true).or_else(|| with(false))?;
+    let header = &rows[index];
     let (path, samples) = (header.column(PATH)?, header.column(SAMPLES));
-    let width = rows[place..].iter().map(|row| row.cells.len()).max().unwrap_or(0);
+    let width = rows[index..].iter().map(|row| row.cells.len()).max().unwrap_or(0);
     let others = (0..width).filter(|column| *column != path && Some(*column) != samples);
     let others = others.map(|column| (column, header.cell(column).to_owned())).collect();
-    Some(Shape { delimiter, start: place + 1, path, samples, others })
+    Some(TableLayout { delimiter, start: index + 1, path, samples, others })
 }
 
 /// Without a header that we know, the data starts at the first row that could be data.
@@ -137,7 +143,7 @@ fn by_position(
     delimiter: u8,
     rows: &[Row],
     locate: &dyn Fn(&str) -> Option<PathBuf>,
-) -> Option<Shape> {
+) -> Option<TableLayout> {
     let path =
         rows.iter().find(|row| locate(row.cell(row.first_column())).is_some())?.first_column();
     let is_data = |row: &Row| {
@@ -149,22 +155,22 @@ fn by_position(
                 .any(|end| name.ends_with(end))
     };
     let start = rows.iter().position(is_data)?;
-    Some(Shape { delimiter, start, path, samples: Some(path + 1), others: Vec::new() })
+    Some(TableLayout { delimiter, start, path, samples: Some(path + 1), others: Vec::new() })
 }
 
 fn input(
     row: &Row,
-    shape: &Shape,
+    layout: &TableLayout,
     locate: &dyn Fn(&str) -> Option<PathBuf>,
 ) -> Result<Input, String> {
-    let cell = row.cell(shape.path);
+    let cell = row.cell(layout.path);
     let path = locate(cell).ok_or_else(|| match cell {
         "" => "the path is missing".to_owned(),
         _ => format!("there is no file {}", text::line(cell)),
     })?;
-    let count = |column| samples(&plain_count(row.cell(column), shape.delimiter));
-    let Some(column) = shape.samples else {
-        return match shape.others.iter().find(|(column, _)| count(*column).is_ok()) {
+    let count = |column| samples(&plain_count(row.cell(column), layout.delimiter));
+    let Some(column) = layout.samples else {
+        return match layout.others.iter().find(|(column, _)| count(*column).is_ok()) {
             None => Ok(Input { path, samples: None }),
             Some((_, name)) => Err(format!(
                 "no column is called samples, but \"{}\" holds a count: rename it, or remove it to weigh all files the same",
@@ -174,7 +180,7 @@ fn input(
     };
     // An unquoted 1,200 would otherwise be read as 1.
     let next = row.cell(column + 1);
-    let unnamed = shape.others.iter().all(|(other, name)| *other != column + 1 || name.is_empty());
+    let unnamed = layout.others.iter().all(|(other, name)| *other != column + 1 || name.is_empty());
     if unnamed && next.starts_with(|c: char| c.is_ascii_digit()) {
         return Err(format!("{} follows the count, in a column without a name", text::line(next)));
     }
@@ -242,6 +248,7 @@ mod tests {
             "sep=;\nDatei;Anzahl\na.npz;120\né, b.npz;1\u{a0}200\n".as_bytes(),
             "Model\nsite,file name,num_examples,year\nx,a.npz,120.00,2024\ny,\"é, b.npz\",\"1,200\",2025\n".as_bytes(),
             b"a.npz;120\r\xe9, b.npz;1200\r",
+            b"path;samples\r\na.npz;120\r\n\xe9, b.npz;1\xa0200\r\n",
             &utf16,
         ] {
             let expected = vec![("a.npz".to_owned(), Some(120)), ("é, b.npz".to_owned(), Some(1200))];
@@ -270,6 +277,13 @@ mod tests {
             let error = list(bytes.as_bytes()).unwrap_err();
             assert!(error.contains(cause), "{bytes}: {error}");
         }
+    }
+
+    #[test]
+    fn an_error_names_a_guessed_encoding() {
+        let error = list(b"path,samples\nK\xf6ln.npz,120").unwrap_err();
+        assert!(error.contains("no file Köln.npz") && error.contains("read as windows-1252"));
+        assert!(!list("path\nKöln.npz".as_bytes()).unwrap_err().contains("UTF-8"));
     }
 
     proptest! {

@@ -5,16 +5,17 @@ use std::path::{Path, PathBuf};
 
 use redpoll_dashboard::{Dashboard, Sources};
 use redpoll_sys::text;
+use tracing::{info, warn};
 
 use super::Result;
-use super::fleet::Way;
-use super::output::{complain, is_for_a_person, say};
+use super::log::is_interactive;
+use super::network::ConnectFlags;
 use crate::FleetRunner;
 
 const ADDRESS: &str = "127.0.0.1:7401";
 
 #[derive(clap::Args)]
-pub(super) struct Arguments {
+pub(super) struct DashboardArguments {
     /// A run's folder, or a folder of runs [default: runs]
     runs: Option<PathBuf>,
     /// Where to listen. Beyond loopback it asks for a token
@@ -27,16 +28,16 @@ pub(super) struct Arguments {
     #[arg(long, value_name = "URL")]
     manager: Option<OsString>,
     #[command(flatten)]
-    way: Way,
+    connect: ConnectFlags,
 }
 
-pub(super) fn run(arguments: Arguments) -> Result {
-    let Arguments { runs, listen, token_file, manager, way } = arguments;
+pub(super) fn run(arguments: DashboardArguments) -> Result {
+    let DashboardArguments { runs, listen, token_file, manager, connect } = arguments;
     if let Some(runs) = runs.as_ref().filter(|runs| !runs.is_dir()) {
         return Err(format!("there is no folder {}", text::path(runs)).into());
     }
     let (runs, manager) =
-        (runs.unwrap_or("runs".into()), manager.map(|url| way.to(url)).transpose()?);
+        (runs.unwrap_or("runs".into()), manager.map(|url| connect.endpoint(url)).transpose()?);
     let sources = sources(&runs, manager.map(FleetRunner::new));
     Ok(start(&listen, sources, token_file, &runs)?.serve()?)
 }
@@ -44,7 +45,7 @@ pub(super) fn run(arguments: Arguments) -> Result {
 #[derive(clap::Args)]
 #[group(skip)]
 #[command(next_help_heading = "Watching it")]
-pub(super) struct Flags {
+pub(super) struct DashboardFlags {
     /// Serve the dashboard, and /metrics. Beyond loopback it asks for a token
     #[arg(long, value_name = "HOST:PORT", num_args = 0..=1, default_missing_value = ADDRESS)]
     dashboard: Option<String>,
@@ -53,7 +54,7 @@ pub(super) struct Flags {
     token_file: Option<PathBuf>,
 }
 
-impl Flags {
+impl DashboardFlags {
     /// Any token is kept in `home`.
     pub(super) fn start(self, sources: Sources, home: &Path) -> Result<Option<Dashboard>> {
         self.dashboard.map(|address| start(&address, sources, self.token_file, home)).transpose()
@@ -73,15 +74,15 @@ fn start(
     token_file: Option<PathBuf>,
     home: &Path,
 ) -> Result<Dashboard> {
-    let (insists, file) =
+    let (always_needs_token, file) =
         (token_file.is_some(), token_file.unwrap_or(home.join("dashboard.token")));
     let dashboard =
-        Dashboard::start(address, sources, file, insists, |line| complain("warning", line))?;
+        Dashboard::start(address, sources, file, always_needs_token, |line| warn!("{line}"))?;
     let token = match dashboard.token() {
-        Some((token, _)) if is_for_a_person() => format!("#token={token}"),
+        Some((token, _)) if is_interactive() => format!("#token={token}"),
         Some((_, file)) => format!(" and its token is in {}", text::path(file)),
         None => String::new(),
     };
-    say(format!("the dashboard is at {}{token}", dashboard.url()));
+    info!("the dashboard is at {}{token}", dashboard.url());
     Ok(dashboard)
 }

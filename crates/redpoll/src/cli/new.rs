@@ -4,9 +4,10 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use redpoll_sys::{IoContext, atomic, text};
+use tracing::info;
 
 use super::Result;
-use super::output::{for_a_shell, say};
+use super::output::shell_quoted;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Template {
@@ -15,7 +16,7 @@ enum Template {
 }
 
 #[derive(clap::Args)]
-pub(super) struct Arguments {
+pub(super) struct NewArguments {
     /// The folder for app.py
     name: PathBuf,
     /// What the app trains with
@@ -23,7 +24,7 @@ pub(super) struct Arguments {
     template: Template,
 }
 
-pub(super) fn run(Arguments { name, template }: Arguments) -> Result {
+pub(super) fn run(NewArguments { name, template }: NewArguments) -> Result {
     let path = name.join("app.py");
     if path.symlink_metadata().is_ok() {
         return Err(format!("{} is there already: choose another name", text::path(&path)).into());
@@ -37,8 +38,8 @@ pub(super) fn run(Arguments { name, template }: Arguments) -> Result {
     std::fs::create_dir_all(&name).cannot("make the folder", &name)?;
     atomic::write(&path, |file| file.write_all(app.as_bytes()))?;
     let folder = if name.as_os_str().as_encoded_bytes().starts_with(b"-") { "./" } else { "" };
-    let folder = for_a_shell(&format!("{folder}{}", name.to_string_lossy()));
-    say(format!("wrote {}. To train it:{needs}", text::path(&path)));
-    say(format!("  cd {folder}\n  redpoll run app.py --clients 10 --rounds 20"));
+    let folder = shell_quoted(&format!("{folder}{}", name.to_string_lossy()));
+    info!("wrote {}. To train it:{needs}", text::path(&path));
+    info!("  cd {folder}\n  redpoll run app.py --clients 10 --rounds 20");
     Ok(())
 }

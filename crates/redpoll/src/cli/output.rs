@@ -1,90 +1,59 @@
-//! What the command prints. A closed pipe is no reason to stop, or to panic.
+//! Writes to the terminal, and formats tables and numbers. A closed pipe is no error.
 
 use std::fmt::Display;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::SystemTime;
+use std::time::Duration;
 
 use comfy_table::{CellAlignment, Table, presets};
 use indicatif::{ProgressBar, WeakProgressBar};
 use redpoll_sys::process::lock;
 use redpoll_sys::text;
-use serde_json::{Value as Json, json};
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub(super) enum LogFormat {
-    Text,
-    Json,
-}
-
-static LOGS_JSON: AtomicBool = AtomicBool::new(false);
 
 static BAR: Mutex<Option<WeakProgressBar>> = Mutex::new(None);
-
-pub(super) fn log_as(format: LogFormat) {
-    LOGS_JSON.store(format == LogFormat::Json, Ordering::Relaxed);
-}
-
-pub(super) fn logs_json() -> bool {
-    LOGS_JSON.load(Ordering::Relaxed)
-}
-
-/// Anything else may be a log, and gets no token.
-pub(super) fn is_for_a_person() -> bool {
-    io::stdout().is_terminal() && !logs_json()
-}
 
 /// Keeps `bar` below all that is printed, for as long as it lasts.
 pub(super) fn print_above(bar: &ProgressBar) {
     *lock(&BAR) = Some(bar.downgrade());
 }
 
-fn print(mut stream: impl Write, line: String) {
-    let mut write = || drop(stream.write_all(line.as_bytes()));
-    let bar = lock(&BAR).as_ref().and_then(WeakProgressBar::upgrade);
-    match bar {
-        Some(bar) => bar.suspend(write),
-        None => write(),
+/// A standard stream that is written above the progress bar, and whose errors are ignored.
+pub(super) enum Console {
+    Stdout,
+    Stderr,
+}
+
+impl Write for Console {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let write = || match self {
+            Self::Stdout => io::stdout().write_all(bytes),
+            Self::Stderr => io::stderr().write_all(bytes),
+        };
+        let bar = lock(&BAR).as_ref().and_then(WeakProgressBar::upgrade);
+        let _ = match bar {
+            Some(bar) => bar.suspend(write),
+            None => write(),
+        };
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 
-fn log_line(level: &str, text: impl Display, fields: Json) -> String {
-    let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as f64 / 1e3;
-    let mut line = json!({"time": time, "level": level, "message": text.to_string().trim()});
-    if let (Json::Object(line), Json::Object(fields)) = (&mut line, fields) {
-        line.extend(fields);
-    }
-    format!("{line}\n")
-}
-
-/// Prints what the command was asked for, which is no line of its log.
-pub(super) fn give(text: impl Display) {
-    print(io::stdout(), format!("{text}\n"));
-}
-
-pub(super) fn say(text: impl Display) {
-    say_with(text, || Json::Null);
-}
-
-/// A log in JSON has the `fields` too.
-pub(super) fn say_with(text: impl Display, fields: impl FnOnce() -> Json) {
-    if logs_json() { print(io::stdout(), log_line("info", text, fields())) } else { give(text) }
-}
-
-pub(super) fn complain(level: &str, text: impl Display) {
-    let line =
-        if logs_json() { log_line(level, text, Json::Null) } else { format!("{level}: {text}\n") };
-    print(io::stderr(), line);
+/// Prints the command's result as it is, whatever the format of the log.
+pub(super) fn print(text: impl Display) {
+    let _ = Console::Stdout.write_all(format!("{text}\n").as_bytes());
 }
 
 pub(super) fn json(shown: &impl serde::Serialize) -> super::Result {
-    give(serde_json::to_string_pretty(shown)?);
+    print(serde_json::to_string_pretty(shown)?);
     Ok(())
 }
 
 /// `word` as it is to be pasted into a shell.
-pub(super) fn for_a_shell(word: &str) -> String {
+pub(super) fn shell_quoted(word: &str) -> String {
     match word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:@=".contains(c)) {
         true => word.into(),
         false => format!("'{}'", text::line(word).replace('\'', r"'\''")),
@@ -99,13 +68,13 @@ pub(super) fn table<const N: usize>(
 ) {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
-    for (place, column) in table.column_iter_mut().enumerate() {
+    for (index, column) in table.column_iter_mut().enumerate() {
         column.set_padding((0, 1));
-        if numeric.contains(&place) {
+        if numeric.contains(&index) {
             column.set_cell_alignment(CellAlignment::Right);
         }
     }
-    give(table.trim_fmt());
+    print(table.trim_fmt());
 }
 
 /// "1 tensor", "1,200 tensors".
@@ -126,4 +95,10 @@ pub(super) fn number(value: f64) -> String {
         10.0..1e6 => format!("{value:.2}"),
         _ => format!("{value:.3e}"),
     }
+}
+
+/// "3m", "2h".
+pub(super) fn time(seconds: f64) -> String {
+    let time = Duration::try_from_secs_f64(seconds.min(1e10)).unwrap_or_default();
+    format!("{:#}", indicatif::HumanDuration(time))
 }

@@ -3,12 +3,13 @@
 use clap::ArgMatches;
 use redpoll_sys::text;
 use serde_json::Value as Json;
+use tracing::warn;
 
-use super::output::{complain, for_a_shell};
-use super::values::plain;
+use super::output::shell_quoted;
+use super::values::parse_value;
 use crate::Value;
 
-/// What `plain` reads as infinity, for which JSON has no word.
+/// What `parse_value` reads as infinity, for which JSON has no word.
 const INFINITY: &str = "1.0e999";
 
 /// Looks at each KEY=VALUE that the command was given.
@@ -25,20 +26,17 @@ fn warn_of_entry(flag: &str, entry: &str) {
     let is_json = serde_json::from_str::<Json>(entry).is_ok();
     let Some((key, value)) = entry.split_once('=').filter(|_| !is_json) else { return };
     let argument =
-        |key: &str, value: &str| format!("{flag} {}", for_a_shell(&format!("{key}={value}")));
+        |key: &str, value: &str| format!("{flag} {}", shell_quoted(&format!("{key}={value}")));
     let respelt = |&(key, value): &(&str, &str)| {
         argument(key.trim(), json_spelling(value).as_deref().unwrap_or(value.trim()))
     };
     if key.trim() != key {
         let (given, advice) = (argument(key, value), respelt(&(key, value)));
-        complain(
-            "warning",
-            format!("{given} sets the key {key:?}, with its spaces: write {advice}"),
-        );
+        warn!("{given} sets the key {key:?}, with its spaces: write {advice}");
     } else if let Some(entries) = several_entries(key, value).filter(|_| is_read_as_text(value)) {
         let flags: Vec<_> = entries.iter().map(respelt).collect();
         let advice = format!("for several entries, write {}", flags.join(" "));
-        warn(value, &advice, |value| argument(key, value));
+        warn_of_text(value, &advice, |value| argument(key, value));
     } else {
         warn_of_value(value, |value| argument(key, value));
     }
@@ -63,17 +61,17 @@ pub(super) fn warn_of_value(value: &str, argument: impl Fn(&str) -> String) {
         }
         None => return,
     };
-    warn(value, &advice, argument);
+    warn_of_text(value, &advice, argument);
 }
 
-fn warn(value: &str, advice: &str, argument: impl Fn(&str) -> String) {
+fn warn_of_text(value: &str, advice: &str, argument: impl Fn(&str) -> String) {
     let (given, quoted) = (argument(value), argument(&Json::from(value).to_string()));
     let warning = format!("{given} is read as text: {advice}\n  if text is meant, write {quoted}");
-    complain("warning", text::block(&warning));
+    warn!("{}", text::block(&warning));
 }
 
 fn is_read_as_text(value: &str) -> bool {
-    matches!(plain(value), Value::Str(text) if text == value)
+    matches!(parse_value(value), Value::Str(text) if text == value)
 }
 
 fn is_enclosed(value: &str, open: char, close: char) -> bool {

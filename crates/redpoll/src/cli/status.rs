@@ -1,22 +1,23 @@
-use std::time::Duration;
+//! `redpoll status`: shows a manager's workers, leases and waiting requests.
 
 use redpoll_sys::text;
+use tracing::info;
 
 use super::Result;
-use super::fleet::Target;
-use super::output::{counted, json, say, size, table};
+use super::network::ManagerFlags;
+use super::output::{counted, json, size, table, time};
 use crate::Summary;
 
 #[derive(clap::Args)]
-pub(super) struct Arguments {
+pub(super) struct StatusArguments {
     #[command(flatten)]
-    manager: Target,
+    manager: ManagerFlags,
     /// Print JSON
     #[arg(long)]
     json: bool,
 }
 
-pub(super) fn run(arguments: Arguments) -> Result {
+pub(super) fn run(arguments: StatusArguments) -> Result {
     let summary = arguments.manager.connect()?.summary()?;
     if arguments.json {
         return json(&summary);
@@ -24,7 +25,7 @@ pub(super) fn run(arguments: Arguments) -> Result {
     let Summary { workers, leases, waiting, offline, .. } = summary;
     let (count, leased) =
         (counted(workers.len(), "worker"), workers.iter().filter(|w| w.leased).count());
-    say(format!("{count}, {leased} leased; {} waiting", counted(waiting.len(), "request")));
+    info!("{count}, {leased} leased; {} waiting", counted(waiting.len(), "request"));
     let workers = workers.into_iter().map(|worker| {
         let profile = worker.profile.unwrap_or_default();
         [
@@ -59,11 +60,7 @@ pub(super) fn run(arguments: Arguments) -> Result {
     });
     section(["request for", "user", "priority", "for", "why it waits"], &[2, 3], waiting);
     if !offline.is_empty() {
-        say(format!(
-            "\n{} offline: {}",
-            counted(offline.len(), "worker"),
-            text::first_of(&offline, 20)
-        ));
+        info!("\n{} offline: {}", counted(offline.len(), "worker"), text::first_of(&offline, 20));
     }
     Ok(())
 }
@@ -74,12 +71,7 @@ fn section<const N: usize>(
     rows: impl ExactSizeIterator<Item = [String; N]>,
 ) {
     if rows.len() > 0 {
-        say("");
+        info!("");
         table(header, numeric, rows);
     }
-}
-
-pub(super) fn time(seconds: f64) -> String {
-    let time = Duration::try_from_secs_f64(seconds.min(1e10)).unwrap_or_default();
-    format!("{:#}", indicatif::HumanDuration(time))
 }

@@ -1,3 +1,5 @@
+//! `redpoll store`: lists, reads, writes and removes the values in a store.
+
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -6,15 +8,16 @@ use redpoll_store::Address;
 use redpoll_sys::{atomic, text};
 use redpoll_tensor::checkpoint::Files;
 use serde_json::{Value as Json, json};
+use tracing::info;
 
-use super::output::{self, counted, for_a_shell, give, say, size, table};
+use super::output::{self, counted, print, shell_quoted, size, table};
 use super::spelling::{json_spelling, warn_of_value};
-use super::values::{plain, seconds, show};
-use super::{Host, Result};
+use super::values::{parse_value, seconds, show};
+use super::{CommandHost, Result};
 use crate::{Mapper, Model, Value};
 
 #[derive(clap::Subcommand)]
-pub(super) enum Command {
+pub(super) enum StoreCommand {
     /// List the Mappers in a store, or the keys of one
     Ls {
         /// A directory, a URL, or a file that holds one
@@ -28,7 +31,7 @@ pub(super) enum Command {
     /// Show a value, or save it
     Get {
         #[command(flatten)]
-        mapper: Named,
+        mapper: MapperFlags,
         /// The value's key
         key: String,
         /// Save a model as a checkpoint, or bytes as they are
@@ -39,7 +42,7 @@ pub(super) enum Command {
     #[command(allow_negative_numbers = true)]
     Put {
         #[command(flatten)]
-        mapper: Named,
+        mapper: MapperFlags,
         /// The value's key
         key: String,
         /// A checkpoint
@@ -55,7 +58,7 @@ pub(super) enum Command {
     /// Remove values
     Rm {
         #[command(flatten)]
-        mapper: Named,
+        mapper: MapperFlags,
         /// Their keys
         #[arg(required_unless_present = "all", conflicts_with = "all")]
         keys: Vec<String>,
@@ -66,44 +69,44 @@ pub(super) enum Command {
 }
 
 #[derive(clap::Args)]
-pub(super) struct Named {
+pub(super) struct MapperFlags {
     /// A directory, a URL, or a file that holds one
     store: OsString,
     /// The Mapper's name
     name: String,
 }
 
-impl Named {
+impl MapperFlags {
     fn open(&self) -> Result<Mapper> {
         Ok(Mapper::new(&self.name, &self.store)?)
     }
 }
 
-pub(super) fn run(command: Command, host: &dyn Host) -> Result {
+pub(super) fn run(command: StoreCommand, host: &dyn CommandHost) -> Result {
     let mut files = Files::new(host.torch(), None);
     match command {
-        Command::Ls { store, name: None, json } => list_mappers(&store, json),
-        Command::Ls { store, name: Some(name), json } => {
-            list_keys(&Named { store, name }.open()?, json)
+        StoreCommand::Ls { store, name: None, json } => list_mappers(&store, json),
+        StoreCommand::Ls { store, name: Some(name), json } => {
+            list_keys(&MapperFlags { store, name }.open()?, json)
         }
-        Command::Get { mapper, key, out } => {
+        StoreCommand::Get { mapper, key, out } => {
             let mapper = mapper.open()?;
             let value = mapper.get(&key)?.ok_or_else(|| missing(&mapper, &[&key]))?;
             match out {
                 Some(path) => save(value, &path, &mut files)?,
-                None => give(show(&value)?),
+                None => print(show(&value)?),
             }
             Ok(())
         }
-        Command::Put { mapper, key, file, value, ttl } => {
+        StoreCommand::Put { mapper, key, file, value, ttl } => {
             let value = match file {
                 Some(path) => files.open(&path)?.to_value(),
                 None => read_value(&value.unwrap_or_default())?,
             };
             Ok(mapper.open()?.map_as(&key, &value, ttl)?)
         }
-        Command::Rm { mapper, all: true, .. } => Ok(mapper.open()?.clear()?),
-        Command::Rm { mapper, keys, .. } => {
+        StoreCommand::Rm { mapper, all: true, .. } => Ok(mapper.open()?.clear()?),
+        StoreCommand::Rm { mapper, keys, .. } => {
             let (mapper, mut absent) = (mapper.open()?, Vec::new());
             for key in &keys {
                 absent.extend((!mapper.remove(key)?).then_some(key));
@@ -114,7 +117,7 @@ pub(super) fn run(command: Command, host: &dyn Host) -> Result {
 }
 
 fn read_value(given: &str) -> Result<Value> {
-    let argument = |value: &str| format!("--value={}", for_a_shell(value));
+    let argument = |value: &str| format!("--value={}", shell_quoted(value));
     if given.starts_with(['{', '['])
         && let Err(cause) = serde_json::from_str::<Json>(given)
     {
@@ -122,7 +125,7 @@ fn read_value(given: &str) -> Result<Value> {
         return Err(format!("--value is not JSON: {cause}{}", advice.unwrap_or_default()).into());
     }
     warn_of_value(given, argument);
-    Ok(plain(given))
+    Ok(parse_value(given))
 }
 
 fn missing(mapper: &Mapper, keys: &[&String]) -> String {
@@ -156,7 +159,7 @@ fn list_mappers(store: &OsString, as_json: bool) -> Result {
         .iter()
         .map(|(name, keys, bytes)| [text::line(name), counted(*keys, "key"), size(*bytes)]);
     match rows.len() {
-        0 => say(format!("{address} has no values")),
+        0 => info!("{address} has no values"),
         _ => table(["name", "keys", "size"], &[1, 2], rows),
     }
     Ok(())
@@ -186,7 +189,7 @@ fn list_keys(mapper: &Mapper, as_json: bool) -> Result {
         ]
     });
     match listing.entries.is_empty() {
-        true => say(format!("{} has no values", text::line(mapper.name()))),
+        true => info!("{} has no values", text::line(mapper.name())),
         false => table(["key", "size", "written", "expires"], &[1], rows),
     }
     Ok(())

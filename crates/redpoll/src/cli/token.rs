@@ -1,20 +1,22 @@
+//! `redpoll token` and `redpoll release`: manage who may join a manager, and under which name.
+
 use std::io::Write;
 use std::path::PathBuf;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use redpoll_sys::{atomic, text};
+use tracing::info;
 
 use super::Result;
-use super::fleet::Target;
-use super::output::{give, json, say, table};
-use super::status::time;
+use super::network::ManagerFlags;
+use super::output::{json, print, table, time};
 
 #[derive(clap::Subcommand)]
-pub(super) enum Command {
+pub(super) enum TokenCommand {
     /// Make a token, and print its URL. It can't be shown again
     Issue {
         #[command(flatten)]
-        manager: Target,
+        manager: ManagerFlags,
         /// What to list and revoke it as
         name: String,
         /// join: be a worker; lease: use workers and see them; admin: that, and manage tokens
@@ -30,7 +32,7 @@ pub(super) enum Command {
     /// Show the tokens' names and roles
     List {
         #[command(flatten)]
-        manager: Target,
+        manager: ManagerFlags,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -38,28 +40,28 @@ pub(super) enum Command {
     /// Make a token worthless, and disconnect those who use it
     Revoke {
         #[command(flatten)]
-        manager: Target,
+        manager: ManagerFlags,
         /// The token's name
         name: String,
     },
 }
 
-pub(super) fn run(command: Command) -> Result {
+pub(super) fn run(command: TokenCommand) -> Result {
     match command {
-        Command::Issue { manager, name, role, worker, out } => {
+        TokenCommand::Issue { manager, name, role, worker, out } => {
             let manager = manager.connect()?;
             let url = manager.issue_token(name.clone(), role, worker)?;
             let Some(out) = out else {
-                give(url);
+                print(url);
                 return Ok(());
             };
             // Nobody would ever have it.
             atomic::write_private(&out, |file| writeln!(file, "{url}"))
                 .inspect_err(|_| _ = manager.revoke_token(name))?;
-            say(format!("its URL is in {}", text::path(&out)));
+            info!("its URL is in {}", text::path(&out));
         }
-        Command::List { manager, json: true } => json(&manager.connect()?.tokens()?)?,
-        Command::List { manager, .. } => {
+        TokenCommand::List { manager, json: true } => json(&manager.connect()?.tokens()?)?,
+        TokenCommand::List { manager, .. } => {
             let now = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs();
             let rows = manager.connect()?.tokens()?.into_iter().map(|token| {
                 let [name, role, worker] =
@@ -69,24 +71,24 @@ pub(super) fn run(command: Command) -> Result {
             });
             table(["token", "role", "only for", "age"], &[3], rows);
         }
-        Command::Revoke { manager, name } => {
+        TokenCommand::Revoke { manager, name } => {
             manager.connect()?.revoke_token(name.clone())?;
-            say(format!("the token {} is revoked", text::line(&name)));
+            info!("the token {} is revoked", text::line(&name));
         }
     }
     Ok(())
 }
 
 #[derive(clap::Args)]
-pub(super) struct Release {
+pub(super) struct ReleaseArguments {
     #[command(flatten)]
-    manager: Target,
+    manager: ManagerFlags,
     /// The worker's name
     name: String,
 }
 
-pub(super) fn release(Release { manager, name }: Release) -> Result {
+pub(super) fn release(ReleaseArguments { manager, name }: ReleaseArguments) -> Result {
     manager.connect()?.release_name(name.clone())?;
-    say(format!("the name {} is free", text::line(&name)));
+    info!("the name {} is free", text::line(&name));
     Ok(())
 }

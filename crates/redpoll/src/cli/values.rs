@@ -23,7 +23,7 @@ pub(super) fn bytes(given: &str) -> Result<u64, &'static str> {
     let given = given.to_ascii_uppercase();
     let given = given.trim_end_matches(['B', 'I']);
     let power =
-        given.chars().last().and_then(|unit| "KMGT".find(unit)).map_or(0, |place| place + 1);
+        given.chars().last().and_then(|unit| "KMGT".find(unit)).map_or(0, |index| index + 1);
     let count = given[..given.len() - power.min(1)]
         .trim()
         .parse::<f64>()
@@ -38,11 +38,11 @@ pub(super) fn config(given: &str) -> Result<Dict, &'static str> {
     }
     let (key, text) =
         given.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or("give KEY=VALUE")?;
-    Ok(Dict::from([(key.into(), plain(text))]))
+    Ok(Dict::from([(key.into(), parse_value(text))]))
 }
 
 /// The value that `text` is as JSON, or else the text.
-pub(super) fn plain(text: &str) -> Value {
+pub(super) fn parse_value(text: &str) -> Value {
     match (text, serde_json::from_str(text), text.parse::<f64>()) {
         (_, Ok(json), _) => from_json(json),
         // As Python spells them.

@@ -1,19 +1,21 @@
+//! `redpoll worker`: serves an app on this device.
+
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use redpoll_runner::child::Code;
 use redpoll_tensor::checkpoint::Files;
+use tracing::info;
 
-use super::fleet::{Face, Way};
-use super::output::say;
+use super::network::{ConnectFlags, ListenFlags};
 use super::values::{bytes, config};
-use super::{Host, Result};
+use super::{CommandHost, Result};
 use crate::{Device, Dict, Venue, Worker};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("venue").required(true).args(["join", "listen", "store"]))]
-pub(super) struct Arguments {
+pub(super) struct WorkerArguments {
     /// The Python file of the app, FILE:NAME if it has several, or a Flower project's folder. Without one it serves only files and modules
     app: Option<OsString>,
     /// Join a manager: its join.url, or that file's text
@@ -71,12 +73,12 @@ pub(super) struct Arguments {
     #[arg(long, value_name = "PATH", requires = "app")]
     save_model: Option<PathBuf>,
     #[command(flatten)]
-    way: Way,
+    connect: ConnectFlags,
     #[command(flatten)]
-    face: Face,
+    listener: ListenFlags,
 }
 
-pub(super) fn run(arguments: Arguments, host: &dyn Host) -> Result {
+pub(super) fn run(arguments: WorkerArguments, host: &dyn CommandHost) -> Result {
     let mut worker = Worker::new(arguments.name.unwrap_or_else(redpoll_sys::process::host_name));
     worker.kind = arguments.kind.unwrap_or(worker.kind);
     worker.dir = arguments.dir.unwrap_or(worker.dir);
@@ -89,9 +91,9 @@ pub(super) fn run(arguments: Arguments, host: &dyn Host) -> Result {
     (worker.save_model, worker.secret_seed) = (arguments.save_model, arguments.secret_seed);
 
     let code = Code::Program(host.program(arguments.app.as_deref())?);
-    let log = Arc::new(|line: &str| say(line));
-    let venue = match (arguments.join, arguments.face.at_any(arguments.listen)?) {
-        (Some(url), _) => Venue::Join(arguments.way.to(url)?),
+    let log = Arc::new(|line: &str| info!("{line}"));
+    let venue = match (arguments.join, arguments.listener.listen_if_given(arguments.listen)?) {
+        (Some(url), _) => Venue::Join(arguments.connect.endpoint(url)?),
         (_, Some(listen)) => Venue::Listen(listen),
         _ => Venue::store(arguments.store.unwrap_or_default())?,
     };

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use redpoll_aggregate::survey;
 use redpoll_sys::text;
 
-use super::File;
+use super::file::InspectedFile;
 use crate::cli::Result;
 use crate::cli::output::number;
 use crate::{AggregateError, Model, Strategy, Update};
@@ -13,7 +13,7 @@ use crate::{AggregateError, Model, Strategy, Update};
 /// A file is far from the rest at this many times their usual distance from the median.
 const FAR: f64 = 3.0;
 
-impl File {
+impl InspectedFile {
     /// What files must share to be combined.
     fn signature(&self) -> BTreeMap<&str, (&str, &[usize], usize)> {
         let tensors = self.model.layout().iter().zip(&self.non_finite);
@@ -37,12 +37,12 @@ impl File {
 }
 
 /// Notes how each file differs. Gives the place of one that is like most, and what stands out.
-pub(super) fn compare(files: &mut [File]) -> Result<(usize, Vec<String>)> {
+pub(super) fn compare(files: &mut [InspectedFile]) -> Result<(usize, Vec<String>)> {
     let mut groups = BTreeMap::<_, Vec<usize>>::new();
     files
         .iter()
         .enumerate()
-        .for_each(|(place, file)| groups.entry(file.signature()).or_default().push(place));
+        .for_each(|(index, file)| groups.entry(file.signature()).or_default().push(index));
     let most = groups
         .into_values()
         .max_by_key(|group| (group.len(), usize::MAX - group[0]))
@@ -50,13 +50,13 @@ pub(super) fn compare(files: &mut [File]) -> Result<(usize, Vec<String>)> {
 
     let (usual, usual_name) = (files[most[0]].model.clone(), files[most[0]].name.clone());
     let (mut alike, mut findings) = (Vec::new(), Vec::new());
-    for (place, file) in files.iter_mut().enumerate() {
+    for (index, file) in files.iter_mut().enumerate() {
         if let Err(mismatch) = file.model.layout().pair_with(usual.layout()) {
             file.note = "other layout".into();
             findings.push(format!("{} does not match {usual_name}\n  {mismatch}", file.name));
         } else if let Some(tensor) = file.tensor_with_nan() {
             file.note = format!("NaN in {}", text::line(tensor));
-        } else if most.binary_search(&place).is_err() {
+        } else if most.binary_search(&index).is_err() {
             file.note = "other infinities".into();
         } else {
             alike.push(file);
@@ -67,7 +67,7 @@ pub(super) fn compare(files: &mut [File]) -> Result<(usize, Vec<String>)> {
 }
 
 /// Sets each file's distance from the median of them all, and says what stands out.
-fn measure(files: &mut [&mut File]) -> Result<Vec<String>> {
+fn measure(files: &mut [&mut InspectedFile]) -> Result<Vec<String>> {
     if files.len() < 2 {
         return Ok(Vec::new());
     }

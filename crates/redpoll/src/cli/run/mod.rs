@@ -10,14 +10,15 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use redpoll_sys::{interrupt, text};
+use tracing::info;
 
-use super::output::{complain, say};
-use super::{Host, Result, dashboard};
+use super::log::note;
+use super::{CommandHost, Result, dashboard};
 use crate::Run;
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
-pub(super) struct Arguments {
+pub(super) struct RunArguments {
     /// The Python file of the app, FILE:NAME if it has several, or a Flower project's folder
     app: OsString,
     /// The last round to play
@@ -27,19 +28,19 @@ pub(super) struct Arguments {
     #[arg(short, long, value_name = "DIR")]
     out: Option<PathBuf>,
     #[command(flatten)]
-    settings: settings::Flags,
+    settings: settings::SettingsFlags,
     /// Train a Flower project without its server's differential privacy and secure aggregation
     #[arg(long, conflicts_with = "join")]
     without_privacy: bool,
     #[command(flatten)]
-    runner: runner::Flags,
+    runner: runner::RunnerFlags,
     #[command(flatten)]
-    site: site::Flags,
+    site: site::SiteFlags,
     #[command(flatten)]
-    dashboard: dashboard::Flags,
+    dashboard: dashboard::DashboardFlags,
 }
 
-pub(super) fn run(arguments: Arguments, host: &dyn Host) -> Result {
+pub(super) fn run(arguments: RunArguments, host: &dyn CommandHost) -> Result {
     if arguments.rounds.is_some() {
         arguments.site.check_unused()?;
     }
@@ -62,40 +63,37 @@ pub(super) fn run(arguments: Arguments, host: &dyn Host) -> Result {
         server.check_privacy(arguments.without_privacy)?;
         server.apply(&mut settings, given, last)?;
     }
-    let way = arguments.runner.way.clone();
+    let connect = arguments.runner.connect.clone();
     let (runner, fleet) = arguments.runner.into_runner(host)?;
     let announce = |out: &Path| {
-        fleet.iter().try_for_each(|fleet| runner::invite(fleet, &arguments.app))?;
+        fleet.iter().try_for_each(|fleet| runner::print_join_command(fleet, &arguments.app))?;
         arguments.dashboard.start(dashboard::sources(out, fleet.clone()), out)
     };
     let Some(last) = arguments.rounds else {
         let site =
             redpoll_run::Site::new(app, settings.clone(), runner, &std::path::absolute(&out)?)?;
         let _dashboard = announce(&out)?;
-        return arguments.site.serve(site, way, settings.config, &out);
+        return arguments.site.serve(site, connect, settings.config, &out);
     };
 
     let mut run = Run::new(app, settings, runner)?;
     let dashboard = announce(run.out())?;
     match run.round() {
         0 => {}
-        round if round < last => say(format!("going on after round {round}")),
-        round => say(format!(
+        round if round < last => info!("going on after round {round}"),
+        round => info!(
             "nothing to train: the run has had round {round}. Raise --rounds, or choose another --out"
-        )),
+        ),
     }
     let played = report::play(&mut run, last);
     if played.is_err() && interrupt::check().is_err() {
-        complain(
-            "note",
-            format!("stopped after round {}; the same command goes on from there", run.round()),
-        );
+        note!("stopped after round {}; the same command goes on from there", run.round());
     }
     dashboard.into_iter().for_each(redpoll_dashboard::Dashboard::close);
     played?;
     if run.round() > 0 {
         let model = text::path(&run.out().join("model.safetensors"));
-        say(format!("the model of round {} is in {model}", run.round()));
+        info!("the model of round {} is in {model}", run.round());
     }
     Ok(())
 }

@@ -5,9 +5,11 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use redpoll_aggregate::metrics::foremost;
 use redpoll_sys::text;
+use tracing::{info, warn};
 
 use crate::cli::Result;
-use crate::cli::output::{complain, counted, logs_json, number, say_with};
+use crate::cli::log::{is_json, note};
+use crate::cli::output::{counted, number};
 use crate::{Round, Run};
 
 /// The most metrics in a round's line of text. The history has them all.
@@ -21,12 +23,12 @@ pub(super) fn play(run: &mut Run, last: u64) -> Result {
         "{bar:30} {pos}/{len} rounds  {elapsed}, {eta} left  {wide_msg}",
     )?);
     bar.reset_eta();
-    if logs_json() {
+    if is_json() {
         bar.set_draw_target(ProgressDrawTarget::hidden());
     }
     crate::cli::output::print_above(&bar);
-    run.on_notice(|notice| complain("note", notice));
-    run.on_warning(|warning| complain("warning", warning));
+    run.on_notice(|notice| note!("{notice}"));
+    run.on_warning(|warning| warn!("{warning}"));
     if !bar.is_hidden() {
         let bar = bar.clone();
         bar.enable_steady_tick(Duration::from_millis(200));
@@ -55,15 +57,14 @@ pub(super) fn show(round: &Round, after_number: &str) {
         if round.clients.is_empty() { round.client_metrics.len() } else { round.clients.len() };
     let (count, seconds) = (counted(clients, "client"), round.seconds);
     let Round { number, samples, metrics: named, failures, .. } = round;
-    say_with(format!("round {number}{after_number}  {count}  {seconds:.2} s{metrics}"), || {
-        serde_json::json!({
-            "round": number,
-            "seconds": seconds,
-            "clients": clients,
-            "failures": failures.len(),
-            "samples": samples,
-            "metrics": named,
-        })
-    });
-    round.warnings().iter().for_each(|warning| complain("warning", warning));
+    info!(
+        round = number,
+        seconds,
+        clients,
+        failures = failures.len(),
+        samples,
+        json.metrics = is_json().then(|| serde_json::json!(named).to_string()),
+        "round {number}{after_number}  {count}  {seconds:.2} s{metrics}"
+    );
+    round.warnings().iter().for_each(|warning| warn!("{warning}"));
 }

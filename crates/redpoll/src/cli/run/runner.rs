@@ -7,10 +7,12 @@ use std::sync::Arc;
 use clap::builder::NonEmptyStringValueParser;
 use redpoll_runner::cluster::ClusterRunner;
 use redpoll_sys::IoContext;
+use tracing::info;
 
-use crate::cli::fleet::{Face, Way};
-use crate::cli::output::{for_a_shell, is_for_a_person, say};
-use crate::cli::{Host, Result};
+use crate::cli::log::is_interactive;
+use crate::cli::network::{ConnectFlags, ListenFlags};
+use crate::cli::output::shell_quoted;
+use crate::cli::{CommandHost, Result};
 use crate::{FleetRunner, LocalRunner, Runner, StoreRunner};
 
 const SIMULATING: [&str; 4] = ["workers", "threads", "devices", "dask"];
@@ -18,17 +20,17 @@ const SIMULATING: [&str; 4] = ["workers", "threads", "devices", "dask"];
 #[derive(clap::Args)]
 #[group(skip)]
 #[command(next_help_heading = "Where the clients are [default: simulated on this machine]")]
-pub(super) struct Flags {
+pub(super) struct RunnerFlags {
     /// Wait here for workers to join, and write join.url in --out: 0.0.0.0 for all interfaces
     #[arg(long, value_name = "HOST:PORT", conflicts_with_all = SIMULATING, conflicts_with_all = ["manager", "store"])]
     listen: Option<String>,
     #[command(flatten)]
-    face: Face,
+    listener: ListenFlags,
     /// Train on a standing manager's workers: its admin.url, or that of a lease token
     #[arg(long, value_name = "URL", conflicts_with_all = SIMULATING, conflicts_with = "store")]
     manager: Option<OsString>,
     #[command(flatten)]
-    pub(super) way: Way,
+    pub(super) connect: ConnectFlags,
     /// Train on the workers that share this directory or Redis
     #[arg(long, value_name = "URL", conflicts_with_all = SIMULATING)]
     store: Option<OsString>,
@@ -46,18 +48,18 @@ pub(super) struct Flags {
     devices: Vec<String>,
 }
 
-impl Flags {
+impl RunnerFlags {
     /// The runner, and the same again if it is a fleet's.
     pub(super) fn into_runner(
         self,
-        host: &dyn Host,
+        host: &dyn CommandHost,
     ) -> Result<(Box<dyn Runner>, Option<FleetRunner>)> {
         let Self { threads, devices, .. } = self;
-        let fleet = match (self.face.at_any(self.listen)?, self.manager) {
+        let fleet = match (self.listener.listen_if_given(self.listen)?, self.manager) {
             (Some(listen), _) => {
-                Some(FleetRunner::listen_aloud(listen, Arc::new(|line| say(line))))
+                Some(FleetRunner::listen_aloud(listen, Arc::new(|line| info!("{line}"))))
             }
-            (_, Some(url)) => Some(FleetRunner::new(self.way.to(url)?)),
+            (_, Some(url)) => Some(FleetRunner::new(self.connect.endpoint(url)?)),
             _ => None,
         };
         let runner: Box<dyn Runner> = match (fleet.clone(), self.store, self.dask) {
@@ -76,15 +78,15 @@ impl Flags {
 }
 
 /// Prints the line to paste on each device.
-pub(super) fn invite(fleet: &FleetRunner, app: &OsStr) -> Result {
+pub(super) fn print_join_command(fleet: &FleetRunner, app: &OsStr) -> Result {
     let Some((address, dir)) = fleet.listening() else { return Ok(()) };
     let file = dir.join("join.url");
-    let (url, how) = match is_for_a_person() {
+    let (url, how) = match is_interactive() {
         true => (std::fs::read_to_string(&file).cannot("read", &file)?, "the app"),
         false => (file.to_string_lossy().into(), "the app and of join.url"),
     };
     let app = Path::new(app).to_string_lossy();
-    say(format!("the run is listening at {address}. On each device, with a copy of {how}:"));
-    say(format!("  redpoll worker {} --join {}", for_a_shell(&app), for_a_shell(url.trim())));
+    info!("the run is listening at {address}. On each device, with a copy of {how}:");
+    info!("  redpoll worker {} --join {}", shell_quoted(&app), shell_quoted(url.trim()));
     Ok(())
 }

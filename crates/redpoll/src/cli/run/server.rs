@@ -4,9 +4,11 @@ use std::fmt::Display;
 
 use redpoll_run::watch::StoredSettings;
 use redpoll_sys::text;
+use tracing::warn;
 
 use crate::cli::Result;
-use crate::cli::output::{complain, counted};
+use crate::cli::log::note;
+use crate::cli::output::counted;
 use crate::{Dict, Roster, Settings, Strategy};
 
 /// What a `ServerApp` is read with.
@@ -47,14 +49,14 @@ pub struct Sampling {
 }
 
 /// Which of the flags that a `ServerApp` could stand in for were given.
-pub(super) struct Given {
+pub(super) struct GivenFlags {
     pub(super) strategy: bool,
     pub(super) fraction: bool,
     pub(super) evaluate_fraction: bool,
 }
 
-fn warn(what: impl Display) {
-    complain("warning", text::block(&what.to_string()));
+fn warn_escaped(what: impl Display) {
+    warn!("{}", text::block(&what.to_string()));
 }
 
 impl ServerPlan {
@@ -72,33 +74,33 @@ impl ServerPlan {
             )
             .into());
         }
-        warn(format!("training without the ServerApp's {names}: {loss}"));
+        warn_escaped(format!("training without the ServerApp's {names}: {loss}"));
         Ok(())
     }
 
     /// Sets what no flag has: from the folder's run if there is one, and else from the plan.
-    pub(super) fn apply(self, settings: &mut Settings, given: Given, last: u64) -> Result {
-        self.dropped.iter().for_each(warn);
+    pub(super) fn apply(self, settings: &mut Settings, given: GivenFlags, last: u64) -> Result {
+        self.dropped.iter().for_each(warn_escaped);
         if let Some(seconds) = self.timeout.filter(|_| settings.deadline.is_none()) {
-            warn(format!(
+            warn_escaped(format!(
                 "the ServerApp's timeout of {seconds} s does not apply: give --deadline and --quorum"
             ));
         }
         if let Some(rounds) = self.rounds.filter(|rounds| *rounds != last) {
             let rounds = counted(rounds, "round");
-            complain("note", format!("--rounds takes the place of the ServerApp's {rounds}"));
+            note!("--rounds takes the place of the ServerApp's {rounds}");
         }
         let stored = settings.out.as_deref().and_then(StoredSettings::of);
 
         // Parsing gives each option one spelling, so that equal strategies have equal texts.
         let spelled = |spec: String| spec.parse().map_or(spec, |known: Strategy| known.to_string());
-        let strategy = Choice {
+        let strategy = SettingSources {
             flag: "--strategy",
             given: given.strategy.then(|| settings.strategy.to_string()),
             stored: stored.as_ref().map(|stored| stored.strategy.clone()),
             planned: self.strategy.map(spelled),
         };
-        let strategy = strategy.settle(settings.strategy.to_string());
+        let strategy = strategy.choose(settings.strategy.to_string());
         settings.strategy = strategy.parse().map_err(|error| {
             format!("the project's strategy does not carry over: {error}\n  Give --strategy.")
         })?;
@@ -108,12 +110,12 @@ impl ServerPlan {
             if let Some(least) = sampling.and_then(|it| it.unmet_least(&settings.clients))
                 && !is_given
             {
-                warn(format!(
+                warn_escaped(format!(
                     "the ServerApp picks at least {least} clients, but with --clients N+ only \
                      its share applies, as {flag}"
                 ));
             }
-            Choice { flag, given: is_given.then_some(value), stored, planned }.settle(value)
+            SettingSources { flag, given: is_given.then_some(value), stored, planned }.choose(value)
         };
         let [train, evaluate] = match stored {
             Some(stored) => [Some(stored.fraction), Some(stored.evaluate_fraction)],
@@ -133,33 +135,33 @@ impl ServerPlan {
 }
 
 /// The values that one setting could take, from the strongest to the weakest.
-struct Choice<T> {
+struct SettingSources<T> {
     flag: &'static str,
     given: Option<T>,
     stored: Option<T>,
     planned: Option<T>,
 }
 
-impl<T: Display + PartialEq + Clone> Choice<T> {
-    fn settle(self, default: T) -> T {
+impl<T: Display + PartialEq + Clone> SettingSources<T> {
+    fn choose(self, default: T) -> T {
         let Self { flag, given, stored, planned } = self;
         if let Some(given) = given {
             if let Some(planned) = planned.filter(|planned| *planned != given) {
-                complain("note", format!("{flag} takes the place of the ServerApp's {planned}"));
+                note!("{flag} takes the place of the ServerApp's {planned}");
             }
             return given;
         }
         let fresh = planned.unwrap_or(default.clone());
         match stored {
             Some(stored) if stored != fresh => {
-                warn(format!(
+                warn_escaped(format!(
                     "the run in this folder keeps its {flag} {stored}, where a new run of the \
                      project would have {fresh}. To start anew, choose another --out"
                 ));
                 return stored;
             }
             _ if fresh != default => {
-                complain("note", format!("from the ServerApp: {flag} {fresh}"))
+                note!("from the ServerApp: {flag} {fresh}")
             }
             _ => {}
         }

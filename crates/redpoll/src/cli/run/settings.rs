@@ -6,15 +6,15 @@ use std::time::Duration;
 use redpoll_tensor::Home;
 use redpoll_tensor::checkpoint::Files;
 
-use super::server::{Given, ServerInputs};
-use crate::cli::aggregate::Rule;
+use super::server::{GivenFlags, ServerInputs};
+use crate::cli::strategy::StrategyFlags;
 use crate::cli::values::{config, seconds};
-use crate::cli::{Host, Result};
+use crate::cli::{CommandHost, Result};
 use crate::{Dict, Roster, Settings};
 
 #[derive(clap::Args)]
 #[group(skip)]
-pub(super) struct Flags {
+pub(super) struct SettingsFlags {
     /// How many clients there are, or their names; N+ for whoever is online, once N are
     #[arg(long, value_name = "N|N+|NAME,...", value_parser = roster)]
     clients: Roster,
@@ -22,7 +22,7 @@ pub(super) struct Flags {
     #[arg(long, value_name = "SHARE")]
     fraction: Option<f64>,
     #[command(flatten)]
-    rule: Rule,
+    strategy_flags: StrategyFlags,
     /// The source of all of the run's chance
     #[arg(long, default_value_t = 0, value_name = "N")]
     seed: u64,
@@ -79,23 +79,24 @@ fn retries(given: &str) -> Result<u64, &'static str> {
     if given == "inf" { Ok(u64::MAX) } else { given.parse().map_err(|_| "give a count, or inf") }
 }
 
-impl Flags {
+impl SettingsFlags {
     pub(super) fn for_server(&self, rounds: u64) -> ServerInputs {
         let config = self.config.iter().flat_map(Clone::clone).collect();
         ServerInputs { config, rounds, init_seed: redpoll_run::init_seed(self.seed) }
     }
 
-    pub(super) fn given(&self) -> Given {
-        Given {
-            strategy: self.rule.strategy.is_some(),
+    pub(super) fn given(&self) -> GivenFlags {
+        GivenFlags {
+            strategy: self.strategy_flags.strategy.is_some(),
             fraction: self.fraction.is_some(),
             evaluate_fraction: self.evaluate_fraction.is_some(),
         }
     }
 
-    pub(super) fn into_settings(self, host: &dyn Host) -> Result<Settings> {
+    pub(super) fn into_settings(self, host: &dyn CommandHost) -> Result<Settings> {
         let mut settings = Settings::new(self.clients);
-        (settings.strategy, settings.buffers) = (self.rule.parse_strategy()?, self.rule.buffers);
+        (settings.strategy, settings.buffers) =
+            (self.strategy_flags.parse_strategy()?, self.strategy_flags.buffers);
         (settings.fraction, settings.seed) = (self.fraction.unwrap_or(1.0), self.seed);
         settings.config = self.config.into_iter().flatten().collect();
         (settings.quorum, settings.deadline) = (self.quorum, self.deadline);

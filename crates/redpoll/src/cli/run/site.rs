@@ -6,17 +6,18 @@ use std::sync::Arc;
 
 use redpoll_run::Site;
 use redpoll_tensor::checkpoint::Files;
+use tracing::{info, warn};
 
 use super::report;
 use crate::cli::Result;
-use crate::cli::fleet::Way;
-use crate::cli::output::{complain, say};
+use crate::cli::log::note;
+use crate::cli::network::ConnectFlags;
 use crate::{Dict, Venue, Worker};
 
 #[derive(clap::Args)]
 #[group(skip)]
 #[command(next_help_heading = "As one site of a larger run")]
-pub(super) struct Flags {
+pub(super) struct SiteFlags {
     /// Pass the model of the run at this join.url down to the clients, and their mean up, until it ends
     #[arg(long, value_name = "URL", conflicts_with_all = ["rounds", "seed", "interval", "evaluate_every", "keep_best", "model"])]
     join: Option<OsString>,
@@ -34,7 +35,7 @@ pub(super) struct Flags {
     secret_seed: bool,
 }
 
-impl Flags {
+impl SiteFlags {
     /// For a run that is no site. Clap lets these flags pass there, since `--rounds` excludes `--join`.
     pub(super) fn check_unused(&self) -> Result {
         if self.secret_seed {
@@ -46,15 +47,18 @@ impl Flags {
             ("--send-tracebacks", self.send_tracebacks),
         ];
         for (flag, _) in given.into_iter().filter(|(_, is_given)| *is_given) {
-            complain(
-                "warning",
-                format!("{flag} does nothing here: it is for a worker, or a site (--join)"),
-            );
+            warn!("{flag} does nothing here: it is for a worker, or a site (--join)");
         }
         Ok(())
     }
 
-    pub(super) fn serve(self, mut site: Site, way: Way, config: Dict, out: &Path) -> Result {
+    pub(super) fn serve(
+        self,
+        mut site: Site,
+        connect: ConnectFlags,
+        config: Dict,
+        out: &Path,
+    ) -> Result {
         let mut worker = Worker::new(self.name.unwrap_or_else(redpoll_sys::process::host_name));
         (worker.kind, worker.dir, worker.set) = ("redpoll-site".into(), out.join("site"), config);
         (worker.train_only, worker.once) = (true, true);
@@ -65,10 +69,12 @@ impl Flags {
             return Err("--out holds a run of its own, whose model a site would overwrite".into());
         }
         std::fs::create_dir_all(out)?;
-        site.notify = Arc::new(|notice| complain("note", notice));
+        site.notify = Arc::new(|notice| note!("{notice}"));
         site.report = |phase, round| report::show(round, &format!(" {}", phase.name()));
-        let (venue, code) =
-            (Venue::Join(way.to(self.join.unwrap_or_default())?), site.into_code(worker.scratch()));
-        Ok(venue.serve_code(code, &worker, Files::default(), Arc::new(|line| say(line)))?)
+        let (venue, code) = (
+            Venue::Join(connect.endpoint(self.join.unwrap_or_default())?),
+            site.into_code(worker.scratch()),
+        );
+        Ok(venue.serve_code(code, &worker, Files::default(), Arc::new(|line| info!("{line}")))?)
     }
 }

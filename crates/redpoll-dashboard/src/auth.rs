@@ -10,9 +10,9 @@ use redpoll_fleet::{Error, Result};
 use redpoll_store::Id;
 use redpoll_sys::{IoContext, atomic, text};
 
-use crate::routes::Refusal;
+use crate::http_error::HttpError;
 
-const LEAST_TOKEN: usize = 16;
+const MIN_TOKEN_LEN: usize = 16;
 
 /// The token in the file at `path`, which is made if it is not there.
 pub(crate) fn token(path: &Path) -> Result<String> {
@@ -22,31 +22,34 @@ pub(crate) fn token(path: &Path) -> Result<String> {
         std::fs::create_dir_all(folder).cannot("make the folder", folder)?;
         atomic::write_private(path, |file| writeln!(file, "{token}"))?;
     }
-    let content = std::fs::read_to_string(path).cannot("read", path)?;
-    let token = content.trim_start_matches('\u{feff}').trim();
-    if token.len() < LEAST_TOKEN || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+    let bytes = std::fs::read(path).cannot("read", path)?;
+    let (content, _) = text::decode(&bytes);
+    let token = content.trim();
+    if token.len() < MIN_TOKEN_LEN || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
         return Err(Error::Invalid(format!(
-            "{} holds no token: that is one word of {LEAST_TOKEN} or more ASCII characters",
+            "{} holds no token: that is one word of {MIN_TOKEN_LEN} or more ASCII characters",
             text::path(path)
         )));
     }
     Ok(token.into())
 }
 
-pub(crate) fn check(token: Option<&str>, headers: &HeaderMap) -> Result<(), Refusal> {
+pub(crate) fn check(token: Option<&str>, headers: &HeaderMap) -> Result<(), HttpError> {
     let header = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
     let Some(token) = token else {
         // Else any web site could read it, by pointing a name of its own at 127.0.0.1.
         let why =
             "without a token, this is served only as localhost: give the dashboard a token file";
-        let refusal = || Refusal(StatusCode::FORBIDDEN, why.into());
+        let refusal = || HttpError(StatusCode::FORBIDDEN, why.into());
         return is_loopback(header(header::HOST)).then_some(()).ok_or_else(refusal);
     };
     let shown = header(header::AUTHORIZATION).strip_prefix("Bearer ").unwrap_or_default();
     // As hashes, so that the time that this takes tells nothing.
     match sha256(shown.as_bytes()) == sha256(token.as_bytes()) {
         true => Ok(()),
-        false => Err(Refusal(StatusCode::UNAUTHORIZED, "this needs the dashboard's token".into())),
+        false => {
+            Err(HttpError(StatusCode::UNAUTHORIZED, "this needs the dashboard's token".into()))
+        }
     }
 }
 

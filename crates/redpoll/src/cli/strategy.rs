@@ -1,0 +1,21 @@
+//! The flags that choose a strategy, which `aggregate` and `run` share.
+
+use super::Result;
+use crate::Strategy;
+
+/// The flags that say how updates are combined.
+#[derive(clap::Args)]
+pub(super) struct StrategyFlags {
+    /// fedavg, fedprox, fedavgm, fedadam, fedyogi, fedadagrad, median, trimmed-mean, krum or bulyan [default: fedavg]
+    #[arg(long, value_name = "NAME[:KEY=VALUE,...]")]
+    pub(super) strategy: Option<String>,
+    /// More tensors that a server optimiser leaves to the plain mean
+    #[arg(long, value_name = "GLOB", value_delimiter = ',')]
+    pub(super) buffers: Vec<String>,
+}
+
+impl StrategyFlags {
+    pub(super) fn parse_strategy(&self) -> Result<Strategy> {
+        Ok(self.strategy.as_deref().map(str::parse).transpose()?.unwrap_or_default())
+    }
+}
