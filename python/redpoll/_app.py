@@ -1,4 +1,4 @@
-"""The user's code."""
+"""`App`, which holds the user's hooks and functions, and the `Context` that hooks get."""
 
 import weakref
 from collections.abc import Callable
@@ -20,7 +20,7 @@ class Context:
     client: str | Any = None
     """The client's name; None outside `train` and `evaluate`."""
     index: int | Any = None
-    """The client's place in the roster; None outside `train` and `evaluate`."""
+    """The client's index in the roster; None outside `train` and `evaluate`."""
     clients: int = 1
     """How many clients the roster has."""
     round: int = 0
@@ -37,13 +37,14 @@ class Context:
     """What `setup` returned in this process."""
     state: dict[Any, Any] = field(default_factory=dict, repr=False)
     """What the client keeps between rounds. Only changes made in an accepted `train` last."""
-    # Copies of a context share it, and making one does not count as asking.
+    # `is_coordinator` and `has_asked`. Copies of a context share this dict, and copying does not
+    # count as reading `is_coordinator`.
     _role: dict[str, bool] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def is_coordinator(self) -> bool:
         """Whether the hook runs for the coordinator: `init`, `test`, and the `setup` for them."""
-        # A `setup` that has asked is not shared between the coordinator and clients.
+        # If `setup` reads this, its result is not shared between the coordinator and clients.
         self._role["has_asked"] = True
         return self._role.get("is_coordinator", False)
 

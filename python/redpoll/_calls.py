@@ -14,7 +14,8 @@ from redpoll import _secret_seed
 from redpoll._app import Context
 from redpoll._on_import import OnImport
 
-# A worker's generators are ours to seed. Those of the user's own process are put back afterwards.
+# In a worker process the global generators may be left seeded. In the user's own process their
+# states are restored after each hook.
 in_worker = False
 
 
@@ -44,7 +45,7 @@ def call(
             arguments,
             ctx,
             seeding,
-            lambda torch: undo.enter_context(_borrowed(torch, threads)),
+            lambda torch: undo.enter_context(_torch_restored(torch, threads)),
         )
 
 
@@ -53,7 +54,7 @@ def _seeded(
     arguments: tuple[Any, ...],
     ctx: Context,
     seeding: str,
-    borrow: Callable[[Any], None],
+    save_torch_state: Callable[[Any], None],
 ) -> Any:
     def wants_secret() -> bool:
         return seeding != "public" and _secret_seed.is_needed
@@ -64,7 +65,7 @@ def _seeded(
     is_setup = ctx.client is None
 
     def prepare_torch(torch: Any) -> None:
-        borrow(torch)
+        save_torch_state(torch)
         if wants_secret() and not is_setup:
             _secret_seed.fill_torch(torch)
         else:
@@ -79,7 +80,7 @@ def _seeded(
     with OnImport({"torch": prepare_torch, **({} if is_setup else libraries)}):
         result = hook(*arguments, ctx)
     if is_setup:
-        # The app's functions are not seeded, and must not go on from the public seed.
+        # The app's functions are not seeded, so they must not inherit the public seed's state.
         with OnImport(libraries):
             if wants_secret():
                 _secret_seed.fill()
@@ -99,7 +100,7 @@ def _seed_torch(torch: Any, seed: int) -> None:
 
 
 @contextlib.contextmanager
-def _borrowed(torch: Any, threads: int | None) -> Iterator[None]:
+def _torch_restored(torch: Any, threads: int | None) -> Iterator[None]:
     state, before = torch.get_rng_state(), torch.get_num_threads()
     if threads not in (None, before):
         torch.set_num_threads(threads)

@@ -45,7 +45,7 @@ def path(name: str, value: Any) -> str | None:
 
 def store(given: Any) -> str:
     if given is not None and not isinstance(given, str | os.PathLike):
-        # Not its repr, which may hold a password.
+        # The message leaves out the value, which may hold a password.
         raise TypeError(f"store must be a URL or a path, not {type(given).__name__}")
     return ".redpoll" if given is None else os.fsdecode(given)
 

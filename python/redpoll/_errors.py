@@ -29,7 +29,7 @@ class BadUpdate(BadValue):
     def __init__(self, message: str, peer: str, tensor: str | None, cause: str) -> None:
         super().__init__(message, peer, tensor, cause)
         self.peer = peer
-        """Who sent it: a peer's name, a file's path, a place in a list, or a Mapper's key."""
+        """Who sent it: a peer's name, a file's path, an index in a list, or a Mapper's key."""
         self.tensor = tensor
         """The tensor at fault, if one is."""
         self.cause = cause
@@ -100,7 +100,7 @@ class Timeout(Error, TimeoutError):
     def __init__(self, message: str, arrived: Sequence[str] = ()) -> None:
         super().__init__(message)
         self.arrived = list(arrived)
-        """The keys of those that came to a step of `all_reduce`."""
+        """The keys of the peers that reached the step of `all_reduce`."""
 
 
 class FleetError(Error):

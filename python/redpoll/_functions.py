@@ -30,7 +30,9 @@ def get_include() -> Path:
     return Path(__file__).with_name("include")
 
 
-def lease_options(wanted: str | None, priority: int, wait: float | None, lease: float | None) -> LeaseOptions:
+def lease_options(
+    wanted: str | None, priority: int, wait: float | None, lease: float | None
+) -> LeaseOptions:
     if not isinstance(priority, int):
         raise TypeError(f"priority must be an integer, not {priority!r}")
     if not -(2**31) <= priority < 2**31:

@@ -67,7 +67,7 @@ def top_package(path: Path, tree: ast.Module) -> Path | None:
 def _name_alone(path: Path, tree: ast.Module) -> str:
     name, folder = path.stem, str(path.parent)
     if _is_taken(name, path) or name in _absolute_imports(tree):
-        # The name stays with the module that has it, here and in children.
+        # Another module has this name, and keeps it here and in child processes.
         for index, entry in enumerate(sys.path):
             if not _same(entry, path.parent) and _find(name, entry):
                 sys.path.insert(index + 1, folder)
@@ -132,8 +132,8 @@ def _is_taken(name: str, path: Path) -> bool:
     """Whether the standard library has `name`, or a module was imported as that from elsewhere."""
     if (module := sys.modules.get(name)) is None:
         return name in sys.stdlib_module_names
-    places = [getattr(module, "__file__", None), *getattr(module, "__path__", ())]
-    return not any(_same(place, path) for place in places)
+    locations = [getattr(module, "__file__", None), *getattr(module, "__path__", ())]
+    return not any(_same(location, path) for location in locations)
 
 
 def _is_at(package: Path) -> bool:
@@ -141,8 +141,10 @@ def _is_at(package: Path) -> bool:
     if not package.name.isidentifier() or _is_taken(package.name, package):
         return False
     spec = importlib.util.find_spec(package.name)
-    return any(_same(place, package) for place in (spec and spec.submodule_search_locations) or ())
+    return any(
+        _same(location, package) for location in (spec and spec.submodule_search_locations) or ()
+    )
 
 
-def _same(place: str | None, path: Path) -> bool:
-    return place is not None and os.path.realpath(place) == os.path.realpath(path)
+def _same(location: str | None, path: Path) -> bool:
+    return location is not None and os.path.realpath(location) == os.path.realpath(path)

@@ -22,8 +22,8 @@ def module(given: str) -> ModuleType:
 
 
 def functions(given: str) -> dict[str, Callable[..., Any]]:
-    """Those of an uploaded file's app, or else all whose names start with no underscore."""
-    # It may import the other uploads, which can have changed since the last look.
+    """The functions of an uploaded file's app, or else all of the file's public functions."""
+    # The file may import other uploads, which may have changed since the last import.
     sys.dont_write_bytecode = True
     sys.path.insert(0, str(Path.cwd()))
     importlib.invalidate_caches()
@@ -36,7 +36,7 @@ def functions(given: str) -> dict[str, Callable[..., Any]]:
 def app(given: str) -> App:
     """The app of `FILE`, `FILE:NAME` or a Flower project's folder."""
     if "://" in given:
-        # It may hold a token or a password.
+        # The message leaves out the URL, which may hold a token or a password.
         raise BadValue("the app is a Python file, not a URL")
     if Path(given).is_dir():
         from redpoll.compat._flower_project import load

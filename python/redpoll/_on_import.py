@@ -14,7 +14,7 @@ Actions = Mapping[str, Callable[[ModuleType], None]]
 
 
 class OnImport(importlib.abc.MetaPathFinder):
-    """Calls each action with its module: now if that is imported, or else once the block has."""
+    """Calls each action with its module: now, or when the `with` block imports the module."""
 
     def __init__(self, actions: Actions) -> None:
         self._actions = {}

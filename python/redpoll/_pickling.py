@@ -1,4 +1,4 @@
-"""Pickles a script's or a notebook's hooks: only for a simulation's workers, and never back."""
+"""Pickles a script's or a notebook's hooks for a simulation's workers. No answer is pickled."""
 
 import functools
 import io
@@ -18,9 +18,9 @@ _DEFINITIONS = (type, FunctionType, functools._lru_cache_wrapper)
 
 def dumps(hooks: dict[str, Callable[..., Any]]) -> bytes:
     """The hooks, and the names of the definitions that they use, for `_definitions.load`."""
-    homes = {sys.modules.get(getattr(hook, "__module__", "")) for hook in hooks.values()}
+    modules = {sys.modules.get(getattr(hook, "__module__", "")) for hook in hooks.values()}
     registered = cloudpickle.list_registry_pickle_by_value()
-    by_value = [m for m in homes if m and m.__name__ not in registered and not _is_importable(m)]
+    by_value = [m for m in modules if m and m.__name__ not in registered and not _is_importable(m)]
     try:
         for module in by_value:
             cloudpickle.register_pickle_by_value(module)
@@ -51,7 +51,7 @@ def _is_importable(module: ModuleType) -> bool:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        # Each function and class that went by value, after its module's name and its own.
+        # The module's name, the name and the object of each function and class pickled by value.
         self.named: list[tuple[str, str, Any]] = []
 
     def reducer_override(self, obj: Any) -> Any:
@@ -64,7 +64,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             cached: Any = linecache.cache.get(obj.co_filename, ())
             return _code, (marshal.dumps(obj), cached if cached[1:2] == (None,) else None)
         if isinstance(obj, functools._lru_cache_wrapper) and _goes_by_value(obj.__module__):
-            # It would go by its name, which the worker can't look up.
+            # It would be pickled by its name, which the worker can't look up.
             return _cached, (obj.__wrapped__, obj.cache_parameters())
         return super().reducer_override(obj)
 

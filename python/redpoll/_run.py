@@ -1,4 +1,4 @@
-"""Rounds of training."""
+"""`Run`, which trains an app, and the `Round`s that it gives."""
 
 import inspect
 import math
@@ -22,7 +22,7 @@ class Online:
     """The roster of a fleet that keeps changing: each round samples from whoever is there."""
 
     at_least: int = 1
-    """A round waits for so many. A simulation has so many."""
+    """A round waits until this many clients are online. A simulation has this many."""
 
     def __post_init__(self) -> None:
         _checks.count("at_least", self.at_least, least=1)
@@ -37,7 +37,7 @@ class Round:
     metrics: dict[str, float]
     """`train.loss`, `evaluate.accuracy`, `test.accuracy`, ... Clients' are weighted by samples."""
     clients: list[str] = field(repr=False)
-    """Those whose updates were combined, in the roster's order."""
+    """The clients whose updates were combined, in the roster's order."""
     samples: int
     """The samples of those updates together."""
     client_metrics: dict[str, dict[str, float]] = field(repr=False)
@@ -110,7 +110,7 @@ class Run:
         if not isinstance(app, App):
             raise TypeError(f"app must be a redpoll.App, not {app!r}")
         if not isinstance(runner, LocalRunner | DaskRunner | StoreRunner | FleetRunner):
-            # Not its repr, which may be a URL with a password.
+            # The message leaves out the value, which may be a URL with a password.
             kind = type(runner).__name__
             raise TypeError(f"runner must be one such as redpoll.LocalRunner(), not {kind}")
         settings = {

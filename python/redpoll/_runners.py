@@ -100,7 +100,7 @@ class LocalRunner(Runner):
 
     app: App | None = field(default=None, kw_only=True, repr=False)
     """Whose functions it calls; by default the app that was last given one of that name."""
-    _kept: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _cache: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.workers is not None:
@@ -117,9 +117,9 @@ class LocalRunner(Runner):
         program = None if self.workers == 0 else _worker.program(app, for_runs=False)
         # The processes are kept for as long as they would get the same code and globals.
         key = os.getpid(), program or dict(app._functions)
-        if self._kept.get("key") != key:
-            self._kept.update(key=key, caller=_native.Caller.local(self, app, program))
-        caller: _native.Caller = self._kept["caller"]
+        if self._cache.get("key") != key:
+            self._cache.update(key=key, caller=_native.Caller.local(self, app, program))
+        caller: _native.Caller = self._cache["caller"]
         return caller
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -195,8 +195,8 @@ class FleetRunner(Runner):
     ) -> Self:
         """The runner with a manager of its own, which starts when a `Run` is made with it.
 
-        That keeps its files in the run's folder, `join.url` among them, and serves for as long as
-        the runner or the run is there.
+        The manager keeps its files in the run's folder, `join.url` among them, and serves for as
+        long as the runner or the run is there.
 
         Args:
             address: `HOST:PORT`. Port 0 picks the port of the last start, or else a free one.

@@ -14,20 +14,21 @@ import numpy as np
 
 from redpoll._errors import RunError
 
-# The Mersenne Twister, which all three use, has so many words of 32 bits.
+# Python, NumPy and PyTorch all use the Mersenne Twister, whose state has this many 32-bit words.
 _WORDS = 624
 # In PyTorch's state they take 64 bits each, and come after the seed and the counters.
 _TORCH_WORDS = slice(24, 24 + 8 * _WORDS)
 _TORCH_STATE_BYTES = 5056
 
 _log = logging.getLogger("redpoll")
-# Whether this process has had the flag, or seen a library for differential privacy. It stays so.
+# Whether this process got `--secret-seed`, or has seen a library for differential privacy. It is
+# never reset.
 is_needed = False
 _torch_seed: int | None = None
 
 
 def fill() -> None:
-    """Fills Python's and NumPy's, and PyTorch's if that is imported."""
+    """Fills the generators of Python and NumPy, and of PyTorch if that is imported."""
     fill_python_and_numpy()
     if (torch := sys.modules.get("torch")) is not None:
         fill_torch(torch)
@@ -57,7 +58,7 @@ def _secret_words() -> Any:
 
 
 def warn_if_seeded_again() -> None:
-    """For after a hook, which may have undone the secret. Only PyTorch can tell."""
+    """Warns if a hook has seeded PyTorch itself. The other generators don't reveal that."""
     torch = sys.modules.get("torch")
     if torch is not None and _torch_seed not in (None, torch.initial_seed()):
         _say_once(

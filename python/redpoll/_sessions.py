@@ -1,4 +1,4 @@
-"""A manager to ask for workers, and a worker to use."""
+"""Sessions with a fleet: one leases workers from a manager, and one uses a leased worker."""
 
 import json
 import os
@@ -17,7 +17,7 @@ _Result = TypeVar("_Result")
 
 def endpoint(url: _Path, ca: _Path | None, via: str | None) -> _native.Endpoint:
     if not isinstance(url, str | os.PathLike):
-        # Not its repr, which may hold a token.
+        # The message leaves out the value, which may hold a token.
         raise TypeError(f"url must be a URL or a path, not {type(url).__name__}")
     gateway = None if via is None else _checks.text("via", via)
     return _native.Endpoint(os.fspath(url), _checks.path("ca", ca), gateway)
@@ -102,7 +102,7 @@ class ManagerSession:
         return summary
 
     def close(self) -> None:
-        """Lets the connection go, once its leases have ended."""
+        """Closes the connection, once its leases have ended."""
         self._open = None
 
     def __enter__(self) -> Self:
@@ -116,7 +116,7 @@ class ManagerSession:
 
 
 class _Functions:
-    """Those of a worker, or of one module on it."""
+    """The functions of a worker, or of one module on it."""
 
     def __init__(self, session: _native.WorkerSession, module: _native.Module | None) -> None:
         self._session, self._module = session, module
@@ -182,7 +182,7 @@ class WorkerSession(_Functions):
         self.memory: int = profile["memory"]
         """In bytes."""
         self.functions: list[str] = profile["functions"]
-        """The names of its app's."""
+        """The names of its app's functions."""
         self._devices: list[str] = profile["devices"]
 
     @property

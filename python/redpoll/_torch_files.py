@@ -96,5 +96,5 @@ def save(model: Any, descriptor: int) -> None:
         try:
             torch.save(model, file)
         except RuntimeError as error:
-            # PyTorch buries a failed write under an error of its own.
+            # PyTorch wraps the `OSError` of a failed write in an error of its own.
             raise error.__context__ or error from None

@@ -1,4 +1,4 @@
-"""What clients give back."""
+"""`Update` and `Score`, which the hooks `train` and `evaluate` return."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -13,7 +13,7 @@ from typing import Any
 from redpoll import _calls, _loading, _native
 from redpoll._app import App
 
-_OF_CLIENTS = ("setup", "train", "evaluate")
+_CLIENT_HOOKS = ("setup", "train", "evaluate")
 _START = "import sys; sys.path[:] = sys.argv[1:]; from redpoll._worker import main; main()"
 
 
@@ -24,7 +24,7 @@ def command(path: list[str]) -> list[str]:
 
 
 def program(app: App | str | None, for_runs: bool = True) -> tuple[list[str], Any]:
-    """The command that starts a worker for an app or its file, and what it needs to hear."""
+    """The command that starts a worker for an app or its file, and the payload to send it."""
     return command(sys.path), None if app is None else _payload(app, for_runs)
 
 
@@ -38,16 +38,16 @@ def _payload(app: App | str, for_runs: bool) -> dict[str, Any]:
     argv = list(map(os.fsencode, sys.argv))
     if not for_runs:
         return {"functions": dumps(app._functions), "argv": argv}
-    hooks = {name: hook for name, hook in app._hooks.items() if name in _OF_CLIENTS}
+    hooks = {name: hook for name, hook in app._hooks.items() if name in _CLIENT_HOOKS}
     return {"hooks": dumps(hooks), "argv": argv}
 
 
-def _start(payload: dict[str, Any] | None, last_words: Path) -> App:
-    faulthandler.enable(os.open(last_words, os.O_WRONLY), all_threads=False)
+def _start(payload: dict[str, Any] | None, crash_log: Path) -> App:
+    faulthandler.enable(os.open(crash_log, os.O_WRONLY), all_threads=False)
     if payload is None:
         return App()
     if "folder" in payload:
-        # A cluster's worker may not see the run's.
+        # A cluster's worker may not have the run's working folder.
         with contextlib.suppress(OSError):
             os.chdir(payload["folder"])
     if "file" in payload:
@@ -57,9 +57,9 @@ def _start(payload: dict[str, Any] | None, last_words: Path) -> App:
     sys.argv[:] = map(os.fsdecode, payload["argv"])
     app = App()
     if "hooks" in payload:
-        app._hooks = load(payload.pop("hooks"), last_words.parent)
+        app._hooks = load(payload.pop("hooks"), crash_log.parent)
     else:
-        app._functions = load(payload.pop("functions"), last_words.parent)
+        app._functions = load(payload.pop("functions"), crash_log.parent)
     return app
 
 

@@ -34,7 +34,7 @@ class Device:
     kind: str
     """By its main name: `gpu`, `cl` and `mtl` become `cuda`, `opencl` and `metal`."""
     index: int = 0
-    """Its place among those of its kind."""
+    """Its index among the devices of its kind."""
     code: int = field(init=False)
     """DLPack's code for its kind."""
 
@@ -92,7 +92,8 @@ class _Callable(ModuleType):
     __call__ = staticmethod(device)
 
     def __reduce__(self) -> tuple[object, tuple[str]]:
-        # cloudpickle takes it along with any hook that uses `ctx.device`, and knows no such module.
+        # cloudpickle pickles this module with any hook that uses `ctx.device`, and can't handle a
+        # subclass of `ModuleType` by itself.
         return importlib.import_module, (__name__,)
 
 

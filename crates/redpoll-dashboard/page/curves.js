@@ -71,7 +71,7 @@ function draw(title) {
   const chart = charts.get(title);
   if (!chart?.isVisible || !chart.isStale) return;
   const names = latest.runs.map((run) => run.name).filter((name) => fetched.get(name)?.columns.has(title));
-  // The axis can't be divided beyond these, and a client can send any number.
+  // uPlot can't draw an axis beyond these bounds, and a client can send any number.
   const least = $("logarithmic").checked && !Object.values(COUNTS).includes(title) ? 1e-20 : -1e30;
   const inRange = (value) => (value != null && value > least && value < 1e30 ? value : null);
   const data = uPlot.join(names.map((name) => [fetched.get(name).rounds, fetched.get(name).columns.get(title).map(inRange)]));

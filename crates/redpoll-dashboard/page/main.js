@@ -10,7 +10,7 @@ const SHOWN_AT_FIRST = 4;
 
 /** Each listed run's row, by its name. @type {Map<string, HTMLElement>} */
 const rows = new Map();
-/** The place in the palette of each run that is shown. @type {Map<string, number>} */
+/** The index in the palette of each run that is shown. @type {Map<string, number>} */
 const shown = new Map();
 let runs = [];
 let hasFleet = false;
@@ -95,7 +95,7 @@ async function lookAtRuns() {
   const answer = await ask("runs");
   [runs, hasFleet] = [answer.runs ?? [], answer.has_fleet];
   $("runs").hidden = !answer.runs;
-  // A manager that is slow to answer holds nothing else up.
+  // The fleet is polled separately, so that a slow manager does not delay the runs.
   if (hasFleet) updateFleet();
   await showRuns();
 }

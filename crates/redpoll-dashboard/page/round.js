@@ -18,7 +18,7 @@ let runs = [];
 let wanted = "";
 let shown = null;
 
-/** The lower one, so that of two clients one can stand out. @type {(values: number[]) => number} */
+/** The lower median, so that one of two clients can stand out. @type {(values: number[]) => number} */
 const median = (values) => values.toSorted((a, b) => a - b)[(values.length - 1) >> 1] ?? 0;
 
 /** @type {(line: object) => object[]} */
@@ -29,7 +29,7 @@ function clientsOf(line) {
   const clients = [...names].map((name) => {
     const calls = timeline.get(name) ?? [];
     const [, start, end] = calls.findLast(([hook]) => hook === "train") ?? ["", 0, 0];
-    // One too large for a number is null.
+    // A distance that overflows is null.
     const distance = distances.has(name) ? (distances.get(name) ?? Infinity) : undefined;
     return { name, calls, took: end - start, distance, cause: failures.get(name), metrics: metrics.get(name) ?? {} };
   });
@@ -102,7 +102,7 @@ async function refresh() {
   draw();
 }
 
-/** What fails here is tried again, and reported, with the page's next look. */
+/** What fails here is tried again, and reported, with the page's next poll. */
 const refreshQuietly = () => refresh().catch(() => {});
 
 /** @type {(round: number | string) => void} */

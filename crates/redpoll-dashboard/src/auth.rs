@@ -1,4 +1,4 @@
-//! Who may see the data.
+//! Checks a request's token, or without a token that it was sent to localhost.
 
 use std::io::Write;
 use std::net::IpAddr;
@@ -37,14 +37,14 @@ pub(crate) fn token(path: &Path) -> Result<String> {
 pub(crate) fn check(token: Option<&str>, headers: &HeaderMap) -> Result<(), HttpError> {
     let header = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
     let Some(token) = token else {
-        // Else any web site could read it, by pointing a name of its own at 127.0.0.1.
+        // This stops DNS rebinding, in which a web site points its own name at 127.0.0.1.
         let why =
             "without a token, this is served only as localhost: give the dashboard a token file";
         let refusal = || HttpError(StatusCode::FORBIDDEN, why.into());
         return is_loopback(header(header::HOST)).then_some(()).ok_or_else(refusal);
     };
     let shown = header(header::AUTHORIZATION).strip_prefix("Bearer ").unwrap_or_default();
-    // As hashes, so that the time that this takes tells nothing.
+    // Hashes are compared, so that the time taken reveals nothing of the token.
     match sha256(shown.as_bytes()) == sha256(token.as_bytes()) {
         true => Ok(()),
         false => {

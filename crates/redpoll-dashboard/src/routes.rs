@@ -1,4 +1,4 @@
-//! What each path answers.
+//! The response for each path: the page's files, its JSON, and `/metrics`.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -19,7 +19,7 @@ use crate::{Sources, auth, metrics};
 const TEXT: &str = "text/plain; charset=utf-8";
 const STYLE: &str = "text/css; charset=utf-8";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
-/// Only the page's own files may run or load, whatever a client has called itself.
+/// Only the page's own files may run or load, even if a client's name holds markup.
 const POLICY: &str =
     "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
@@ -45,7 +45,7 @@ const FILES: [(&str, &str, &str); 10] = [
     ),
 ];
 
-/// A body, after its type.
+/// A content type and a body.
 type RouteResult = Result<(&'static str, Bytes), HttpError>;
 
 pub(crate) struct Routes {

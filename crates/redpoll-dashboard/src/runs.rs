@@ -14,12 +14,12 @@ use crate::http_error::HttpError;
 /// How deep runs are looked for, and in how many folders.
 const MAX_DEPTH: usize = 3;
 const MAX_FOLDERS: usize = 10_000;
-/// Clients choose their names, so there could be any number.
+/// The most metrics to show for a run. Clients name them, so there could be any number.
 pub(crate) const MAX_METRICS: usize = 200;
 
 pub(crate) struct Runs {
     root: PathBuf,
-    /// A request can name only these, so no text of its own becomes a path.
+    /// A request can only pick one of these, so its text never becomes a path.
     found: Mutex<BTreeMap<String, Arc<WatchedRun>>>,
 }
 
@@ -28,7 +28,7 @@ pub(crate) struct WatchedRun {
     history: Mutex<History>,
 }
 
-/// How a run stands.
+/// A run's last round, and its status if it is playing.
 pub(crate) struct RunOverview {
     pub(crate) name: String,
     pub(crate) last: Result<Option<Record>, String>,
@@ -90,7 +90,7 @@ impl Runs {
 
     pub(crate) fn list(&self) -> Vec<RunOverview> {
         let overview = |(name, run): (String, Arc<WatchedRun>)| {
-            // In this order, a run that has ended has its last round.
+            // The status is read first, so that a run shown as ended has its last round too.
             let live = watch::status(&run.out);
             RunOverview {
                 name,
@@ -108,8 +108,8 @@ impl Runs {
 }
 
 impl WatchedRun {
-    /// The rounds that follow number `after`, as columns. The first round's time tells the run from a
-    /// later one in its folder.
+    /// The rounds after number `after`, as columns. `began` lets the page notice that a new run has
+    /// replaced the one in the folder.
     pub(crate) fn curves(&self, after: u64) -> Result<Json, HttpError> {
         let mut history = lock(&self.history);
         let all = history.records()?;
@@ -136,7 +136,7 @@ impl WatchedRun {
         }))
     }
 
-    /// The round's line.
+    /// The round's line of JSON in the history.
     pub(crate) fn round(&self, number: u64) -> Result<String, HttpError> {
         lock(&self.history).line(number)?.ok_or(HttpError::missing("round"))
     }

@@ -1,4 +1,4 @@
-//! Takes connections, on threads of its own.
+//! The HTTP server, which runs on threads of its own.
 
 use std::convert::Infallible;
 use std::path::PathBuf;
@@ -19,15 +19,15 @@ use crate::routes::Routes;
 use crate::{Sources, auth};
 
 const MAX_CONNECTIONS: usize = 256;
-/// The time that a connection has for each request's head, and the bytes of that.
+/// How long a client may take to send a request's headers.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HEAD: usize = 64 << 10;
-/// So that one which reads no answers loses its place. A browser opens another.
+/// A client that reads no responses must not hold a connection forever. A browser reconnects.
 const CONNECTION_LIFETIME: Duration = Duration::from_secs(300);
-/// Longer than the page's pause between two looks.
+/// Longer than the interval at which the page polls.
 const FINAL_POLL: Duration = Duration::from_millis(1500);
 
-/// It serves until it is dropped.
+/// A running dashboard, which serves until it is dropped.
 pub struct Dashboard {
     url: String,
     token_file: PathBuf,
@@ -36,8 +36,8 @@ pub struct Dashboard {
 }
 
 impl Dashboard {
-    /// Listens at `address`. Beyond loopback, or if it `always_needs_token`, it asks for the token in `token_file`.
-    /// `log` hears when it can't take connections.
+    /// Listens at `address`. Beyond loopback, or if it `always_needs_token`, requests need the
+    /// token in `token_file`. `log` is told when connections can't be accepted.
     pub fn start(
         address: &str,
         sources: Sources,
@@ -64,7 +64,7 @@ impl Dashboard {
         &self.url
     }
 
-    /// The token that it asks for, and the file of that.
+    /// The token that requests need, if any, and its file.
     pub fn token(&self) -> Option<(&str, &PathBuf)> {
         self.routes.token.as_deref().zip(Some(&self.token_file))
     }
@@ -74,7 +74,7 @@ impl Dashboard {
         wait(&self.threads.handle, std::future::pending::<Result<(), Error>>())
     }
 
-    /// Gives a page that is open the time to fetch how things have ended.
+    /// Stops serving, after an open page has had time to fetch the final state.
     pub fn close(self) {
         if self.routes.was_polled_within(2 * FINAL_POLL) {
             let _ = interrupt::sleep(FINAL_POLL);

@@ -22,7 +22,7 @@ struct PyHook {
 }
 
 impl PyHook {
-    /// Calls the function, and has `read` convert its result, given the `ctx` that it had.
+    /// Calls the function, and converts its result with `read`, which also gets the call's `ctx`.
     fn call<T>(
         &self,
         model: Option<Model>,
@@ -143,7 +143,7 @@ pub(crate) fn read_program(program: &Bound<'_, PyAny>) -> PyResult<Program> {
     Ok(Program { command, payload: values::from_python(&payload, "the payload")? })
 }
 
-/// Serves the app that `start(payload, last_words)` gives, until the parent has no more calls.
+/// Serves the app that `start(payload, crash_log)` gives, until the parent has no more calls.
 #[pyfunction]
 pub(crate) fn serve(py: Python<'_>, start: Py<PyAny>) -> PyResult<()> {
     let served = py.detach(|| {

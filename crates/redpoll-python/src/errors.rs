@@ -185,7 +185,8 @@ fn kind_of(py: Python<'_>, error: &PyErr) -> String {
 
 /// The system's error for a full disk, if that is behind `error` or an exception that led to it.
 fn full_disk(py: Python<'_>, error: &PyErr) -> Option<io::Error> {
-    /// How libraries that give no `errno` put it: those in Rust, NumPy, and `torch.save`.
+    /// The messages for a full disk from libraries that set no `errno`: those in Rust, NumPy, and
+    /// `torch.save`.
     const SIGNS: [&str; 6] = [
         "No space left on device",
         "Disk quota exceeded",

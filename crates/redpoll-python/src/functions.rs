@@ -79,7 +79,7 @@ pub(crate) fn current_device() -> String {
     functions::current_device()
 }
 
-/// The main name of its kind, DLPack's code for that, and its index.
+/// A device's kind, DLPack's code for that kind, and the device's index.
 #[pyfunction]
 pub(crate) fn parse_device(name: &str) -> PyResult<(&'static str, i32, u16)> {
     let device: Device = name.parse().map_err(Raise::raise)?;
@@ -100,7 +100,7 @@ pub(crate) fn arguments(
     })
 }
 
-/// How a function is to be used.
+/// How a function is called: its timeout, its device, and whether it is timed.
 #[pyclass(frozen, module = "redpoll._native")]
 pub(crate) struct CallOptions {
     pub(crate) timeout: Option<Duration>,

@@ -61,7 +61,7 @@ impl PyMapper {
     }
 
     fn map(&self, value: &Bound<'_, PyAny>, key: &str, ttl: Option<f64>) -> PyResult<()> {
-        // An endless one overrides the Mapper's.
+        // An infinite `ttl` overrides the Mapper's, where `None` does not.
         let ttl = ttl.map(|ttl| duration("ttl", Some(ttl))).transpose()?;
         let (py, value) = (value.py(), values::from_python(value, "value")?);
         detached(py, || self.0.map_as(key, &value, ttl.map(|ttl| ttl.unwrap_or(Duration::MAX))))

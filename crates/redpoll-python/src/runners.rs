@@ -73,7 +73,7 @@ pub(crate) struct PyCaller(Caller);
 
 #[pymethods]
 impl PyCaller {
-    /// `program` starts a worker for `app`, unless the runner has none.
+    /// `program` starts a worker process for `app`. Without one, functions run in this process.
     #[staticmethod]
     fn local(
         runner: GivenLocalRunner,

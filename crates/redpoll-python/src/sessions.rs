@@ -14,7 +14,7 @@ use crate::gil::{Guarded, detached};
 use crate::values;
 use crate::values::duration;
 
-/// A URL, and the way to it.
+/// A URL, with the authority to trust and any proxy to go through.
 #[pyclass(frozen, name = "Endpoint", module = "redpoll._native")]
 pub(crate) struct HeldEndpoint(pub(crate) Endpoint);
 
@@ -31,7 +31,7 @@ impl HeldEndpoint {
     }
 }
 
-/// What is wanted, the priority, the timeout and the lease's timeout.
+/// The worker's kind or name, the priority, the request's timeout and the lease's timeout.
 #[derive(FromPyObject)]
 pub(crate) struct LeaseOptions(Option<String>, i32, Option<f64>, Option<f64>);
 
@@ -94,7 +94,7 @@ pub(crate) struct HeldFunction(RemoteFunction);
 #[pyclass(frozen, name = "Module", module = "redpoll._native")]
 pub(crate) struct HeldModule(RemoteModule);
 
-/// It is empty once it has been closed.
+/// A lease. It holds `None` once it has been closed.
 #[pyclass(frozen, name = "WorkerSession", module = "redpoll._native")]
 pub(crate) struct PyWorkerSession(Guarded<Option<redpoll::WorkerSession>>);
 

@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 use pyo3::prelude::*;
 use redpoll_sys::interrupt;
 
-/// Asking for signals takes the GIL, which a busy thread gives up only every 5 ms.
+/// How often signals are checked. A check takes the GIL, which a busy thread gives up only every 5
+/// ms.
 const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 thread_local! {
-    /// When Python was last asked, during detached work.
+    /// When signals were last checked. `None` outside of [`interruptible`].
     static LAST_CHECK: Cell<Option<Instant>> = const { Cell::new(None) };
     /// The exception with which the work is to end.
     static STOP: RefCell<Option<PyErr>> = const { RefCell::new(None) };

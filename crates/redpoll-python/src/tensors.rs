@@ -27,7 +27,7 @@ struct Borrowed {
 
 impl AsRef<[u8]> for Borrowed {
     fn as_ref(&self) -> &[u8] {
-        // SAFETY: `borrow` has its caller's word for the range, for as long as the owner lives. As
+        // SAFETY: the caller of `borrow` guarantees the range, for as long as the owner lives. As
         // with NumPy's own functions, no other thread may resize or write the owner during a call.
         unsafe { std::slice::from_raw_parts(self.address as *const u8, self.len) }
     }
@@ -44,7 +44,8 @@ unsafe fn borrow(owner: &Bound<'_, PyAny>, spec: Spec, address: usize) -> PyResu
     Tensor::from_data(spec, data).map_err(Raise::raise)
 }
 
-/// The tensor that `object` is, if it is one. A `TypeError` says what else it is, as a noun.
+/// The tensor that `object` is, if it is one. For an unsupported tensor, the `TypeError` holds a
+/// noun phrase that the caller puts in a sentence.
 pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<Option<Tensor>> {
     static SCALAR: PyOnceLock<Py<PyType>> = PyOnceLock::new();
     let py = object.py();

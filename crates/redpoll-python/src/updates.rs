@@ -55,7 +55,7 @@ pub(crate) fn read(
     Ok(update)
 }
 
-/// As [`read`], for a caller who still has the update, and so can mend a metric that is no number.
+/// As [`read`], but a metric that is not a number is an error, since this caller can correct it.
 pub(crate) fn from_parts(parts: &UpdateParts<'_>, files: &mut Files) -> PyResult<Update> {
     let mut skipped = Vec::new();
     let update = read(parts, files, &mut skipped)?;

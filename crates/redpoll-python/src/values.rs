@@ -18,7 +18,7 @@ use crate::tensors;
 
 const KINDS: &str = "only arrays, tensors, numbers, strings, bytes and None can be kept or sent, \
                      in lists, tuples and dicts";
-/// A value is kept or sent inside a few others.
+/// Leaves room for the messages and records that wrap a user's value.
 const DEEPEST: usize = MAX_DEPTH - 8;
 
 /// "a list", "an int".
@@ -98,7 +98,7 @@ fn measure_entry((key, item): &MappingItem<'_>, depth: usize, budget: &mut Budge
 /// Counts the bytes of a string, or of an integer of over 64 bits.
 fn measure_bytes(object: &Bound<'_, PyAny>, budget: &mut Budget) -> PyResult<()> {
     let len = if let Ok(text) = object.cast_exact::<PyString>() {
-        // Its characters first, since Python may have to make its UTF-8.
+        // The characters are counted first, since `to_str` may have to allocate the UTF-8.
         let characters = text.len()?;
         budget.spend_bytes(characters).map_err(Raise::raise)?;
         text.to_str()?.len() - characters
@@ -241,7 +241,7 @@ pub(crate) fn to_python(py: Python<'_>, value: Value) -> PyResult<Bound<'_, PyAn
     }
 }
 
-/// Some seconds, or `None` for no end.
+/// The duration of `given` seconds. `None` and infinity both mean no limit.
 pub(crate) fn duration(name: &str, given: Option<f64>) -> PyResult<Option<Duration>> {
     let finite = given.filter(|given| *given != f64::INFINITY).map(|given| {
         seconds::duration(given).map_err(|cause| {

@@ -1,4 +1,4 @@
-//! Where a store is. No error here repeats what it was given, which may hold a password.
+//! Parses a store's URL or path. No error here repeats its input, which may hold a password.
 
 use std::ffi::{OsStr, OsString};
 use std::fmt;
@@ -107,7 +107,8 @@ fn refuse(why: &str) -> Error {
     Error::Invalid(format!("the store is not valid: {why}"))
 }
 
-/// Making a folder of that name would hide the mistake, and could show a password.
+/// Whether `text` looks like a URL with a typo. Making a folder of that name would hide the
+/// mistake, and could show a password.
 fn is_a_mistyped_url(text: &str) -> bool {
     let text = text.trim().to_ascii_lowercase();
     let has_a_port = |text: &str| {
@@ -134,7 +135,7 @@ fn decoded_path(text: &str) -> PathBuf {
 
 impl RedisUrl {
     fn read(&mut self, rest: &str) -> Result<(), &'static str> {
-        // At the last @, so that a password works with its @, /, ? and # left as they are.
+        // Split at the last @, so that a password may hold @, /, ? and # without escapes.
         let (credentials, rest) = rest.rsplit_once('@').unwrap_or(("", rest));
         let (user, password) = credentials.split_once(':').unwrap_or(("", credentials));
         [self.user, self.password] =

@@ -5,7 +5,7 @@ use redpoll_tensor::codec::Encoded;
 use crate::{Entry, Id, Result};
 
 /// How far apart chunks start. With its overlap, its checksum and Redis's own header, a chunk just
-/// fits an allocation of 512 KiB, and the least limit that an operator can set on a string.
+/// fits an allocation of 512 KiB, and so also the lowest limit on a string that Redis allows.
 pub(crate) const STRIDE: usize = (512 << 10) - 64;
 /// A chunk ends with the first bytes of the next, so it has all of each element that starts in it.
 const OVERLAP: usize = 7;
@@ -26,7 +26,7 @@ pub(crate) fn stored_len(size: usize, index: usize) -> usize {
     (size - index * STRIDE).min(STRIDE + OVERLAP) + CHECKSUM
 }
 
-/// It covers the id and the index, so a chunk in the wrong place fails too.
+/// The checksum covers the id and the index, so a chunk in the wrong place fails too.
 fn checksum(id: Id, index: usize, bytes: &[u8]) -> [u8; CHECKSUM] {
     let mut hasher = crc32fast::Hasher::new();
     hasher.update(&id.0.to_le_bytes());
@@ -76,7 +76,7 @@ pub(crate) fn verify<'a>(entry: &Entry, index: usize, stored: &'a [u8]) -> Optio
         .then_some(bytes)
 }
 
-/// The bytes of a chunk that are in no later one.
+/// A chunk's bytes without its overlap.
 pub(crate) fn own(bytes: &[u8]) -> &[u8] {
     &bytes[..bytes.len().min(STRIDE)]
 }

@@ -1,4 +1,4 @@
-//! A live process's hold on a key: a value that soon expires, and that a thread keeps renewing.
+//! A lease on a key: a value that soon expires, and that a thread of its process keeps renewing.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -45,7 +45,7 @@ pub struct Holder {
     pub token: Id,
     /// When it was made, by the store's clock.
     pub since: u64,
-    /// What it says of itself.
+    /// What the holder has published about itself.
     pub details: Value,
     host: String,
     process: i64,
@@ -76,8 +76,8 @@ impl Holder {
 
     /// All holders in `space` that are not known to be dead, in key order.
     ///
-    /// A store that takes no writes can still be read, but the claims of the living expire in it. So
-    /// this fails with the outage's cause, until they have had the time to renew.
+    /// While a store takes no writes it can still be read, but live processes' claims expire in it.
+    /// So this fails with the outage's cause, until they have had time to renew.
     pub fn all(space: &Space) -> Result<Vec<Self>> {
         let holders = Self::listed(space)?;
         space.check_no_outage(RENEWAL).map(|()| holders)
@@ -95,13 +95,13 @@ impl Holder {
             })
         });
         if let Err(Error::Damaged(_)) = read {
-            // It might never expire. The living write theirs again.
+            // A damaged claim might never expire. Live holders write theirs again.
             space.clear()?;
         }
         read.map(|()| holders)
     }
 
-    /// On the same machine there is no need to wait for the claim to expire.
+    /// Whether the holder's process ran on this machine and has ended, before its claim expires.
     fn is_dead(&self, here: &Option<String>) -> bool {
         here.is_some() && self.id_space == *here && process::is_gone(self.process)
     }
@@ -111,13 +111,14 @@ impl Holder {
     }
 }
 
-/// It is given up when it is dropped, and expires if its process is killed.
+/// This process's claim on a key. It is released when dropped, and expires if the process is
+/// killed.
 pub struct Claim {
     shared: Arc<SharedClaim>,
     since: u64,
     displaced: bool,
     process: u32,
-    /// Dropping it ends the thread.
+    /// Dropping this sender ends the renewing thread.
     alive: Option<Sender<()>>,
     /// Setting it ends a renewal that waits for the store.
     stop_renewal: Arc<AtomicBool>,
@@ -143,8 +144,9 @@ struct ClaimState {
 }
 
 impl Claim {
-    /// Claims `key`. If another holds it, this waits to see whether that one renews or expires. A
-    /// holder in this process is displaced if `displace` is set, as when a notebook's cell runs again.
+    /// Claims `key`. If another process holds it, this waits to see whether that claim is renewed
+    /// or expires. A holder in this process is displaced if `displace` is set, as when a notebook's
+    /// cell runs again.
     pub fn take(space: &Space, key: &str, details: Value, displace: bool) -> Result<Self> {
         let state = Mutex::new(ClaimState { details, ..ClaimState::default() });
         let (token, lost_to) = (Id::new()?, OnceLock::new());
@@ -174,7 +176,8 @@ impl Claim {
         };
         let renew = move || {
             while dropped.recv_timeout(RENEWAL) == Err(RecvTimeoutError::Timeout) {
-                // A store that is away is tried again; its users hear of it from their own calls.
+                // A failed renewal is tried again. The store's users see the error in their own
+                // calls.
                 let failure = shared.renew(&mut lock(&shared.state)).err();
                 *lock(&shared.full) = failure.filter(Error::is_full).map(|error| error.to_string());
             }
@@ -186,7 +189,7 @@ impl Claim {
         Ok(claim)
     }
 
-    /// Fails if another has taken the key, as it can while this process is asleep or cut off.
+    /// Fails if another process has taken the key, as it can while this one is asleep or cut off.
     pub fn check(&self) -> Result<()> {
         self.shared.lost_to.get().map_or(Ok(()), |holder| Err(self.shared.in_use(holder.clone())))
     }
@@ -196,7 +199,7 @@ impl Claim {
         lock(&self.shared.full).clone()
     }
 
-    /// Changes what the claim says of its holder. The store hears of it now, or with a later renewal.
+    /// Replaces the claim's details. They reach the store now, or with a later renewal.
     pub fn announce(&self, details: Value) {
         let mut state = lock(&self.shared.state);
         state.details = details;
@@ -208,7 +211,8 @@ impl Claim {
         self.shared.token
     }
 
-    /// When it was made, by the store's clock. What was written since then is no leftover.
+    /// When the claim was made, by the store's clock. Older values may be left over from another
+    /// job.
     pub fn since(&self) -> u64 {
         self.since
     }
@@ -223,7 +227,7 @@ impl SharedClaim {
         Error::KeyInUse { key: self.key.clone(), holder }
     }
 
-    /// Says whether it displaced another claim of this process.
+    /// Takes the key, and returns whether that displaced another claim of this process.
     fn acquire(&self, displace: bool) -> Result<bool> {
         const RIVAL: &str = "another object in this process";
         let (wait, mut first_seen) = (Wait::start(), None);
@@ -252,7 +256,7 @@ impl SharedClaim {
         }
     }
 
-    /// Writes the claim in the place of `seen`, and says whether that was still there.
+    /// Writes the claim if the key still holds `seen`, and returns whether it did.
     fn write(&self, state: &mut ClaimState, seen: Option<Id>) -> Result<bool> {
         let value = record::to_value(&ClaimRecord {
             version: VERSION,
@@ -273,7 +277,7 @@ impl SharedClaim {
         if state.is_given_up || self.lost_to.get().is_some() || self.write(state, state.id)? {
             return Ok(());
         }
-        // The claim has expired or been lost, or the answer to the last renewal was.
+        // The claim has expired or been taken over, or the reply to the last renewal was lost.
         match Holder::find(&self.space, &self.key) {
             Ok(Some(holder)) if holder.token != self.token => {
                 drop(self.lost_to.set(holder.describe()))

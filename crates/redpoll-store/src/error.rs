@@ -21,7 +21,7 @@ pub enum Error {
     /// A value has been evicted or damaged, and must be written again.
     #[error("{0}")]
     Damaged(String),
-    /// Others kept getting in the way of a read or a write. It can be tried again.
+    /// Other writers kept interfering with a read or a write. It can be tried again.
     #[error("{0}")]
     Contended(String),
     /// Another live device has registered the key.
@@ -30,7 +30,7 @@ pub enum Error {
     KeyInUse {
         /// The key.
         key: String,
-        /// The other's process and host.
+        /// The holder's process and host.
         holder: String,
     },
     /// A value can't be reduced with the others.
@@ -53,7 +53,7 @@ pub enum Error {
         peers: usize,
         /// The keys of those that came.
         arrived: Vec<String>,
-        /// Who has come to which other step, in words.
+        /// The peers that are at other steps, each as "KEY at step N".
         elsewhere: Vec<String>,
         /// How long it waited.
         timeout: Duration,
@@ -67,7 +67,7 @@ pub enum Error {
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
-    /// For `what`, whose format has a `version` that this code does not know.
+    /// The error for `what`, whose format has a `version` that this code does not know.
     pub(crate) fn too_new(what: &str, version: impl fmt::Display) -> Self {
         let version = text::line(&version.to_string());
         Self::Refused(format!("{what} has version {version}, and this Redpoll reads 1: upgrade it"))

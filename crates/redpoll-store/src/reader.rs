@@ -133,7 +133,7 @@ impl<'a> SnapshotReader<'a> {
         Ok(value)
     }
 
-    /// Names the key whose bytes are no value.
+    /// Turns a decoding error into one that names the entry's key.
     pub(crate) fn with_key_in_error<T>(
         &self,
         entry: usize,

@@ -102,7 +102,7 @@ impl Space {
         entries: &[Entry],
         mut visit: impl FnMut(Entry, Value) -> Result<()>,
     ) -> Result<()> {
-        // Each weighs something, so that no request keeps Redis busy for long.
+        // Small values count as 4 KiB, so that no request keeps Redis busy for long.
         for batch in batches(entries, BATCH, |entry| entry.size.max(BATCH / 4096)) {
             let keys: Vec<_> = batch.iter().map(|entry| entry.key.as_str()).collect();
             self.get_all(&keys)?.into_iter().try_for_each(|(entry, value)| visit(entry, value))?;
@@ -119,7 +119,8 @@ impl Space {
             let mut read = Ok(());
             let data = spool.append(|writer| {
                 let mut written = Ok(());
-                // After a full disk the rest is read in vain, which keeps the two kinds of error apart.
+                // After a write error the stream is still read to its end, so that the error is not
+                // mistaken for one of the store.
                 read = reader.stream(0, |bytes| {
                     if written.is_ok() {
                         written = writer.write_all(bytes);
@@ -132,7 +133,7 @@ impl Space {
         })
     }
 
-    /// Runs `work` on the values of `keys`, and again if one was lost to a writer meanwhile.
+    /// Runs `work` on the values of `keys`, and again if a writer replaced one meanwhile.
     pub(crate) fn read<T>(
         &self,
         keys: &[&str],

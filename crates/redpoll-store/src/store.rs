@@ -1,4 +1,4 @@
-//! What a back end does.
+//! The `Store` trait that each back end implements, and the types in its methods.
 
 use std::fmt;
 use std::str::FromStr;
@@ -16,7 +16,7 @@ pub(crate) trait Store: Send + Sync {
     /// The values that have not expired, in any order.
     fn list(&self, space: &str) -> Result<Listing>;
 
-    /// Takes hold of the present values of `keys`.
+    /// A snapshot of the present values of `keys`.
     fn open(&self, space: &str, keys: &[&str]) -> Result<Box<dyn Snapshot + '_>>;
 
     /// The entry of `key`, if it has a value.
@@ -42,7 +42,7 @@ pub(crate) trait Store: Send + Sync {
     }
 }
 
-/// Values that stay readable while they are replaced, as far as the back end can see to that.
+/// Values that stay readable while they are replaced, as far as the back end can ensure that.
 pub(crate) trait Snapshot: Sync {
     /// The keys that had a value, in the order in which they were asked for.
     fn entries(&self) -> &[Entry];
@@ -65,7 +65,7 @@ pub(crate) struct Part {
 pub struct Id(pub(crate) u128);
 
 impl Id {
-    /// One that nobody has had. It comes from the system, since a fork would copy a generator.
+    /// A new id. It comes from the system, since a fork would copy a generator's state.
     pub fn new() -> Result<Self> {
         let mut bytes = [0; 16];
         getrandom::fill(&mut bytes)
@@ -121,19 +121,19 @@ pub enum Condition {
 }
 
 impl Condition {
-    /// That the key still holds what was `seen`.
+    /// The condition that the key still holds what was `seen`.
     pub fn unchanged(seen: Option<Id>) -> Self {
         seen.map_or(Self::Absent, Self::Is)
     }
 }
 
-/// How a value is put.
+/// The options of a write.
 #[derive(Clone, Copy, Debug, Default)]
 #[allow(missing_docs)]
 pub struct Terms {
     pub ttl: Option<Duration>,
     pub condition: Condition,
-    /// Whether a full Redis is to take it all the same. For a device's few bytes of life signs.
+    /// Whether even a full Redis must take the value. It is meant for small heartbeats.
     pub vital: bool,
 }
 

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 
 use crate::{IoContext, Result};
 
-/// How the name of a file starts until it is whole. A killed process leaves such a file behind.
+/// The prefix of a temporary file's name. A killed process leaves such a file behind.
 pub const DRAFT: &str = ".redpoll-";
 
 /// Writes `path` through `fill`. After a failure, a crash or a power cut, it is the old file or the
@@ -29,7 +29,7 @@ pub fn write_private(
     replace(path, true, fill).cannot("write", path)
 }
 
-/// Makes those folders on the way to `path` that are missing, for their owner alone.
+/// Makes the folder `path` and its missing parents, accessible only to their owner.
 pub fn make_private_folder(path: &Path) -> Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(path).cannot("make the folder", path)
 }
@@ -46,7 +46,7 @@ fn replace<T>(
         return Err(io::Error::other("it is not a regular file"));
     }
     let folder = folder_of(&path);
-    // Asked first, so that the error for a missing folder doesn't speak of a temporary file.
+    // Checked first, so that the error for a missing folder doesn't name a temporary file.
     fs::metadata(folder)?;
     let kept = old.filter(|_| !is_private).map(|old| old.permissions());
     let mode = if is_private { 0o600 } else { kept.as_ref().map_or(0o666, Permissions::mode) };
@@ -55,8 +55,8 @@ fn replace<T>(
         .permissions(Permissions::from_mode(mode & 0o777))
         .tempfile_in(folder)?;
     if let Some(kept) = kept {
-        // This only gives back what the umask took, so a mount that refuses it (CIFS, exFAT) leaves
-        // the file no more open than it was.
+        // This only restores the bits that the umask removed. On a mount that refuses it (CIFS,
+        // exFAT), the file is no more accessible than it was.
         let _ = draft.as_file().set_permissions(kept);
     }
     let mut writer = BufWriter::with_capacity(64 << 10, draft.as_file());
@@ -69,12 +69,12 @@ fn replace<T>(
     Ok(result)
 }
 
-/// Removes what killed writers have left in `folder`, where nobody is writing.
+/// Removes the temporary files that killed writers have left. Nobody may be writing in `folder`.
 pub fn remove_drafts(folder: &Path) {
     remove_in(folder, |name| name.starts_with(DRAFT));
 }
 
-/// Removes the files in `folder` that are `stale`. Any that stay only take up room.
+/// Removes the files in `folder` whose names are `stale`. A failure only wastes space.
 pub fn remove_in(folder: &Path, stale: impl Fn(&str) -> bool) {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         if entry.file_name().to_str().is_some_and(&stale) {

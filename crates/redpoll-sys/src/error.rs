@@ -46,7 +46,7 @@ impl Error {
         Self::Invalid(reason.into())
     }
 
-    /// Blames `path` for an error that so far names no file.
+    /// Adds `path` to an error that names no file yet.
     #[doc(hidden)]
     pub fn in_file(self, path: &Path) -> Self {
         match self {
@@ -70,7 +70,7 @@ pub trait IoContext<T> {
 
 impl<T> IoContext<T> for io::Result<T> {
     fn cannot(self, action: &'static str, path: &Path) -> Result<T> {
-        // A failure to read the source of a copy travels through the writer; it keeps its own path.
+        // An error from reading the source of a copy arrives wrapped here, and keeps its own path.
         self.map_err(|error| match error.downcast::<Error>() {
             Ok(inner) => inner,
             Err(cause) => Error::Io { action, path: path.to_owned(), cause },

@@ -1,7 +1,7 @@
 //! Lets long work notice Ctrl-C.
 //!
-//! Python learns of a signal only when asked, on its main thread. The binding installs the question
-//! with [`watching`], and loops and waits call [`check`].
+//! Python handles a signal only when asked, on its main thread. The binding installs a callback
+//! that asks with [`watching`], and loops and waits call [`check`].
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;

@@ -5,14 +5,14 @@ use std::path::Path;
 
 use crate::{IoContext, Result};
 
-/// A hold on a file, until this is dropped or its process ends.
+/// An exclusive lock on a file, until this is dropped or its process ends.
 pub struct Lock {
     file: File,
     process: u32,
 }
 
 impl Lock {
-    /// `None` if another has it.
+    /// Takes the lock, or returns `None` if it is held already.
     pub fn try_take(path: &Path) -> Result<Option<Self>> {
         let file = File::options().append(true).create(true).open(path).cannot("open", path)?;
         match file.try_lock() {
@@ -22,7 +22,7 @@ impl Lock {
         }
     }
 
-    /// Whether this is the process that took it, and no fork of that.
+    /// Whether this process took the lock, and did not inherit it in a fork.
     pub fn is_own(&self) -> bool {
         std::process::id() == self.process
     }

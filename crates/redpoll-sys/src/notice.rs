@@ -4,7 +4,7 @@ use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// How long a wait lasts before it gets a notice.
+/// How long a wait must last before the user is told of it.
 pub const QUIET: Duration = Duration::from_millis(500);
 
 /// Shows the user a line of text.

@@ -1,4 +1,4 @@
-//! Who this process is, and what a fork of it must not share.
+//! This process's identity, and state that a fork must not share with its parent.
 
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
@@ -15,7 +15,7 @@ struct Owned<T> {
 }
 
 impl<T: Default> PerProcess<T> {
-    /// One whose `T` is made on first use.
+    /// An empty cell. Its `T` is made on first use.
     #[allow(clippy::new_without_default, reason = "it is for statics, which need a const")]
     pub const fn new() -> Self {
         Self(OnceLock::new())
@@ -37,8 +37,8 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Runs users' code. If that forks and the copy returns too, the copy ends here, before it can save
-/// or send anything in the original's name.
+/// Runs users' code. If the code forks and the child returns too, the child exits here, before it
+/// can save or send anything in its parent's name.
 pub fn in_the_original<T>(code: impl FnOnce() -> T) -> T {
     let original = std::process::id();
     let result = code();
@@ -53,7 +53,8 @@ pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// A text that is the same for processes that see each other's ids, where the system can tell.
+/// Identifies this machine's boot and PID namespace: processes with the same text see each other's
+/// ids. `None` where the system can't tell.
 pub fn id_space() -> Option<String> {
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
     let namespace = std::fs::read_link("/proc/self/ns/pid").ok()?;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// Why a number is no duration.
+/// Why a number of seconds is not a valid duration.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum BadSeconds {
     /// It is below 0, or NaN.
@@ -11,7 +11,7 @@ pub enum BadSeconds {
     TooLong,
 }
 
-/// The duration of `seconds`, which is zero only if they are.
+/// The duration of `seconds`. A positive number never rounds to zero.
 pub fn duration(seconds: f64) -> Result<Duration, BadSeconds> {
     match Duration::try_from_secs_f64(seconds) {
         Ok(time) if seconds > 0.0 => Ok(time.max(Duration::from_nanos(1))),

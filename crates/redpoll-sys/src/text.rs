@@ -35,7 +35,7 @@ pub fn path(path: &Path) -> String {
     line(&path.to_string_lossy())
 }
 
-/// What sorts names as a roster has them: shorter first, then by their bytes, so 9 comes before 10.
+/// The sort key of a roster's names: shorter first, then by their bytes, so 9 comes before 10.
 pub fn name_order(name: &str) -> (usize, &str) {
     (name.len(), name)
 }

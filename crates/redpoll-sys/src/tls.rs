@@ -73,8 +73,8 @@ pub fn refused_certificate(error: &io::Error) -> Option<String> {
     Some(format!("its certificate is refused ({}). {advice}", text::line(&why.to_string())))
 }
 
-/// Trusts a server that holds the key of a certificate which passes `check`. That is given the
-/// certificate, the rest of its chain, the host and the time.
+/// Trusts a server that holds the key of a certificate which passes `check`. The arguments of
+/// `check` are the certificate, the rest of its chain, the host and the time.
 pub fn verifier(
     check: impl Fn(
         &CertificateDer<'_>,
@@ -145,14 +145,14 @@ impl ServerCertVerifier for Verifier {
     }
 }
 
-/// Those in the file at `path`; at least one.
+/// The certificates in the PEM file at `path`. Fails if there are none.
 pub fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     let pem = read(path)?;
     let found: Vec<_> = CertificateDer::pem_slice_iter(&pem).map_while(Result::ok).collect();
     if found.is_empty() { Err(lacks(path, "certificate")) } else { Ok(found) }
 }
 
-/// The one in the file at `path`.
+/// The private key in the PEM file at `path`.
 pub fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
     PrivateKeyDer::from_pem_slice(&read(path)?).map_err(|_| lacks(path, "unencrypted private key"))
 }

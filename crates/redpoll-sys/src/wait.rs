@@ -1,4 +1,4 @@
-//! Waiting by looking again, since neither NFS nor Redis delivers every notification.
+//! The pauses of a polling loop. Stores are polled, since NFS and Redis both lose notifications.
 
 use std::time::{Duration, Instant};
 
@@ -7,13 +7,13 @@ use crate::{Result, interrupt};
 const SHORTEST: Duration = Duration::from_micros(500);
 const LONGEST: Duration = Duration::from_millis(200);
 
-/// A wait whose pauses grow with it, so it overshoots by a tenth at most.
+/// A wait whose pauses are a tenth of its length so far, so it ends at most a tenth late.
 pub struct Wait {
     start: Instant,
 }
 
 impl Wait {
-    /// One that starts now.
+    /// A wait that starts now.
     pub fn start() -> Self {
         Self { start: Instant::now() }
     }
@@ -23,12 +23,12 @@ impl Wait {
         self.start.elapsed()
     }
 
-    /// Sleeps until the next look. Fails on Ctrl-C.
+    /// Sleeps until the next poll. Fails on Ctrl-C.
     pub fn pause(&self) -> Result<()> {
         self.pause_at_most(Duration::MAX)
     }
 
-    /// As [`Wait::pause`], for one who must look again within `most`.
+    /// As [`Wait::pause`], but sleeps no longer than `most`.
     pub fn pause_at_most(&self, most: Duration) -> Result<()> {
         std::thread::sleep((self.elapsed() / 10).clamp(SHORTEST, LONGEST).min(most));
         interrupt::check()

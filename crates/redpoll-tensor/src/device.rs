@@ -42,7 +42,7 @@ impl Device {
         self.code
     }
 
-    /// Its place among those of its kind.
+    /// Its index among the devices of its kind.
     pub fn index(self) -> u16 {
         self.index
     }

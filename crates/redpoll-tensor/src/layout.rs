@@ -11,7 +11,8 @@ use crate::Spec;
 /// What PyTorch's wrappers add to the names of a module's tensors, and who adds it.
 const WRAPPERS: &[(&str, &str)] = &[("module", "DataParallel"), ("_orig_mod", "torch.compile")];
 
-/// What holds a model's tensors in Python. Those of a list are named `0`, `1`, ...; a single one `0`.
+/// The Python type that holds a model's tensors. A list's tensors are named `0`, `1`, ..., and a
+/// single tensor `0`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[allow(missing_docs)]
 pub enum Container {
@@ -46,7 +47,7 @@ impl Layout {
         self.container
     }
 
-    /// For each tensor of `reference`, its place in this layout.
+    /// For each tensor of `reference`, its index in this layout.
     #[doc(hidden)]
     pub fn pair_with(&self, reference: &Self) -> Result<Vec<usize>, Mismatch> {
         let mut indices = Vec::with_capacity(self.specs.len());

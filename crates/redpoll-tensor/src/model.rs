@@ -100,7 +100,7 @@ impl Model {
         self
     }
 
-    /// The model with each tensor's home replaced by `home` of its place.
+    /// The model with each tensor's [`Home`] replaced by `home(index, old)`.
     pub fn rehomed(mut self, home: impl Fn(usize, &Home) -> Home) -> Self {
         for (index, spec) in Arc::make_mut(&mut self.layout).specs.values_mut().enumerate() {
             spec.home = home(index, &spec.home);

@@ -22,7 +22,7 @@ pub enum Home {
 }
 
 impl Home {
-    /// The home that users call `numpy` or `torch`.
+    /// The variant for the framework `numpy` or `torch`.
     pub fn of_framework(name: &str) -> Option<Self> {
         match name {
             "numpy" => Some(Self::NumPy),
@@ -49,7 +49,7 @@ impl Spec {
                 "{count} dimensions; the limit is {MAX_DIMENSIONS}"
             )));
         }
-        // As in NumPy, a zero does not excuse the other dimensions.
+        // As in NumPy, the other dimensions must not overflow even if one is zero.
         let bytes = shape.iter().try_fold(dtype.size(), |bytes, n| bytes.checked_mul(*n.max(&1)));
         if bytes.is_none_or(|bytes| bytes > isize::MAX as usize) {
             return Err(Error::invalid(format!("shape {shape:?} is too large")));
@@ -77,7 +77,7 @@ impl Spec {
         self.elements() * self.dtype.size()
     }
 
-    /// What an error says of a tensor that has this spec and should have `expected`.
+    /// How this spec differs from `expected`, in the words of an error.
     #[doc(hidden)]
     pub fn difference_from(&self, expected: &Self) -> Option<String> {
         if self.shape != expected.shape {
@@ -148,7 +148,7 @@ impl Tensor {
         Self { spec: self.spec.at_home(home), ..self }
     }
 
-    /// The two halves.
+    /// The spec and the bytes.
     pub fn into_parts(self) -> (Spec, Data) {
         (self.spec, self.data)
     }

@@ -54,7 +54,7 @@ impl Equivalent<Key> for str {
 }
 
 impl Key {
-    /// The way through nested dicts and lists, as Python spells it.
+    /// A path through nested dicts and lists as Python writes it, such as `["a"][0]`.
     #[doc(hidden)]
     pub fn path(keys: &[Self]) -> String {
         let step = |key: &Self| match key {
@@ -154,7 +154,7 @@ impl Value {
         leaves
     }
 
-    /// The contents of its bytes and tensors. What replaces one must have its length.
+    /// The contents of its bytes and tensors. A replacement must have the same length.
     #[doc(hidden)]
     pub fn data_mut(&mut self) -> Vec<&mut Data> {
         let contents = self.leaves_mut().into_iter().filter_map(|leaf| match leaf {

@@ -46,7 +46,7 @@ _DEFAULT_TIMEOUT = 3600
 
 @dataclass
 class Plan:
-    """The command's `ServerPlan`, which says what each field is."""
+    """The fields of the command's `ServerPlan`, which documents them."""
 
     strategy: str | None
     train: tuple[float, int] | None

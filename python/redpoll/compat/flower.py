@@ -92,7 +92,7 @@ class _Client:
         server, given = ctx.config.get(_SERVER, {}), records.flat(ctx.config, not self.is_legacy)
         if "proximal_mu" in given:
             given["proximal-mu"] = given["proximal_mu"]
-        # What a ServerApp has made of its run_config stands; other entries are the user's own.
+        # The ServerApp's config overrides the project's entries, but not the user's other ones.
         own = {key: value for key, value in given.items() if key not in self.run_config}
         config = {**given, **server.get("config", {}), **own, "server-round": ctx.round}
         names = server.get("arrays", "arrays"), server.get("configs", "config")

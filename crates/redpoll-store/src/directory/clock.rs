@@ -10,7 +10,7 @@ use crate::Id;
 
 /// How long a reading of the server's clock is used.
 const MAX_AGE: Duration = Duration::from_secs(60);
-/// Files' times are coarse: a clock within this many milliseconds of them is taken to be right.
+/// Files' times are coarse, so a smaller difference between the clocks counts as none.
 const TOLERANCE_MS: u64 = 1500;
 
 pub(super) struct Clock {
@@ -50,7 +50,8 @@ impl Clock {
         local.saturating_add_signed(last.as_ref().map_or(0, |reading| reading.lead))
     }
 
-    /// Asks by making a file, unless the folder is missing or may only be read.
+    /// How far the server's clock is ahead, from the time of a new file. `None` if the folder is
+    /// missing or read-only.
     fn lead(&self) -> Option<i64> {
         let path = self.folder.join(format!(".clock-{}", Id::new().ok()?));
         let before = millis(SystemTime::now());

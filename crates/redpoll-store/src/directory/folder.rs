@@ -18,7 +18,7 @@ use crate::{Error, Id, Result};
 pub(super) const ABANDONED_MS: u64 = 10 * 60 * 1000;
 /// The lock is held only for a check and a rename; whoever keeps it this long has been stopped.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long a reader waits for it, who can do without.
+/// How long a reader waits for the lock before it lists the folder without it.
 const READER_LOCK_TIMEOUT: Duration = Duration::from_millis(300);
 const EXTENSION: &str = ".value";
 
@@ -45,7 +45,7 @@ impl SpaceFolder {
         self.path.join(file_name(key) + EXTENSION)
     }
 
-    /// An NFS client remembers what names stood for, until the folder is opened.
+    /// An NFS client caches a folder's names until the folder is opened.
     pub(super) fn refresh_nfs_cache(&self) {
         let _ = File::open(&self.path);
     }
@@ -60,7 +60,8 @@ impl SpaceFolder {
 
     /// The values' files. A copy under another name, as sync tools make them, is not one.
     pub(super) fn files(&self) -> Result<impl Iterator<Item = Result<ValueFile>>> {
-        // A listing may miss a name, or have it twice, while it is renamed. Who can't lock, can look.
+        // Without the lock, a listing may miss a name or have it twice during a rename. That is
+        // still better than failing, as on a read-only mount.
         let mut names =
             self.locked_within(READER_LOCK_TIMEOUT, || self.names()).or_else(|_| self.names())?;
         names.sort_unstable();
@@ -78,7 +79,7 @@ impl SpaceFolder {
         Ok(names)
     }
 
-    /// Says whether there was a file.
+    /// Removes the file of `key`, and returns whether there was one.
     pub(super) fn remove(&self, key: &str) -> Result<bool> {
         remove(&self.path_of(key))
     }
@@ -101,7 +102,7 @@ impl SpaceFolder {
         Ok(DraftFile { file: file.cannot("write in", &self.path)?, path })
     }
 
-    /// Removes the drafts that were last written `before`. Any that stay only take up room.
+    /// Removes the drafts that were last written `before`. A failure only wastes space.
     pub(super) fn remove_drafts(&self, before: u64) {
         for draft in fs::read_dir(self.path.join("drafts")).into_iter().flatten().flatten() {
             if draft.metadata().and_then(|file| file.modified()).is_ok_and(|at| millis(at) < before)

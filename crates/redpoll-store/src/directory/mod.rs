@@ -1,7 +1,7 @@
 //! A store in a directory: a folder for each space, and a file for each value.
 //!
-//! A value is written as a draft and renamed into place, and an open file keeps its bytes when it is
-//! replaced. Only what NFS offers is used: renames, locks, and looking again.
+//! A value is written as a draft and renamed into place, and an open file keeps its bytes when it
+//! is replaced. Only what NFS offers is used: renames, locks and polling.
 
 mod clock;
 mod draft;
@@ -37,7 +37,7 @@ impl Directory {
         SpaceFolder::new(self.values.join(file_name(space)))
     }
 
-    /// Whether `condition` holds for `key`. An expired value is none.
+    /// Whether `condition` holds for `key`. An expired value counts as absent.
     fn holds(&self, folder: &SpaceFolder, key: &str, condition: Condition) -> Result<bool> {
         if condition == Condition::Always {
             return Ok(true);

@@ -1,4 +1,4 @@
-//! Values that are held by keeping their files open.
+//! A snapshot of values in a directory, which keeps their files open.
 
 use redpoll_sys::IoContext;
 use rustix::process::{Resource, getrlimit};

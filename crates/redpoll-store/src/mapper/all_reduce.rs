@@ -1,9 +1,9 @@
-//! One step of `all_reduce`, as one peer lives it.
+//! One peer's part in a step of `all_reduce`.
 //!
-//! Each peer puts a contribution under `STEP TOKEN KEY`. The last to arrive reduces them and puts the
-//! verdict under `STEP`; if it fails to, another does, and the first verdict stands. So each value is
-//! read once, and all get the same bits. A contribution counts only while its peer's claim lives, so
-//! what a killed job has left never enters the next one.
+//! Each peer puts a contribution under `STEP TOKEN KEY`. The last to arrive reduces them and puts
+//! the result under `STEP`; if it fails to, another does, and the first result stands. So each
+//! value is read once, and all peers get the same bits. A contribution counts only while its peer's
+//! claim is live, so what a killed job has left never enters the next one.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -19,7 +19,7 @@ use super::step_result::StepResult;
 use crate::reduce::{Reduction, arranged_like};
 use crate::{Claim, Condition, Entry, Error, Holder, Id, RENEWAL, Result, Terms};
 
-/// How long the others leave the work to the last peer: this, and the time to read the values.
+/// How long the others wait for the last peer to reduce, on top of the time to read the values.
 const GRACE_PERIOD: Duration = Duration::from_millis(200);
 const BYTES_PER_SECOND: f64 = 100e6;
 
@@ -63,12 +63,12 @@ struct Participant<'a> {
     /// The key and the id of its contribution.
     key: String,
     id: Id,
-    /// The step's verdict, if one has been seen that this peer has no part in.
+    /// A result of this step that does not include this peer's contribution, if one has been seen.
     foreign: Option<(Entry, StepResult)>,
     wait: Wait,
     /// How long it had waited when enough peers were there.
     complete_at: Option<Duration>,
-    /// The keys of those that are there.
+    /// The keys of the peers that have contributed.
     arrived: Vec<String>,
 }
 
@@ -150,7 +150,7 @@ fn take_part(mapper: &Mapper, value: &Value, step: u64, options: StepOptions) ->
         let step_state = &mut mapper.own.lock().step_state;
         (step_state.next_step, step_state.last_result) = (step.wrapping_add(1), Some(taken));
     }
-    // What stays is removed after a later step.
+    // Whatever this fails to remove is removed after a later step.
     let _ = peer.clean_up(&entries);
     if (step_result.op.as_str(), step_result.members.len())
         != (&options.op.to_string(), options.peers)
@@ -173,7 +173,7 @@ fn take_part(mapper: &Mapper, value: &Value, step: u64, options: StepOptions) ->
 }
 
 impl Participant<'_> {
-    /// The verdict for this peer, if there is one or it can make one.
+    /// The step's result, if another peer has published it or this peer can compute it now.
     fn poll(&mut self, entries: &[Entry], is_last: bool) -> Result<Option<(Id, StepResult)>> {
         let result_key = self.step.to_string();
         let listed = entries.iter().find(|entry| entry.key == result_key).map(|entry| entry.id);
@@ -222,8 +222,9 @@ impl Participant<'_> {
         Ok(self.accept_foreign(entries, is_last, is_at_work))
     }
 
-    /// A claim outlives its process by some seconds, in which the process may be back under another
-    /// key. So each must have written something since the newest of those `present` started.
+    /// A test of whether a contribution's peer is alive. A claim outlives its process by some
+    /// seconds, in which the process may be back under another key. So each peer must have written
+    /// something since the newest peer in `present` made its claim.
     fn liveness_check<'h>(
         &self,
         present: &[Contribution<'_>],
@@ -237,7 +238,9 @@ impl Participant<'_> {
         }
     }
 
-    /// A verdict without this peer's contribution may be an earlier job's, so it takes a reason.
+    /// Accepts a result that lacks this peer's contribution only if it can't be an earlier job's:
+    /// this peer is repeating the step, a member waits at a later step, or the result is newer than
+    /// this peer's claim.
     fn accept_foreign(
         &mut self,
         entries: &[Entry],
@@ -281,7 +284,7 @@ impl Participant<'_> {
             || waited > *self.complete_at.get_or_insert(waited) + grace_period
     }
 
-    /// Reduces `members` and publishes the verdict, unless another peer is quicker.
+    /// Reduces `members` and publishes the result, unless another peer is quicker.
     fn reduce_and_publish(
         &self,
         mut members: Vec<Contribution<'_>>,
@@ -309,7 +312,7 @@ impl Participant<'_> {
             .map(|id| (id, step_result)))
     }
 
-    /// Removes this peer's contributions and dead peers', and the verdicts that nobody waits for.
+    /// Removes this peer's contributions and dead peers', and the results that nobody waits for.
     fn clean_up(&self, entries: &[Entry]) -> Result<()> {
         let (steps, own) = (&self.mapper.steps, self.claim.token());
         steps.remove(&self.key, Condition::Is(self.id))?;

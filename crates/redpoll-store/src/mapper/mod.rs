@@ -1,4 +1,4 @@
-//! What users see of a store.
+//! The Mapper, which is the public API of a store.
 
 mod all_reduce;
 mod step_result;
@@ -19,7 +19,7 @@ use crate::reduce::Reduction;
 use crate::{Address, Claim, Condition, Error, Id, Listing, Result, Space, Terms};
 use step_state::StepState;
 
-/// How the space of a Mapper's values starts.
+/// The prefix of the name of the space that holds a Mapper's values.
 const VALUES: &str = "map/";
 
 /// Values that devices share under one name, each under its key.
@@ -202,7 +202,7 @@ impl Mapper {
         Ok(Self { key: key.into(), own: PerProcess::new(), ..self })
     }
 
-    /// [`Mapper::reduce`], but for the value of one `key`.
+    /// [`Mapper::reduce`], leaving out the value of `key`.
     pub fn reduce_without(
         &self,
         key: Option<&str>,

@@ -1,4 +1,4 @@
-//! What one peer of a step publishes for all: who took part, and what came of it.
+//! The result of a step of `all_reduce`, which one peer publishes for all.
 
 use redpoll_tensor::{Value, record};
 use serde::{Deserialize, Serialize};

@@ -1,4 +1,4 @@
-//! One connection to one server, and the words for what goes wrong with it.
+//! One connection to one Redis server, and the errors for what can go wrong with it.
 //!
 //! The `redis` crate packs commands and parses replies. Its own connection drops a reply when a
 //! signal arrives during the wait, and can't look for Ctrl-C.
@@ -23,11 +23,11 @@ pub(super) struct RedisConnection {
     parser: Parser,
 }
 
-/// Why an exchange with a server stopped short.
+/// Why an exchange with a server failed, sorted by how the pool should react.
 pub(super) enum ExchangeError {
     /// The connection is gone; a new one may work.
     Broken(Error),
-    /// The server can't yet, but soon will.
+    /// The server is busy or resharding, and will serve again soon.
     TryAgain(Error),
     /// The server can't serve now. It may recover, or another may take its address over.
     Unavailable(Error),
@@ -48,7 +48,7 @@ impl From<ExchangeError> for Error {
     }
 }
 
-/// A server, as errors speak of it.
+/// One node of a Redis URL. It connects, sends and receives, and names the node in errors.
 #[derive(Clone, Copy)]
 pub(super) struct RedisServer<'a> {
     pub(super) url: &'a RedisUrl,

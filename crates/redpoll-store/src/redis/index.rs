@@ -1,4 +1,4 @@
-//! The keys of one space, and the calls of the script that keeps them.
+//! The Redis keys of one space, and the calls of `space.lua`, which maintains them.
 
 use std::fmt::Display;
 use std::sync::LazyLock;
@@ -15,7 +15,7 @@ use crate::{Entry, Error, Id, Result, chunk};
 const SOURCE: &str = include_str!("space.lua");
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'/');
-/// The requests without data that are sent at a time.
+/// How many short requests are pipelined at a time.
 const BATCH: usize = 256;
 /// No arguments.
 pub(super) const NO_ARGUMENTS: Option<&str> = None;
@@ -75,7 +75,7 @@ impl<'a> SpaceIndex<'a> {
         }
     }
 
-    /// Calls a verb that counts something, and deletes the garbage that it reports.
+    /// Calls a verb of the script that returns a count and unused chunks, and deletes those chunks.
     pub(super) fn change(&self, verb: &str, arguments: impl ToRedisArgs) -> Result<i64> {
         let (count, garbage): (i64, Vec<String>) = self.call(verb, arguments)?;
         // The change has been made. What is not deleted now is reported again.

@@ -1,7 +1,7 @@
 //! Pipelines requests to one server or to a cluster's nodes, and follows redirections.
 //!
-//! The `redis` crate's own cluster connection follows none inside a pipeline. Every request here
-//! may be made twice.
+//! The `redis` crate's own cluster connection follows none inside a pipeline. A request may be sent
+//! twice, so each must be idempotent.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -47,7 +47,7 @@ struct PoolState {
     outage: Option<(Instant, String)>,
 }
 
-/// They have no reply outstanding.
+/// At most one connection to each node, with no reply outstanding.
 type Connections = HashMap<Node, RedisConnection>;
 
 impl RedisPool {
@@ -59,7 +59,8 @@ impl RedisPool {
         self.ask_within(self.url.timeout, request)
     }
 
-    /// As [`RedisPool::ask`], but waits no longer than `max_wait` for a server that can't serve yet.
+    /// As [`RedisPool::ask`], but waits no longer than `max_wait` for a server that can't serve
+    /// yet.
     pub(super) fn ask_within<T: FromRedisValue>(
         &self,
         max_wait: Duration,
@@ -106,7 +107,7 @@ impl RedisPool {
                     }
                     return Err(error);
                 }
-                // A failover, once it has shown, may also close connections and refuse new ones.
+                // During a failover, connections may also be closed and new ones refused.
                 Err(ExchangeError::Unavailable(error) | ExchangeError::Broken(error))
                     if waiting.is_some() =>
                 {
@@ -143,7 +144,8 @@ impl RedisPool {
         Ok(())
     }
 
-    /// After a restart the idle connections are dead too, and a replica may have taken over.
+    /// Drops the idle connections and the topology: after a restart those connections are dead too,
+    /// and a replica may have taken over.
     fn reset(&self) {
         let mut state = self.state.lock();
         (state.idle, state.is_stale) = (Vec::new(), true);

@@ -1,4 +1,4 @@
-//! Values whose chunks are pinned, so that a writer who replaces them leaves them to the reader.
+//! A snapshot of values in Redis. Their chunks are pinned, so that a writer does not delete them.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -59,7 +59,7 @@ impl<'a> PinnedValues<'a> {
             self.index.on_chunk("GET", self.entries[part.entry].id, part.chunk, NO_ARGUMENTS)
         };
         let mut rest = wanted.iter().copied();
-        // Visits the small ones up to the next large one, and gives that.
+        // Visits the small values up to the next large one, and returns that one.
         let mut next_large = |visit: &mut Visit<'_>| -> Result<Option<Part>> {
             loop {
                 match rest.next() {
@@ -96,7 +96,7 @@ impl Snapshot for PinnedValues<'_> {
 
 impl Drop for PinnedValues<'_> {
     fn drop(&mut self) {
-        // Pins that are left run out by themselves, so a server that takes no writes is not waited for.
+        // Pins expire by themselves, so there is no need to wait for a server that takes no writes.
         self.index.max_wait = Duration::ZERO;
         if !*self.is_unreachable.get_mut() && self.large().next().is_some() {
             let _ = self.index.change("sweep", &self.reader);

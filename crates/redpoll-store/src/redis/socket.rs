@@ -1,4 +1,4 @@
-//! A socket whose waits end on Ctrl-C or after a silence, and not on any other signal.
+//! A socket whose waits end on Ctrl-C or a timeout, and not on any other signal.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
@@ -12,7 +12,7 @@ use rustls::{ClientConfig, ClientConnection, StreamOwned};
 use crate::address::{Node, RedisUrl};
 use crate::{Error, Result};
 
-/// The longest wait before a look for Ctrl-C.
+/// The longest wait between checks for Ctrl-C.
 const TICK: Duration = Duration::from_millis(100);
 /// For each of a host's addresses.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);

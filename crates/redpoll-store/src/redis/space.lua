@@ -86,7 +86,7 @@ local function is_leased(blob)
   return (tonumber(redis.call('ZSCORE', loose, blob)) or 0) > now
 end
 
--- One who may only read goes without pins.
+-- A user who may only read gets no pins, and no error.
 local function pin(reader, lease, ids)
   write_even_if_full()
   redis.pcall('HSET', readers, reader, whole(now + lease) .. ' ' .. ids)

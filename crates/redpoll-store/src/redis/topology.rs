@@ -31,7 +31,7 @@ impl Topology {
         (!ranges.is_empty()).then_some(Self(ranges))
     }
 
-    /// For a slot that nobody has, this is a node that will say so.
+    /// The primary of `slot`. For an unassigned slot, a node that will reply with an error.
     pub(super) fn node_of(&self, slot: u16) -> &Node {
         &self.0[self.0.partition_point(|(first, _)| *first <= slot).saturating_sub(1)].1
     }
@@ -44,7 +44,7 @@ impl Topology {
 }
 
 impl Node {
-    /// The node that this one speaks of. It leaves out a host that is its own.
+    /// The node that this one has named in a reply, where an empty host means its own.
     pub(super) fn named(&self, host: &str, port: u16) -> Self {
         Self { host: if host.is_empty() { &self.host } else { host }.into(), port }
     }

@@ -10,7 +10,7 @@ use crate::{Error, Id, Result, chunk};
 
 /// The chunks that are sent at a time.
 const BATCH: usize = 4;
-/// Until all chunks are there each expires, in case the record of their lease is lost.
+/// Each chunk has this expiry until all are written, in case the record of their lease is lost.
 const DRAFT_MS: u64 = 24 * 60 * 60 * 1000;
 
 pub(super) fn upload(

@@ -15,7 +15,7 @@ use crate::chunk::STRIDE;
 use crate::reader::SnapshotReader;
 use crate::store::Part;
 
-/// More would only queue at the store.
+/// More threads would only wait for the store.
 const MAX_THREADS: usize = 4;
 
 /// The elements of one array that lie in a window.

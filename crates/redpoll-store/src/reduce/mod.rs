@@ -1,4 +1,4 @@
-//! Reduces stored values in their given order, in memory that follows one value's size.
+//! Reduces stored values in their given order, with memory in proportion to one value's size.
 //!
 //! Small values are read whole, many at a time. Large ones are read side by side, a chunk of each.
 

@@ -1,4 +1,4 @@
-//! The totals of plain numbers, which mix as Python's do: a float among them makes the result one.
+//! The totals of plain numbers. As in Python, one float among them makes the result a float.
 
 use redpoll_aggregate::fold::{Fold, Op};
 use redpoll_tensor::{DType, Element, Value};
@@ -35,7 +35,7 @@ impl Number {
     }
 }
 
-/// Each place is folded both ways, since its last value may be the first float.
+/// Each number is totalled both as a float and as an integer, since a float may come last.
 pub(super) struct Numbers {
     floats: Fold,
     integers: Fold,

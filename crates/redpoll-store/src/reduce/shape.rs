@@ -1,4 +1,4 @@
-//! Pairs the numbers and arrays of values: by key in dicts, and by place in lists and tuples.
+//! Pairs the numbers and arrays of values: by key in dicts, and by index in lists and tuples.
 
 use redpoll_sys::text;
 use redpoll_tensor::{Data, Key, Spec, Tensor, Value};
@@ -8,7 +8,7 @@ use crate::Misfit;
 
 /// What all values of a reduction must look like.
 pub(super) struct ValueShape {
-    /// Whose shape it is, in the words of errors.
+    /// The value that the shape was taken from, as errors name it.
     owner: String,
     value: Value,
     arrays: Vec<(Spec, String)>,
@@ -26,7 +26,7 @@ fn path_text(path: &[Key]) -> String {
 }
 
 impl ValueShape {
-    /// That of the value of `key`, or of the initial one.
+    /// The shape and the leaves of `value`, which is that of `key` or else the initial value.
     pub(super) fn of(key: Option<&str>, value: &Value) -> Result<(Self, Leaves), Misfit> {
         let owner = key.map_or("initial".into(), |key| format!("key {}", text::line(key)));
         let mut arrays = Vec::new();
@@ -93,7 +93,7 @@ fn pair(
 
 struct LeafPairing<F> {
     leaves: Leaves,
-    /// After an error it leads to the fault.
+    /// After an error, the path of the item at fault.
     path: Vec<Key>,
     on_array: F,
 }

@@ -11,7 +11,7 @@ pub(crate) struct Reduction<'a> {
     pub(crate) op: Op,
     /// It counts as one more value. A bare number stands for an array full of it.
     pub(crate) initial: Option<&'a Value>,
-    /// The key that errors give for a key of the space.
+    /// Turns a key of the space into the name that errors show.
     pub(crate) label: fn(&str) -> &str,
 }
 
@@ -22,7 +22,8 @@ impl Reduction<'_> {
     }
 }
 
-/// All of a reduction but the totals of its arrays, which the caller keeps for as much as it likes.
+/// A reduction's state, except for the totals of its arrays. The caller keeps those in `Fold`s, for
+/// whole arrays or for a window at a time.
 pub(super) struct Totals {
     op: Op,
     pub(super) shape: ValueShape,

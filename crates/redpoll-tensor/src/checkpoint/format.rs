@@ -28,7 +28,7 @@ impl FileFormat {
         }
     }
 
-    /// Goes by the content before the name.
+    /// The first bytes decide. The extension counts only if they match no format.
     pub(super) fn of_file(data: &Data, path: &Path) -> Result<Self> {
         let mut scratch = Vec::new();
         match data.view(0..data.len().min(64), &mut scratch)? {

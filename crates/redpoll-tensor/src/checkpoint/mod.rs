@@ -1,4 +1,4 @@
-//! Models in files.
+//! Opens and saves checkpoints, in any of the formats beside this file.
 
 mod errors;
 mod format;
@@ -19,7 +19,7 @@ use format::FileFormat;
 
 /// PyTorch, which alone reads and writes its files.
 pub trait Torch: Sync {
-    /// Whether PyTorch is there, which this tells without loading it.
+    /// Whether PyTorch is installed. This does not import it.
     fn is_installed(&self) -> bool;
     /// The tensors in the file at `path`, or `None` if PyTorch is not installed.
     fn load(&self, path: &Path) -> io::Result<Option<Model>>;
@@ -30,9 +30,8 @@ pub trait Torch: Sync {
 
 /// Opens and saves checkpoints.
 ///
-/// Tensors that are stored as they are used stay in their file. Others (compressed, big-endian, in
-/// Fortran order, PyTorch's) are converted into one temporary file, so memory does not grow with the
-/// files.
+/// Tensors that need no conversion stay in their file. Others (compressed, big-endian, in Fortran
+/// order, PyTorch's) are converted into one temporary file, so memory does not grow with the files.
 #[derive(Default)]
 pub struct Files {
     spool: Spool,
@@ -84,7 +83,7 @@ impl Files {
         Ok(model.with_data(self.spool.append_all(model.data())?))
     }
 
-    /// Fails if `path` is no place for a checkpoint, so that a caller can say so before its work.
+    /// Fails if a checkpoint can't be saved at `path`, so that a caller can say so before its work.
     pub fn check_output(&self, path: &Path) -> Result<()> {
         if FileFormat::for_output(path)? == FileFormat::Torch
             && !self.torch.is_some_and(Torch::is_installed)

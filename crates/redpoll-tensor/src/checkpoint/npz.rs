@@ -65,7 +65,7 @@ fn compressed(entry: &mut ZipFile<'_, impl Read>, spool: &mut Spool) -> Result<T
     }
     let header = NpyHeader::read(entry)?;
     npy::check_length(&header, entry.size())?;
-    // Reading on to the entry's end has its checksum verified.
+    // The zip crate verifies the checksum only at the entry's end, hence one byte more.
     let mut rest = entry.take(header.spec.bytes() as u64 + 1);
     let mut chunk = vec![0; 64 << 10];
     let elements = spool.append(|writer| {

@@ -27,7 +27,7 @@ struct TensorEntry {
     data_offsets: (usize, usize),
 }
 
-/// Keeps the order of the names, and any that come twice.
+/// The JSON header. Unlike a map, it keeps the order of the names and any duplicates.
 #[derive(Default)]
 struct SafetensorsHeader {
     entries: Vec<(String, TensorEntry)>,

@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use crate::{Data, Model};
 
-/// As much as a safetensors header may take.
+/// The same limit as for a safetensors header.
 const MAX_INDEX: usize = 100_000_000;
 
 #[derive(Deserialize)]

@@ -20,7 +20,7 @@ pub fn outline(head: &[u8], size: usize) -> Result<Value> {
     decode_head(head.get(..head_len(head)?).ok_or_else(truncated)?, &Data::elsewhere(size))
 }
 
-/// How much of the encoding that has this `start` comes before its bytes and tensors.
+/// The length of an encoding's head, which is all but its bytes and tensors, from its `start`.
 pub fn head_len(start: &[u8]) -> Result<usize> {
     let [magic @ .., version, a, b, c, d] = *start.first_chunk::<PREFIX>().ok_or_else(truncated)?;
     if magic != *MAGIC {

@@ -1,4 +1,4 @@
-//! A value at rest: it says what it is and in which version, and ends in a checksum.
+//! A value in a file, with the name and version of its format, and a checksum at the end.
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -35,7 +35,7 @@ impl Format {
         atomic::write(path, |writer| self.write_to(content, writer))
     }
 
-    /// As [`Format::save`], for its owner's eyes alone.
+    /// As [`Format::save`], for a file that only its owner may read.
     pub fn save_private(&self, content: Value, path: &Path) -> Result<()> {
         atomic::write_private(path, |writer| self.write_to(content, writer))
     }

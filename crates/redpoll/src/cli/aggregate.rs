@@ -96,7 +96,8 @@ pub(super) fn run(arguments: AggregateArguments, host: &dyn CommandHost) -> Resu
     let result = combiner
         .combine(inputs.iter().map(|input| Label::File(input.path.clone())).zip(&updates))?;
     match &state {
-        // The state takes its place only once both files are written, so a failure leaves both old.
+        // The state file is renamed into place after the model is written, so a failure leaves both
+        // files as they were.
         Some(state) => atomic::write(state, |writer| {
             combiner.write_state(writer)?;
             writer.flush()?;

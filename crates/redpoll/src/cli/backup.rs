@@ -1,4 +1,4 @@
-//! `redpoll backup`.
+//! `redpoll backup`: copies a run's folder, even while the run is playing.
 
 use std::path::PathBuf;
 

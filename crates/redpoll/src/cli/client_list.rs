@@ -1,4 +1,4 @@
-//! A list of checkpoints and counts, as spreadsheets save it.
+//! Reads the CSV file of `--from`: checkpoints and their samples, as spreadsheets save them.
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -39,14 +39,14 @@ impl Row {
     }
 }
 
-/// Where the data is.
+/// Which rows and columns hold the data.
 struct TableLayout {
     delimiter: u8,
     /// The first row of data, among those that are not empty.
     start: usize,
     path: usize,
     samples: Option<usize>,
-    /// The columns that a header names and that mean nothing here.
+    /// The index and the name of each other column.
     others: Vec<(usize, String)>,
 }
 
@@ -112,7 +112,7 @@ fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = Row> {
         .flexible(true)
         .from_reader(text.as_bytes());
     let rows = reader.into_records().map_while(Result::ok).map(|record| {
-        // A record's position is that of the empty lines before it.
+        // The csv crate gives the position of the empty lines before a record.
         let (line, byte) = record.position().map_or((0, 0), |at| (at.line(), at.byte() as usize));
         let empty_lines = text.as_bytes()[byte..].iter().take_while(|byte| **byte == b'\n').count();
         Row {
@@ -138,7 +138,7 @@ fn by_header(delimiter: u8, rows: &[Row]) -> Option<TableLayout> {
     Some(TableLayout { delimiter, start: index + 1, path, samples, others })
 }
 
-/// Without a header that we know, the data starts at the first row that could be data.
+/// For a list without a known header. The data starts at the first row that could be data.
 fn by_position(
     delimiter: u8,
     rows: &[Row],

@@ -55,7 +55,7 @@ pub(super) struct DashboardFlags {
 }
 
 impl DashboardFlags {
-    /// Any token is kept in `home`.
+    /// Starts the dashboard if it was asked for. By default its token file is in `home`.
     pub(super) fn start(self, sources: Sources, home: &Path) -> Result<Option<Dashboard>> {
         self.dashboard.map(|address| start(&address, sources, self.token_file, home)).transpose()
     }

@@ -20,7 +20,7 @@ pub(super) struct Inputs {
 }
 
 impl Inputs {
-    /// Those of the command line, then those of the list.
+    /// The inputs on the command line, then those in the `--from` list.
     pub(super) fn read(&self) -> Result<Vec<Input>> {
         let mut inputs = self.files.iter().map(|file| parse(file)).collect::<Result<Vec<_>>>()?;
         if let Some(list) = &self.from {
@@ -30,7 +30,7 @@ impl Inputs {
     }
 }
 
-/// A colon may be part of the path, so a file that has the whole name comes first.
+/// Reads `FILE[:SAMPLES]`. A path may contain a colon, so a file with the whole name wins.
 fn parse(argument: &OsStr) -> Result<Input> {
     let whole = Input { path: argument.into(), samples: None };
     let bytes = argument.as_bytes();

@@ -144,7 +144,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, host: &dyn CommandHost
             command.run(host)
         }
         Err(usage) => {
-            // The error may repeat an argument, so it is made again from arguments that can be shown.
+            // Clap's error may quote an argument, so parse again with the passwords masked.
             let usage = CommandLine::try_parse_from(arguments.into_iter().map(without_password))
                 .err()
                 .unwrap_or(usage);

@@ -51,7 +51,7 @@ pub(super) struct ListenFlags {
 }
 
 impl ListenFlags {
-    /// For a command that need not listen.
+    /// For a command whose `--listen` is optional.
     pub(super) fn listen_if_given(self, address: Option<String>) -> Result<Option<Listen>> {
         if address.is_none() && (self.advertise.is_some() || self.cert.is_some()) {
             return Err("--advertise and --cert need --listen".into());

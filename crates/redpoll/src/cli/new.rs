@@ -1,4 +1,4 @@
-//! `redpoll new`.
+//! `redpoll new`: writes a small app from a template.
 
 use std::io::Write;
 use std::path::PathBuf;

@@ -12,7 +12,7 @@ use redpoll_sys::text;
 
 static BAR: Mutex<Option<WeakProgressBar>> = Mutex::new(None);
 
-/// Keeps `bar` below all that is printed, for as long as it lasts.
+/// Keeps `bar` below all that is printed, until the bar is dropped.
 pub(super) fn print_above(bar: &ProgressBar) {
     *lock(&BAR) = Some(bar.downgrade());
 }

@@ -1,4 +1,4 @@
-//! Warns of a value on the command line that is read as text, but looks as if it meant more.
+//! Warns of a command-line value that is read as text, but looks like a number, a list or a dict.
 
 use clap::ArgMatches;
 use redpoll_sys::text;
@@ -42,7 +42,7 @@ fn warn_of_entry(flag: &str, entry: &str) {
     }
 }
 
-/// `argument` gives the words with which a value is written on the command line.
+/// Warns if `value` is read as text by mistake. `argument` writes a value with its flag.
 pub(super) fn warn_of_value(value: &str, argument: impl Fn(&str) -> String) {
     let is_a_number = |word: &str| word.trim().parse::<f64>().is_ok();
     let is_unclosed = value.starts_with(['[', '{']) && !value.contains([']', '}']);
@@ -105,7 +105,7 @@ fn several_entries<'a>(key: &'a str, value: &'a str) -> Option<Vec<(&'a str, &'a
     (entries.len() > 1).then_some(entries)
 }
 
-/// How to write what `value` means in Python or in a shell, if that is more than text.
+/// The JSON for what `value` means in Python or in a shell, unless it is plain text.
 pub(super) fn json_spelling(value: &str) -> Option<String> {
     let value = value.trim();
     let is_a_tuple = is_enclosed(value, '(', ')') && value.contains(',');

@@ -55,7 +55,7 @@ pub(super) fn run(command: TokenCommand) -> Result {
                 print(url);
                 return Ok(());
             };
-            // Nobody would ever have it.
+            // A token that can't be saved can never be used, so it is revoked.
             atomic::write_private(&out, |file| writeln!(file, "{url}"))
                 .inspect_err(|_| _ = manager.revoke_token(name))?;
             info!("its URL is in {}", text::path(&out));

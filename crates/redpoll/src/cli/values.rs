@@ -1,4 +1,4 @@
-//! Values as the command reads and shows them.
+//! Parses the values of flags, and shows stored values as JSON.
 
 use std::time::Duration;
 
@@ -75,7 +75,7 @@ pub(super) fn show(value: &Value) -> Result<String> {
     ))?))
 }
 
-/// Short arrays with their elements, and the floats that JSON has no word for.
+/// The text for a short array, or for a float that JSON can't express.
 fn spelt_out(value: &Value) -> Option<Json> {
     const MOST_ELEMENTS: usize = 16;
     match value {

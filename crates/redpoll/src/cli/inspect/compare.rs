@@ -36,7 +36,8 @@ impl InspectedFile {
     }
 }
 
-/// Notes how each file differs. Gives the place of one that is like most, and what stands out.
+/// Notes how each file differs. Returns the index of a file with the most common layout, and the
+/// findings to print.
 pub(super) fn compare(files: &mut [InspectedFile]) -> Result<(usize, Vec<String>)> {
     let mut groups = BTreeMap::<_, Vec<usize>>::new();
     files
@@ -66,7 +67,7 @@ pub(super) fn compare(files: &mut [InspectedFile]) -> Result<(usize, Vec<String>
     Ok((most[0], findings))
 }
 
-/// Sets each file's distance from the median of them all, and says what stands out.
+/// Sets each file's distance from the median model, and returns a finding for each outlier.
 fn measure(files: &mut [&mut InspectedFile]) -> Result<Vec<String>> {
     if files.len() < 2 {
         return Ok(Vec::new());

@@ -1,4 +1,4 @@
-//! `redpoll run`.
+//! `redpoll run`: trains an app, or resumes its run.
 
 mod report;
 mod runner;
@@ -47,7 +47,7 @@ pub(super) fn run(arguments: RunArguments, host: &dyn CommandHost) -> Result {
     // The app comes first, since it may register the strategy.
     let (app, server) = match arguments.rounds {
         Some(last) => host.app_and_server(&arguments.app, arguments.settings.for_server(last))?,
-        // A site's server is the larger run.
+        // A site takes its plan from the upstream run, not from a `ServerApp`.
         None => (host.app(&arguments.app)?, None),
     };
     let out = arguments.out.unwrap_or_else(|| {

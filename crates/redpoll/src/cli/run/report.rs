@@ -1,4 +1,4 @@
-//! What a run shows while it plays.
+//! Plays a run's rounds, with a line for each and a progress bar.
 
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use crate::{Round, Run};
 const MOST_SHOWN: usize = 40;
 
 pub(super) fn play(run: &mut Run, last: u64) -> Result {
-    // It shows only on a terminal.
+    // indicatif draws the bar only on a terminal.
     let bar =
         ProgressBar::new(last).with_position(run.round()).with_finish(ProgressFinish::AndClear);
     bar.set_style(ProgressStyle::with_template(

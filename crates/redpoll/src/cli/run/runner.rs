@@ -49,7 +49,7 @@ pub(super) struct RunnerFlags {
 }
 
 impl RunnerFlags {
-    /// The runner, and the same again if it is a fleet's.
+    /// The runner, and a second handle to it if it is a `FleetRunner`.
     pub(super) fn into_runner(
         self,
         host: &dyn CommandHost,

@@ -11,7 +11,7 @@ use crate::cli::log::note;
 use crate::cli::output::counted;
 use crate::{Dict, Roster, Settings, Strategy};
 
-/// What a `ServerApp` is read with.
+/// The flags that a `ServerApp` sees while its plan is read.
 pub struct ServerInputs {
     /// `--config`.
     pub config: Dict,
@@ -48,7 +48,7 @@ pub struct Sampling {
     pub least: usize,
 }
 
-/// Which of the flags that a `ServerApp` could stand in for were given.
+/// For each flag that a `ServerApp` can supply, whether the user gave it.
 pub(super) struct GivenFlags {
     pub(super) strategy: bool,
     pub(super) fraction: bool,
@@ -60,7 +60,7 @@ fn warn_escaped(what: impl Display) {
 }
 
 impl ServerPlan {
-    /// Fails if the project protects its clients' updates, unless the user does without that.
+    /// Fails if the project protects its clients' updates, unless `--without-privacy` is given.
     pub(super) fn check_privacy(&self, without_privacy: bool) -> Result {
         if self.privacy.is_empty() {
             return Ok(());
@@ -78,7 +78,8 @@ impl ServerPlan {
         Ok(())
     }
 
-    /// Sets what no flag has: from the folder's run if there is one, and else from the plan.
+    /// Fills in the settings that no flag gave: from the run in the folder if there is one, or else
+    /// from this plan.
     pub(super) fn apply(self, settings: &mut Settings, given: GivenFlags, last: u64) -> Result {
         self.dropped.iter().for_each(warn_escaped);
         if let Some(seconds) = self.timeout.filter(|_| settings.deadline.is_none()) {
@@ -134,7 +135,7 @@ impl ServerPlan {
     }
 }
 
-/// The values that one setting could take, from the strongest to the weakest.
+/// The sources of one setting, from the highest precedence to the lowest.
 struct SettingSources<T> {
     flag: &'static str,
     given: Option<T>,
@@ -185,7 +186,7 @@ impl Sampling {
         if is_exact { self.fraction } else { picked / clients }
     }
 
-    /// `least`, if a round may pick fewer, since it picks from whoever is online.
+    /// `least`, if a round could pick fewer clients than that from those that are online.
     fn unmet_least(self, roster: &Roster) -> Option<usize> {
         let Roster::Online { at_least } = roster else { return None };
         let picked = ((self.fraction * *at_least as f64).round() as usize).max(1);

@@ -1,4 +1,4 @@
-//! The flags that decide a run.
+//! The flags that become a run's `Settings`.
 
 use std::path::PathBuf;
 use std::time::Duration;

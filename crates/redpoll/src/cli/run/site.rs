@@ -1,4 +1,4 @@
-//! A run that is one client of a larger one.
+//! `redpoll run --join`: a site, which is a run that acts as one client of a larger run.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -36,7 +36,8 @@ pub(super) struct SiteFlags {
 }
 
 impl SiteFlags {
-    /// For a run that is no site. Clap lets these flags pass there, since `--rounds` excludes `--join`.
+    /// Objects to a site's flags in an ordinary run. Clap does not, since it drops `requires =
+    /// "join"` when `--rounds` excludes `--join`.
     pub(super) fn check_unused(&self) -> Result {
         if self.secret_seed {
             return Err("--secret-seed hides a client's seed from this run, so the run can't set it: give it to each `redpoll worker`, or to a site (--join)".into());
