@@ -8,8 +8,8 @@ use pyo3::exceptions::{
 use pyo3::prelude::*;
 use redpoll::shared_run::SharedRunError;
 use redpoll::{AggregateError, CallError, DataError, RunnerError, UserError};
-use redpoll_runner::Fault;
 use redpoll_sys::exclusive::Reentered;
+use redpoll_worker::Fault;
 
 use crate::signals;
 

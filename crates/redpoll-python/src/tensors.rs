@@ -176,7 +176,13 @@ fn descriptor(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyArrayDescr>>
 /// The memory of an array that Rust filled.
 #[pyclass(frozen, module = "redpoll._native")]
 struct ArrayBuffer {
-    _bytes: Vec<u8>,
+    bytes: Vec<u8>,
+}
+
+impl Drop for ArrayBuffer {
+    fn drop(&mut self) {
+        redpoll_sys::memory::recycle(std::mem::take(&mut self.bytes));
+    }
 }
 
 /// An array that shares its elements with nothing else. Those of `data` are moved if they can be.
@@ -217,7 +223,7 @@ fn new_array<'py>(
             data.read_at(0, std::slice::from_raw_parts_mut(elements, len)).map_err(Raise::raise)?;
         }
         if let Some(bytes) = moved {
-            let memory = Bound::new(py, ArrayBuffer { _bytes: bytes })?;
+            let memory = Bound::new(py, ArrayBuffer { bytes })?;
             if PY_ARRAY_API.PyArray_SetBaseObject(py, raw, memory.into_ptr()) < 0 {
                 return Err(PyErr::fetch(py));
             }

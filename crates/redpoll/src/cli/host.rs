@@ -2,9 +2,9 @@
 
 use std::ffi::OsStr;
 
-use redpoll_runner::child::Program;
 use redpoll_runner::cluster::Cluster;
 use redpoll_tensor::checkpoint::Torch;
+use redpoll_worker::child::Program;
 
 use super::{Result, ServerInputs, ServerPlan};
 use crate::App;

@@ -25,10 +25,10 @@ mod values;
 mod worker;
 
 use std::ffi::OsString;
-use tracing::error;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 use redpoll_sys::{interrupt, text};
+use tracing::error;
 
 use result::Result;
 

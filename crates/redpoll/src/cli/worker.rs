@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use redpoll_runner::child::Code;
 use redpoll_tensor::checkpoint::Files;
+use redpoll_worker::child::Code;
 use tracing::info;
 
 use super::network::{ConnectFlags, ListenFlags};

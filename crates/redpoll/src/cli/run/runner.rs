@@ -57,7 +57,7 @@ impl RunnerFlags {
         let Self { threads, devices, .. } = self;
         let fleet = match (self.listener.listen_if_given(self.listen)?, self.manager) {
             (Some(listen), _) => {
-                Some(FleetRunner::listen_aloud(listen, Arc::new(|line| info!("{line}"))))
+                Some(FleetRunner::listen_with_log(listen, Arc::new(|line| info!("{line}"))))
             }
             (_, Some(url)) => Some(FleetRunner::new(self.connect.endpoint(url)?)),
             _ => None,
