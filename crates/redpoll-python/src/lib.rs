@@ -28,7 +28,7 @@ mod _native {
         aggregate::{PyAggregator, aggregate},
         app::serve,
         cli::cli,
-        dask::PyHost,
+        dask::{PyHost, PyLiveHosts, PyTransferLock},
         files::{load, save},
         functions::{CallOptions, current_device, parse_device},
         graph::{

@@ -28,12 +28,11 @@ def release() -> str:
     return f"Redpoll {_native.VERSION} on Python {sys.version_info[0]}.{sys.version_info[1]}"
 
 
-class _Tenant:
-    """One job's host on one worker."""
+class _JobHost:
+    """One job's host on one worker, and the temporary folder with its files."""
 
     def __init__(self, worker: Any, program: Program) -> None:
         self.folder = tempfile.TemporaryDirectory(prefix="redpoll-", dir=worker.local_directory)
-        self.anchors: set[str] = set()
         command = _worker.command([*filter(os.path.isdir, program.path), *sys.path])
         self.host = _native.Host(command, self._payload(program), self.folder.name)
 
@@ -44,28 +43,25 @@ class _Tenant:
         return {**program.payload, "file": app}
 
 
-# By job and worker: several workers may share a process.
-_tenants: dict[tuple[str, str], _Tenant] = {}
-_lock = threading.Lock()
+_hosts: "_native.LiveHosts[_JobHost]" = _native.LiveHosts()
 
 
 def prepare(job: str, theirs: str, program: tuple[Any, ...], message: bytes) -> bytes | None:
     worker = distributed.get_worker()
     if theirs != release():
         raise RunError(f"it has {release()}, and the run has {theirs}")
-    with _lock:
-        tenant = _tenants.get((job, worker.id))
-        if tenant is None:
-            tenant = _tenants[job, worker.id] = _Tenant(worker, Program(*program))
-            threading.Thread(target=_watch, args=(job, worker, tenant), daemon=True).start()
-        tenant.anchors.add(worker.get_current_task())
-    return tenant.host.prepare(message, _is_wanted(worker))
+    key, new = (job, worker.id), None
+    while (found := _hosts.keep_alive(key, worker.get_current_task(), new)) is None:
+        new = _JobHost(worker, Program(*program))
+    if found is new:
+        threading.Thread(target=_watch, args=(key, worker), daemon=True).start()
+    return found.host.prepare(message, _is_wanted(worker))
 
 
 def perform(job: str, message: bytes, shared: bytes | None = None) -> bytes | None:
     worker = distributed.get_worker()
-    tenant = _tenants.get((job, worker.id))
-    return None if tenant is None else tenant.host.perform(message, shared, _is_wanted(worker))
+    found = _hosts.get((job, worker.id))
+    return None if found is None else found.host.perform(message, shared, _is_wanted(worker))
 
 
 def _is_wanted(worker: Any) -> Callable[[], bool]:
@@ -80,14 +76,12 @@ def _is_known(worker: Any, key: str) -> bool:
     return not is_leaving and state not in ("cancelled", "released", "forgotten")
 
 
-def _watch(job: str, worker: Any, tenant: _Tenant) -> None:
-    """Ends the host when its run has ended, in whatever way."""
-    while True:
+def _watch(key: tuple[str, str], worker: Any) -> None:
+    """Closes the host once Dask has released its tasks, however the run has ended."""
+    ended = None
+    while ended is None:
         time.sleep(0.2)
-        with _lock:
-            tenant.anchors = {key for key in tenant.anchors if _is_known(worker, key)}
-            if not tenant.anchors:
-                del _tenants[job, worker.id]
-                break
-    tenant.host.close()
-    tenant.folder.cleanup()
+        released = [task for task in _hosts.tasks(key) if not _is_known(worker, task)]
+        ended = _hosts.forget_tasks(key, released)
+    ended.host.close()
+    ended.folder.cleanup()

@@ -1,10 +1,9 @@
-"""Carries the runner's messages to Dask's workers as tasks, each pinned to its worker."""
+"""The coordinator's calls of Dask: it lists the workers, and starts and releases tasks."""
 
 import asyncio
 import os
 import queue
 import sys
-import time
 import uuid
 from concurrent.futures import CancelledError
 from pathlib import Path
@@ -19,93 +18,76 @@ except ImportError as error:
     raise RunError("a run on Dask needs it installed: pip install 'dask[distributed]'") from error
 
 from redpoll._dask import host, sources
-from redpoll._dask.errand import Errand, Route
+from redpoll._dask.task import PinnedTask, TaskContext
 
-# What a worker's end looks like from here. Scattering to one that has just left is a KeyError.
+# The errors that mean a lost worker. Scattering to one that has just left is a KeyError.
 _LOSSES = (CancelledError, asyncio.CancelledError, distributed.KilledWorker, OSError, KeyError)
-# A worker that Dask has paused for lack of memory counts as gone after this many seconds.
-_LONGEST_PAUSE = 5
 
 
-class Link:
+class Scheduler:
+    """Rust's `TaskScheduler`, whose `TaskLink` decides which tasks to start and to release."""
+
     def __init__(self, client: Any, payload: dict[str, Any]) -> None:
         self._owns_client = isinstance(client, str)
         self._program = _program(payload)
-        self._route = Route(_connect(client) if self._owns_client else client)
+        self._context = TaskContext(_connect(client) if self._owns_client else client)
         self._job = uuid.uuid4().hex
         self._shared = b""
-        self._sent: dict[str, Errand] = {}
-        # A host lives as long as the task that prepared it, which Dask forgets when we are gone.
-        self._anchors: dict[str, list[Errand]] = {}
-        self._last_running: dict[str, float] = {}
+        self._tasks: dict[int, PinnedTask] = {}
 
     def _check_client(self) -> None:
-        if self._route.client.status in ("closing", "closed"):
+        if self._context.client.status in ("closing", "closed"):
             raise RunError("the Dask client is closed, or has lost its scheduler")
 
-    def members(self) -> list[str]:
+    def workers(self) -> list[tuple[str, bool]]:
         self._check_client()
         try:
-            workers = self._route.client.scheduler_info(n_workers=-1).get("workers", {})
+            workers = self._context.client.scheduler_info(n_workers=-1).get("workers", {})
         except (OSError, AttributeError) as error:
             raise RunError(f"the Dask scheduler does not answer: {error}") from error
-        now, before = time.monotonic(), self._last_running
-        self._last_running = {
-            address: now if worker["status"] == "running" else before[address]
-            for address, worker in workers.items()
-            if worker["status"] == "running" or address in before
-        }
-        return sorted(x for x, last in self._last_running.items() if now - last < _LONGEST_PAUSE)
+        return [(address, worker["status"] == "running") for address, worker in workers.items()]
 
-    def prepare(self, member: str, message: bytes) -> None:
-        errand = self._sent[member] = Errand(self._route, member, 0)
-        self._anchors.setdefault(member, []).append(errand)
-        errand.start("prepare", self._job, host.release(), tuple(self._program), message)
+    def prepare(self, number: int, member: str, message: bytes) -> None:
+        task = self._tasks[number] = PinnedTask(self._context, number, member, 0)
+        task.start("prepare", self._job, host.release(), tuple(self._program), message)
 
     def share(self, shared: bytes) -> None:
         self._shared = shared
 
-    def perform(self, member: str, message: bytes, needs_shared: bool) -> None:
-        errand = self._sent[member] = Errand(self._route, member, len(self._shared))
-        errand.start("perform", self._job, message, shared=self._shared if needs_shared else None)
+    def perform(self, number: int, member: str, message: bytes, needs_shared: bool) -> None:
+        task = self._tasks[number] = PinnedTask(self._context, number, member, len(self._shared))
+        task.start("perform", self._job, message, shared=self._shared if needs_shared else None)
 
-    def receive(self, wait: float) -> tuple[str, bytes | None, str] | None:
+    def next_ended(self, wait: float) -> int | None:
         try:
-            errand = self._route.ended.get(timeout=wait)
+            return self._context.ended.get(timeout=wait)
         except queue.Empty:
             return None
-        member, answer = errand.member, errand.take_outcome()
-        if self._sent.get(member) is not errand:
-            return None
-        del self._sent[member]
-        anchors = self._anchors[member]
-        if errand not in anchors:
-            errand.recall()
-        elif isinstance(answer, bytes):
-            # It has taken over from those before it.
-            while anchors[0] is not errand:
-                anchors.pop(0).recall()
+
+    def take_answer(self, number: int) -> tuple[bytes | None, str]:
+        """The task's answer, or None and why it was lost."""
+        task = self._tasks[number]
+        answer = task.take_outcome()
         if isinstance(answer, bytes | None):
-            return member, answer, "the worker has no process for the run"
+            return answer, "the worker has no process for the run"
         if isinstance(answer, _LOSSES) and not isinstance(answer, Error):
-            return member, None, repr(answer)
+            return None, repr(answer)
         self._check_client()
         advice = f"\n  Each worker needs {host.release()}." * isinstance(answer, ImportError)
         raise RunError(
-            f"the Dask worker {member} can't serve the run: {answer}{advice}"
+            f"the Dask worker {task.member} can't serve the run: {answer}{advice}"
         ) from answer
 
-    def recall(self, member: str, is_gone: bool) -> None:
-        anchors = self._anchors.pop(member, []) if is_gone else []
-        for errand in filter(None, [self._sent.pop(member, None), *anchors]):
-            errand.recall()
+    def release(self, number: int) -> None:
+        if task := self._tasks.pop(number, None):
+            task.release()
 
     def close(self) -> None:
-        for member in list(self._anchors):
-            self.recall(member, is_gone=True)
+        for number in list(self._tasks):
+            self.release(number)
         self.share(b"")
         if self._owns_client:
-            self._route.client.close()
+            self._context.client.close()
 
 
 def _connect(address: str) -> Any:

@@ -6,12 +6,18 @@
 
 mod host;
 mod link;
+mod live_hosts;
 mod messages;
 mod session;
+mod task_link;
+mod transfers;
 
 pub use host::Host;
 pub use link::{Cluster, ClusterLink, Delivery};
+pub use live_hosts::{HostKey, LiveHosts};
 use redpoll_worker::child::{check_threads, refuse_while_loading};
+pub use task_link::{ClusterTaskId, TaskLink, TaskScheduler};
+pub use transfers::TransferLock;
 
 use crate::sealed::Sealed;
 use crate::{Error, Job, Result, Runner, Session};

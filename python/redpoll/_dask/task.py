@@ -1,6 +1,6 @@
-"""One message's way to a Dask worker, and its answer's way back.
+"""The Dask task that takes one message to a worker, and brings its answer back.
 
-It has a thread of its own, since Dask's calls wait without end for a worker that has frozen.
+Each task has a thread of its own, since Dask's calls wait without end for a worker that has frozen.
 """
 
 import contextlib
@@ -11,21 +11,21 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from redpoll._dask.turns import Turns
+from redpoll._native import TransferLock
 
 
 @dataclass
-class Route:
-    """What the errands of a run have in common."""
+class TaskContext:
+    """What the tasks of a run share."""
 
     client: Any
-    ended: queue.SimpleQueue["Errand"] = field(default_factory=queue.SimpleQueue)
-    outward: Turns = field(default_factory=Turns)
-    homeward: Turns = field(default_factory=Turns)
+    ended: queue.SimpleQueue[int] = field(default_factory=queue.SimpleQueue)
+    uploads: TransferLock = field(default_factory=TransferLock)
+    downloads: TransferLock = field(default_factory=TransferLock)
 
 
 def _entry() -> Callable[..., Any]:
-    """A function that is pickled by value. A worker that can't unpickle a task shuts down."""
+    """A function that is pickled by value, since a worker that can't unpickle a task shuts down."""
 
     def call(name: str, *arguments: Any) -> Any:
         import importlib
@@ -35,62 +35,63 @@ def _entry() -> Callable[..., Any]:
     return call
 
 
-class Errand:
-    def __init__(self, route: Route, member: str, size: int) -> None:
+class PinnedTask:
+    def __init__(self, context: TaskContext, number: int, member: str, size: int) -> None:
         """`size` is about how many bytes may go either way."""
         self.member = member
-        self._route = route
-        self._seconds = 0.3 + size / 20e6
+        self._number = number
+        self._context = context
+        self._size = size
         self._outcome: bytes | BaseException | None = None
         self._futures: list[Any] = []
         self._done = threading.Event()
-        self._is_recalled = False
+        self._is_released = False
 
     def start(self, name: str, *arguments: Any, shared: bytes | None = None) -> None:
         """Calls the host's function `name`, with `shared` as one more argument if it is given."""
         work = (name, arguments, shared)
-        threading.Thread(None, self._go, "redpoll-errand", work, daemon=True).start()
+        threading.Thread(None, self._run, "redpoll-dask-task", work, daemon=True).start()
 
-    def _go(self, name: str, arguments: tuple[Any, ...], shared: bytes | None) -> None:
+    def _run(self, name: str, arguments: tuple[Any, ...], shared: bytes | None) -> None:
         try:
-            self._outcome = self._ask(name, arguments, shared)
+            self._outcome = self._submit_and_wait(name, arguments, shared)
         except BaseException as error:
             self._outcome = error
-        self._route.homeward.keep(self)
-        self._route.ended.put(self)
-        if self._is_recalled:
-            self.recall()
+        self._context.downloads.hold(self._number)
+        self._context.ended.put(self._number)
+        if self._is_released:
+            self.release()
 
-    def _ask(self, name: str, arguments: tuple[Any, ...], shared: bytes | None) -> Any:
-        client, where, token = self._route.client, [self.member], uuid.uuid4().hex
+    def _submit_and_wait(self, name: str, arguments: tuple[Any, ...], shared: bytes | None) -> Any:
+        client, where, token = self._context.client, [self.member], uuid.uuid4().hex
         if shared is not None:
-            self._route.outward.take(self, self._seconds)
+            self._context.uploads.acquire(self._number, self._size)
             try:
                 model = {f"redpoll-model-{token}": shared}
                 self._futures += client.scatter(model, workers=where, timeout=2).values()
             finally:
-                self._route.outward.give_back(self)
-        if self._is_recalled:
+                self._context.uploads.release(self._number)
+        if self._is_released:
             return None
         key = f"redpoll-{name}-{token}"
         future = client.submit(_entry(), name, *arguments, *self._futures, key=key, workers=where)
         self._futures.append(future)
         future.add_done_callback(lambda _: self._done.set())
         self._done.wait()
-        if self._is_recalled:
+        if self._is_released:
             return None
-        self._route.homeward.take(self, self._seconds)
+        self._context.downloads.acquire(self._number, self._size)
         return future.result()
 
     def take_outcome(self) -> bytes | BaseException | None:
-        """The answer or the exception, once the errand has ended. The task stays on the worker."""
-        self._route.homeward.give_back(self)
+        """The answer or the exception, once the task has ended. Dask keeps it on the worker."""
+        self._context.downloads.release(self._number)
         outcome, self._outcome = self._outcome, None
         return outcome
 
-    def recall(self) -> None:
+    def release(self) -> None:
         """Has Dask forget the task. That stops it, or frees its result."""
-        self._is_recalled = True
+        self._is_released = True
         self._done.set()
         self.take_outcome()
         with contextlib.suppress(IndexError):
