@@ -35,10 +35,10 @@ class Runner:
 
         With `more`, it gets an argument from each, as with Python's `map`.
         """
-        terms = _functions.terms(on, priority, request_timeout, None)
-        manner = _functions.calling(timeout)
+        lease = _functions.lease_options(on, priority, request_timeout, None)
+        options = _functions.call_options(timeout)
         calls = list(zip(inputs, *more, strict=True))
-        return self._caller(function_name).map(function_name, terms, manner, calls)
+        return self._caller(function_name).map(function_name, lease, options, calls)
 
     def measure(
         self,
@@ -56,12 +56,12 @@ class Runner:
         timeout: float | None = None,
     ) -> list[Measurement]:
         """As `map`, but gives what `WorkerSession.time_evaluator` would for each input."""
-        manner = _functions.measuring(
+        options = _functions.timing_options(
             device, number, repeat, min_repeat_ms, cooldown_interval_ms, timeout
         )
-        terms = _functions.terms(on, priority, request_timeout, None)
+        lease = _functions.lease_options(on, priority, request_timeout, None)
         calls = list(zip(inputs, *more, strict=True))
-        return self._caller(function_name).map(function_name, terms, manner, calls)
+        return self._caller(function_name).map(function_name, lease, options, calls)
 
     def function(
         self,
@@ -73,12 +73,12 @@ class Runner:
         timeout: float | None = None,
     ) -> Callable[..., Any]:
         """The function as a plain callable, which any thread and any task graph can call."""
-        terms = _functions.terms(on, priority, request_timeout, None)
-        manner = _functions.calling(timeout)
+        lease = _functions.lease_options(on, priority, request_timeout, None)
+        options = _functions.call_options(timeout)
         caller = self._caller(name)
 
         def function(*positional: Any, **named: Any) -> Any:
-            return caller.call(name, terms, manner, positional, named)
+            return caller.call(name, lease, options, positional, named)
 
         function.__name__ = function.__qualname__ = name
         return function
@@ -100,7 +100,7 @@ class LocalRunner(Runner):
 
     app: App | None = field(default=None, kw_only=True, repr=False)
     """Whose functions it calls; by default the app that was last given one of that name."""
-    _kept: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _cache: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.workers is not None:
@@ -117,9 +117,9 @@ class LocalRunner(Runner):
         program = None if self.workers == 0 else _worker.program(app, for_runs=False)
         # The processes are kept for as long as they would get the same code and globals.
         key = os.getpid(), program or dict(app._functions)
-        if self._kept.get("key") != key:
-            self._kept.update(key=key, caller=_native.Caller.local(self, app, program))
-        caller: _native.Caller = self._kept["caller"]
+        if self._cache.get("key") != key:
+            self._cache.update(key=key, caller=_native.Caller.local(self, app, program))
+        caller: _native.Caller = self._cache["caller"]
         return caller
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -195,8 +195,8 @@ class FleetRunner(Runner):
     ) -> Self:
         """The runner with a manager of its own, which starts when a `Run` is made with it.
 
-        That keeps its files in the run's folder, `join.url` among them, and serves for as long as
-        the runner or the run is there.
+        The manager keeps its files in the run's folder, `join.url` among them, and serves for as
+        long as the runner or the run is there.
 
         Args:
             address: `HOST:PORT`. Port 0 picks the port of the last start, or else a free one.

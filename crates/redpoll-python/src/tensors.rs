@@ -27,7 +27,7 @@ struct Borrowed {
 
 impl AsRef<[u8]> for Borrowed {
     fn as_ref(&self) -> &[u8] {
-        // SAFETY: `borrow` has its caller's word for the range, for as long as the owner lives. As
+        // SAFETY: the caller of `borrow` guarantees the range, for as long as the owner lives. As
         // with NumPy's own functions, no other thread may resize or write the owner during a call.
         unsafe { std::slice::from_raw_parts(self.address as *const u8, self.len) }
     }
@@ -44,7 +44,8 @@ unsafe fn borrow(owner: &Bound<'_, PyAny>, spec: Spec, address: usize) -> PyResu
     Tensor::from_data(spec, data).map_err(Raise::raise)
 }
 
-/// The tensor that `object` is, if it is one. A `TypeError` says what else it is, as a noun.
+/// The tensor that `object` is, if it is one. For an unsupported tensor, the `TypeError` holds a
+/// noun phrase that the caller puts in a sentence.
 pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<Option<Tensor>> {
     static SCALAR: PyOnceLock<Py<PyType>> = PyOnceLock::new();
     let py = object.py();
@@ -54,7 +55,7 @@ pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<Option<Tensor>>
     if object.get_type().is_subclass(SCALAR.import(py, "numpy", "generic")?)? {
         return from_array(&plain_array(object, None)?, Home::NumPyScalar).map(Some);
     }
-    match PyTorch::loaded(py)? {
+    match TorchTypes::loaded(py)? {
         Some(torch) if object.is_instance(torch.tensor.bind(py))? => torch.borrow(object).map(Some),
         _ => Ok(None),
     }
@@ -95,17 +96,17 @@ fn from_array(array: &Bound<'_, PyUntypedArray>, home: Home) -> PyResult<Tensor>
 }
 
 /// What is needed of PyTorch to read its tensors.
-struct PyTorch {
+struct TorchTypes {
     tensor: Py<PyAny>,
     parameter: Py<PyAny>,
     strided: Py<PyAny>,
     dtypes: Vec<(Py<PyAny>, DType)>,
 }
 
-impl PyTorch {
+impl TorchTypes {
     /// `None` unless the user has imported it.
     fn loaded(py: Python<'_>) -> PyResult<Option<&Self>> {
-        static TORCH: PyOnceLock<PyTorch> = PyOnceLock::new();
+        static TORCH: PyOnceLock<TorchTypes> = PyOnceLock::new();
         static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
         if let Some(torch) = TORCH.get(py) {
             return Ok(Some(torch));
@@ -174,11 +175,11 @@ fn descriptor(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyArrayDescr>>
 
 /// The memory of an array that Rust filled.
 #[pyclass(frozen, module = "redpoll._native")]
-struct Memory {
+struct ArrayBuffer {
     bytes: Vec<u8>,
 }
 
-impl Drop for Memory {
+impl Drop for ArrayBuffer {
     fn drop(&mut self) {
         redpoll_sys::memory::recycle(std::mem::take(&mut self.bytes));
     }
@@ -222,7 +223,7 @@ fn new_array<'py>(
             data.read_at(0, std::slice::from_raw_parts_mut(elements, len)).map_err(Raise::raise)?;
         }
         if let Some(bytes) = moved {
-            let memory = Bound::new(py, Memory { bytes })?;
+            let memory = Bound::new(py, ArrayBuffer { bytes })?;
             if PY_ARRAY_API.PyArray_SetBaseObject(py, raw, memory.into_ptr()) < 0 {
                 return Err(PyErr::fetch(py));
             }

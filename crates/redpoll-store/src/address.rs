@@ -1,4 +1,4 @@
-//! Where a store is. No error here repeats what it was given, which may hold a password.
+//! Parses a store's URL or path. No error here repeats its input, which may hold a password.
 
 use std::ffi::{OsStr, OsString};
 use std::fmt;
@@ -19,10 +19,10 @@ const PREFIX: &str = "redpoll";
 
 /// A directory, a Redis or a Redis cluster. It is shown without its user and password.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Address(pub(crate) Place);
+pub struct Address(pub(crate) StoreLocation);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) enum Place {
+pub(crate) enum StoreLocation {
     Directory(PathBuf),
     Redis(Box<RedisUrl>),
 }
@@ -66,7 +66,9 @@ impl Address {
     }
 
     fn directory(path: &Path) -> Result<Self> {
-        Ok(Self(Place::Directory(std::path::absolute(path).cannot("use the folder", path)?)))
+        Ok(Self(StoreLocation::Directory(
+            std::path::absolute(path).cannot("use the folder", path)?,
+        )))
     }
 
     fn from_url(url: &str) -> Result<Self> {
@@ -87,7 +89,7 @@ impl Address {
         let (prefix, timeout) = (PREFIX.into(), Duration::from_secs(30));
         let mut url = RedisUrl { tls, cluster, prefix, timeout, ..RedisUrl::default() };
         url.read(rest).map_err(refuse)?;
-        Ok(Self(Place::Redis(url.into())))
+        Ok(Self(StoreLocation::Redis(url.into())))
     }
 }
 
@@ -96,8 +98,8 @@ pub fn url_in_file(path: &Path) -> redpoll_sys::Result<Option<String>> {
     let mut bytes = Vec::new();
     let file = std::fs::File::open(path).cannot("open", path)?;
     file.take(64 << 10).read_to_end(&mut bytes).cannot("read", path)?;
-    let text = String::from_utf8_lossy(&bytes);
-    let url = text.trim_start_matches('\u{feff}').trim();
+    let (text, _) = text::decode(&bytes);
+    let url = text.trim();
     Ok((url.contains("://") && !url.contains('\n')).then(|| url.to_owned()))
 }
 
@@ -105,7 +107,8 @@ fn refuse(why: &str) -> Error {
     Error::Invalid(format!("the store is not valid: {why}"))
 }
 
-/// Making a folder of that name would hide the mistake, and could show a password.
+/// Whether `text` looks like a URL with a typo. Making a folder of that name would hide the
+/// mistake, and could show a password.
 fn is_a_mistyped_url(text: &str) -> bool {
     let text = text.trim().to_ascii_lowercase();
     let has_a_port = |text: &str| {
@@ -132,7 +135,7 @@ fn decoded_path(text: &str) -> PathBuf {
 
 impl RedisUrl {
     fn read(&mut self, rest: &str) -> Result<(), &'static str> {
-        // At the last @, so that a password works with its @, /, ? and # left as they are.
+        // Split at the last @, so that a password may hold @, /, ? and # without escapes.
         let (credentials, rest) = rest.rsplit_once('@').unwrap_or(("", rest));
         let (user, password) = credentials.split_once(':').unwrap_or(("", credentials));
         [self.user, self.password] =
@@ -212,8 +215,8 @@ impl fmt::Display for Node {
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let url = match &self.0 {
-            Place::Directory(path) => return f.write_str(&text::path(path)),
-            Place::Redis(url) => url,
+            StoreLocation::Directory(path) => return f.write_str(&text::path(path)),
+            StoreLocation::Redis(url) => url,
         };
         let nodes: Vec<_> = url.nodes.iter().map(Node::to_string).collect();
         let scheme = if url.tls { "rediss" } else { "redis" };
@@ -249,7 +252,7 @@ mod tests {
         ] {
             let address = Address::parse(given).unwrap();
             assert_eq!(format!("{address:?}"), shown);
-            let Place::Redis(url) = address.0 else { panic!("{given} is no Redis") };
+            let StoreLocation::Redis(url) = address.0 else { panic!("{given} is no Redis") };
             assert_eq!((url.user.as_deref(), url.password.as_deref()), (user, password));
         }
     }

@@ -9,9 +9,9 @@ use redpoll_sys::text;
 use redpoll_tensor::codec::{Encoded, decode};
 use redpoll_tensor::{Spool, Value};
 
-use crate::address::Place;
+use crate::address::StoreLocation;
 use crate::directory::Directory;
-use crate::reader::{Reader, batches};
+use crate::reader::{SnapshotReader, batches};
 use crate::redis::Redis;
 use crate::store::Store;
 use crate::{Address, Condition, Entry, Error, Id, Listing, Result, Terms, chunk};
@@ -37,8 +37,8 @@ impl Space {
         let mut open = OPEN.lock();
         open.retain(|_, store| store.strong_count() > 0);
         let store = open.get(address).and_then(Weak::upgrade).unwrap_or_else(|| match &address.0 {
-            Place::Directory(root) => Arc::new(Directory::new(root.clone())),
-            Place::Redis(url) => Arc::new(Redis::new((**url).clone())),
+            StoreLocation::Directory(root) => Arc::new(Directory::new(root.clone())),
+            StoreLocation::Redis(url) => Arc::new(Redis::new((**url).clone())),
         });
         open.insert(address.clone(), Arc::downgrade(&store));
         Self { store, name: name.into() }
@@ -65,7 +65,7 @@ impl Space {
 
     /// The entry of `key`.
     pub fn entry(&self, key: &str) -> Result<Option<Entry>> {
-        Ok(self.store.open(&self.name, &[key])?.entries().first().cloned())
+        self.store.entry(&self.name, key)
     }
 
     /// Makes `value` that of `key`, in one step. Gives its id, unless the condition does not hold.
@@ -74,12 +74,14 @@ impl Space {
         if value.size() as u64 > chunk::MAX_SIZE {
             return Err(Error::Invalid("a stored value takes at most 1 TiB".into()));
         }
-        again(2, || self.store.put(&self.name, key, &value, terms)).map_err(|error| match error {
-            Error::Contended(cause) => Error::Contended(format!(
-                "the value of {} was not written: {cause}",
-                text::line(key)
-            )),
-            other => other,
+        retry_if_contended(2, || self.store.put(&self.name, key, &value, terms)).map_err(|error| {
+            match error {
+                Error::Contended(cause) => Error::Contended(format!(
+                    "the value of {} was not written: {cause}",
+                    text::line(key)
+                )),
+                other => other,
+            }
         })
     }
 
@@ -100,7 +102,7 @@ impl Space {
         entries: &[Entry],
         mut visit: impl FnMut(Entry, Value) -> Result<()>,
     ) -> Result<()> {
-        // Each weighs something, so that no request keeps Redis busy for long.
+        // Small values count as 4 KiB, so that no request keeps Redis busy for long.
         for batch in batches(entries, BATCH, |entry| entry.size.max(BATCH / 4096)) {
             let keys: Vec<_> = batch.iter().map(|entry| entry.key.as_str()).collect();
             self.get_all(&keys)?.into_iter().try_for_each(|(entry, value)| visit(entry, value))?;
@@ -117,7 +119,8 @@ impl Space {
             let mut read = Ok(());
             let data = spool.append(|writer| {
                 let mut written = Ok(());
-                // After a full disk the rest is read in vain, which keeps the two kinds of error apart.
+                // After a write error the stream is still read to its end, so that the error is not
+                // mistaken for one of the store.
                 read = reader.stream(0, |bytes| {
                     if written.is_ok() {
                         written = writer.write_all(bytes);
@@ -126,17 +129,17 @@ impl Space {
                 });
                 written
             })?;
-            read.and_then(|()| reader.blame(0, decode(&data)).map(Some))
+            read.and_then(|()| reader.with_key_in_error(0, decode(&data)).map(Some))
         })
     }
 
-    /// Runs `work` on the values of `keys`, and again if one was lost to a writer meanwhile.
+    /// Runs `work` on the values of `keys`, and again if a writer replaced one meanwhile.
     pub(crate) fn read<T>(
         &self,
         keys: &[&str],
-        mut work: impl FnMut(&Reader<'_>) -> Result<T>,
+        mut work: impl FnMut(&SnapshotReader<'_>) -> Result<T>,
     ) -> Result<T> {
-        again(READS, || work(&Reader { space: self, snapshot: self.store.open(&self.name, keys)? }))
+        retry_if_contended(READS, || work(&SnapshotReader::open(&*self.store, &self.name, keys)?))
     }
 
     /// Removes `key` if `condition` holds, and says whether it did.
@@ -162,7 +165,7 @@ impl Space {
     }
 }
 
-fn again<T>(tries: usize, mut work: impl FnMut() -> Result<T>) -> Result<T> {
+fn retry_if_contended<T>(tries: usize, mut work: impl FnMut() -> Result<T>) -> Result<T> {
     (1..tries).fold(work(), |result, _| match result {
         Err(Error::Contended(_)) => work(),
         other => other,

@@ -10,15 +10,16 @@ use redpoll_sys::wait::Wait;
 use redpoll_sys::{IoContext, text};
 
 use super::clock::millis;
+use super::draft::DraftFile;
 use super::file::ValueFile;
 use crate::{Error, Id, Result};
 
 /// The milliseconds after its last write at which a draft counts as abandoned.
-pub(super) const ABANDONED: u64 = 10 * 60 * 1000;
+pub(super) const ABANDONED_MS: u64 = 10 * 60 * 1000;
 /// The lock is held only for a check and a rename; whoever keeps it this long has been stopped.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long a reader waits for it, who can do without.
-const BRIEFLY: Duration = Duration::from_millis(300);
+/// How long a reader waits for the lock before it lists the folder without it.
+const READER_LOCK_TIMEOUT: Duration = Duration::from_millis(300);
 const EXTENSION: &str = ".value";
 
 /// The names in `folder` that are not hidden. A folder that is missing has none.
@@ -31,23 +32,11 @@ pub(super) fn names_in(folder: &Path) -> Result<Vec<String>> {
     Ok(names.filter(|name| !name.starts_with('.')).collect())
 }
 
-pub(super) struct Folder {
+pub(super) struct SpaceFolder {
     pub(super) path: PathBuf,
 }
 
-/// A file that is removed unless it has been renamed.
-pub(super) struct Draft {
-    pub(super) file: File,
-    pub(super) path: PathBuf,
-}
-
-impl Drop for Draft {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
-    }
-}
-
-impl Folder {
+impl SpaceFolder {
     pub(super) fn new(path: PathBuf) -> Self {
         Self { path }
     }
@@ -56,8 +45,8 @@ impl Folder {
         self.path.join(file_name(key) + EXTENSION)
     }
 
-    /// An NFS client remembers what names stood for, until the folder is opened.
-    pub(super) fn forget_names(&self) {
+    /// An NFS client caches a folder's names until the folder is opened.
+    pub(super) fn refresh_nfs_cache(&self) {
         let _ = File::open(&self.path);
     }
 
@@ -71,8 +60,10 @@ impl Folder {
 
     /// The values' files. A copy under another name, as sync tools make them, is not one.
     pub(super) fn files(&self) -> Result<impl Iterator<Item = Result<ValueFile>>> {
-        // A listing may miss a name, or have it twice, while it is renamed. Who can't lock, can look.
-        let mut names = self.locked_within(BRIEFLY, || self.names()).or_else(|_| self.names())?;
+        // Without the lock, a listing may miss a name or have it twice during a rename. That is
+        // still better than failing, as on a read-only mount.
+        let mut names =
+            self.locked_within(READER_LOCK_TIMEOUT, || self.names()).or_else(|_| self.names())?;
         names.sort_unstable();
         names.dedup();
         Ok(names.into_iter().filter_map(|name| {
@@ -88,7 +79,7 @@ impl Folder {
         Ok(names)
     }
 
-    /// Says whether there was a file.
+    /// Removes the file of `key`, and returns whether there was one.
     pub(super) fn remove(&self, key: &str) -> Result<bool> {
         remove(&self.path_of(key))
     }
@@ -103,15 +94,15 @@ impl Folder {
         })
     }
 
-    pub(super) fn draft(&self, id: Id) -> Result<Draft> {
+    pub(super) fn draft(&self, id: Id) -> Result<DraftFile> {
         let drafts = self.path.join("drafts");
         let path = drafts.join(id.to_string());
         let file = File::create_new(&path)
             .or_else(|_| fs::create_dir_all(&drafts).and_then(|()| File::create_new(&path)));
-        Ok(Draft { file: file.cannot("write in", &self.path)?, path })
+        Ok(DraftFile { file: file.cannot("write in", &self.path)?, path })
     }
 
-    /// Removes the drafts that were last written `before`. Any that stay only take up room.
+    /// Removes the drafts that were last written `before`. A failure only wastes space.
     pub(super) fn remove_drafts(&self, before: u64) {
         for draft in fs::read_dir(self.path.join("drafts")).into_iter().flatten().flatten() {
             if draft.metadata().and_then(|file| file.modified()).is_ok_and(|at| millis(at) < before)
@@ -146,7 +137,7 @@ impl Folder {
             }
             wait.pause_at_most(Duration::from_millis(5))?;
         }
-        self.forget_names();
+        self.refresh_nfs_cache();
         let result = work();
         // Closing is not enough if this process has forked meanwhile.
         let _ = lock.unlock();

@@ -1,4 +1,4 @@
-//! A socket whose waits end on Ctrl-C or after a silence, and not on any other signal.
+//! A socket whose waits end on Ctrl-C or a timeout, and not on any other signal.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
@@ -12,7 +12,7 @@ use rustls::{ClientConfig, ClientConnection, StreamOwned};
 use crate::address::{Node, RedisUrl};
 use crate::{Error, Result};
 
-/// The longest wait before a look for Ctrl-C.
+/// The longest wait between checks for Ctrl-C.
 const TICK: Duration = Duration::from_millis(100);
 /// For each of a host's addresses.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -26,7 +26,7 @@ struct Socket {
 }
 
 impl Socket {
-    fn patiently(
+    fn retry_until_timeout(
         &mut self,
         mut transfer: impl FnMut(&mut TcpStream) -> io::Result<usize>,
     ) -> io::Result<usize> {
@@ -47,13 +47,13 @@ impl Socket {
 
 impl Read for Socket {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        self.patiently(|stream| stream.read(into))
+        self.retry_until_timeout(|stream| stream.read(into))
     }
 }
 
 impl Write for Socket {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.patiently(|stream| stream.write(bytes))
+        self.retry_until_timeout(|stream| stream.write(bytes))
     }
 
     fn flush(&mut self) -> io::Result<()> {

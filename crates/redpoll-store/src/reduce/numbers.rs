@@ -1,4 +1,4 @@
-//! The totals of plain numbers, which mix as Python's do: a float among them makes the result one.
+//! The totals of plain numbers. As in Python, one float among them makes the result a float.
 
 use redpoll_aggregate::fold::{Fold, Op};
 use redpoll_tensor::{DType, Element, Value};
@@ -35,7 +35,7 @@ impl Number {
     }
 }
 
-/// Each place is folded both ways, since its last value may be the first float.
+/// Each number is totalled both as a float and as an integer, since a float may come last.
 pub(super) struct Numbers {
     floats: Fold,
     integers: Fold,
@@ -51,11 +51,11 @@ impl Numbers {
     }
 
     pub(super) fn add(&mut self, numbers: &[Number]) {
-        for (place, number) in numbers.iter().enumerate() {
-            self.floats.add(place, &number.float().to_le_bytes());
+        for (index, number) in numbers.iter().enumerate() {
+            self.floats.add(index, &number.float().to_le_bytes());
             match number {
-                Number::Int(value) => self.integers.add(place, &value.to_le_bytes()),
-                Number::Float(_) => self.is_float[place] = true,
+                Number::Int(value) => self.integers.add(index, &value.to_le_bytes()),
+                Number::Float(_) => self.is_float[index] = true,
             }
         }
     }
@@ -64,11 +64,11 @@ impl Numbers {
     pub(super) fn finish(mut self, count: u64) -> Option<Vec<Value>> {
         let mut floats = vec![0; 8 * self.is_float.len()];
         self.floats.finish(count, &mut floats).ok()?;
-        let places = self.is_float.iter().zip(floats.chunks(8)).zip(self.integers.integers());
+        let slots = self.is_float.iter().zip(floats.chunks(8)).zip(self.integers.integers());
         let total = |((is_float, float), integer): ((&bool, &[u8]), &i128)| match is_float {
             true => Some(Value::Float(f64::read(float))),
             false => (*integer).try_into().ok().map(Value::Int),
         };
-        places.map(total).collect()
+        slots.map(total).collect()
     }
 }
