@@ -1,14 +1,15 @@
-//! Threads that work through one [`Schedule`]. Nobody hands out tasks: a thread that finishes one
-//! takes the next itself.
+//! Runs one [`Schedule`] on several threads.
+//!
+//! No thread hands out tasks: a thread that finishes one takes the next itself.
 
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use crate::pace::Pace;
-use crate::{Id, Schedule};
+use crate::throttle::StartThrottle;
+use crate::{Schedule, TaskId};
 
 /// One thread's means of running tasks.
-pub trait Worker {
+pub trait ExecutionThread {
     /// A task's result.
     type Value: Send;
     /// A task's failure.
@@ -18,7 +19,11 @@ pub trait Worker {
     fn share(&self, value: &Self::Value) -> Self::Value;
 
     /// Runs `task`, given its inputs in the order of their numbers.
-    fn run(&mut self, task: Id, inputs: &[(Id, Self::Value)]) -> Result<Self::Value, Self::Error>;
+    fn run(
+        &mut self,
+        task: TaskId,
+        inputs: &[(TaskId, Self::Value)],
+    ) -> Result<Self::Value, Self::Error>;
 
     /// The bytes that `value` keeps alive, if that can be told. It is not called under a lock.
     fn measure(&self, _value: &Self::Value) -> Option<usize> {
@@ -26,7 +31,7 @@ pub trait Worker {
     }
 
     /// Starts one more thread that calls [`Execution::work`]. If it can't, there is one fewer.
-    fn recruit(&mut self);
+    fn spawn(&mut self);
 
     /// Calls `wait`, which blocks until there may be work.
     fn idle(&mut self, wait: impl FnOnce() + Send) {
@@ -36,28 +41,28 @@ pub trait Worker {
 
 /// The state that the threads share.
 pub struct Execution<T, E> {
-    state: Mutex<State<T, E>>,
+    state: Mutex<ExecutionState<T, E>>,
     has_work: Condvar,
     has_ended: Condvar,
 }
 
-struct State<T, E> {
+struct ExecutionState<T, E> {
     schedule: Schedule,
     results: Vec<Option<T>>,
-    running: Vec<Id>,
-    pace: Pace,
+    running: Vec<TaskId>,
+    throttle: StartThrottle,
     /// How many more threads may be started.
-    vacancies: usize,
+    spare_threads: usize,
     sleepers: usize,
-    /// Those of them that will wake by themselves.
-    watchers: usize,
-    /// Whether a thread has been called for, and has not yet looked for work.
-    summoned: bool,
+    /// The sleeping threads that have a timeout, and so will wake by themselves.
+    timed_sleepers: usize,
+    /// Whether a thread has been woken or spawned, and has not yet looked for work.
+    is_waking: bool,
     error: Option<E>,
     stopped: bool,
 }
 
-impl<T, E> State<T, E> {
+impl<T, E> ExecutionState<T, E> {
     fn is_over(&self) -> bool {
         self.stopped || self.schedule.is_finished()
     }
@@ -65,10 +70,10 @@ impl<T, E> State<T, E> {
     /// How long a thread should wait before it starts a step, unless something changes.
     fn delay(&mut self) -> Duration {
         let Some(next) = self.schedule.peek() else { return Duration::MAX };
-        let rank = |step: &&Id| self.schedule.ranks()[**step as usize];
+        let rank = |step: &&TaskId| self.schedule.ranks()[**step as usize];
         match self.running.iter().min_by_key(rank).filter(|step| rank(step) < next) {
             Some(earliest) => {
-                self.pace.delay(*earliest, self.schedule.excess(next), Instant::now())
+                self.throttle.delay(*earliest, self.schedule.excess(next), Instant::now())
             }
             None => Duration::ZERO,
         }
@@ -80,70 +85,70 @@ impl<T: Send, E: Send> Execution<T, E> {
     ///
     /// While tasks take less than `quick` on average, they run one at a time.
     pub fn new(schedule: Schedule, threads: usize, quick: Duration) -> Self {
-        let state = State {
+        let state = ExecutionState {
             results: schedule.tasks().iter().map(|_| None).collect(),
-            pace: Pace::new(threads, quick),
+            throttle: StartThrottle::new(threads, quick),
             schedule,
             running: Vec::new(),
-            vacancies: threads.saturating_sub(1),
+            spare_threads: threads.saturating_sub(1),
             sleepers: 0,
-            watchers: 0,
-            summoned: false,
+            timed_sleepers: 0,
+            is_waking: false,
             error: None,
             stopped: false,
         };
         Self { state: Mutex::new(state), has_work: Condvar::new(), has_ended: Condvar::new() }
     }
 
-    fn lock(&self) -> MutexGuard<'_, State<T, E>> {
+    fn lock(&self) -> MutexGuard<'_, ExecutionState<T, E>> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Runs tasks until all have run, one has failed, or the outputs have been taken.
     ///
     /// No value is dropped under the lock, since dropping may run users' code.
-    pub fn work<W: Worker<Value = T, Error = E>>(&self, worker: &mut W) {
+    pub fn work<W: ExecutionThread<Value = T, Error = E>>(&self, thread: &mut W) {
         let (mut inputs, mut released) = (Vec::new(), Vec::new());
         let mut state = self.lock();
-        state.summoned = false;
+        state.is_waking = false;
         while !state.is_over() {
             let Some(step) = state.delay().is_zero().then(|| state.schedule.start()).flatten()
             else {
                 drop(state);
                 released.clear();
-                worker.idle(|| self.sleep());
+                thread.idle(|| self.sleep());
                 state = self.lock();
-                state.summoned = false;
+                state.is_waking = false;
                 continue;
             };
             state.running.push(step);
-            let State { schedule, results, .. } = &*state;
+            let ExecutionState { schedule, results, .. } = &*state;
             let task = schedule.tasks()[step as usize];
             inputs.extend(schedule.inputs(step).iter().filter_map(|input| {
                 let value = results[*input as usize].as_ref()?;
-                Some((schedule.tasks()[*input as usize], worker.share(value)))
+                Some((schedule.tasks()[*input as usize], thread.share(value)))
             }));
-            let recruits = self.summon(&mut state);
+            let should_spawn = self.wake_one(&mut state);
             drop(state);
 
             released.clear();
-            if recruits {
-                worker.recruit();
+            if should_spawn {
+                thread.spawn();
             }
             inputs.sort_unstable_by_key(|(task, _)| *task);
             let start = Instant::now();
-            let result = worker.run(task, &inputs);
+            let result = thread.run(task, &inputs);
             let took = start.elapsed();
             inputs.clear();
-            let bytes = result.as_ref().ok().and_then(|value| worker.measure(value));
+            let bytes = result.as_ref().ok().and_then(|value| thread.measure(value));
 
             state = self.lock();
             if state.stopped {
                 drop(state);
                 return;
             }
-            state.pace.on_finish(took);
-            let State { schedule, results, running, error, stopped, .. } = &mut *state;
+            state.throttle.on_finish(took);
+            let ExecutionState { schedule, results, running, error, stopped, .. } = &mut *state;
             running.retain(|other| *other != step);
             match result {
                 Ok(value) => {
@@ -161,24 +166,24 @@ impl<T: Send, E: Send> Execution<T, E> {
         self.has_ended.notify_all();
     }
 
-    /// Wakes a thread if there is work for it, or says that a new one is wanted. That thread will
-    /// call the next.
-    fn summon(&self, state: &mut State<T, E>) -> bool {
-        let is_idle = state.sleepers > 0 || state.vacancies > 0;
-        if state.summoned
+    /// Wakes a sleeping thread if there is work for it. Returns whether the caller should spawn a
+    /// thread instead. Either way, that thread wakes the next one.
+    fn wake_one(&self, state: &mut ExecutionState<T, E>) -> bool {
+        let is_idle = state.sleepers > 0 || state.spare_threads > 0;
+        if state.is_waking
             || !is_idle
             || state.schedule.peek().is_none()
-            || (state.watchers > 0 && !state.delay().is_zero())
+            || (state.timed_sleepers > 0 && !state.delay().is_zero())
         {
             return false;
         }
-        let recruits = state.sleepers == 0 && state.vacancies > 0;
-        state.summoned = recruits || state.sleepers > 0;
-        state.vacancies -= usize::from(recruits);
+        let should_spawn = state.sleepers == 0 && state.spare_threads > 0;
+        state.is_waking = should_spawn || state.sleepers > 0;
+        state.spare_threads -= usize::from(should_spawn);
         if state.sleepers > 0 {
             self.has_work.notify_one();
         }
-        recruits
+        should_spawn
     }
 
     fn sleep(&self) {
@@ -187,12 +192,14 @@ impl<T: Send, E: Send> Execution<T, E> {
             && !delay.is_zero()
             && !state.is_over()
         {
-            let watches = usize::from(delay != Duration::MAX);
-            (state.sleepers, state.watchers) = (state.sleepers + 1, state.watchers + watches);
+            let is_timed = usize::from(delay != Duration::MAX);
+            (state.sleepers, state.timed_sleepers) =
+                (state.sleepers + 1, state.timed_sleepers + is_timed);
             state =
                 self.has_work.wait_timeout(state, delay).unwrap_or_else(PoisonError::into_inner).0;
-            (state.sleepers, state.watchers) = (state.sleepers - 1, state.watchers - watches);
-            state.summoned = false;
+            (state.sleepers, state.timed_sleepers) =
+                (state.sleepers - 1, state.timed_sleepers - is_timed);
+            state.is_waking = false;
         }
     }
 
@@ -204,7 +211,7 @@ impl<T: Send, E: Send> Execution<T, E> {
 
     /// Ends the execution, and frees all results. Tasks that are running are not waited for.
     ///
-    /// It gives the outputs or a task's error; `None` if it came too early for either.
+    /// Returns the outputs or a task's error, or `None` if the execution was not yet over.
     pub fn end(&self, share: impl Fn(&T) -> T) -> Option<Result<Vec<T>, E>> {
         let mut state = self.lock();
         state.stopped = true;
@@ -213,7 +220,7 @@ impl<T: Send, E: Send> Execution<T, E> {
         drop(state);
         self.has_work.notify_all();
         self.has_ended.notify_all();
-        let output = |step: &Id| results.get(*step as usize)?.as_ref().map(&share);
+        let output = |step: &TaskId| results.get(*step as usize)?.as_ref().map(&share);
         error.map(Err).or_else(|| outputs.iter().map(output).collect::<Option<_>>().map(Ok))
     }
 }

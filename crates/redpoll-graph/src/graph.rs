@@ -1,14 +1,14 @@
 //! A graph of numbered tasks, and which of them each one reads.
 
 /// A task's number. A graph's tasks count from 0.
-pub type Id = u32;
+pub type TaskId = u32;
 
 /// Which tasks read which.
 #[derive(Clone, Debug)]
 pub struct Graph {
     /// Task `i` reads `edges[starts[i]..starts[i + 1]]`.
     starts: Vec<usize>,
-    edges: Vec<Id>,
+    edges: Vec<TaskId>,
 }
 
 impl Default for Graph {
@@ -19,14 +19,14 @@ impl Default for Graph {
 
 impl Graph {
     /// Adds the next task. Its `inputs` may repeat, and may be tasks that are added later.
-    pub fn push(&mut self, inputs: impl IntoIterator<Item = Id>) {
+    pub fn push(&mut self, inputs: impl IntoIterator<Item = TaskId>) {
         let start = self.edges.len();
         self.edges.extend(inputs);
         self.edges[start..].sort_unstable();
         let mut end = start;
-        for place in start..self.edges.len() {
-            if end == start || self.edges[end - 1] != self.edges[place] {
-                self.edges[end] = self.edges[place];
+        for index in start..self.edges.len() {
+            if end == start || self.edges[end - 1] != self.edges[index] {
+                self.edges[end] = self.edges[index];
                 end += 1;
             }
         }
@@ -45,16 +45,16 @@ impl Graph {
     }
 
     /// All tasks.
-    pub fn ids(&self) -> std::ops::Range<Id> {
-        0..self.len() as Id
+    pub fn ids(&self) -> std::ops::Range<TaskId> {
+        0..self.len() as TaskId
     }
 
-    /// What `task` reads, in ascending order and without repeats.
-    pub fn of(&self, task: Id) -> &[Id] {
+    /// The inputs of `task`, in ascending order and without repeats.
+    pub fn of(&self, task: TaskId) -> &[TaskId] {
         &self.edges[self.starts[task as usize]..self.starts[task as usize + 1]]
     }
 
-    /// The graph with each edge turned round, whose [`Graph::of`] gives a task's readers.
+    /// The graph with each edge reversed, whose [`Graph::of`] gives a task's readers.
     pub fn reversed(&self) -> Self {
         let mut starts = vec![0; self.starts.len()];
         self.edges.iter().for_each(|input| starts[*input as usize] += 1);
@@ -69,27 +69,28 @@ impl Graph {
         Self { starts, edges }
     }
 
-    /// The graph of `tasks` alone, each numbered by its place there. They must include their inputs.
-    pub fn select(&self, tasks: &[Id]) -> Self {
-        let places = self.places(tasks);
-        let inputs = |task: &Id| self.of(*task).iter().map(|input| places[*input as usize]);
+    /// The graph of `tasks` alone, each numbered by its index in `tasks`. The inputs of each task must
+    /// be in `tasks` too.
+    pub fn select(&self, tasks: &[TaskId]) -> Self {
+        let indices = self.indices(tasks);
+        let inputs = |task: &TaskId| self.of(*task).iter().map(|input| indices[*input as usize]);
         tasks.iter().map(inputs).collect()
     }
 
-    /// For each task, its place in `tasks`, or `Id::MAX`.
-    pub fn places(&self, tasks: &[Id]) -> Vec<Id> {
-        let mut places = vec![Id::MAX; self.len()];
-        (0..).zip(tasks).for_each(|(place, task)| places[*task as usize] = place);
-        places
+    /// For each task, its index in `tasks`, or `TaskId::MAX`.
+    pub fn indices(&self, tasks: &[TaskId]) -> Vec<TaskId> {
+        let mut indices = vec![TaskId::MAX; self.len()];
+        (0..).zip(tasks).for_each(|(index, task)| indices[*task as usize] = index);
+        indices
     }
 
-    /// For each task, how many it reads.
+    /// For each task, the number of its inputs.
     pub(crate) fn counts(&self) -> Vec<u32> {
         self.starts.windows(2).map(|ends| (ends[1] - ends[0]) as u32).collect()
     }
 }
 
-impl<I: IntoIterator<Item = Id>> FromIterator<I> for Graph {
+impl<I: IntoIterator<Item = TaskId>> FromIterator<I> for Graph {
     fn from_iter<T: IntoIterator<Item = I>>(tasks: T) -> Self {
         let mut graph = Self::default();
         tasks.into_iter().for_each(|inputs| graph.push(inputs));

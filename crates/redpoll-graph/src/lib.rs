@@ -1,6 +1,6 @@
 //! Task graphs: sorting, culling, fusing, ordering and running them.
 //!
-//! A [`Graph`] knows its tasks by number, so keys are hashed once, by whoever numbers them. Nothing
+//! A [`Graph`] knows its tasks by number, so keys are hashed once, when the tasks are numbered. Nothing
 //! here recurses on a graph's depth, and ties are broken by number, never by a hash.
 
 mod chains;
@@ -11,17 +11,17 @@ mod kind;
 mod memory;
 mod names;
 mod order;
-mod pace;
 mod schedule;
-mod tasks;
+mod task_graph;
+mod throttle;
 mod walk;
 
-pub use execution::{Execution, Worker};
-pub use fuse::Limits;
-pub use graph::{Graph, Id};
-pub use kind::Kind;
+pub use execution::{Execution, ExecutionThread};
+pub use fuse::FuseLimits;
+pub use graph::{Graph, TaskId};
+pub use kind::TaskKind;
 pub use names::fused_name;
-pub use order::Order;
+pub use order::TaskOrder;
 pub use schedule::Schedule;
-pub use tasks::{Error, TaskGraph};
+pub use task_graph::{Error, TaskGraph};
 pub use walk::Cycle;

@@ -1,16 +1,16 @@
-//! What follows from walking along inputs: the tasks that outputs need, a valid order, a cycle.
+//! Walks along a graph's edges, to cull it, to sort it or to find a cycle.
 
 use std::collections::VecDeque;
 
-use crate::{Graph, Id};
+use crate::{Graph, TaskId};
 
 /// Tasks of which each reads the next. The last is the first again.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Cycle(pub Vec<Id>);
+pub struct Cycle(pub Vec<TaskId>);
 
 impl Graph {
     /// The `outputs` and all that they need, in ascending order.
-    pub fn cull(&self, outputs: &[Id]) -> Vec<Id> {
+    pub fn cull(&self, outputs: &[TaskId]) -> Vec<TaskId> {
         let (mut needed, mut stack) = (vec![false; self.len()], outputs.to_vec());
         while let Some(task) = stack.pop() {
             if !std::mem::replace(&mut needed[task as usize], true) {
@@ -21,16 +21,16 @@ impl Graph {
     }
 
     /// All tasks, each after its inputs.
-    pub fn toposort(&self) -> Result<Vec<Id>, Cycle> {
+    pub fn toposort(&self) -> Result<Vec<TaskId>, Cycle> {
         #[derive(Clone, Copy)]
-        enum Mark {
+        enum VisitMark {
             New,
             Open,
             Sorted,
         }
-        let mut marks = vec![Mark::New; self.len()];
+        let mut marks = vec![VisitMark::New; self.len()];
         let mut sorted = Vec::with_capacity(self.len());
-        let mut path: Vec<(Id, std::slice::Iter<'_, Id>)> = Vec::new();
+        let mut path: Vec<(TaskId, std::slice::Iter<'_, TaskId>)> = Vec::new();
         let mut starts = self.ids();
         loop {
             let next = match path.last_mut() {
@@ -38,15 +38,15 @@ impl Graph {
                 None => starts.next(),
             };
             match next.map(|task| (task, marks[task as usize])) {
-                Some((task, Mark::New)) => {
-                    marks[task as usize] = Mark::Open;
+                Some((task, VisitMark::New)) => {
+                    marks[task as usize] = VisitMark::Open;
                     path.push((task, self.of(task).iter()));
                 }
-                Some((task, Mark::Open)) => return Err(self.cycle_through(task)),
-                Some((_, Mark::Sorted)) => {}
+                Some((task, VisitMark::Open)) => return Err(self.cycle_through(task)),
+                Some((_, VisitMark::Sorted)) => {}
                 None => {
                     let Some((task, _)) = path.pop() else { return Ok(sorted) };
-                    marks[task as usize] = Mark::Sorted;
+                    marks[task as usize] = VisitMark::Sorted;
                     sorted.push(task);
                 }
             }
@@ -54,7 +54,7 @@ impl Graph {
     }
 
     /// The shortest of the cycles on which `start` lies.
-    fn cycle_through(&self, start: Id) -> Cycle {
+    fn cycle_through(&self, start: TaskId) -> Cycle {
         let (mut reached_from, mut queue) = (vec![None; self.len()], VecDeque::from([start]));
         while let Some(task) = queue.pop_front() {
             for &input in self.of(task) {
@@ -64,7 +64,7 @@ impl Graph {
                 }
             }
         }
-        let back = |task: &Id| reached_from[*task as usize].filter(|reader| *reader != start);
+        let back = |task: &TaskId| reached_from[*task as usize].filter(|reader| *reader != start);
         let mut cycle: Vec<_> = std::iter::successors(Some(start), back).chain([start]).collect();
         cycle.reverse();
         Cycle(cycle)

@@ -1,19 +1,19 @@
-//! Random graphs against what each algorithm promises, and closures on real threads.
+//! Checks each algorithm's promises on random graphs, and runs closures on real threads.
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Barrier, Mutex};
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use redpoll_graph::{Error, Graph, Id, Kind, Schedule, TaskGraph};
+use redpoll_graph::{Error, Graph, Schedule, TaskGraph, TaskId, TaskKind};
 
 /// Each task's inputs. They have lower numbers, unless `may_loop`.
-fn inputs(may_loop: bool) -> impl Strategy<Value = Vec<Vec<Id>>> {
+fn inputs(may_loop: bool) -> impl Strategy<Value = Vec<Vec<TaskId>>> {
     let count = prop_oneof![20 => 0..4_usize, 1 => 17..40_usize];
-    let task = count.prop_flat_map(|count| prop::collection::vec(any::<Id>(), count));
+    let task = count.prop_flat_map(|count| prop::collection::vec(any::<TaskId>(), count));
     prop::collection::vec(task, 1..80).prop_map(move |tasks| {
-        let all = tasks.len() as Id;
-        let cut = |(task, inputs): (Id, Vec<Id>)| {
+        let all = tasks.len() as TaskId;
+        let cut = |(task, inputs): (TaskId, Vec<TaskId>)| {
             let below = if may_loop { all } else { task };
             inputs.iter().filter_map(|input| input.checked_rem(below)).collect()
         };
@@ -21,17 +21,17 @@ fn inputs(may_loop: bool) -> impl Strategy<Value = Vec<Vec<Id>>> {
     })
 }
 
-fn is_sorted(graph: &Graph, tasks: &[Id]) -> bool {
-    let places = graph.places(tasks);
+fn is_sorted(graph: &Graph, tasks: &[TaskId]) -> bool {
+    let indices = graph.indices(tasks);
     let follows =
-        |task: Id| graph.of(task).iter().all(|x| places[*x as usize] < places[task as usize]);
-    tasks.len() == graph.len() && !places.contains(&Id::MAX) && graph.ids().all(follows)
+        |task: TaskId| graph.of(task).iter().all(|x| indices[*x as usize] < indices[task as usize]);
+    tasks.len() == graph.len() && !indices.contains(&TaskId::MAX) && graph.ids().all(follows)
 }
 
-fn peak(graph: &Graph, tasks: &[Id]) -> usize {
+fn peak(graph: &Graph, tasks: &[TaskId]) -> usize {
     let alive = |done: usize| {
         let is_wanted =
-            |task: &&Id| tasks[done..].iter().any(|later| graph.of(*later).contains(task));
+            |task: &&TaskId| tasks[done..].iter().any(|later| graph.of(*later).contains(task));
         tasks[..done].iter().filter(is_wanted).count()
     };
     (0..tasks.len()).map(alive).max().unwrap_or(0)
@@ -75,7 +75,7 @@ proptest! {
         width in 1..5_usize,
     ) {
         let graph: Graph = inputs.into_iter().collect();
-        let kinds: Vec<_> = traits[..graph.len()].iter().map(|x| Kind::Layer(x.0)).collect();
+        let kinds: Vec<_> = traits[..graph.len()].iter().map(|x| TaskKind::Layer(x.0)).collect();
         let outputs: Vec<_> = graph.ids().rev().step_by(3).collect();
         let mut schedule = Schedule::new(&graph, &outputs, &kinds).unwrap();
         let (mut running, mut alive, mut ran) = (Vec::new(), Vec::new(), Vec::new());
@@ -107,7 +107,7 @@ proptest! {
                 Ok(mix(inputs))
             });
         }
-        let outputs = [inputs.len() as Id - 1, inputs.len() as Id / 2];
+        let outputs = [inputs.len() as TaskId - 1, inputs.len() as TaskId / 2];
         let results: Vec<_> = graph.run(&outputs, threads).unwrap().iter().map(|x| **x).collect();
         prop_assert_eq!(results, outputs.map(|output| expected[output as usize]));
 
@@ -129,10 +129,10 @@ fn a_long_chain_needs_no_stack() {
     assert!(graph.toposort().unwrap().is_sorted());
 }
 
-/// Counts itself out when it is dropped.
-struct Block<'a>(&'a AtomicUsize);
+/// Decrements the counter when it is dropped.
+struct CountedBlock<'a>(&'a AtomicUsize);
 
-impl Drop for Block<'_> {
+impl Drop for CountedBlock<'_> {
     fn drop(&mut self) {
         self.0.fetch_sub(1, SeqCst);
     }
@@ -145,7 +145,7 @@ fn several_statistics_of_shared_blocks_hold_one_block() {
     for i in 1..=60 {
         graph.add(("load", i), [], |_| {
             most.fetch_max(alive.fetch_add(1, SeqCst) + 1, SeqCst);
-            Ok(Some(Block(&alive)))
+            Ok(Some(CountedBlock(&alive)))
         });
     }
     for name in names {
@@ -164,7 +164,7 @@ fn threads_run_side_by_side_and_free_what_they_have_used() {
         graph.add(("sum", i), [("load", i)], |_| Ok(None)).add(("load", i), [], |_| {
             most.fetch_max(alive.fetch_add(1, SeqCst) + 1, SeqCst);
             barrier.wait();
-            Ok(Some(Block(&alive)))
+            Ok(Some(CountedBlock(&alive)))
         });
     }
     graph.run(&(0..200).map(|i| ("sum", i)).collect::<Vec<_>>(), 2).unwrap();

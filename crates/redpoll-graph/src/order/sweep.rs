@@ -1,29 +1,36 @@
-//! One try at an order that works forwards, from the large results that are alive to their readers.
+//! Orders tasks by working forwards, from the large results that are alive to their readers.
 //!
-//! A walk from the final tasks loads chunks as the first of them likes, which may be the worst way
-//! for another: a cumulative sum frees nothing until its first chunk is there. A sweep serves no final
-//! task. It runs all that is ready, and then loads what a reader of a large live result lacks.
+//! A walk from the final tasks loads chunks in the order that suits the first final task, which may be
+//! the worst for another: a cumulative sum frees nothing until its first chunk is there. A sweep favours
+//! no final task. It runs all that is ready, and then loads the missing inputs of a task that reads a
+//! large live result.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use super::rules::Serve;
-use super::{Sizes, Survey};
-use crate::Id;
+use super::rules::SweepPriority;
+use super::shape::GraphShape;
+use super::sizes::SizeModel;
+use crate::TaskId;
 
 /// Smaller results are not worth loading a chunk for.
 const LARGE: f32 = 1.0 / 8.0;
 
 /// If `ascending`, sources and inputs are taken from low numbers to high ones.
-pub(super) fn sweep(survey: &Survey<'_>, sizes: &Sizes, serve: Serve, ascending: bool) -> Vec<Id> {
-    let Survey { inputs, readers, weights, .. } = survey;
+pub(super) fn sweep(
+    shape: &GraphShape<'_>,
+    sizes: &SizeModel,
+    priority: SweepPriority,
+    ascending: bool,
+) -> Vec<TaskId> {
+    let GraphShape { inputs, readers, weights, .. } = shape;
     let count = inputs.len();
     let nth = |index: usize, count: usize| if ascending { index } else { count - 1 - index };
-    let (mut lacking, mut is_done) = (inputs.counts(), vec![false; count]);
+    let (mut pending, mut is_done) = (inputs.counts(), vec![false; count]);
     let (mut is_wanted, mut wanted) = (vec![false; count], BinaryHeap::new());
     // For each task, how many of its inputs have been seen to be done.
     let mut passed = vec![0; count];
-    let numbers = (0..count).map(|index| nth(index, count) as Id);
+    let numbers = (0..count).map(|index| nth(index, count) as TaskId);
     let mut sources = numbers.filter(|task| inputs.of(*task).is_empty());
     let (mut order, mut path) = (Vec::with_capacity(count), Vec::new());
     let (mut given, mut ready) = (0..sizes.given, Vec::new());
@@ -34,15 +41,15 @@ pub(super) fn sweep(survey: &Survey<'_>, sizes: &Sizes, serve: Serve, ascending:
             order.push(task);
             let is_large = sizes.freed(task) >= LARGE;
             for &reader in readers.of(task) {
-                lacking[reader as usize] -= 1;
-                if lacking[reader as usize] == 0 {
+                pending[reader as usize] -= 1;
+                if pending[reader as usize] == 0 {
                     ready.push(reader);
                 } else if is_large && !std::mem::replace(&mut is_wanted[reader as usize], true) {
                     let (age, weight) = (order.len() as u32, weights[reader as usize].to_bits());
-                    let rank = match serve {
-                        Serve::Oldest => (0, age),
-                        Serve::Newest => (0, !age),
-                        Serve::Lightest => (weight, age),
+                    let rank = match priority {
+                        SweepPriority::Oldest => (0, age),
+                        SweepPriority::Newest => (0, !age),
+                        SweepPriority::Lightest => (weight, age),
                     };
                     wanted.push(Reverse((rank, reader)));
                 }

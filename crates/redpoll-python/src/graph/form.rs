@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyFrozenSet, PyList, PySet, PyTuple, PyType};
 use pyo3::{ffi, intern};
-use redpoll_graph::Id;
+use redpoll_graph::TaskId;
 
 use super::keys::{Keys, Object, may_be_key};
 
@@ -43,7 +43,7 @@ pub(super) enum Form<'a, 'py> {
     /// A function and its arguments.
     Call(&'a Bound<'py, PyTuple>),
     /// A task's result, by its bare key.
-    Key(Id),
+    Key(TaskId),
     List(&'a Bound<'py, PyList>),
     Dict(&'a Bound<'py, PyDict>),
     /// Any other tuple, a set, or a subclass of a list.

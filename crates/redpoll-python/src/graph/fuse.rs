@@ -3,7 +3,7 @@
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PySet, PyString, PyTuple};
-use redpoll_graph::{Graph, Id, Limits, fused_name};
+use redpoll_graph::{FuseLimits, Graph, TaskId, fused_name};
 
 use super::NoCollector;
 use super::form::{Form, Reader, Walk, dependencies};
@@ -24,9 +24,9 @@ pub(crate) fn fuse<'py>(
     let _off = NoCollector::new(py);
     let (inputs, movable) = movable(py, &keys, &values, &kept)?;
     let [ave_width, max_width, max_height, max_depth_new_edges] = limits;
-    let limits = Limits { ave_width, max_width, max_height, max_depth_new_edges };
+    let limits = FuseLimits { ave_width, max_width, max_height, max_depth_new_edges };
     let merged = inputs.fuse(&movable, limits).map_err(|cycle| keys.name(cycle))?;
-    let is_merged = |task: &Id| merged[*task as usize];
+    let is_merged = |task: &TaskId| merged[*task as usize];
 
     // Where all keys stay, a copy saves growing a dict again and again.
     let is_unchanged = !merged.contains(&true);
@@ -93,12 +93,12 @@ enum Item<'py> {
     Rewrite(Object<'py>),
     Tuple(usize),
     List(usize),
-    Member(Id),
+    Member(TaskId),
 }
 
 impl<'py> Merger<'_, 'py> {
     /// The value of `task` with those of its `members` inside, which it lists innermost first.
-    fn merge(&mut self, task: Id, members: &mut Vec<Id>) -> PyResult<Object<'py>> {
+    fn merge(&mut self, task: TaskId, members: &mut Vec<TaskId>) -> PyResult<Object<'py>> {
         let value = &self.values[task as usize];
         let (py, mut walk, mut done) = (value.py(), Walk::new(), Vec::new());
         walk.then(Item::Rewrite(value.clone()));

@@ -4,18 +4,18 @@ use hashbrown::HashTable;
 use pyo3::exceptions::{PyKeyError, PyRuntimeError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFloat, PyInt, PyString, PyTuple};
-use redpoll_graph::{Cycle, Id, Kind};
+use redpoll_graph::{Cycle, TaskId, TaskKind};
 
 pub(super) type Object<'py> = Bound<'py, PyAny>;
 
 pub(super) struct Keys<'py> {
     keys: Vec<Object<'py>>,
     /// Each key's hash and number.
-    table: HashTable<(u32, Id)>,
+    table: HashTable<(u32, TaskId)>,
     /// Whether some key is not of a type that Dask takes for a reference.
     pub(super) has_odd_ones: bool,
     /// The kind of each task of a sorted graph.
-    pub(super) kinds: Vec<Kind>,
+    pub(super) kinds: Vec<TaskKind>,
 }
 
 /// Whether `object` stands for a task's result, if there is a task under that key.
@@ -71,8 +71,8 @@ impl<'py> Keys<'py> {
         Ok(this)
     }
 
-    fn push(&mut self, key: Object<'py>, hash: u32) -> Id {
-        let id = self.keys.len() as Id;
+    fn push(&mut self, key: Object<'py>, hash: u32) -> TaskId {
+        let id = self.keys.len() as TaskId;
         self.table.insert_unique(spread(hash), (hash, id), |entry| spread(entry.0));
         self.has_odd_ones |= !may_be_key(&key);
         self.keys.push(key);
@@ -80,7 +80,7 @@ impl<'py> Keys<'py> {
     }
 
     /// The number of `key`, which is the next free one if the key is new.
-    pub(super) fn intern(&mut self, key: Object<'py>) -> PyResult<Id> {
+    pub(super) fn intern(&mut self, key: Object<'py>) -> PyResult<TaskId> {
         match self.find(&key)? {
             Some(id) => Ok(id),
             None => hash_of(&key).map(|hash| self.push(key, hash)),
@@ -88,7 +88,7 @@ impl<'py> Keys<'py> {
     }
 
     /// What can't be hashed is no key.
-    pub(super) fn find(&self, key: &Object<'py>) -> PyResult<Option<Id>> {
+    pub(super) fn find(&self, key: &Object<'py>) -> PyResult<Option<TaskId>> {
         let hash = match hash_of(key) {
             Err(error) if error.is_instance_of::<PyTypeError>(key.py()) => return Ok(None),
             hash => hash?,
@@ -102,7 +102,7 @@ impl<'py> Keys<'py> {
     }
 
     /// The numbers of keys that must be there.
-    pub(super) fn require(&self, keys: &[Object<'py>]) -> PyResult<Vec<Id>> {
+    pub(super) fn require(&self, keys: &[Object<'py>]) -> PyResult<Vec<TaskId>> {
         keys.iter().map(|key| self.find(key)?.ok_or_else(|| absent(key))).collect()
     }
 
@@ -115,7 +115,7 @@ impl<'py> Keys<'py> {
         Ok(marks)
     }
 
-    pub(super) fn get(&self, id: Id) -> &Object<'py> {
+    pub(super) fn get(&self, id: TaskId) -> &Object<'py> {
         &self.keys[id as usize]
     }
 
@@ -140,7 +140,7 @@ pub(super) fn absent(key: &Object<'_>) -> PyErr {
 
 /// The kinds of sorted keys, from their spellings. Tuples that start with the same name are a layer, and
 /// strings that start with the same word are taken for calls of one function.
-fn kinds<'a>(spellings: impl Iterator<Item = &'a [u8]>) -> Vec<Kind> {
+fn kinds<'a>(spellings: impl Iterator<Item = &'a [u8]>) -> Vec<TaskKind> {
     let (mut previous, mut number): (&[u8], _) = (&[], 0);
     let kind = |spelling: &'a [u8]| {
         let is_layer = spelling.starts_with(&[TUPLE, TEXT]);
@@ -154,7 +154,7 @@ fn kinds<'a>(spellings: impl Iterator<Item = &'a [u8]>) -> Vec<Kind> {
             let name = &spelling[..length.unwrap_or(1)];
             number += u32::from(std::mem::replace(&mut previous, name) != name);
         }
-        if is_layer { Kind::Layer(number) } else { Kind::Function(number) }
+        if is_layer { TaskKind::Layer(number) } else { TaskKind::Function(number) }
     };
     spellings.map(kind).collect()
 }

@@ -4,14 +4,14 @@
 //! graph algorithms into dicts. A mention is a key under either, so no answer changes by culling.
 
 use pyo3::prelude::*;
-use redpoll_graph::{Graph, Id};
+use redpoll_graph::{Graph, TaskId};
 
 use super::form::{Form, Reader, Walk, dependencies};
 use super::keys::{Keys, Object, may_be_key};
 
 #[derive(Clone, Copy)]
 pub(super) struct Mention {
-    pub(super) task: Id,
+    pub(super) task: TaskId,
     /// Whether the task's own value could stand in its place, under both readings.
     pub(super) is_replaceable: bool,
 }

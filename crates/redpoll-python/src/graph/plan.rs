@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use redpoll_graph::{Id, Schedule};
+use redpoll_graph::{Schedule, TaskId};
 
 use super::keys::{Keys, Object};
 use super::program::Compiled;
@@ -14,7 +14,7 @@ pub(crate) struct Plan {
     schedule: Schedule,
     /// Each step's key, the steps that it reads, and whether it is a plain value.
     #[pyo3(get)]
-    steps: Vec<(Py<PyAny>, Vec<Id>, bool)>,
+    steps: Vec<(Py<PyAny>, Vec<TaskId>, bool)>,
 }
 
 #[pymethods]
@@ -39,7 +39,7 @@ impl Plan {
     }
 
     /// The ready step of the lowest rank, which now counts as running.
-    fn start(&mut self) -> Option<Id> {
+    fn start(&mut self) -> Option<TaskId> {
         self.schedule.start()
     }
 
@@ -50,12 +50,12 @@ impl Plan {
     }
 
     /// The rank of each step that has not finished.
-    fn ranks(&self) -> Vec<Id> {
+    fn ranks(&self) -> Vec<TaskId> {
         self.schedule.ranks().to_vec()
     }
 
     /// Ends a running step with its `result`, and gives those whose results are needed no more.
-    fn finish(&mut self, step: Id, result: &Object<'_>) -> PyResult<Vec<Id>> {
+    fn finish(&mut self, step: TaskId, result: &Object<'_>) -> PyResult<Vec<TaskId>> {
         let mut released = Vec::new();
         self.schedule.finish(step, Some(size_of(result)?), |input| released.push(input));
         Ok(released)

@@ -6,7 +6,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyList, PySet, PyTuple};
-use redpoll_graph::{Graph, Id, Kind, Schedule};
+use redpoll_graph::{Graph, Schedule, TaskId, TaskKind};
 
 use super::form::{Dask, Form, Reader, Walk, dependencies};
 use super::keys::{Keys, Object, absent};
@@ -14,7 +14,7 @@ use super::keys::{Keys, Object, absent};
 /// Each leaves one object on the stack, in place of as many as it says.
 enum Op {
     Push(Py<PyAny>),
-    Input(Id),
+    Input(TaskId),
     /// The first is the function.
     Call(u32),
     /// The first is the function, and the last a dict of keyword arguments.
@@ -34,12 +34,12 @@ pub(super) struct Programs {
 }
 
 impl Programs {
-    fn of(&self, task: Id) -> &[Op] {
+    fn of(&self, task: TaskId) -> &[Op] {
         &self.ops[self.starts[task as usize]..self.starts[task as usize + 1]]
     }
 
     /// Whether `task` is a plain value, or was given in place of a task.
-    pub(super) fn is_data(&self, task: Id) -> bool {
+    pub(super) fn is_data(&self, task: TaskId) -> bool {
         let works = |op: &Op| matches!(op, Op::Input(_) | Op::Call(_) | Op::CallWithKeywords(_));
         task as usize + 1 >= self.starts.len() || !self.of(task).iter().any(works)
     }
@@ -48,8 +48,8 @@ impl Programs {
     pub(super) fn run<'py>(
         &self,
         py: Python<'py>,
-        task: Id,
-        input: impl Fn(Id) -> Object<'py>,
+        task: TaskId,
+        input: impl Fn(TaskId) -> Object<'py>,
         caller: Option<&Object<'py>>,
     ) -> PyResult<Object<'py>> {
         let mut stack: Vec<Object<'py>> = Vec::with_capacity(8);
@@ -91,7 +91,7 @@ pub(super) struct Compiled<'py> {
     pub(super) programs: Programs,
     graph: Graph,
     /// For each task that reads a key which nobody has, that key.
-    missing: HashMap<Id, Object<'py>>,
+    missing: HashMap<TaskId, Object<'py>>,
 }
 
 enum Item<'py> {
@@ -140,9 +140,9 @@ impl<'py> Compiled<'py> {
 
     /// Plans the way to `outputs`, and fails if something on it is missing.
     pub(super) fn schedule(&self, keys: &Keys<'py>, outputs: &[Object<'py>]) -> PyResult<Schedule> {
-        let kind = |task: Id| match keys.kinds.get(task as usize) {
-            _ if self.programs.is_data(task) => Kind::Data,
-            kind => kind.copied().unwrap_or(Kind::Function(0)),
+        let kind = |task: TaskId| match keys.kinds.get(task as usize) {
+            _ if self.programs.is_data(task) => TaskKind::Data,
+            kind => kind.copied().unwrap_or(TaskKind::Function(0)),
         };
         let kinds: Vec<_> = self.graph.ids().map(kind).collect();
         let schedule =

@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyList, PySet};
-use redpoll_graph::{Graph, Id};
+use redpoll_graph::{Graph, TaskId};
 
 use super::NoCollector;
 use super::keys::{Keys, Object};
@@ -38,7 +38,7 @@ pub(crate) fn toposort<'py>(
         Some(dependencies) => {
             let mut graph = Graph::default();
             while graph.len() < keys.len() {
-                let inputs = dependencies.get_item(keys.get(graph.len() as Id))?.try_iter()?;
+                let inputs = dependencies.get_item(keys.get(graph.len() as TaskId))?.try_iter()?;
                 graph.push(inputs.map(|key| keys.intern(key?)).collect::<PyResult<Vec<_>>>()?);
             }
             graph
@@ -69,7 +69,7 @@ pub(crate) fn cull<'py>(
     let culled = if part.is_none() && needed.len() == keys.len() {
         graph.copy()?
     } else {
-        let entry = |task: &Id| (keys.get(*task), &values[*task as usize]);
+        let entry = |task: &TaskId| (keys.get(*task), &values[*task as usize]);
         needed.iter().map(entry).into_py_dict(py)?
     };
     // A copy has its final size, and a dict that is filled grows again and again.

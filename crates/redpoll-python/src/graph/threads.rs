@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use redpoll_graph::{Execution, Id, Worker};
+use redpoll_graph::{Execution, ExecutionThread, TaskId};
 
 use super::keys::{Keys, Object};
 use super::program::{Compiled, Programs};
@@ -43,7 +43,7 @@ struct Thread<'a, 'py> {
     since: Instant,
 }
 
-impl Worker for Thread<'_, '_> {
+impl ExecutionThread for Thread<'_, '_> {
     type Value = Py<PyAny>;
     type Error = PyErr;
 
@@ -51,7 +51,7 @@ impl Worker for Thread<'_, '_> {
         value.clone_ref(self.work.py())
     }
 
-    fn run(&mut self, task: Id, inputs: &[(Id, Py<PyAny>)]) -> PyResult<Py<PyAny>> {
+    fn run(&mut self, task: TaskId, inputs: &[(TaskId, Py<PyAny>)]) -> PyResult<Py<PyAny>> {
         if self.since.elapsed() > TURN {
             self.idle(|| ());
         }
@@ -67,7 +67,7 @@ impl Worker for Thread<'_, '_> {
         size_of(value.bind(self.work.py())).ok()
     }
 
-    fn recruit(&mut self) {
+    fn spawn(&mut self) {
         let _ = self.work.get().crew.call_method1(self.work.py(), "spawn", (self.work,));
     }
 

@@ -10,10 +10,10 @@ use std::time::Duration;
 
 use indexmap::IndexMap;
 
-use crate::{Cycle, Execution, Graph, Id, Schedule, Worker};
+use crate::{Cycle, Execution, ExecutionThread, Graph, Schedule, TaskId};
 
-type Failure = Box<dyn std::error::Error + Send + Sync>;
-type Function<'a, T> = Box<dyn Fn(&[&T]) -> Result<T, Failure> + Send + Sync + 'a>;
+type TaskError = Box<dyn std::error::Error + Send + Sync>;
+type TaskFn<'a, T> = Box<dyn Fn(&[&T]) -> Result<T, TaskError> + Send + Sync + 'a>;
 
 /// Why a [`TaskGraph`] gave no answer.
 #[derive(Debug, thiserror::Error)]
@@ -41,13 +41,13 @@ pub enum Error<K: Debug> {
         /// Its key.
         task: K,
         /// What it returned.
-        cause: Failure,
+        cause: TaskError,
     },
 }
 
 /// Closures under keys of type `K`. Each makes a `T` from the results of others.
 pub struct TaskGraph<'a, K, T> {
-    tasks: IndexMap<K, (Vec<K>, Function<'a, T>)>,
+    tasks: IndexMap<K, (Vec<K>, TaskFn<'a, T>)>,
 }
 
 impl<K, T> Default for TaskGraph<'_, K, T> {
@@ -67,7 +67,7 @@ impl<'a, K: Clone + Debug + Eq + Hash, T: Send + Sync> TaskGraph<'a, K, T> {
         &mut self,
         key: K,
         inputs: impl IntoIterator<Item = K>,
-        task: impl Fn(&[&T]) -> Result<T, Failure> + Send + Sync + 'a,
+        task: impl Fn(&[&T]) -> Result<T, TaskError> + Send + Sync + 'a,
     ) -> &mut Self {
         self.tasks.insert(key, (inputs.into_iter().collect(), Box::new(task)));
         self
@@ -87,8 +87,8 @@ impl<'a, K: Clone + Debug + Eq + Hash, T: Send + Sync> TaskGraph<'a, K, T> {
     /// Removes the tasks that `outputs` don't need.
     pub fn cull(&mut self, outputs: &[K]) -> Result<(), Error<K>> {
         let graph: Graph = self.inputs().into_iter().collect();
-        let mut places = graph.places(&graph.cull(&self.ids(outputs)?)).into_iter();
-        self.tasks.retain(|_, _| places.next() != Some(Id::MAX));
+        let mut indices = graph.indices(&graph.cull(&self.ids(outputs)?)).into_iter();
+        self.tasks.retain(|_, _| indices.next() != Some(TaskId::MAX));
         Ok(())
     }
 
@@ -103,34 +103,38 @@ impl<'a, K: Clone + Debug + Eq + Hash, T: Send + Sync> TaskGraph<'a, K, T> {
         let functions = self.tasks.values().map(|(_, function)| function);
         let tasks: Vec<_> = inputs.into_iter().zip(functions).collect();
         let execution = Execution::new(schedule, threads, Duration::ZERO);
-        std::thread::scope(|scope| Thread { tasks: &tasks, execution: &execution, scope }.work());
+        std::thread::scope(|scope| {
+            ScopedThread { tasks: &tasks, execution: &execution, scope }.work()
+        });
         match execution.end(Arc::clone).expect("threads leave only when the execution is over") {
             Ok(results) => Ok(results),
-            Err(Stop::Failed(task, cause)) => Err(Error::Failed { task: self.key(task), cause }),
-            Err(Stop::Panicked(panic)) => resume_unwind(panic),
+            Err(TaskAbort::Failed(task, cause)) => {
+                Err(Error::Failed { task: self.key(task), cause })
+            }
+            Err(TaskAbort::Panicked(panic)) => resume_unwind(panic),
         }
     }
 
-    fn key(&self, task: Id) -> K {
+    fn key(&self, task: TaskId) -> K {
         self.tasks.keys()[task as usize].clone()
     }
 
-    fn id(&self, key: &K) -> Option<Id> {
-        self.tasks.get_index_of(key).map(|place| place as Id)
+    fn id(&self, key: &K) -> Option<TaskId> {
+        self.tasks.get_index_of(key).map(|index| index as TaskId)
     }
 
-    fn ids(&self, outputs: &[K]) -> Result<Vec<Id>, Error<K>> {
+    fn ids(&self, outputs: &[K]) -> Result<Vec<TaskId>, Error<K>> {
         let id = |key| self.id(key).ok_or_else(|| Error::MissingOutput(key.clone()));
         outputs.iter().map(id).collect()
     }
 
-    /// Each task's inputs, but for those that are missing.
-    fn inputs(&self) -> Vec<Vec<Id>> {
+    /// Each task's inputs, without those that are missing.
+    fn inputs(&self) -> Vec<Vec<TaskId>> {
         let ids = |keys: &[K]| keys.iter().filter_map(|key| self.id(key)).collect();
         self.tasks.values().map(|(keys, _)| ids(keys)).collect()
     }
 
-    fn check_inputs(&self, found: &[Vec<Id>], tasks: &[Id]) -> Result<(), Error<K>> {
+    fn check_inputs(&self, found: &[Vec<TaskId>], tasks: &[TaskId]) -> Result<(), Error<K>> {
         for &task in tasks {
             let keys = &self.tasks[task as usize].0;
             if keys.len() > found[task as usize].len()
@@ -146,7 +150,10 @@ impl<'a, K: Clone + Debug + Eq + Hash, T: Send + Sync> TaskGraph<'a, K, T> {
         Error::Cycle(cycle.0.into_iter().map(|task| self.key(task)).collect())
     }
 
-    fn sorted_by(&self, sort: fn(&Graph) -> Result<Vec<Id>, Cycle>) -> Result<Vec<K>, Error<K>> {
+    fn sorted_by(
+        &self,
+        sort: fn(&Graph) -> Result<Vec<TaskId>, Cycle>,
+    ) -> Result<Vec<K>, Error<K>> {
         let inputs = self.inputs();
         let graph = inputs.iter().map(|inputs| inputs.iter().copied()).collect();
         let sorted = sort(&graph).map_err(|cycle| self.cycle(cycle))?;
@@ -155,18 +162,18 @@ impl<'a, K: Clone + Debug + Eq + Hash, T: Send + Sync> TaskGraph<'a, K, T> {
     }
 }
 
-enum Stop {
-    Failed(Id, Failure),
+enum TaskAbort {
+    Failed(TaskId, TaskError),
     Panicked(Box<dyn Any + Send>),
 }
 
-struct Thread<'scope, 'env, 'a, T> {
-    tasks: &'env [(Vec<Id>, &'env Function<'a, T>)],
-    execution: &'env Execution<Arc<T>, Stop>,
+struct ScopedThread<'scope, 'env, 'a, T> {
+    tasks: &'env [(Vec<TaskId>, &'env TaskFn<'a, T>)],
+    execution: &'env Execution<Arc<T>, TaskAbort>,
     scope: &'scope Scope<'scope, 'env>,
 }
 
-impl<T: Send + Sync> Thread<'_, '_, '_, T> {
+impl<T: Send + Sync> ScopedThread<'_, '_, '_, T> {
     fn work(mut self) {
         // A result's `drop` may panic too, and the other threads must not wait for this one then.
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| self.execution.work(&mut self))) {
@@ -176,23 +183,26 @@ impl<T: Send + Sync> Thread<'_, '_, '_, T> {
     }
 }
 
-impl<T: Send + Sync> Worker for Thread<'_, '_, '_, T> {
+impl<T: Send + Sync> ExecutionThread for ScopedThread<'_, '_, '_, T> {
     type Value = Arc<T>;
-    type Error = Stop;
+    type Error = TaskAbort;
 
     fn share(&self, value: &Arc<T>) -> Arc<T> {
         value.clone()
     }
 
-    fn run(&mut self, task: Id, results: &[(Id, Arc<T>)]) -> Result<Arc<T>, Stop> {
+    fn run(&mut self, task: TaskId, results: &[(TaskId, Arc<T>)]) -> Result<Arc<T>, TaskAbort> {
         let (inputs, function) = &self.tasks[task as usize];
-        let result = |input: &Id| &*results[results.partition_point(|(id, _)| id < input)].1;
+        let result = |input: &TaskId| &*results[results.partition_point(|(id, _)| id < input)].1;
         let arguments: Vec<_> = inputs.iter().map(result).collect();
         let result = catch_unwind(AssertUnwindSafe(|| function(&arguments)));
-        result.map_err(Stop::Panicked)?.map(Arc::new).map_err(|cause| Stop::Failed(task, cause))
+        result
+            .map_err(TaskAbort::Panicked)?
+            .map(Arc::new)
+            .map_err(|cause| TaskAbort::Failed(task, cause))
     }
 
-    fn recruit(&mut self) {
+    fn spawn(&mut self) {
         let another = Self { ..*self };
         let _ = Builder::new().spawn_scoped(self.scope, move || another.work());
     }
