@@ -8,35 +8,38 @@ use std::time::{Duration, Instant};
 use crate::throttle::StartThrottle;
 use crate::{Schedule, TaskId};
 
-/// One thread's means of running tasks.
-pub trait ExecutionThread {
-    /// A task's result.
-    type Value: Send;
-    /// A task's failure.
+/// One thread's means of running tasks that have results of type `T`.
+pub trait ExecutionThread<T> {
+    /// Why a task failed, or a thread did not start.
     type Error: Send;
 
-    /// Another handle on `value`. It is called under a lock, so it must not block.
-    fn share(&self, value: &Self::Value) -> Self::Value;
+    /// After this long without a call of [`ExecutionThread::idle`], the thread makes one before its
+    /// next task. A thread that holds a global lock can let go of the lock there.
+    const TIME_SLICE: Duration = Duration::MAX;
 
-    /// Runs `task`, given its inputs in the order of their numbers.
-    fn run(
-        &mut self,
-        task: TaskId,
-        inputs: &[(TaskId, Self::Value)],
-    ) -> Result<Self::Value, Self::Error>;
+    /// Another handle on `value`. It is called under a lock, so it must not block.
+    fn share(&self, value: &T) -> T;
+
+    /// Runs `task`, given its inputs in the order of their numbers. [`input_of`] finds one of them.
+    fn run(&mut self, task: TaskId, inputs: &[(TaskId, T)]) -> Result<T, Self::Error>;
 
     /// The bytes that `value` keeps alive, if that can be told. It is not called under a lock.
-    fn measure(&self, _value: &Self::Value) -> Option<usize> {
+    fn measure(&self, _value: &T) -> Option<usize> {
         None
     }
 
-    /// Starts one more thread that calls [`Execution::work`]. If it can't, there is one fewer.
-    fn spawn(&mut self);
+    /// Starts one more thread that calls [`Execution::work`].
+    fn spawn(&mut self) -> Result<(), Self::Error>;
 
-    /// Calls `wait`, which blocks until there may be work.
+    /// Calls `wait`, which may block.
     fn idle(&mut self, wait: impl FnOnce() + Send) {
         wait();
     }
+}
+
+/// The result of `task`, among the `inputs` of [`ExecutionThread::run`].
+pub fn input_of<T>(inputs: &[(TaskId, T)], task: TaskId) -> &T {
+    &inputs[inputs.partition_point(|(input, _)| *input < task)].1
 }
 
 /// The state that the threads share.
@@ -107,8 +110,9 @@ impl<T: Send, E: Send> Execution<T, E> {
     /// Runs tasks until all have run, one has failed, or the outputs have been taken.
     ///
     /// No value is dropped under the lock, since dropping may run users' code.
-    pub fn work<W: ExecutionThread<Value = T, Error = E>>(&self, thread: &mut W) {
+    pub fn work<W: ExecutionThread<T, Error = E>>(&self, thread: &mut W) {
         let (mut inputs, mut released) = (Vec::new(), Vec::new());
+        let mut last_idle = Instant::now();
         let mut state = self.lock();
         state.is_waking = false;
         while !state.is_over() {
@@ -117,6 +121,7 @@ impl<T: Send, E: Send> Execution<T, E> {
                 drop(state);
                 released.clear();
                 thread.idle(|| self.sleep());
+                last_idle = Instant::now();
                 state = self.lock();
                 state.is_waking = false;
                 continue;
@@ -133,10 +138,15 @@ impl<T: Send, E: Send> Execution<T, E> {
 
             released.clear();
             if should_spawn {
-                thread.spawn();
+                // If no thread can be started, the others do its work.
+                let _ = thread.spawn();
             }
             inputs.sort_unstable_by_key(|(task, _)| *task);
             let start = Instant::now();
+            if start - last_idle > W::TIME_SLICE {
+                thread.idle(|| ());
+                last_idle = Instant::now();
+            }
             let result = thread.run(task, &inputs);
             let took = start.elapsed();
             inputs.clear();
@@ -203,8 +213,29 @@ impl<T: Send, E: Send> Execution<T, E> {
         }
     }
 
+    /// Has other threads do all the work, and returns the outputs or the first error.
+    ///
+    /// Meanwhile this thread calls `check` once in each `interval`. If that fails, the execution ends
+    /// at once, and tasks that are running are not waited for.
+    pub fn supervise(
+        &self,
+        thread: &mut impl ExecutionThread<T, Error = E>,
+        interval: Duration,
+        mut check: impl FnMut() -> Result<(), E>,
+    ) -> Result<Vec<T>, E> {
+        let (mut waited, mut is_over) = (thread.spawn(), false);
+        while waited.is_ok() && !is_over {
+            thread.idle(|| is_over = self.wait(interval));
+            if !is_over {
+                waited = check();
+            }
+        }
+        let outcome = self.end(|value| thread.share(value));
+        waited.and_then(|()| outcome.expect("only this thread ends an execution early"))
+    }
+
     /// Whether the execution is over, after waiting up to `time` for that.
-    pub fn wait(&self, time: Duration) -> bool {
+    fn wait(&self, time: Duration) -> bool {
         let ended = self.has_ended.wait_timeout_while(self.lock(), time, |state| !state.is_over());
         ended.unwrap_or_else(PoisonError::into_inner).0.is_over()
     }
@@ -212,7 +243,7 @@ impl<T: Send, E: Send> Execution<T, E> {
     /// Ends the execution, and frees all results. Tasks that are running are not waited for.
     ///
     /// Returns the outputs or a task's error, or `None` if the execution was not yet over.
-    pub fn end(&self, share: impl Fn(&T) -> T) -> Option<Result<Vec<T>, E>> {
+    pub(crate) fn end(&self, share: impl Fn(&T) -> T) -> Option<Result<Vec<T>, E>> {
         let mut state = self.lock();
         state.stopped = true;
         let (results, error) = (std::mem::take(&mut state.results), state.error.take());
@@ -222,5 +253,61 @@ impl<T: Send, E: Send> Execution<T, E> {
         self.has_ended.notify_all();
         let output = |step: &TaskId| results.get(*step as usize)?.as_ref().map(&share);
         error.map(Err).or_else(|| outputs.iter().map(output).collect::<Option<_>>().map(Ok))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Graph;
+
+    /// A thread whose `spawn` starts nothing, and returns `spawned`.
+    struct LoneThread {
+        spawned: Result<(), &'static str>,
+        idles: usize,
+    }
+
+    impl ExecutionThread<()> for LoneThread {
+        type Error = &'static str;
+        const TIME_SLICE: Duration = Duration::from_millis(1);
+
+        fn share(&self, (): &()) {}
+
+        fn run(&mut self, _: TaskId, _: &[(TaskId, ())]) -> Result<(), Self::Error> {
+            std::thread::sleep(2 * Self::TIME_SLICE);
+            Ok(())
+        }
+
+        fn spawn(&mut self) -> Result<(), Self::Error> {
+            self.spawned
+        }
+
+        fn idle(&mut self, wait: impl FnOnce() + Send) {
+            self.idles += 1;
+            wait();
+        }
+    }
+
+    fn three_tasks() -> Execution<(), &'static str> {
+        let graph: Graph = [[]; 3].into_iter().collect();
+        Execution::new(Schedule::new(&graph, &[0, 1, 2], &[]).unwrap(), 2, Duration::ZERO)
+    }
+
+    #[test]
+    fn a_thread_that_cannot_spawn_does_all_the_work_and_yields_between_slices() {
+        let (execution, mut thread) = (three_tasks(), LoneThread { spawned: Err("no"), idles: 0 });
+        execution.work(&mut thread);
+        assert!(thread.idles >= 2);
+        assert_eq!(execution.end(|()| ()), Some(Ok(vec![(); 3])));
+    }
+
+    #[test]
+    fn supervising_ends_with_the_error_of_the_first_spawn_or_of_a_check() {
+        for (spawned, error) in [(Err("no thread"), "no thread"), (Ok(()), "interrupt")] {
+            let (execution, mut thread) = (three_tasks(), LoneThread { spawned, idles: 0 });
+            let outcome = execution.supervise(&mut thread, Duration::ZERO, || Err("interrupt"));
+            assert_eq!(outcome, Err(error));
+            assert!(execution.wait(Duration::ZERO));
+        }
     }
 }

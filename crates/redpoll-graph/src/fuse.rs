@@ -59,7 +59,7 @@ impl MergeTree {
 impl Graph {
     /// For each task, whether it becomes part of its reader. `movable` says which tasks may; each
     /// such task has exactly one reader.
-    pub fn fuse(&self, movable: &[bool], limits: FuseLimits) -> Result<Vec<bool>, Cycle> {
+    pub(crate) fn fuse(&self, movable: &[bool], limits: FuseLimits) -> Result<Vec<bool>, Cycle> {
         let mut merged = vec![false; self.len()];
         let mut trees = hashbrown::HashMap::new();
         for task in self.toposort()? {

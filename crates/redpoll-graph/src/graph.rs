@@ -34,6 +34,11 @@ impl Graph {
         self.starts.push(end);
     }
 
+    /// Adds tasks without inputs, until there are `len` tasks.
+    pub fn pad(&mut self, len: usize) {
+        (self.len()..len).for_each(|_| self.push([]));
+    }
+
     /// How many tasks there are.
     pub fn len(&self) -> usize {
         self.starts.len() - 1
@@ -82,6 +87,13 @@ impl Graph {
         let mut indices = vec![TaskId::MAX; self.len()];
         (0..).zip(tasks).for_each(|(index, task)| indices[*task as usize] = index);
         indices
+    }
+
+    /// The indices in `order`, which lists all tasks, of the tasks that nothing reads.
+    pub fn final_indices(&self, order: &[TaskId]) -> Vec<usize> {
+        let mut is_final = vec![true; self.len()];
+        self.edges.iter().for_each(|input| is_final[*input as usize] = false);
+        (0..order.len()).filter(|index| is_final[order[*index] as usize]).collect()
     }
 
     /// For each task, the number of its inputs.

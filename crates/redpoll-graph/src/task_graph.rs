@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use indexmap::IndexMap;
 
-use crate::{Cycle, Execution, ExecutionThread, Graph, Schedule, TaskId};
+use crate::{Cycle, Execution, ExecutionThread, Graph, Schedule, TaskId, input_of};
 
 type TaskError = Box<dyn std::error::Error + Send + Sync>;
 type TaskFn<'a, T> = Box<dyn Fn(&[&T]) -> Result<T, TaskError> + Send + Sync + 'a>;
@@ -183,8 +183,7 @@ impl<T: Send + Sync> ScopedThread<'_, '_, '_, T> {
     }
 }
 
-impl<T: Send + Sync> ExecutionThread for ScopedThread<'_, '_, '_, T> {
-    type Value = Arc<T>;
+impl<T: Send + Sync> ExecutionThread<Arc<T>> for ScopedThread<'_, '_, '_, T> {
     type Error = TaskAbort;
 
     fn share(&self, value: &Arc<T>) -> Arc<T> {
@@ -193,7 +192,7 @@ impl<T: Send + Sync> ExecutionThread for ScopedThread<'_, '_, '_, T> {
 
     fn run(&mut self, task: TaskId, results: &[(TaskId, Arc<T>)]) -> Result<Arc<T>, TaskAbort> {
         let (inputs, function) = &self.tasks[task as usize];
-        let result = |input: &TaskId| &*results[results.partition_point(|(id, _)| id < input)].1;
+        let result = |input: &TaskId| &**input_of(results, *input);
         let arguments: Vec<_> = inputs.iter().map(result).collect();
         let result = catch_unwind(AssertUnwindSafe(|| function(&arguments)));
         result
@@ -202,8 +201,10 @@ impl<T: Send + Sync> ExecutionThread for ScopedThread<'_, '_, '_, T> {
             .map_err(|cause| TaskAbort::Failed(task, cause))
     }
 
-    fn spawn(&mut self) {
+    fn spawn(&mut self) -> Result<(), TaskAbort> {
         let another = Self { ..*self };
+        // The thread that called `run` works too, so all tasks run even if no other thread starts.
         let _ = Builder::new().spawn_scoped(self.scope, move || another.work());
+        Ok(())
     }
 }

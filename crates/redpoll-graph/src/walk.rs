@@ -8,6 +8,18 @@ use crate::{Graph, TaskId};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cycle(pub Vec<TaskId>);
 
+impl Cycle {
+    /// The names of the tasks, with arrows between them. A long cycle is cut short.
+    pub fn describe(&self, name: impl Fn(TaskId) -> String) -> String {
+        const SHOWN: usize = 100;
+        let mut names: Vec<_> = self.0.iter().copied().take(SHOWN).map(name).collect();
+        if self.0.len() > SHOWN {
+            names.push(format!("... ({} tasks in all)", self.0.len() - 1));
+        }
+        names.join("->")
+    }
+}
+
 impl Graph {
     /// The `outputs` and all that they need, in ascending order.
     pub fn cull(&self, outputs: &[TaskId]) -> Vec<TaskId> {

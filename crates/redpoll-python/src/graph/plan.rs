@@ -1,16 +1,18 @@
-//! A schedule that Python follows step by step, for callbacks, a cache or a pool.
+//! Shows a schedule to Python, which follows it step by step for callbacks, a cache or a pool.
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use redpoll_graph::{Schedule, TaskId};
 
+use super::compile::compile_and_schedule;
 use super::keys::{Keys, Object};
-use super::program::Compiled;
 use super::size::size_of;
 
+pub(crate) use StepwiseSchedule as Plan;
+
 /// Steps are numbered in the order of the first plan. Plain values are finished from the start.
-#[pyclass(module = "redpoll._native")]
-pub(crate) struct Plan {
+#[pyclass(name = "Plan", module = "redpoll._native")]
+pub(crate) struct StepwiseSchedule {
     schedule: Schedule,
     /// Each step's key, the steps that it reads, and whether it is a plain value.
     #[pyo3(get)]
@@ -18,7 +20,7 @@ pub(crate) struct Plan {
 }
 
 #[pymethods]
-impl Plan {
+impl StepwiseSchedule {
     /// The caller has the values of `given`, which are not in `graph`.
     #[new]
     fn new<'py>(
@@ -28,9 +30,8 @@ impl Plan {
     ) -> PyResult<Self> {
         let (mut keys, values) = Keys::sorted(graph)?;
         given.into_iter().try_for_each(|key| keys.intern(key).map(drop))?;
-        let compiled = Compiled::new(graph.py(), &keys, &values)?;
-        let mut schedule = compiled.schedule(&keys, &outputs)?;
-        let is_data = |task| compiled.programs.is_data(task);
+        let (programs, mut schedule) = compile_and_schedule(graph.py(), &keys, &values, &outputs)?;
+        let is_data = |task| programs.is_data(task);
         schedule.provide(is_data);
         let steps = (0..).zip(schedule.tasks()).map(|(step, &task)| {
             (keys.get(task).clone().unbind(), schedule.inputs(step).to_vec(), is_data(task))
@@ -54,7 +55,7 @@ impl Plan {
         self.schedule.ranks().to_vec()
     }
 
-    /// Ends a running step with its `result`, and gives those whose results are needed no more.
+    /// Ends a running step with its `result`, and returns the steps whose results can be freed.
     fn finish(&mut self, step: TaskId, result: &Object<'_>) -> PyResult<Vec<TaskId>> {
         let mut released = Vec::new();
         self.schedule.finish(step, Some(size_of(result)?), |input| released.push(input));

@@ -1,20 +1,21 @@
-//! Runs small graphs on the calling thread.
+//! Evaluates a single task, or a small graph, on the calling thread.
 
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
+use super::compile::{compile, compile_and_schedule};
+use super::evaluator::ObjectEvaluator;
 use super::keys::{Keys, Object};
-use super::program::Compiled;
 
-/// The result of a graph's `value`, given those of its inputs.
+/// The result of a graph's `value`, given the results of its inputs.
 #[pyfunction]
 pub(crate) fn evaluate<'py>(
     value: Object<'py>,
     inputs: &Bound<'py, PyDict>,
 ) -> PyResult<Object<'py>> {
     let (py, (keys, results)) = (value.py(), Keys::of(inputs)?);
-    let programs = Compiled::new(py, &keys, &[value])?.programs;
-    programs.run(py, 0, |input| results[input as usize].clone(), None)
+    let programs = compile(py, &keys, &[value])?.into_programs();
+    programs.run(&ObjectEvaluator { py, wrapper: None }, 0, |input| results[input as usize].clone())
 }
 
 /// What one of Dask's fused tasks does: the `output` of `graph`, where `names` stand for `given`.
@@ -30,18 +31,10 @@ pub(crate) fn evaluate_subgraph<'py>(
     for (name, value) in names.into_iter().zip(given) {
         results[keys.intern(name)? as usize] = Some(value);
     }
-    let compiled = Compiled::new(py, &keys, &values)?;
-    let mut schedule = compiled.schedule(&keys, &[output])?;
-    let tasks = schedule.tasks().to_vec();
-    while let Some(step) = schedule.start() {
-        let task = tasks[step as usize];
-        if results[task as usize].is_none() {
-            let input =
-                |input| results[input as usize].clone().expect("an input outlives its readers");
-            results[task as usize] = Some(compiled.programs.run(py, task, input, None)?);
-        }
-        schedule.finish(step, None, |input| results[tasks[input as usize] as usize] = None);
-    }
-    let output = tasks[schedule.outputs()[0] as usize];
-    Ok(results.swap_remove(output as usize).expect("an output is never released"))
+    let (programs, schedule) = compile_and_schedule(py, &keys, &values, &[output])?;
+    let evaluator = ObjectEvaluator { py, wrapper: None };
+    schedule.run_serially(results, |task, results| {
+        let input = |input| results[input as usize].clone().expect("an input outlives its readers");
+        programs.run(&evaluator, task, input)
+    })
 }

@@ -1,40 +1,35 @@
-//! `order`, `toposort` and `cull`.
+//! Converts the arguments and the results of `order`, `toposort` and `cull`.
 
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyDict, PyList, PySet};
-use redpoll_graph::{Graph, TaskId};
+use pyo3::types::{IntoPyDict, PyList, PySet};
+use redpoll_graph::{Graph, MentionFinder, TaskId};
 
-use super::NoCollector;
-use super::keys::{Keys, Object};
-use super::mentions::Mentions;
-use super::reach::{reach, small_part};
+use super::gc::GcPause;
+use super::keys::{BoundDict, Keys, Object};
+use super::reader::ObjectReader;
+use super::subgraph::{small_subgraph, subgraph};
 
-type Dict<'py> = Bound<'py, PyDict>;
-
-/// Each key's place, and the places of the tasks that nothing reads.
+/// Each key's index in the order, and the indices of the tasks that nothing reads.
 #[pyfunction]
-pub(crate) fn order<'py>(graph: &Dict<'py>) -> PyResult<(Dict<'py>, Vec<usize>)> {
+pub(crate) fn order<'py>(graph: &BoundDict<'py>) -> PyResult<(BoundDict<'py>, Vec<usize>)> {
     let (py, (keys, values)) = (graph.py(), Keys::sorted(graph)?);
-    let _off = NoCollector::new(py);
-    let graph = Mentions::new(py, &keys)?.graph(&values)?;
-    let tasks = graph.order(&keys.kinds).map_err(|cycle| keys.name(cycle))?.tasks;
-    let (places, mut is_final) = (PyDict::new(py), vec![true; tasks.len()]);
-    for (place, &task) in tasks.iter().enumerate() {
-        places.set_item(keys.get(task), place)?;
-        graph.of(task).iter().for_each(|input| is_final[*input as usize] = false);
-    }
-    Ok((places, (0..tasks.len()).filter(|place| is_final[tasks[*place] as usize]).collect()))
+    let _pause = GcPause::new(py);
+    let graph = MentionFinder::new(&ObjectReader::new(py, &keys)?).graph(&values)?;
+    let tasks = graph.order(&keys.kinds).map_err(|cycle| keys.cycle_error(cycle))?.tasks;
+    let indices = tasks.iter().map(|task| keys.get(*task)).zip(0_usize..).into_py_dict(py)?;
+    Ok((indices, graph.final_indices(&tasks)))
 }
 
+/// The keys, each after those that it mentions, or after those that `dependencies` lists for it.
 #[pyfunction]
 pub(crate) fn toposort<'py>(
-    graph: &Dict<'py>,
+    graph: &BoundDict<'py>,
     dependencies: Option<Object<'py>>,
 ) -> PyResult<Bound<'py, PyList>> {
     let (py, (mut keys, values)) = (graph.py(), Keys::of(graph)?);
-    let _off = NoCollector::new(py);
+    let _pause = GcPause::new(py);
     let graph = match dependencies {
-        None => Mentions::new(py, &keys)?.graph(&values)?,
+        None => MentionFinder::new(&ObjectReader::new(py, &keys)?).graph(&values)?,
         Some(dependencies) => {
             let mut graph = Graph::default();
             while graph.len() < keys.len() {
@@ -44,27 +39,25 @@ pub(crate) fn toposort<'py>(
             graph
         }
     };
-    let sorted = graph.toposort().map_err(|cycle| keys.name(cycle))?;
+    let sorted = graph.toposort().map_err(|cycle| keys.cycle_error(cycle))?;
     PyList::new(py, sorted.into_iter().map(|task| keys.get(task)))
 }
 
 /// The part of `graph` that `outputs` need, and the keys that each of its values mentions.
 #[pyfunction]
 pub(crate) fn cull<'py>(
-    graph: &Dict<'py>,
+    graph: &BoundDict<'py>,
     outputs: Vec<Object<'py>>,
-) -> PyResult<(Dict<'py>, Dict<'py>)> {
-    let (py, part) = (graph.py(), small_part(graph, &outputs)?);
+) -> PyResult<(BoundDict<'py>, BoundDict<'py>)> {
+    let (py, part) = (graph.py(), small_subgraph(graph, &outputs)?);
     let (keys, values) = part.as_ref().map_or_else(|| Keys::of(graph), Keys::sorted)?;
-    let _off = NoCollector::new(py);
+    let _pause = GcPause::new(py);
     // Reading all values in the order in which they lie in memory is quicker than following inputs.
-    let (mut mentions, mut inputs) = (Mentions::new(py, &keys)?, Graph::default());
-    let mut lists = Vec::with_capacity(values.len());
-    for value in &values {
-        let found = mentions.of(value)?.iter().map(|mention| mention.task);
-        lists.push(PyList::new(py, found.clone().map(|input| keys.get(input)))?);
-        inputs.push(found);
-    }
+    let (reader, mut lists) = (ObjectReader::new(py, &keys)?, Vec::with_capacity(values.len()));
+    let inputs = MentionFinder::new(&reader).graph_with(&values, |mentioned| {
+        lists.push(PyList::new(py, mentioned.iter().map(|task| keys.get(*task)))?);
+        Ok(())
+    })?;
     let needed = inputs.cull(&keys.require(&outputs)?);
     let culled = if part.is_none() && needed.len() == keys.len() {
         graph.copy()?
@@ -78,15 +71,15 @@ pub(crate) fn cull<'py>(
     Ok((culled, listed))
 }
 
-/// The part of a graph of `GraphNode`s that those of `wanted` that it holds need.
+/// The part of a graph of `GraphNode`s that `wanted` need. Keys that are not in the graph are ignored.
 ///
-/// Dask asks this of each layer with all the keys that are wanted of any, and of one large graph for
-/// each of its keys. So the time must follow the smaller of the two.
+/// Dask calls this on a small layer with the wanted keys of all layers, and on a large graph with a
+/// single key. So the time must depend only on the smaller of `graph` and `wanted`.
 #[pyfunction]
 pub(crate) fn cull_nodes<'py>(
-    graph: &Dict<'py>,
+    graph: &BoundDict<'py>,
     wanted: &Bound<'py, PySet>,
-) -> PyResult<Dict<'py>> {
+) -> PyResult<BoundDict<'py>> {
     let mut keys = Vec::new();
     if wanted.len() < graph.len() {
         keys.extend(wanted);
@@ -95,5 +88,5 @@ pub(crate) fn cull_nodes<'py>(
             keys.extend(wanted.contains(&key)?.then_some(key));
         }
     }
-    if keys.len() == graph.len() { graph.copy() } else { reach(graph, keys, usize::MAX) }
+    if keys.len() == graph.len() { graph.copy() } else { subgraph(graph, keys) }
 }

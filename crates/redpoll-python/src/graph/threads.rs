@@ -1,79 +1,75 @@
-//! Runs a graph on Python's threads, while the calling one listens for Ctrl-C.
+//! Connects an execution to Python's threads, its GIL and Ctrl-C.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use redpoll_graph::{Execution, ExecutionThread, TaskId};
+use redpoll_graph::{Execution, ExecutionThread, Programs, TaskId, input_of};
 
+use super::compile::compile_and_schedule;
+use super::evaluator::ObjectEvaluator;
 use super::keys::{Keys, Object};
-use super::program::{Compiled, Programs};
-use super::reach::small_part;
 use super::size::size_of;
+use super::subgraph::small_subgraph;
 
-/// How long a thread keeps the GIL at most. Python takes it from functions written in Python, but
-/// a graph of built-in ones would never let go.
-const TURN: Duration = Duration::from_millis(20);
+/// How often the calling thread checks for Ctrl-C.
+const CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
-/// Tasks that take less spend most of it with the GIL, or in passing it on.
+/// Quicker tasks spend most of their time holding the GIL or handing it over, so they run one at a time.
 const QUICK: Duration = Duration::from_micros(100);
 
-/// What each thread calls.
+/// The state that the threads share. Each thread calls it, to run tasks until none is left.
 #[pyclass(frozen)]
-struct Work {
+struct SharedExecution {
     execution: Execution<Py<PyAny>, PyErr>,
-    programs: Programs,
+    programs: Programs<Py<PyAny>>,
     /// The caller's context variables. Each task gets a copy.
     context: Py<PyAny>,
-    /// A `redpoll.graph._threads.Crew`.
-    crew: Py<PyAny>,
+    /// A `redpoll.graph._threads.ThreadGroup`.
+    group: Py<PyAny>,
 }
 
 #[pymethods]
-impl Work {
-    fn __call__(work: &Bound<'_, Self>) {
-        work.get().execution.work(&mut Thread { work, since: Instant::now() });
+impl SharedExecution {
+    fn __call__(shared: &Bound<'_, Self>) {
+        shared.get().execution.work(&mut AttachedThread(shared));
     }
 }
 
-struct Thread<'a, 'py> {
-    work: &'a Bound<'py, Work>,
-    /// When it last let go of the GIL by itself.
-    since: Instant,
-}
+/// A thread that holds the GIL, except while it is idle.
+struct AttachedThread<'a, 'py>(&'a Bound<'py, SharedExecution>);
 
-impl ExecutionThread for Thread<'_, '_> {
-    type Value = Py<PyAny>;
+impl ExecutionThread<Py<PyAny>> for AttachedThread<'_, '_> {
     type Error = PyErr;
 
+    // Python takes the GIL from functions written in Python, but a graph of built-in functions would
+    // never release it.
+    const TIME_SLICE: Duration = Duration::from_millis(20);
+
     fn share(&self, value: &Py<PyAny>) -> Py<PyAny> {
-        value.clone_ref(self.work.py())
+        value.clone_ref(self.0.py())
     }
 
     fn run(&mut self, task: TaskId, inputs: &[(TaskId, Py<PyAny>)]) -> PyResult<Py<PyAny>> {
-        if self.since.elapsed() > TURN {
-            self.idle(|| ());
-        }
-        let (py, Work { programs, context, .. }) = (self.work.py(), self.work.get());
+        let (py, SharedExecution { programs, context, .. }) = (self.0.py(), self.0.get());
         let context = context.bind(py).call_method0(intern!(py, "copy"))?;
-        let caller = context.getattr(intern!(py, "run"))?;
-        let input = |task| inputs[inputs.partition_point(|(id, _)| *id < task)].1.bind(py).clone();
-        programs.run(py, task, input, Some(&caller)).map(Bound::unbind)
+        let evaluator = ObjectEvaluator { py, wrapper: Some(context.getattr(intern!(py, "run"))?) };
+        let input = |input| input_of(inputs, input).bind(py).clone();
+        programs.run(&evaluator, task, input).map(Bound::unbind)
     }
 
     fn measure(&self, value: &Py<PyAny>) -> Option<usize> {
         // No Ctrl-C is lost here: Python raises it only in the main thread, which runs no task.
-        size_of(value.bind(self.work.py())).ok()
+        size_of(value.bind(self.0.py())).ok()
     }
 
-    fn spawn(&mut self) {
-        let _ = self.work.get().crew.call_method1(self.work.py(), "spawn", (self.work,));
+    fn spawn(&mut self) -> PyResult<()> {
+        self.0.get().group.call_method1(self.0.py(), "spawn", (self.0,)).map(drop)
     }
 
     fn idle(&mut self, wait: impl FnOnce() + Send) {
-        self.work.py().detach(wait);
-        self.since = Instant::now();
+        self.0.py().detach(wait);
     }
 }
 
@@ -84,23 +80,20 @@ pub(crate) fn get<'py>(
     outputs: Vec<Object<'py>>,
     threads: usize,
     context: Py<PyAny>,
-    crew: Object<'py>,
+    group: Object<'py>,
 ) -> PyResult<Vec<Py<PyAny>>> {
     let py = graph.py();
-    let (schedule, programs) = {
-        let (keys, values) = Keys::sorted(small_part(graph, &outputs)?.as_ref().unwrap_or(graph))?;
-        let compiled = Compiled::new(py, &keys, &values)?;
-        (compiled.schedule(&keys, &outputs)?, compiled.programs)
+    let (programs, schedule) = {
+        let (keys, values) =
+            Keys::sorted(small_subgraph(graph, &outputs)?.as_ref().unwrap_or(graph))?;
+        compile_and_schedule(py, &keys, &values, &outputs)?
     };
     let execution = Execution::new(schedule, threads, QUICK);
-    let work = Bound::new(py, Work { execution, programs, context, crew: crew.clone().unbind() })?;
-    let execution = &work.get().execution;
-    let mut waited = crew.call_method1("spawn", (&work,)).map(drop);
-    while waited.is_ok() && !py.detach(|| execution.wait(TURN)) {
-        waited = py.check_signals().and_then(|()| crew.call_method0("check").map(drop));
-    }
-    let outcome = execution.end(|value| value.clone_ref(py));
-    waited.and_then(|()| outcome.expect("only this thread ends an execution early"))
+    let shared = SharedExecution { execution, programs, context, group: group.clone().unbind() };
+    let shared = Bound::new(py, shared)?;
+    shared.get().execution.supervise(&mut AttachedThread(&shared), CHECK_INTERVAL, || {
+        py.check_signals().and_then(|()| group.call_method0("check").map(drop))
+    })
 }
 
 /// How many cores this process may use, within its container's quota too.
