@@ -1,4 +1,4 @@
-"""Puts Redpoll's scheduler and algorithms in the place of Dask's."""
+"""Replaces Dask's scheduler and graph algorithms with Redpoll's."""
 
 import contextlib
 import importlib
@@ -57,8 +57,8 @@ def accelerate_dask() -> contextlib.AbstractContextManager[None]:
     if dask.config.get("scheduler", None) not in ("dask.distributed", "distributed"):
         undo.enter_context(dask.config.set(scheduler=get))
     theirs = {name: _find(name) for name in _REPLACEMENTS}
-    if doubt := _doubt(dask.__version__, theirs):
-        message = f"{doubt}, so its graph algorithms are left alone; only the scheduler is set"
+    if reason := _incompatibility(dask.__version__, theirs):
+        message = f"{reason}, so its graph algorithms are left alone; only the scheduler is set"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     else:
         pairs = [(theirs[name], ours) for name, ours in _REPLACEMENTS.items()]
@@ -75,7 +75,7 @@ def _find(name: str) -> Any:
         return None
 
 
-def _doubt(version: str, theirs: dict[str, Any]) -> str | None:
+def _incompatibility(version: str, theirs: dict[str, Any]) -> str | None:
     if not _OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= _NEWEST:
         return f"this Redpoll does not know the internals of Dask {version}"
     for name, ours in _REPLACEMENTS.items():

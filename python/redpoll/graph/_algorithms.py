@@ -38,7 +38,7 @@ def order(
 def order(
     dsk: Graph, dependencies: Dependencies | None = None, *, return_stats: bool = False
 ) -> dict[Any, int] | dict[Any, Order]:
-    """Each key's place, from 0, in an order that keeps few bytes alive.
+    """Each key's index, from 0, in an order that keeps few bytes alive.
 
     Which results are large is guessed from the graph's shape and the names of its keys.
 
@@ -47,10 +47,13 @@ def order(
     Raises:
         RuntimeError: The graph has a cycle.
     """
-    places, finals = _native.order(as_dict(dsk))
+    indices, finals = _native.order(as_dict(dsk))
     if return_stats:
-        return {key: Order(at, 1 + bisect.bisect_left(finals, at)) for key, at in places.items()}
-    return places
+        return {
+            key: Order(index, 1 + bisect.bisect_left(finals, index))
+            for key, index in indices.items()
+        }
+    return indices
 
 
 def toposort(dsk: Graph, dependencies: Dependencies | None = None) -> list[Any]:
@@ -87,12 +90,12 @@ def fuse(
     is off, `dsk` and `dependencies` come back as they are; `dependencies` has no other use.
 
     Args:
-        keys: Those that must stay. Tasks that nothing reads always do.
+        keys: The keys that must stay. Tasks that nothing reads always do.
         ave_width: The most tasks for each level of a merged tree. With 1, only chains are merged.
         max_width: The most leaves of such a tree; by default 1.5 + w ln(w + 1), for `ave_width` w.
         max_height: Its most levels.
-        max_depth_new_edges: From this many levels on, a task that reads something new takes nothing
-            in; by default 1.5 w.
+        max_depth_new_edges: From this many levels on, nothing is merged into a task that adds an
+            input from outside the tree; by default 1.5 w.
         rename_keys: Whether a merged task is named after its parts, or a function that names it
             from their keys. Its old key stays, as an alias.
 

@@ -1,7 +1,7 @@
-"""Which of a bag's tasks must not be fused into their reader.
+"""Finds the tasks of a bag that must not be fused into their reader.
 
-After fusing, Dask turns the lists inside each fused task into iterators. One that is then read
-twice, or handed on through an alias, is empty the second time.
+After fusing, Dask turns the lists inside each fused task into iterators. An iterator that is then
+read twice, or passed on through an alias, is empty the second time.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""What is used of Dask, if the program has imported it. Nothing here imports it first."""
+"""Reads Dask's classes, settings and graphs, without ever being the first to import Dask."""
 
 import sys
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The scheduler."""
+"""`get`: reads its options, and hands the graph to the scheduler."""
 
 import contextlib
 import contextvars
@@ -10,7 +10,7 @@ from redpoll import _checks, _native
 from redpoll.graph._dask import as_dict, setting
 from redpoll.graph._keys import flat, nested
 from redpoll.graph._observed import compute
-from redpoll.graph._threads import Crew
+from redpoll.graph._threads import ThreadGroup
 
 
 def get(
@@ -52,17 +52,19 @@ def get(
     rerun = rerun_exceptions_locally
     rerun = bool(setting("rerun_exceptions_locally") if rerun is None else rerun)
 
-    with _taken(callbacks) as taken, Crew() as crew:
-        hooks = [getattr(callback, "_callback", callback) for callback in taken]
+    with _callbacks_to_call(callbacks) as to_call, ThreadGroup() as group:
+        hooks = [getattr(callback, "_callback", callback) for callback in to_call]
         if hooks or rerun or cache is not None or pool is not None:
-            results = compute(graph, outputs, cache, threads, pool, hooks, rerun, crew)
+            results = compute(graph, outputs, cache, threads, pool, hooks, rerun, group)
         else:
-            results = _native.get(graph, outputs, threads, contextvars.copy_context(), crew)
+            results = _native.get(graph, outputs, threads, contextvars.copy_context(), group)
     return nested(keys, iter(results))
 
 
-def _taken(callbacks: Iterable[Any] | None) -> contextlib.AbstractContextManager[Iterable[Any]]:
-    """The callbacks to call. Active ones are put aside meanwhile: they are not for nested calls."""
+def _callbacks_to_call(
+    callbacks: Iterable[Any] | None,
+) -> contextlib.AbstractContextManager[Iterable[Any]]:
+    """Dask's active callbacks are deactivated meanwhile, so that nested calls don't use them."""
     dask = sys.modules.get("dask.callbacks")
     if callbacks is None and dask is not None and dask.Callback.active:
         return dask.local_callbacks()  # type: ignore[no-any-return]

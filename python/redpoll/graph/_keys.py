@@ -1,4 +1,4 @@
-"""Keys in nested lists, as callers ask for them."""
+"""Flattens nested lists of keys, and nests their results in the same way."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,6 +1,6 @@
-"""Computes a graph with the calling thread between any two tasks.
+"""Computes a graph with callbacks, a cache or a pool, step by step from the calling thread.
 
-Callbacks must run there, and neither a cache nor a pool need be safe to use from other threads.
+Callbacks must run on that thread, and neither a cache nor a pool need be thread-safe.
 """
 
 import functools
@@ -11,8 +11,8 @@ from typing import Any
 from redpoll import _native
 from redpoll.graph._dask import as_nodes
 from redpoll.graph._pools import Outcome, Submit, submitter
-from redpoll.graph._state import State
-from redpoll.graph._threads import Crew
+from redpoll.graph._state import CallbackState
+from redpoll.graph._threads import ThreadGroup
 
 Hooks = Sequence[Any]
 
@@ -25,13 +25,13 @@ def compute(
     pool: Any,
     callbacks: list[Hooks],
     rerun: bool,
-    crew: Crew,
+    group: ThreadGroup,
 ) -> list[Any]:
     cache = {} if cache is None else cache
     if callbacks:
         graph = as_nodes(graph, {*graph, *cache})
     started: list[Hooks] = []
-    shown: dict[str, Any] = {}
+    fields: dict[str, Any] = {}
     failed = True
     try:
         for hooks in callbacks:
@@ -40,13 +40,13 @@ def compute(
             started.append(hooks)
         computation = _Computation(graph, outputs, cache, callbacks)
         if computation.state is not None:
-            shown = computation.state.shown
-        _call(callbacks, 1, graph, shown)
-        with submitter(pool, threads, crew) as (submit, width):
-            computation.run(submit, width, rerun, crew)
+            fields = computation.state.fields
+        _call(callbacks, 1, graph, fields)
+        with submitter(pool, threads, group) as (submit, width):
+            computation.run(submit, width, rerun, group)
         failed = False
     finally:
-        _call(started, 4, graph, shown, failed)
+        _call(started, 4, graph, fields, failed)
     return [cache[key] for key in outputs]
 
 
@@ -56,9 +56,9 @@ def _call(callbacks: list[Hooks], hook: int, *arguments: Any) -> None:
             hooks[hook](*arguments)
 
 
-def _next(ended: queue.SimpleQueue[tuple[int, Outcome]], crew: Crew) -> tuple[int, Outcome]:
+def _next(ended: queue.SimpleQueue[tuple[int, Outcome]], group: ThreadGroup) -> tuple[int, Outcome]:
     while True:
-        crew.check()
+        group.check()
         try:
             return ended.get(timeout=0.02)
         except queue.Empty:
@@ -79,9 +79,9 @@ class _Computation:
         for key, _, is_data in self.steps:
             if is_data and key in graph:
                 cache[key] = _native.evaluate(graph[key], {})
-        self.state = State(self.steps, cache) if callbacks else None
+        self.state = CallbackState(self.steps, cache) if callbacks else None
 
-    def run(self, submit: Submit, width: int, rerun: bool, crew: Crew) -> None:
+    def run(self, submit: Submit, width: int, rerun: bool, group: ThreadGroup) -> None:
         ended: queue.SimpleQueue[tuple[int, Outcome]] = queue.SimpleQueue()
 
         def report(step: int, outcome: Outcome) -> None:
@@ -92,12 +92,12 @@ class _Computation:
             while running < width and (step := self.plan.start()) is not None:
                 if self.state is not None:
                     self.state.start(step)
-                    _call(self.callbacks, 2, self.steps[step][0], self.graph, self.state.shown)
+                    _call(self.callbacks, 2, self.steps[step][0], self.graph, self.state.fields)
                 submit(*self._task(step), functools.partial(report, step))
                 running += 1
             if not running:
                 return
-            self._finish(*_next(ended, crew), rerun)
+            self._finish(*_next(ended, group), rerun)
             running -= 1
 
     def _task(self, step: int) -> tuple[Any, dict[Any, Any]]:
@@ -122,4 +122,4 @@ class _Computation:
             if self.plan.plans != plans:
                 self.state.reorder(self.plan.ranks())
             self.state.finish(step, released)
-            _call(self.callbacks, 3, key, result, self.graph, self.state.shown, thread)
+            _call(self.callbacks, 3, key, result, self.graph, self.state.fields, thread)

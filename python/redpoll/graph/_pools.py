@@ -1,4 +1,4 @@
-"""Where single tasks are sent: to threads of our own, or to the caller's pool."""
+"""Submits single tasks to threads of our own, or to the caller's pool."""
 
 import contextlib
 import contextvars
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from redpoll import _native
-from redpoll.graph._threads import Crew
+from redpoll.graph._threads import ThreadGroup
 
 Outcome = tuple[Any, BaseException | None, int]
 """A task's result or its exception, and the thread that it ran on."""
@@ -17,13 +17,13 @@ Submit = Callable[[Any, dict[Any, Any], Report], None]
 
 
 @contextlib.contextmanager
-def submitter(pool: Any, count: int, crew: Crew) -> Iterator[tuple[Submit, int]]:
+def submitter(pool: Any, count: int, group: ThreadGroup) -> Iterator[tuple[Submit, int]]:
     """How to start a task, and how many may run at once."""
     if pool is not None:
         size = getattr(pool, "_max_workers", None) or getattr(pool, "_processes", count)
         yield _submit_to(pool), size
         return
-    threads = _Threads(crew)
+    threads = _Threads(group)
     try:
         yield threads.submit, count
     finally:
@@ -36,15 +36,15 @@ def _attempt(task: Any, inputs: dict[Any, Any]) -> Outcome:
     except BaseException as error:
         return None, error, threading.get_ident()
     finally:
-        # Whoever called may hold on to the dict until its next task.
+        # The pool's thread may keep the dict, and so the inputs, alive until its next task.
         inputs.clear()
 
 
 class _Threads:
-    """As many threads as there have been tasks at once. An executor's futures would cost more."""
+    """Starts a thread whenever none is idle. An executor's futures would cost more."""
 
-    def __init__(self, crew: Crew) -> None:
-        self._crew = crew
+    def __init__(self, group: ThreadGroup) -> None:
+        self._crew = group
         self.jobs: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
         self._idle: list[None] = []
 

@@ -1,11 +1,11 @@
-"""The `state` that Dask's callbacks read. It mirrors the schedule, and decides nothing."""
+"""Mirrors the schedule in the `state` dict that Dask's callbacks read. It decides nothing."""
 
 import bisect
 from collections.abc import MutableMapping
 from typing import Any
 
 
-class State:
+class CallbackState:
     def __init__(
         self, steps: list[tuple[Any, list[int], bool]], cache: MutableMapping[Any, Any]
     ) -> None:
@@ -16,11 +16,11 @@ class State:
         for key, inputs, is_data in reversed(steps):
             for input in inputs:
                 dependents[keys[input]].add(key)
-            if lacking := {keys[input] for input in inputs if not steps[input][2]}:
-                waiting[key] = lacking
+            if pending := {keys[input] for input in inputs if not steps[input][2]}:
+                waiting[key] = pending
             elif not is_data:
                 ready.append(key)
-        self.shown: dict[str, Any] = {
+        self.fields: dict[str, Any] = {
             "dependencies": {key: {keys[input] for input in inputs} for key, inputs, _ in steps},
             "dependents": dependents,
             "waiting": waiting,
@@ -36,23 +36,23 @@ class State:
     def reorder(self, ranks: list[int]) -> None:
         """Follows a new plan, which gives each step a rank."""
         self._rank = {key: -rank for key, rank in zip(self._keys, ranks, strict=True)}
-        self.shown["ready"].sort(key=self._rank.__getitem__)
+        self.fields["ready"].sort(key=self._rank.__getitem__)
 
     def start(self, step: int) -> None:
-        self.shown["running"].add(self._keys[step])
-        self.shown["ready"].pop()
+        self.fields["running"].add(self._keys[step])
+        self.fields["ready"].pop()
 
     def finish(self, step: int, released: list[Any]) -> None:
-        key, shown = self._keys[step], self.shown
-        for reader in shown["dependents"][key]:
-            shown["waiting"][reader].remove(key)
-            if not shown["waiting"][reader]:
-                bisect.insort(shown["ready"], reader, key=self._rank.__getitem__)
-                del shown["waiting"][reader]
-        for input in shown["dependencies"][key]:
-            shown["waiting_data"][input].remove(key)
+        key, fields = self._keys[step], self.fields
+        for reader in fields["dependents"][key]:
+            fields["waiting"][reader].remove(key)
+            if not fields["waiting"][reader]:
+                bisect.insort(fields["ready"], reader, key=self._rank.__getitem__)
+                del fields["waiting"][reader]
+        for input in fields["dependencies"][key]:
+            fields["waiting_data"][input].remove(key)
         for input in released:
-            del shown["waiting_data"][input]
-        shown["released"].update(released)
-        shown["finished"].add(key)
-        shown["running"].remove(key)
+            del fields["waiting_data"][input]
+        fields["released"].update(released)
+        fields["finished"].add(key)
+        fields["running"].remove(key)

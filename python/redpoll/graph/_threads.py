@@ -1,4 +1,4 @@
-"""The threads on which tasks run. They are used again, with whatever tasks keep in them."""
+"""Keeps the threads on which tasks run. They are reused, with their thread-local data."""
 
 import atexit
 import contextlib
@@ -13,25 +13,25 @@ from typing import Self
 
 _IDLE_SECONDS = 60
 
-_Mailbox = queue.SimpleQueue[tuple["Crew", Callable[[], None]]]
+_Mailbox = queue.SimpleQueue[tuple["ThreadGroup", Callable[[], None]]]
 _idle: list[_Mailbox] = []
 _busy: set[_Mailbox] = set()
-_crews: set["Crew"] = set()
-_mine = threading.local()
+_groups: set["ThreadGroup"] = set()
+_local = threading.local()
 _exiting = threading.Event()
 
 
-class Crew:
+class ThreadGroup:
     """The threads of one computation."""
 
     def __enter__(self) -> Self:
-        self._outer: Crew | None = getattr(_mine, "crew", None)
+        self._outer: ThreadGroup | None = getattr(_local, "group", None)
         self.check()
-        _crews.add(self)
+        _groups.add(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _crews.discard(self)
+        _groups.discard(self)
 
     def spawn(self, work: Callable[[], None]) -> None:
         try:
@@ -42,18 +42,22 @@ class Crew:
         mailbox.put((self, work))
 
     def check(self) -> None:
-        """Ends the calling thread's work, in silence, if nobody is left to want the result."""
+        """Raises `SystemExit` if the outer computation has ended, or in a daemon thread at exit."""
         if self._outer is None:
             if _exiting.is_set() and threading.current_thread().daemon:
                 raise SystemExit
-        elif self._outer not in _crews:
+        elif self._outer not in _groups:
             raise SystemExit
+
+
+Crew = ThreadGroup
+"""The name under which `_native.pyi` imports the class."""
 
 
 def _serve(mailbox: _Mailbox) -> None:
     while True:
         try:
-            _mine.crew, work = mailbox.get(timeout=_IDLE_SECONDS)
+            _local.group, work = mailbox.get(timeout=_IDLE_SECONDS)
         except queue.Empty:
             with contextlib.suppress(ValueError):
                 _idle.remove(mailbox)
@@ -70,10 +74,10 @@ def _serve(mailbox: _Mailbox) -> None:
 
 @atexit.register
 def _wait_for_tasks() -> None:
-    """Python would end their threads by unwinding through Rust, which aborts."""
+    """Python would end a running task's thread by unwinding through Rust, which aborts."""
     _exiting.set()
     try:
-        while _busy or _crews:
+        while _busy or _groups:
             time.sleep(0.005)
     except KeyboardInterrupt:
         sys.stdout.flush()
@@ -82,10 +86,10 @@ def _wait_for_tasks() -> None:
 
 
 def _forget() -> None:
-    """A fork has only the thread that made it."""
-    for known in (_idle, _busy, _crews):
+    """Forgets all threads: a forked child has only the one that called `fork`."""
+    for known in (_idle, _busy, _groups):
         known.clear()
-    _mine.crew = None
+    _local.group = None
 
 
 os.register_at_fork(after_in_child=_forget)
