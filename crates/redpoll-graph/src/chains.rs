@@ -27,8 +27,8 @@ impl Graph {
     /// The chains that Dask fuses in a graph of nodes. No chain continues past a `kept` task, and a
     /// `blocked` task is a chain of its own.
     ///
-    /// Tasks from `self.len()` on are inputs from outside the graph, and are in no chain. `kept` has
-    /// an entry for them too, and `blocked` does not.
+    /// Tasks from `self.len()` on are inputs from outside the graph, and are in no chain. `kept`
+    /// has an entry for them too, and `blocked` does not.
     pub fn fusable_chains(mut self, kept: &[bool], mut blocked: Vec<bool>) -> Vec<Vec<TaskId>> {
         let inside = self.len();
         self.pad(kept.len());

@@ -215,8 +215,8 @@ impl<T: Send, E: Send> Execution<T, E> {
 
     /// Has other threads do all the work, and returns the outputs or the first error.
     ///
-    /// Meanwhile this thread calls `check` once in each `interval`. If that fails, the execution ends
-    /// at once, and tasks that are running are not waited for.
+    /// Meanwhile this thread calls `check` once in each `interval`. If that fails, the execution
+    /// ends at once, and tasks that are running are not waited for.
     pub fn supervise(
         &self,
         thread: &mut impl ExecutionThread<T, Error = E>,

@@ -74,8 +74,8 @@ impl Graph {
         Self { starts, edges }
     }
 
-    /// The graph of `tasks` alone, each numbered by its index in `tasks`. The inputs of each task must
-    /// be in `tasks` too.
+    /// The graph of `tasks` alone, each numbered by its index in `tasks`. The inputs of each task
+    /// must be in `tasks` too.
     pub fn select(&self, tasks: &[TaskId]) -> Self {
         let indices = self.indices(tasks);
         let inputs = |task: &TaskId| self.of(*task).iter().map(|input| indices[*input as usize]);

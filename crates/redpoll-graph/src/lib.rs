@@ -3,8 +3,8 @@
 //! A [`Graph`] knows its tasks by number, so keys are hashed once, when the tasks are numbered.
 //! Nothing here recurses on a graph's depth, and ties are broken by number, never by a hash.
 //!
-//! [`TaskGraph`] runs Rust's closures. A binding runs the graphs of another language by implementing
-//! [`ExprReader`], [`Evaluator`] and [`ExecutionThread`].
+//! [`TaskGraph`] runs Rust's closures. A binding runs the graphs of another language by
+//! implementing [`ExprReader`], [`Evaluator`] and [`ExecutionThread`].
 
 mod chains;
 mod execution;

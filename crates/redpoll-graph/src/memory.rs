@@ -1,7 +1,7 @@
 //! Estimates the bytes that a running graph holds, to tell when a new plan is worth its cost.
 //!
-//! A task's result is expected to be as large as those of its *group* have been on average: the tasks
-//! of its kind that have one reader, or those that have several.
+//! A task's result is expected to be as large as those of its *group* have been on average: the
+//! tasks of its kind that have one reader, or those that have several.
 
 use crate::order::SMALL;
 use crate::{Graph, TaskId, TaskKind};
@@ -83,7 +83,8 @@ impl MemoryEstimate {
     }
 
     /// The bytes of a large result. Groups with several members come first, so that a single huge
-    /// result, such as an open file that reports the size of its data, can't make chunks look small.
+    /// result, such as an open file that reports the size of its data, can't make chunks look
+    /// small.
     pub(crate) fn unit(&self) -> f32 {
         [self.largest_common, self.largest]
             .into_iter()
@@ -98,8 +99,8 @@ impl MemoryEstimate {
 
     /// The bytes that `step` will make, by a high and a low estimate.
     ///
-    /// The low one assumes that an unknown size is small. A plan then tries such a step early, and the
-    /// next plan knows its size.
+    /// The low one assumes that an unknown size is small. A plan then tries such a step early, and
+    /// the next plan knows its size.
     pub(crate) fn expected(&self, step: TaskId) -> [f32; 2] {
         match self.group_of[step as usize].map(|group| self.groups[group as usize]) {
             None => [0.0; 2],

@@ -19,10 +19,11 @@ enum StepStatus {
     Finished,
 }
 
-/// The progress of a graph towards some outputs. Its tasks are *steps*, numbered in the order of the first plan.
+/// The progress of a graph towards some outputs. Its tasks are *steps*, numbered in the order of
+/// the first plan.
 ///
-/// Once it has been told the sizes of some results, it may plan the rest anew. A step's *rank* is its
-/// index in the current plan.
+/// Once it has been told the sizes of some results, it may plan the rest anew. A step's *rank* is
+/// its index in the current plan.
 pub struct Schedule {
     /// The task of each step.
     tasks: Vec<TaskId>,

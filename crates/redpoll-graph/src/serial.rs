@@ -3,7 +3,8 @@
 use crate::{Schedule, TaskId};
 
 impl Schedule {
-    /// Runs all steps, and returns the first output. Other results are dropped after their last use.
+    /// Runs all steps, and returns the first output. Other results are dropped after their last
+    /// use.
     ///
     /// `results` has an entry for each task of the graph, and a task that has a result there is not
     /// run. `run` gets a task, and `results` with the task's inputs filled in.

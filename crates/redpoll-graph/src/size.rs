@@ -1,4 +1,6 @@
-//! Estimates the bytes that a result holds. The estimate only guides the order, so it must be quick.
+//! Estimates the bytes that a result holds.
+//!
+//! The estimate only guides the order, so it must be quick.
 
 /// The bytes of an object without its contents.
 const OBJECT: usize = 32;
@@ -21,7 +23,8 @@ pub enum ValueContents<V> {
 impl<V> ValueContents<V> {
     /// The contents of a container of `items`, of which `sample` are to be measured.
     pub fn sampled(items: impl ExactSizeIterator<Item = V>, sample: usize) -> Self {
-        // The sample is copied out, since measuring an item may run code that changes the container.
+        // The sample is copied out, since measuring an item may run code that changes the
+        // container.
         Self::Items(items.len(), items.take(sample).collect())
     }
 }

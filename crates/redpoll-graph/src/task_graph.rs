@@ -62,7 +62,8 @@ impl<'a, K: Clone + Debug + Eq + Hash, T: Send + Sync> TaskGraph<'a, K, T> {
         Self::default()
     }
 
-    /// Adds a task, or replaces the one under `key`. It gets the results of `inputs`, in that order.
+    /// Adds a task, or replaces the one under `key`. It gets the results of `inputs`, in that
+    /// order.
     pub fn add(
         &mut self,
         key: K,
@@ -92,8 +93,8 @@ impl<'a, K: Clone + Debug + Eq + Hash, T: Send + Sync> TaskGraph<'a, K, T> {
         Ok(())
     }
 
-    /// Runs what `outputs` need on up to `threads` threads, this one among them. Each other result is
-    /// dropped after its last use. After a failure or a panic, no further task starts.
+    /// Runs what `outputs` need on up to `threads` threads, this one among them. Each other result
+    /// is dropped after its last use. After a failure or a panic, no further task starts.
     pub fn run(&self, outputs: &[K], threads: usize) -> Result<Vec<Arc<T>>, Error<K>> {
         let inputs = self.inputs();
         let graph: Graph = inputs.iter().map(|inputs| inputs.iter().copied()).collect();

@@ -1,8 +1,9 @@
 //! Decides how long a thread waits before it starts a ready task. The time is an argument.
 //!
 //! While one thread is blocked, on a core or on Python's lock, the others could run ahead by
-//! thousands of quick tasks, whose results would pile up. So they wait for the earliest running task,
-//! but for at most [`MAX_DELAY`]: a task that takes longer is really slow, and they go on without it.
+//! thousands of quick tasks, whose results would pile up. So they wait for the earliest running
+//! task, but for at most [`MAX_DELAY`]: a task that takes longer is really slow, and they go on
+//! without it.
 
 use std::time::{Duration, Instant};
 

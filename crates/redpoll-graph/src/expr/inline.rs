@@ -57,8 +57,8 @@ impl Fusion {
         inputs.filter(|input| !self.merged[*input as usize])
     }
 
-    /// The expression of `task` with the merged tasks inside it. Appends the tasks that it is made of
-    /// to `members`: innermost first, and `task` last.
+    /// The expression of `task` with the merged tasks inside it. Appends the tasks that it is made
+    /// of to `members`: innermost first, and `task` last.
     pub fn inline<V: Clone, R: ExprReader<V>>(
         &self,
         reader: &R,

@@ -49,8 +49,8 @@ impl<'a, V: Clone, R: ExprReader<V>> MentionFinder<'a, V, R> {
         Ok(graph)
     }
 
-    /// As [`MentionFinder::graph`], and for each task whether it is *movable*: it is not `kept`, and
-    /// its expression could replace its only mention.
+    /// As [`MentionFinder::graph`], and for each task whether it is *movable*: it is not `kept`,
+    /// and its expression could replace its only mention.
     pub fn graph_and_movable(
         mut self,
         exprs: &[V],

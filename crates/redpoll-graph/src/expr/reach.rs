@@ -8,7 +8,8 @@ use super::stack::ExprStack;
 /// A search saves time only if it finds less than one in this many of a graph's tasks.
 const SMALL_PART: usize = 64;
 
-/// The `limit` for a [`reach`] that is meant to save time, or `None` if there are too many `outputs`.
+/// The `limit` for a [`reach`] that is meant to save time, or `None` if there are too many
+/// `outputs`.
 pub fn search_limit(tasks: usize, outputs: usize) -> Option<usize> {
     Some(tasks / SMALL_PART).filter(|limit| outputs < *limit)
 }

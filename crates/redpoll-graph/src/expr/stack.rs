@@ -29,7 +29,8 @@ impl<T> ExprStack<T> {
         self.items.push((item, self.ancestors.len()));
     }
 
-    /// Makes the `parts` of `whole` the next to visit, in their order. Fails if the walk is in a loop.
+    /// Makes the `parts` of `whole` the next to visit, in their order. Fails if the walk is in a
+    /// loop.
     pub fn enter<V, R: ExprReader<V>>(
         &mut self,
         reader: &R,

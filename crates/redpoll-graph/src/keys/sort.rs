@@ -75,7 +75,8 @@ impl KeySorter {
         self.starts.push(self.bytes.len());
     }
 
-    /// Sorts `entries`, one for each key, by their keys. Also returns the kind of each sorted entry.
+    /// Sorts `entries`, one for each key, by their keys. Also returns the kind of each sorted
+    /// entry.
     pub fn sort<T>(&self, entries: Vec<T>) -> (impl Iterator<Item = T>, Vec<TaskKind>) {
         let encoding = |index: &usize| &self.bytes[self.starts[*index]..self.starts[index + 1]];
         let mut indices: Vec<_> = (0..entries.len()).collect();
@@ -86,8 +87,8 @@ impl KeySorter {
     }
 }
 
-/// The kinds of sorted keys. Tuples that start with the same name are a layer, and strings that start
-/// with the same word are assumed to be calls of one function.
+/// The kinds of sorted keys. Tuples that start with the same name are a layer, and strings that
+/// start with the same word are assumed to be calls of one function.
 fn kinds<'a>(encodings: impl Iterator<Item = &'a [u8]>) -> Vec<TaskKind> {
     let (mut previous, mut number): (&[u8], _) = (&[], 0);
     let kind = |key: &'a [u8]| {

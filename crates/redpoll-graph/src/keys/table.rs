@@ -31,7 +31,8 @@ pub struct KeyTable<K> {
 impl<K> KeyTable<K> {
     /// A table of `keys`, which must be distinct.
     pub fn new<E>(keys: Vec<K>, hash: impl FnMut(&K) -> Result<KeyHash, E>) -> Result<Self, E> {
-        // With all hashes computed first, the processor can overlap the cache misses of the inserts.
+        // With all hashes computed first, the processor can overlap the cache misses of the
+        // inserts.
         let hashes = keys.iter().map(hash).collect::<Result<Vec<_>, E>>()?;
         let mut this = Self { table: HashTable::with_capacity(keys.len()), keys };
         (0..).zip(hashes).for_each(|(id, hash)| this.insert(hash, id));

@@ -1,10 +1,11 @@
 //! Orders tasks by a depth-first walk from the final ones, guided by the results that are alive.
 //!
-//! The size of each live result is split equally among its remaining readers, and a task that has not
-//! run propagates its share to its own readers. The sum of a task's shares is its *retained size*:
-//! about how much memory is held until the task runs. The walk visits the input with the largest
-//! retained size first. Before it adds a result, it makes a *detour* to each task that needs no new
-//! source and retains more than its own size, since running that task frees more than it adds.
+//! The size of each live result is split equally among its remaining readers, and a task that has
+//! not run propagates its share to its own readers. The sum of a task's shares is its *retained
+//! size*: about how much memory is held until the task runs. The walk visits the input with the
+//! largest retained size first. Before it adds a result, it makes a *detour* to each task that
+//! needs no new source and retains more than its own size, since running that task frees more than
+//! it adds.
 
 use std::collections::BinaryHeap;
 
@@ -15,8 +16,8 @@ use super::shape::GraphShape;
 use super::sizes::SizeModel;
 use crate::TaskId;
 
-/// A share is propagated only if it is this large, and has grown by [`GROWTH`] since the last time. So
-/// each edge is crossed a bounded number of times.
+/// A share is propagated only if it is this large, and has grown by [`GROWTH`] since the last time.
+/// So each edge is crossed a bounded number of times.
 const MIN_SHARE: f32 = 1.0 / 64.0;
 const GROWTH: f32 = 1.3;
 /// Stands for 1 in comparisons, to allow for rounding.
@@ -116,8 +117,8 @@ impl<'a> DepthFirst<'a> {
         inputs.len() > FEW || !self.shape.is_unary_tail[task as usize] && !frees()
     }
 
-    /// How soon `reader` should turn to `task`: the highest goes first. Floats that are not negative
-    /// compare as their bits do.
+    /// How soon `reader` should turn to `task`: the highest goes first. Floats that are not
+    /// negative compare as their bits do.
     fn rank(&self, task: TaskId, reader: TaskId) -> InputRank {
         let retained =
             if self.options.by_retained { self.tasks[task as usize].retained.to_bits() } else { 0 };

@@ -1,7 +1,7 @@
 //! Revises an order so that each task runs as soon as its inputs exist.
 //!
-//! A source then starts only when nothing else can run, so a large result is never held for the sake
-//! of a small one, whatever the sizes are. Dask's local schedulers treat any order this way.
+//! A source then starts only when nothing else can run, so a large result is never held for the
+//! sake of a small one, whatever the sizes are. Dask's local schedulers treat any order this way.
 
 use super::shape::GraphShape;
 use crate::TaskId;

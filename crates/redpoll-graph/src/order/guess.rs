@@ -1,7 +1,8 @@
 //! Guesses from a graph's shape which results are large.
 //!
 //! No guess is right for all graphs, so there is a low and a high one, and an order must do well
-//! under both. Both count as large: sources, results that several tasks read, and slices of a chunk.
+//! under both. Both count as large: sources, results that several tasks read, and slices of a
+//! chunk.
 
 use super::shape::GraphShape;
 use crate::{TaskId, TaskKind};

@@ -2,8 +2,8 @@
 //!
 //! Finding the best is NP-hard, and each cheap heuristic has graphs on which it fails. A
 //! [`depth_first`] walk or a [`sweep`] takes close to linear time, so several candidates are made
-//! under different [`rules`]. Sizes are never quite known, so each candidate is scored under several
-//! *models* of the sizes, and the lowest product of its peaks wins.
+//! under different [`rules`]. Sizes are never quite known, so each candidate is scored under
+//! several *models* of the sizes, and the lowest product of its peaks wins.
 
 mod depth_first;
 mod eager;
@@ -30,7 +30,8 @@ use crate::{Cycle, Graph, TaskId, TaskKind};
 /// About this many large results are alive under any order. It is added to each peak in a score, so
 /// that the ratio of two tiny peaks does not decide between orders.
 const UNAVOIDABLE: f64 = 2.0;
-/// Any model may be wrong, so an order that holds more under one model must score better by this factor.
+/// Any model may be wrong, so an order that holds more under one model must score better by this
+/// factor.
 const CLEAR_GAIN: f64 = 1.15;
 /// An order with no more live results than this is within two results of the best.
 const FEW_RESULTS: f64 = 3.0;

@@ -1,8 +1,8 @@
 //! Revises an order by postponing the tasks that it runs too early.
 //!
-//! The order is rebuilt from its end. Read backwards, a result becomes alive at its last reader, and
-//! dies at the task that makes it. A task whose result is at least as large as its inputs that are not
-//! yet alive can be taken at once, since that raises the live bytes at no point.
+//! The order is rebuilt from its end. Read backwards, a result becomes alive at its last reader,
+//! and dies at the task that makes it. A task whose result is at least as large as its inputs that
+//! are not yet alive can be taken at once, since that raises the live bytes at no point.
 
 use super::shape::GraphShape;
 use super::sizes::SizeModel;
@@ -10,7 +10,8 @@ use crate::TaskId;
 
 pub(super) fn postpone(shape: &GraphShape<'_>, sizes: &SizeModel, order: &[TaskId]) -> Vec<TaskId> {
     let GraphShape { inputs, readers, .. } = shape;
-    // For each task, the readers that have not been taken, and the size of the inputs that are not alive.
+    // For each task, the readers that have not been taken, and the size of the inputs that are not
+    // alive.
     let mut untaken = readers.counts();
     let freed = |task: &TaskId| f64::from(sizes.freed(*task));
     let mut dead_input_size: Vec<f64> =

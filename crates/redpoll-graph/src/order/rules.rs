@@ -1,8 +1,8 @@
 //! Lists the heuristics, with their options, from which candidate orders are made.
 //!
-//! Both lists were chosen by a search for the fewest and smallest misses of the target for live bytes,
-//! on the shapes of `benchmarks/orders.py` and on its random expressions of the seeds 1000 to 2399.
-//! The benchmark itself measures other seeds.
+//! Both lists were chosen by a search for the fewest and smallest misses of the target for live
+//! bytes, on the shapes of `benchmarks/orders.py` and on its random expressions of the seeds 1000
+//! to 2399. The benchmark itself measures other seeds.
 
 #[derive(Clone, Copy)]
 pub(super) struct OrderRule {
@@ -34,9 +34,11 @@ pub(super) enum OrderRevision {
 #[derive(Clone, Copy)]
 pub(super) struct DepthFirstOptions {
     /// Whether to work first on the input with the largest retained size, and only then by weight.
-    /// Weight alone goes through a grid row by row, where the retained size would lead round its edge.
+    /// Weight alone goes through a grid row by row, where the retained size would lead round its
+    /// edge.
     pub(super) by_retained: bool,
-    /// A task whose inputs have yet to run gets a detour if it retains this many times its own size.
+    /// A task whose inputs have yet to run gets a detour if it retains this many times its own
+    /// size.
     pub(super) detour: f32,
     /// Whether to begin with the final task that needs the least.
     pub(super) light_first: bool,

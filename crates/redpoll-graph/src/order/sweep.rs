@@ -1,9 +1,9 @@
 //! Orders tasks by working forwards, from the large results that are alive to their readers.
 //!
-//! A walk from the final tasks loads chunks in the order that suits the first final task, which may be
-//! the worst for another: a cumulative sum frees nothing until its first chunk is there. A sweep favours
-//! no final task. It runs all that is ready, and then loads the missing inputs of a task that reads a
-//! large live result.
+//! A walk from the final tasks loads chunks in the order that suits the first final task, which may
+//! be the worst for another: a cumulative sum frees nothing until its first chunk is there. A sweep
+//! favours no final task. It runs all that is ready, and then loads the missing inputs of a task
+//! that reads a large live result.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;

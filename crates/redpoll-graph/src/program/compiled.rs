@@ -10,8 +10,8 @@ use crate::{Cycle, Graph, Schedule, TaskId, TaskKind};
 pub enum ScheduleError<'a, C> {
     /// The tasks that are needed form a cycle.
     Cycle(Cycle),
-    /// This output only stands for itself, and so has no value.
-    NoValue(TaskId),
+    /// This task only stands for itself, and so has no value.
+    SelfAlias(TaskId),
     /// This task reads this key, which is not in the graph.
     MissingInput(TaskId, &'a C),
 }
@@ -68,7 +68,8 @@ impl<C> CompiledGraph<C> {
         }));
     }
 
-    /// Ends the graph, which has `len` tasks. The caller gives the results of those without a program.
+    /// Ends the graph, which has `len` tasks. The caller gives the results of those without a
+    /// program.
     pub fn end_graph(&mut self, len: usize) {
         self.graph.pad(len);
     }
@@ -91,9 +92,7 @@ impl<C> CompiledGraph<C> {
         let kinds: Vec<_> = self.graph.ids().map(kind).collect();
         let schedule = Schedule::new(&self.graph, outputs, &kinds).map_err(|cycle| {
             match (&cycle.0[..], self.programs.of(cycle.0[0])) {
-                (&[task, _], [Instruction::Input(_)]) if outputs.contains(&task) => {
-                    ScheduleError::NoValue(task)
-                }
+                (&[task, _], [Instruction::Input(_)]) => ScheduleError::SelfAlias(task),
                 _ => ScheduleError::Cycle(cycle),
             }
         })?;
@@ -130,15 +129,15 @@ mod tests {
         compiled.emit_missing("first", "none");
         compiled.emit_missing("second", "none");
         compiled.end_task();
-        for input in [1, 1, 4] {
+        for input in [1, 3, 2, 5] {
             compiled.emit(Input(input));
             compiled.end_task();
         }
-        compiled.end_graph(5);
+        compiled.end_graph(6);
         let error = |output| compiled.schedule(&[output], &[]).err();
         assert_eq!(error(0), Some(ScheduleError::MissingInput(0, &"first")));
-        assert_eq!(error(1), Some(ScheduleError::NoValue(1)));
-        assert_eq!(error(2), Some(ScheduleError::Cycle(Cycle(vec![1, 1]))));
-        assert_eq!(error(3), None);
+        assert_eq!(error(1), Some(ScheduleError::SelfAlias(1)));
+        assert_eq!(error(2), Some(ScheduleError::Cycle(Cycle(vec![2, 3, 2]))));
+        assert_eq!(error(4), None);
     }
 }

@@ -9,7 +9,7 @@ use redpoll_graph::Instruction::{
     self, Call, CallWithKeywords, Constant, Container, Dict, Input, List,
 };
 use redpoll_graph::{
-    CompiledGraph, ExprForm, ExprReader, ExprStack, Programs, Schedule, ScheduleError,
+    CompiledGraph, Cycle, ExprForm, ExprReader, ExprStack, Programs, Schedule, ScheduleError,
 };
 
 use super::keys::{Keys, Object, key_error};
@@ -26,7 +26,8 @@ enum CompileStep<'py> {
     Emit(Instruction<Py<PyAny>>),
 }
 
-/// The programs of `values`, and a schedule for `outputs`. Fails if something that they need is missing.
+/// The programs of `values`, and a schedule for `outputs`. Fails if something that they need is
+/// missing.
 pub(super) fn compile_and_schedule<'py>(
     py: Python<'py>,
     keys: &Keys<'py>,
@@ -35,9 +36,11 @@ pub(super) fn compile_and_schedule<'py>(
 ) -> PyResult<(Programs<Py<PyAny>>, Schedule)> {
     let compiled = compile(py, keys, values)?;
     let schedule = compiled.schedule(&keys.require(outputs)?, &keys.kinds);
+    let is_output = |task| outputs.iter().any(|key| key.eq(keys.get(task)).unwrap_or(false));
     let schedule = schedule.map_err(|error| match error {
         ScheduleError::Cycle(cycle) => keys.cycle_error(cycle),
-        ScheduleError::NoValue(task) => key_error(keys.get(task)),
+        ScheduleError::SelfAlias(task) if is_output(task) => key_error(keys.get(task)),
+        ScheduleError::SelfAlias(task) => keys.cycle_error(Cycle(vec![task, task])),
         ScheduleError::MissingInput(task, key) => PyValueError::new_err(format!(
             "Missing dependency {:?}: the task {:?} reads it, and it is not in the graph",
             key.bind(py),
@@ -147,7 +150,8 @@ impl<'py> TaskCompiler<'_, 'py> {
         if dask.is_task(node) {
             let mut function = node.getattr(intern!(py, "func"))?;
             if function.is(&dask.subgraph) {
-                // Dask's own would order the inner graph in Python, which costs more than its tasks.
+                // Dask's own would order the inner graph in Python, which costs more than its
+                // tasks.
                 function = SUBGRAPH.import(py, "redpoll._native", "evaluate_subgraph")?.clone();
             }
             compiled.emit(Constant(function.unbind()));

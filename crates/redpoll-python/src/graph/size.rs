@@ -8,7 +8,8 @@ use redpoll_graph::{ValueContents, estimate_size};
 
 use super::keys::Object;
 
-/// An object that raises an `Exception` counts as empty. Other errors, such as Ctrl-C, are returned.
+/// An object that raises an `Exception` counts as empty. Other errors, such as Ctrl-C, are
+/// returned.
 pub(super) fn size_of(value: &Object<'_>) -> PyResult<usize> {
     estimate_size(value, |value, sample| match contents(value, sample) {
         Err(error) if error.is_instance_of::<PyException>(value.py()) => {
@@ -45,8 +46,8 @@ fn contents<'py>(value: &Object<'py>, sample: usize) -> PyResult<ValueContents<O
         // Calling a data frame's `memory_usage` would take longer than many tasks do.
         number(intern!(py, "size")).map(ValueContents::Cells)
     } else {
-        // SAFETY: `value` is a live object and proves that this thread is attached. The call gives a
-        // new reference, or null with an exception.
+        // SAFETY: `value` is a live object and proves that this thread is attached. The call gives
+        // a new reference, or null with an exception.
         let fields = unsafe {
             let fields = ffi::PyObject_GenericGetDict(value.as_ptr(), std::ptr::null_mut());
             Bound::from_owned_ptr_or_err(py, fields)?

@@ -71,7 +71,8 @@ pub(crate) fn cull<'py>(
     Ok((culled, listed))
 }
 
-/// The part of a graph of `GraphNode`s that `wanted` need. Keys that are not in the graph are ignored.
+/// The part of a graph of `GraphNode`s that `wanted` need. Keys that are not in the graph are
+/// ignored.
 ///
 /// Dask calls this on a small layer with the wanted keys of all layers, and on a large graph with a
 /// single key. So the time must depend only on the smaller of `graph` and `wanted`.

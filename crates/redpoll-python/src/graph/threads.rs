@@ -16,7 +16,8 @@ use super::subgraph::small_subgraph;
 /// How often the calling thread checks for Ctrl-C.
 const CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
-/// Quicker tasks spend most of their time holding the GIL or handing it over, so they run one at a time.
+/// Quicker tasks spend most of their time holding the GIL or handing it over, so they run one at a
+/// time.
 const QUICK: Duration = Duration::from_micros(100);
 
 /// The state that the threads share. Each thread calls it, to run tasks until none is left.
@@ -43,8 +44,8 @@ struct AttachedThread<'a, 'py>(&'a Bound<'py, SharedExecution>);
 impl ExecutionThread<Py<PyAny>> for AttachedThread<'_, '_> {
     type Error = PyErr;
 
-    // Python takes the GIL from functions written in Python, but a graph of built-in functions would
-    // never release it.
+    // Python takes the GIL from functions written in Python, but a graph of built-in functions
+    // would never release it.
     const TIME_SLICE: Duration = Duration::from_millis(20);
 
     fn share(&self, value: &Py<PyAny>) -> Py<PyAny> {
