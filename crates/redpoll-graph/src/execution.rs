@@ -1,63 +1,71 @@
-//! Threads that work through one [`Schedule`]. Nobody hands out tasks: a thread that finishes one
-//! takes the next itself.
+//! Runs one [`Schedule`] on several threads.
+//!
+//! No thread hands out tasks: a thread that finishes one takes the next itself.
 
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use crate::pace::Pace;
-use crate::{Id, Schedule};
+use crate::throttle::StartThrottle;
+use crate::{Schedule, TaskId};
 
-/// One thread's means of running tasks.
-pub trait Worker {
-    /// A task's result.
-    type Value: Send;
-    /// A task's failure.
+/// One thread's means of running tasks that have results of type `T`.
+pub trait ExecutionThread<T> {
+    /// Why a task failed, or a thread did not start.
     type Error: Send;
 
-    /// Another handle on `value`. It is called under a lock, so it must not block.
-    fn share(&self, value: &Self::Value) -> Self::Value;
+    /// After this long without a call of [`ExecutionThread::idle`], the thread makes one before its
+    /// next task. A thread that holds a global lock can let go of the lock there.
+    const TIME_SLICE: Duration = Duration::MAX;
 
-    /// Runs `task`, given its inputs in the order of their numbers.
-    fn run(&mut self, task: Id, inputs: &[(Id, Self::Value)]) -> Result<Self::Value, Self::Error>;
+    /// Another handle on `value`. It is called under a lock, so it must not block.
+    fn share(&self, value: &T) -> T;
+
+    /// Runs `task`, given its inputs in the order of their numbers. [`input_of`] finds one of them.
+    fn run(&mut self, task: TaskId, inputs: &[(TaskId, T)]) -> Result<T, Self::Error>;
 
     /// The bytes that `value` keeps alive, if that can be told. It is not called under a lock.
-    fn measure(&self, _value: &Self::Value) -> Option<usize> {
+    fn measure(&self, _value: &T) -> Option<usize> {
         None
     }
 
-    /// Starts one more thread that calls [`Execution::work`]. If it can't, there is one fewer.
-    fn recruit(&mut self);
+    /// Starts one more thread that calls [`Execution::work`].
+    fn spawn(&mut self) -> Result<(), Self::Error>;
 
-    /// Calls `wait`, which blocks until there may be work.
+    /// Calls `wait`, which may block.
     fn idle(&mut self, wait: impl FnOnce() + Send) {
         wait();
     }
 }
 
+/// The result of `task`, among the `inputs` of [`ExecutionThread::run`].
+pub fn input_of<T>(inputs: &[(TaskId, T)], task: TaskId) -> &T {
+    &inputs[inputs.partition_point(|(input, _)| *input < task)].1
+}
+
 /// The state that the threads share.
 pub struct Execution<T, E> {
-    state: Mutex<State<T, E>>,
+    state: Mutex<ExecutionState<T, E>>,
     has_work: Condvar,
     has_ended: Condvar,
 }
 
-struct State<T, E> {
+struct ExecutionState<T, E> {
     schedule: Schedule,
     results: Vec<Option<T>>,
-    running: Vec<Id>,
-    pace: Pace,
+    running: Vec<TaskId>,
+    throttle: StartThrottle,
     /// How many more threads may be started.
-    vacancies: usize,
+    spare_threads: usize,
     sleepers: usize,
-    /// Those of them that will wake by themselves.
-    watchers: usize,
-    /// Whether a thread has been called for, and has not yet looked for work.
-    summoned: bool,
+    /// The sleeping threads that have a timeout, and so will wake by themselves.
+    timed_sleepers: usize,
+    /// Whether a thread has been woken or spawned, and has not yet looked for work.
+    is_waking: bool,
     error: Option<E>,
     stopped: bool,
 }
 
-impl<T, E> State<T, E> {
+impl<T, E> ExecutionState<T, E> {
     fn is_over(&self) -> bool {
         self.stopped || self.schedule.is_finished()
     }
@@ -65,10 +73,10 @@ impl<T, E> State<T, E> {
     /// How long a thread should wait before it starts a step, unless something changes.
     fn delay(&mut self) -> Duration {
         let Some(next) = self.schedule.peek() else { return Duration::MAX };
-        let rank = |step: &&Id| self.schedule.ranks()[**step as usize];
+        let rank = |step: &&TaskId| self.schedule.ranks()[**step as usize];
         match self.running.iter().min_by_key(rank).filter(|step| rank(step) < next) {
             Some(earliest) => {
-                self.pace.delay(*earliest, self.schedule.excess(next), Instant::now())
+                self.throttle.delay(*earliest, self.schedule.excess(next), Instant::now())
             }
             None => Duration::ZERO,
         }
@@ -80,70 +88,77 @@ impl<T: Send, E: Send> Execution<T, E> {
     ///
     /// While tasks take less than `quick` on average, they run one at a time.
     pub fn new(schedule: Schedule, threads: usize, quick: Duration) -> Self {
-        let state = State {
+        let state = ExecutionState {
             results: schedule.tasks().iter().map(|_| None).collect(),
-            pace: Pace::new(threads, quick),
+            throttle: StartThrottle::new(threads, quick),
             schedule,
             running: Vec::new(),
-            vacancies: threads.saturating_sub(1),
+            spare_threads: threads.saturating_sub(1),
             sleepers: 0,
-            watchers: 0,
-            summoned: false,
+            timed_sleepers: 0,
+            is_waking: false,
             error: None,
             stopped: false,
         };
         Self { state: Mutex::new(state), has_work: Condvar::new(), has_ended: Condvar::new() }
     }
 
-    fn lock(&self) -> MutexGuard<'_, State<T, E>> {
+    fn lock(&self) -> MutexGuard<'_, ExecutionState<T, E>> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Runs tasks until all have run, one has failed, or the outputs have been taken.
     ///
     /// No value is dropped under the lock, since dropping may run users' code.
-    pub fn work<W: Worker<Value = T, Error = E>>(&self, worker: &mut W) {
+    pub fn work<W: ExecutionThread<T, Error = E>>(&self, thread: &mut W) {
         let (mut inputs, mut released) = (Vec::new(), Vec::new());
+        let mut last_idle = Instant::now();
         let mut state = self.lock();
-        state.summoned = false;
+        state.is_waking = false;
         while !state.is_over() {
             let Some(step) = state.delay().is_zero().then(|| state.schedule.start()).flatten()
             else {
                 drop(state);
                 released.clear();
-                worker.idle(|| self.sleep());
+                thread.idle(|| self.sleep());
+                last_idle = Instant::now();
                 state = self.lock();
-                state.summoned = false;
+                state.is_waking = false;
                 continue;
             };
             state.running.push(step);
-            let State { schedule, results, .. } = &*state;
+            let ExecutionState { schedule, results, .. } = &*state;
             let task = schedule.tasks()[step as usize];
             inputs.extend(schedule.inputs(step).iter().filter_map(|input| {
                 let value = results[*input as usize].as_ref()?;
-                Some((schedule.tasks()[*input as usize], worker.share(value)))
+                Some((schedule.tasks()[*input as usize], thread.share(value)))
             }));
-            let recruits = self.summon(&mut state);
+            let should_spawn = self.wake_one(&mut state);
             drop(state);
 
             released.clear();
-            if recruits {
-                worker.recruit();
+            if should_spawn {
+                // If no thread can be started, the others do its work.
+                let _ = thread.spawn();
             }
             inputs.sort_unstable_by_key(|(task, _)| *task);
             let start = Instant::now();
-            let result = worker.run(task, &inputs);
+            if start - last_idle > W::TIME_SLICE {
+                thread.idle(|| ());
+                last_idle = Instant::now();
+            }
+            let result = thread.run(task, &inputs);
             let took = start.elapsed();
             inputs.clear();
-            let bytes = result.as_ref().ok().and_then(|value| worker.measure(value));
+            let bytes = result.as_ref().ok().and_then(|value| thread.measure(value));
 
             state = self.lock();
             if state.stopped {
                 drop(state);
                 return;
             }
-            state.pace.on_finish(took);
-            let State { schedule, results, running, error, stopped, .. } = &mut *state;
+            state.throttle.on_finish(took);
+            let ExecutionState { schedule, results, running, error, stopped, .. } = &mut *state;
             running.retain(|other| *other != step);
             match result {
                 Ok(value) => {
@@ -161,24 +176,24 @@ impl<T: Send, E: Send> Execution<T, E> {
         self.has_ended.notify_all();
     }
 
-    /// Wakes a thread if there is work for it, or says that a new one is wanted. That thread will
-    /// call the next.
-    fn summon(&self, state: &mut State<T, E>) -> bool {
-        let is_idle = state.sleepers > 0 || state.vacancies > 0;
-        if state.summoned
+    /// Wakes a sleeping thread if there is work for it. Returns whether the caller should spawn a
+    /// thread instead. Either way, that thread wakes the next one.
+    fn wake_one(&self, state: &mut ExecutionState<T, E>) -> bool {
+        let is_idle = state.sleepers > 0 || state.spare_threads > 0;
+        if state.is_waking
             || !is_idle
             || state.schedule.peek().is_none()
-            || (state.watchers > 0 && !state.delay().is_zero())
+            || (state.timed_sleepers > 0 && !state.delay().is_zero())
         {
             return false;
         }
-        let recruits = state.sleepers == 0 && state.vacancies > 0;
-        state.summoned = recruits || state.sleepers > 0;
-        state.vacancies -= usize::from(recruits);
+        let should_spawn = state.sleepers == 0 && state.spare_threads > 0;
+        state.is_waking = should_spawn || state.sleepers > 0;
+        state.spare_threads -= usize::from(should_spawn);
         if state.sleepers > 0 {
             self.has_work.notify_one();
         }
-        recruits
+        should_spawn
     }
 
     fn sleep(&self) {
@@ -187,25 +202,48 @@ impl<T: Send, E: Send> Execution<T, E> {
             && !delay.is_zero()
             && !state.is_over()
         {
-            let watches = usize::from(delay != Duration::MAX);
-            (state.sleepers, state.watchers) = (state.sleepers + 1, state.watchers + watches);
+            let is_timed = usize::from(delay != Duration::MAX);
+            (state.sleepers, state.timed_sleepers) =
+                (state.sleepers + 1, state.timed_sleepers + is_timed);
             state =
                 self.has_work.wait_timeout(state, delay).unwrap_or_else(PoisonError::into_inner).0;
-            (state.sleepers, state.watchers) = (state.sleepers - 1, state.watchers - watches);
-            state.summoned = false;
+            (state.sleepers, state.timed_sleepers) =
+                (state.sleepers - 1, state.timed_sleepers - is_timed);
+            state.is_waking = false;
         }
     }
 
+    /// Has other threads do all the work, and returns the outputs or the first error.
+    ///
+    /// Meanwhile this thread calls `check` once in each `interval`. If that fails, the execution
+    /// ends at once, and tasks that are running are not waited for.
+    pub fn supervise(
+        &self,
+        thread: &mut impl ExecutionThread<T, Error = E>,
+        interval: Duration,
+        mut check: impl FnMut() -> Result<(), E>,
+    ) -> Result<Vec<T>, E> {
+        let (mut waited, mut is_over) = (thread.spawn(), false);
+        while waited.is_ok() && !is_over {
+            thread.idle(|| is_over = self.wait(interval));
+            if !is_over {
+                waited = check();
+            }
+        }
+        let outcome = self.end(|value| thread.share(value));
+        waited.and_then(|()| outcome.expect("only this thread ends an execution early"))
+    }
+
     /// Whether the execution is over, after waiting up to `time` for that.
-    pub fn wait(&self, time: Duration) -> bool {
+    fn wait(&self, time: Duration) -> bool {
         let ended = self.has_ended.wait_timeout_while(self.lock(), time, |state| !state.is_over());
         ended.unwrap_or_else(PoisonError::into_inner).0.is_over()
     }
 
     /// Ends the execution, and frees all results. Tasks that are running are not waited for.
     ///
-    /// It gives the outputs or a task's error; `None` if it came too early for either.
-    pub fn end(&self, share: impl Fn(&T) -> T) -> Option<Result<Vec<T>, E>> {
+    /// Returns the outputs or a task's error, or `None` if the execution was not yet over.
+    pub(crate) fn end(&self, share: impl Fn(&T) -> T) -> Option<Result<Vec<T>, E>> {
         let mut state = self.lock();
         state.stopped = true;
         let (results, error) = (std::mem::take(&mut state.results), state.error.take());
@@ -213,7 +251,63 @@ impl<T: Send, E: Send> Execution<T, E> {
         drop(state);
         self.has_work.notify_all();
         self.has_ended.notify_all();
-        let output = |step: &Id| results.get(*step as usize)?.as_ref().map(&share);
+        let output = |step: &TaskId| results.get(*step as usize)?.as_ref().map(&share);
         error.map(Err).or_else(|| outputs.iter().map(output).collect::<Option<_>>().map(Ok))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Graph;
+
+    /// A thread whose `spawn` starts nothing, and returns `spawned`.
+    struct LoneThread {
+        spawned: Result<(), &'static str>,
+        idles: usize,
+    }
+
+    impl ExecutionThread<()> for LoneThread {
+        type Error = &'static str;
+        const TIME_SLICE: Duration = Duration::from_millis(1);
+
+        fn share(&self, (): &()) {}
+
+        fn run(&mut self, _: TaskId, _: &[(TaskId, ())]) -> Result<(), Self::Error> {
+            std::thread::sleep(2 * Self::TIME_SLICE);
+            Ok(())
+        }
+
+        fn spawn(&mut self) -> Result<(), Self::Error> {
+            self.spawned
+        }
+
+        fn idle(&mut self, wait: impl FnOnce() + Send) {
+            self.idles += 1;
+            wait();
+        }
+    }
+
+    fn three_tasks() -> Execution<(), &'static str> {
+        let graph: Graph = [[]; 3].into_iter().collect();
+        Execution::new(Schedule::new(&graph, &[0, 1, 2], &[]).unwrap(), 2, Duration::ZERO)
+    }
+
+    #[test]
+    fn a_thread_that_cannot_spawn_does_all_the_work_and_yields_between_slices() {
+        let (execution, mut thread) = (three_tasks(), LoneThread { spawned: Err("no"), idles: 0 });
+        execution.work(&mut thread);
+        assert!(thread.idles >= 2);
+        assert_eq!(execution.end(|()| ()), Some(Ok(vec![(); 3])));
+    }
+
+    #[test]
+    fn supervising_ends_with_the_error_of_the_first_spawn_or_of_a_check() {
+        for (spawned, error) in [(Err("no thread"), "no thread"), (Ok(()), "interrupt")] {
+            let (execution, mut thread) = (three_tasks(), LoneThread { spawned, idles: 0 });
+            let outcome = execution.supervise(&mut thread, Duration::ZERO, || Err("interrupt"));
+            assert_eq!(outcome, Err(error));
+            assert!(execution.wait(Duration::ZERO));
+        }
     }
 }
