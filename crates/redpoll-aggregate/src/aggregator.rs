@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use redpoll_tensor::{Data, Model, Spool};
 
 use crate::combiner::empty_round;
+use crate::distances::DistanceTable;
 use crate::reference::Reference;
 use crate::update::Peer;
 use crate::{Combiner, Label, Options, Result, Update, survey};
@@ -73,7 +74,7 @@ impl Aggregator {
 
     /// Ends the round; the next one starts empty. After an error the round is still open.
     pub fn aggregate(&mut self) -> Result<Update> {
-        self.combine().inspect(|_| self.clear())
+        self.combine(None).inspect(|_| self.clear())
     }
 
     /// Drops the updates that lie farthest from the model, if that is a thousand times as far as is
@@ -102,17 +103,24 @@ impl Aggregator {
     /// other than [`Error::Round`](crate::Error::Round), the aggregator is of no more use.
     #[doc(hidden)]
     pub fn aggregate_and_measure(&mut self) -> Result<(Update, BTreeMap<String, f64>)> {
-        let result = self.combine()?;
-        let distances = self.distances(&result.model)?;
+        let reference = self.combiner.reference.as_ref().or(self.first.as_ref());
+        let table = reference
+            .filter(|_| self.combiner.strategy.takes_one_pass())
+            .and_then(|reference| DistanceTable::new(&reference.model, self.peers.len()));
+        let result = self.combine(table.as_ref())?;
+        let distances = match table {
+            Some(table) => self.peers.keys().cloned().zip(table.finish()).collect(),
+            None => self.distances(&result.model)?,
+        };
         self.clear();
         Ok((result, distances))
     }
 
-    fn combine(&mut self) -> Result<Update> {
+    fn combine(&mut self, distances: Option<&DistanceTable>) -> Result<Update> {
         let reference = self.combiner.reference.as_ref().or(self.first.as_ref());
         let reference = reference.ok_or_else(empty_round)?.clone();
         let peers: Vec<_> = self.peers.values().collect();
-        self.combiner.end_round(&reference, &peers, true)
+        self.combiner.end_round(&reference, &peers, true, distances)
     }
 
     /// Drops the open round's updates.

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use redpoll_tensor::{Dict, Model, Value};
 
+use crate::distances::DistanceTable;
 use crate::kernel::{self, Backend};
 use crate::pass::Pass;
 use crate::reference::Reference;
@@ -110,7 +111,7 @@ impl Combiner {
         let reference = self.reference.clone().or(first).ok_or_else(empty_round)?;
         let peers = updates.map(|(label, update)| reference.pair(label, update));
         let peers = peers.collect::<Result<Vec<_>>>()?;
-        self.end_round(&reference, &peers.iter().collect::<Vec<_>>(), false)
+        self.end_round(&reference, &peers.iter().collect::<Vec<_>>(), false, None)
     }
 
     pub(crate) fn end_round(
@@ -118,6 +119,7 @@ impl Combiner {
         reference: &Reference,
         peers: &[&Peer],
         checked: bool,
+        distances: Option<&DistanceTable>,
     ) -> Result<Update> {
         if peers.is_empty() {
             return Err(empty_round());
@@ -129,7 +131,7 @@ impl Combiner {
 
         let bytes = reference.model.layout().bytes().saturating_mul(peers.len());
         let threads = threads::count(self.threads, bytes);
-        let pass = Pass { reference, peers, checked, backend: self.backend, threads };
+        let pass = Pass { reference, peers, checked, backend: self.backend, threads, distances };
         let spare = std::mem::take(&mut self.spare);
         let turn =
             Turn { round: self.rounds + 1, state: &self.state, spare, buffers: &self.buffers };

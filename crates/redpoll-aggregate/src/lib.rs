@@ -6,12 +6,14 @@
 mod aggregator;
 mod buffers;
 mod combiner;
+mod distances;
 mod error;
 pub mod fold;
 mod kernel;
 pub mod metrics;
 pub mod output;
 mod pass;
+mod reader;
 mod reference;
 mod snapshot;
 mod strategies;

@@ -5,14 +5,21 @@ use std::ops::Range;
 use redpoll_sys::text;
 use redpoll_tensor::{DType, Data, Spec};
 
+use crate::distances::DistanceTable;
 use crate::kernel::Backend;
-use crate::output::Output;
+use crate::output::{Blank, Output};
+use crate::reader::BlockReader;
 use crate::reference::{Reference, first_fault, position};
+use crate::survey::SEGMENT;
 use crate::update::Peer;
 use crate::{Error, Label, Result, threads};
 
 /// The memory that all threads together may fill with blocks of every peer.
 const TABLE_BUDGET: usize = 64 << 20;
+/// The peers that are read at a time, where a block of every peer is not needed at once.
+const GROUP: usize = 8;
+/// The most peers whose bytes a thread keeps for measuring. More would not stay in any cache.
+const MOST_KEPT: usize = 128;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Pass<'a> {
@@ -22,6 +29,8 @@ pub(crate) struct Pass<'a> {
     pub(crate) checked: bool,
     pub(crate) backend: &'static dyn Backend,
     pub(crate) threads: usize,
+    /// Where each peer's distance from the result goes, if that is wanted.
+    pub(crate) distances: Option<&'a DistanceTable>,
 }
 
 /// Consecutive elements of one tensor.
@@ -61,7 +70,7 @@ impl<'a> Block<'a> {
 /// A thread's buffers for bytes that are in files.
 #[derive(Default)]
 pub(crate) struct Buffers {
-    rows: Vec<Vec<u8>>,
+    rows: Vec<BlockReader>,
     reference: Vec<u8>,
 }
 
@@ -72,11 +81,13 @@ impl<'a> Pass<'a> {
         specs.map(|(place, (name, spec))| Block { place, name, spec, elements: 0..spec.elements() })
     }
 
-    /// The elements that a thread takes at once: a huge page of output where the model allows,
-    /// since threads that fault in the same page wait for each other.
-    pub(crate) fn span(&self) -> usize {
+    /// The elements of a tensor that a thread takes at once, by the tensor's dtype: a huge page of
+    /// output where the model allows, since threads that fault in the same page wait for each other.
+    pub(crate) fn span(&self) -> impl Fn(DType) -> usize + use<> {
         let elements: usize = self.tensors().map(|tensor| tensor.elements.len()).sum();
-        (elements / self.threads.saturating_mul(8)).next_power_of_two().clamp(1 << 10, 1 << 19)
+        let share = (elements / self.threads.saturating_mul(8)).next_power_of_two();
+        let least_bytes = if self.distances.is_some() { SEGMENT } else { 0 };
+        move |dtype| share.clamp(1 << 10, 1 << 19).max(least_bytes / dtype.size())
     }
 
     /// A buffer for each tensor of the result.
@@ -88,19 +99,67 @@ impl<'a> Pass<'a> {
     pub(crate) fn fill<Scratch: Default>(
         &self,
         len: usize,
-        work: impl Fn(&mut Scratch, &Block<'_>, &mut [u8]) -> Result<()> + Sync,
+        work: impl Fn(&mut Scratch, &mut Buffers, &Block<'_>, &mut [u8]) -> Result<()> + Sync,
     ) -> Result<Vec<Data>> {
         let mut outputs = self.outputs()?;
         let span = self.span();
         let jobs = self.tensors().zip(&mut outputs).flat_map(|(tensor, output)| {
+            let span = span(tensor.dtype());
             tensor.split(span).zip(output.blank().chunks(span * tensor.dtype().size()))
         });
-        threads::run(self.threads, jobs.collect(), |scratch, (span, output)| {
-            let mut blocks =
-                span.split(len).zip(output.populated().chunks(len * span.dtype().size()));
-            blocks.try_for_each(|(block, output)| work(scratch, &block, output.zero()))
+        threads::run(self.threads, jobs.collect(), |(scratch, buffers), (span, output)| {
+            self.fill_span(&span, len, output, buffers, |buffers, block, out| {
+                work(scratch, buffers, block, out)
+            })
         })?;
         Ok(outputs.into_iter().map(Output::finish).collect())
+    }
+
+    /// Has `work` write `span` to `output`, in order and in blocks of `len` elements at most. If
+    /// distances are wanted, each segment is measured as soon as it is written.
+    pub(crate) fn fill_span(
+        &self,
+        span: &Block<'_>,
+        len: usize,
+        output: Blank<'_>,
+        buffers: &mut Buffers,
+        mut work: impl FnMut(&mut Buffers, &Block<'_>, &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        let (size, distances) = (span.dtype().size(), self.distances_for(span));
+        let step = if distances.is_some() { len.next_multiple_of(SEGMENT / size) } else { len };
+        for (part, output) in span.split(step).zip(output.populated().chunks(step * size)) {
+            let written = output.zero();
+            for (block, out) in part.split(len).zip(written.chunks_mut(len * size)) {
+                work(buffers, &block, out)?;
+            }
+            if let Some(distances) = distances {
+                self.measure(&part, written, buffers, distances)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn distances_for(&self, block: &Block<'_>) -> Option<&'a DistanceTable> {
+        self.distances.filter(|distances| distances.counts(block.place))
+    }
+
+    /// Records each peer's squared distance from `result`, the bytes of `block`.
+    fn measure(
+        &self,
+        block: &Block<'_>,
+        result: &[u8],
+        buffers: &mut Buffers,
+        distances: &DistanceTable,
+    ) -> Result<()> {
+        self.for_each_group(block, buffers, |first_peer, rows| {
+            for (start, centre) in (0..).step_by(SEGMENT).zip(result.chunks(SEGMENT)) {
+                let rows: Vec<_> = rows.iter().map(|row| &row[start..][..centre.len()]).collect();
+                let squares = &mut [0.0; GROUP][..rows.len()];
+                self.backend.squares_from(block.dtype(), centre, &rows, squares);
+                let segment = (block.bytes().start + start) / SEGMENT;
+                distances.set(block.place, segment, first_peer, squares);
+            }
+        })
     }
 
     /// Whether reading a block takes a system call.
@@ -118,15 +177,49 @@ impl<'a> Pass<'a> {
         (Self { threads, ..self }, (len / least).max(1) * least)
     }
 
-    /// The bytes of `block` in each of `peers`.
-    pub(crate) fn rows<'b>(
-        peers: &[&'b Peer],
+    /// How many of the first peers have a reader to themselves, so that their bytes are still there
+    /// when `block` is measured. The other peers are read again.
+    fn kept(&self, block: &Block<'_>) -> usize {
+        let most = TABLE_BUDGET / (2 * SEGMENT) / self.threads;
+        self.distances_for(block).map_or(0, |_| most.min(MOST_KEPT) / GROUP * GROUP)
+    }
+
+    /// Calls `visit` for each few peers in order, with the first one's index and their bytes of `block`.
+    pub(crate) fn for_each_group(
+        &self,
+        block: &Block<'_>,
+        buffers: &mut Buffers,
+        mut visit: impl FnMut(usize, &[&[u8]]),
+    ) -> Result<()> {
+        let kept = self.kept(block);
+        for first in (0..self.peers.len()).step_by(GROUP) {
+            let peers = first..self.peers.len().min(first + GROUP);
+            visit(first, &self.rows(peers, first.min(kept), block, buffers)?);
+        }
+        Ok(())
+    }
+
+    /// The bytes of `block` in each of `peers`, through the readers from `first_reader` on.
+    fn rows<'b>(
+        &self,
+        peers: Range<usize>,
+        first_reader: usize,
         block: &Block<'_>,
         buffers: &'b mut Buffers,
-    ) -> Result<Vec<&'b [u8]>> {
-        buffers.rows.resize_with(buffers.rows.len().max(peers.len()), Vec::new);
-        let rows = peers.iter().zip(&mut buffers.rows);
-        rows.map(|(peer, buffer)| Ok(peer.data[block.place].view(block.bytes(), buffer)?)).collect()
+    ) -> Result<Vec<&'b [u8]>>
+    where
+        'a: 'b,
+    {
+        let needed = buffers.rows.len().max(first_reader + peers.len());
+        buffers.rows.resize_with(needed, BlockReader::default);
+        let (bytes, kept) = (block.bytes(), self.kept(block));
+        let segment_end = bytes.end.next_multiple_of(SEGMENT).min(block.spec.bytes());
+        let rows = peers.zip(&mut buffers.rows[first_reader..]).map(|(peer, reader)| {
+            let read_to = if peer < kept { segment_end } else { bytes.end };
+            let data = &self.peers[peer].data[block.place];
+            reader.cached((peer, block.place), data, bytes.clone(), read_to)
+        });
+        rows.collect()
     }
 
     /// The bytes of `block` in every peer, checked, and whether they hold infinities.
@@ -139,7 +232,7 @@ impl<'a> Pass<'a> {
         'a: 'b,
     {
         let masked = self.is_masked(block, buffers)?;
-        let rows = Self::rows(self.peers, block, buffers)?;
+        let rows = self.rows(0..self.peers.len(), 0, block, buffers)?;
         let finite = || rows.iter().all(|row| self.backend.all_finite(block.dtype(), row));
         if !self.checked && (masked || !finite()) {
             self.check(block, &mut Buffers::default())?;

@@ -2,12 +2,16 @@
 
 use std::ops::Range;
 
-use redpoll_sys::text;
+use redpoll_sys::{interrupt, text};
 use redpoll_tensor::{DType, Element, Model, Spec, Value, with_element};
 
 use crate::kernel::Backend;
+use crate::reader::BlockReader;
 use crate::update::Peer;
 use crate::{BadUpdate, Error, Label, Result, Update, samples_from_value};
+
+/// The bytes of an update that are read and checked at a time. They fit a core's second-level cache.
+const CHECKED_AT_ONCE: usize = 256 << 10;
 
 #[derive(Clone)]
 pub(crate) struct Reference {
@@ -56,18 +60,25 @@ impl Reference {
 
     /// Checks every value of `peer`.
     pub(crate) fn check_values(&self, backend: &dyn Backend, peer: &Peer) -> Result<()> {
-        let mut scratch = Vec::new();
+        let (mut reader, mut scratch) = (BlockReader::default(), Vec::new());
         for (place, (name, spec)) in self.model.layout().iter().enumerate() {
-            if !spec.dtype().is_float() {
+            let (dtype, data) = (spec.dtype(), &peer.data[place]);
+            if !dtype.is_float() {
                 continue;
             }
-            peer.data[place].for_each_chunk(|start, chunk| {
-                if self.may_be_masked(place) || !backend.all_finite(spec.dtype(), chunk) {
-                    let expected = self.view(place, start..start + chunk.len(), &mut scratch)?;
-                    self.compare(&peer.label, (name, spec), start, expected, chunk)?;
+            for start in (0..data.len()).step_by(CHECKED_AT_ONCE) {
+                interrupt::check()?;
+                let range = start..data.len().min(start + CHECKED_AT_ONCE);
+                let found = reader.read(data, range.clone())?;
+                let is_finite = backend.all_finite(dtype, found);
+                if is_finite && !self.may_be_masked(place) {
+                    continue;
                 }
-                Ok::<_, Error>(())
-            })?;
+                let expected = self.view(place, range, &mut scratch)?;
+                if !is_finite || !backend.all_finite(dtype, expected) {
+                    self.compare(&peer.label, (name, spec), start, expected, found)?;
+                }
+            }
         }
         Ok(())
     }

@@ -2,7 +2,12 @@
 
 use redpoll_tensor::{DType, Data, Model, Spec};
 
+use crate::reader::BlockReader;
 use crate::{Error, Result, kernel, threads};
+
+/// The bytes of a tensor whose squared differences are summed before they join the tensor's total.
+/// The last bits of a distance depend on it.
+pub(crate) const SEGMENT: usize = 64 << 10;
 
 /// How many values are NaN, and how many are infinite.
 pub fn non_finite(spec: &Spec, data: &Data) -> Result<(usize, usize)> {
@@ -51,54 +56,21 @@ pub(crate) fn distances(centre: &Model, updates: &[&[Data]]) -> Result<Vec<f64>>
     Ok(found)
 }
 
+/// Measures one tensor against another, with a reader for each.
 #[derive(Default)]
-struct Ruler {
-    scratch: [Vec<u8>; 2],
-    wide: [Vec<f64>; 2],
-}
+struct Ruler([BlockReader; 2]);
 
 impl Ruler {
     fn squared(&mut self, dtype: DType, ours: &Data, theirs: &Data) -> Result<f64> {
-        const BLOCK: usize = 64 << 10;
-        let (backend, mut total) = (kernel::fastest(), [0.0]);
-        for start in (0..ours.len()).step_by(BLOCK) {
+        let (backend, mut total) = (kernel::fastest(), 0.0);
+        for start in (0..ours.len()).step_by(SEGMENT) {
             redpoll_sys::interrupt::check()?;
-            let (range, [one, other]) = (start..ours.len().min(start + BLOCK), &mut self.scratch);
-            let rows = [ours.view(range.clone(), one)?, theirs.view(range, other)?];
-            if let Some(sum) =
-                (dtype == DType::F32).then(|| narrow(rows)).filter(|sum| sum.is_finite())
-            {
-                total[0] += f64::from(sum);
-                continue;
-            }
-            let len = rows[0].len() / dtype.size();
-            for (row, values) in rows.into_iter().zip(&mut self.wide) {
-                values.resize(len, 0.0);
-                backend.widen(dtype, row, values);
-                values.resize(len.next_multiple_of(4), 0.0);
-                values
-                    .iter_mut()
-                    .for_each(|value| *value = if value.is_infinite() { 0.0 } else { *value });
-            }
-            backend.distances(&[&self.wide[0], &self.wide[1]], &mut total);
+            let (range, [one, other]) = (start..ours.len().min(start + SEGMENT), &mut self.0);
+            let (centre, row) = (one.read(ours, range.clone())?, other.read(theirs, range)?);
+            let mut square = [0.0];
+            backend.squares_from(dtype, centre, &[row], &mut square);
+            total += square[0];
         }
-        Ok(total[0])
+        Ok(total)
     }
-}
-
-/// In f32, which is several times as quick and gives people enough digits, unless it is out of range.
-fn narrow(rows: [&[u8]; 2]) -> f32 {
-    const LANES: usize = 16;
-    let [(ours, our_rest), (theirs, their_rest)] =
-        rows.map(|row| row.as_chunks::<4>().0.as_chunks::<LANES>());
-    let mut sums = [0.0_f32; LANES];
-    let mut add = |ours: &[[u8; 4]], theirs: &[[u8; 4]]| {
-        for ((sum, a), b) in sums.iter_mut().zip(ours).zip(theirs) {
-            let gap = f32::from_le_bytes(*a) - f32::from_le_bytes(*b);
-            *sum += gap * gap;
-        }
-    };
-    ours.iter().zip(theirs).for_each(|(ours, theirs)| add(ours, theirs));
-    add(our_rest, their_rest);
-    sums.iter().sum()
 }

@@ -100,6 +100,12 @@ pub(crate) trait Backend: Sync {
     /// Adds the squared distance of each two `strips` a > b to `totals[a * (a - 1) / 2 + b]`.
     /// Each has the same length, a multiple of four.
     fn distances(&self, strips: &[&[f64]], totals: &mut [f64]);
+
+    /// Sets `squares` to the squared distance of each of `rows` from `centre`, with infinities as 0.
+    ///
+    /// `f32` is summed in 16 lanes of `f32`, which is quick and has digits enough for people to read.
+    /// If that sum is not finite, and for other dtypes, it is summed in four lanes of `f64`.
+    fn squares_from(&self, dtype: DType, centre: &[u8], rows: &[&[u8]], squares: &mut [f64]);
 }
 
 /// The best back end that this processor can run.

@@ -105,4 +105,21 @@ impl Backend for Scalar {
             }
         }
     }
+
+    fn squares_from(&self, dtype: DType, centre: &[u8], rows: &[&[u8]], squares: &mut [f64]) {
+        for (row, square) in rows.iter().zip(squares) {
+            let (mut narrow, mut wide) = ([0.0_f32; 16], [0.0; 4]);
+            for index in 0..centre.len() / dtype.size() {
+                let pair = [centre, row].map(|bytes| value(dtype, bytes, index));
+                let gap = pair[0] as f32 - pair[1] as f32;
+                narrow[index % 16] += gap * gap;
+                let [x, y] = pair.map(|x| if x.is_infinite() { 0.0 } else { x });
+                wide[index % 4] += (x - y) * (x - y);
+            }
+            *square = match narrow.iter().sum::<f32>() {
+                sum if dtype == DType::F32 && sum.is_finite() => sum.into(),
+                _ => (wide[0] + wide[1]) + (wide[2] + wide[3]),
+            };
+        }
+    }
 }

@@ -50,6 +50,9 @@ macro_rules! backend {
             backend!(@one $attribute distances(strips: &[&[f64]], totals: &mut [f64]) -> () {
                 distances(strips, totals)
             });
+            backend!(@one $attribute squares_from(dtype: DType, centre: &[u8], rows: &[&[u8]], squares: &mut [f64]) -> () {
+                with_element!(dtype, T => squares_from::<$isa, T>(centre, rows, squares))
+            });
         }
     };
     (@one [$($attribute:tt)*] $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block) => {
@@ -292,6 +295,86 @@ fn exchange<K: Ord + Copy>(lows: &mut [K], highs: &mut [K]) {
     for (low, high) in lows.iter_mut().zip(highs) {
         (*low, *high) = ((*low).min(*high), (*low).max(*high));
     }
+}
+
+/// Four rows at a time, since each addition to a row's sums has to wait for the one before it.
+#[inline(always)]
+fn squares_from<I: Isa, T: Lane>(centre: &[u8], rows: &[&[u8]], squares: &mut [f64]) {
+    let (groups, other_rows) = rows.as_chunks::<4>();
+    let (group_squares, other_squares) = squares[..rows.len()].as_chunks_mut::<4>();
+    for (rows, squares) in groups.iter().zip(group_squares) {
+        *squares = match T::DTYPE {
+            DType::F32 => squares_in_f32::<I, 4>(centre, rows),
+            _ => squares_in_f64::<I, T, 4, false>(centre, rows),
+        };
+    }
+    for (row, square) in other_rows.iter().zip(other_squares) {
+        [*square] = match T::DTYPE {
+            DType::F32 => squares_in_f32::<I, 1>(centre, &[row]),
+            _ => squares_in_f64::<I, T, 1, false>(centre, &[row]),
+        };
+    }
+    // An infinity in either row always shows in the sum, so the loops above need not look for any.
+    for (row, square) in rows.iter().zip(squares) {
+        if !square.is_finite() {
+            [*square] = squares_in_f64::<I, T, 1, true>(centre, &[row]);
+        }
+    }
+}
+
+#[inline(always)]
+fn squares_in_f32<I: Isa, const N: usize>(centre: &[u8], rows: &[&[u8]; N]) -> [f64; N] {
+    #[inline(always)]
+    fn add(sums: &mut [f32; 16], ours: &[u8], theirs: &[u8]) {
+        for ((sum, a), b) in sums.iter_mut().zip(ours.as_chunks().0).zip(theirs.as_chunks().0) {
+            let gap = f32::from_le_bytes(*a) - f32::from_le_bytes(*b);
+            *sum += gap * gap;
+        }
+    }
+    let (steps, tail) = centre.as_chunks::<64>();
+    let row_steps = rows.map(|row| &row.as_chunks::<64>().0[..steps.len()]);
+    let mut sums = [[0.0; 16]; N];
+    for (step, ours) in steps.iter().enumerate() {
+        for row in 0..N {
+            I::prefetch(row_steps[row][step].as_ptr().wrapping_add(AHEAD));
+            add(&mut sums[row], ours, &row_steps[row][step]);
+        }
+    }
+    // Hidden from the compiler, which would otherwise lay the lanes out to suit the last additions.
+    let mut sums = std::hint::black_box(sums);
+    std::array::from_fn(|row| {
+        add(&mut sums[row], tail, &rows[row][64 * steps.len()..]);
+        sums[row].iter().sum::<f32>().into()
+    })
+}
+
+#[inline(always)]
+fn squares_in_f64<I: Isa, T: Lane, const N: usize, const SKIP_INFINITIES: bool>(
+    centre: &[u8],
+    rows: &[&[u8]; N],
+) -> [f64; N] {
+    let kept = |x: f64| if SKIP_INFINITIES && x.is_infinite() { 0.0 } else { x };
+    let (len, rows) = (LANES * size_of::<T>(), rows.map(|row| &row[..centre.len()]));
+    let mut sums = [[0.0; 4]; N];
+    for (step, ours) in centre.chunks_exact(len).enumerate() {
+        let ours = T::load::<I>(ours);
+        for row in 0..N {
+            let theirs = T::load::<I>(&rows[row][step * len..][..len]);
+            for lane in 0..LANES {
+                let gap = kept(ours[lane]) - kept(theirs[lane]);
+                sums[row][lane % 4] += gap * gap;
+            }
+        }
+    }
+    let mut sums = std::hint::black_box(sums);
+    std::array::from_fn(|row| {
+        for index in centre.len() / len * LANES..centre.len() / size_of::<T>() {
+            let gap = kept(read::<T>(centre, index)) - kept(read::<T>(rows[row], index));
+            sums[row][index % 4] += gap * gap;
+        }
+        let [p, q, r, s] = sums[row];
+        (p + q) + (r + s)
+    })
 }
 
 /// Four rows against two: eight sums stay in registers, and each load serves several of them.

@@ -9,8 +9,6 @@ use crate::pass::{Block, Buffers, Pass};
 
 /// Elements summed at a time: their sums stay in a core's cache, and the reads are long.
 pub(super) const BLOCK: usize = 16 << 10;
-/// Peers read at a time.
-const GROUP: usize = 8;
 
 /// The weights of a mean's rows.
 pub(super) struct Weights {
@@ -111,11 +109,9 @@ impl Sums {
         buffers: &mut Buffers,
     ) -> Result<()> {
         self.start(block.dtype(), block.elements.len(), weights);
-        for (group, peers) in pass.peers.chunks(GROUP).enumerate() {
-            let rows = Pass::rows(peers, block, buffers)?;
-            self.add(pass.backend, block.dtype(), &rows, weights, group * GROUP);
-        }
-        Ok(())
+        pass.for_each_group(block, buffers, |first, rows| {
+            self.add(pass.backend, block.dtype(), rows, weights, first);
+        })
     }
 }
 
@@ -140,7 +136,8 @@ pub(crate) fn integer(dtype: DType, bytes: &[u8]) -> i128 {
 pub(super) fn of_block(
     pass: &Pass<'_>,
     weights: &Weights,
-    (sums, buffers): &mut (Sums, Buffers),
+    sums: &mut Sums,
+    buffers: &mut Buffers,
     block: &Block<'_>,
     out: &mut [u8],
 ) -> Result<()> {
@@ -152,5 +149,7 @@ pub(super) fn of_block(
 /// The mean of the peers, weighted by their samples.
 pub(super) fn weighted(pass: Pass<'_>) -> Result<Vec<Data>> {
     let weights = Weights::by_samples(&pass);
-    pass.fill(BLOCK, |scratch, block, out| of_block(&pass, &weights, scratch, block, out))
+    pass.fill(BLOCK, |sums, buffers, block, out| {
+        of_block(&pass, &weights, sums, buffers, block, out)
+    })
 }

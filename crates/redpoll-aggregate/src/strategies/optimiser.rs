@@ -103,14 +103,21 @@ pub(super) fn step(
     let span = pass.span();
     let mut jobs = Vec::new();
     for ((tensor, x), moments) in pass.tensors().zip(&mut outputs).zip(&mut new) {
-        let moments = moments.each_mut().map(|moment| moment.as_mut().map(Output::blank));
-        jobs.extend(Outputs { block: tensor, x: x.blank(), moments }.split(span));
+        let (dtype, span) = (tensor.dtype(), span(tensor.dtype()));
+        let mut moments = moments.each_mut().map(|moment| moment.as_mut().map(Output::blank));
+        for (block, x) in tensor.split(span).zip(x.blank().chunks(span * dtype.size())) {
+            jobs.push((split_off(&mut moments, &block), block, x));
+        }
     }
     let weights = Weights::by_samples(&pass);
-    threads::run(pass.threads, jobs, |scratch, span| {
-        span.split(BLOCK).try_for_each(|out| match turn.buffers[out.block.place] {
-            true => mean::of_block(&pass, &weights, scratch, &out.block, out.x.zero()),
-            false => step_block(rule, &pass, &weights, &old[out.block.place], scratch, out),
+    threads::run(pass.threads, jobs, |(sums, buffers): &mut (Sums, _), (mut new, span, x)| {
+        pass.fill_span(&span, BLOCK, x, buffers, |buffers, block, x| {
+            if turn.buffers[block.place] {
+                return mean::of_block(&pass, &weights, sums, buffers, block, x);
+            }
+            sums.add_peers(&pass, block, &weights, buffers)?;
+            let mean = sums.mean(pass.backend, &weights);
+            step_block(rule, &pass, block, mean, &old[block.place], (x, &mut new), buffers)
         })
     })?;
 
@@ -132,52 +139,38 @@ pub(super) fn step(
     Ok((outputs.into_iter().map(Output::finish).collect(), state))
 }
 
-/// Where a block's new values and moments go.
-struct Outputs<'a> {
-    block: Block<'a>,
-    x: Blank<'a>,
-    moments: Pair<Blank<'a>>,
+/// Takes the room for the moments of `block` from the front of `moments`.
+fn split_off<'a>(moments: &mut Pair<Blank<'a>>, block: &Block<'_>) -> Pair<Blank<'a>> {
+    let len = block.bytes_as(moment_dtype(block.dtype())).len();
+    moments.each_mut().map(|moment| moment.as_mut().map(|bytes| bytes.split_off(len)))
 }
 
-impl<'a> Outputs<'a> {
-    fn split(self, len: usize) -> impl Iterator<Item = Outputs<'a>> {
-        let dtype = self.block.dtype();
-        let size = moment_dtype(dtype).size();
-        let mut moments = self.moments.map(|moment| moment.map(|bytes| bytes.chunks(len * size)));
-        self.block.split(len).zip(self.x.chunks(len * dtype.size())).map(move |(block, x)| {
-            let moments = moments.each_mut().map(|chunks| chunks.as_mut().and_then(Iterator::next));
-            Outputs { block, x, moments }
-        })
-    }
-}
-
+/// Steps `block` of the model towards `mean`. Its values go to `out`, and its moments to `new`.
 fn step_block(
     rule: Rule,
     pass: &Pass<'_>,
-    weights: &Weights,
+    block: &Block<'_>,
+    mean: &[f64],
     old: &Pair<Data>,
-    (sums, buffers): &mut (Sums, Buffers),
-    outputs: Outputs<'_>,
+    (out, new): (&mut [u8], &mut Pair<Blank<'_>>),
+    buffers: &mut Buffers,
 ) -> Result<()> {
-    let (backend, block) = (pass.backend, outputs.block.clone());
-    let (dtype, kept_as) = (block.dtype(), moment_dtype(block.dtype()));
-    sums.add_peers(pass, &block, weights, buffers)?;
-    let mean = sums.mean(backend, weights);
+    let (backend, dtype, kept_as) = (pass.backend, block.dtype(), moment_dtype(block.dtype()));
     let mut state_is_finite = true;
     let mut scratch = [Vec::new(), Vec::new()];
-    for (out, mean) in outputs.split(STEP).zip(mean.chunks(STEP)) {
-        let bytes = out.block.bytes_as(kept_as);
+    let parts = block.split(STEP).zip(out.chunks_mut(STEP * dtype.size()));
+    for ((part, x), mean) in parts.zip(mean.chunks(STEP)) {
+        let bytes = part.bytes_as(kept_as);
         let mut moments = old.iter().zip(&mut scratch).map(|(old, scratch)| {
             old.as_ref().map_or(Ok(&[][..]), |old| old.view(bytes.clone(), scratch))
         });
         let mut moment = || moments.next().transpose().map(Option::unwrap_or_default);
-        let old = [pass.expected(&out.block, buffers)?, moment()?, moment()?];
-        let (x, [m, v]) =
-            (out.x.zero(), out.moments.map(|new| new.map(Blank::zero).unwrap_or_default()));
+        let old = [pass.expected(&part, buffers)?, moment()?, moment()?];
+        let [m, v] = split_off(new, &part).map(|new| new.map(Blank::zero).unwrap_or_default());
         backend.optimise(rule, dtype, mean, old, [x, m, v]);
         // Where the model is infinite the step ignores the mean, which may be bad all the same; but
         // then the result is infinite too, and the peers get a look.
-        pass.vouch(&out.block, x, backend.all_finite(dtype, x), buffers)?;
+        pass.vouch(&part, x, backend.all_finite(dtype, x), buffers)?;
         state_is_finite &= backend.all_finite(kept_as, m) && backend.all_finite(kept_as, v);
     }
     if !state_is_finite {

@@ -8,7 +8,7 @@ use redpoll_tensor::{DType, Data, Element, with_element};
 use super::mean::{Sums, Weights, integer};
 use crate::Result;
 use crate::kernel::{Network, TILE, TileRow};
-use crate::pass::{Buffers, Pass};
+use crate::pass::Pass;
 
 /// For each element, the mean of the values whose ranks among the peers are `ranks`.
 pub(super) fn mean_of(pass: Pass<'_>, ranks: Range<usize>) -> Result<Vec<Data>> {
@@ -58,7 +58,7 @@ fn sorted(
     let (pass, len) = pass.for_tables(TILE);
     let network = Network::new(pass.peers.len(), ranks);
     let weights = Weights::equal(rows.len());
-    pass.fill(len, |(sums, buffers, tile): &mut (Sums, Buffers, Vec<TileRow>), block, out| {
+    pass.fill(len, |(sums, tile): &mut (Sums, Vec<TileRow>), buffers, block, out| {
         let (backend, dtype) = (pass.backend, block.dtype());
         let (table, _) = pass.table(block, buffers)?;
         tile.resize(table.len(), TileRow([0; TILE]));

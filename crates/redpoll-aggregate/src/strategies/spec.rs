@@ -182,6 +182,14 @@ impl Strategy {
         matches!(self.kind, Kind::Optimiser(_))
     }
 
+    /// Whether one pass over all of the updates makes the result, and so can measure them too.
+    pub(crate) fn takes_one_pass(&self) -> bool {
+        matches!(
+            self.kind,
+            Kind::Mean | Kind::Optimiser(_) | Kind::Median | Kind::TrimmedMean { .. }
+        )
+    }
+
     /// Fails if the strategy can't combine `count` updates.
     #[doc(hidden)]
     pub fn check_count(&self, count: usize) -> Result<()> {
