@@ -131,7 +131,18 @@ impl Combiner {
 
         let bytes = reference.model.layout().bytes().saturating_mul(peers.len());
         let threads = threads::count(self.threads, bytes);
-        let pass = Pass { reference, peers, checked, backend: self.backend, threads, distances };
+        // The binding hands a tensor to NumPy without a copy only if it has its own allocation and
+        // no other owner. A result that an aggregator keeps as its model is copied in any case.
+        let one_allocation = checked && self.reference.is_some();
+        let pass = Pass {
+            reference,
+            peers,
+            checked,
+            backend: self.backend,
+            threads,
+            one_allocation,
+            distances,
+        };
         let spare = std::mem::take(&mut self.spare);
         let turn =
             Turn { round: self.rounds + 1, state: &self.state, spare, buffers: &self.buffers };

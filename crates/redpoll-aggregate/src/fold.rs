@@ -69,8 +69,7 @@ impl Fold {
     /// Starts anew, on `len` elements.
     pub fn start(&mut self, op: Op, dtype: DType, len: usize) {
         let (float, integer) = match op {
-            // Unlike +0, this changes nothing that is added to it.
-            Op::Sum | Op::Mean => (-0.0, 0),
+            Op::Sum | Op::Mean => (kernel::EMPTY_SUM, 0),
             Op::Mul => (1.0, 1),
             Op::Max => (f64::NEG_INFINITY, i128::MIN),
             Op::Min => (f64::INFINITY, i128::MAX),

@@ -78,3 +78,56 @@ impl<'a> Blank<'a> {
         unsafe { std::slice::from_raw_parts_mut(self.bytes.as_mut_ptr().cast(), self.bytes.len()) }
     }
 }
+
+/// Room for all tensors of a result.
+pub(crate) struct ModelOutput {
+    lengths: Vec<usize>,
+    /// One for each tensor, or one for all.
+    outputs: Vec<Output>,
+}
+
+impl ModelOutput {
+    /// Tensors that share an allocation start at multiples of this, so any dtype is aligned.
+    const ALIGNMENT: usize = 64;
+
+    /// Room for tensors of `lengths` bytes. `one_allocation` lets tensors of a few megabytes or less
+    /// have huge pages too, which the system provides several times as quickly.
+    pub(crate) fn new(lengths: Vec<usize>, one_allocation: bool) -> Result<Self> {
+        let outputs = match one_allocation && lengths.len() > 1 {
+            true => vec![Output::new(lengths.iter().map(|len| Self::padded(*len)).sum())?],
+            false => lengths.iter().map(|len| Output::new(*len)).collect::<Result<_>>()?,
+        };
+        Ok(Self { lengths, outputs })
+    }
+
+    fn padded(len: usize) -> usize {
+        len.next_multiple_of(Self::ALIGNMENT)
+    }
+
+    /// The room for each tensor.
+    pub(crate) fn unwritten(&mut self) -> Vec<Blank<'_>> {
+        if self.outputs.len() == self.lengths.len() {
+            return self.outputs.iter_mut().map(Output::blank).collect();
+        }
+        let mut rest = self.outputs[0].blank();
+        let tensors = self.lengths.iter().map(|&len| {
+            let tensor = rest.split_off(len);
+            rest.split_off(Self::padded(len) - len).zero();
+            tensor
+        });
+        tensors.collect()
+    }
+
+    /// The tensors, once all are written.
+    pub(crate) fn finish(self) -> Vec<Data> {
+        let finished: Vec<_> = self.outputs.into_iter().map(Output::finish).collect();
+        if finished.len() == self.lengths.len() {
+            return finished;
+        }
+        let tensors = self.lengths.iter().scan(0, |next, &len| {
+            let start = std::mem::replace(next, *next + Self::padded(len));
+            finished[0].slice(start, len)
+        });
+        tensors.collect()
+    }
+}

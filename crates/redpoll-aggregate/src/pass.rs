@@ -7,7 +7,7 @@ use redpoll_tensor::{DType, Data, Spec};
 
 use crate::distances::DistanceTable;
 use crate::kernel::Backend;
-use crate::output::{Blank, Output};
+use crate::output::{Blank, ModelOutput};
 use crate::reader::BlockReader;
 use crate::reference::{Reference, first_fault, position};
 use crate::survey::SEGMENT;
@@ -29,6 +29,8 @@ pub(crate) struct Pass<'a> {
     pub(crate) checked: bool,
     pub(crate) backend: &'static dyn Backend,
     pub(crate) threads: usize,
+    /// Whether the result's tensors may share one allocation.
+    pub(crate) one_allocation: bool,
     /// Where each peer's distance from the result goes, if that is wanted.
     pub(crate) distances: Option<&'a DistanceTable>,
 }
@@ -90,9 +92,10 @@ impl<'a> Pass<'a> {
         move |dtype| share.clamp(1 << 10, 1 << 19).max(least_bytes / dtype.size())
     }
 
-    /// A buffer for each tensor of the result.
-    pub(crate) fn outputs(&self) -> Result<Vec<Output>> {
-        self.tensors().map(|tensor| Ok(Output::new(tensor.spec.bytes())?)).collect()
+    /// Room for the result.
+    pub(crate) fn outputs(&self) -> Result<ModelOutput> {
+        let lengths = self.tensors().map(|tensor| tensor.spec.bytes()).collect();
+        Ok(ModelOutput::new(lengths, self.one_allocation)?)
     }
 
     /// Makes the result by calling `work` on blocks of `len` elements at most.
@@ -103,16 +106,16 @@ impl<'a> Pass<'a> {
     ) -> Result<Vec<Data>> {
         let mut outputs = self.outputs()?;
         let span = self.span();
-        let jobs = self.tensors().zip(&mut outputs).flat_map(|(tensor, output)| {
+        let jobs = self.tensors().zip(outputs.unwritten()).flat_map(|(tensor, output)| {
             let span = span(tensor.dtype());
-            tensor.split(span).zip(output.blank().chunks(span * tensor.dtype().size()))
+            tensor.split(span).zip(output.chunks(span * tensor.dtype().size()))
         });
         threads::run(self.threads, jobs.collect(), |(scratch, buffers), (span, output)| {
             self.fill_span(&span, len, output, buffers, |buffers, block, out| {
                 work(scratch, buffers, block, out)
             })
         })?;
-        Ok(outputs.into_iter().map(Output::finish).collect())
+        Ok(outputs.finish())
     }
 
     /// Has `work` write `span` to `output`, in order and in blocks of `len` elements at most. If
@@ -154,7 +157,7 @@ impl<'a> Pass<'a> {
         self.for_each_group(block, buffers, |first_peer, rows| {
             for (start, centre) in (0..).step_by(SEGMENT).zip(result.chunks(SEGMENT)) {
                 let rows: Vec<_> = rows.iter().map(|row| &row[start..][..centre.len()]).collect();
-                let squares = &mut [0.0; GROUP][..rows.len()];
+                let squares = &mut [0.0; GROUP + 1][..rows.len()];
                 self.backend.squares_from(block.dtype(), centre, &rows, squares);
                 let segment = (block.bytes().start + start) / SEGMENT;
                 distances.set(block.place, segment, first_peer, squares);
@@ -191,10 +194,12 @@ impl<'a> Pass<'a> {
         buffers: &mut Buffers,
         mut visit: impl FnMut(usize, &[&[u8]]),
     ) -> Result<()> {
-        let kept = self.kept(block);
-        for first in (0..self.peers.len()).step_by(GROUP) {
-            let peers = first..self.peers.len().min(first + GROUP);
-            visit(first, &self.rows(peers, first.min(kept), block, buffers)?);
+        let (kept, count, mut first) = (self.kept(block), self.peers.len(), 0);
+        while first < count {
+            // A last peer alone would be slow to sum, so it joins the group before it.
+            let end = if count - first <= GROUP + 1 { count } else { first + GROUP };
+            visit(first, &self.rows(first..end, first.min(kept), block, buffers)?);
+            first = end;
         }
         Ok(())
     }

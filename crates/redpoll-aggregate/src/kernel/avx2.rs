@@ -4,17 +4,57 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
+use redpoll_tensor::DType;
+
+use super::backend::Ends;
 use super::lanes::{Isa, LANES};
+use super::mean;
 
 /// Only [`Avx2::detect`] makes one, so its kernels run only where their instructions exist.
-pub(super) struct Avx2(());
+pub(super) struct Avx2 {
+    /// Whether the processor has AVX-512 too. Only the mean uses it.
+    has_avx512: bool,
+}
 
 impl Avx2 {
     pub(super) fn detect() -> Option<&'static Self> {
         let able = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("f16c")
             && is_x86_feature_detected!("fma");
-        able.then_some(&Self(()))
+        let has_avx512 =
+            is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512vl");
+        able.then_some(if has_avx512 {
+            &Self { has_avx512: true }
+        } else {
+            &Self { has_avx512: false }
+        })
+    }
+
+    #[cfg(test)]
+    pub(super) fn without_avx512() -> Option<&'static Self> {
+        Self::detect().map(|_| &Self { has_avx512: false })
+    }
+
+    /// [`mean::add_rows`], on the widest vectors that the processor has.
+    pub(super) fn add_exact_rows(
+        &self,
+        dtype: DType,
+        rows: &[&[u8]],
+        weights: &[f64],
+        sums: &mut [f64],
+        ends: Ends<'_>,
+    ) {
+        #[target_feature(enable = "avx2,f16c,fma")]
+        fn avx2(dtype: DType, rows: &[&[u8]], weights: &[f64], sums: &mut [f64], ends: Ends<'_>) {
+            mean::add_rows::<Avx2>(dtype, rows, weights, sums, ends);
+        }
+        #[target_feature(enable = "avx2,f16c,fma,avx512f,avx512vl")]
+        fn avx512(dtype: DType, rows: &[&[u8]], weights: &[f64], sums: &mut [f64], ends: Ends<'_>) {
+            mean::add_rows::<Avx2>(dtype, rows, weights, sums, ends);
+        }
+        let kernel = if self.has_avx512 { avx512 } else { avx2 };
+        // SAFETY: `detect` found AVX2, F16C and FMA, and set `has_avx512` only if it found the others.
+        unsafe { kernel(dtype, rows, weights, sums, ends) }
     }
 }
 

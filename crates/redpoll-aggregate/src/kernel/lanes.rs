@@ -7,6 +7,16 @@ use redpoll_tensor::Element;
 /// Elements converted at once.
 pub(super) const LANES: usize = 8;
 
+/// How many bytes ahead of a read its memory is prefetched.
+pub(super) const AHEAD: usize = 512;
+
+/// Ends a step over `LANES` elements. Without it the compiler vectorises across steps as well, with
+/// gathers, at a third of the speed.
+#[inline(always)]
+pub(super) fn end_step() {
+    std::hint::black_box(());
+}
+
 /// The conversions that some processors have an instruction for.
 pub(super) trait Isa {
     /// Whether `mul_add` is one instruction.

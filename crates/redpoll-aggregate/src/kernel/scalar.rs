@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 use redpoll_tensor::{DType, Element, with_element};
 
-use super::{Backend, Network, Rule, TILE, TileRow, moment_dtype, pair};
+use super::{Backend, Ends, Network, Rule, TILE, TileRow, moment_dtype, pair};
 
 pub(super) struct Scalar;
 
@@ -29,6 +29,17 @@ impl Backend for Scalar {
                 *sum += value(dtype, row, place) * weight;
             }
         }
+    }
+
+    fn add_rows(
+        &self,
+        dtype: DType,
+        rows: &[&[u8]],
+        weights: &[f64],
+        sums: &mut [f64],
+        ends: Ends<'_>,
+    ) {
+        ends.add_in_steps(self, dtype, rows, weights, sums);
     }
 
     fn divide(&self, values: &mut [f64], divisor: f64) {

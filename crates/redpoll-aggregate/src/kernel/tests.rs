@@ -7,7 +7,7 @@ use proptest::test_runner::{Config, RngSeed};
 use redpoll_tensor::{DType, Model, Spec, Spool, Tensor};
 
 use super::scalar::Scalar;
-use super::{Backend, Network, TILE, TileRow, fastest, vector};
+use super::{Backend, Ends, Network, TILE, TileRow, fastest, vector};
 use crate::{Combiner, Label, Options, Update};
 
 const STRATEGIES: &[&str] = &[
@@ -26,8 +26,11 @@ fn config(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 
-fn vector_backends() -> [&'static dyn Backend; 2] {
-    [&vector::Portable, fastest()]
+fn vector_backends() -> Vec<&'static dyn Backend> {
+    let mut backends = vec![&vector::Portable, fastest()];
+    #[cfg(target_arch = "x86_64")]
+    backends.extend(super::avx2::Avx2::without_avx512().map(|avx2| avx2 as &dyn Backend));
+    backends
 }
 
 struct Random(u64);
@@ -114,6 +117,40 @@ proptest! {
 }
 
 #[test]
+fn a_mean_of_any_rows_and_weights_has_the_scalar_bits() {
+    let mut random = Random(3);
+    for dtype in [DType::F16, DType::BF16, DType::F32, DType::F64] {
+        // Just below and above the weights whose products are exact.
+        for (count, bits) in
+            (1..=21).flat_map(|count| [8, 29, 31, 42, 45].map(|bits| (count, bits)))
+        {
+            let rows: Vec<_> = (0..count).map(|_| random.bytes(dtype, 77)).collect();
+            let rows: Vec<_> = rows.iter().map(Vec::as_slice).collect();
+            let weights: Vec<_> =
+                (0..count).map(|_| (random.next() % (1 << bits)) as f64).collect();
+            let results = |backend: &dyn Backend| {
+                let (mut sums, mut out) = ([f64::NAN; 77], vec![0; 77 * dtype.size()]);
+                backend.add_rows(
+                    dtype,
+                    &rows,
+                    &weights,
+                    &mut sums,
+                    Ends { starts: true, mean: None },
+                );
+                let halfway = sums.map(f64::to_bits);
+                let mean = Some((2.0 * weights.iter().sum::<f64>() + 1.0, &mut out[..]));
+                backend.add_rows(dtype, &rows, &weights, &mut sums, Ends { starts: false, mean });
+                (halfway, out)
+            };
+            let expected = results(&Scalar);
+            for backend in vector_backends() {
+                assert!(results(backend) == expected, "{count} rows of {dtype}, {bits} bits");
+            }
+        }
+    }
+}
+
+#[test]
 fn halves_are_widened_and_rounded_once() {
     for dtype in [DType::F16, DType::BF16] {
         let every: Vec<u8> = (0..=u16::MAX).flat_map(u16::to_le_bytes).collect();
@@ -144,7 +181,8 @@ fn halves_are_widened_and_rounded_once() {
 fn a_bad_value_is_seen_in_any_place() {
     for dtype in [DType::F16, DType::BF16, DType::F32, DType::F64] {
         for bad in [f64::NAN, f64::INFINITY, f64::NEG_INFINITY] {
-            for (place, backend) in (0..70).flat_map(|place| vector_backends().map(|b| (place, b)))
+            for (place, backend) in
+                (0..70).flat_map(|place| vector_backends().into_iter().map(|b| (place, b)))
             {
                 let (mut values, mut bytes) = ([65504.0; 70], vec![0; 70 * dtype.size()]);
                 backend.round(dtype, &values, &mut bytes);

@@ -6,11 +6,10 @@ use redpoll_tensor::{DType, with_element};
 
 #[cfg(target_arch = "x86_64")]
 use super::avx2::Avx2;
-use super::lanes::{Isa, LANES, Lane};
-use super::{Backend, Network, Rule, TILE, TileRow, pair};
-
-/// How many bytes ahead of a read its memory is asked for.
-const AHEAD: usize = 512;
+use super::backend::{Backend, Ends, Rule, TILE, TileRow, pair};
+use super::lanes::{AHEAD, Isa, LANES, Lane, end_step};
+use super::mean;
+use super::network::Network;
 
 /// Implements [`Backend`] with the kernels below, compiled for `$features`.
 macro_rules! backend {
@@ -25,6 +24,12 @@ macro_rules! backend {
             backend!(@one $attribute accumulate(dtype: DType, rows: &[&[u8]], weights: &[f64], sums: &mut [f64]) -> () {
                 with_element!(dtype, T => accumulate::<$isa, T>(rows, weights, sums))
             });
+            fn add_rows(&self, dtype: DType, rows: &[&[u8]], weights: &[f64], sums: &mut [f64], ends: Ends<'_>) {
+                match mean::applies(dtype, &weights[..rows.len()]) {
+                    true => self.add_exact_rows(dtype, rows, weights, sums, ends),
+                    false => ends.add_in_steps(self, dtype, rows, weights, sums),
+                }
+            }
             backend!(@one $attribute divide(values: &mut [f64], divisor: f64) -> () {
                 for value in values {
                     *value /= divisor;
@@ -70,6 +75,19 @@ pub(super) struct Portable;
 impl Isa for Portable {}
 backend!(Portable);
 
+impl Portable {
+    fn add_exact_rows(
+        &self,
+        dtype: DType,
+        rows: &[&[u8]],
+        weights: &[f64],
+        sums: &mut [f64],
+        ends: Ends<'_>,
+    ) {
+        mean::add_rows::<Self>(dtype, rows, weights, sums, ends);
+    }
+}
+
 #[cfg(target_arch = "x86_64")]
 backend!(Avx2, "avx2,f16c,fma");
 
@@ -90,32 +108,16 @@ fn all_finite<I: Isa, T: Lane>(bytes: &[u8]) -> bool {
     finite
 }
 
-/// Ends a step over `LANES` elements. Without it the compiler vectorises across steps as well, with
-/// gathers, at a third of the speed.
-#[inline(always)]
-fn end_step() {
-    std::hint::black_box(());
-}
-
 /// Several rows at a time: the sums are loaded less often, and more reads are under way at once.
 #[inline(always)]
 fn accumulate<I: Isa, T: Lane>(rows: &[&[u8]], weights: &[f64], sums: &mut [f64]) {
-    let (mut rows, mut weights) = (rows, &weights[..rows.len()]);
-    // Halves are read faster than they are summed. Times a count below 2^42 they are exact in f64,
-    // so fused and unfused paths give the same bits.
-    if I::FUSES
-        && matches!(T::DTYPE, DType::F16 | DType::BF16)
-        && weights.iter().all(|weight| *weight < (1_u64 << 42) as f64)
-    {
-        (rows, weights) = add_groups::<I, T, 8, true>(rows, weights, sums);
-    }
-    (rows, weights) = add_groups::<I, T, 4, false>(rows, weights, sums);
-    add_groups::<I, T, 1, false>(rows, weights, sums);
+    let (rows, weights) = add_groups::<I, T, 4>(rows, &weights[..rows.len()], sums);
+    add_groups::<I, T, 1>(rows, weights, sums);
 }
 
 /// Adds rows in groups of `N`, and gives those that are left.
 #[inline(always)]
-fn add_groups<'a, I: Isa, T: Lane, const N: usize, const FUSED: bool>(
+fn add_groups<'a, I: Isa, T: Lane, const N: usize>(
     rows: &'a [&'a [u8]],
     weights: &'a [f64],
     sums: &mut [f64],
@@ -134,10 +136,7 @@ fn add_groups<'a, I: Isa, T: Lane, const N: usize, const FUSED: bool>(
                 // SAFETY: each row was cut to `len` elements, and `whole` has no more than that.
                 let values = T::load::<I>(unsafe { rows[row].get_unchecked(bytes.clone()) });
                 for lane in 0..LANES {
-                    lanes[lane] = match FUSED {
-                        true => values[lane].mul_add(weights[row], lanes[lane]),
-                        false => values[lane] * weights[row] + lanes[lane],
-                    };
+                    lanes[lane] += values[lane] * weights[row];
                 }
             }
             *sums = lanes;

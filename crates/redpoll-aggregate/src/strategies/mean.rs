@@ -4,7 +4,7 @@
 use redpoll_tensor::{DType, Data, Element, with_element};
 
 use crate::Result;
-use crate::kernel::Backend;
+use crate::kernel::{Backend, Ends};
 use crate::pass::{Block, Buffers, Pass};
 
 /// Elements summed at a time: their sums stay in a core's cache, and the reads are long.
@@ -47,17 +47,8 @@ pub(super) struct Sums {
 }
 
 impl Sums {
-    pub(super) fn start(&mut self, dtype: DType, len: usize, weights: &Weights) {
-        self.floats.clear();
-        self.integers.clear();
-        match weights.fit_f64(dtype) {
-            // Unlike +0, this changes nothing that is added to it.
-            true => self.floats.resize(len, -0.0),
-            false => self.integers.resize(len, 0),
-        }
-    }
-
-    /// Adds `rows`, of which the first is row number `first`.
+    /// Adds `rows`, of which the first is row number `first`; row 0 starts the sums anew. If these
+    /// are the last rows, the rounded mean is written to `out`.
     pub(super) fn add(
         &mut self,
         backend: &dyn Backend,
@@ -65,53 +56,52 @@ impl Sums {
         rows: &[&[u8]],
         weights: &Weights,
         first: usize,
+        out: Option<&mut [u8]>,
     ) {
-        let each = &weights.each[first..];
+        let (each, len) = (&weights.each[first..], rows[0].len() / dtype.size());
+        let out = out.filter(|_| rows.len() == each.len());
         if weights.fit_f64(dtype) {
-            return backend.accumulate(dtype, rows, each, &mut self.floats);
+            let ends =
+                Ends { starts: first == 0, mean: out.map(|out| (weights.total as f64, out)) };
+            return backend.add_rows(dtype, rows, each, self.floats(len), ends);
+        }
+        if first == 0 {
+            self.integers.clear();
+            self.integers.resize(len, 0);
         }
         for (row, weight) in rows.iter().zip(each) {
             for (sum, bytes) in self.integers.iter_mut().zip(row.chunks_exact(dtype.size())) {
                 *sum += integer(dtype, bytes) * i128::from(*weight as u64);
             }
         }
-    }
-
-    /// The mean of floats, before rounding.
-    pub(super) fn mean(&mut self, backend: &dyn Backend, weights: &Weights) -> &[f64] {
-        backend.divide(&mut self.floats, weights.total as f64);
-        &self.floats
-    }
-
-    /// Writes the mean, rounded.
-    pub(super) fn finish(
-        &mut self,
-        backend: &dyn Backend,
-        dtype: DType,
-        weights: &Weights,
-        out: &mut [u8],
-    ) {
-        if weights.fit_f64(dtype) {
-            return backend.round(dtype, self.mean(backend, weights), out);
-        }
-        let total = i128::from(weights.total);
+        let (total, out) = (i128::from(weights.total), out.unwrap_or_default());
         for (sum, bytes) in self.integers.iter().zip(out.chunks_exact_mut(dtype.size())) {
             bytes.copy_from_slice(&rounded_quotient(*sum, total).to_le_bytes()[..dtype.size()]);
         }
     }
 
-    /// Sums `block` over every peer of `pass`.
-    pub(super) fn add_peers(
+    /// The mean of a `block` of floats over every peer of `pass`, before rounding.
+    pub(super) fn unrounded_mean(
         &mut self,
         pass: &Pass<'_>,
         block: &Block<'_>,
         weights: &Weights,
         buffers: &mut Buffers,
-    ) -> Result<()> {
-        self.start(block.dtype(), block.elements.len(), weights);
+    ) -> Result<&[f64]> {
         pass.for_each_group(block, buffers, |first, rows| {
-            self.add(pass.backend, block.dtype(), rows, weights, first);
-        })
+            self.add(pass.backend, block.dtype(), rows, weights, first, None);
+        })?;
+        let sums = self.floats(block.elements.len());
+        pass.backend.divide(sums, weights.total as f64);
+        Ok(sums)
+    }
+
+    /// The first `len` sums. They start a line of the cache, so that no vector straddles two lines.
+    fn floats(&mut self, len: usize) -> &mut [f64] {
+        const LINE: usize = 64;
+        self.floats.resize(self.floats.len().max(len + LINE / size_of::<f64>()), 0.0);
+        let padding = self.floats.as_ptr().addr().wrapping_neg() % LINE / size_of::<f64>();
+        &mut self.floats[padding..][..len]
     }
 }
 
@@ -141,8 +131,9 @@ pub(super) fn of_block(
     block: &Block<'_>,
     out: &mut [u8],
 ) -> Result<()> {
-    sums.add_peers(pass, block, weights, buffers)?;
-    sums.finish(pass.backend, block.dtype(), weights, out);
+    pass.for_each_group(block, buffers, |first, rows| {
+        sums.add(pass.backend, block.dtype(), rows, weights, first, Some(out));
+    })?;
     pass.vouch(block, out, pass.backend.all_finite(block.dtype(), out), buffers)
 }
 

@@ -102,10 +102,10 @@ pub(super) fn step(
 
     let span = pass.span();
     let mut jobs = Vec::new();
-    for ((tensor, x), moments) in pass.tensors().zip(&mut outputs).zip(&mut new) {
+    for ((tensor, x), moments) in pass.tensors().zip(outputs.unwritten()).zip(&mut new) {
         let (dtype, span) = (tensor.dtype(), span(tensor.dtype()));
         let mut moments = moments.each_mut().map(|moment| moment.as_mut().map(Output::blank));
-        for (block, x) in tensor.split(span).zip(x.blank().chunks(span * dtype.size())) {
+        for (block, x) in tensor.split(span).zip(x.chunks(span * dtype.size())) {
             jobs.push((split_off(&mut moments, &block), block, x));
         }
     }
@@ -115,8 +115,7 @@ pub(super) fn step(
             if turn.buffers[block.place] {
                 return mean::of_block(&pass, &weights, sums, buffers, block, x);
             }
-            sums.add_peers(&pass, block, &weights, buffers)?;
-            let mean = sums.mean(pass.backend, &weights);
+            let mean = sums.unrounded_mean(&pass, block, &weights, buffers)?;
             step_block(rule, &pass, block, mean, &old[block.place], (x, &mut new), buffers)
         })
     })?;
@@ -136,7 +135,7 @@ pub(super) fn step(
         }
         state.insert(moment.into(), tensors.into());
     }
-    Ok((outputs.into_iter().map(Output::finish).collect(), state))
+    Ok((outputs.finish(), state))
 }
 
 /// Takes the room for the moments of `block` from the front of `moments`.

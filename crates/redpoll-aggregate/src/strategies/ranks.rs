@@ -72,9 +72,7 @@ fn sorted(
             backend.sort(dtype, &network, tile);
             arrange(dtype, tile);
             let kept: Vec<_> = tile[rows.clone()].iter().map(|row| &row.0[..out.len()]).collect();
-            sums.start(dtype, out.len() / dtype.size(), &weights);
-            sums.add(backend, dtype, &kept, &weights, 0);
-            sums.finish(backend, dtype, &weights, out);
+            sums.add(backend, dtype, &kept, &weights, 0, Some(out));
         }
         Pass { checked: true, ..pass }.vouch(block, out, backend.all_finite(dtype, out), buffers)
     })
