@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 use redpoll_tensor::{DType, Element, with_element};
 
-use super::{Backend, Network, Rule, TILE, TileRow, moment_dtype, pair};
+use super::{Backend, Ends, Network, Rule, TILE, TileRow, moment_dtype, pair};
 
 pub(super) struct Scalar;
 
@@ -29,6 +29,17 @@ impl Backend for Scalar {
                 *sum += value(dtype, row, place) * weight;
             }
         }
+    }
+
+    fn add_rows(
+        &self,
+        dtype: DType,
+        rows: &[&[u8]],
+        weights: &[f64],
+        sums: &mut [f64],
+        ends: Ends<'_>,
+    ) {
+        ends.add_in_steps(self, dtype, rows, weights, sums);
     }
 
     fn divide(&self, values: &mut [f64], divisor: f64) {
@@ -103,6 +114,23 @@ impl Backend for Scalar {
                 }
                 totals[pair(a, b)] += (sums[0] + sums[1]) + (sums[2] + sums[3]);
             }
+        }
+    }
+
+    fn squares_from(&self, dtype: DType, centre: &[u8], rows: &[&[u8]], squares: &mut [f64]) {
+        for (row, square) in rows.iter().zip(squares) {
+            let (mut narrow, mut wide) = ([0.0_f32; 16], [0.0; 4]);
+            for index in 0..centre.len() / dtype.size() {
+                let pair = [centre, row].map(|bytes| value(dtype, bytes, index));
+                let gap = pair[0] as f32 - pair[1] as f32;
+                narrow[index % 16] += gap * gap;
+                let [x, y] = pair.map(|x| if x.is_infinite() { 0.0 } else { x });
+                wide[index % 4] += (x - y) * (x - y);
+            }
+            *square = match narrow.iter().sum::<f32>() {
+                sum if dtype == DType::F32 && sum.is_finite() => sum.into(),
+                _ => (wide[0] + wide[1]) + (wide[2] + wide[3]),
+            };
         }
     }
 }

@@ -6,11 +6,10 @@ use redpoll_tensor::{DType, with_element};
 
 #[cfg(target_arch = "x86_64")]
 use super::avx2::Avx2;
-use super::lanes::{Isa, LANES, Lane};
-use super::{Backend, Network, Rule, TILE, TileRow, pair};
-
-/// How many bytes ahead of a read its memory is asked for.
-const AHEAD: usize = 512;
+use super::backend::{Backend, Ends, Rule, TILE, TileRow, pair};
+use super::lanes::{AHEAD, Isa, LANES, Lane, end_step};
+use super::mean;
+use super::network::Network;
 
 /// Implements [`Backend`] with the kernels below, compiled for `$features`.
 macro_rules! backend {
@@ -25,6 +24,12 @@ macro_rules! backend {
             backend!(@one $attribute accumulate(dtype: DType, rows: &[&[u8]], weights: &[f64], sums: &mut [f64]) -> () {
                 with_element!(dtype, T => accumulate::<$isa, T>(rows, weights, sums))
             });
+            fn add_rows(&self, dtype: DType, rows: &[&[u8]], weights: &[f64], sums: &mut [f64], ends: Ends<'_>) {
+                match mean::applies(dtype, &weights[..rows.len()]) {
+                    true => self.add_exact_rows(dtype, rows, weights, sums, ends),
+                    false => ends.add_in_steps(self, dtype, rows, weights, sums),
+                }
+            }
             backend!(@one $attribute divide(values: &mut [f64], divisor: f64) -> () {
                 for value in values {
                     *value /= divisor;
@@ -50,6 +55,9 @@ macro_rules! backend {
             backend!(@one $attribute distances(strips: &[&[f64]], totals: &mut [f64]) -> () {
                 distances(strips, totals)
             });
+            backend!(@one $attribute squares_from(dtype: DType, centre: &[u8], rows: &[&[u8]], squares: &mut [f64]) -> () {
+                with_element!(dtype, T => squares_from::<$isa, T>(centre, rows, squares))
+            });
         }
     };
     (@one [$($attribute:tt)*] $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block) => {
@@ -66,6 +74,19 @@ macro_rules! backend {
 pub(super) struct Portable;
 impl Isa for Portable {}
 backend!(Portable);
+
+impl Portable {
+    fn add_exact_rows(
+        &self,
+        dtype: DType,
+        rows: &[&[u8]],
+        weights: &[f64],
+        sums: &mut [f64],
+        ends: Ends<'_>,
+    ) {
+        mean::add_rows::<Self>(dtype, rows, weights, sums, ends);
+    }
+}
 
 #[cfg(target_arch = "x86_64")]
 backend!(Avx2, "avx2,f16c,fma");
@@ -87,32 +108,16 @@ fn all_finite<I: Isa, T: Lane>(bytes: &[u8]) -> bool {
     finite
 }
 
-/// Ends a step over `LANES` elements. Without it the compiler vectorises across steps as well, with
-/// gathers, at a third of the speed.
-#[inline(always)]
-fn end_step() {
-    std::hint::black_box(());
-}
-
 /// Several rows at a time: the sums are loaded less often, and more reads are under way at once.
 #[inline(always)]
 fn accumulate<I: Isa, T: Lane>(rows: &[&[u8]], weights: &[f64], sums: &mut [f64]) {
-    let (mut rows, mut weights) = (rows, &weights[..rows.len()]);
-    // Halves are read faster than they are summed. Times a count below 2^42 they are exact in f64,
-    // so fused and unfused paths give the same bits.
-    if I::FUSES
-        && matches!(T::DTYPE, DType::F16 | DType::BF16)
-        && weights.iter().all(|weight| *weight < (1_u64 << 42) as f64)
-    {
-        (rows, weights) = add_groups::<I, T, 8, true>(rows, weights, sums);
-    }
-    (rows, weights) = add_groups::<I, T, 4, false>(rows, weights, sums);
-    add_groups::<I, T, 1, false>(rows, weights, sums);
+    let (rows, weights) = add_groups::<I, T, 4>(rows, &weights[..rows.len()], sums);
+    add_groups::<I, T, 1>(rows, weights, sums);
 }
 
 /// Adds rows in groups of `N`, and gives those that are left.
 #[inline(always)]
-fn add_groups<'a, I: Isa, T: Lane, const N: usize, const FUSED: bool>(
+fn add_groups<'a, I: Isa, T: Lane, const N: usize>(
     rows: &'a [&'a [u8]],
     weights: &'a [f64],
     sums: &mut [f64],
@@ -131,10 +136,7 @@ fn add_groups<'a, I: Isa, T: Lane, const N: usize, const FUSED: bool>(
                 // SAFETY: each row was cut to `len` elements, and `whole` has no more than that.
                 let values = T::load::<I>(unsafe { rows[row].get_unchecked(bytes.clone()) });
                 for lane in 0..LANES {
-                    lanes[lane] = match FUSED {
-                        true => values[lane].mul_add(weights[row], lanes[lane]),
-                        false => values[lane] * weights[row] + lanes[lane],
-                    };
+                    lanes[lane] += values[lane] * weights[row];
                 }
             }
             *sums = lanes;
@@ -292,6 +294,86 @@ fn exchange<K: Ord + Copy>(lows: &mut [K], highs: &mut [K]) {
     for (low, high) in lows.iter_mut().zip(highs) {
         (*low, *high) = ((*low).min(*high), (*low).max(*high));
     }
+}
+
+/// Four rows at a time, since each addition to a row's sums has to wait for the one before it.
+#[inline(always)]
+fn squares_from<I: Isa, T: Lane>(centre: &[u8], rows: &[&[u8]], squares: &mut [f64]) {
+    let (groups, other_rows) = rows.as_chunks::<4>();
+    let (group_squares, other_squares) = squares[..rows.len()].as_chunks_mut::<4>();
+    for (rows, squares) in groups.iter().zip(group_squares) {
+        *squares = match T::DTYPE {
+            DType::F32 => squares_in_f32::<I, 4>(centre, rows),
+            _ => squares_in_f64::<I, T, 4, false>(centre, rows),
+        };
+    }
+    for (row, square) in other_rows.iter().zip(other_squares) {
+        [*square] = match T::DTYPE {
+            DType::F32 => squares_in_f32::<I, 1>(centre, &[row]),
+            _ => squares_in_f64::<I, T, 1, false>(centre, &[row]),
+        };
+    }
+    // An infinity in either row always shows in the sum, so the loops above need not look for any.
+    for (row, square) in rows.iter().zip(squares) {
+        if !square.is_finite() {
+            [*square] = squares_in_f64::<I, T, 1, true>(centre, &[row]);
+        }
+    }
+}
+
+#[inline(always)]
+fn squares_in_f32<I: Isa, const N: usize>(centre: &[u8], rows: &[&[u8]; N]) -> [f64; N] {
+    #[inline(always)]
+    fn add(sums: &mut [f32; 16], ours: &[u8], theirs: &[u8]) {
+        for ((sum, a), b) in sums.iter_mut().zip(ours.as_chunks().0).zip(theirs.as_chunks().0) {
+            let gap = f32::from_le_bytes(*a) - f32::from_le_bytes(*b);
+            *sum += gap * gap;
+        }
+    }
+    let (steps, tail) = centre.as_chunks::<64>();
+    let row_steps = rows.map(|row| &row.as_chunks::<64>().0[..steps.len()]);
+    let mut sums = [[0.0; 16]; N];
+    for (step, ours) in steps.iter().enumerate() {
+        for row in 0..N {
+            I::prefetch(row_steps[row][step].as_ptr().wrapping_add(AHEAD));
+            add(&mut sums[row], ours, &row_steps[row][step]);
+        }
+    }
+    // Hidden from the compiler, which would otherwise lay the lanes out to suit the last additions.
+    let mut sums = std::hint::black_box(sums);
+    std::array::from_fn(|row| {
+        add(&mut sums[row], tail, &rows[row][64 * steps.len()..]);
+        sums[row].iter().sum::<f32>().into()
+    })
+}
+
+#[inline(always)]
+fn squares_in_f64<I: Isa, T: Lane, const N: usize, const SKIP_INFINITIES: bool>(
+    centre: &[u8],
+    rows: &[&[u8]; N],
+) -> [f64; N] {
+    let kept = |x: f64| if SKIP_INFINITIES && x.is_infinite() { 0.0 } else { x };
+    let (len, rows) = (LANES * size_of::<T>(), rows.map(|row| &row[..centre.len()]));
+    let mut sums = [[0.0; 4]; N];
+    for (step, ours) in centre.chunks_exact(len).enumerate() {
+        let ours = T::load::<I>(ours);
+        for row in 0..N {
+            let theirs = T::load::<I>(&rows[row][step * len..][..len]);
+            for lane in 0..LANES {
+                let gap = kept(ours[lane]) - kept(theirs[lane]);
+                sums[row][lane % 4] += gap * gap;
+            }
+        }
+    }
+    let mut sums = std::hint::black_box(sums);
+    std::array::from_fn(|row| {
+        for index in centre.len() / len * LANES..centre.len() / size_of::<T>() {
+            let gap = kept(read::<T>(centre, index)) - kept(read::<T>(rows[row], index));
+            sums[row][index % 4] += gap * gap;
+        }
+        let [p, q, r, s] = sums[row];
+        (p + q) + (r + s)
+    })
 }
 
 /// Four rows against two: eight sums stay in registers, and each load serves several of them.
