@@ -254,9 +254,7 @@ def test_a_stopped_run_resumes_to_the_same_bits(new_run, deployment):
     run = new_run(train, **settings)
     rounds = run.rounds(5)
     next(rounds), next(rounds), rounds.close()
-    # For a store, see the last test.
-    if deployment.kind != "store":
-        wait_for_the_end_of("setups")
+    wait_for_the_end_of("setups")
     resumed = list(new_run(train, **settings).rounds(5))
     settings |= {"config": dict(run.config), "runner": redpoll.LocalRunner(0)}
     whole = list(redpoll.Run(deployment.app, EVERYONE, **settings).rounds(5))
@@ -281,9 +279,6 @@ def test_ctrl_c_ends_the_calls_with_their_children_and_the_workers_serve_on(
 
 
 @pytest.mark.slow
-def test_a_finished_run_leaves_no_process_of_its_app(new_run, deployment, request):
-    if deployment.kind == "store":
-        reason = "a store's worker keeps the app's process until the next run comes"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+def test_a_finished_run_leaves_no_process_of_its_app(new_run):
     list(new_run(clients=1).rounds(1))
-    wait_for_the_end_of("setups", 3 if deployment.kind == "store" else 60)
+    wait_for_the_end_of("setups")

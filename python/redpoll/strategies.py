@@ -12,6 +12,7 @@ from typing import Any, ClassVar, TypeVar, overload
 
 from redpoll import _checks, _native
 from redpoll._errors import BadValue
+from redpoll._native import strategy_default as _default
 from redpoll._update import Update
 
 __all__ = [
@@ -70,7 +71,7 @@ class FedProx(Strategy):
     """FedAvg, with `mu` as the clients' `ctx.config["proximal_mu"]` (Li et al. 2020)."""
 
     name = "fedprox"
-    mu: float = 0.01
+    mu: float = _default(name, "mu")
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,8 @@ class FedAvgM(Strategy):
     """FedAvg with momentum on the server (Hsu et al. 2019)."""
 
     name = "fedavgm"
-    lr: float = 1.0
-    momentum: float = 0.9
+    lr: float = _default(name, "lr")
+    momentum: float = _default(name, "momentum")
 
 
 @dataclass(frozen=True)
@@ -87,10 +88,10 @@ class FedAdam(Strategy):
     """Adam on the server (Reddi et al. 2021), with Flower's bias correction."""
 
     name = "fedadam"
-    lr: float = 0.1
-    beta1: float = 0.9
-    beta2: float = 0.99
-    tau: float = 1e-3
+    lr: float = _default(name, "lr")
+    beta1: float = _default(name, "beta1")
+    beta2: float = _default(name, "beta2")
+    tau: float = _default(name, "tau")
 
 
 @dataclass(frozen=True)
@@ -98,10 +99,10 @@ class FedYogi(Strategy):
     """Yogi on the server (Reddi et al. 2021)."""
 
     name = "fedyogi"
-    lr: float = 0.01
-    beta1: float = 0.9
-    beta2: float = 0.99
-    tau: float = 1e-3
+    lr: float = _default(name, "lr")
+    beta1: float = _default(name, "beta1")
+    beta2: float = _default(name, "beta2")
+    tau: float = _default(name, "tau")
 
 
 @dataclass(frozen=True)
@@ -109,8 +110,8 @@ class FedAdagrad(Strategy):
     """Adagrad on the server (Reddi et al. 2021)."""
 
     name = "fedadagrad"
-    lr: float = 0.1
-    tau: float = 1e-3
+    lr: float = _default(name, "lr")
+    tau: float = _default(name, "tau")
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ class TrimmedMean(Strategy):
     """Each element's mean without the share `trim` at each end, unweighted (Yin et al. 2018)."""
 
     name = "trimmed-mean"
-    trim: float = 0.2
+    trim: float = _default(name, "trim")
 
 
 @dataclass(frozen=True)
@@ -133,8 +134,8 @@ class Krum(Strategy):
     """The mean of the `keep` updates that lie nearest to the others (Blanchard et al. 2017)."""
 
     name = "krum"
-    faulty: int = 0
-    keep: int = 1
+    faulty: int = int(_default(name, "faulty"))
+    keep: int = int(_default(name, "keep"))
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,7 @@ class Bulyan(Strategy):
     """Repeated Krum, then a mean around each element's median (El Mhamdi et al. 2018)."""
 
     name = "bulyan"
-    faulty: int = 0
+    faulty: int = int(_default(name, "faulty"))
 
 
 def _spec(strategy: object) -> str:
@@ -172,11 +173,11 @@ class _Updates(Sequence[Update]):
     def __len__(self) -> int:
         return len(self._held)
 
-    def __getitem__(self, place: Any) -> Any:
-        places = range(len(self))[place]
-        if isinstance(places, range):
-            return [self._held.copy(place) for place in places]
-        return self._held.copy(places)
+    def __getitem__(self, index: Any) -> Any:
+        indexes = range(len(self))[index]
+        if isinstance(indexes, range):
+            return [self._held.copy(index) for index in indexs]
+        return self._held.copy(indexes)
 
 
 @overload

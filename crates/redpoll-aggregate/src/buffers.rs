@@ -33,10 +33,10 @@ pub(crate) fn find(layout: &Layout, patterns: &[String]) -> Result<(Vec<bool>, V
             Error::Invalid(format!("buffers: {shown} is no glob: {}", error.msg))
         })?;
         let from_end = pattern.strip_prefix('-').and_then(|n| n.parse::<usize>().ok());
-        let place = from_end.filter(|_| is_list).and_then(|n| buffers.len().checked_sub(n));
+        let index = from_end.filter(|_| is_list).and_then(|n| buffers.len().checked_sub(n));
         let mut found = false;
         for (at, (name, _)) in layout.iter().enumerate() {
-            if glob.matches(name) || name == pattern || place == Some(at) {
+            if glob.matches(name) || name == pattern || index == Some(at) {
                 (buffers[at], found) = (true, true);
             }
         }

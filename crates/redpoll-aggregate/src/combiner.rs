@@ -9,7 +9,7 @@ use crate::distances::DistanceTable;
 use crate::kernel::{self, Backend};
 use crate::pass::Pass;
 use crate::reference::Reference;
-use crate::strategies::{self, Turn};
+use crate::strategies::{self, RoundContext};
 use crate::update::Peer;
 use crate::{Error, Label, Result, Strategy, Update, buffers, threads, weighted_metrics};
 
@@ -46,7 +46,7 @@ impl From<Strategy> for Options {
 
 /// Combines `updates` in their order, without copying them. `options` may be just a [`Strategy`].
 pub fn aggregate(updates: &[Update], options: impl Into<Options>) -> Result<Update> {
-    let labelled = updates.iter().enumerate().map(|(place, update)| (Label::Place(place), update));
+    let labelled = updates.iter().enumerate().map(|(index, update)| (Label::Index(index), update));
     Combiner::new(options.into())?.combine(labelled)
 }
 
@@ -144,9 +144,13 @@ impl Combiner {
             distances,
         };
         let spare = std::mem::take(&mut self.spare);
-        let turn =
-            Turn { round: self.rounds + 1, state: &self.state, spare, buffers: &self.buffers };
-        let (data, state) = strategies::step(&self.strategy, pass, turn)?;
+        let context = RoundContext {
+            round: self.rounds + 1,
+            state: &self.state,
+            spare,
+            buffers: &self.buffers,
+        };
+        let (data, state) = strategies::step(&self.strategy, pass, context)?;
 
         let model = reference.model.with_data(data);
         self.rounds += 1;

@@ -60,7 +60,7 @@ impl BadUpdate {
         Self { tensor: Some(mismatch.tensor().to_owned()), headline, ..Self::new(peer, mismatch) }
     }
 
-    /// Who sent it: a peer's name, a file's path, or a place in a list.
+    /// Who sent it: a peer's name, a file's path, or an index in a list.
     pub fn peer(&self) -> &str {
         &self.peer
     }

@@ -96,18 +96,18 @@ impl Fold {
     /// Takes the elements in `bytes`, the first of which is number `first`.
     pub fn add(&mut self, first: usize, bytes: &[u8]) {
         let (op, dtype, _mode) = (self.op, self.dtype, Ieee::enter());
-        let places = first..first + bytes.len() / dtype.size();
+        let indexes = first..first + bytes.len() / dtype.size();
         if !dtype.is_float() {
             let values = bytes.chunks_exact(dtype.size()).map(|bytes| integer(dtype, bytes));
             // A total that saturates is past every dtype and stays there, until a factor is 0.
-            return combine(&mut self.integers[places], values, |total, x| match op {
+            return combine(&mut self.integers[indexes], values, |total, x| match op {
                 Op::Sum | Op::Mean => total.saturating_add(x),
                 Op::Mul => total.saturating_mul(x),
                 Op::Max => total.max(x),
                 Op::Min => total.min(x),
             });
         }
-        let (backend, totals) = (kernel::fastest(), &mut self.floats[places]);
+        let (backend, totals) = (kernel::fastest(), &mut self.floats[indexes]);
         if matches!(op, Op::Sum | Op::Mean) {
             return backend.accumulate(dtype, &[bytes], &[1.0], totals);
         }

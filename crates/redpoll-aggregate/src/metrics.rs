@@ -53,7 +53,7 @@ pub fn not_finite(metrics: &Metrics) -> impl Iterator<Item = &str> {
 }
 
 /// Up to `most` of `metrics`, in order. Numbered names, such as a list's, are the first to be left out.
-pub fn foremost(metrics: &Metrics, most: usize) -> Vec<(&String, &f64)> {
+pub fn first_metrics(metrics: &Metrics, most: usize) -> Vec<(&String, &f64)> {
     let mut chosen: Vec<_> = metrics.iter().collect();
     if chosen.len() > most {
         chosen.sort_by_cached_key(|(name, _)| (name.contains(char::is_numeric), name.len()));

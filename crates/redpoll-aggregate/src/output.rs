@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use redpoll_sys::{Result, memory};
 use redpoll_tensor::Data;
 
-/// Room for bytes, each of which is written through a [`Blank`].
+/// Room for bytes, each of which is written through a [`Unwritten`].
 pub struct Output {
     bytes: Vec<u8>,
     len: usize,
@@ -17,7 +17,7 @@ pub struct Output {
 }
 
 /// Bytes of an [`Output`] that nobody else has, and that nobody has written.
-pub struct Blank<'a> {
+pub struct Unwritten<'a> {
     bytes: &'a mut [MaybeUninit<u8>],
     zeroed: &'a AtomicUsize,
 }
@@ -38,9 +38,9 @@ impl Output {
     }
 
     /// All of the buffer.
-    pub fn blank(&mut self) -> Blank<'_> {
+    pub fn unwritten(&mut self) -> Unwritten<'_> {
         *self.zeroed.get_mut() = 0;
-        Blank { bytes: &mut self.bytes.spare_capacity_mut()[..self.len], zeroed: &self.zeroed }
+        Unwritten { bytes: &mut self.bytes.spare_capacity_mut()[..self.len], zeroed: &self.zeroed }
     }
 
     /// The bytes, once all are written.
@@ -52,9 +52,9 @@ impl Output {
     }
 }
 
-impl<'a> Blank<'a> {
-    pub(crate) fn chunks(self, len: usize) -> impl Iterator<Item = Blank<'a>> {
-        self.bytes.chunks_mut(len).map(move |bytes| Blank { bytes, zeroed: self.zeroed })
+impl<'a> Unwritten<'a> {
+    pub(crate) fn chunks(self, len: usize) -> impl Iterator<Item = Unwritten<'a>> {
+        self.bytes.chunks_mut(len).map(move |bytes| Unwritten { bytes, zeroed: self.zeroed })
     }
 
     /// Takes the first `len` bytes.
@@ -105,11 +105,11 @@ impl ModelOutput {
     }
 
     /// The room for each tensor.
-    pub(crate) fn unwritten(&mut self) -> Vec<Blank<'_>> {
+    pub(crate) fn unwritten(&mut self) -> Vec<Unwritten<'_>> {
         if self.outputs.len() == self.lengths.len() {
-            return self.outputs.iter_mut().map(Output::blank).collect();
+            return self.outputs.iter_mut().map(Output::unwritten).collect();
         }
-        let mut rest = self.outputs[0].blank();
+        let mut rest = self.outputs[0].unwritten();
         let tensors = self.lengths.iter().map(|&len| {
             let tensor = rest.split_off(len);
             rest.split_off(Self::padded(len) - len).zero();

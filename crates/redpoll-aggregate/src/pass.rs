@@ -7,7 +7,7 @@ use redpoll_tensor::{DType, Data, Spec};
 
 use crate::distances::DistanceTable;
 use crate::kernel::Backend;
-use crate::output::{Blank, ModelOutput};
+use crate::output::{ModelOutput, Unwritten};
 use crate::reader::BlockReader;
 use crate::reference::{Reference, first_fault, position};
 use crate::survey::SEGMENT;
@@ -38,8 +38,8 @@ pub(crate) struct Pass<'a> {
 /// Consecutive elements of one tensor.
 #[derive(Clone)]
 pub(crate) struct Block<'a> {
-    /// The tensor's place in the reference.
-    pub(crate) place: usize,
+    /// The tensor's index in the reference.
+    pub(crate) index: usize,
     pub(crate) name: &'a str,
     pub(crate) spec: &'a Spec,
     pub(crate) elements: Range<usize>,
@@ -80,7 +80,7 @@ impl<'a> Pass<'a> {
     /// The reference's tensors, each as one block.
     pub(crate) fn tensors(&self) -> impl Iterator<Item = Block<'a>> + use<'a> {
         let specs = self.reference.model.layout().iter().enumerate();
-        specs.map(|(place, (name, spec))| Block { place, name, spec, elements: 0..spec.elements() })
+        specs.map(|(index, (name, spec))| Block { index, name, spec, elements: 0..spec.elements() })
     }
 
     /// The elements of a tensor that a thread takes at once, by the tensor's dtype: a huge page of
@@ -124,7 +124,7 @@ impl<'a> Pass<'a> {
         &self,
         span: &Block<'_>,
         len: usize,
-        output: Blank<'_>,
+        output: Unwritten<'_>,
         buffers: &mut Buffers,
         mut work: impl FnMut(&mut Buffers, &Block<'_>, &mut [u8]) -> Result<()>,
     ) -> Result<()> {
@@ -143,7 +143,7 @@ impl<'a> Pass<'a> {
     }
 
     fn distances_for(&self, block: &Block<'_>) -> Option<&'a DistanceTable> {
-        self.distances.filter(|distances| distances.counts(block.place))
+        self.distances.filter(|distances| distances.counts(block.index))
     }
 
     /// Records each peer's squared distance from `result`, the bytes of `block`.
@@ -160,7 +160,7 @@ impl<'a> Pass<'a> {
                 let squares = &mut [0.0; GROUP + 1][..rows.len()];
                 self.backend.squares_from(block.dtype(), centre, &rows, squares);
                 let segment = (block.bytes().start + start) / SEGMENT;
-                distances.set(block.place, segment, first_peer, squares);
+                distances.set(block.index, segment, first_peer, squares);
             }
         })
     }
@@ -221,8 +221,8 @@ impl<'a> Pass<'a> {
         let segment_end = bytes.end.next_multiple_of(SEGMENT).min(block.spec.bytes());
         let rows = peers.zip(&mut buffers.rows[first_reader..]).map(|(peer, reader)| {
             let read_to = if peer < kept { segment_end } else { bytes.end };
-            let data = &self.peers[peer].data[block.place];
-            reader.cached((peer, block.place), data, bytes.clone(), read_to)
+            let data = &self.peers[peer].data[block.index];
+            reader.cached((peer, block.index), data, bytes.clone(), read_to)
         });
         rows.collect()
     }
@@ -254,18 +254,18 @@ impl<'a> Pass<'a> {
     where
         'a: 'b,
     {
-        self.reference.view(block.place, block.bytes(), &mut buffers.reference)
+        self.reference.view(block.index, block.bytes(), &mut buffers.reference)
     }
 
     fn is_masked(&self, block: &Block<'_>, buffers: &mut Buffers) -> Result<bool> {
         Ok(block.dtype().is_float()
-            && self.reference.may_be_masked(block.place)
+            && self.reference.may_be_masked(block.index)
             && !self.backend.all_finite(block.dtype(), self.expected(block, buffers)?))
     }
 
     /// Vouches for a block of the result that was computed from every value of every peer. A bad
     /// value then shows in the result, so the peers need a look only when that is not `finite`.
-    pub(crate) fn vouch(
+    pub(crate) fn check_inputs_by_result(
         &self,
         block: &Block<'_>,
         result: &[u8],
@@ -282,9 +282,9 @@ impl<'a> Pass<'a> {
         }
         match first_fault(block.dtype(), self.expected(block, buffers)?, result) {
             None => Ok(()),
-            Some((place, _, found)) => Err(Error::Round(format!(
+            Some((index, _, found)) => Err(Error::Round(format!(
                 "the result would hold {found}{} in tensor {}: the updates are too large for {}",
-                position(block.spec, block.elements.start + place),
+                position(block.spec, block.elements.start + index),
                 text::line(block.name),
                 block.dtype(),
             ))),
@@ -301,7 +301,7 @@ impl<'a> Pass<'a> {
         compare(&self.reference.label, expected)?;
         let mut buffer = Vec::new();
         self.peers.iter().try_for_each(|peer| {
-            compare(&peer.label, peer.data[block.place].view(block.bytes(), &mut buffer)?)
+            compare(&peer.label, peer.data[block.index].view(block.bytes(), &mut buffer)?)
         })
     }
 }

@@ -61,8 +61,8 @@ impl Reference {
     /// Checks every value of `peer`.
     pub(crate) fn check_values(&self, backend: &dyn Backend, peer: &Peer) -> Result<()> {
         let (mut reader, mut scratch) = (BlockReader::default(), Vec::new());
-        for (place, (name, spec)) in self.model.layout().iter().enumerate() {
-            let (dtype, data) = (spec.dtype(), &peer.data[place]);
+        for (index, (name, spec)) in self.model.layout().iter().enumerate() {
+            let (dtype, data) = (spec.dtype(), &peer.data[index]);
             if !dtype.is_float() {
                 continue;
             }
@@ -71,10 +71,10 @@ impl Reference {
                 let range = start..data.len().min(start + CHECKED_AT_ONCE);
                 let found = reader.read(data, range.clone())?;
                 let is_finite = backend.all_finite(dtype, found);
-                if is_finite && !self.may_be_masked(place) {
+                if is_finite && !self.may_be_masked(index) {
                     continue;
                 }
-                let expected = self.view(place, range, &mut scratch)?;
+                let expected = self.view(index, range, &mut scratch)?;
                 if !is_finite || !backend.all_finite(dtype, expected) {
                     self.compare(&peer.label, (name, spec), start, expected, found)?;
                 }
@@ -83,17 +83,17 @@ impl Reference {
         Ok(())
     }
 
-    pub(crate) fn may_be_masked(&self, place: usize) -> bool {
-        self.masks.as_ref().is_none_or(|masks| masks[place])
+    pub(crate) fn may_be_masked(&self, index: usize) -> bool {
+        self.masks.as_ref().is_none_or(|masks| masks[index])
     }
 
     pub(crate) fn view<'a>(
         &'a self,
-        place: usize,
+        index: usize,
         bytes: Range<usize>,
         scratch: &'a mut Vec<u8>,
     ) -> Result<&'a [u8]> {
-        Ok(self.model.data()[place].view(bytes, scratch)?)
+        Ok(self.model.data()[index].view(bytes, scratch)?)
     }
 
     /// Fails if `found`, which is `label`'s bytes from `start`, has a NaN or other infinities than
@@ -106,10 +106,10 @@ impl Reference {
         expected: &[u8],
         found: &[u8],
     ) -> Result<()> {
-        let Some((place, expected, found)) = first_fault(spec.dtype(), expected, found) else {
+        let Some((index, expected, found)) = first_fault(spec.dtype(), expected, found) else {
             return Ok(());
         };
-        let at = position(spec, start / spec.dtype().size() + place);
+        let at = position(spec, start / spec.dtype().size() + index);
         let fault = match found.is_nan() {
             true => format!("holds a NaN{at}"),
             false => format!("holds {found:?}{at}, where {} holds {expected:?}", self.label),
@@ -123,7 +123,7 @@ impl Reference {
     }
 }
 
-/// The first place where either value is not finite and they are not the same infinity.
+/// The first index where either value is not finite and they are not the same infinity.
 pub(crate) fn first_fault(
     dtype: DType,
     expected: &[u8],
@@ -133,15 +133,15 @@ pub(crate) fn first_fault(
         let values = |bytes| <[u8]>::chunks_exact(bytes, size_of::<T>()).map(|x| T::read(x).widen());
         let mut pairs = values(expected).zip(values(found)).enumerate();
         let fault = pairs.find(|(_, (a, b))| !(a.is_finite() && b.is_finite()) && a != b);
-        fault.map(|(place, (expected, found))| (place, expected, found))
+        fault.map(|(index, (expected, found))| (index, expected, found))
     })
 }
 
 /// " at [2, 7]", or nothing for a scalar.
 pub(crate) fn position(spec: &Spec, mut element: usize) -> String {
-    let mut index = spec.shape().to_vec();
-    for length in index.iter_mut().rev() {
+    let mut coordinates = spec.shape().to_vec();
+    for length in coordinates.iter_mut().rev() {
         (element, *length) = (element / *length, element % *length);
     }
-    if index.is_empty() { String::new() } else { format!(" at {index:?}") }
+    if coordinates.is_empty() { String::new() } else { format!(" at {coordinates:?}") }
 }

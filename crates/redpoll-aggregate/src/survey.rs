@@ -35,9 +35,9 @@ pub fn is_a_weight(model: &Model) -> impl Fn(&Spec) -> bool + use<> {
 pub fn squared_distances(centre: &Model, model: &Model) -> Result<Vec<f64>> {
     let theirs =
         model.paired_with(centre.layout()).map_err(|how| Error::Invalid(how.to_string()))?;
-    let (mut ruler, tensors) =
-        (Ruler::default(), centre.layout().iter().zip(centre.data()).zip(&theirs));
-    tensors.map(|(((_, spec), ours), theirs)| ruler.squared(spec.dtype(), ours, theirs)).collect()
+    let (mut readers, tensors) =
+        (DistanceReaders::default(), centre.layout().iter().zip(centre.data()).zip(&theirs));
+    tensors.map(|(((_, spec), ours), theirs)| readers.squared(spec.dtype(), ours, theirs)).collect()
 }
 
 /// The Euclidean distance of each update's weights from those of `centre`, whose layout they have.
@@ -45,10 +45,10 @@ pub(crate) fn distances(centre: &Model, updates: &[&[Data]]) -> Result<Vec<f64>>
     let (mut found, counts) = (vec![0.0_f64; updates.len()], is_a_weight(centre));
     let threads = threads::count(None, centre.layout().bytes().saturating_mul(updates.len()));
     let jobs = updates.iter().zip(&mut found).collect();
-    threads::run(threads, jobs, |ruler: &mut Ruler, (update, distance)| {
+    threads::run(threads, jobs, |readers: &mut DistanceReaders, (update, distance)| {
         let tensors = centre.layout().iter().zip(centre.data()).zip(*update);
         for (((_, spec), ours), theirs) in tensors.filter(|(((_, spec), _), _)| counts(spec)) {
-            *distance += ruler.squared(spec.dtype(), ours, theirs)?;
+            *distance += readers.squared(spec.dtype(), ours, theirs)?;
         }
         *distance = distance.sqrt();
         Ok::<_, Error>(())
@@ -58,9 +58,9 @@ pub(crate) fn distances(centre: &Model, updates: &[&[Data]]) -> Result<Vec<f64>>
 
 /// Measures one tensor against another, with a reader for each.
 #[derive(Default)]
-struct Ruler([BlockReader; 2]);
+struct DistanceReaders([BlockReader; 2]);
 
-impl Ruler {
+impl DistanceReaders {
     fn squared(&mut self, dtype: DType, ours: &Data, theirs: &Data) -> Result<f64> {
         let (backend, mut total) = (kernel::fastest(), 0.0);
         for start in (0..ours.len()).step_by(SEGMENT) {

@@ -33,12 +33,12 @@ pub fn run<Job: Send, Scratch: Default, E: From<Error> + Send>(
     let drain = || {
         let _mode = float_mode::Ieee::enter();
         let mut scratch = Scratch::default();
-        while let Some((place, job)) = next() {
+        while let Some((index, job)) = next() {
             let done =
                 interrupt::check().map_err(Into::into).and_then(|()| work(&mut scratch, job));
             if let Err(error) = done {
                 while next().is_some() {}
-                return Some((place, error));
+                return Some((index, error));
             }
         }
         None
@@ -51,7 +51,7 @@ pub fn run<Job: Send, Scratch: Default, E: From<Error> + Send>(
         let theirs = helpers
             .into_iter()
             .filter_map(|helper| helper.join().unwrap_or_else(|e| std::panic::resume_unwind(e)));
-        theirs.chain(own).min_by_key(|(place, _)| *place).map_or(Ok(()), |(_, error)| Err(error))
+        theirs.chain(own).min_by_key(|(index, _)| *index).map_or(Ok(()), |(_, error)| Err(error))
     })
 }
 

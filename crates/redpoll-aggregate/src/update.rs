@@ -43,7 +43,7 @@ impl Update {
 #[allow(missing_docs)]
 pub enum Label {
     Peer(String),
-    Place(usize),
+    Index(usize),
     File(PathBuf),
     Model,
 }
@@ -52,7 +52,7 @@ impl Label {
     pub(crate) fn name(&self) -> String {
         match self {
             Self::Peer(name) => name.clone(),
-            Self::Place(place) => place.to_string(),
+            Self::Index(index) => index.to_string(),
             Self::File(path) => path.to_string_lossy().into_owned(),
             Self::Model => self.to_string(),
         }
@@ -63,7 +63,7 @@ impl fmt::Display for Label {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Peer(name) => write!(f, "the update of {}", text::line(name)),
-            Self::Place(place) => write!(f, "update {place}"),
+            Self::Index(index) => write!(f, "update {index}"),
             Self::File(path) => f.write_str(&text::path(path)),
             Self::Model => f.write_str("the model"),
         }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use prometheus::{Gauge, GaugeVec, Opts, Registry, Result, TextEncoder};
-use redpoll_aggregate::metrics::foremost;
+use redpoll_aggregate::metrics::first_metrics;
 use redpoll_fleet::Summary;
 use redpoll_run::watch::Record;
 
@@ -39,7 +39,7 @@ impl Gauges {
         }
         let metrics = self.family("round_metric", "Its metrics.", &["run", "metric"])?;
         for (run, last) in lasts() {
-            for (name, value) in foremost(&last.metrics, MAX_METRICS) {
+            for (name, value) in first_metrics(&last.metrics, MAX_METRICS) {
                 metrics.with_label_values(&[run, name]).set(*value);
             }
         }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use redpoll_aggregate::metrics::foremost;
+use redpoll_aggregate::metrics::first_metrics;
 use redpoll_run::watch::{self, History, Record, Status};
 use redpoll_sys::process::lock;
 use serde_json::{Value as Json, json};
@@ -116,7 +116,7 @@ impl WatchedRun {
         let new = &all[all.partition_point(|record| record.round <= after)..];
         let mut metrics = BTreeMap::<&str, Vec<Option<f64>>>::new();
         for (row, record) in new.iter().enumerate() {
-            for (name, value) in foremost(&record.metrics, MAX_METRICS) {
+            for (name, value) in first_metrics(&record.metrics, MAX_METRICS) {
                 if metrics.len() < MAX_METRICS || metrics.contains_key(name.as_str()) {
                     metrics.entry(name).or_insert_with(|| vec![None; new.len()])[row] =
                         Some(*value);

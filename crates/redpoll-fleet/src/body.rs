@@ -46,13 +46,13 @@ impl Body {
     pub(crate) fn frames(self, id: u64, head: Head) -> impl Iterator<Item = Result<Frame>> {
         let (size, mut head) = (self.size() as u64, Some(head));
         let parts = self.0.into_iter().filter(|part| !part.is_empty()).collect();
-        let mut cutter = Cutter { parts, at: 0, copies: VecDeque::new() };
+        let mut splitter = BodySplitter { parts, at: 0, copies: VecDeque::new() };
         std::iter::from_fn(move || {
             let (size, data) = match head {
                 // A frame with a head is copied on both ends, so it takes little.
-                Some(_) => (size, cutter.copy(2 * LENT)),
-                None if cutter.parts.is_empty() => return None,
-                None => (0, cutter.lend().map_or_else(|| cutter.copy(CHUNK), Ok)),
+                Some(_) => (size, splitter.copy(2 * LENT)),
+                None if splitter.parts.is_empty() => return None,
+                None => (0, splitter.lend().map_or_else(|| splitter.copy(CHUNK), Ok)),
             };
             Some(data.map(|data| Frame { id, size, data, head: head.take() }))
         })
@@ -60,7 +60,7 @@ impl Body {
 }
 
 /// Takes pieces off the front of a body.
-struct Cutter {
+struct BodySplitter {
     parts: VecDeque<Data>,
     /// How much of the first part has been taken.
     at: usize,
@@ -68,7 +68,7 @@ struct Cutter {
     copies: VecDeque<Bytes>,
 }
 
-impl Cutter {
+impl BodySplitter {
     fn is_at_a_lent_part(&self) -> bool {
         self.parts.front().is_some_and(|part| part.len() >= LENT && part.in_memory().is_some())
     }

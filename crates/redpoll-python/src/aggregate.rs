@@ -50,7 +50,7 @@ pub(crate) fn aggregate<'py>(
     let mut combiner = Combiner::new(options.into_options()?).map_err(Raise::raise)?;
     let mut labelled = Vec::new();
     for (index, update) in given.try_iter()?.enumerate() {
-        let label = Label::Place(index);
+        let label = Label::Index(index);
         let parts =
             updates::parts(&update?).map_err(|error| updates::refusal(py, &label, error))?;
         let label = models::as_path(&parts.0)?.map_or(label, Label::File);

@@ -44,7 +44,7 @@ mod _native {
         run::{PyRun, history},
         runners::PyCaller,
         sessions::{HeldEndpoint, HeldFunction, HeldModule, PyManagerSession, PyWorkerSession},
-        strategy::{HeldUpdates, check_strategy, register_strategy},
+        strategy::{HeldUpdates, check_strategy, register_strategy, strategy_default},
     };
 
     #[pymodule_export]

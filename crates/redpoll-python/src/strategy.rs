@@ -1,6 +1,6 @@
 //! Strategies that are written in Python.
 
-use pyo3::exceptions::PyIndexError;
+use pyo3::exceptions::{PyIndexError, PyKeyError};
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 use redpoll::{Model, Step, Strategy, Update, Value};
@@ -14,6 +14,12 @@ pub(crate) fn check_strategy(spec: &str) -> PyResult<String> {
     spec.parse::<Strategy>().map(|strategy| strategy.to_string()).map_err(Raise::raise)
 }
 
+#[pyfunction]
+pub(crate) fn strategy_default(name: &str, option: &str) -> PyResult<f64> {
+    let strategy: Strategy = name.parse().map_err(Raise::raise)?;
+    strategy.option(option).ok_or_else(|| PyKeyError::new_err(option.to_owned()))
+}
+
 /// A round's updates, each converted when it is asked for.
 #[pyclass(frozen, module = "redpoll._native")]
 pub(crate) struct HeldUpdates(Vec<Update>);
@@ -24,8 +30,8 @@ impl HeldUpdates {
         self.0.len()
     }
 
-    fn copy<'py>(&self, py: Python<'py>, place: usize) -> PyResult<Bound<'py, PyAny>> {
-        let update = self.0.get(place).ok_or_else(|| PyIndexError::new_err("no such update"))?;
+    fn copy<'py>(&self, py: Python<'py>, index: usize) -> PyResult<Bound<'py, PyAny>> {
+        let update = self.0.get(index).ok_or_else(|| PyIndexError::new_err("no such update"))?;
         updates::to_python(py, update.clone())
     }
 }

@@ -6,7 +6,7 @@ use redpoll_sys::{random, text};
 use redpoll_tensor::Model;
 use redpoll_tensor::codec::sealed::checksum;
 
-use crate::folder::{Checkpoint, Folder};
+use crate::folder::{Checkpoint, RunFolder};
 use crate::plan::Plan;
 use crate::{Result, config};
 
@@ -54,7 +54,7 @@ impl RunState {
     }
 
     /// Takes over the last commit of `folder`, if it has one.
-    pub(crate) fn catch_up(&mut self, folder: &Folder) -> Result<()> {
+    pub(crate) fn catch_up(&mut self, folder: &RunFolder) -> Result<()> {
         let settings = &self.plan.settings;
         let Some(mut saved) = folder.checkpoint()? else {
             return match self.round() {
@@ -131,7 +131,7 @@ impl RunState {
 
     /// Checkpoints what must be settled before a client saves its state: the branch of a folder that
     /// may be a copy, if real workers serve it, and which entries of `reset_state` are no longer given.
-    pub(crate) fn settle_saves(&mut self, folder: &Folder, simulates: bool) -> Result<()> {
+    pub(crate) fn settle_saves(&mut self, folder: &RunFolder, simulates: bool) -> Result<()> {
         let (home, mut settled) = (Some(folder.home()?), self.checkpoint.clone());
         settled.reset.retain(|name| self.plan.settings.reset_state.contains(name));
         // Whoever resets state may hold an old copy, whose slots the original still needs.

@@ -13,7 +13,7 @@ use redpoll_worker::client::messages::final_model;
 use tempfile::TempDir;
 
 use crate::folder::backup::BackedUp;
-use crate::folder::{Checkpoint, Folder};
+use crate::folder::{Checkpoint, RunFolder};
 use crate::plan::{Plan, RunDirs};
 use crate::resume::RunState;
 use crate::round::{self, ActiveRun};
@@ -56,8 +56,12 @@ impl Run {
             warn: None,
             _temporary: temporary,
         };
-        let folder =
-            run.state.out.exists().then(|| Folder::lock_if_writable(&run.state.out)).transpose()?;
+        let folder = run
+            .state
+            .out
+            .exists()
+            .then(|| RunFolder::lock_if_writable(&run.state.out))
+            .transpose()?;
         folder.iter().try_for_each(|folder| run.state.catch_up(folder))?;
         run.aggregator(folder.as_ref())?;
         run.runner.attach(&run.state.out)?;
@@ -114,15 +118,15 @@ impl Run {
     }
 
     /// Locks the folder, and catches up with it.
-    fn open(&mut self) -> Result<Folder> {
-        let folder = Folder::lock(&self.state.out)?;
+    fn open(&mut self) -> Result<RunFolder> {
+        let folder = RunFolder::lock(&self.state.out)?;
         self.state.catch_up(&folder).map(|()| folder)
     }
 
-    fn aggregator(&self, folder: Option<&Folder>) -> Result<Aggregator> {
+    fn aggregator(&self, folder: Option<&RunFolder>) -> Result<Aggregator> {
         let settings = &self.state.plan.settings;
         let mut aggregator =
-            self.state.plan.aggregator(self.state.model.clone(), folder.map(Folder::scratch))?;
+            self.state.plan.aggregator(self.state.model.clone(), folder.map(RunFolder::scratch))?;
         if let Some(folder) = folder.filter(|_| self.round() > 0 && settings.strategy.has_state()) {
             aggregator
                 .combiner()

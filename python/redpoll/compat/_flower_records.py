@@ -45,7 +45,7 @@ def numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
     found = {}
     for name, value in metrics.items():
         if isinstance(value, list):
-            found.update(numbers({f"{name}.{place}": item for place, item in enumerate(value)}))
+            found.update(numbers({f"{name}.{index}": item for index, item in enumerate(value)}))
         elif isinstance(value, int | float):
             found[name] = float(value)
     return found

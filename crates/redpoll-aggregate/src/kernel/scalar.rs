@@ -7,8 +7,8 @@ use super::{Backend, Ends, Network, Rule, TILE, TileRow, moment_dtype, pair};
 
 pub(super) struct Scalar;
 
-fn value(dtype: DType, bytes: &[u8], place: usize) -> f64 {
-    with_element!(dtype, T => T::read(&bytes[place * dtype.size()..][..dtype.size()]).widen())
+fn value(dtype: DType, bytes: &[u8], index: usize) -> f64 {
+    with_element!(dtype, T => T::read(&bytes[index * dtype.size()..][..dtype.size()]).widen())
 }
 
 /// The nearest number with `precision` bits after the point and an exponent of at least `least`.
@@ -20,13 +20,13 @@ fn nearest(value: f64, precision: i32, least: i32) -> f64 {
 
 impl Backend for Scalar {
     fn all_finite(&self, dtype: DType, bytes: &[u8]) -> bool {
-        (0..bytes.len() / dtype.size()).all(|place| value(dtype, bytes, place).is_finite())
+        (0..bytes.len() / dtype.size()).all(|index| value(dtype, bytes, index).is_finite())
     }
 
     fn accumulate(&self, dtype: DType, rows: &[&[u8]], weights: &[f64], sums: &mut [f64]) {
-        for (place, sum) in sums.iter_mut().enumerate() {
+        for (index, sum) in sums.iter_mut().enumerate() {
             for (row, weight) in rows.iter().zip(weights) {
-                *sum += value(dtype, row, place) * weight;
+                *sum += value(dtype, row, index) * weight;
             }
         }
     }
@@ -47,7 +47,7 @@ impl Backend for Scalar {
     }
 
     fn widen(&self, dtype: DType, bytes: &[u8], values: &mut [f64]) {
-        values.iter_mut().enumerate().for_each(|(place, x)| *x = value(dtype, bytes, place));
+        values.iter_mut().enumerate().for_each(|(index, x)| *x = value(dtype, bytes, index));
     }
 
     fn round(&self, dtype: DType, values: &[f64], bytes: &mut [u8]) {
@@ -77,14 +77,14 @@ impl Backend for Scalar {
         new: [&mut [u8]; 3],
     ) {
         let dtypes = [dtype, moment_dtype(dtype), moment_dtype(dtype)];
-        for (place, mean) in mean.iter().enumerate() {
+        for (index, mean) in mean.iter().enumerate() {
             let read =
-                |k: usize| if old[k].is_empty() { 0.0 } else { value(dtypes[k], old[k], place) };
+                |k: usize| if old[k].is_empty() { 0.0 } else { value(dtypes[k], old[k], index) };
             let [mut x, mut m, mut v] = [0, 1, 2].map(read);
             rule.apply(*mean, &mut x, &mut m, &mut v);
             for (k, value) in [x, m, v].into_iter().enumerate() {
                 if !new[k].is_empty() {
-                    self.round(dtypes[k], &[value], &mut new[k][place * dtypes[k].size()..]);
+                    self.round(dtypes[k], &[value], &mut new[k][index * dtypes[k].size()..]);
                 }
             }
         }
@@ -109,8 +109,8 @@ impl Backend for Scalar {
         for a in 0..strips.len() {
             for b in 0..a {
                 let mut sums = [0.0; 4];
-                for (place, (x, y)) in strips[a].iter().zip(strips[b]).enumerate() {
-                    sums[place % 4] += (x - y) * (x - y);
+                for (index, (x, y)) in strips[a].iter().zip(strips[b]).enumerate() {
+                    sums[index % 4] += (x - y) * (x - y);
                 }
                 totals[pair(a, b)] += (sums[0] + sums[1]) + (sums[2] + sums[3]);
             }

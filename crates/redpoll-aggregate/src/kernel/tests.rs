@@ -62,7 +62,7 @@ impl Random {
     }
 
     fn model(&mut self, tensors: &[(DType, usize)], mut spool: Option<&mut Spool>) -> Model {
-        let tensors = tensors.iter().enumerate().map(|(place, &(dtype, len))| {
+        let tensors = tensors.iter().enumerate().map(|(index, &(dtype, len))| {
             let mut bytes = self.bytes(dtype, len);
             if dtype.is_float() && len % 3 == 1 {
                 Scalar.round(dtype, &[f64::NEG_INFINITY], &mut bytes[len / 2 * dtype.size()..]);
@@ -71,7 +71,7 @@ impl Random {
                 Some(spool) => spool.append(|writer| writer.write_all(&bytes)).unwrap(),
                 None => bytes.into(),
             };
-            (place.to_string(), Tensor::from_data(Spec::new(dtype, &[len]).unwrap(), data).unwrap())
+            (index.to_string(), Tensor::from_data(Spec::new(dtype, &[len]).unwrap(), data).unwrap())
         });
         Model::new(tensors).unwrap()
     }
@@ -103,7 +103,7 @@ proptest! {
                 let updates: Vec<_> = samples.iter().cycle().take(samples.len().max(least))
                     .map(|n| Update::new(random.model(&tensors, on_disk.then_some(&mut spool)), *n))
                     .collect();
-                let result = combiner.combine(updates.iter().map(|u| (Label::Place(0), u))).unwrap();
+                let result = combiner.combine(updates.iter().map(|u| (Label::Index(0), u))).unwrap();
                 (result, combiner.state())
             })
         };
@@ -178,16 +178,16 @@ fn halves_are_widened_and_rounded_once() {
 }
 
 #[test]
-fn a_bad_value_is_seen_in_any_place() {
+fn a_bad_value_is_seen_at_any_index() {
     for dtype in [DType::F16, DType::BF16, DType::F32, DType::F64] {
         for bad in [f64::NAN, f64::INFINITY, f64::NEG_INFINITY] {
-            for (place, backend) in
-                (0..70).flat_map(|place| vector_backends().into_iter().map(|b| (place, b)))
+            for (index, backend) in
+                (0..70).flat_map(|index| vector_backends().into_iter().map(move |b| (index, b)))
             {
                 let (mut values, mut bytes) = ([65504.0; 70], vec![0; 70 * dtype.size()]);
                 backend.round(dtype, &values, &mut bytes);
                 assert!(backend.all_finite(dtype, &bytes));
-                values[place] = bad;
+                values[index] = bad;
                 backend.round(dtype, &values, &mut bytes);
                 assert!(!backend.all_finite(dtype, &bytes));
             }

@@ -215,13 +215,13 @@ fn optimise_by<I: Isa, T: Lane, M: Lane>(
         store::<I, M>(&v, new_v, step);
         end_step();
     }
-    for (place, mean) in (whole.len() * LANES..).zip(tail) {
+    for (index, mean) in (whole.len() * LANES..).zip(tail) {
         let (mut x, mut m, mut v) =
-            (read::<T>(old_x, place), read::<M>(old_m, place), read::<M>(old_v, place));
+            (read::<T>(old_x, index), read::<M>(old_m, index), read::<M>(old_v, index));
         rule.apply(*mean, &mut x, &mut m, &mut v);
-        write::<T>(x, new_x, place);
-        write::<M>(m, new_m, place);
-        write::<M>(v, new_v, place);
+        write::<T>(x, new_x, index);
+        write::<M>(m, new_m, index);
+        write::<M>(v, new_v, index);
     }
 }
 
@@ -245,13 +245,13 @@ fn store<I: Isa, T: Lane>(values: &[f64; LANES], bytes: &mut [u8], step: usize) 
 }
 
 #[inline(always)]
-fn read<T: Lane>(bytes: &[u8], place: usize) -> f64 {
-    bytes.chunks_exact(size_of::<T>()).nth(place).map_or(0.0, |bytes| T::read(bytes).widen())
+fn read<T: Lane>(bytes: &[u8], index: usize) -> f64 {
+    bytes.chunks_exact(size_of::<T>()).nth(index).map_or(0.0, |bytes| T::read(bytes).widen())
 }
 
 #[inline(always)]
-fn write<T: Lane>(value: f64, bytes: &mut [u8], place: usize) {
-    if let Some(bytes) = bytes.chunks_exact_mut(size_of::<T>()).nth(place) {
+fn write<T: Lane>(value: f64, bytes: &mut [u8], index: usize) {
+    if let Some(bytes) = bytes.chunks_exact_mut(size_of::<T>()).nth(index) {
         bytes.copy_from_slice(bytemuck::bytes_of(&T::narrow(value)));
     }
 }

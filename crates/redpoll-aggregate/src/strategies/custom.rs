@@ -8,7 +8,7 @@ use redpoll_sys::process::{in_the_original, lock};
 use redpoll_sys::text;
 use redpoll_tensor::{DType, Data, Dict, Model, Spec, Tensor, Value, codec};
 
-use super::Turn;
+use super::RoundContext;
 use super::spec::is_built_in;
 use crate::pass::Pass;
 use crate::{Error, Label, Result, Update, UserError};
@@ -74,7 +74,7 @@ pub(super) fn step(
     step: &StepFn,
     options: &[(String, f64)],
     pass: Pass<'_>,
-    turn: Turn<'_>,
+    context: RoundContext<'_>,
 ) -> Result<(Vec<Data>, Dict)> {
     let reference = pass.reference;
     let model = matches!(reference.label, Label::Model).then_some(&reference.model);
@@ -87,8 +87,8 @@ pub(super) fn step(
         let model = reference.model.with_data(peer.data.clone());
         updates.push(Update { model, samples: peer.samples, metrics: peer.metrics.clone() });
     }
-    let mut state = turn.state.clone();
-    let given = Step { model, updates: &updates, state: &mut state, round: turn.round, options };
+    let mut state = context.state.clone();
+    let given = Step { model, updates: &updates, state: &mut state, round: context.round, options };
     let result = in_the_original(|| step(given));
     let result = Update::new(to_dtypes(&pass, &result.map_err(Error::Strategy)?)?, 1);
     // A state that can't be saved is refused now, not when the round is over.
@@ -97,17 +97,17 @@ pub(super) fn step(
     // No update can cause other names or shapes, but a huge one can cause an overflow.
     let blame = |kind: fn(String) -> Error| {
         move |error| match error {
-            Error::BadUpdate(bad) => kind(unfit(bad.cause())),
+            Error::BadUpdate(bad) => kind(refusal(bad.cause())),
             other => other,
         }
     };
-    let peer = reference.pair(Label::Place(0), &result).map_err(blame(Error::Invalid))?;
+    let peer = reference.pair(Label::Index(0), &result).map_err(blame(Error::Invalid))?;
     reference.check_values(pass.backend, &peer).map_err(blame(Error::Round))?;
     let data = peer.data.iter().map(|data| data.to_vec().map(Data::from));
     Ok((data.collect::<Result<_, _>>()?, state))
 }
 
-fn unfit(cause: &str) -> String {
+fn refusal(cause: &str) -> String {
     format!("the strategy's result is refused\n  {cause}")
 }
 
@@ -128,7 +128,7 @@ fn to_dtypes(pass: &Pass<'_>, model: &Model) -> Result<Model> {
             {
                 let (name, dtype): (_, DType) = (text::line(name), dtype);
                 let cause = format!("tensor {name} holds {value}, which is no {dtype}");
-                return Err(Error::Round(unfit(&cause)));
+                return Err(Error::Round(refusal(&cause)));
             }
         }
         Ok((name, rounded))

@@ -37,7 +37,7 @@ fn distances(pass: Pass<'_>) -> Result<Vec<f64>> {
         pass.threads,
         jobs,
         |(buffers, wide): &mut (Buffers, Vec<f64>), (pieces, sums)| {
-            for tensor in pieces.chunk_by(|a, b| a.place == b.place) {
+            for tensor in pieces.chunk_by(|a, b| a.index == b.index) {
                 let elements = tensor[0].elements.start..tensor[tensor.len() - 1].elements.end;
                 for block in (Block { elements, ..tensor[0].clone() }).split(len) {
                     interrupt::check()?;
@@ -141,7 +141,7 @@ pub(super) fn bulyan(pass: Pass<'_>, faulty: usize) -> Result<Vec<Data>> {
             .iter()
             .map(|(peer, others)| score(&distances, *peer, others[..nearest].iter().copied()));
         let best =
-            scores.enumerate().min_by(|a, b| a.1.total_cmp(&b.1)).map_or(0, |(place, _)| place);
+            scores.enumerate().min_by(|a, b| a.1.total_cmp(&b.1)).map_or(0, |(index, _)| index);
         let (best, _) = left.remove(best);
         left.iter_mut().for_each(|(_, others)| others.retain(|other| usize::from(*other) != best));
         chosen.push(best);

@@ -134,7 +134,7 @@ pub(super) fn of_block(
     pass.for_each_group(block, buffers, |first, rows| {
         sums.add(pass.backend, block.dtype(), rows, weights, first, Some(out));
     })?;
-    pass.vouch(block, out, pass.backend.all_finite(block.dtype(), out), buffers)
+    pass.check_inputs_by_result(block, out, pass.backend.all_finite(block.dtype(), out), buffers)
 }
 
 /// The mean of the peers, weighted by their samples.

@@ -18,7 +18,7 @@ use crate::pass::Pass;
 use spec::Kind;
 
 /// What a strategy knows beside the updates.
-pub(crate) struct Turn<'a> {
+pub(crate) struct RoundContext<'a> {
     /// From 1.
     pub(crate) round: u64,
     pub(crate) state: &'a Dict,
@@ -32,12 +32,12 @@ pub(crate) struct Turn<'a> {
 pub(crate) fn step(
     strategy: &Strategy,
     pass: Pass<'_>,
-    turn: Turn<'_>,
+    context: RoundContext<'_>,
 ) -> Result<(Vec<Data>, Dict)> {
     let count = pass.peers.len();
     let data = match &strategy.kind {
         Kind::Mean => mean::weighted(pass),
-        Kind::Optimiser(rule) => return optimiser::step(*rule, pass, turn),
+        Kind::Optimiser(rule) => return optimiser::step(*rule, pass, context),
         Kind::Median => ranks::mean_of(pass, (count - 1) / 2..count / 2 + 1),
         Kind::TrimmedMean { trim } => {
             // 0.29 is a little less than 29/100, and the user meant the latter.
@@ -46,7 +46,7 @@ pub(crate) fn step(
         }
         Kind::Krum { faulty, keep } => krum::krum(pass, *faulty, *keep),
         Kind::Bulyan { faulty } => krum::bulyan(pass, *faulty),
-        Kind::Custom(step) => return custom::step(step, &strategy.options, pass, turn),
+        Kind::Custom(step) => return custom::step(step, &strategy.options, pass, context),
     };
     Ok((data?, Dict::new()))
 }

@@ -7,10 +7,10 @@
 use redpoll_sys::text;
 use redpoll_tensor::{Data, Dict, Key, Model, Spec, Tensor, Value};
 
-use super::Turn;
+use super::RoundContext;
 use super::mean::{self, BLOCK, Sums, Weights};
 use crate::kernel::{Rule, moment_dtype};
-use crate::output::{Blank, Output};
+use crate::output::{Output, Unwritten};
 use crate::pass::{Block, Buffers, Pass};
 use crate::{Error, Result, threads};
 
@@ -18,10 +18,10 @@ use crate::{Error, Result, threads};
 const STEP: usize = 4 << 10;
 
 /// One tensor's first and second moment, or as much as is kept of them.
-type Pair<T> = [Option<T>; 2];
+type Moments<T> = [Option<T>; 2];
 
 /// What the state calls the moments that `rule` keeps.
-fn names(rule: Rule) -> Pair<&'static str> {
+fn names(rule: Rule) -> Moments<&'static str> {
     match rule {
         Rule::Momentum { .. } => [Some("u"), None],
         Rule::Adagrad { .. } => [None, Some("v")],
@@ -35,7 +35,7 @@ pub(super) fn moments(
     model: &Model,
     buffers: &[bool],
     state: &Dict,
-) -> Result<Vec<Pair<Data>>> {
+) -> Result<Vec<Moments<Data>>> {
     let tensors = model.layout().iter().zip(buffers);
     let moments = tensors.map(|((name, spec), is_buffer)| {
         let find = |moment: Option<&str>| {
@@ -78,22 +78,22 @@ fn power(mut base: f64, mut exponent: u64) -> f64 {
 pub(super) fn step(
     mut rule: Rule,
     pass: Pass<'_>,
-    mut turn: Turn<'_>,
+    mut context: RoundContext<'_>,
 ) -> Result<(Vec<Data>, Dict)> {
     if let Rule::Adam { lr, beta1, beta2, .. } = &mut rule {
         // Flower's correction, which counts one round more than the paper's.
-        let t = turn.round + 1;
+        let t = context.round + 1;
         *lr = *lr * (1.0 - power(*beta2, t)).sqrt() / (1.0 - power(*beta1, t));
     }
-    let old = moments(rule, &pass.reference.model, turn.buffers, turn.state)?;
+    let old = moments(rule, &pass.reference.model, context.buffers, context.state)?;
     let mut outputs = pass.outputs()?;
     let mut new = Vec::new();
     for tensor in pass.tensors() {
         let len = tensor.bytes_as(moment_dtype(tensor.dtype())).len();
-        let kept = names(rule).map(|name| name.filter(|_| !turn.buffers[tensor.place]));
+        let kept = names(rule).map(|name| name.filter(|_| !context.buffers[tensor.index]));
         let mut output = |moment: &str| {
             let spare =
-                turn.spare.get_mut(moment).map(|tensors| tensors.take::<Tensor>(tensor.name));
+                context.spare.get_mut(moment).map(|tensors| tensors.take::<Tensor>(tensor.name));
             Output::reusing(spare.and_then(|spare| spare.ok()?.into_parts().1.into_vec().ok()), len)
         };
         let [first, second] = kept.map(|name| name.map(&mut output).transpose());
@@ -104,7 +104,7 @@ pub(super) fn step(
     let mut jobs = Vec::new();
     for ((tensor, x), moments) in pass.tensors().zip(outputs.unwritten()).zip(&mut new) {
         let (dtype, span) = (tensor.dtype(), span(tensor.dtype()));
-        let mut moments = moments.each_mut().map(|moment| moment.as_mut().map(Output::blank));
+        let mut moments = moments.each_mut().map(|moment| moment.as_mut().map(Output::unwritten));
         for (block, x) in tensor.split(span).zip(x.chunks(span * dtype.size())) {
             jobs.push((split_off(&mut moments, &block), block, x));
         }
@@ -112,11 +112,11 @@ pub(super) fn step(
     let weights = Weights::by_samples(&pass);
     threads::run(pass.threads, jobs, |(sums, buffers): &mut (Sums, _), (mut new, span, x)| {
         pass.fill_span(&span, BLOCK, x, buffers, |buffers, block, x| {
-            if turn.buffers[block.place] {
+            if context.buffers[block.index] {
                 return mean::of_block(&pass, &weights, sums, buffers, block, x);
             }
             let mean = sums.unrounded_mean(&pass, block, &weights, buffers)?;
-            step_block(rule, &pass, block, mean, &old[block.place], (x, &mut new), buffers)
+            step_block(rule, &pass, block, mean, &old[block.index], (x, &mut new), buffers)
         })
     })?;
 
@@ -139,7 +139,10 @@ pub(super) fn step(
 }
 
 /// Takes the room for the moments of `block` from the front of `moments`.
-fn split_off<'a>(moments: &mut Pair<Blank<'a>>, block: &Block<'_>) -> Pair<Blank<'a>> {
+fn split_off<'a>(
+    moments: &mut Moments<Unwritten<'a>>,
+    block: &Block<'_>,
+) -> Moments<Unwritten<'a>> {
     let len = block.bytes_as(moment_dtype(block.dtype())).len();
     moments.each_mut().map(|moment| moment.as_mut().map(|bytes| bytes.split_off(len)))
 }
@@ -150,8 +153,8 @@ fn step_block(
     pass: &Pass<'_>,
     block: &Block<'_>,
     mean: &[f64],
-    old: &Pair<Data>,
-    (out, new): (&mut [u8], &mut Pair<Blank<'_>>),
+    old: &Moments<Data>,
+    (out, new): (&mut [u8], &mut Moments<Unwritten<'_>>),
     buffers: &mut Buffers,
 ) -> Result<()> {
     let (backend, dtype, kept_as) = (pass.backend, block.dtype(), moment_dtype(block.dtype()));
@@ -165,11 +168,11 @@ fn step_block(
         });
         let mut moment = || moments.next().transpose().map(Option::unwrap_or_default);
         let old = [pass.expected(&part, buffers)?, moment()?, moment()?];
-        let [m, v] = split_off(new, &part).map(|new| new.map(Blank::zero).unwrap_or_default());
+        let [m, v] = split_off(new, &part).map(|new| new.map(Unwritten::zero).unwrap_or_default());
         backend.optimise(rule, dtype, mean, old, [x, m, v]);
         // Where the model is infinite the step ignores the mean, which may be bad all the same; but
         // then the result is infinite too, and the peers get a look.
-        pass.vouch(&part, x, backend.all_finite(dtype, x), buffers)?;
+        pass.check_inputs_by_result(&part, x, backend.all_finite(dtype, x), buffers)?;
         state_is_finite &= backend.all_finite(kept_as, m) && backend.all_finite(kept_as, v);
     }
     if !state_is_finite {

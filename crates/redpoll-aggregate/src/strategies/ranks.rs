@@ -19,15 +19,15 @@ pub(super) fn mean_of(pass: Pass<'_>, ranks: Range<usize>) -> Result<Vec<Data>> 
 pub(super) fn around_median(pass: Pass<'_>, count: usize) -> Result<Vec<Data>> {
     sorted(pass, 0..pass.peers.len(), 0..count, |dtype, tile| match dtype.is_float() {
         true => with_element!(dtype, T => {
-            lift_nearest(tile, size_of::<T>(), count, |bytes| T::read(bytes).widen());
+            move_nearest_first(tile, size_of::<T>(), count, |bytes| T::read(bytes).widen());
         }),
-        false => lift_nearest(tile, dtype.size(), count, |bytes| integer(dtype, bytes)),
+        false => move_nearest_first(tile, dtype.size(), count, |bytes| integer(dtype, bytes)),
     })
 }
 
 /// Moves the `count` values nearest to each sorted column's median to the column's top.
 #[inline(always)]
-fn lift_nearest<N: Add<Output = N> + PartialOrd>(
+fn move_nearest_first<N: Add<Output = N> + PartialOrd>(
     tile: &mut [TileRow],
     size: usize,
     count: usize,
@@ -74,6 +74,11 @@ fn sorted(
             let kept: Vec<_> = tile[rows.clone()].iter().map(|row| &row.0[..out.len()]).collect();
             sums.add(backend, dtype, &kept, &weights, 0, Some(out));
         }
-        Pass { checked: true, ..pass }.vouch(block, out, backend.all_finite(dtype, out), buffers)
+        Pass { checked: true, ..pass }.check_inputs_by_result(
+            block,
+            out,
+            backend.all_finite(dtype, out),
+            buffers,
+        )
     })
 }

@@ -104,7 +104,7 @@ fn set_options(name: &str, options: &mut [(String, f64)], given: &str) -> Result
     for setting in given.split(',').map(str::trim).filter(|setting| !setting.is_empty()) {
         let (key, value) = setting.split_once('=').unwrap_or((setting, ""));
         let (key, value) = (key.trim(), value.trim());
-        let Some(place) = options.iter().position(|(option, _)| option == key) else {
+        let Some(index) = options.iter().position(|(option, _)| option == key) else {
             let valid: Vec<_> = options.iter().map(|(option, _)| option.as_str()).collect();
             let valid = if valid.is_empty() { "none".to_owned() } else { valid.join(", ") };
             return Err(format!("{name} has no option {key}; it takes {valid}"));
@@ -116,7 +116,7 @@ fn set_options(name: &str, options: &mut [(String, f64)], given: &str) -> Result
         let number = value.parse().ok().filter(|number: &f64| number.is_finite());
         let number =
             number.ok_or_else(|| format!("{name}: {key} needs a number, not \"{value}\""))?;
-        options[place].1 = number + 0.0;
+        options[index].1 = number + 0.0;
     }
     Ok(())
 }
@@ -165,6 +165,12 @@ impl Strategy {
         &self.name
     }
 
+    /// The value of the option `key`, whether it was given or is the default.
+    #[doc(hidden)]
+    pub fn option(&self, key: &str) -> Option<f64> {
+        self.options.iter().find(|(option, _)| option == key).map(|(_, value)| *value)
+    }
+
     /// What the strategy adds to its clients' config.
     #[doc(hidden)]
     pub fn client_config(&self) -> Option<(&'static str, f64)> {
@@ -211,8 +217,8 @@ impl Strategy {
 impl fmt::Display for Strategy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.name)?;
-        self.options.iter().enumerate().try_for_each(|(place, (key, value))| {
-            write!(f, "{}{key}={value}", if place == 0 { ':' } else { ',' })
+        self.options.iter().enumerate().try_for_each(|(index, (key, value))| {
+            write!(f, "{}{key}={value}", if index == 0 { ':' } else { ',' })
         })
     }
 }

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::hub::Hub;
-use super::queue::{Effect, LeaseTerms, RequestId, Wanted, WorkerId};
+use super::queue::{Effect, LeaseTerms, RequestId, WorkerFilter, WorkerId};
 use super::state::{LeaseEvent, Lingering, Requester};
 use super::{RpcCaller, wait_reasons};
 use crate::checks::{check_name, duration};
@@ -124,11 +124,11 @@ impl Hub {
                 let why = "that is a manager's URL, not a worker's: use connect_manager";
                 return Err(Error::Invalid(why.into()));
             }
-            Some(lease_request::Wanted::Listener(_)) | None => Wanted::Any,
-            Some(lease_request::Wanted::Key(key)) => Wanted::Key(key),
-            Some(lease_request::Wanted::Name(name)) => Wanted::Name(name),
+            Some(lease_request::Wanted::Listener(_)) | None => WorkerFilter::Any,
+            Some(lease_request::Wanted::Key(key)) => WorkerFilter::Key(key),
+            Some(lease_request::Wanted::Name(name)) => WorkerFilter::Name(name),
         };
-        if let Wanted::Key(key) | Wanted::Name(key) = &wanted {
+        if let WorkerFilter::Key(key) | WorkerFilter::Name(key) = &wanted {
             check_name("a kind or a name", key)?;
         }
         let terms = LeaseTerms {

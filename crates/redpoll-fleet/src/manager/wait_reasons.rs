@@ -2,7 +2,7 @@
 
 use redpoll_sys::text;
 
-use super::queue::{Queue, QueuedRequest, RequestId, Time, Wanted, Why};
+use super::queue::{Queue, QueuedRequest, RequestId, Time, WaitReason, WorkerFilter};
 use crate::wire::RequestStatus;
 
 pub(super) fn waiting(
@@ -15,8 +15,8 @@ pub(super) fn waiting(
     let wanted = &request.terms.wanted;
     RequestStatus {
         wanted: match wanted {
-            Wanted::Any => String::new(),
-            Wanted::Key(key) | Wanted::Name(key) => key.clone(),
+            WorkerFilter::Any => String::new(),
+            WorkerFilter::Key(key) | WorkerFilter::Name(key) => key.clone(),
         },
         user,
         priority: request.terms.priority,
@@ -25,11 +25,11 @@ pub(super) fn waiting(
     }
 }
 
-pub(super) fn reason(wanted: &Wanted, why: Why) -> String {
+pub(super) fn reason(wanted: &WorkerFilter, why: WaitReason) -> String {
     let which = match wanted {
-        Wanted::Any => String::new(),
-        Wanted::Key(key) => format!(" with the kind or name {}", text::line(key)),
-        Wanted::Name(name) => format!(" with the name {}", text::line(name)),
+        WorkerFilter::Any => String::new(),
+        WorkerFilter::Key(key) => format!(" with the kind or name {}", text::line(key)),
+        WorkerFilter::Name(name) => format!(" with the name {}", text::line(name)),
     };
     let workers = match why.workers {
         0 => format!("no worker{which} is connected"),
@@ -39,7 +39,9 @@ pub(super) fn reason(wanted: &Wanted, why: Why) -> String {
     match why.ahead {
         0 => workers,
         1 => format!("{workers}, and 1 request is ahead"),
-        Why::MOST => format!("{workers}, and {} or more requests are ahead", Why::MOST),
+        WaitReason::MOST => {
+            format!("{workers}, and {} or more requests are ahead", WaitReason::MOST)
+        }
         count => format!("{workers}, and {count} requests are ahead"),
     }
 }

@@ -14,7 +14,7 @@ use redpoll_sys::{IoContext, atomic, text};
 use redpoll_worker::client::state;
 use tempfile::TempDir;
 
-use super::{BEST, COMMIT_LOCK, Checkpoint, Folder, HISTORY, is_read_only};
+use super::{BEST, COMMIT_LOCK, Checkpoint, HISTORY, RunFolder, is_read_only};
 use crate::saves::Saves;
 use crate::{Error, Result};
 
@@ -36,7 +36,7 @@ pub struct Backup {
 
 /// Makes `to` a whole copy of the run in `out`, or nothing at all. The run's next commit waits for it.
 pub fn back_up(out: &Path, to: &Path) -> Result<Backup> {
-    let source = Folder::unlocked(out);
+    let source = RunFolder::unlocked(out);
     if fs::read_dir(to).map_or(to.exists(), |mut entries| entries.next().is_some()) {
         return Err(Error::Invalid(format!(
             "{} exists: give a new folder for the backup",
@@ -144,7 +144,7 @@ fn copy(from: &Path, to: &Path, copies: &mut Vec<PathBuf>) -> Result<()> {
 
 /// Checks the files that were copied to `out`, and makes a run's folder of them.
 fn complete(out: &Path, checkpoint: Checkpoint) -> Result<Vec<String>> {
-    let folder = Folder::lock(out)?;
+    let folder = RunFolder::lock(out)?;
     folder.model(&checkpoint)?;
     // A name that is not known here is a user's own strategy, and those have state.
     if checkpoint.strategy.parse().ok().is_none_or(|strategy: Strategy| strategy.has_state()) {
@@ -168,7 +168,7 @@ fn complete(out: &Path, checkpoint: Checkpoint) -> Result<Vec<String>> {
     folder.save(&checkpoint).map(|()| warnings)
 }
 
-impl Folder {
+impl RunFolder {
     fn record_of(&self, round: u64) -> PathBuf {
         self.resume.join(RECORDS).join(round.to_string())
     }
@@ -210,7 +210,7 @@ pub(crate) struct BackedUp(BTreeMap<u64, (Option<std::time::SystemTime>, Saves)>
 
 impl BackedUp {
     /// Catches up with `folder`, and gives warnings. A record is read only when it is new.
-    pub(crate) fn refresh(&mut self, folder: &Folder) -> Vec<String> {
+    pub(crate) fn refresh(&mut self, folder: &RunFolder) -> Vec<String> {
         let (mut known, mut troubles) = (std::mem::take(&mut self.0), Vec::new());
         let rounds = folder.recorded_rounds().map_err(|error| troubles.push(error));
         for round in rounds.unwrap_or_default() {

@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use encoding_rs::Encoding;
 use redpoll_sys::{IoContext, Result, atomic, text};
 use serde::de::IgnoredAny;
 
@@ -119,7 +120,7 @@ impl HistoryScan {
                 break;
             }
             // An editor may have put a byte-order mark first.
-            let json = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line);
+            let json = &line[Encoding::for_bom(&line).map_or(0, |(_, len)| len)..];
             start += len as u64;
             let at = start - json.len() as u64..start;
             let round = round_of(&json[..json.len().min(HEAD)])
@@ -144,7 +145,7 @@ fn round_of(head: &[u8]) -> Option<u64> {
     rest.split(',').next()?.trim().parse().ok()
 }
 
-/// The at after the last newline before `end`, or 0.
+/// The offset after the last newline before `end`, or 0.
 fn line_start(file: &File, mut end: u64) -> io::Result<u64> {
     let mut chunk = [0; 16 << 10];
     while end > 0 {

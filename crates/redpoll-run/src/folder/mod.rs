@@ -36,13 +36,13 @@ const COMMIT_LOCK: &str = "commit-lock";
 const TORN: &str = "If this folder was copied while its run was playing, the copy is torn: `redpoll backup` makes whole ones.";
 
 /// A run's folder. If it is locked, no other run can use it until this is dropped or its process ends.
-pub(crate) struct Folder {
+pub(crate) struct RunFolder {
     out: PathBuf,
     resume: PathBuf,
     lock: Option<Lock>,
 }
 
-impl Folder {
+impl RunFolder {
     pub(crate) fn lock(out: &Path) -> Result<Self> {
         let resume = out.join(RESUME);
         fs::create_dir_all(&resume).cannot("make the folder", &resume)?;
@@ -259,7 +259,7 @@ fn is_read_only(error: &DataError) -> bool {
     matches!(error, DataError::Io { cause, .. } if matches!(cause.kind(), PermissionDenied | ReadOnlyFilesystem))
 }
 
-impl Drop for Folder {
+impl Drop for RunFolder {
     fn drop(&mut self) {
         if self.lock.as_ref().is_some_and(Lock::is_own) {
             let _ = fs::remove_dir_all(self.scratch());

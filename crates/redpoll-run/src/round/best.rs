@@ -2,14 +2,14 @@
 
 use redpoll_sys::text;
 
-use crate::folder::{Best, Folder};
+use crate::folder::{Best, RunFolder};
 use crate::plan::Plan;
 use crate::{Result, Round};
 
 /// The best round so far, given the `checksum` of this round's model. A tie keeps the earlier.
 pub(super) fn after(
     plan: &Plan,
-    folder: &Folder,
+    folder: &RunFolder,
     round: &mut Round,
     checksum: u32,
     best: Option<Best>,

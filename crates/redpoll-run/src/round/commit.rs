@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::best;
 use crate::folder::history::LINE_FORMAT;
-use crate::folder::{Checkpoint, Folder};
+use crate::folder::{Checkpoint, RunFolder};
 use crate::plan::Plan;
 use crate::server::RoundEnd;
 use crate::{Result, Round, config};
@@ -19,7 +19,7 @@ pub(super) fn commit(
     plan: &Plan,
     RoundEnd { mut round, saves, roster }: RoundEnd,
     last: &Checkpoint,
-    folder: &Folder,
+    folder: &RunFolder,
     aggregator: Option<&mut Aggregator>,
 ) -> Result<(Checkpoint, Round)> {
     let settings = plan.settings.record(&plan.hooks.app, &last.config);

@@ -13,7 +13,7 @@ use redpoll_worker::seeds;
 use redpoll_worker::stages::limit_metrics;
 
 use crate::error::COORDINATOR;
-use crate::folder::Folder;
+use crate::folder::RunFolder;
 use crate::folder::backup::BackedUp;
 use crate::plan::Plan;
 use crate::resume::RunState;
@@ -36,7 +36,7 @@ pub(crate) struct ActiveRun {
     pub(crate) backed_up: BackedUp,
     /// The saves that the folder had when the run took it.
     pub(crate) resumed_with: Saves,
-    pub(crate) folder: Folder,
+    pub(crate) folder: RunFolder,
 }
 
 /// Plays the round after the run's last. Unless it is committed, the run stays as it was.

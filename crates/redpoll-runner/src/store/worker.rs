@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use redpoll_store::{Address, Claim, Entry, Error as StoreError, Holder, Id, Space, Terms};
+use redpoll_store::{
+    Address, Claim, Entry, Error as StoreError, Holder, Id, RENEWAL, Space, Terms,
+};
 use redpoll_sys::notice::Notify;
 use redpoll_sys::wait::Wait;
 use redpoll_sys::{interrupt, text};
@@ -18,6 +20,9 @@ use crate::{Error, Result};
 const LOOK: Duration = Duration::from_millis(250);
 /// How long a call may be missing before it counts as cancelled. One that was lost is back by then.
 const GRACE: Duration = Duration::from_secs(2);
+/// How long a coordinator's claim may be missing before its run counts as over. A claim that the
+/// store has lost is renewed by then.
+const LONGEST_ABSENCE: Duration = RENEWAL.saturating_mul(3);
 /// The time between tries to put a reply into a full store.
 const FULL_PAUSE: Duration = Duration::from_millis(500);
 
@@ -32,7 +37,8 @@ pub fn serve_store(worker: &Worker, code: Code, store: &Address, log: Notify) ->
     let claim = Claim::take(&spaces.workers, &worker.name, details, false).map_err(name_in_use)?;
     log(&format!("worker {} has joined at {}", text::line(&worker.name), spaces.address));
     let link = StoreLink { worker, spaces, claim, log };
-    StoreWorker { link, executor, run: None, shared: None, loaded_for: None, looked: None }.serve()
+    let (run, shared, loaded_for, looked, absent_since) = Default::default();
+    StoreWorker { link, executor, run, shared, loaded_for, looked, absent_since }.serve()
 }
 
 fn name_in_use(error: StoreError) -> Error {
@@ -58,6 +64,8 @@ struct StoreWorker<'a> {
     /// The coordinator for which the program was last loaded.
     loaded_for: Option<Id>,
     looked: Option<Instant>,
+    /// Since when the store has had no coordinator.
+    absent_since: Option<Instant>,
 }
 
 /// The worker's requests to the store.
@@ -68,7 +76,7 @@ struct StoreLink<'a> {
     log: Notify,
 }
 
-enum StepResult {
+enum Progress {
     Idle,
     Worked,
     Done,
@@ -150,9 +158,9 @@ impl StoreWorker<'_> {
         loop {
             self.link.claim.check().map_err(name_in_use)?;
             match self.step() {
-                Ok(StepResult::Done) => return Ok(()),
-                Ok(StepResult::Worked) => (wait, trouble) = (Wait::start(), None),
-                Ok(StepResult::Idle) => {
+                Ok(Progress::Done) => return Ok(()),
+                Ok(Progress::Worked) => (wait, trouble) = (Wait::start(), None),
+                Ok(Progress::Idle) => {
                     if trouble.take().is_some() {
                         (self.link.log)("the store works again");
                     }
@@ -170,33 +178,33 @@ impl StoreWorker<'_> {
         }
     }
 
-    fn step(&mut self) -> Result<StepResult> {
+    fn step(&mut self) -> Result<Progress> {
         if self.looked.is_none_or(|at| at.elapsed() > LOOK) {
             if self.link.has_ended() {
                 (self.link.log)("the run has ended");
-                return Ok(StepResult::Done);
+                return Ok(Progress::Done);
             }
             let has_prepared = self.follow()?;
             self.looked = Some(Instant::now());
             if has_prepared {
-                return Ok(StepResult::Worked);
+                return Ok(Progress::Worked);
             }
         }
-        let Some((coordinator, _)) = &self.run else { return Ok(StepResult::Idle) };
+        let Some((coordinator, _)) = &self.run else { return Ok(Progress::Idle) };
         let Some(call) = self.link.call()?.filter(|call| call.from == *coordinator) else {
-            return Ok(StepResult::Idle);
+            return Ok(Progress::Idle);
         };
         // The coordinator removes a call before its reply, so the call is looked for once more.
         if self.link.spaces.replies.entry(&call.id.to_string())?.is_some()
             || self.link.call()?.is_none_or(|again| again.id != call.id)
         {
-            return Ok(StepResult::Idle);
+            return Ok(Progress::Idle);
         }
         match self.execute(&call) {
             Ok(Some(outcome)) => {
                 self.link.reply(&call, outcome, &self.executor.description().version)?
             }
-            Ok(None) => return Ok(StepResult::Idle),
+            Ok(None) => return Ok(Progress::Idle),
             // Trouble with the worker's own folder fails the call, and the worker serves on.
             Err(Error::Data(error)) => {
                 let fault = Fault::new("Error", &self.executor.file_trouble(&error).ok_or(error)?);
@@ -208,7 +216,7 @@ impl StoreWorker<'_> {
             }
             Err(error) => return Err(error),
         }
-        Ok(StepResult::Worked)
+        Ok(Progress::Worked)
     }
 
     /// What came of `call`, unless it was called off or its shared value is not there yet.
@@ -243,8 +251,9 @@ impl StoreWorker<'_> {
     fn follow(&mut self) -> Result<bool> {
         let link = &self.link;
         let Some(coordinator) = Holder::of(&link.spaces.run, COORDINATOR)? else {
-            return Ok(false);
+            return self.on_no_coordinator().map(|()| false);
         };
+        self.absent_since = None;
         let token = coordinator.token;
         // A claim that has not been renewed since this worker came may be what a killed run has left.
         if self.run.as_ref().is_some_and(|(followed, _)| *followed == token)
@@ -297,6 +306,17 @@ impl StoreWorker<'_> {
         (link.log)("serving a run");
         self.run = Some((token, run));
         Ok(true)
+    }
+
+    /// Ends the app's process once its run is over, which frees its memory and its GPU.
+    fn on_no_coordinator(&mut self) -> Result<()> {
+        let is_over =
+            self.absent_since.get_or_insert_with(Instant::now).elapsed() > LONGEST_ABSENCE;
+        let Some((_, run)) = self.run.take_if(|_| is_over) else { return Ok(()) };
+        self.shared = None;
+        let details = ClaimDetails::new(&self.executor.description().version, None);
+        self.link.claim.announce(details.to_value());
+        Ok(self.executor.end(&run, None, &mut || true)?)
     }
 
     fn mismatch(&self, coordinator: &Holder) -> Option<String> {

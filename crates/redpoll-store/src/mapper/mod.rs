@@ -36,13 +36,13 @@ pub struct Mapper {
     claims: Space,
     /// What `all_reduce` exchanges.
     steps: Space,
-    own: PerProcess<ProcessState>,
+    own: PerProcess<Registration>,
     /// Held while a thread makes a claim.
     claiming: PerProcess<()>,
 }
 
 #[derive(Default)]
-struct ProcessState {
+struct Registration {
     /// Whether this process registered the key, and so needs its claim to publish under it.
     is_registered: bool,
     claim: Option<Arc<Claim>>,
@@ -82,10 +82,10 @@ impl Mapper {
     pub fn with_key(self, key: &str) -> Result<Self> {
         let mapper = self.with_unregistered_key(key)?;
         let claim = Claim::take(&mapper.claims, key, Value::None, true)?;
-        *mapper.own.lock() = ProcessState {
+        *mapper.own.lock() = Registration {
             is_registered: true,
             claim: Some(claim.into()),
-            ..ProcessState::default()
+            ..Registration::default()
         };
         Ok(mapper)
     }

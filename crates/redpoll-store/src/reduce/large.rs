@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use redpoll_aggregate::fold::Fold;
-use redpoll_aggregate::output::{Blank, Output};
+use redpoll_aggregate::output::{Output, Unwritten};
 use redpoll_aggregate::threads;
 use redpoll_tensor::{Data, Value};
 
@@ -22,7 +22,7 @@ const MAX_THREADS: usize = 4;
 struct Span<'a> {
     array: usize,
     elements: Range<usize>,
-    out: Blank<'a>,
+    out: Unwritten<'a>,
 }
 
 /// Where each array starts in a value's encoding. Values that agree share them.
@@ -46,9 +46,9 @@ pub(super) fn reduce(reduction: &Reduction<'_>, reader: &SnapshotReader<'_>) -> 
     let mut outputs = outputs.collect::<Result<Vec<_>, _>>()?;
     let mut windows = BTreeMap::<usize, Vec<Span<'_>>>::new();
     for (array, (spec, output)) in totals.shape.specs().zip(&mut outputs).enumerate() {
-        let (size, mut blank) = (spec.dtype().size(), output.blank());
+        let (size, mut unwritten) = (spec.dtype().size(), output.unwritten());
         for (chunk, elements) in pieces(offsets[0][array], size, 0..spec.elements()) {
-            let out = blank.split_off(elements.len() * size);
+            let out = unwritten.split_off(elements.len() * size);
             windows.entry(chunk).or_default().push(Span { array, elements, out });
         }
     }

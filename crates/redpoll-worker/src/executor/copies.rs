@@ -1,7 +1,7 @@
 //! The loaded copies of a worker's app. Each serves one run, since `setup` is seeded by the run.
 //!
-//! A new run takes the index of the last, whose coordinator may be dead. Only when runs turn out to
-//! take turns does each keep a copy.
+//! A new run replaces the last, whose coordinator may be dead. Only when runs turn out to take
+//! turns does each keep a copy.
 
 use std::collections::VecDeque;
 use std::time::Instant;

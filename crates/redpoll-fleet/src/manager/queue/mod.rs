@@ -17,7 +17,7 @@ pub(super) type WorkerId = u64;
 pub(super) type RequestId = u64;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Wanted {
+pub(super) enum WorkerFilter {
     Any,
     /// A kind or a name.
     Key(String),
@@ -26,7 +26,7 @@ pub(super) enum Wanted {
 
 #[derive(Clone, Debug)]
 pub(super) struct LeaseTerms {
-    pub(super) wanted: Wanted,
+    pub(super) wanted: WorkerFilter,
     pub(super) priority: i32,
     pub(super) timeout: Option<Duration>,
     pub(super) lease_timeout: Option<Duration>,
@@ -37,14 +37,14 @@ pub(super) struct LeaseTerms {
 pub(super) enum Effect {
     Granted(WorkerId),
     QueueIsFull,
-    WaitedTooLong(Why),
+    WaitedTooLong(WaitReason),
     LeaseRanOut,
     WorkerLeft,
 }
 
 /// Why a request waits.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Why {
+pub(super) struct WaitReason {
     /// The workers that would do. All are leased.
     pub(super) workers: usize,
     /// The requests for the same that go first.
@@ -61,7 +61,7 @@ pub(super) struct QueuedRequest {
 
 struct QueuedWorker {
     /// What it is an answer to.
-    meets: Vec<Wanted>,
+    meets: Vec<WorkerFilter>,
     state: WorkerUse,
 }
 
@@ -84,7 +84,7 @@ struct WaitList {
 pub(super) struct Queue {
     workers: HashMap<WorkerId, QueuedWorker>,
     requests: BTreeMap<RequestId, QueuedRequest>,
-    wait_lists: HashMap<Wanted, WaitList>,
+    wait_lists: HashMap<WorkerFilter, WaitList>,
     ends: BTreeSet<(Time, RequestId)>,
     waiting: usize,
     turns: u64,
@@ -109,10 +109,14 @@ impl Queue {
         kind: Option<&str>,
         now: Time,
     ) -> WorkerId {
-        let mut meets: Vec<_> =
-            kind.into_iter().flat_map(|kind| [Wanted::Any, Wanted::Key(kind.into())]).collect();
-        meets.extend(name.map(|name| Wanted::Name(name.into())));
-        meets.extend(name.filter(|name| Some(*name) != kind).map(|name| Wanted::Key(name.into())));
+        let mut meets: Vec<_> = kind
+            .into_iter()
+            .flat_map(|kind| [WorkerFilter::Any, WorkerFilter::Key(kind.into())])
+            .collect();
+        meets.extend(name.map(|name| WorkerFilter::Name(name.into())));
+        meets.extend(
+            name.filter(|name| Some(*name) != kind).map(|name| WorkerFilter::Key(name.into())),
+        );
         meets
             .iter()
             .for_each(|wanted| self.wait_lists.entry(wanted.clone()).or_default().workers += 1);
@@ -213,7 +217,7 @@ impl Queue {
     }
 
     /// A list that is left empty is forgotten.
-    fn change_list(&mut self, wanted: &Wanted, change: impl FnOnce(&mut WaitList)) {
+    fn change_list(&mut self, wanted: &WorkerFilter, change: impl FnOnce(&mut WaitList)) {
         let Some(list) = self.wait_lists.get_mut(wanted) else { return };
         change(list);
         if list.workers == 0 && list.waiting.is_empty() {
@@ -222,12 +226,15 @@ impl Queue {
     }
 
     /// `None` unless it waits. Those ahead are counted up to a hundred.
-    pub(super) fn why(&self, id: RequestId) -> Option<Why> {
+    pub(super) fn why(&self, id: RequestId) -> Option<WaitReason> {
         let request = self.requests.get(&id).filter(|request| request.worker.is_none())?;
         let list = self.wait_lists.get(&request.terms.wanted)?;
-        let ahead =
-            list.waiting.range(..(Reverse(request.terms.priority), id)).take(Why::MOST).count();
-        Some(Why { workers: list.workers, ahead })
+        let ahead = list
+            .waiting
+            .range(..(Reverse(request.terms.priority), id))
+            .take(WaitReason::MOST)
+            .count();
+        Some(WaitReason { workers: list.workers, ahead })
     }
 
     /// The requests and leases, the oldest first.
@@ -244,6 +251,6 @@ impl Queue {
     }
 }
 
-impl Why {
+impl WaitReason {
     pub(super) const MOST: usize = 100;
 }

@@ -16,11 +16,11 @@ enum Event {
 
 fn event() -> impl Strategy<Value = Event> {
     let wanted = prop_oneof![
-        Just(Wanted::Any),
-        (0..3u8).prop_map(|kind| Wanted::Key(format!("kind {kind}"))),
-        (0..5u8).prop_map(|name| Wanted::Key(format!("name {name}"))),
-        (0..5u8).prop_map(|name| Wanted::Name(format!("name {name}"))),
-        Just(Wanted::Name("kind 0".into())),
+        Just(WorkerFilter::Any),
+        (0..3u8).prop_map(|kind| WorkerFilter::Key(format!("kind {kind}"))),
+        (0..5u8).prop_map(|name| WorkerFilter::Key(format!("name {name}"))),
+        (0..5u8).prop_map(|name| WorkerFilter::Name(format!("name {name}"))),
+        Just(WorkerFilter::Name("kind 0".into())),
     ];
     let time = || proptest::option::of((0..20u64).prop_map(Duration::from_secs));
     let terms =
@@ -46,11 +46,11 @@ struct ReferenceQueue {
 }
 
 impl ReferenceQueue {
-    fn meeting(&self, wanted: &Wanted) -> Vec<WorkerId> {
+    fn meeting(&self, wanted: &WorkerFilter) -> Vec<WorkerId> {
         let meeting = self.workers.iter().filter(|(_, name, kind)| match wanted {
-            Wanted::Any => true,
-            Wanted::Key(key) => key == name || key == kind,
-            Wanted::Name(key) => key == name,
+            WorkerFilter::Any => true,
+            WorkerFilter::Key(key) => key == name || key == kind,
+            WorkerFilter::Name(key) => key == name,
         });
         meeting.map(|worker| worker.0).collect()
     }
@@ -77,14 +77,14 @@ impl ReferenceQueue {
         self.serve(now);
     }
 
-    fn why(&self, entry: usize) -> Option<Why> {
+    fn why(&self, entry: usize) -> Option<WaitReason> {
         let (id, terms, lease, _) = &self.requests[entry];
         let ahead = self.requests.iter().filter(|(other_id, other, lease, _)| {
             lease.is_none()
                 && other.wanted == terms.wanted
                 && (-other.priority, other_id) < (-terms.priority, id)
         });
-        let why = Why { workers: self.meeting(&terms.wanted).len(), ahead: ahead.count() };
+        let why = WaitReason { workers: self.meeting(&terms.wanted).len(), ahead: ahead.count() };
         lease.is_none().then_some(why)
     }
 
@@ -156,7 +156,7 @@ fn a_full_queue_refuses_only_those_that_would_wait() {
     let mut queue = Queue::default();
     let ask = |queue: &mut Queue, kind: &str| {
         let terms = LeaseTerms {
-            wanted: Wanted::Key(kind.into()),
+            wanted: WorkerFilter::Key(kind.into()),
             priority: 0,
             timeout: None,
             lease_timeout: None,

@@ -7,7 +7,7 @@ use std::time::Instant;
 use serde_json::{Value as Json, json};
 use tokio::sync::mpsc;
 
-use crate::manager::queue::{Effect, LeaseTerms, Queue, RequestId, Time, Wanted, WorkerId};
+use crate::manager::queue::{Effect, LeaseTerms, Queue, RequestId, Time, WorkerFilter, WorkerId};
 use crate::manager::wait_reasons::waiting;
 use crate::wire::{Profile, Summary, WorkerStatus};
 
@@ -26,7 +26,7 @@ const PENDING_MATCH_KEYS: i64 = 7;
 pub(in crate::manager) struct Tracker {
     queue: Queue,
     peers: BTreeMap<u64, TvmPeer>,
-    offers: HashMap<WorkerId, Offer>,
+    offers: HashMap<WorkerId, TvmServer>,
     /// Each request's connection and user.
     requests: HashMap<RequestId, (u64, String)>,
     start: Instant,
@@ -42,7 +42,7 @@ struct TvmPeer {
     requests: BTreeSet<RequestId>,
 }
 
-struct Offer {
+struct TvmServer {
     peer: u64,
     kind: String,
     host: String,
@@ -108,11 +108,12 @@ impl Tracker {
                 let (port, match_key) = (port(offer.get(0)?)?, text(offer.get(1)?)?);
                 let id = self.queue.on_join(None, Some(&kind), now);
                 peer.offers.insert(id);
-                self.offers.insert(id, Offer { peer: number, kind, host, port, match_key });
+                self.offers.insert(id, TvmServer { peer: number, kind, host, port, match_key });
                 json!(0)
             }
             (REQUEST, [kind, user, priority]) if has_room => {
-                let (wanted, priority) = (Wanted::Key(text(kind)?), priority.as_f64()? as i32);
+                let (wanted, priority) =
+                    (WorkerFilter::Key(text(kind)?), priority.as_f64()? as i32);
                 let id = self.queue.on_request(
                     LeaseTerms { wanted, priority, timeout: None, lease_timeout: None },
                     now,
@@ -171,7 +172,7 @@ impl Tracker {
         lines.extend(self.servers().map(|(_, (key, ..))| (kind_of(key), (0, 0))));
         self.offers.values().for_each(|offer| lines.entry(&offer.kind).or_default().0 += 1);
         for (_, request) in self.queue.requests() {
-            if let Wanted::Key(kind) = &request.terms.wanted {
+            if let WorkerFilter::Key(kind) = &request.terms.wanted {
                 lines.entry(kind).or_default().1 += 1;
             }
         }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
-use redpoll_aggregate::metrics::foremost;
+use redpoll_aggregate::metrics::first_metrics;
 use redpoll_sys::text;
 use tracing::{info, warn};
 
@@ -49,7 +49,7 @@ pub(super) fn show(round: &Round, after_number: &str) {
     let metric =
         |(name, value): (&String, &f64)| format!("  {} {}", text::line(name), number(*value));
     let mut metrics: String =
-        foremost(&round.metrics, MOST_SHOWN).into_iter().map(metric).collect();
+        first_metrics(&round.metrics, MOST_SHOWN).into_iter().map(metric).collect();
     if let more @ 1.. = round.metrics.len().saturating_sub(MOST_SHOWN) {
         metrics += &format!("  (and {more} more)");
     }
