@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from clients import APP, is_as_simulated
 from fleets import Fleet
-from helpers import REDPOLL, ROOT, history
+from helpers import REDPOLL, ROOT, history, wait_until
 from samples import study
 
 RELEASE = "caeea8e"
@@ -84,3 +84,17 @@ def test_the_release_refuses_a_folder_whose_state_it_does_not_know(released):
         fleet.start("run", "app.py", "--clients=1", "--rounds=1").ends(0)
         old = fleet.start("run", "app.py", "--clients=1", "--rounds=2", program=released)
         assert "upgrade it" in old.ends(1)
+
+
+@pytest.mark.parametrize("way", ["--listen=127.0.0.1:0", "--store=store"])
+def test_a_site_with_secret_seeds_turns_an_old_worker_away(released, way):
+    with Fleet(app=APP) as fleet:
+        fleet.run("--clients=site", "--rounds=1")
+        flags = ["--join", fleet.join, "--name=site", "--clients=a", "--secret-seed", "--out=site"]
+        site = fleet.start("run", "app.py", *flags, way)
+        if "listen" in way:
+            wait_until(Path("site/join.url").exists)
+        joins = "--join=site/join.url" if "listen" in way else way
+        old = fleet.start("worker", "app.py", joins, "--name=a", program=released)
+        site.says("worker a is turned away: the run needs secret-seed")
+    assert "train took" not in old.log

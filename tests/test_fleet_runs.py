@@ -178,7 +178,7 @@ def test_a_hospital(fleet):
     assert all(re.fullmatch("[0-9a-f]{64}", line["sha256"]) and line["bytes"] for line in sent)
     assert {x["failure"]["type"] for x in lines("south.jsonl") if "failure" in x} == {"KeyError"}
     for path in ("audit.jsonl", "south.jsonl", "out/rounds.jsonl"):
-        assert not re.search("secret|patient", Path(path).read_text())
+        assert not re.search("secret(?!-seed)|patient", Path(path).read_text())
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import redpoll
 import torch
 from fleets import Fleet
 from helpers import bits, command, history
+from wire import Peer
 
 pytestmark = pytest.mark.slow
 
@@ -35,6 +36,13 @@ NOISE = """
         return model, 1, draws() | seeds
 
     app.evaluate(lambda model, ctx: redpoll.Score(1, draws()))
+"""
+PLAIN = """
+    import numpy as np, redpoll
+
+    app = redpoll.App()
+    app.init(lambda ctx: {"w": np.zeros(1)})
+    app.train(lambda model, ctx: (model, 3))
 """
 DRAWS = [
     f"{hook}.{name}" for hook in ("train", "evaluate") for name in ("python", "numpy", "torch")
@@ -96,6 +104,20 @@ def test_a_site_hides_the_seeds_of_the_clients_that_it_simulates():
     [secret], [public] = metrics("out"), metrics("simulated")
     assert secret["train.seed"] == public["train.seed"]
     assert all(secret[name] != public[name] for name in DRAWS)
+
+
+def test_such_a_site_does_not_call_a_worker_that_would_ignore_the_flag():
+    with Fleet(app=PLAIN) as fleet:
+        run = fleet.run("--clients=site", "--rounds=1")
+        flags = ["--name=site", "--clients=old,new", "--secret-seed", "--quorum=0.5", "--deadline=2"]
+        site = fleet.run("--join", fleet.join, *flags, out="site")
+        fleet.worker("new")
+        # As a worker of the first release does, it announces no capabilities.
+        with Peer(fleet, fleet.join) as peer:
+            assert list(peer.serve(peer.join("old"), [])) == []
+        site.says("worker old is turned away: the run needs secret-seed")
+        run.ends(0)
+    assert history("out")[0]["samples"] == 3
 
 
 def test_an_app_that_seeds_pytorch_itself_is_warned():

@@ -94,6 +94,8 @@ class Peer(contextlib.ExitStack):
                 with self.stream("Attend") as session:
                     session.send(message(f5=summons)), session.send(message(f6=b""))
                     for frame in session.answers:
+                        if 17 not in fields(frame):
+                            continue  # It holds more of the last request's body.
                         is_a_call = fields(fields(frame)[17]).get(6) == 3
                         for reply in answer if is_a_call else [message(f1=1, f7=b"")]:
                             session.send(reply)

@@ -176,7 +176,7 @@ class _Updates(Sequence[Update]):
     def __getitem__(self, index: Any) -> Any:
         indexes = range(len(self))[index]
         if isinstance(indexes, range):
-            return [self._held.copy(index) for index in indexs]
+            return [self._held.copy(each) for each in indexes]
         return self._held.copy(indexes)
 
 

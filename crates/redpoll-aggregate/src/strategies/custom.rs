@@ -1,4 +1,4 @@
-//! Users' own strategies.
+//! Keeps users' own strategies by name, and calls them.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -9,7 +9,6 @@ use redpoll_sys::text;
 use redpoll_tensor::{DType, Data, Dict, Model, Spec, Tensor, Value, codec};
 
 use super::RoundContext;
-use super::spec::is_built_in;
 use crate::pass::Pass;
 use crate::{Error, Label, Result, Update, UserError};
 
@@ -31,35 +30,9 @@ pub struct Step<'a> {
 pub(super) type StepFn = Arc<dyn Fn(Step<'_>) -> Result<Model, UserError> + Send + Sync>;
 type Registered = (Vec<(String, f64)>, StepFn);
 
-fn registry() -> MutexGuard<'static, BTreeMap<String, Registered>> {
+pub(super) fn registry() -> MutexGuard<'static, BTreeMap<String, Registered>> {
     static REGISTRY: Mutex<BTreeMap<String, Registered>> = Mutex::new(BTreeMap::new());
     lock(&REGISTRY)
-}
-
-/// Makes `name` a strategy in this process, in place of any that was registered under it before.
-///
-/// `options` are the numbers that `name:key=value` can set, with their defaults. The model that
-/// `step` returns is rounded to the dtypes of the updates, and checked as they are.
-pub fn register_strategy(
-    name: &str,
-    options: &[(&str, f64)],
-    step: impl Fn(Step<'_>) -> Result<Model, UserError> + Send + Sync + 'static,
-) -> Result<()> {
-    if is_built_in(name) {
-        return Err(Error::Invalid(format!("{name} is a built-in strategy: choose another name")));
-    }
-    let is_plain = |c: char| c.is_alphanumeric() || "-_.".contains(c);
-    let mut words = options.iter().map(|(key, _)| *key).chain([name]);
-    if let Some(word) = words.find(|word| word.is_empty() || !word.chars().all(is_plain)) {
-        return Err(Error::Invalid(format!(
-            "\"{}\" can't name a strategy or an option: use letters, digits, '-', '_' and '.'",
-            text::line(word)
-        )));
-    }
-    let options = options.iter().map(|(key, value)| (key.to_string(), *value)).collect();
-    // The one that is replaced is dropped after the lock, since that may run the user's code.
-    let _replaced = registry().insert(name.to_owned(), (options, Arc::new(step)));
-    Ok(())
 }
 
 pub(super) fn find(name: &str) -> Option<Registered> {

@@ -1,32 +1,25 @@
 //! The rules that turn a round's updates into the next model.
 
+mod context;
 mod custom;
 mod krum;
 mod mean;
 mod optimiser;
 mod ranks;
+mod register;
 mod spec;
 
 use redpoll_tensor::{Data, Dict, Model};
 
-pub use custom::{Step, register_strategy};
+pub(crate) use context::RoundContext;
+pub use custom::Step;
 pub(crate) use mean::{integer, rounded_quotient};
+pub use register::register_strategy;
 pub use spec::Strategy;
 
 use crate::Result;
 use crate::pass::Pass;
 use spec::Kind;
-
-/// What a strategy knows beside the updates.
-pub(crate) struct RoundContext<'a> {
-    /// From 1.
-    pub(crate) round: u64,
-    pub(crate) state: &'a Dict,
-    /// For an optimiser, the state before that one, whose memory it may use.
-    pub(crate) spare: Dict,
-    /// For an optimiser, whether each tensor is a buffer.
-    pub(crate) buffers: &'a [bool],
-}
 
 /// The next model's tensors, and the next state.
 pub(crate) fn step(

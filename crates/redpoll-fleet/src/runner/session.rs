@@ -32,7 +32,7 @@ pub(super) struct FleetSession {
     /// The requests that have no answer yet, by their numbers.
     pub(super) open: HashMap<u64, (CallHandle, Option<Call>)>,
     pub(super) deadline: Option<Duration>,
-    /// When a request was last handle or answered.
+    /// When a request was last sent or answered.
     pub(super) last_activity: Instant,
     pub(super) head_start: HeadStart,
     address: String,

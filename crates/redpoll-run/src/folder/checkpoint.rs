@@ -47,6 +47,10 @@ pub(crate) struct Checkpoint {
     #[serde(default)]
     pub(crate) reset: Vec<String>,
     pub(crate) best: Option<Best>,
+    /// The id of the client table that has the rest of `roster`, `saves` and the `clients` setting.
+    /// Only the file has one: `RunFolder` gives and takes whole checkpoints.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) table: Option<u64>,
     /// The round's line in the history.
     #[serde(with = "long_text")]
     pub(crate) line: String,
@@ -71,6 +75,25 @@ impl Checkpoint {
             config,
             given,
             ..Self::default()
+        }
+    }
+
+    /// A copy without `roster`, `saves` and `settings`, which are as long as the run has clients.
+    pub(crate) fn without_clients(&self) -> Self {
+        Self {
+            roster: Vec::new(),
+            saves: Saves::new(),
+            settings: Dict::default(),
+            id: self.id.clone(),
+            strategy: self.strategy.clone(),
+            config: self.config.clone(),
+            given: self.given.clone(),
+            branch: self.branch.clone(),
+            home: self.home.clone(),
+            reset: self.reset.clone(),
+            best: self.best.clone(),
+            line: self.line.clone(),
+            ..*self
         }
     }
 

@@ -5,8 +5,10 @@
 
 pub(crate) mod backup;
 mod checkpoint;
+mod client_table;
 pub(crate) mod history;
 
+use std::cell::RefCell;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -21,6 +23,7 @@ use redpoll_tensor::codec::sealed::{Checksummed, checksum};
 use redpoll_tensor::{Data, Model};
 
 use crate::{Error, Result};
+use client_table::ClientTable;
 
 pub(crate) use checkpoint::{Best, Checkpoint};
 
@@ -40,6 +43,8 @@ pub(crate) struct RunFolder {
     out: PathBuf,
     resume: PathBuf,
     lock: Option<Lock>,
+    /// The table that the checkpoint named when it was last read or written.
+    table: RefCell<Option<ClientTable>>,
 }
 
 impl RunFolder {
@@ -48,7 +53,7 @@ impl RunFolder {
         fs::create_dir_all(&resume).cannot("make the folder", &resume)?;
         let lock =
             Lock::try_take(&resume.join("lock"))?.ok_or_else(|| Error::InUse(out.to_owned()))?;
-        let folder = Self { out: out.to_owned(), resume, lock: Some(lock) };
+        let folder = Self { out: out.to_owned(), resume, lock: Some(lock), table: None.into() };
         Lock::try_take(&folder.resume.join(COMMIT_LOCK))?;
         // What a killed run had under way.
         let _ = fs::remove_dir_all(folder.scratch());
@@ -59,7 +64,7 @@ impl RunFolder {
 
     /// The folder, for reading only.
     pub(crate) fn unlocked(out: &Path) -> Self {
-        Self { out: out.to_owned(), resume: out.join(RESUME), lock: None }
+        Self { out: out.to_owned(), resume: out.join(RESUME), lock: None, table: None.into() }
     }
 
     /// The folder, locked unless it may only be read.
@@ -86,7 +91,7 @@ impl RunFolder {
         }
     }
 
-    /// What stands for the folder's place, in a checkpoint.
+    /// A hash of the folder's path, by which a checkpoint tells that it has been copied.
     pub(crate) fn home(&self) -> Result<String> {
         let path = self.out.canonicalize().cannot("use the folder", &self.out)?;
         Ok(blake3::hash(path.as_os_str().as_encoded_bytes()).to_hex()[..32].to_owned())
@@ -117,7 +122,10 @@ impl RunFolder {
     pub(crate) fn checkpoint(&self) -> Result<Option<Checkpoint>> {
         let path = self.resume.join(CHECKPOINT);
         if path.try_exists().cannot("open", &path)? {
-            return Ok(Some(Checkpoint::open(&path)?));
+            let (stored, mut table) = (Checkpoint::open(&path)?, self.table.borrow_mut());
+            let Some(id) = stored.table else { return Ok(Some(stored)) };
+            let path = self.present(ClientTable::path(&self.resume, id))?;
+            return Ok(Some(table.insert(ClientTable::open(&path, id)?).add_to(stored)));
         }
         match [MODEL, BEST, HISTORY].into_iter().find(|name| self.out.join(name).exists()) {
             Some(name) => Err(self.cannot_resume(format!(
@@ -128,7 +136,18 @@ impl RunFolder {
     }
 
     pub(crate) fn save(&self, checkpoint: &Checkpoint) -> Result<()> {
-        Ok(checkpoint.save(&self.resume.join(CHECKPOINT))?)
+        let (path, mut table) = (self.resume.join(CHECKPOINT), self.table.borrow_mut());
+        if !ClientTable::is_needed_for(checkpoint) {
+            checkpoint.save(&path)?;
+            *table = None;
+        } else if let Some(changes) = table.as_mut().and_then(|it| it.subtract_from(checkpoint)) {
+            changes.save(&path)?;
+        } else {
+            let new = ClientTable::write(checkpoint, &self.resume)?;
+            new.named_by(checkpoint).save(&path)?;
+            *table = Some(new);
+        }
+        Ok(())
     }
 
     /// `path`, which the checkpoint names, unless it is missing.
@@ -219,9 +238,13 @@ impl RunFolder {
     /// Removes what `checkpoint` doesn't need.
     fn tidy(&self, checkpoint: &Checkpoint) -> Result<()> {
         atomic::sync_folder(&self.out).cannot("write", &self.out)?;
-        let needed = self.files_of(checkpoint);
+        let mut needed = self.files_of(checkpoint);
+        needed
+            .extend(self.table.borrow().as_ref().map(|it| ClientTable::path(&self.resume, it.id)));
         atomic::remove_in(&self.resume, |name| {
-            let is_of_a_round = name.starts_with("model-") || name.starts_with("strategy-");
+            let is_of_a_round = ["model-", "strategy-", client_table::PREFIX]
+                .iter()
+                .any(|start| name.starts_with(start));
             name.starts_with(atomic::DRAFT)
                 || is_of_a_round && !needed.contains(&self.resume.join(name))
         });

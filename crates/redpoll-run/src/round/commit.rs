@@ -36,7 +36,7 @@ pub(super) fn commit(
         saves,
         reset: plan.settings.reset_state.clone(),
         roster: roster.unwrap_or_else(|| last.roster.clone()),
-        ..last.clone()
+        ..last.without_clients()
     };
     folder.save(&checkpoint)?;
     Ok((checkpoint, round))

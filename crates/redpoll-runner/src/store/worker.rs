@@ -76,7 +76,7 @@ struct StoreLink<'a> {
     log: Notify,
 }
 
-enum Progress {
+enum StepOutcome {
     Idle,
     Worked,
     Done,
@@ -158,9 +158,9 @@ impl StoreWorker<'_> {
         loop {
             self.link.claim.check().map_err(name_in_use)?;
             match self.step() {
-                Ok(Progress::Done) => return Ok(()),
-                Ok(Progress::Worked) => (wait, trouble) = (Wait::start(), None),
-                Ok(Progress::Idle) => {
+                Ok(StepOutcome::Done) => return Ok(()),
+                Ok(StepOutcome::Worked) => (wait, trouble) = (Wait::start(), None),
+                Ok(StepOutcome::Idle) => {
                     if trouble.take().is_some() {
                         (self.link.log)("the store works again");
                     }
@@ -178,33 +178,33 @@ impl StoreWorker<'_> {
         }
     }
 
-    fn step(&mut self) -> Result<Progress> {
+    fn step(&mut self) -> Result<StepOutcome> {
         if self.looked.is_none_or(|at| at.elapsed() > LOOK) {
             if self.link.has_ended() {
                 (self.link.log)("the run has ended");
-                return Ok(Progress::Done);
+                return Ok(StepOutcome::Done);
             }
             let has_prepared = self.follow()?;
             self.looked = Some(Instant::now());
             if has_prepared {
-                return Ok(Progress::Worked);
+                return Ok(StepOutcome::Worked);
             }
         }
-        let Some((coordinator, _)) = &self.run else { return Ok(Progress::Idle) };
+        let Some((coordinator, _)) = &self.run else { return Ok(StepOutcome::Idle) };
         let Some(call) = self.link.call()?.filter(|call| call.from == *coordinator) else {
-            return Ok(Progress::Idle);
+            return Ok(StepOutcome::Idle);
         };
         // The coordinator removes a call before its reply, so the call is looked for once more.
         if self.link.spaces.replies.entry(&call.id.to_string())?.is_some()
             || self.link.call()?.is_none_or(|again| again.id != call.id)
         {
-            return Ok(Progress::Idle);
+            return Ok(StepOutcome::Idle);
         }
         match self.execute(&call) {
             Ok(Some(outcome)) => {
                 self.link.reply(&call, outcome, &self.executor.description().version)?
             }
-            Ok(None) => return Ok(Progress::Idle),
+            Ok(None) => return Ok(StepOutcome::Idle),
             // Trouble with the worker's own folder fails the call, and the worker serves on.
             Err(Error::Data(error)) => {
                 let fault = Fault::new("Error", &self.executor.file_trouble(&error).ok_or(error)?);
@@ -216,7 +216,7 @@ impl StoreWorker<'_> {
             }
             Err(error) => return Err(error),
         }
-        Ok(Progress::Worked)
+        Ok(StepOutcome::Worked)
     }
 
     /// What came of `call`, unless it was called off or its shared value is not there yet.
