@@ -20,23 +20,26 @@ def train(model: Any, ctx: redpoll.Context) -> redpoll.Update:
     return redpoll.Update(model, samples=1)
 
 
-def round_seconds(run: redpoll.Run, rounds: int) -> float:
-    """The median time from commit to commit, which leaves out starting the workers."""
-    ends = [time.perf_counter() for _ in run.rounds(rounds)]
-    return statistics.median(b - a for a, b in pairwise(ends))
+def round_seconds(run: redpoll.Run, rounds: int) -> tuple[float, float]:
+    """The median time from commit to commit, and how much of it comes before the commit.
+
+    The first round is left out, since it starts the workers.
+    """
+    ends, seconds = zip(*((time.perf_counter(), r.seconds) for r in run.rounds(rounds)), strict=True)
+    return statistics.median(b - a for a, b in pairwise(ends)), statistics.median(seconds[1:])
 
 
 def coordinator(clients: int, model: str) -> None:
-    time = round_seconds(redpoll.Run(app, clients, model=model), 4)
+    times = round_seconds(redpoll.Run(app, clients, model=model), 5)
     unit = 2**20 if sys.platform == "darwin" else 2**10
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit, time)
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit, *times)
 
 
-def simulated(clients: int, model: str) -> tuple[float, float]:
-    """The coordinator's peak in MiB and a round's seconds, from a process of its own."""
+def simulated(clients: int, model: str) -> tuple[float, float, float]:
+    """The coordinator's peak in MiB and `round_seconds`, from a process of its own."""
     command = launched([sys.executable, __file__, "--coordinator", str(clients), model])
-    peak, time, _ = map(float, subprocess.check_output(command, timeout=900).split())
-    return peak, time
+    peak, time, uncommitted, _ = map(float, subprocess.check_output(command, timeout=900).split())
+    return peak, time, uncommitted
 
 
 def hand_loop(model: dict[str, Any], clients: int) -> float:
@@ -49,19 +52,20 @@ def hand_loop(model: dict[str, Any], clients: int) -> float:
     return (time.perf_counter() - start) / clients
 
 
-def beside_a_hand_loop(name: str, path: str, clients: int = 80) -> float:
+def beside_a_hand_loop(name: str, path: str, clients: int) -> float:
     """Gives the coordinator's peak in MiB."""
     from workloads import weights
 
     heading(f"Rounds with {name} and {clients} clients that return what they get")
     model = weights(path)
     before = [hand_loop(model, clients) for _ in range(2)]
-    peak, time = simulated(clients, path)
+    peak, time, uncommitted = simulated(clients, path)
     loop = statistics.median([*before, *(hand_loop(model, clients) for _ in range(2))])
     figure("a round", time, "s", f"peak {peak:,.0f} MiB")
     figure("a client", time / clients * 1e3, "ms")
+    figure("a client, without the commit", uncommitted / clients * 1e3, "ms")
     figure("a client in a researcher's own loop", loop * 1e3, "ms")
-    at_most(f"{name}, as a multiple of that loop", time / clients / loop, "x", 1.5)
+    at_most(f"{clients} of {name}, as a multiple of that loop", time / clients / loop, "x", 1.5)
     return peak
 
 
@@ -70,13 +74,12 @@ def main(only: list[str]) -> None:
     from workloads import resnet18_path, resnet50_path
 
     if "resnet18" in only:
-        peak = beside_a_hand_loop("ResNet-18", resnet18_path())
-        at_most("coordinator's peak RSS, 80 clients", peak, "MiB", 340)
-        peak, time = simulated(8, resnet18_path())
-        at_most("coordinator's peak RSS, 8 clients", peak, "MiB", 340)
-        figure("a round, 8 clients", time, "s")
+        for clients in (8, 32, 80):
+            peak = beside_a_hand_loop("ResNet-18", resnet18_path(), clients)
+            at_most(f"coordinator's peak RSS, {clients} clients", peak, "MiB", 340)
     if "resnet50" in only:
-        beside_a_hand_loop("ResNet-50", resnet50_path())
+        for clients in (16, 80):
+            beside_a_hand_loop("ResNet-50", resnet50_path(), clients)
     if "tiny" in only:
         tiny_clients()
 
@@ -84,13 +87,13 @@ def main(only: list[str]) -> None:
 def tiny_clients() -> None:
     heading("Rounds with 650 parameters and 10,000 clients that return what they get")
     model = {"weight": np.zeros((10, 64), np.float32), "bias": np.zeros(10, np.float32)}
-    time = round_seconds(redpoll.Run(app, 10_000, model=model), 6)
+    time, _ = round_seconds(redpoll.Run(app, 10_000, model=model), 6)
     at_most("a client, NumPy", time / 10_000 * 1e6, "µs", 200)
 
     import torch
 
     tensors = {name: torch.from_numpy(x) for name, x in model.items()}
-    time = round_seconds(redpoll.Run(app, 10_000, model=tensors), 6)
+    time, _ = round_seconds(redpoll.Run(app, 10_000, model=tensors), 6)
     at_most("a client, PyTorch", time / 10_000 * 1e6, "µs", 200)
 
 

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use redpoll_sys::{Result, memory};
 use redpoll_tensor::Data;
 
-/// Room for bytes, each of which is written through a [`Unwritten`].
+/// Room for bytes, each of which is written through an [`Unwritten`].
 pub struct Output {
     bytes: Vec<u8>,
     len: usize,
@@ -46,7 +46,7 @@ impl Output {
     /// The bytes, once all are written.
     pub fn finish(mut self) -> Data {
         assert_eq!(self.zeroed.into_inner(), self.len, "a part of the result was left out");
-        // SAFETY: blanks don't overlap and each is counted once, so every byte has been written.
+        // SAFETY: the `Unwritten` parts don't overlap and each is counted once, so every byte has been written.
         unsafe { self.bytes.set_len(self.len) };
         self.bytes.into()
     }

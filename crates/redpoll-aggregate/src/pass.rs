@@ -263,8 +263,8 @@ impl<'a> Pass<'a> {
             && !self.backend.all_finite(block.dtype(), self.expected(block, buffers)?))
     }
 
-    /// Vouches for a block of the result that was computed from every value of every peer. A bad
-    /// value then shows in the result, so the peers need a look only when that is not `finite`.
+    /// Checks a block of the result that was computed from every value of every peer. A bad value
+    /// shows in such a result, so the peers are read again only if the result is not `finite`.
     pub(crate) fn check_inputs_by_result(
         &self,
         block: &Block<'_>,

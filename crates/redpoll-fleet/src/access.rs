@@ -63,13 +63,13 @@ impl Connection {
     /// Connects, and has the token checked.
     pub(crate) async fn open(endpoint: &Endpoint) -> Result<Arc<Self>> {
         let url = endpoint.url();
-        let socket = Watched::new(dial(endpoint.via.as_ref().unwrap_or(&url.address)).await?);
+        let socket = Watched::new(dial(endpoint.via.as_ref().unwrap_or(&url.address)).await?, None);
         let start = Instant::now();
         let socket = tls::connect(socket, &url, endpoint.ca.as_deref()).await?;
         let (requests, connection) = Builder::new(TokioExecutor::new())
             .initial_stream_window_size(flow::stream_window(start.elapsed()))
             .initial_connection_window_size(flow::CONNECTION_WINDOW)
-            .max_frame_size(flow::CLIENTS_FRAME)
+            .max_frame_size(flow::MAX_FRAME)
             .handshake(TokioIo::new(socket))
             .await
             .map_err(|error| Status::from_error(error.into()))?;

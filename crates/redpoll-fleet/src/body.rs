@@ -7,12 +7,12 @@ use redpoll_tensor::codec::Encoded;
 use redpoll_tensor::{Data, Value};
 
 use crate::Result;
-use crate::net::flow::MANAGERS_FRAME;
+use crate::net::flow::MAX_FRAME;
 use crate::wire::Frame;
 use crate::wire::frame::Head;
 
 /// The most of a body in one frame: few hand-overs, and still within a core's cache.
-const CHUNK: usize = 4 * MANAGERS_FRAME as usize;
+const CHUNK: usize = 4 * MAX_FRAME as usize;
 /// A part in memory that is at least this long is sent as it is, and a shorter one is copied.
 const LENT: usize = 16 << 10;
 

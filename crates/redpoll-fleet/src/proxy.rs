@@ -72,6 +72,6 @@ async fn serve(mut listener: Listener, to: HostPort, log: Notify) {
 
 /// Both ends beat, so a silent one is gone.
 async fn splice(one: TcpStream, other: TcpStream) {
-    let [mut one, mut other] = [one, other].map(Watched::new);
+    let [mut one, mut other] = [one, other].map(|socket| Watched::new(socket, None));
     let _ = copy_bidirectional_with_sizes(&mut one, &mut other, BUFFER, BUFFER).await;
 }

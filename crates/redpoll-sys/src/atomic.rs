@@ -7,6 +7,7 @@ use std::path::Path;
 
 use rustix::io::Errno;
 
+use crate::eager_writer::EagerWriter;
 use crate::{IoContext, Result};
 
 /// The prefix of a temporary file's name. A killed process leaves such a file behind.
@@ -16,7 +17,7 @@ pub const DRAFT: &str = ".redpoll-";
 /// new one.
 pub fn write<T>(
     path: &Path,
-    fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result<T>,
+    fill: impl FnOnce(&mut BufWriter<EagerWriter<'_>>) -> io::Result<T>,
 ) -> Result<T> {
     replace(path, false, fill).cannot("write", path)
 }
@@ -24,7 +25,7 @@ pub fn write<T>(
 /// As [`write`], for a file that only its owner may read.
 pub fn write_private(
     path: &Path,
-    fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>,
+    fill: impl FnOnce(&mut BufWriter<EagerWriter<'_>>) -> io::Result<()>,
 ) -> Result<()> {
     replace(path, true, fill).cannot("write", path)
 }
@@ -37,7 +38,7 @@ pub fn make_private_folder(path: &Path) -> Result<()> {
 fn replace<T>(
     path: &Path,
     is_private: bool,
-    fill: impl FnOnce(&mut BufWriter<&File>) -> io::Result<T>,
+    fill: impl FnOnce(&mut BufWriter<EagerWriter<'_>>) -> io::Result<T>,
 ) -> io::Result<T> {
     // A link keeps pointing at its file.
     let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
@@ -59,7 +60,7 @@ fn replace<T>(
         // exFAT), the file is no more accessible than it was.
         let _ = draft.as_file().set_permissions(kept);
     }
-    let mut writer = BufWriter::with_capacity(64 << 10, draft.as_file());
+    let mut writer = BufWriter::with_capacity(64 << 10, EagerWriter::new(draft.as_file()));
     let result = fill(&mut writer)?;
     writer.flush()?;
     drop(writer);
@@ -78,8 +79,19 @@ pub fn remove_drafts(folder: &Path) {
 pub fn remove_in(folder: &Path, stale: impl Fn(&str) -> bool) {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         if entry.file_name().to_str().is_some_and(&stale) {
-            let _ = fs::remove_file(entry.path());
+            remove(&entry.path());
         }
+    }
+}
+
+/// Removes the file at `path`, if it can. Freeing a large file's blocks takes about as long as writing them, and
+/// happens when it is last closed, so another thread closes it.
+pub fn remove(path: &Path) {
+    const LARGE: u64 = 8 << 20;
+    let is_large = fs::symlink_metadata(path).is_ok_and(|it| it.is_file() && it.len() >= LARGE);
+    let open = is_large.then(|| File::open(path));
+    if fs::remove_file(path).is_ok() && is_large {
+        let _ = std::thread::Builder::new().spawn(move || drop(open));
     }
 }
 

@@ -1,6 +1,7 @@
 //! What every other crate needs of the operating system. It knows nothing of tensors or runs.
 
 pub mod atomic;
+mod eager_writer;
 mod error;
 pub mod exclusive;
 pub mod interrupt;

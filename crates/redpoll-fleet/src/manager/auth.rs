@@ -19,7 +19,7 @@ use tonic::Status;
 use super::tokens::{Credential, Role};
 use super::unauthenticated::Unauthenticated;
 use super::{Hub, RpcCaller, service};
-use crate::net::{Listener, Watched, flow};
+use crate::net::{Listener, ReadTurns, Watched, flow};
 
 /// The time that a connection has to show a token.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -38,11 +38,13 @@ struct IncomingConnection {
     /// The token that its first call showed. A connection gets no second try.
     credential: SetOnce<Option<Arc<Credential>>>,
     calls: Arc<Semaphore>,
+    turns: ReadTurns,
 }
 
 /// All connections end when this is dropped.
 pub(super) async fn serve(mut listener: Listener, acceptor: TlsAcceptor, hub: Arc<Hub>) {
     let (unauthenticated, mut connections) = (Unauthenticated::default(), JoinSet::new());
+    let turns = ReadTurns::default();
     for number in 1.. {
         let (socket, peer) = listener.accept().await;
         let evicted = unauthenticated.enter(number).await;
@@ -54,6 +56,7 @@ pub(super) async fn serve(mut listener: Listener, acceptor: TlsAcceptor, hub: Ar
             peer,
             credential: SetOnce::new(),
             calls,
+            turns: turns.clone(),
         };
         connections.spawn(Arc::new(incoming).serve(socket, acceptor.clone(), evicted));
         while connections.try_join_next().is_some() {}
@@ -89,7 +92,8 @@ impl IncomingConnection {
     async fn serve_calls(self: &Arc<Self>, socket: TcpStream, acceptor: TlsAcceptor) -> Option<()> {
         socket.readable().await.ok()?;
         let start = Instant::now();
-        let socket = Box::pin(acceptor.accept(Watched::new(socket))).await.ok()?;
+        let socket =
+            Box::pin(acceptor.accept(Watched::new(socket, Some(self.turns.clone())))).await.ok()?;
         let incoming = self.clone();
         let service = hyper::service::service_fn(move |request: http::Request<Incoming>| {
             let (admitted, hub) = (incoming.admit(&request), incoming.hub.clone());
@@ -103,7 +107,7 @@ impl IncomingConnection {
         Builder::new(TokioExecutor::new())
             .initial_stream_window_size(flow::stream_window(start.elapsed()))
             .initial_connection_window_size(flow::CONNECTION_WINDOW)
-            .max_frame_size(flow::MANAGERS_FRAME)
+            .max_frame_size(flow::MAX_FRAME)
             .max_concurrent_streams(MAX_CALLS)
             // A run calls all of its requests off at once, and does so for weeks.
             .max_pending_accept_reset_streams(MAX_CALLS as usize)

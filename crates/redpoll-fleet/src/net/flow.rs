@@ -4,11 +4,10 @@ use std::time::Duration;
 
 /// As large as it can be, so that a stream that is not read holds up no other.
 pub(crate) const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
-/// The longest HTTP/2 frame that a manager takes. Each of its connections keeps a buffer of about that
-/// size. With its header of 9 bytes, such a frame fills whole TLS records.
-pub(crate) const MANAGERS_FRAME: u32 = (64 << 10) - 9;
-/// The longest that a worker or a user takes.
-pub(crate) const CLIENTS_FRAME: u32 = MANAGERS_FRAME;
+/// The longest HTTP/2 frame that either end takes. Each connection keeps a buffer of about that size.
+/// With its header of 9 bytes it fills three TLS records, which the system sends as one packet of
+/// under 64 KiB; a fourth record would need a second.
+pub(crate) const MAX_FRAME: u32 = (48 << 10) - 9;
 
 /// The window of each stream, on a line whose TLS `handshake` took so long: that is one round trip.
 ///

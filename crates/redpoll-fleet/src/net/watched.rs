@@ -7,33 +7,70 @@ use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use bytes::{Buf, BytesMut};
+use bytes::{Buf, BufMut, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::task::JoinHandle;
 use tokio::time::{Instant, Sleep};
 use tokio_util::io::poll_read_buf;
 
+use super::turns::ReadTurns;
 use crate::wire::SILENCE;
 
-/// rustls asks for 4 KiB at a time, and a system call costs as much as decrypting that.
-const READ_AHEAD: usize = 64 << 10;
+/// The first read after a pause. A short message needs no more.
+const SHORT_READ: usize = 16 << 10;
+/// Each read while more is waiting. rustls asks for 4 KiB at a time, and a system call costs as much
+/// as decrypting that.
+const LONG_READ: usize = 128 << 10;
 
 pub(crate) struct Watched {
     socket: TcpStream,
-    /// What has been read and not taken. Its buffer is freed whenever the socket has no more.
+    /// What has been read and not taken. Its buffer is freed whenever the reader has to wait.
     ahead: BytesMut,
+    /// Whether the last read filled its buffer, so that the next is a long one.
+    has_more: bool,
+    /// Whom a long read takes turns with, and the turn that is being waited for.
+    turns: Option<ReadTurns>,
+    turn: Option<JoinHandle<()>>,
     heard: Instant,
     /// It is set anew when it rings, and not with each read.
     alarm: Pin<Box<Sleep>>,
 }
 
 impl Watched {
-    pub(crate) fn new(socket: TcpStream) -> Self {
-        Self {
-            socket,
-            ahead: BytesMut::new(),
-            heard: Instant::now(),
-            alarm: Box::pin(tokio::time::sleep(SILENCE)),
+    pub(crate) fn new(socket: TcpStream, turns: Option<ReadTurns>) -> Self {
+        let (heard, alarm) = (Instant::now(), Box::pin(tokio::time::sleep(SILENCE)));
+        Self { socket, ahead: BytesMut::new(), has_more: false, turns, turn: None, heard, alarm }
+    }
+
+    /// Fills `ahead`, which is empty, with what the socket has. It stays empty at the socket's end.
+    fn poll_read_ahead(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if let Some(turns) = self.turns.as_ref().filter(|_| self.has_more) {
+            // The task fails only when the runtime is ending.
+            let _ = ready!(Pin::new(self.turn.get_or_insert_with(|| turns.next())).poll(context));
+            self.turn = None;
+        }
+        let len = if std::mem::take(&mut self.has_more) { LONG_READ } else { SHORT_READ };
+        if self.socket.poll_read_ready(context)?.is_ready() {
+            self.ahead.reserve(len);
+            let room = &mut (&mut self.ahead).limit(len);
+            if let Poll::Ready(count) = poll_read_buf(Pin::new(&mut self.socket), context, room)? {
+                (self.has_more, self.heard) = (count == len, Instant::now());
+                return Poll::Ready(Ok(()));
+            }
+        }
+        self.poll_silence(context).map(Err)
+    }
+
+    fn poll_silence(&mut self, context: &mut Context<'_>) -> Poll<io::Error> {
+        loop {
+            ready!(self.alarm.as_mut().poll(context));
+            let end = self.heard + SILENCE;
+            if end <= Instant::now() {
+                let why = format!("nothing has come for {} s", SILENCE.as_secs());
+                return Poll::Ready(io::Error::new(io::ErrorKind::TimedOut, why));
+            }
+            self.alarm.as_mut().reset(end);
         }
     }
 }
@@ -44,29 +81,14 @@ impl AsyncRead for Watched {
         context: &mut Context<'_>,
         into: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let Self { socket, ahead, heard, .. } = &mut *self;
-        let mut is_ready = !ahead.is_empty();
-        if !is_ready && socket.poll_read_ready(context)?.is_ready() {
-            ahead.reserve(READ_AHEAD);
-            is_ready = poll_read_buf(Pin::new(socket), context, ahead)?.is_ready();
-            *heard = if is_ready { Instant::now() } else { *heard };
+        if self.ahead.is_empty() && self.poll_read_ahead(context)?.is_pending() {
+            self.ahead = BytesMut::new();
+            return Poll::Pending;
         }
-        if is_ready {
-            let count = ahead.len().min(into.remaining());
-            into.put_slice(&ahead[..count]);
-            ahead.advance(count);
-            return Poll::Ready(Ok(()));
-        }
-        *ahead = BytesMut::new();
-        loop {
-            ready!(self.alarm.as_mut().poll(context));
-            let end = self.heard + SILENCE;
-            if end <= Instant::now() {
-                let why = format!("nothing has come for {} s", SILENCE.as_secs());
-                return Poll::Ready(Err(io::Error::new(io::ErrorKind::TimedOut, why)));
-            }
-            self.alarm.as_mut().reset(end);
-        }
+        let count = self.ahead.len().min(into.remaining());
+        into.put_slice(&self.ahead[..count]);
+        self.ahead.advance(count);
+        Poll::Ready(Ok(()))
     }
 }
 

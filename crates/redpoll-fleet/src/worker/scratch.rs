@@ -88,13 +88,13 @@ impl Scratch {
 
     pub(super) fn end_upload(&mut self, upload: Upload) -> Result<()> {
         let Upload { name, path, cost, draft } = upload;
-        let place = || {
+        let put_in_place = || {
             path.parent().map(fs::create_dir_all).transpose()?;
             // Renaming over a file makes some file systems write the new one out at once.
-            let _ = fs::remove_file(&path);
+            redpoll_sys::atomic::remove(&path);
             draft.persist(&path).map_err(io::Error::from)
         };
-        place().map_err(trouble("write", &name))?;
+        put_in_place().map_err(trouble("write", &name))?;
         self.room = self.room.saturating_add(self.uploads.insert(path, cost).unwrap_or(0)) - cost;
         Ok(())
     }

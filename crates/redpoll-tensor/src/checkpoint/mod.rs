@@ -108,7 +108,7 @@ impl Files {
                 .into()),
             },
             FileFormat::Torch => {
-                let saved = self.torch.map(|torch| torch.save(model, writer.get_ref()));
+                let saved = self.torch.map(|torch| torch.save(model, writer.get_ref().file));
                 saved.transpose()?.flatten().ok_or_else(|| cannot_write_torch().into())
             }
         });

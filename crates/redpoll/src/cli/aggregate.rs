@@ -101,7 +101,7 @@ pub(super) fn run(arguments: AggregateArguments, host: &dyn CommandHost) -> Resu
         Some(state) => atomic::write(state, |writer| {
             combiner.write_state(writer)?;
             writer.flush()?;
-            atomic::sync(writer.get_ref())?;
+            atomic::sync(writer.get_ref().file)?;
             Ok(files.save(&result.model, &out)?)
         })?,
         None => files.save(&result.model, &out)?,
