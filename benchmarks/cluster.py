@@ -21,7 +21,7 @@ def train(model: Any, ctx: redpoll.Context) -> redpoll.Update:
 
 def coordinator(clients: int, model: str, address: str) -> None:
     runner = redpoll.DaskRunner(address) if address else redpoll.LocalRunner(workers=2)
-    time = round_seconds(redpoll.Run(app, clients, model=model, runner=runner), 4)
+    time, _ = round_seconds(redpoll.Run(app, clients, model=model, runner=runner), 4)
     unit = 2**20 if sys.platform == "darwin" else 2**10
     print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit, time)
 
@@ -37,7 +37,7 @@ def compare(client: distributed.Client) -> None:
         ("DaskRunner, 100 clients and a deadline", redpoll.DaskRunner(client), 100, 60),
     ]:
         run = redpoll.Run(app, clients, model=model, runner=runner, deadline=deadline)
-        figure(name, round_seconds(run, 6) / clients * 1e6, "µs")
+        figure(name, round_seconds(run, 6)[0] / clients * 1e6, "µs")
 
     from workloads import resnet18_path
 

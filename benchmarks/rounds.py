@@ -25,7 +25,9 @@ def round_seconds(run: redpoll.Run, rounds: int) -> tuple[float, float]:
 
     The first round is left out, since it starts the workers.
     """
-    ends, seconds = zip(*((time.perf_counter(), r.seconds) for r in run.rounds(rounds)), strict=True)
+    ends, seconds = zip(
+        *((time.perf_counter(), r.seconds) for r in run.rounds(rounds)), strict=True
+    )
     return statistics.median(b - a for a, b in pairwise(ends)), statistics.median(seconds[1:])
 
 

@@ -109,7 +109,13 @@ def test_a_site_hides_the_seeds_of_the_clients_that_it_simulates():
 def test_such_a_site_does_not_call_a_worker_that_would_ignore_the_flag():
     with Fleet(app=PLAIN) as fleet:
         run = fleet.run("--clients=site", "--rounds=1")
-        flags = ["--name=site", "--clients=old,new", "--secret-seed", "--quorum=0.5", "--deadline=2"]
+        flags = [
+            "--name=site",
+            "--clients=old,new",
+            "--secret-seed",
+            "--quorum=0.5",
+            "--deadline=2",
+        ]
         site = fleet.run("--join", fleet.join, *flags, out="site")
         fleet.worker("new")
         # As a worker of the first release does, it announces no capabilities.

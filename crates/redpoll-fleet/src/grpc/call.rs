@@ -7,7 +7,7 @@ use futures_util::{Stream, StreamExt, stream};
 use http::header::{CONTENT_TYPE, TE};
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Uri};
 use http_body_util::{BodyExt, StreamBody};
-use hyper::body::{Frame as HttpFrame, Incoming};
+use hyper::body::{Body as HttpBody, Frame as HttpFrame, Incoming};
 use tonic::body::Body;
 use tonic::{Code, Status};
 
@@ -65,7 +65,9 @@ pub(crate) fn frames_of_response(
 }
 
 /// The frames in `body`. The stream ends after an error.
-pub(crate) fn frames_of_request(body: Incoming) -> impl Stream<Item = Result<Frame>> {
+pub(crate) fn frames_of_request(
+    body: impl HttpBody<Data = Bytes, Error: std::error::Error> + Unpin,
+) -> impl Stream<Item = Result<Frame>> {
     let start = (body, FrameDecoder::default(), Bytes::new());
     stream::try_unfold(start, async |(mut body, mut decoder, mut input)| {
         loop {
@@ -89,6 +91,6 @@ fn check_status(headers: &HeaderMap) -> Result<()> {
     failure.map_or(Ok(()), |status| Err(status.into()))
 }
 
-fn lost(error: hyper::Error) -> Error {
+fn lost(error: impl std::error::Error) -> Error {
     Error::Unreachable(format!("the connection is lost: {}", crate::error::cause(&error)))
 }

@@ -1,13 +1,9 @@
 //! Lets connections in, and checks each call's token before anything else is read.
 
-use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use hyper::body::Incoming;
-use hyper::server::conn::http2::Builder;
-use hyper_util::rt::{TokioExecutor, TokioIo};
 use redpoll_sys::process::lock;
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, SetOnce};
@@ -15,18 +11,18 @@ use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
+use tonic::body::Body;
 
 use super::tokens::{Credential, Role};
 use super::unauthenticated::Unauthenticated;
 use super::{Hub, RpcCaller, service};
-use crate::net::{Listener, ReadTurns, Watched, flow};
+use crate::net::{Listener, ReadTurns, Watched, serve_http2};
 
 /// The time that a connection has to show a token.
 const PATIENCE: Duration = Duration::from_secs(10);
 /// The time that a connection with a bad token is kept, so that it hears why.
 const REFUSAL_TIME: Duration = Duration::from_secs(1);
-/// The calls that a user's connection may have open, and a worker's.
-const MAX_CALLS: u32 = 1 << 17;
+/// The calls that a worker's connection may have open.
 const MAX_WORKERS_CALLS: usize = 16;
 
 /// One connection to the manager.
@@ -94,31 +90,19 @@ impl IncomingConnection {
         let start = Instant::now();
         let socket =
             Box::pin(acceptor.accept(Watched::new(socket, Some(self.turns.clone())))).await.ok()?;
-        let incoming = self.clone();
-        let service = hyper::service::service_fn(move |request: http::Request<Incoming>| {
-            let (admitted, hub) = (incoming.admit(&request), incoming.hub.clone());
+        let answer = |request| {
+            let (admitted, hub) = (self.admit(&request), self.hub.clone());
             async move {
-                Ok::<_, Infallible>(match admitted {
+                match admitted {
                     Ok(caller) => service::answer(hub, request, caller).await,
                     Err(status) => status.into_http(),
-                })
+                }
             }
-        });
-        Builder::new(TokioExecutor::new())
-            .initial_stream_window_size(flow::stream_window(start.elapsed()))
-            .initial_connection_window_size(flow::CONNECTION_WINDOW)
-            .max_frame_size(flow::MAX_FRAME)
-            .max_concurrent_streams(MAX_CALLS)
-            // A run calls all of its requests off at once, and does so for weeks.
-            .max_pending_accept_reset_streams(MAX_CALLS as usize)
-            .max_local_error_reset_streams(None)
-            .auto_date_header(false)
-            .serve_connection(TokioIo::new(socket), service)
-            .await
-            .ok()
+        };
+        serve_http2(socket, start.elapsed(), answer).await.ok()
     }
 
-    fn admit(&self, request: &http::Request<Incoming>) -> Result<RpcCaller, Status> {
+    fn admit(&self, request: &http::Request<Body>) -> Result<RpcCaller, Status> {
         let header = request.headers().get(http::header::AUTHORIZATION);
         let secret = header.and_then(|header| header.to_str().ok()?.strip_prefix("Bearer "));
         let shown = secret.and_then(|secret| lock(&self.hub.tokens).check(secret)).map(Arc::new);

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
-use hyper::body::Incoming;
 use redpoll_sys::process::lock;
 use redpoll_sys::text;
 use tonic::body::Body;
@@ -21,7 +20,7 @@ struct GrpcService(Arc<Hub>);
 /// Serves one call of `caller`.
 pub(super) async fn answer(
     hub: Arc<Hub>,
-    mut request: http::Request<Incoming>,
+    mut request: http::Request<Body>,
     caller: RpcCaller,
 ) -> http::Response<Body> {
     let frames = |request: http::Request<_>| grpc::frames_of_request(request.into_body());

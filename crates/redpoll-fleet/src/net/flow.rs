@@ -9,13 +9,15 @@ pub(crate) const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
 /// under 64 KiB; a fourth record would need a second.
 pub(crate) const MAX_FRAME: u32 = (48 << 10) - 9;
 
-/// The window of each stream, on a line whose TLS `handshake` took so long: that is one round trip.
+/// The window of each stream on a short line.
+pub(crate) const LEAST_WINDOW: u32 = 1 << 20;
+
+/// The window of each stream, on a line with this `round_trip`.
 ///
 /// A manager holds a whole window for each worker that is slower than its user, so the window is no
 /// larger than the line needs. A sender uses between half and all of it.
-pub(crate) fn stream_window(handshake: Duration) -> u32 {
+pub(crate) fn stream_window(round_trip: Duration) -> u32 {
     const BYTES_PER_SECOND: f64 = 250e6;
-    const LEAST: u32 = 1 << 20;
     const MOST: u32 = 16 << 20;
-    ((handshake.as_secs_f64() * BYTES_PER_SECOND) as u32).clamp(LEAST, MOST)
+    ((round_trip.as_secs_f64() * BYTES_PER_SECOND) as u32).clamp(LEAST_WINDOW, MOST)
 }
