@@ -1,4 +1,4 @@
-"""A run with enough named clients for a client table: `python -m samples.roster samples/v2/roster`."""
+"""A run that has a client table. To write it: `python -m samples.roster samples/v2/roster`."""
 
 import sys
 

@@ -316,7 +316,9 @@ impl StoreWorker<'_> {
         self.shared = None;
         let details = ClaimDetails::new(&self.executor.description().version, None);
         self.link.claim.announce(details.to_value());
-        Ok(self.executor.end(&run, None, &mut || true)?)
+        self.executor.end(&run, None, &mut || true)?;
+        self.executor.files().clear();
+        Ok(())
     }
 
     fn mismatch(&self, coordinator: &Holder) -> Option<String> {
