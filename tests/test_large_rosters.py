@@ -72,7 +72,7 @@ def test_a_lost_or_damaged_table_is_refused():
 
 @pytest.mark.slow
 def test_the_sample_goes_on_to_the_same_bits():
-    shutil.copytree(ROOT / "tests/samples/v2/roster", "out")
+    shutil.copytree(ROOT / "tests/samples/table-v1", "out")
     assert len(tables()) == 1
     play("new", 2)
     old, new = (play(out, 3, fraction=1).model for out in ("out", "new"))

@@ -1,7 +1,9 @@
+import sys
+
 import numpy as np
 import pytest
 import redpoll
-from helpers import bits, command, f32, write
+from helpers import bits, command, f32, run, write
 from redpoll.strategies import register
 
 
@@ -99,3 +101,29 @@ def test_on_the_command_line():
     for expected in (2, 4):
         command("aggregate", "a.npy", "a.npy", "-o", "out.npy", *flags)
         assert np.load("out.npy") == expected
+
+
+FORKING = """
+    import os, numpy as np, redpoll
+
+    app = redpoll.App()
+    app.init(lambda ctx: {"w": np.zeros(400_000, np.float32)})
+    app.train(lambda model, ctx: ({"w": 0 * model["w"] + 100 * ctx.round + ctx.index}, 1))
+    reader, writer = os.pipe()
+
+    @redpoll.strategies.register("forking")
+    def forking(model, updates, state, round):
+        if round == 1 and os.fork() == 0:
+            os.close(writer), os.read(reader, 1)
+            print([float(update.model["w"][1000]) for update in updates], flush=True)
+            os._exit(0)
+        return updates[0].model
+
+    if __name__ == "__main__":
+        list(redpoll.Run(app, 2, strategy="forking").rounds(3))
+        os.write(writer, b"x")
+"""
+
+
+def test_a_fork_of_it_reads_its_own_rounds_updates_after_later_rounds():
+    assert "[100.0, 101.0]" in run([sys.executable, write("app.py", FORKING)])

@@ -1,4 +1,4 @@
-"""A run that has a client table. To write it: `python -m samples.roster samples/v2/roster`."""
+"""A run that has a client table. To write it: `python -m samples.roster samples/table-v1`."""
 
 import sys
 

@@ -20,7 +20,7 @@ use crate::{Error, Result};
 
 /// The frames that may wait for the socket.
 const QUEUE: usize = 4;
-/// A longer body goes to a file, so that its sender's word costs no memory.
+/// A longer body goes to a file, so that a size which its sender claims allocates no memory.
 const IN_MEMORY: u64 = 1 << 20;
 
 const WRITING: &str = "write a temporary file in";
@@ -53,7 +53,7 @@ impl Link {
         Self { out, inbox: Inbox { frames: Some(carry(sent.into())), next: None } }
     }
 
-    /// A link that hears `frames`, and what is sent on it.
+    /// A link that receives `frames`, and the stream of the frames that are sent on it.
     pub(crate) fn hearing(
         frames: impl Stream<Item = Result<Frame>> + Send + 'static,
     ) -> (Self, ReceiverStream<Frame>) {

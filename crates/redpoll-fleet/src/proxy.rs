@@ -13,7 +13,7 @@ use crate::url::HostPort;
 use crate::{Error, Result};
 
 const MAX_CONNECTIONS: usize = 8192;
-/// For each direction of each connection.
+/// The buffer's size, for each direction of each connection.
 const BUFFER: usize = 32 << 10;
 
 /// Passes each connection on to one address, until it is dropped.
@@ -70,7 +70,7 @@ async fn serve(mut listener: Listener, to: HostPort, log: Notify) {
     }
 }
 
-/// Both ends beat, so a silent one is gone.
+/// Copies bytes both ways. Both ends send heartbeats, so a silent one is gone.
 async fn splice(one: TcpStream, other: TcpStream) {
     let [mut one, mut other] = [one, other].map(|socket| Watched::new(socket, None));
     let _ = copy_bidirectional_with_sizes(&mut one, &mut other, BUFFER, BUFFER).await;

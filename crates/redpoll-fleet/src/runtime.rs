@@ -37,7 +37,7 @@ pub(crate) fn shared() -> Result<Handle> {
 /// A thread for each core, until this is dropped.
 pub struct Threads {
     runtime: Option<Runtime>,
-    /// For giving them work.
+    /// The handle on which to spawn tasks.
     pub handle: Handle,
     process: u32,
 }

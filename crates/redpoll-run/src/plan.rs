@@ -24,7 +24,7 @@ use crate::{Error, Phase, Progress, Result, Roster, Settings};
 /// The bytes of updates that the coordinator keeps in memory.
 const MEMORY: usize = 64 << 20;
 
-/// In `reset_state`, it stands for every client.
+/// In `reset_state`, this stands for every client.
 const ALL: &str = "*";
 
 const SETUP_HINT: &str = "This setup ran on the coordinator, for the app's init or test, where no worker's --set applies. ctx.is_coordinator tells setup where it runs.";
@@ -50,7 +50,7 @@ pub(crate) struct Plan {
 pub(crate) struct RunDirs {
     pub(crate) id: String,
     pub(crate) is_resumed: bool,
-    /// For simulated clients' state.
+    /// The folder for simulated clients' state.
     pub(crate) clients: PathBuf,
     pub(crate) scratch: PathBuf,
 }

@@ -23,7 +23,7 @@ pub struct Round {
     /// `train.loss`, `evaluate.accuracy`, `test.accuracy` and so on. Clients' are weighted by samples,
     /// without those that are NaN or infinite.
     pub metrics: Metrics,
-    /// Those whose updates were combined, in the roster's order.
+    /// The clients whose updates were combined, in the roster's order.
     pub clients: Vec<String>,
     /// The samples of those updates together.
     pub samples: u64,
@@ -49,7 +49,7 @@ pub struct Round {
 /// A call's hook, its start and end in seconds since the round's start, and whether it succeeded.
 pub(crate) type CallTiming = (&'static str, f64, f64, bool);
 
-/// To the microsecond, which keeps the history's lines short.
+/// Seconds, rounded to the microsecond, which keeps the history's lines short.
 pub(crate) fn seconds(time: Duration) -> f64 {
     time.as_micros() as f64 / 1e6
 }

@@ -33,7 +33,7 @@ pub struct Site {
     runner: Box<dyn Runner>,
     /// Where to say what it is waiting for.
     pub notify: Notify,
-    /// It hears each phase that has ended well.
+    /// Called after each phase that has succeeded.
     pub report: fn(Phase, &Round),
 }
 
@@ -85,7 +85,7 @@ struct SiteState {
 }
 
 impl SiteState {
-    /// Those in `dir` that can be read, accepted or not.
+    /// The site's states in `dir` that can be read, accepted or not.
     fn all_in(dir: &Path) -> impl Iterator<Item = Self> {
         state::all(dir).filter_map(|state| record::from_value(state).ok())
     }

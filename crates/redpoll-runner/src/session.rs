@@ -85,7 +85,7 @@ pub struct Reply {
 
 /// The workers that are there.
 pub struct Presence {
-    /// Those that can serve the run, the first to have joined first.
+    /// The workers that can serve the run, the first to have joined first.
     pub names: Vec<String>,
     /// Where others can join.
     pub address: String,

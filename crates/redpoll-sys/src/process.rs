@@ -1,8 +1,9 @@
-//! This process's identity, and state that a fork must not share with its parent.
+//! This process's identity and limits, and state that a fork must not share with its parent.
 
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, Once, OnceLock, PoisonError};
 
-use rustix::process::{Pid, test_kill_process};
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit, test_kill_process};
 
 /// A `T` of this process's own. A fork starts with a new one, and never touches its parent's, whose
 /// lock may be held by a thread that the fork does not have.
@@ -46,6 +47,24 @@ pub fn in_the_original<T>(code: impl FnOnce() -> T) -> T {
         std::process::exit(0);
     }
     result
+}
+
+/// How often this process has forked, counted from the first call of this function.
+pub fn fork_count() -> u64 {
+    static COUNT: AtomicU64 = AtomicU64::new(0);
+    static WATCH: Once = Once::new();
+    extern "C" fn count() {
+        COUNT.fetch_add(1, Ordering::SeqCst);
+    }
+    // SAFETY: the handler only adds to an atomic, which is allowed at any moment, and never unwinds.
+    WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(Some(count), None, None) });
+    COUNT.load(Ordering::SeqCst)
+}
+
+/// Raises the limit on open files to the most that the system allows.
+pub fn allow_all_open_files() {
+    let most = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
 }
 
 /// This machine's name.

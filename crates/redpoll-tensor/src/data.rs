@@ -28,7 +28,7 @@ enum Location {
         offset: u64,
         len: usize,
     },
-    /// In an encoding that is not at hand.
+    /// Only their position in an encoding is known, as in an outline.
     Absent {
         offset: usize,
         len: usize,

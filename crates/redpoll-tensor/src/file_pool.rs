@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use redpoll_sys::process::lock;
+use redpoll_sys::process::{fork_count, lock};
 
 /// The files in one folder. Clones share them, and the idle ones are removed with the last clone.
 #[derive(Clone)]
@@ -21,10 +21,12 @@ pub struct FilePool {
 
 /// A file of a pool, which may not exist yet, and may hold more bytes than its user has written.
 pub struct PooledFile {
-    /// It is taken only by `drop`.
+    /// `None` only while it is being dropped.
     path: Option<OwnedPath>,
     /// Where it goes when it is dropped.
     idle: Weak<Mutex<Vec<OwnedPath>>>,
+    /// The process's count of forks when the file was taken.
+    forks: u64,
 }
 
 /// Removes its file when it is dropped, unless that happens in a fork.
@@ -47,12 +49,12 @@ impl FilePool {
     /// A file that nobody else has, and that comes back when it is dropped.
     pub fn take(&self) -> PooledFile {
         let path = lock(&self.idle).pop().unwrap_or_else(|| self.new_path());
-        PooledFile { path: Some(path), idle: Arc::downgrade(&self.idle) }
+        PooledFile { path: Some(path), idle: Arc::downgrade(&self.idle), forks: fork_count() }
     }
 
-    /// A new file that is removed when it is dropped, for a value whose like won't come again.
+    /// A new file that is removed when it is dropped, and never used again.
     pub fn single_use(&self) -> PooledFile {
-        PooledFile { path: Some(self.new_path()), idle: Weak::new() }
+        PooledFile { path: Some(self.new_path()), idle: Weak::new(), forks: fork_count() }
     }
 
     /// Removes the files that are not in use.
@@ -86,9 +88,10 @@ pub fn overwrite(path: &Path) -> io::Result<File> {
 
 impl Drop for PooledFile {
     fn drop(&mut self) {
-        // In a fork, the pool's lock may be held by a thread that is not there.
-        let own = self.path.take().filter(|owned| owned.process == std::process::id());
-        if let Some((path, idle)) = own.zip(self.idle.upgrade()) {
+        // A fork may still read the file, so it is then removed and not overwritten. The fork itself
+        // must not touch the pool, whose lock may be held by a thread that it does not have.
+        let unshared = self.path.take().filter(|_| self.forks == fork_count());
+        if let Some((path, idle)) = unshared.zip(self.idle.upgrade()) {
             lock(&idle).push(path);
         }
     }

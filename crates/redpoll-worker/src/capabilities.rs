@@ -5,12 +5,12 @@
 
 use redpoll_sys::text;
 
-/// It keeps a client's state in the slot that the run names, and stamps it.
+/// The worker keeps a client's state in the slot that the run names, and stamps it.
 pub const STATE_SLOTS: &str = "state-slots";
-/// It seeds the hooks' generators from secret entropy when the run's opening asks for that.
+/// The worker seeds the hooks' generators from secret entropy when the run's opening asks for that.
 pub const SECRET_SEED: &str = "secret-seed";
 
-/// Those of this release.
+/// The capabilities of this release.
 pub fn own() -> Vec<String> {
     [STATE_SLOTS, SECRET_SEED].map(String::from).into()
 }

@@ -12,7 +12,7 @@ pub struct Fault {
     /// Its type, which holds no private data.
     #[doc(hidden)]
     pub kind: String,
-    /// Its message and traceback, which may.
+    /// Its message and traceback, which may hold private data.
     #[doc(hidden)]
     pub detail: String,
     /// The error itself, while it has not left its process.

@@ -6,7 +6,7 @@ use redpoll_tensor::Value;
 
 /// A run, as a worker hears of it.
 pub struct RunInfo {
-    /// It stays the same when the run is resumed.
+    /// The run's id, which stays the same when the run is resumed.
     pub id: String,
     /// Changes each time that the run starts or resumes.
     pub coordinator: String,

@@ -59,7 +59,7 @@ impl Rule {
 
 /// Whether some rows are the first of a mean, the last, or both.
 pub(crate) struct Ends<'a> {
-    /// They are the first, so the sums' old values are ignored.
+    /// These rows are the first, so the sums' old values are ignored.
     pub(crate) starts: bool,
     /// If they are the last: the total weight, and where the rounded mean goes. The sums are then
     /// left in no useful state.

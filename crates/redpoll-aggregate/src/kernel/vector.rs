@@ -238,7 +238,7 @@ fn load<I: Isa, T: Lane>(bytes: &[u8], step: usize) -> [f64; LANES] {
 fn store<I: Isa, T: Lane>(values: &[f64; LANES], bytes: &mut [u8], step: usize) {
     let (len, next_block) = (LANES * size_of::<T>(), bytes.len());
     if let Some(bytes) = bytes.get_mut(step * len..step * len + len) {
-        // It arrives while this block's square roots are taken.
+        // The next block's memory arrives while this block's square roots are taken.
         I::prefetch(bytes.as_ptr().wrapping_add(next_block));
         T::store::<I>(values, bytes);
     }

@@ -24,7 +24,7 @@ impl ManagerFolder {
         Ok((folder, lock))
     }
 
-    /// Of a file that is for the manager alone.
+    /// The path of a file that is for the manager alone.
     pub(super) fn path(&self, name: &str) -> PathBuf {
         self.dir.join("manager").join(name)
     }

@@ -103,7 +103,7 @@ impl Hub {
             return Err(released(&name).into());
         }
         let id = self.change(|state, since| {
-            // Its old connection may be dead without anyone knowing yet.
+            // The worker's old connection may be dead without anyone knowing yet.
             let why =
                 format!("another process has joined as {name}, with a copy of this one's --dir");
             state.dismiss_named(&profile.name, Status::already_exists(why));

@@ -67,7 +67,7 @@ impl Hub {
             let Some(Head::Summons(summons)) = first_head(&mut worker).await else { return };
             let refused_for = hub.change(|state, _| {
                 let summoned = state.members.get(&state.queue.request(summons.lease)?.worker?)?;
-                // Else any device could take what is meant for another.
+                // Without this check, any device could take a lease that is meant for another.
                 if summoned.connection != caller.connection {
                     return Some(text::line(&summoned.profile.name));
                 }
@@ -177,7 +177,7 @@ async fn pass_on(from: &mut Inbox, to: &Sender<Frame>) -> End {
 impl Lease {
     fn leave_open(self, session: Lingering) {
         self.hub.change(|state, _| {
-            // Unless the lease has just ended, and the worker is summoned to the next.
+            // A lease that has just ended has no worker, and its session is dropped.
             let worker = state.queue.request(self.id)?.worker?;
             state.members.get_mut(&worker).map(|member| member.lingering = Some(session))
         });

@@ -24,7 +24,7 @@ const MAX_NAMES: usize = 100_000;
 pub(super) struct Binding {
     name: String,
     kind: String,
-    /// Of the device's secret.
+    /// The hash of the device's secret.
     hash: String,
 }
 
@@ -113,7 +113,7 @@ impl Names {
         self.bound.get(&binding.name) == Some(binding)
     }
 
-    /// In order.
+    /// All names, in order.
     pub(super) fn all(&self) -> impl Iterator<Item = &String> {
         self.bound.keys()
     }

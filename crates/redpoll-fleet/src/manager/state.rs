@@ -24,7 +24,7 @@ pub(super) struct JoinedWorker {
     pub(super) address: String,
     pub(super) connection: u64,
     pub(super) since: Time,
-    /// Its end of the last session, if that was left open.
+    /// The worker's end of the last session, if that was left open.
     pub(super) lingering: Option<Lingering>,
     pub(super) summonses: mpsc::Sender<Result<Summons, Status>>,
 }
@@ -32,7 +32,7 @@ pub(super) struct JoinedWorker {
 /// Whoever has made a request.
 pub(super) struct Requester {
     pub(super) name: String,
-    /// Its connection, if it takes a session that lingers.
+    /// The user's connection, if the user will go on with a session that was left open.
     pub(super) resumes: Option<u64>,
     pub(super) events: mpsc::UnboundedSender<LeaseEvent>,
 }
@@ -73,7 +73,7 @@ impl HubState {
 
 /// What a request hears.
 pub(super) enum LeaseEvent {
-    /// With the worker's name.
+    /// The request has got the worker with this id and name.
     Granted(WorkerId, String),
     Attended(Box<Link>, RpcCaller),
     Resumed(Lingering, Box<Profile>),
@@ -85,6 +85,6 @@ pub(super) struct Lingering {
     /// The connection that had it. No other may hear what is left in it.
     pub(super) user: u64,
     pub(super) link: Box<Link>,
-    /// It keeps the worker's stream counted against its connection's limit.
+    /// Keeps the worker's stream counted against its connection's limit.
     pub(super) counted: RpcCaller,
 }

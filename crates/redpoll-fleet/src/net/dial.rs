@@ -38,7 +38,7 @@ pub(crate) async fn dial(address: &HostPort) -> Result<TcpStream> {
              socks5h://, socks4:// or socks4a://; set NO_PROXY to go around it"
         )));
     };
-    // Its URI has no password.
+    // The proxy's URI has no password, so it may be shown.
     let way = format!("{address} through the proxy {} of {variable}", proxy.uri());
     let socket = tokio::time::timeout(2 * TIMEOUT, through(&proxy, address, uri)).await;
     let socket = socket.unwrap_or_else(|_| Err("it does not answer".into()));
@@ -50,7 +50,7 @@ fn uri_of(address: impl std::fmt::Display) -> Result<Uri> {
     uri.map_err(|_| Error::Invalid(format!("{address} is no address")))
 }
 
-/// Its name and its value.
+/// The name and the value of the first of these variables that is not empty.
 fn first_variable(names: &[&'static str]) -> Option<(&'static str, String)> {
     let mut values = names.iter().filter_map(|name| Some((*name, std::env::var(name).ok()?)));
     values.find(|(_, value)| !value.trim().is_empty())

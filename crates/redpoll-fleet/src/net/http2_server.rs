@@ -24,8 +24,8 @@ const MAX_HEADERS: u32 = 16 << 10;
 /// The most round trips that are timed after the handshake's.
 const PINGS: usize = 4;
 
-/// Has `answer` serve each request on `socket`, until the connection ends. Its TLS `handshake` took
-/// so long.
+/// Has `answer` serve each request on `socket`, until the connection ends. `handshake` is how long
+/// its TLS handshake took.
 pub(crate) async fn serve_http2<F: Future<Output = Response<Body>> + Send + 'static>(
     socket: impl AsyncRead + AsyncWrite + Unpin,
     handshake: Duration,

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use redpoll_sys::notice::Notify;
 use rustix::io::Errno;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, getrlimit};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 use crate::url::HostPort;
@@ -17,8 +17,7 @@ const BETWEEN_WARNINGS: Duration = Duration::from_secs(60);
 
 /// Listens at `address`, and gives the port. It also takes all the open files that the system allows.
 pub async fn bind(address: &HostPort) -> Result<(TcpListener, u16)> {
-    let most = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    redpoll_sys::process::allow_all_open_files();
     let listen = async {
         let found = tokio::net::lookup_host((address.host.as_str(), address.port)).await?;
         let found = found.min_by_key(SocketAddr::is_ipv6);

@@ -33,7 +33,7 @@ pub(crate) struct Watched {
     turns: Option<ReadTurns>,
     turn: Option<JoinHandle<()>>,
     heard: Instant,
-    /// It is set anew when it rings, and not with each read.
+    /// The timer for a silence. It is reset when it fires, which is cheaper than with each read.
     alarm: Pin<Box<Sleep>>,
 }
 

@@ -57,7 +57,7 @@ impl FleetRunner {
         Ok(self.session.get_or_init(|| session))
     }
 
-    /// That of its manager.
+    /// The summary of the runner's manager.
     #[doc(hidden)]
     pub fn summary(&self) -> Result<Summary> {
         match &self.manager {

@@ -63,7 +63,7 @@ impl PendingCall {
         OwnedTask::spawn(&run.runtime, async move { drop(pending.attempt().await) })
     }
 
-    /// Its answer is reported under `number`.
+    /// Starts the request. The answer is reported under `number`.
     pub(super) fn send(self, number: u64) -> CallHandle {
         let (target, leased_since) = (self.target.clone(), self.leased_since.clone());
         let runtime = self.run.runtime.clone();

@@ -41,7 +41,7 @@ pub(super) struct FleetSession {
     /// The last shared value, and its encoding.
     shared: (Weak<Value>, Body),
     asked_to_prepare: HashSet<String>,
-    /// With the last reason for each.
+    /// The workers that can't serve the run, with the last reason for each.
     turned_away: HashMap<String, String>,
     watch: OwnedTask,
 }
@@ -61,6 +61,8 @@ impl FleetSession {
         address: String,
         began: Instant,
     ) -> crate::Result<Self> {
+        // Each reply holds a file while it arrives.
+        redpoll_sys::process::allow_all_open_files();
         let ((report, events), (seen, view)) =
             (mpsc::channel(), watch::channel(FleetView::of_nothing()));
         let hook = Hook {
@@ -190,7 +192,7 @@ impl Session for FleetSession {
         self.next_answer(Duration::ZERO)?;
         let view = self.run.view.borrow();
         let mut address = self.address.clone();
-        // Those of the run's own manager are turned away one by one.
+        // At the run's own manager, each such worker gets a notice of its own instead.
         let Hook { version, alone, .. } = &self.run.hook;
         let has_another_app = |profile: &Profile| !profile.trains || profile.version != *version;
         match view.workers.values().filter(|seen| !alone && has_another_app(&seen.profile)).count()
@@ -261,7 +263,7 @@ impl Session for FleetSession {
         };
         self.notices.forget();
         if self.open.is_empty() {
-            // It would keep the old model in memory.
+            // The encoding would keep the old model in memory.
             self.shared = <_>::default();
         }
         Ok(Some(Reply { call, outcome: answer.into_outcome()?, began: handle.leased_since(), at }))

@@ -43,7 +43,7 @@ pub(super) enum ExpectedWorkers {
 
 /// What tasks tell the run's thread.
 pub(super) enum RunEvent {
-    /// To the request with this number.
+    /// The answer to the request with this number, and when it came.
     Answered(u64, RawReply, Instant),
     /// A worker's name, and why.
     TurnedAway(String, String),

@@ -39,7 +39,7 @@ impl Default for LeaseRequest {
 }
 
 impl LeaseRequest {
-    /// For a worker with this kind or name, without any timeout.
+    /// A request for a worker with this kind or name, without any timeout.
     pub fn new(kind: impl Into<String>) -> Self {
         Self { kind: Some(kind.into()), ..Self::default() }
     }

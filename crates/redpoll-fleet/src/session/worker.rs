@@ -44,7 +44,7 @@ pub struct RemoteModule(u32);
 
 /// A leased worker. The lease, and its scratch folder, end when this is dropped.
 pub struct WorkerSession {
-    /// It is taken only by `drop`.
+    /// `None` only while the session is being dropped.
     exchange: Option<Exchange>,
     profile: Profile,
     runtime: Handle,

@@ -20,12 +20,12 @@ struct Origin {
     run: String,
     round: u64,
     finished: bool,
-    /// Of the file that the model was saved as.
+    /// The checksum of the file that the model was saved as.
     checksum: u32,
 }
 
 impl Origin {
-    /// That of the file with `checksum`, if this worker wrote it last.
+    /// The origin of the file with `checksum`, if this worker wrote that file last.
     fn recorded(dir: &Path, checksum: u32) -> Option<Self> {
         let origin: Self = record::from_value(FORMAT.open(&dir.join(RECORD)).ok()?).ok()?;
         (origin.checksum == checksum).then_some(origin)

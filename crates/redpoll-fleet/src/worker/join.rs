@@ -65,7 +65,7 @@ impl FleetWorker<'_> {
                 JoinRequest { profile: Some(profile.clone()), secret: self.secret.clone().into() };
             let mut summonses = wait(&self.runtime, access.join(request))?;
             (self.log)(&format!("worker {} {notice}", text::line(&self.worker.name)));
-            // It joins anew when its app has changed.
+            // The worker joins anew when its app has changed.
             while profile == self.profile() {
                 let dropped = || Error::Unreachable("the manager has dropped this worker".into());
                 let next = async { Ok(summonses.next().await.ok_or_else(dropped)??) };

@@ -16,7 +16,7 @@ const BLOCK: u64 = 4096;
 
 pub(super) struct Scratch {
     home: PathBuf,
-    /// It holds the folder that the user sees, and what the user must not see.
+    /// A private folder, and the one inside it that the user sees.
     made: Option<(TempDir, PathBuf)>,
     /// What each upload that is still there counts as.
     uploads: HashMap<PathBuf, u64>,
@@ -109,7 +109,7 @@ impl Scratch {
 
     pub(super) fn read(&mut self, name: &str) -> Result<Data> {
         let file = fs::File::open(self.file(name)?).map_err(trouble("read", name))?;
-        // As far as it has come, if a process is still adding to it.
+        // If a process is still adding to the file, only the bytes so far are sent.
         Ok(Data::of_temporary(file, Path::new(name))?)
     }
 

@@ -93,7 +93,7 @@ pub(super) const FOR_GUESSED_SIZES: [OrderRule; 7] = [
     OrderRule { model: HIGH, method: FEW_DETOURS, revision: Some(OrderRevision::Eager) },
 ];
 
-/// For a new plan of a running graph. The earlier wins a tie.
+/// The rules that are tried when a running graph is ordered again. The earlier wins a tie.
 pub(super) const FOR_MEASURED_SIZES: [OrderRule; 5] = [
     OrderRule { model: HIGH, method: NEWEST, revision: Some(OrderRevision::Postpone) },
     OrderRule { model: HIGH, method: OLDEST, revision: None },

@@ -18,7 +18,7 @@ use super::{BEST, COMMIT_LOCK, Checkpoint, HISTORY, RunFolder, is_read_only};
 use crate::saves::Saves;
 use crate::{Error, Result};
 
-/// For so many backups, workers keep a state each.
+/// How many of the last backups workers keep a state for.
 const KEPT: usize = 3;
 const RECORDS: &str = "backups";
 /// What a run that listens, or shows a dashboard, has in its folder.
@@ -162,7 +162,7 @@ fn complete(out: &Path, checkpoint: Checkpoint) -> Result<Vec<String>> {
             state::load(&folder.clients(), client, save, true).map_err(lost)?;
         }
     }
-    // With no home, it goes on in a branch of its own wherever it is restored.
+    // With no home, the copy goes on in a branch of its own wherever it is restored.
     let mut checkpoint = Checkpoint { home: None, ..checkpoint };
     let warnings = folder.mend(&mut checkpoint)?;
     folder.save(&checkpoint).map(|()| warnings)

@@ -10,7 +10,9 @@ use serde::{Deserialize, Serialize};
 use crate::Settings;
 use crate::saves::Saves;
 
-const FORMAT: Format = Format { name: "checkpoint", version: 2 };
+const FORMAT: Format = Format { name: "checkpoint", version: 3 };
+/// Version 3 only adds `table`, so a checkpoint that names none is written as version 2.
+const WITHOUT_TABLE: Format = Format { version: 2, ..FORMAT };
 
 /// All that resuming needs, beside the round's model and its strategy's and clients' state.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -24,9 +26,9 @@ pub(crate) struct Checkpoint {
     #[serde(with = "record::all_bits")]
     pub(crate) seed: u64,
     pub(crate) strategy: String,
-    /// Of the model's file.
+    /// The checksum of the model's file.
     pub(crate) checksum: u32,
-    /// Those that the round was played with.
+    /// The settings that the round was played with.
     #[serde(with = "record::raw")]
     pub(crate) settings: Dict,
     /// The config for the next round.
@@ -35,13 +37,13 @@ pub(crate) struct Checkpoint {
     /// The config that the run was given, before any assignment.
     #[serde(with = "record::raw")]
     pub(crate) given: Dict,
-    /// Of the tensors of the model that the run began with. Version 1 has none.
+    /// A checksum of the model that the run began with. Version 1 has none.
     pub(crate) first_model: Option<u32>,
     pub(crate) saves: Saves,
     /// What the slots of this history's saves start with.
     #[serde(default)]
     pub(crate) branch: String,
-    /// Stands for the path at which the folder got its branch. At any other path it is a copy.
+    /// A hash of the folder's path when it got its branch. At any other path the folder is a copy.
     pub(crate) home: Option<String>,
     /// The entries of `reset_state` that have been applied, and are still given.
     #[serde(default)]
@@ -62,7 +64,7 @@ pub(crate) struct Best {
     pub(crate) goal: String,
     pub(crate) round: u64,
     pub(crate) value: f64,
-    /// Of its model's file. Version 1 has none.
+    /// The checksum of that round's model's file. Version 1 has none.
     pub(crate) checksum: Option<u32>,
 }
 
@@ -98,7 +100,8 @@ impl Checkpoint {
     }
 
     pub(super) fn save(&self, path: &Path) -> Result<()> {
-        FORMAT.save(record::to_value(self), path)
+        let format = if self.table.is_some() { FORMAT } else { WITHOUT_TABLE };
+        format.save(record::to_value(self), path)
     }
 
     pub(crate) fn open(path: &Path) -> Result<Self> {

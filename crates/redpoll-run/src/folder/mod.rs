@@ -150,7 +150,7 @@ impl RunFolder {
         Ok(())
     }
 
-    /// `path`, which the checkpoint names, unless it is missing.
+    /// Returns `path`, which the checkpoint names, or fails if the file is missing.
     pub(crate) fn present(&self, path: PathBuf) -> Result<PathBuf> {
         if path.try_exists().cannot("open", &path)? {
             return Ok(path);

@@ -46,10 +46,10 @@ pub(crate) enum NextStep {
 
 enum PolicyState {
     Listing,
-    /// With the clients that can be picked.
+    /// Holds the clients that can be picked.
     Picking(Vec<usize>),
     Calling(OpenCalls),
-    /// With the clients whose calls are given up, and the cause.
+    /// Holds the clients whose calls are given up, and the cause.
     GivingUp(Vec<usize>, String),
     /// No call is open. If the last try was not needed after all, this has whom it could have called.
     Judging(Option<Vec<usize>>),
@@ -127,7 +127,7 @@ impl<'a> CallPolicy<'a> {
         }
     }
 
-    /// As many clients as are missing. Those that have failed before go last.
+    /// Picks as many clients as are missing, and prefers those that have not failed before.
     fn pick_again(&mut self, names: &[String], mut candidates: Vec<usize>) -> Vec<usize> {
         self.quorum.reopen();
         let Quorum { picked, succeeded, failures, .. } = &self.quorum;

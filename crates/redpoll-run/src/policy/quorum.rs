@@ -31,9 +31,9 @@ pub(crate) struct Quorum<'a> {
     /// The share of the picked clients that must succeed.
     share: f64,
     pub(crate) picked: usize,
-    /// With the new save of each one's state, if it has made one.
+    /// The clients that have succeeded, each with the new save of its state if it has made one.
     pub(crate) succeeded: BTreeMap<usize, Option<Save>>,
-    /// Of those that did not sit out.
+    /// The scores of the clients that succeeded and did not sit out.
     pub(crate) scores: BTreeMap<usize, Score>,
     pub(crate) failures: BTreeMap<usize, String>,
 }

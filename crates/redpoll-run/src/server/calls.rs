@@ -26,7 +26,7 @@ use crate::{Phase, Progress, Result, RoundFailed};
 
 /// The calls of one client that a round's timeline keeps, since tries may have no end.
 const MAX_TIMINGS: usize = 16;
-/// So many clients that have not answered are few enough to name.
+/// The status names the clients that have not answered once they are at most this many.
 const FEW: usize = 5;
 
 /// The calls of one try.

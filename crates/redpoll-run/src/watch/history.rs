@@ -36,7 +36,7 @@ pub struct Record {
     pub clients: usize,
     /// How many failed.
     pub failures: usize,
-    /// One that was not finite is NaN.
+    /// The round's metrics. One that was not finite is NaN.
     pub metrics: Metrics,
 }
 
@@ -91,7 +91,7 @@ pub struct History {
 type FileStamp = (u64, Option<SystemTime>);
 
 impl History {
-    /// That of the run in `out`.
+    /// The history of the run in `out`.
     pub fn of(out: &Path) -> Self {
         Self { path: out.join(HISTORY), ..Self::default() }
     }

@@ -22,7 +22,7 @@ const FILE: &str = "status";
 pub struct Status {
     pub(crate) round: u64,
     pub(crate) phase: String,
-    /// So many of the phase's `calls` have ended.
+    /// How many of the phase's `calls` have ended.
     pub(crate) done: usize,
     pub(crate) calls: usize,
     /// The clients that have not answered, once they are few.
@@ -38,7 +38,7 @@ pub fn status(out: &Path) -> Option<Status> {
     let Err(TryLockError::WouldBlock) = file.try_lock_shared() else { return None };
     let mut line = Vec::new();
     BufReader::new(file.take(1 << 20)).read_until(b'\n', &mut line).ok()?;
-    // It may be in the middle of a change.
+    // The run may be rewriting the line just now, so a torn one counts as empty.
     Some(serde_json::from_slice(&line).unwrap_or_default())
 }
 

@@ -7,7 +7,7 @@ use crate::folder::{Checkpoint, RESUME};
 /// Those of a run's settings that an app can bring along.
 #[doc(hidden)]
 pub struct StoredSettings {
-    /// With every option.
+    /// The strategy's text, with every option.
     pub strategy: String,
     pub fraction: f64,
     pub evaluate_fraction: f64,

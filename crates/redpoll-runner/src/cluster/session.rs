@@ -51,7 +51,7 @@ pub(super) struct ClusterSession {
     start_times: StartTimes,
     /// Whether calls have been made.
     has_begun: bool,
-    /// For each call, how many members have left over it since the last answer.
+    /// For each call, how many members have left while they had it, since the last answer.
     departures: BTreeMap<usize, u32>,
     width: usize,
     threads: usize,
@@ -74,7 +74,7 @@ struct ClusterMember {
 }
 
 enum MemberState {
-    /// Its last message was lost.
+    /// The member's last message was lost.
     BackingOff,
     Unprepared,
     Preparing {

@@ -26,7 +26,7 @@ pub struct LocalFunctions {
 }
 
 impl LocalFunctions {
-    /// With the processes of `runner`. If it has none, `code` is to be in this one.
+    /// Uses the processes of `runner`. If it has none, `code` runs in this process.
     pub fn new(runner: &LocalRunner, code: Code) -> Result<Self> {
         runner.check()?;
         let scratch =
@@ -83,7 +83,7 @@ fn perform(service: &mut Supervisor, invocation: Invocation) -> Result<Value> {
     let name = invocation.name.clone();
     let outcome = invocation.perform(service, &mut || true)?;
     let result = outcome.ok_or(redpoll_sys::Error::Interrupted)?.into_result(&name)?;
-    // Its file would go with the runner's folder.
+    // The result's file would be removed with the runner's folder.
     Ok(result.loaded()?)
 }
 

@@ -13,7 +13,7 @@ pub(super) struct Inline {
     service: ClientService,
     stages: Stages,
     queue: VecDeque<Call>,
-    /// It can't stop a call here, but one that takes longer has missed it.
+    /// A call in this process can't be stopped, but fails if it took longer than this.
     deadline: Option<Duration>,
 }
 

@@ -251,7 +251,7 @@ impl StoreSession {
             );
         }
         let Some((key, at)) = self.arrived.pop_front() else { return full.map_or(Ok(None), Err) };
-        // If it is damaged, its worker does the call again.
+        // If the reply is damaged, its worker does the call again.
         let download = |replies: &Space| replies.download(&key, &mut self.spool);
         let reply = spaces::read_or_discard(&self.spaces.replies, &key, download)?;
         let Some((reply, open)) = reply.zip(self.open.get(&key)) else { return Ok(None) };

@@ -14,7 +14,7 @@ use crate::{Error, Result};
 
 /// The longest wait between checks for Ctrl-C.
 const TICK: Duration = Duration::from_millis(100);
-/// For each of a host's addresses.
+/// How long to try each of a host's addresses.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) trait Stream: Read + Write + Send {}

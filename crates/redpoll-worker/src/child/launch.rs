@@ -57,7 +57,7 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// With this process's hash seed.
+    /// A launch whose children get this process's hash seed.
     pub fn new(code: Code, files: FilePool, threads: Option<usize>) -> Self {
         Self { code, files, threads, hash_seed: hash_seed() }
     }

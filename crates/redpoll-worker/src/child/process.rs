@@ -119,7 +119,7 @@ impl Child {
 
     fn take_answer(&mut self) -> Option<Outcome> {
         let (waiting, unanswered) = (self.unanswered.len(), &mut self.unanswered);
-        // The child's word for the path is not taken.
+        // The path that the child sends is ignored: only the file that it was given is read.
         let answer = self.channel.take(|_, len| {
             Data::in_pooled_file(unanswered.pop_front().ok_or_else(channel::garbled)?.0, len)
         });
@@ -199,13 +199,13 @@ impl Child {
             return;
         }
         let group = Pid::from_child(&self.process);
-        // It must not start more while they are looked for.
+        // The child must not start more processes while its descendants are being listed.
         let _ = kill_process_group(group, Signal::STOP);
         self.find_descendants();
         self.descendants.drain(..).for_each(Descendant::kill);
         self.killed = true;
         let _ = kill_process_group(group, Signal::KILL);
-        // In case it has left its group.
+        // The child may have left its process group.
         let _ = self.process.kill();
         let _ = self.process.wait();
     }

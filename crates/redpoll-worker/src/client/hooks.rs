@@ -16,7 +16,7 @@ use crate::{App, Context, Fault, Seeding, ServiceOptions, seeds};
 pub struct Hooks {
     /// The app.
     pub app: App,
-    /// For clients, and for the coordinator.
+    /// What `setup` returned for clients, and for the coordinator.
     caches: [OnceLock<Option<Cache>>; 2],
 }
 

@@ -130,7 +130,7 @@ impl Invocation {
         let overdue = || timeout.filter(|timeout| start.elapsed() >= *timeout);
         let mut goes_on = || overdue().is_none() && is_wanted();
         let outcome = service.call("", VERB, self.into_value(), None, &mut goes_on)?;
-        // One that has ended between two looks was still too slow.
+        // A call that ended after its timeout, but before the next check, has still timed out.
         if let Some(seconds) = overdue().map(|timeout| timeout.as_secs_f64()) {
             let message = format!("{name} took longer than its timeout of {seconds} s");
             return Err(CallError::Timeout(message).into());

@@ -77,7 +77,7 @@ pub struct Measurement {
     pub median: f64,
     pub min: f64,
     pub max: f64,
-    /// Of the results themselves, not of a population that they are a sample of.
+    /// The standard deviation of the results themselves, without Bessel's correction.
     pub std: f64,
 }
 

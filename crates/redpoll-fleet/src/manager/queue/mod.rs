@@ -13,7 +13,7 @@ const MAX_WAITING: usize = 100_000;
 /// Since any fixed moment.
 pub(super) type Time = Duration;
 pub(super) type WorkerId = u64;
-/// It counts up, so it gives a request's age too. A lease keeps that of its request.
+/// Ids rise, so a lower one is an older request. A lease keeps its request's id.
 pub(super) type RequestId = u64;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -47,7 +47,7 @@ pub(super) enum Effect {
 pub(super) struct WaitReason {
     /// The workers that would do. All are leased.
     pub(super) workers: usize,
-    /// The requests for the same that go first.
+    /// The requests for the same worker or kind that are ahead of this one.
     pub(super) ahead: usize,
 }
 

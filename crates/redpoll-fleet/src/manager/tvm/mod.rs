@@ -21,7 +21,7 @@ pub(super) use tracker::Tracker;
 const MAGIC: i32 = 0x2F271;
 const MAX_FRAME: i32 = 1 << 20;
 const MAX_CONNECTIONS: usize = 1024;
-/// For the magic number, and for the rest of a frame that has begun.
+/// How long to wait for the magic number, and for the rest of a frame that has begun.
 const PATIENCE: Duration = Duration::from_secs(10);
 /// A server asks for its match keys every 2 s while it has an offer, and is silent while it serves.
 const IDLE_SERVER: Duration = Duration::from_secs(20);
