@@ -4,6 +4,7 @@ PYTHON ?= python3
 # Most tests wait for other processes, so more of them can run than there are cores.
 PARALLEL ?= -n 3 --dist loadfile --no-loadscope-reorder
 BIN := $(CURDIR)/.venv/bin
+CARGO_TEST := cargo test --locked --workspace --exclude redpoll-python
 SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find crates -type f)
 
 export VIRTUAL_ENV := $(CURDIR)/.venv
@@ -20,8 +21,11 @@ demo: .venv/built
 wheel: .venv/demo-tools
 	"$(BIN)/maturin" build --release --locked --out dist
 
-test: servers lint .venv/fashion-mnist
-	cargo test --locked --workspace --exclude redpoll-python
+# pip uses one core for minutes, so the pipe has Cargo build beside it. If pip fails, the next line tries again.
+test: servers
+	$(MAKE) .venv/test-tools >&2 | $(CARGO_TEST) --no-run
+	$(MAKE) lint .venv/fashion-mnist
+	$(CARGO_TEST)
 	"$(BIN)/pytest" $(PARALLEL)
 
 quick: servers .venv/test-tools .venv/built

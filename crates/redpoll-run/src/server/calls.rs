@@ -250,6 +250,7 @@ impl Server<'_> {
     /// The answer in `value`, within the run's limits.
     fn read(&self, value: Value) -> Result<Answer, String> {
         let mut answer = Answer::from_value(value).map_err(|error| error.to_string())?;
+        // The worker's stages have done this too, unless it is an old or a dishonest one.
         stages::limit_answer(&mut answer);
         if let Some(score) = &mut answer.score {
             let claimed = samples_from_value(&record::to_value(&score.samples))?;

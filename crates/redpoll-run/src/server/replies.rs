@@ -6,7 +6,7 @@ use redpoll_tensor::Model;
 use super::Server;
 use crate::{Phase, Result};
 
-/// The accepted updates of one `train`. They wait in the aggregator, in the order of their names.
+/// The accepted updates of one `train`. They wait in the aggregator, in the order of their clients' names.
 pub(crate) struct Replies<'s, 'a> {
     server: &'s mut Server<'a>,
     /// The model that the clients were sent.

@@ -54,7 +54,7 @@ impl Service for ClientService {
         if Functions::is_invocation(&request) {
             return self.functions.serve(request);
         }
-        // A hook may keep its model, and the file that has it will be overwritten.
+        // The model is read into memory, since a hook may keep it after its file has been reused.
         let RoundInput { round, model, config, clients } =
             RoundInput::from_value(request.shared.clone().loaded()?)?;
         let ClientInput { index, accepted, next } = ClientInput::from_value(request.argument)?;

@@ -3,6 +3,8 @@
 //! Every runner applies the same chain. It runs outside the app's process, wherever the app has one,
 //! so that a stage does not rest on the app's good behaviour. From here the runner carries the answer
 //! to the run's `Server`.
+//!
+//! A failure passes through no stage. On a real worker, the `Executor` has `redact` cut its text instead.
 
 mod metrics;
 mod redact;
