@@ -60,7 +60,8 @@ def test_through_a_store_or_a_standing_manager(mix, released, way, server):
         else:
             meets = joins = f"--store={server.url if way == 'redis' else 'store'}"
         for name in "ab":
-            fleet.start("worker", "app.py", joins, f"--name={name}", program=mix[1])
+            worker = fleet.start("worker", "app.py", joins, f"--name={name}", program=mix[1])
+            worker.says("joined")
         for last in (3, 8):
             own = [meets, "--out=out", f"--rounds={last}"]
             fleet.start("run", "app.py", *own, *flags, program=mix[0]).ends(0)

@@ -217,8 +217,8 @@ impl Server<'_> {
         index: usize,
         value: Value,
     ) -> Result<Result<Success, String>> {
-        let mut answer = match self.read(value) {
-            Ok(answer) => answer,
+        let (mut answer, model) = match self.read(value) {
+            Ok(read) => read,
             Err(cause) => return Ok(Err(cause)),
         };
         let client = &self.names[index];
@@ -233,8 +233,7 @@ impl Server<'_> {
         match (attempt.phase, &answer.misfit, answer.score.as_ref().zip(self.aggregator.as_mut())) {
             (Phase::Train, Some(how), _) => return refused(how),
             (Phase::Train, None, Some((score, aggregator))) => {
-                let mut update =
-                    Update::new(answer.model.take().unwrap_or_default(), score.samples);
+                let mut update = Update::new(model.unwrap_or_default(), score.samples);
                 update.metrics = score.metrics.clone();
                 match aggregator.contribute(client, &update) {
                     Err(AggregateError::BadUpdate(bad)) => return refused(bad.cause()),
@@ -247,8 +246,8 @@ impl Server<'_> {
         Ok(Ok(Success { score: answer.score, save }))
     }
 
-    /// The answer in `value`, within the run's limits.
-    fn read(&self, value: Value) -> Result<Answer, String> {
+    /// The answer in `value`, within the run's limits, and its model.
+    fn read(&self, value: Value) -> Result<(Answer, Option<Model>), String> {
         let mut answer = Answer::from_value(value).map_err(|error| error.to_string())?;
         // The worker's stages have done this too, unless it is an old or a dishonest one.
         stages::limit_answer(&mut answer);
@@ -256,7 +255,8 @@ impl Server<'_> {
             let claimed = samples_from_value(&record::to_value(&score.samples))?;
             score.samples = claimed.min(self.start.plan.settings.max_samples.unwrap_or(u64::MAX));
         }
-        Ok(answer)
+        let model = answer.model.take().map(Model::from_value).transpose();
+        Ok((answer, model.map_err(|error| error.to_string())?))
     }
 
     /// What to say of a client's `fault`. If its state is lost through the run's own folder, and so by

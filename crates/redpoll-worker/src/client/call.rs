@@ -76,7 +76,7 @@ impl Service for ClientService {
             (TRAIN, Some(train), _) => {
                 if let Some(update) = guarded(|| train(model, &mut context))? {
                     answer.score = Some(Score { samples: update.samples, metrics: update.metrics });
-                    answer.model = Some(update.model);
+                    answer.model = Some(update.model.to_value());
                 }
                 if !Value::are_identical_dicts(&before, &context.state) {
                     state::save(dir, client, &next, context.state)?;

@@ -62,10 +62,11 @@ impl RoundInput {
         Ok(Self { round, model: Model::from_record(model)?, config, clients })
     }
 
-    /// The model in the `shared` value of a call, without a copy of the rest.
-    pub(crate) fn model_in(shared: &Value) -> Result<Model> {
-        let model = if let Value::Dict(fields) = shared { fields.get("model") } else { None };
-        Model::from_record(model.cloned().unwrap_or_default())
+    /// The tensors of the model in the `shared` value of a call.
+    pub(crate) fn tensors_in(shared: &Value) -> Option<&Value> {
+        let Value::Dict(fields) = shared else { return None };
+        let Value::Dict(model) = fields.get("model")? else { return None };
+        model.get("tensors")
     }
 }
 
@@ -134,8 +135,8 @@ impl ClientInput {
 pub struct Answer {
     /// Its samples and metrics, unless it sits out.
     pub score: Option<Score>,
-    /// The model of its update.
-    pub model: Option<Model>,
+    /// The model of its update. It stays a value, so that passing an answer on converts nothing.
+    pub model: Option<Value>,
     /// Whether it has saved a new state.
     pub saved: bool,
     /// Whether that is the save that it was told to make. The first release chooses its own slot.
@@ -174,14 +175,19 @@ impl Answer {
             samples: record::to_value(&samples),
             metrics,
         });
-        record::to_value(&AnswerRecord {
+        let mut value = record::to_value(&AnswerRecord {
             score,
-            model: self.model.as_ref().map(Model::to_value),
+            model: None,
             saved: self.saved,
             stamped: self.stamped.then_some(true),
             misfit: self.misfit,
             skipped: (!self.skipped.is_empty()).then_some(self.skipped),
-        })
+        });
+        // serde would have to copy the model.
+        if let (Value::Dict(fields), Some(model)) = (&mut value, self.model) {
+            fields.insert("model".into(), model);
+        }
+        value
     }
 
     /// Reads what [`Answer::into_value`] gave. Whether its count of samples is valid is the run's to say.
@@ -196,7 +202,7 @@ impl Answer {
         });
         Ok(Self {
             score: score.transpose()?,
-            model: answer.model.map(Model::from_value).transpose()?,
+            model: answer.model,
             saved: answer.saved,
             stamped: answer.stamped == Some(true),
             misfit: answer.misfit.map(|how| Fault::new("", &how).detail),

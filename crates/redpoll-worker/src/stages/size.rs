@@ -3,7 +3,7 @@
 //! A fleet would refuse to carry it, and could then say only that it is too large. So the client
 //! says how it differs from the model instead.
 
-use redpoll_tensor::Value;
+use redpoll_tensor::{Model, Value};
 
 use super::stage::Stage;
 use crate::Fault;
@@ -13,13 +13,24 @@ pub(super) struct SizeLimit;
 
 impl Stage for SizeLimit {
     fn apply(&mut self, shared: &Value, answer: &mut Answer) -> Result<(), Fault> {
-        let Some(update) = &answer.model else { return Ok(()) };
-        let sent = RoundInput::model_in(shared)?;
-        if update.layout().bytes() > sent.layout().bytes()
-            && let Err(how) = update.paired_with(sent.layout())
+        let Some((update, sent)) = answer.model.as_ref().zip(RoundInput::tensors_in(shared)) else {
+            return Ok(());
+        };
+        if tensor_bytes(update) > tensor_bytes(sent)
+            && let [update, sent] = [update, sent].map(|model| Model::from_value(model.clone()))
+            && let Err(how) = update?.paired_with(sent?.layout())
         {
             (answer.score, answer.model, answer.misfit) = (None, None, Some(how.to_string()));
         }
         Ok(())
+    }
+}
+
+fn tensor_bytes(value: &Value) -> usize {
+    match value {
+        Value::Tensor(tensor) => tensor.data().len(),
+        Value::Dict(entries) => entries.values().map(tensor_bytes).sum(),
+        Value::List(items) | Value::Tuple(items) => items.iter().map(tensor_bytes).sum(),
+        _ => 0,
     }
 }
