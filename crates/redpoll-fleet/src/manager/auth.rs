@@ -16,7 +16,7 @@ use tonic::body::Body;
 use super::tokens::{Credential, Role};
 use super::unauthenticated::Unauthenticated;
 use super::{Hub, RpcCaller, service};
-use crate::net::{Listener, ReadTurns, Watched, serve_http2};
+use crate::net::{Listener, ReadTurns, Watched, flow, serve_http2};
 
 /// The time that a connection has to show a token.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -88,8 +88,10 @@ impl IncomingConnection {
     async fn serve_calls(self: &Arc<Self>, socket: TcpStream, acceptor: TlsAcceptor) -> Option<()> {
         socket.readable().await.ok()?;
         let start = Instant::now();
-        let socket =
+        let mut socket =
             Box::pin(acceptor.accept(Watched::new(socket, Some(self.turns.clone())))).await.ok()?;
+        // A connection that can't send keeps one frame with its header, and not rustls's 64 KiB.
+        socket.get_mut().1.set_buffer_limit(Some(flow::MAX_FRAME as usize + 9));
         let answer = |request| {
             let (admitted, hub) = (self.admit(&request), self.hub.clone());
             async move {
