@@ -54,9 +54,25 @@ def test_a_changed_roster_is_noticed_and_a_small_one_needs_no_table(caplog):
     changed = [*NAMES[:-1], "tablet"]
     for last, clients in enumerate([NAMES, changed, changed, NAMES[:3]], 1):
         play("out", last, clients)
-    assert caplog.text.count("clients was") == 2
+    swapped, shrunk = caplog.messages
+    assert swapped.endswith(f'clients has gained 1 ("tablet") and lost 1 ("{NAMES[-1]}")')
+    assert 'clients has lost 997 ("phone-3", ' in shrunk and shrunk.endswith('"phone-7", ...)')
     assert ["changes" in line for line in history("out")] == [False, True, False, True]
     assert not tables()
+
+
+@pytest.mark.parametrize(
+    "clients, said",
+    [
+        (3, f"clients was a list of {len(NAMES)} and is now 3"),
+        (NAMES[::-1], "clients has the same items, reordered or repeated"),
+    ],
+    ids=["a count", "reversed"],
+)
+def test_a_warning_does_not_spell_out_a_large_roster(caplog, clients, said):
+    play("out", 1, NAMES), play("out", 2, clients)
+    [warning] = caplog.messages
+    assert warning.endswith(said)
 
 
 def test_a_lost_or_damaged_table_is_refused():

@@ -110,9 +110,8 @@ impl RunState {
         then.insert("config".into(), saved.given.clone().into());
         let changes =
             config::changes(&then, &settings.record(&self.plan.hooks.app, &settings.config));
-        let described = changes
-            .iter()
-            .map(|(name, how)| format!("{name} was {} and is now {}", how["from"], how["to"]));
+        let described =
+            changes.iter().map(|(name, how)| config::describe(name, &how["from"], &how["to"]));
         let described: Vec<_> = described.collect();
         (!described.is_empty()).then(|| text::first_of(&described, 10))
     }
