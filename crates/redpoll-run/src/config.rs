@@ -46,7 +46,8 @@ pub(crate) fn changes(old: &Dict, new: &Dict) -> serde_json::Map<String, Json> {
     found
 }
 
-/// One change, in words for a warning. Of a long list, such as a roster, it names only what differs.
+/// Describes one changed setting, for a warning. If the setting is a long list, such as a roster,
+/// the description names only the items that were added or removed.
 pub(crate) fn describe(name: &str, from: &Json, to: &Json) -> String {
     if let (Json::Array(old), Json::Array(new)) = (from, to)
         && old.len().max(new.len()) > LONGEST_LIST
