@@ -98,12 +98,12 @@ def test_a_call_that_is_cut_off_leaves_no_files(fleet):
 
 
 DONE = b""
-NONES = b"RPV\1" + struct.pack("<IBQ", 9 + 1_049_000, 11, 1_049_000) + bytes(1_049_000)
+NONES = b"RPV\1" + struct.pack("<IBQ", 9 + 1_100_000, 11, 1_100_000) + bytes(1_100_000)
 ANSWERS = {
-    "the model with all metrics may take": [message(f1=1, f2=2**40, f7=DONE)],
+    "max_reply allows": [message(f1=1, f2=2**40, f7=DONE)],
     "longer than its head says": [message(f1=1, f2=1, f3=b"xx", f7=DONE)],
     "not a Redpoll value": [message(f1=1, f2=9, f3=b"a pickle.", f7=DONE)],
-    "its metrics take more than": [
+    "items; put long lists in arrays": [
         message(f1=1, f2=len(NONES), f3=NONES[:600_000], f7=DONE),
         message(f1=1, f3=NONES[600_000:]),
     ],

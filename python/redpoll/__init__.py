@@ -1,6 +1,6 @@
 """Federated learning and computing for fleets of devices."""
 
-from redpoll import _native, device, graph, partition, strategies
+from redpoll import _native, device, graph, metrics, partition, strategies
 from redpoll._aggregate import Aggregator, aggregate
 from redpoll._app import App, Context
 from redpoll._errors import (
@@ -25,8 +25,10 @@ from redpoll._errors import (
 from redpoll._files import load, save
 from redpoll._functions import Measurement, get_include
 from redpoll._mapper import Mapper
-from redpoll._run import Online, Round, Run
+from redpoll._round import Round
+from redpoll._run import Online, Run
 from redpoll._runners import DaskRunner, FleetRunner, LocalRunner, Runner, StoreRunner
+from redpoll._server import Each, Replies, Server
 from redpoll._sessions import (
     ManagerSession,
     RemoteModule,
@@ -49,6 +51,7 @@ __all__ = [
     "CannotResume",
     "Context",
     "DaskRunner",
+    "Each",
     "Error",
     "FleetError",
     "FleetRunner",
@@ -61,12 +64,14 @@ __all__ = [
     "Online",
     "RemoteError",
     "RemoteModule",
+    "Replies",
     "Round",
     "RoundFailed",
     "Run",
     "RunError",
     "Runner",
     "Score",
+    "Server",
     "StoreError",
     "StoreRunner",
     "Timeout",
@@ -81,6 +86,7 @@ __all__ = [
     "get_include",
     "graph",
     "load",
+    "metrics",
     "partition",
     "save",
     "strategies",

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, overload
 
-from redpoll import _checks
+from redpoll import _checks, _native
+from redpoll._server import Server, ServerOnDemand
 
 _Hook = TypeVar("_Hook", bound=Callable[..., Any])
 
@@ -18,9 +19,9 @@ class Context:
     """What a hook knows of the run. Make one yourself to try a hook in a test."""
 
     client: str | Any = None
-    """The client's name; None outside `train` and `evaluate`."""
+    """The client's name; None in `setup`, `init` and `test`."""
     index: int | Any = None
-    """The client's index in the roster; None outside `train` and `evaluate`."""
+    """The client's index in the roster; None in `setup`, `init` and `test`."""
     clients: int = 1
     """How many clients the roster has."""
     round: int = 0
@@ -37,13 +38,31 @@ class Context:
     """What `setup` returned in this process."""
     state: dict[Any, Any] = field(default_factory=dict, repr=False)
     """What the client keeps between rounds. Only changes made in an accepted `train` last."""
+    extra: Any = field(default=None, repr=False)
+    """What the round has sent beside the model."""
     # `is_coordinator` and `has_asked`. Copies of a context share this dict, and copying does not
     # count as reading `is_coordinator`.
     _role: dict[str, bool] = field(default_factory=dict, repr=False, compare=False)
+    _server: ServerOnDemand | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def server(self) -> Server | Any:
+        """In `init`, the run's `Server`; otherwise None. Its first use starts the runner.
+
+        Such an `init` is checkpointed, and is not called again when the run is resumed.
+        """
+        return None if self._server is None else self._server.get()
+
+    def _offer_server(self, start: _native.ServerStart) -> None:
+        self._server = ServerOnDemand(start)
+
+    def _commit_server(self) -> None:
+        if self._server is not None:
+            self._server.commit()
 
     @property
     def is_coordinator(self) -> bool:
-        """Whether the hook runs for the coordinator: `init`, `test`, and the `setup` for them."""
+        """Whether the hook is the coordinator's: `init`, `test`, `duration` and their `setup`."""
         # If `setup` reads this, its result is not shared between the coordinator and clients.
         self._role["has_asked"] = True
         return self._role.get("is_coordinator", False)
@@ -57,13 +76,14 @@ class App:
     """The hooks that a run calls, of which it needs only `train`, and the functions to serve.
 
     Before each hook, Python's, NumPy's and PyTorch's global generators are seeded with `ctx.seed`.
-    On a worker with `--secret-seed`, `train` and `evaluate` get secret entropy in its place.
+    On a worker with `--secret-seed`, a client's hooks get secret entropy in its place.
     """
 
     def __init__(self, version: str = "1") -> None:
         self.version = _checks.text("version", version)
         self._hooks: dict[str, Callable[..., Any]] = {}
         self._functions: dict[str, Callable[..., Any]] = {}
+        self._queries: dict[str, Callable[..., Any]] = {}
         # The file that `redpoll run` found it in, as FILE:NAME.
         self._source: str | None = None
 
@@ -89,6 +109,34 @@ class App:
     def test(self, hook: _Hook) -> _Hook:
         """`hook(model, ctx)` runs on the coordinator with the new model, and gives metrics."""
         return self._set("test", hook)
+
+    def round(self, hook: _Hook) -> _Hook:
+        """`hook(model, server)` runs on the coordinator, and gives the round's model.
+
+        Without it, a round is `return server.train(model).aggregate()`. See `Server`.
+        """
+        return self._set("round", hook)
+
+    def duration(self, hook: _Hook) -> _Hook:
+        """`hook(ctx)` gives the seconds that a simulated client trains, or None to drop out.
+
+        It runs on the coordinator. Deadlines are then judged on a simulated clock: `Round.clock`.
+        """
+        return self._set("duration", hook)
+
+    @overload
+    def query(self, hook: _Hook, *, name: str | None = None) -> _Hook: ...
+    @overload
+    def query(self, *, name: str) -> Callable[[_Hook], _Hook]: ...
+    def query(self, hook: Any = None, *, name: str | None = None) -> Any:
+        """`hook(value, ctx)` runs on a client when its name, or `name`, is asked. None sits out."""
+        if hook is None and name is not None:
+            return lambda hook: self.query(hook, name=name)
+        if not callable(hook):
+            raise TypeError(f"app.query takes a function, not {hook!r}")
+        name = _checks.text("name", getattr(hook, "__name__", None) if name is None else name)
+        self._queries[name] = hook
+        return hook
 
     @overload
     def function(self, function: _Hook, *, name: str | None = None) -> _Hook: ...

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from redpoll import _secret_seed
+from redpoll import _native, _secret_seed
 from redpoll._app import Context
 from redpoll._on_import import OnImport
+from redpoll._server import Server
 
 # In a worker process the global generators may be left seeded. In the user's own process their
 # states are restored after each hook.
@@ -47,6 +48,17 @@ def call(
             seeding,
             lambda torch: undo.enter_context(_torch_restored(torch, threads)),
         )
+
+
+def call_round(hook: Callable[..., Any], model: Any, native: _native.Server) -> Any:
+    """Calls a round hook, seeded as the others are."""
+    server, has_succeeded = Server(native), False
+    try:
+        result = call(lambda _: hook(model, server), (), Context(seed=server.seed), None)
+        has_succeeded = True
+    finally:
+        server._end(has_succeeded)
+    return result
 
 
 def _seeded(

@@ -52,3 +52,7 @@ def store(given: Any) -> str:
 
 def buffers(given: str | Iterable[str | int] | None) -> list[str]:
     return [given] if isinstance(given, str) else [] if given is None else list(map(str, given))
+
+
+def names(clients: Iterable[object]) -> list[str]:
+    return [text("a client's name", name) for name in clients]

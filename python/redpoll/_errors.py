@@ -59,7 +59,7 @@ class CannotResume(RunError, BadValue):
 
 
 class RoundFailed(RunError):
-    """A round ended without a quorum."""
+    """A round, or another call of clients, ended without a quorum."""
 
     __module__ = "redpoll"
 

@@ -1,19 +1,21 @@
-"""`Run`, which trains an app, and the `Round`s that it gives."""
+"""`Run`, which trains an app and asks its clients."""
 
 import inspect
 import math
 import os
 import weakref
 from collections.abc import Generator, Iterable, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
 from redpoll import _checks, _native
 from redpoll._app import App
 from redpoll._config import Config
+from redpoll._errors import BadValue
+from redpoll._round import Round
 from redpoll._runners import DaskRunner, FleetRunner, LocalRunner, Runner, StoreRunner
+from redpoll._server import Replies, call_arguments
 from redpoll.strategies import Strategy, _spec
 
 
@@ -26,34 +28,6 @@ class Online:
 
     def __post_init__(self) -> None:
         _checks.count("at_least", self.at_least, least=1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Round:
-    """A committed round."""
-
-    number: int
-    """From 1."""
-    metrics: dict[str, float]
-    """`train.loss`, `evaluate.accuracy`, `test.accuracy`, ... Clients' are weighted by samples."""
-    clients: list[str] = field(repr=False)
-    """The clients whose updates were combined, in the roster's order."""
-    samples: int
-    """The samples of those updates together."""
-    client_metrics: dict[str, dict[str, float]] = field(repr=False)
-    """Each client's own metrics, under the same names."""
-    failures: dict[str, str]
-    """The cause for each client that failed, and for `coordinator` if `test` did."""
-    distances: dict[str, float] = field(repr=False)
-    """How far the weights of each update lie from those of `model`."""
-    seconds: float
-    """How long it took."""
-    _model: _native.HeldModel = field(repr=False, compare=False)
-
-    @cached_property
-    def model(self) -> Any:
-        """The model that the round made. It is a copy: changing it does not change the run."""
-        return self._model.copy()
 
 
 class Run:
@@ -72,6 +46,8 @@ class Run:
         retries: How many more tries a round without quorum gets; `math.inf` for no end.
         interval: The least seconds from the start of one round to that of the next.
         max_samples: A client that claims more samples counts as if it had so many.
+        max_reply: The bytes that a reply may take beyond what its client was sent; 64 MiB by
+            default.
         evaluate_every: `evaluate` and `test` run in the rounds that this divides; with 0, never.
         evaluate_fraction: The share of the roster that evaluates.
         keep_best: The metric that decides `best.safetensors`, such as `"test.accuracy:max"`.
@@ -97,6 +73,7 @@ class Run:
         retries: int | float = 0,
         interval: float | None = None,
         max_samples: int | None = None,
+        max_reply: int | None = None,
         evaluate_every: int = 1,
         evaluate_fraction: float = 1.0,
         keep_best: str | None = None,
@@ -126,13 +103,16 @@ class Run:
             "max_samples": None
             if max_samples is None
             else _checks.count("max_samples", max_samples),
+            "max_reply": None if max_reply is None else _checks.count("max_reply", max_reply),
             "evaluate_every": _checks.count("evaluate_every", evaluate_every),
             "evaluate_fraction": _checks.number("evaluate_fraction", evaluate_fraction),
             "keep_best": None if keep_best is None else _checks.text("keep_best", keep_best),
             "out": _checks.path("out", out),
             "model": model,
             "buffers": _checks.buffers(buffers),
-            "reset_state": _names([reset_state] if isinstance(reset_state, str) else reset_state),
+            "reset_state": _checks.names(
+                [reset_state] if isinstance(reset_state, str) else reset_state
+            ),
         }
         self._native = _native.Run(app, settings, runner)
         self._config = Config(self._native.config(), self._native.set_config)
@@ -144,7 +124,7 @@ class Run:
         """Plays the rounds up to number `last`, and gives each once it is committed.
 
         When the loop ends or is left, the workers end and the folder is free. A later call goes on
-        from the last committed round.
+        from the last committed round, unless the app's round hook has stopped the run.
 
         Raises:
             RoundFailed: A round ended without a quorum.
@@ -162,6 +142,37 @@ class Run:
         finally:
             self._native.pause()
 
+    def ask(self, name: str, value: Any = None, clients: Iterable[str] | None = None) -> Replies:
+        """Calls the query `name` with `value`, on `clients` or else on all. It changes no state.
+
+        In a loop over `rounds`, it uses that loop's workers. Otherwise it starts and ends its own.
+
+        Raises:
+            RoundFailed: Too few clients succeeded for the quorum.
+        """
+        name, call = _checks.text("a query's name", name), call_arguments(None, value, clients)
+        return Replies(self._native.ask(name, call, self._config))
+
+    def evaluate(self, model: Any = None) -> Replies:
+        """Has all clients score a model or its file, or else the run's. It changes no state."""
+        return Replies(self._native.evaluate(self._found(model), self._config))
+
+    def cross_evaluate(self, model: Any = None) -> dict[str, dict[str, dict[str, float]]]:
+        """Has each client train the model, and all clients score each result. It changes no state.
+
+        Gives `{"global" or the client that trained: {the client that scored: metrics}}`.
+        """
+        return self._native.cross_evaluate(self._found(model), self._config)
+
+    def _found(self, model: Any) -> Any:
+        """A bare name, such as `best.safetensors`, may be that of a file in the run's folder."""
+        is_bare = isinstance(model, str) and os.path.basename(model) == model
+        if not is_bare or not (self._out / model).is_file():
+            return model
+        if os.path.exists(model) and not os.path.samefile(model, self._out / model):
+            raise BadValue(f"there is a {model} both here and in {self._out}: give a whole path")
+        return self._out / model
+
     @property
     def round(self) -> int:
         """The number of the last committed round; 0 before the first."""
@@ -177,7 +188,7 @@ class Run:
         """A flat row for each round that `out` holds, as `pandas.DataFrame` takes them.
 
         It has `round`, the metrics, the counts of `clients`, `failures` and `samples`, `seconds`,
-        and the Unix `time`.
+        the Unix `time`, and any simulated `clock`.
         """
         return _native.history(self._out)
 
@@ -211,13 +222,9 @@ class Run:
 _SETTINGS = inspect.signature(Run).parameters.keys() - {"config"}
 
 
-def _names(clients: Iterable[object]) -> list[str]:
-    return [_checks.text("a client's name", name) for name in clients]
-
-
 def _roster(clients: object) -> int | list[str] | Online:
     if isinstance(clients, Online):
         return clients
     if isinstance(clients, Iterable) and not isinstance(clients, str):
-        return _names(clients)
+        return _checks.names(clients)
     return _checks.count("clients", clients, least=1)

@@ -14,7 +14,11 @@ class Update:
     samples: int
     """How many samples it was trained on: a positive integer."""
     metrics: Mapping[str, Any] = field(default_factory=dict)
-    """Numbers, or lists of them. An aggregate has the finite ones' means, weighted by samples."""
+    """Numbers, lists of them, or `redpoll.metrics`. An aggregate has their means and sums."""
+    extra: Any = None
+    """Any value that travels beside the model. `Replies.sum` adds them up."""
+    client: str | None = None
+    """Whose it is. Redpoll sets this on the updates that it gives to a round or a strategy."""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from redpoll import _calls, _loading, _native
 from redpoll._app import App
 
 _CLIENT_HOOKS = ("setup", "train", "evaluate")
+_QUERY = "query "
 _START = "import sys; sys.path[:] = sys.argv[1:]; from redpoll._worker import main; main()"
 
 
@@ -39,6 +40,8 @@ def _payload(app: App | str, for_runs: bool) -> dict[str, Any]:
     if not for_runs:
         return {"functions": dumps(app._functions), "argv": argv}
     hooks = {name: hook for name, hook in app._hooks.items() if name in _CLIENT_HOOKS}
+    # One pickle for all, so that the hooks and the queries share their globals.
+    hooks |= {_QUERY + name: query for name, query in app._queries.items()}
     return {"hooks": dumps(hooks), "argv": argv}
 
 
@@ -57,7 +60,9 @@ def _start(payload: dict[str, Any] | None, crash_log: Path) -> App:
     sys.argv[:] = map(os.fsdecode, payload["argv"])
     app = App()
     if "hooks" in payload:
-        app._hooks = load(payload.pop("hooks"), crash_log.parent)
+        for name, hook in load(payload.pop("hooks"), crash_log.parent).items():
+            hooks = app._queries if name.startswith(_QUERY) else app._hooks
+            hooks[name.removeprefix(_QUERY)] = hook
     else:
         app._functions = load(payload.pop("functions"), crash_log.parent)
     return app

@@ -21,10 +21,12 @@ __all__ = [
     "FedAdam",
     "FedAvg",
     "FedAvgM",
+    "FedNova",
     "FedProx",
     "FedYogi",
     "Krum",
     "Median",
+    "Scaffold",
     "Strategy",
     "TrimmedMean",
     "register",
@@ -112,6 +114,23 @@ class FedAdagrad(Strategy):
     name = "fedadagrad"
     lr: float = _default(name, "lr")
     tau: float = _default(name, "tau")
+
+
+@dataclass(frozen=True)
+class Scaffold(Strategy):
+    """FedAvg with controls against the clients' drift (Karimireddy et al. 2020, option II).
+
+    Clients get the server's control as `ctx.extra`, and return the change of their own as `extra`.
+    """
+
+    name = "scaffold"
+
+
+@dataclass(frozen=True)
+class FedNova(Strategy):
+    """Divides each client's change by its metric `steps` (Wang et al. 2020)."""
+
+    name = "fednova"
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,11 @@ use crate::kernel::{self, Backend};
 use crate::pass::Pass;
 use crate::reference::Reference;
 use crate::strategies::{self, RoundContext};
+use crate::sums::MetricPool;
 use crate::update::Peer;
-use crate::{Error, Label, Result, Strategy, Update, buffers, threads, weighted_metrics};
+use crate::{
+    BadUpdate, Baseline, Error, Label, Result, Strategy, Update, buffers, threads, weighted_metrics,
+};
 
 /// How updates are combined. Start from the default, which is FedAvg, and set what you need.
 #[derive(Clone, Debug)]
@@ -65,34 +68,68 @@ pub struct Combiner {
     spare: Dict,
 }
 
+/// What differs between an aggregator's step and a run's.
+struct StepInputs<'a> {
+    checked: bool,
+    distances: Option<&'a DistanceTable>,
+    round: u64,
+    roster: Option<usize>,
+}
+
 impl Combiner {
     /// Fails if the strategy needs a model and has none.
     pub fn new(options: Options) -> Result<Self> {
-        let Options { strategy, model, buffers: patterns, threads, .. } = options;
-        let (buffers, warnings) = match &model {
-            _ if !strategy.is_optimiser() => Default::default(),
-            Some(model) => buffers::find(model.layout(), &patterns)?,
-            None => {
+        let Options { strategy, model, buffers, threads, .. } = options;
+        let mut combiner = Self { threads, ..Self::for_run(strategy, buffers) };
+        match model {
+            Some(model) => {
+                combiner.fit_to(&model)?;
+                combiner.reference = Some(Reference::new(Label::Model, model));
+            }
+            None if combiner.strategy.steps_from_model() => {
                 return Err(Error::Invalid(format!(
                     "{} steps from the current model: give that as model= or --model",
-                    strategy.name()
+                    combiner.strategy.name()
                 )));
             }
-        };
-        let reference = model.map(|model| Reference::new(Label::Model, model));
-        let (backend, state) = (kernel::fastest(), Dict::new());
-        Ok(Self {
+            None => {}
+        }
+        Ok(combiner)
+    }
+
+    /// A combiner that is given the model anew at each [`Combiner::step_from`].
+    pub fn for_run(strategy: Strategy, patterns: Vec<String>) -> Self {
+        Self {
             strategy,
-            reference,
+            reference: None,
             patterns,
-            backend,
-            threads,
-            buffers,
-            warnings,
+            backend: kernel::fastest(),
+            threads: None,
+            buffers: Vec::new(),
+            warnings: Vec::new(),
             rounds: 0,
-            state,
+            state: Dict::new(),
             spare: Dict::new(),
-        })
+        }
+    }
+
+    /// Finds the buffers of `model`. Fails if the strategy's state is of another model.
+    pub fn fit_to(&mut self, model: &Model) -> Result<()> {
+        model.check_tensors()?;
+        if self.strategy.steps_from_model() {
+            (self.buffers, self.warnings) = buffers::find(model.layout(), &self.patterns)?;
+        }
+        strategies::check_state(&self.strategy, model, &self.buffers, &self.state)
+    }
+
+    /// Whether the next round depends on those before it.
+    pub fn holds_state(&self) -> bool {
+        !self.state.is_empty()
+    }
+
+    /// What the strategy sends to clients beside `model`, if anything.
+    pub fn extra_for(&self, model: &Model) -> Result<Option<Value>> {
+        strategies::extra_for(&self.strategy, model, &self.state)
     }
 
     /// What the user should hear about the options.
@@ -111,7 +148,7 @@ impl Combiner {
         let reference = self.reference.clone().or(first).ok_or_else(empty_round)?;
         let peers = updates.map(|(label, update)| reference.pair(label, update));
         let peers = peers.collect::<Result<Vec<_>>>()?;
-        self.end_round(&reference, &peers.iter().collect::<Vec<_>>(), false, None)
+        self.end_round(&reference, &peers.iter().collect::<Vec<_>>(), false)
     }
 
     pub(crate) fn end_round(
@@ -119,21 +156,69 @@ impl Combiner {
         reference: &Reference,
         peers: &[&Peer],
         checked: bool,
-        distances: Option<&DistanceTable>,
     ) -> Result<Update> {
+        let mut pool = MetricPool::default();
+        (0..).zip(peers).for_each(|(number, peer)| pool.add(number, peer.pooled.clone()));
+        let (pooled, left_out) = pool.finish();
+        if let Some((number, why)) = left_out.first() {
+            return Err(BadUpdate::new(&peers[*number].label, why).into());
+        }
+        let inputs = StepInputs { checked, distances: None, round: self.rounds + 1, roster: None };
+        let model = self.step(reference, peers, inputs)?;
+        self.reference = self.reference.as_ref().map(|old| old.with_model(model.clone()));
+        let metrics = weighted_metrics(peers.iter().map(|peer| (peer.samples, &peer.metrics)));
+        let samples = peers.iter().map(|peer| peer.samples).sum();
+        Ok(Update { metrics, pooled, ..Update::new(model, samples) })
+    }
+
+    /// Steps from `baseline`, against which `updates` have been checked, in this `round` of a run with
+    /// so many clients on its `roster`. Gives the result, and each update's distance from it.
+    pub fn step_from(
+        &mut self,
+        baseline: &Baseline,
+        updates: &[Update],
+        (round, roster): (u64, usize),
+    ) -> Result<(Baseline, Vec<f64>)> {
+        let reference = &baseline.0;
+        self.fit_to(&reference.model)?;
+        let label = |update: &Update| Label::Peer(update.client.clone().unwrap_or_default());
+        let peers = updates.iter().map(|update| reference.pair(label(update), update));
+        let peers = peers.collect::<Result<Vec<_>>>()?;
+        let table = (self.strategy.takes_one_pass())
+            .then(|| DistanceTable::new(&reference.model, peers.len()))
+            .flatten();
+        // An optimiser counts its own steps, which a run's rounds need not equal.
+        let round = if self.strategy.is_optimiser() { self.rounds + 1 } else { round };
+        let inputs =
+            StepInputs { checked: true, distances: table.as_ref(), round, roster: Some(roster) };
+        let model = self.step(reference, &peers.iter().collect::<Vec<_>>(), inputs)?;
+        let result = Baseline(reference.with_model(model));
+        let distances = match table {
+            Some(table) => table.finish(),
+            None => result.distances(&updates.iter().map(|it| &it.model).collect::<Vec<_>>())?,
+        };
+        Ok((result, distances))
+    }
+
+    fn step(
+        &mut self,
+        reference: &Reference,
+        peers: &[&Peer],
+        StepInputs { checked, distances, round, roster }: StepInputs<'_>,
+    ) -> Result<Model> {
         if peers.is_empty() {
             return Err(empty_round());
         }
         self.strategy.check_count(peers.len())?;
         let total =
             peers.iter().try_fold(0_i64, |total, peer| total.checked_add(peer.samples as i64));
-        let total = total.ok_or_else(|| Error::Round("the samples add up to over 2^63".into()))?;
+        total.ok_or_else(|| Error::Round("the samples add up to over 2^63".into()))?;
 
         let bytes = reference.model.layout().bytes().saturating_mul(peers.len());
         let threads = threads::count(self.threads, bytes);
         // The binding hands a tensor to NumPy without a copy only if it has its own allocation and
-        // no other owner. A result that an aggregator keeps as its model is copied in any case.
-        let one_allocation = checked && self.reference.is_some();
+        // no other owner. A result that is kept as the next model is copied in any case.
+        let one_allocation = checked && matches!(reference.label, Label::Model);
         let pass = Pass {
             reference,
             peers,
@@ -144,23 +229,16 @@ impl Combiner {
             distances,
         };
         let spare = std::mem::take(&mut self.spare);
-        let context = RoundContext {
-            round: self.rounds + 1,
-            state: &self.state,
-            spare,
-            buffers: &self.buffers,
-        };
+        let context =
+            RoundContext { round, roster, state: &self.state, spare, buffers: &self.buffers };
         let (data, state) = strategies::step(&self.strategy, pass, context)?;
 
-        let model = reference.model.with_data(data);
         self.rounds += 1;
         let old = std::mem::replace(&mut self.state, state);
         if self.strategy.is_optimiser() {
             self.spare = old;
         }
-        self.reference = self.reference.as_ref().map(|old| old.with_model(model.clone()));
-        let metrics = weighted_metrics(peers.iter().map(|peer| (peer.samples, &peer.metrics)));
-        Ok(Update { model, samples: total as u64, metrics })
+        Ok(reference.model.with_data(data))
     }
 
     /// What the next round needs beside the model.

@@ -1,9 +1,11 @@
 //! Combines updates into one model.
 //!
 //! [`aggregate`] borrows a round's updates all at once; an [`Aggregator`] takes them one by one.
-//! Both hand them to a [`Combiner`], which runs the [`Strategy`] over the model block by block.
+//! Both hand them to a [`Combiner`], which runs the [`Strategy`] over the model block by block. A run keeps
+//! its updates itself, and checks them against a [`Baseline`].
 
 mod aggregator;
+mod baseline;
 mod buffers;
 mod combiner;
 mod distances;
@@ -13,15 +15,18 @@ mod kernel;
 pub mod metrics;
 pub mod output;
 mod pass;
+pub mod pooled;
 mod reader;
 mod reference;
 mod snapshot;
 mod strategies;
+pub mod sums;
 pub mod survey;
 pub mod threads;
 mod update;
 
 pub use aggregator::Aggregator;
+pub use baseline::Baseline;
 pub use combiner::{Combiner, Options, aggregate};
 pub use error::{BadUpdate, Error, Result, UserError};
 pub use snapshot::check_state;

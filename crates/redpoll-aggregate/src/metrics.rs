@@ -4,20 +4,38 @@ use redpoll_sys::text;
 use redpoll_tensor::Value;
 
 use crate::Metrics;
+use crate::pooled::{Pooled, PooledMetrics};
 
 /// The most metrics in one result of a hook.
 const MAX_METRICS: usize = 10_000;
 /// The most bytes of their names together. With these limits, metrics fit a fleet's reply.
 const MAX_NAME_BYTES: usize = 512 << 10;
 
-/// Adds `value` to `metrics` as `name`, or a list's items as `name.0`, `name.1` and so on. What is
-/// no number is described in `skipped`.
-pub fn add(metrics: &mut Metrics, name: String, value: &Value, skipped: &mut Vec<String>) {
+/// What a hook has reported, sorted by what can be done with it.
+#[derive(Default)]
+pub struct Reported {
+    /// The numbers.
+    pub metrics: Metrics,
+    /// The metrics that pool.
+    pub pooled: PooledMetrics,
+    /// Why the rest is left out.
+    pub skipped: Vec<String>,
+}
+
+/// Adds `value` to `reported` as `name`, or a list's items as `name.0`, `name.1` and so on.
+pub fn add(reported: &mut Reported, name: String, value: &Value) {
+    let Reported { metrics, pooled, skipped } = reported;
     match (value, value.as_f64()) {
         (_, Some(number)) => drop(metrics.insert(name, number)),
         (Value::List(items) | Value::Tuple(items), _) => {
             for (index, item) in items.iter().enumerate() {
-                add(metrics, format!("{name}.{index}"), item, skipped);
+                add(reported, format!("{name}.{index}"), item);
+            }
+        }
+        (Value::Dict(entries), _) if Pooled::is_marked(entries) => {
+            match Pooled::from_value(value.clone()) {
+                Ok(metric) => drop(pooled.insert(name, metric)),
+                Err(why) => skipped.push(not_a_number(&name, &why.to_string())),
             }
         }
         (Value::Tensor(_), _) => {
@@ -32,19 +50,17 @@ pub fn not_a_number(name: &str, kind: &str) -> String {
     format!("metric {} is {kind}, not a number or a list of numbers", text::line(name))
 }
 
-/// Empties `metrics` if they are past a limit, and says so.
-pub fn enforce_limits(metrics: &mut Metrics) -> Option<String> {
-    let why = match (metrics.len(), metrics.keys().map(String::len).sum::<usize>()) {
+/// Why metrics with these `names` are past a limit, if they are.
+pub fn past_limits<'a>(names: impl Iterator<Item = &'a String>) -> Option<String> {
+    match names.fold((0, 0), |(count, bytes), name| (count + 1, bytes + name.len())) {
         (count, _) if count > MAX_METRICS => {
-            format!("there are {count} metrics, and the limit is {MAX_METRICS}")
+            Some(format!("there are {count} metrics, and the limit is {MAX_METRICS}"))
         }
-        (_, bytes) if bytes > MAX_NAME_BYTES => {
-            format!("the metrics' names take {bytes} bytes, and the limit is {MAX_NAME_BYTES}")
-        }
-        _ => return None,
-    };
-    metrics.clear();
-    Some(why)
+        (_, bytes) if bytes > MAX_NAME_BYTES => Some(format!(
+            "the metrics' names take {bytes} bytes, and the limit is {MAX_NAME_BYTES}"
+        )),
+        _ => None,
+    }
 }
 
 /// The names of the metrics that are NaN or infinite, which a mean leaves out.

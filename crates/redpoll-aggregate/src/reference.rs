@@ -53,9 +53,16 @@ impl Reference {
     pub(crate) fn pair(&self, label: Label, update: &Update) -> Result<Peer> {
         let count = Value::Int(update.samples.try_into().unwrap_or(i64::MAX));
         let samples = samples_from_value(&count).map_err(|cause| BadUpdate::new(&label, cause))?;
+        update.model.check_tensors().map_err(|cause| BadUpdate::new(&label, cause))?;
         let data = update.model.paired_with(self.model.layout());
         let data = data.map_err(|mismatch| BadUpdate::mismatch(&label, &self.label, &mismatch))?;
-        Ok(Peer { label, data, samples, metrics: update.metrics.clone() })
+        let client = match &label {
+            Label::Peer(name) => Some(name.clone()),
+            _ => update.client.clone(),
+        };
+        let (metrics, pooled) = (update.metrics.clone(), update.pooled.clone());
+        let (extra, site_clients) = (update.extra.clone(), update.site_clients);
+        Ok(Peer { label, data, samples, metrics, pooled, extra, client, site_clients })
     }
 
     /// Checks every value of `peer`.

@@ -6,26 +6,34 @@ use std::path::Path;
 use redpoll_tensor::codec::sealed::Format;
 use redpoll_tensor::{Data, Model, Value};
 
+use crate::pooled::Pooled;
 use crate::reference::Reference;
-use crate::{Aggregator, Combiner, Label, Metrics, Options, Result, Update};
+use crate::update::Peer;
+use crate::{Aggregator, Combiner, Label, Options, Result, Update};
 
-const SNAPSHOT: Format = Format { name: "snapshot", version: 1 };
+const SNAPSHOT: Format = Format { name: "snapshot", version: 2 };
+/// Version 2 only adds extras and pooled metrics, so the first release reads a snapshot without them.
+const PLAIN_SNAPSHOT: Format = Format { version: 1, ..SNAPSHOT };
 const STATE: Format = Format { name: "strategy state", version: 1 };
 
 impl Aggregator {
     /// Writes the strategy, its state, the model and the open round's updates.
     pub fn snapshot(&self, writer: &mut impl Write) -> io::Result<()> {
         let reference = self.combiner.reference.as_ref().or(self.first.as_ref());
+        let is_plain = |peer: &Peer| peer.extra == Value::None && peer.pooled.is_empty();
         let updates = reference.into_iter().flat_map(|reference| {
             self.peers.iter().map(|(name, peer)| {
                 let metrics =
                     peer.metrics.iter().map(|(name, x)| (name.as_str(), Value::Float(*x)));
-                Value::dict([
+                let plain = [
                     ("peer", name.as_str().into()),
                     ("model", reference.model.with_data(peer.data.clone()).to_value()),
                     ("samples", Value::Int(peer.samples as i64)),
                     ("metrics", Value::dict(metrics)),
-                ])
+                ];
+                let more =
+                    [("extra", peer.extra.clone()), ("pooled", Pooled::all_to_value(&peer.pooled))];
+                Value::dict(plain.into_iter().chain(more.into_iter().filter(|_| !is_plain(peer))))
             })
         });
         let patterns = self.combiner.patterns.iter().map(|pattern| pattern.as_str().into());
@@ -37,7 +45,8 @@ impl Aggregator {
             ("first", self.first.as_ref().map(|first| first.label.name()).into()),
             ("updates", Value::List(updates.collect())),
         ]);
-        SNAPSHOT.write_to(content, writer)
+        let format = if self.peers.values().all(is_plain) { PLAIN_SNAPSHOT } else { SNAPSHOT };
+        format.write_to(content, writer)
     }
 
     /// The aggregator that wrote `snapshot`. Of `options`, only those that are about this machine
@@ -60,8 +69,9 @@ impl Aggregator {
         }
         for mut saved in saved.take::<Vec<Value>>("updates")? {
             let model = Model::from_value(saved.take("model")?)?;
-            let metrics = saved.take::<Metrics>("metrics")?;
-            let update = Update { model, samples: saved.take("samples")?, metrics };
+            let mut update = Update::new(model, saved.take("samples")?);
+            (update.metrics, update.extra) = (saved.take("metrics")?, saved.take("extra")?);
+            update.pooled = Pooled::all_from_value(saved.take("pooled")?)?;
             aggregator.contribute(&saved.take::<String>("peer")?, &update)?;
         }
         Ok(aggregator)

@@ -7,6 +7,8 @@ use std::path::PathBuf;
 use redpoll_sys::text;
 use redpoll_tensor::{DType, Data, Model, Value};
 
+use crate::pooled::{Pooled, PooledMetrics};
+
 /// Every count up to here is exact in `f64`.
 pub(crate) const MAX_SAMPLES: u64 = 1 << 53;
 
@@ -23,12 +25,33 @@ pub struct Update {
     pub samples: u64,
     /// What was measured on the way. An aggregate has the means of the finite ones, weighted by samples.
     pub metrics: Metrics,
+    /// The metrics that pool. An aggregate has their sums.
+    pub pooled: PooledMetrics,
+    /// Any value that travels beside the model.
+    pub extra: Value,
+    /// Whose it is, if it comes from a run's client or an aggregator's peer.
+    pub client: Option<String>,
+    /// How many clients the roster of the site has that made it. 1 unless a site did.
+    #[doc(hidden)]
+    pub site_clients: u64,
 }
 
 impl Update {
     /// An update without metrics.
     pub fn new(model: Model, samples: u64) -> Self {
-        Self { model, samples, metrics: Metrics::new() }
+        let (metrics, pooled, extra, client) = Default::default();
+        Self { model, samples, metrics, pooled, extra, client, site_clients: 1 }
+    }
+
+    /// The update with one more metric that pools.
+    pub fn with_pooled(mut self, name: impl Into<String>, metric: impl Into<Pooled>) -> Self {
+        self.pooled.insert(name.into(), metric.into());
+        self
+    }
+
+    /// The update with this extra.
+    pub fn with_extra(self, extra: impl Into<Value>) -> Self {
+        Self { extra: extra.into(), ..self }
     }
 
     /// The update with one more metric.
@@ -77,6 +100,19 @@ pub(crate) struct Peer {
     pub(crate) data: Vec<Data>,
     pub(crate) samples: u64,
     pub(crate) metrics: Metrics,
+    pub(crate) pooled: PooledMetrics,
+    pub(crate) extra: Value,
+    pub(crate) client: Option<String>,
+    pub(crate) site_clients: u64,
+}
+
+impl Peer {
+    /// The update, in the layout of `reference`.
+    pub(crate) fn to_update(&self, reference: &Model) -> Update {
+        let Self { data, samples, metrics, pooled, extra, client, site_clients, .. } = self.clone();
+        let model = reference.with_data(data);
+        Update { model, samples, metrics, pooled, extra, client, site_clients }
+    }
 }
 
 /// The count that `value` holds, or why it is none.

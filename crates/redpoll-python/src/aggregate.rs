@@ -53,7 +53,7 @@ pub(crate) fn aggregate<'py>(
         let label = Label::Index(index);
         let parts =
             updates::parts(&update?).map_err(|error| updates::refusal(py, &label, error))?;
-        let label = models::as_path(&parts.0)?.map_or(label, Label::File);
+        let label = models::as_path(&parts.model)?.map_or(label, Label::File);
         let update = updates::from_parts(&parts, &mut files);
         labelled.push((update.map_err(|error| updates::refusal(py, &label, error))?, label));
     }

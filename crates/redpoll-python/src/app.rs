@@ -8,11 +8,12 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{IntoPyDict, PyTuple};
-use redpoll::{App, Context, Model, UserError};
+use redpoll::{App, AppRound, Context, Model, Server, UserError, Value};
 use redpoll_worker::child::{self, Program};
 
 use crate::errors::{BadValue, Raise, users_code};
 use crate::files::files;
+use crate::server::{PyServer, PyServerStart};
 use crate::{functions, models, updates, values};
 
 /// One of the user's functions.
@@ -21,51 +22,87 @@ struct PyHook {
     function: Py<PyAny>,
 }
 
+/// What a hook is given before its `ctx`.
+enum HookInput {
+    Nothing,
+    Model(Model),
+    Value(Value),
+}
+
 impl PyHook {
     /// Calls the function, and converts its result with `read`, which also gets the call's `ctx`.
     fn call<T>(
         &self,
-        model: Option<Model>,
+        input: HookInput,
         context: &mut Context,
         read: impl FnOnce(&Bound<'_, PyAny>, &Bound<'_, PyAny>, &mut Context) -> PyResult<T>,
     ) -> Result<T, UserError> {
         static CALL: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         users_code(|py| {
             let ctx = context_to_python(py, context)?;
-            let model = model.map(|model| models::to_python(py, model)).transpose()?;
-            let arguments = PyTuple::new(py, model)?;
+            let input = match input {
+                HookInput::Nothing => None,
+                HookInput::Model(model) => Some(models::to_python(py, model)?),
+                HookInput::Value(value) => Some(values::to_python(py, value)?),
+            };
             let call = CALL.import(py, "redpoll._calls", "call")?;
             let result = call.call1((
                 &self.function,
-                arguments,
+                PyTuple::new(py, input)?,
                 &ctx,
                 context.threads,
                 context.seeding.name(),
             ))?;
-            read(&result, &ctx, context).map_err(|error| {
-                match error.is_instance_of::<PyTypeError>(py) {
-                    true => BadValue::new_err(format!(
-                        "{}'s result is refused: {}",
-                        self.name,
-                        error.value(py)
-                    )),
-                    false => error,
-                }
-            })
+            read(&result, &ctx, context).map_err(|error| self.refusal(py, error))
         })
+    }
+
+    fn call_round(&self, model: Model, server: &Server) -> Result<Model, UserError> {
+        users_code(|py| {
+            let arguments =
+                (&self.function, models::to_python(py, model)?, PyServer(server.clone()));
+            let model = py.import("redpoll._calls")?.call_method1("call_round", arguments)?;
+            models::of_any_shape(&model).map_err(|error| self.refusal(py, error))
+        })
+    }
+
+    /// Turns a `TypeError` from converting the result into the refusal of that result.
+    fn refusal(&self, py: Python<'_>, error: PyErr) -> PyErr {
+        match error.is_instance_of::<PyTypeError>(py) {
+            true => {
+                BadValue::new_err(format!("{}'s result is refused: {}", self.name, error.value(py)))
+            }
+            false => error,
+        }
     }
 }
 
 fn context_to_python<'py>(py: Python<'py>, context: &mut Context) -> PyResult<Bound<'py, PyAny>> {
     static CLASS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let config = values::to_python(py, std::mem::take(&mut context.config).into())?;
-    let state = values::to_python(py, std::mem::take(&mut context.state).into())?;
+    let config = values::plain_dict(py, std::mem::take(&mut context.config))?;
+    let state = values::plain_dict(py, std::mem::take(&mut context.state))?;
+    let extra = values::to_python(py, std::mem::take(&mut context.extra))?;
     let Context { client, index, clients, round, run_seed, seed, device, .. } = &*context;
     let cache = context.cache::<Py<PyAny>>();
     let role = [(intern!(py, "is_coordinator"), context.role.is_coordinator)].into_py_dict(py)?;
     let fields =
-        (client, index, clients, round, config, run_seed, seed, device, cache, state, role);
-    CLASS.import(py, "redpoll._app", "Context")?.call1(fields)
+        (client, index, clients, round, config, run_seed, seed, device, cache, state, extra, role);
+    let ctx = CLASS.import(py, "redpoll._app", "Context")?.call1(fields)?;
+    if context.server.is_some() {
+        ctx.call_method1("_offer_server", (PyServerStart(context.clone()),))?;
+    }
+    Ok(ctx)
+}
+
+/// Whether an app with or without these hooks can start from a model that is not named tensors.
+pub(crate) fn takes_any_shape(has_round: bool, has_train: bool) -> bool {
+    has_round || !has_train
+}
+
+/// The first model that `object` is or names.
+pub(crate) fn first_model(object: &Bound<'_, PyAny>, any_shape: bool) -> PyResult<Model> {
+    let read = if any_shape { models::given_of_any_shape } else { models::given };
+    read(object, &mut files(None))
 }
 
 pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<App> {
@@ -76,7 +113,7 @@ pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<App> {
     let mut app = App::new(object.getattr("version")?.extract::<String>()?);
     if let Some(hook) = hook("setup") {
         app = app.setup(move |context| {
-            hook.call(None, context, |cache, ctx, context| {
+            hook.call(HookInput::Nothing, context, |cache, ctx, context| {
                 if ctx.getattr("_role")?.contains("has_asked")? {
                     context.is_coordinator();
                 }
@@ -84,26 +121,51 @@ pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<App> {
             })
         });
     }
+    let any_shape = takes_any_shape(hooks.contains("round")?, hooks.contains("train")?);
     if let Some(hook) = hook("init") {
         app = app.init(move |context| {
-            hook.call(None, context, |model, _, _| models::given(model, &mut files(None)))
+            hook.call(HookInput::Nothing, context, |model, ctx, _| {
+                ctx.call_method0("_commit_server")?;
+                first_model(model, any_shape)
+            })
+        });
+    }
+    if let Some(hook) = hook("round") {
+        app = app.round(move |model, server| hook.call_round(model, server));
+    }
+    if let Some(hook) = hook("duration") {
+        app = app.duration(move |context| {
+            hook.call(HookInput::Nothing, context, |seconds, _, _| seconds.extract())
+        });
+    }
+    for (name, function) in values::entries(&object.getattr("_queries")?)?.unwrap_or_default() {
+        let hook = PyHook { name: "the query", function: function.unbind() };
+        app = app.query(name.extract::<String>()?, move |value, context| {
+            hook.call(HookInput::Value(value), context, |it, _, _| {
+                values::from_python(it, "its value")
+            })
         });
     }
     if let Some(hook) = hook("train") {
         app = app.train(move |model, context| {
-            hook.call(Some(model), context, |update, ctx, context| {
+            hook.call(HookInput::Model(model), context, |update, ctx, context| {
                 let state = ctx.getattr(intern!(ctx.py(), "state"))?;
                 context.state = values::dict_from_python(&state, "ctx.state")?;
-                let skipped = &mut context.skipped_metrics;
-                let mut read =
-                    || updates::read(&updates::parts(update)?, &mut files(None), skipped);
-                (!update.is_none()).then(&mut read).transpose()
+                if update.is_none() {
+                    return Ok(None);
+                }
+                let parts = updates::parts(update)?;
+                let model = match context.call.unchecked {
+                    true => models::of_any_shape(&parts.model)?,
+                    false => models::given(&parts.model, &mut files(None))?,
+                };
+                updates::read(&parts, model, &mut context.skipped_metrics).map(Some)
             })
         });
     }
     if let Some(hook) = hook("evaluate") {
         app = app.evaluate(move |model, context| {
-            hook.call(Some(model), context, |score, _, context| {
+            hook.call(HookInput::Model(model), context, |score, _, context| {
                 (!score.is_none())
                     .then(|| updates::score(score, &mut context.skipped_metrics))
                     .transpose()
@@ -112,15 +174,19 @@ pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<App> {
     }
     if let Some(hook) = hook("test") {
         app = app.test(move |model, context| {
-            hook.call(Some(model), context, |metrics, _, context| {
-                updates::metrics(metrics, &mut context.skipped_metrics)
+            hook.call(HookInput::Model(model), context, |metrics, _, context| {
+                let (metrics, pooled) = updates::metrics(metrics, &mut context.skipped_metrics)?;
+                context.test_pooled = pooled;
+                Ok(metrics)
             })
         });
     }
     app.config_hooks = ["instruct_train", "instruct_evaluate"].map(|name| {
         let hook = hook(name)?;
         Some(Arc::new(move |context: &mut Context| {
-            hook.call(None, context, |more, _, _| values::dict_from_python(more, "the config"))
+            hook.call(HookInput::Nothing, context, |more, _, _| {
+                values::dict_from_python(more, "the config")
+            })
         }) as _)
     });
     for (name, function) in values::entries(&object.getattr("_functions")?)?.unwrap_or_default() {

@@ -9,11 +9,15 @@ mod files;
 mod functions;
 mod gil;
 mod graph;
+mod held_metric;
 mod mapper;
+mod metrics;
 mod models;
 mod partition;
+mod round;
 mod run;
 mod runners;
+mod server;
 mod sessions;
 mod signals;
 mod strategy;
@@ -38,11 +42,14 @@ mod _native {
             structure::{cull, cull_nodes, order, toposort},
             threads::{cores, get},
         },
+        held_metric::HeldMetric,
         mapper::{PyMapper, show_store},
+        metrics::PyMetrics,
         models::HeldModel,
         partition::{dirichlet, iid, shards},
         run::{PyRun, history},
         runners::PyCaller,
+        server::{PyReplies, PyServer, PyServerStart},
         sessions::{HeldEndpoint, HeldFunction, HeldModule, PyManagerSession, PyWorkerSession},
         strategy::{HeldUpdates, check_strategy, register_strategy, strategy_default},
     };

@@ -37,6 +37,27 @@ pub(crate) fn given(object: &Bound<'_, PyAny>, files: &mut Files) -> PyResult<Mo
     }
 }
 
+/// As [`given`], and any other value is a model too.
+pub(crate) fn given_of_any_shape(object: &Bound<'_, PyAny>, files: &mut Files) -> PyResult<Model> {
+    match as_path(object)? {
+        Some(_) => given(object, files),
+        None => of_any_shape(object),
+    }
+}
+
+/// As [`from_python`], and any other value is a model too, a string included.
+pub(crate) fn of_any_shape(object: &Bound<'_, PyAny>) -> PyResult<Model> {
+    match from_python(object) {
+        Err(error)
+            if error.is_instance_of::<PyTypeError>(object.py())
+                && !object.hasattr("state_dict")? =>
+        {
+            values::from_python(object, "the model").map(Model::of_value)
+        }
+        other => other,
+    }
+}
+
 /// The model that `object` is, borrowing its arrays. A `TypeError` says why it is none.
 pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<Model> {
     let numbered =
@@ -78,6 +99,9 @@ fn named(name: String, object: &Bound<'_, PyAny>) -> PyResult<(String, Tensor)> 
 
 /// `model` as objects of the kind that it came from, which share nothing with it.
 pub(crate) fn to_python(py: Python<'_>, model: Model) -> PyResult<Bound<'_, PyAny>> {
+    if let Some(value) = model.any_value() {
+        return values::to_python(py, value.clone());
+    }
     let container = model.layout().container();
     let tensors =
         model.into_tensors().map(|(name, tensor)| Ok((name, tensors::to_python(py, tensor)?)));

@@ -1,20 +1,23 @@
 //! `redpoll.Run`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use redpoll::shared_run::{RoundAndConfig, SharedRun};
-use redpoll::{AggregateError, Roster, Round, Settings};
+use redpoll::shared_run::{SharedRun, WithConfig};
+use redpoll::{AggregateError, App, CrossEvaluation, Model, Roster, Run, RunError, Settings};
 use redpoll_run::watch::History;
+use redpoll_run::{Phase, RunOptions};
 
 use crate::errors::{Raise, users_code};
 use crate::files::files;
 use crate::gil::detached;
 use crate::models::{self, HeldModel};
 use crate::runners::GivenRunner;
+use crate::server::{GivenCall, PyReplies};
 use crate::values::duration;
-use crate::{app, values};
+use crate::{app, round, values};
 
 #[derive(FromPyObject)]
 enum GivenClients {
@@ -37,6 +40,7 @@ struct GivenSettings<'py> {
     retries: u64,
     interval: Option<f64>,
     max_samples: Option<u64>,
+    max_reply: Option<u64>,
     evaluate_every: u64,
     evaluate_fraction: f64,
     keep_best: Option<String>,
@@ -46,7 +50,7 @@ struct GivenSettings<'py> {
 }
 
 impl GivenSettings<'_> {
-    fn into_settings(self) -> PyResult<Settings> {
+    fn into_settings(self, app: &App) -> PyResult<Settings> {
         let mut settings = Settings::new(match self.clients {
             GivenClients::Count(count) => Roster::Count(count),
             GivenClients::Names(names) => Roster::Names(names),
@@ -57,8 +61,9 @@ impl GivenSettings<'_> {
         settings.deadline = duration("deadline", self.deadline)?;
         settings.strategy = self.strategy.parse().map_err(AggregateError::raise)?;
         settings.config = values::dict_from_python(&self.config, "config")?;
-        settings.model =
-            self.model.map(|model| models::given(&model, &mut files(None))).transpose()?;
+        let any_shape = app::takes_any_shape(app.round_hook.is_some(), app.train.is_some());
+        settings.model = self.model.map(|model| app::first_model(&model, any_shape)).transpose()?;
+        settings.max_reply = self.max_reply.unwrap_or(settings.max_reply);
         (settings.fraction, settings.buffers, settings.seed) =
             (self.fraction, self.buffers, self.seed);
         (settings.quorum, settings.retries) = (self.quorum, self.retries);
@@ -82,6 +87,26 @@ fn log(notice: &str) {
 #[pyclass(frozen, name = "Run", module = "redpoll._native")]
 pub(crate) struct PyRun(SharedRun);
 
+fn model_to_score(given: Option<&Bound<'_, PyAny>>) -> PyResult<Option<Model>> {
+    given.map(|model| models::given_of_any_shape(model, &mut files(None))).transpose()
+}
+
+impl PyRun {
+    /// Runs `work` with `config`, the run's `redpoll._config.Config`, and brings that up to date.
+    fn play<T: Send>(
+        &self,
+        config: &Bound<'_, PyAny>,
+        work: impl FnOnce(&mut Run) -> Result<T, RunError> + Send,
+    ) -> PyResult<T> {
+        let (py, entries) = (config.py(), values::dict_from_python(config, "config")?);
+        let WithConfig { result, newer_config } = detached(py, || self.0.play(entries, work))?;
+        if let Some(newer) = newer_config {
+            config.call_method1("_fill", (values::plain_dict(py, newer)?,))?;
+        }
+        Ok(result)
+    }
+}
+
 #[pymethods]
 impl PyRun {
     #[new]
@@ -90,29 +115,68 @@ impl PyRun {
         settings: GivenSettings<'_>,
         runner: GivenRunner,
     ) -> PyResult<Self> {
-        let (py, app, settings) = (app.py(), app::from_python(app)?, settings.into_settings()?);
-        let mut run = detached(py, || runner.run(app, settings))?;
-        run.on_notice(log);
+        let (py, app) = (app.py(), app::from_python(app)?);
+        let settings = settings.into_settings(&app)?;
+        let fleet = runner.fleet();
+        let invite = move |_: &Path, is_for_init: bool| {
+            if let Some((address, dir)) =
+                fleet.filter(|_| is_for_init).and_then(|it| it.listening())
+            {
+                let url = redpoll_sys::text::path(&dir.join("join.url"));
+                log(&format!(
+                    "init is waiting for workers at {address}: they join with a copy of {url}"
+                ));
+            }
+        };
+        let options = RunOptions {
+            on_notice: Some(Arc::new(log)),
+            on_attach: Some(Box::new(invite)),
+            ..RunOptions::default()
+        };
+        let mut run =
+            detached(py, || Run::with_options(app, settings, runner.into_runner()?, options))?;
         run.on_warning(log);
         Ok(Self(SharedRun::new(run)))
     }
 
-    /// The fields of the next round, unless round `last` has been played. `config` is the run's
-    /// `redpoll._config.Config`.
+    /// The fields of the next round, unless round `last` has been played.
     fn next_round<'py>(
         &self,
         last: u64,
         config: &Bound<'py, PyAny>,
     ) -> PyResult<Option<Bound<'py, PyDict>>> {
-        let (py, entries) = (config.py(), values::dict_from_python(config, "config")?);
-        let RoundAndConfig { round, newer_config } =
-            detached(py, || self.0.next_round(last, entries))?;
-        if let Some(newer) = newer_config {
-            config.call_method1("_fill", (values::to_python(py, newer.into())?,))?;
-        }
-        let Some(round) = round else { return Ok(None) };
+        let py = config.py();
+        let Some(round) = self.play(config, |run| run.next_round(last))? else { return Ok(None) };
         round.warnings().iter().try_for_each(|warning| warn(py, warning))?;
-        fields(py, round).map(Some)
+        round::fields(py, round).map(Some)
+    }
+
+    fn ask(
+        &self,
+        name: &str,
+        call: GivenCall<'_>,
+        config: &Bound<'_, PyAny>,
+    ) -> PyResult<PyReplies> {
+        let call = call.into_call(Phase::Query)?;
+        self.play(config, |run| run.ask(name, call)).map(PyReplies)
+    }
+
+    fn evaluate(
+        &self,
+        model: Option<&Bound<'_, PyAny>>,
+        config: &Bound<'_, PyAny>,
+    ) -> PyResult<PyReplies> {
+        let model = model_to_score(model)?;
+        self.play(config, |run| run.evaluate(model)).map(PyReplies)
+    }
+
+    fn cross_evaluate(
+        &self,
+        model: Option<&Bound<'_, PyAny>>,
+        config: &Bound<'_, PyAny>,
+    ) -> PyResult<CrossEvaluation> {
+        let model = model_to_score(model)?;
+        self.play(config, |run| run.cross_evaluate(model))
     }
 
     fn pause(&self, py: Python<'_>) -> PyResult<()> {
@@ -166,21 +230,8 @@ pub(crate) fn history(py: Python<'_>, out: PathBuf) -> PyResult<Vec<Bound<'_, Py
         row.set_item("samples", record.samples)?;
         row.set_item("seconds", record.seconds)?;
         row.set_item("time", record.time)?;
+        record.clock.into_iter().try_for_each(|clock| row.set_item("clock", clock))?;
         Ok(row)
     });
     rows.collect()
-}
-
-fn fields(py: Python<'_>, round: Round) -> PyResult<Bound<'_, PyDict>> {
-    let fields = PyDict::new(py);
-    fields.set_item("number", round.number)?;
-    fields.set_item("metrics", round.metrics)?;
-    fields.set_item("clients", round.clients)?;
-    fields.set_item("samples", round.samples)?;
-    fields.set_item("client_metrics", round.client_metrics)?;
-    fields.set_item("failures", round.failures)?;
-    fields.set_item("distances", round.distances)?;
-    fields.set_item("seconds", round.seconds)?;
-    fields.set_item("_model", HeldModel(round.model))?;
-    Ok(fields)
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use redpoll::{App, FleetError, FleetRunner, Listen, LocalRunner, RunError, Settings, StoreRunner};
+use redpoll::{FleetError, FleetRunner, Listen, LocalRunner, RunError, Runner, StoreRunner};
 use redpoll_fleet::Caller;
 use redpoll_runner::LocalFunctions;
 use redpoll_runner::cluster::ClusterRunner;
@@ -50,20 +50,24 @@ pub(crate) enum GivenRunner {
 }
 
 impl GivenRunner {
-    pub(crate) fn run(self, app: App, settings: Settings) -> Result<redpoll::Run, RunError> {
-        match self {
-            Self::Local(local) => redpoll::Run::new(app, settings, LocalRunner::from(local)),
+    pub(crate) fn fleet(&self) -> Option<FleetRunner> {
+        let Self::Fleet { caller } = self else { return None };
+        if let Caller::Fleet(fleet) = &caller.get().0 { Some(fleet.clone()) } else { None }
+    }
+
+    pub(crate) fn into_runner(self) -> Result<Box<dyn Runner>, RunError> {
+        Ok(match self {
+            Self::Local(local) => Box::new(LocalRunner::from(local)),
             Self::Dask { client, threads, devices } => {
                 let (cluster, devices) =
                     (Box::new(DaskCluster(client)), devices.unwrap_or_default());
-                redpoll::Run::new(app, settings, ClusterRunner { cluster, threads, devices })
+                Box::new(ClusterRunner { cluster, threads, devices })
             }
-            Self::Fleet { caller } => match &caller.get().0 {
-                Caller::Fleet(fleet) => redpoll::Run::new(app, settings, fleet.clone()),
-                Caller::Local(_) => Err(RunError::Invalid("that is no fleet".into())),
-            },
-            Self::Store { url } => redpoll::Run::new(app, settings, StoreRunner::new(url)?),
-        }
+            Self::Fleet { .. } => {
+                Box::new(self.fleet().ok_or_else(|| RunError::Invalid("that is no fleet".into()))?)
+            }
+            Self::Store { url } => Box::new(StoreRunner::new(url)?),
+        })
     }
 }
 

@@ -4,37 +4,52 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyList, PyString, PyTuple, PyType};
-use redpoll::{BadUpdate, Metrics, Score, Update};
-use redpoll_aggregate::metrics::{add, not_a_number};
+use pyo3::types::{IntoPyDict, PyDict, PyList, PyString, PyTuple, PyType};
+use redpoll::metrics::PooledMetrics;
+use redpoll::{BadUpdate, Metrics, Model, Score, Update};
+use redpoll_aggregate::metrics::{Reported, add, not_a_number};
 use redpoll_aggregate::{Label, samples_from_value};
 use redpoll_sys::text;
 use redpoll_tensor::checkpoint::Files;
 
 use crate::errors::{Raise, is_a_stop};
-use crate::{models, values};
+use crate::{held_metric, models, values};
 
-type UpdateParts<'py> = (Bound<'py, PyAny>, Bound<'py, PyAny>, Option<Bound<'py, PyAny>>);
+/// The objects that an update is made of.
+pub(crate) struct UpdateParts<'py> {
+    pub(crate) model: Bound<'py, PyAny>,
+    samples: Bound<'py, PyAny>,
+    metrics: Option<Bound<'py, PyAny>>,
+    extra: Option<Bound<'py, PyAny>>,
+    client: Option<String>,
+}
 
 fn class(py: Python<'_>) -> PyResult<&Bound<'_, PyType>> {
     static CLASS: PyOnceLock<Py<PyType>> = PyOnceLock::new();
     CLASS.import(py, "redpoll._update", "Update")
 }
 
-/// The model, the samples and the metrics of `object`.
+fn score_class(py: Python<'_>) -> PyResult<&Bound<'_, PyType>> {
+    static CLASS: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    CLASS.import(py, "redpoll._update", "Score")
+}
+
 pub(crate) fn parts<'py>(object: &Bound<'py, PyAny>) -> PyResult<UpdateParts<'py>> {
     let py = object.py();
     if object.is_instance(class(py)?)? {
-        let metrics = Some(object.getattr(intern!(py, "metrics"))?);
-        return Ok((
-            object.getattr(intern!(py, "model"))?,
-            object.getattr(intern!(py, "samples"))?,
-            metrics,
-        ));
+        return Ok(UpdateParts {
+            model: object.getattr(intern!(py, "model"))?,
+            samples: object.getattr(intern!(py, "samples"))?,
+            metrics: Some(object.getattr(intern!(py, "metrics"))?),
+            extra: Some(object.getattr(intern!(py, "extra"))?),
+            client: object.getattr(intern!(py, "client"))?.extract().unwrap_or_default(),
+        });
     }
     let is_sequence = object.is_instance_of::<PyTuple>() || object.is_instance_of::<PyList>();
     if is_sequence && matches!(object.len()?, 2 | 3) {
-        return Ok((object.get_item(0)?, object.get_item(1)?, object.get_item(2).ok()));
+        let (model, samples, metrics) =
+            (object.get_item(0)?, object.get_item(1)?, object.get_item(2).ok());
+        return Ok(UpdateParts { model, samples, metrics, extra: None, client: None });
     }
     Err(PyTypeError::new_err(format!(
         "an update is a redpoll.Update or a pair (model, samples), not {}",
@@ -42,23 +57,28 @@ pub(crate) fn parts<'py>(object: &Bound<'py, PyAny>) -> PyResult<UpdateParts<'py
     )))
 }
 
-/// The update of `parts`, borrowing its arrays. A `TypeError` says why they make none. Metrics that
-/// are no numbers are described in `skipped`.
+/// The update of `model` and the rest of `parts`, borrowing its arrays. A `TypeError` says why they
+/// make none. Metrics that are no numbers are described in `skipped`.
 pub(crate) fn read(
-    (model, count, measured): &UpdateParts<'_>,
-    files: &mut Files,
+    parts: &UpdateParts<'_>,
+    model: Model,
     skipped: &mut Vec<String>,
 ) -> PyResult<Update> {
-    let mut update = Update::new(models::given(model, files)?, samples(count)?);
-    update.metrics =
-        measured.as_ref().map(|it| metrics(it, skipped)).transpose()?.unwrap_or_default();
+    let mut update = Update::new(model, samples(&parts.samples)?);
+    if let Some(given) = &parts.metrics {
+        (update.metrics, update.pooled) = metrics(given, skipped)?;
+    }
+    if let Some(extra) = parts.extra.as_ref().filter(|extra| !extra.is_none()) {
+        update.extra = values::from_python(extra, "the extra")?;
+    }
+    update.client.clone_from(&parts.client);
     Ok(update)
 }
 
 /// As [`read`], but a metric that is not a number is an error, since this caller can correct it.
 pub(crate) fn from_parts(parts: &UpdateParts<'_>, files: &mut Files) -> PyResult<Update> {
     let mut skipped = Vec::new();
-    let update = read(parts, files, &mut skipped)?;
+    let update = read(parts, models::given(&parts.model, files)?, &mut skipped)?;
     skipped.into_iter().next().map_or(Ok(update), |why| Err(PyTypeError::new_err(why)))
 }
 
@@ -80,20 +100,38 @@ pub(crate) fn refusal(py: Python<'_>, label: &Label, error: PyErr) -> PyErr {
 }
 
 pub(crate) fn to_python(py: Python<'_>, update: Update) -> PyResult<Bound<'_, PyAny>> {
-    class(py)?.call1((models::to_python(py, update.model)?, update.samples, update.metrics))
+    let Update { model, samples, metrics, pooled, extra, client, .. } = update;
+    let (metrics, extra) = (metrics_to_python(py, metrics, pooled)?, values::to_python(py, extra)?);
+    class(py)?.call1((models::to_python(py, model)?, samples, metrics, extra, client))
+}
+
+pub(crate) fn score_to_python(py: Python<'_>, score: Score) -> PyResult<Bound<'_, PyAny>> {
+    score_class(py)?.call1((score.samples, metrics_to_python(py, score.metrics, score.pooled)?))
+}
+
+/// One dict of both, in which a metric that pools stands whole, and not as its headline.
+pub(crate) fn metrics_to_python(
+    py: Python<'_>,
+    metrics: Metrics,
+    pooled: PooledMetrics,
+) -> PyResult<Bound<'_, PyDict>> {
+    let all = metrics.into_py_dict(py)?;
+    for (name, metric) in pooled {
+        all.set_item(name, held_metric::to_python(py, metric)?)?;
+    }
+    Ok(all)
 }
 
 pub(crate) fn score(object: &Bound<'_, PyAny>, skipped: &mut Vec<String>) -> PyResult<Score> {
-    static CLASS: PyOnceLock<Py<PyType>> = PyOnceLock::new();
     let py = object.py();
-    if !object.is_instance(CLASS.import(py, "redpoll._update", "Score")?)? {
+    if !object.is_instance(score_class(py)?)? {
         let found = values::kind(object);
         return Err(PyTypeError::new_err(format!(
             "expected redpoll.Score(samples, metrics), not {found}"
         )));
     }
     let mut score = Score::new(samples(&object.getattr(intern!(py, "samples"))?)?);
-    score.metrics = metrics(&object.getattr(intern!(py, "metrics"))?, skipped)?;
+    (score.metrics, score.pooled) = metrics(&object.getattr(intern!(py, "metrics"))?, skipped)?;
     Ok(score)
 }
 
@@ -101,11 +139,14 @@ fn samples(object: &Bound<'_, PyAny>) -> PyResult<u64> {
     samples_from_value(&values::from_python(object, "samples")?).map_err(PyTypeError::new_err)
 }
 
-/// The numbers of a mapping; none for `None`. Its other entries are described in `skipped`.
-pub(crate) fn metrics(object: &Bound<'_, PyAny>, skipped: &mut Vec<String>) -> PyResult<Metrics> {
-    let mut found = Metrics::new();
+/// The numbers and the pooled metrics of a mapping; none for `None`. Its other entries are described in `skipped`.
+pub(crate) fn metrics(
+    object: &Bound<'_, PyAny>,
+    skipped: &mut Vec<String>,
+) -> PyResult<(Metrics, PooledMetrics)> {
+    let mut found = Reported::default();
     if object.is_none() {
-        return Ok(found);
+        return Ok(<_>::default());
     }
     let refuse =
         || PyTypeError::new_err(format!("metrics must be a dict, not {}", values::kind(object)));
@@ -114,10 +155,11 @@ pub(crate) fn metrics(object: &Bound<'_, PyAny>, skipped: &mut Vec<String>) -> P
         let name = name.cast::<PyString>().map_or_else(|_| name.str(), |text| Ok(text.clone()))?;
         let name = name.to_string_lossy().into_owned();
         match values::from_python(&item, "a metric") {
-            Ok(value) => add(&mut found, name, &value, skipped),
+            Ok(value) => add(&mut found, name, &value),
             Err(error) if is_a_stop(object.py(), &error) => return Err(error),
-            Err(_) => skipped.push(not_a_number(&name, &values::kind(&item))),
+            Err(_) => found.skipped.push(not_a_number(&name, &values::kind(&item))),
         }
     }
-    Ok(found)
+    skipped.extend(found.skipped);
+    Ok((found.metrics, found.pooled))
 }

@@ -9,12 +9,13 @@ use pyo3::types::{
     IntoPyDict, PyBool, PyByteArray, PyBytes, PyDict, PyFloat, PyInt, PyList, PyMapping, PyString,
     PyTuple,
 };
+use redpoll::metrics::Pooled;
 use redpoll::{Dict, Key, Value};
 use redpoll_sys::seconds::{self, BadSeconds};
 use redpoll_tensor::codec::{Budget, MAX_DEPTH};
 
 use crate::errors::{BadValue, Raise};
-use crate::tensors;
+use crate::{held_metric, tensors};
 
 const KINDS: &str = "only arrays, tensors, numbers, strings, bytes and None can be kept or sent, \
                      in lists, tuples and dicts";
@@ -177,6 +178,8 @@ fn convert(object: &Bound<'_, PyAny>, path: &mut Vec<Key>, budget: &mut Budget) 
             dict.insert(key, value);
         }
         Value::Dict(dict)
+    } else if let Some(metric) = held_metric::from_python(object) {
+        metric.to_value()
     } else {
         return Err(PyTypeError::new_err(kind(object)));
     })
@@ -228,17 +231,27 @@ pub(crate) fn to_python(py: Python<'_>, value: Value) -> PyResult<Bound<'_, PyAn
         Value::List(items) => Ok(PyList::new(py, all(items)?)?.into_any()),
         Value::Tuple(items) => Ok(PyTuple::new(py, all(items)?)?.into_any()),
         Value::Dict(entries) => {
-            let dict = PyDict::new(py);
-            for (key, value) in entries {
-                match key {
-                    Key::Str(key) => dict.set_item(key, to_python(py, value)?)?,
-                    Key::Int(key) => dict.set_item(key, to_python(py, value)?)?,
-                }
+            let metric =
+                Pooled::is_marked(&entries).then(|| Pooled::from_value(entries.clone().into()));
+            match metric {
+                Some(Ok(metric)) => held_metric::to_python(py, metric),
+                _ => plain_dict(py, entries),
             }
-            Ok(dict.into_any())
         }
         other => Err(BadValue::new_err(format!("{} has no form in Python", other.kind()))),
     }
+}
+
+/// `entries` as a dict, even if they stand for a pooled metric.
+pub(crate) fn plain_dict(py: Python<'_>, entries: Dict) -> PyResult<Bound<'_, PyAny>> {
+    let dict = PyDict::new(py);
+    for (key, value) in entries {
+        match key {
+            Key::Str(key) => dict.set_item(key, to_python(py, value)?)?,
+            Key::Int(key) => dict.set_item(key, to_python(py, value)?)?,
+        }
+    }
+    Ok(dict.into_any())
 }
 
 /// The duration of `given` seconds. `None` and infinity both mean no limit.

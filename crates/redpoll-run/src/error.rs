@@ -52,10 +52,22 @@ pub enum Error {
     Data(#[from] redpoll_sys::Error),
 }
 
+impl Error {
+    /// The failure of `hook`. If that only passes on an error of its `Server`, it is that error.
+    pub(crate) fn of_hook(hook: &'static str, mut fault: Fault) -> Self {
+        match fault.original.take().map(|error| error.downcast::<Self>()) {
+            Some(Ok(error)) => *error,
+            other => {
+                Self::Hook { hook, fault: Fault { original: other.and_then(Result::err), ..fault } }
+            }
+        }
+    }
+}
+
 /// A result whose error is this crate's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// A round that ended without enough updates.
+/// A round, or a call outside of one, that ended without enough replies.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct RoundFailed {
@@ -65,11 +77,13 @@ pub struct RoundFailed {
     pub reason: String,
     /// Each failed client's cause.
     pub failures: BTreeMap<String, String>,
+    /// What has failed, such as "round 3" or "the query describe".
+    pub(crate) subject: String,
 }
 
 impl fmt::Display for RoundFailed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "round {} failed: {}", self.round, self.reason)?;
+        write!(f, "{} failed: {}", self.subject, self.reason)?;
         f.write_str(&describe_failures(&self.failures))
     }
 }

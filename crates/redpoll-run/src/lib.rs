@@ -1,11 +1,14 @@
 //! Rounds of federated training.
 //!
-//! A [`Run`] plays each `round` as a function over a `Server`, and commits it to its `folder`. The server
+//! A [`Run`] plays each `round` as a function over a [`Server`], and commits it to its `folder`. The server
 //! calls clients through a runner, as its `policy` says. A [`Site`] uses the same server.
 
+mod active;
+mod aside;
 mod config;
 mod error;
 mod folder;
+mod init;
 pub mod partition;
 mod phase;
 mod plan;
@@ -21,10 +24,12 @@ mod shares;
 mod site;
 pub mod watch;
 
+pub use aside::CrossEvaluation;
 pub use error::{Error, Result, RoundFailed};
 pub use folder::backup::{Backup, back_up};
 pub use phase::{Phase, Progress};
 pub use report::Round;
-pub use run::{Rounds, Run};
+pub use run::{Rounds, Run, RunOptions};
+pub use server::{AppRound, Replies, Server, ServerCall};
 pub use settings::{Roster, Settings};
 pub use site::Site;

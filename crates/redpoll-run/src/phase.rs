@@ -1,6 +1,6 @@
 //! The parts of a round in which clients are called.
 
-use redpoll_worker::client::messages;
+use redpoll_worker::client::details;
 
 /// A part of a round in which clients are called.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -8,14 +8,16 @@ use redpoll_worker::client::messages;
 pub enum Phase {
     Train,
     Evaluate,
+    Query,
 }
 
 impl Phase {
     /// The hook that it calls.
     pub fn name(self) -> &'static str {
         match self {
-            Self::Train => messages::TRAIN,
-            Self::Evaluate => messages::EVALUATE,
+            Self::Train => details::TRAIN,
+            Self::Evaluate => details::EVALUATE,
+            Self::Query => details::QUERY,
         }
     }
 }

@@ -5,13 +5,12 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use redpoll_aggregate::{Aggregator, Options};
 use redpoll_runner::{Job, Presence, Runner, Session};
 use redpoll_sys::notice::{Notices, Notify, QUIET, to_standard_error};
 use redpoll_sys::process::lock;
 use redpoll_sys::text;
 use redpoll_sys::wait::Wait;
-use redpoll_tensor::{Dict, Model, Value, record};
+use redpoll_tensor::{Dict, Value, record};
 use redpoll_worker::client::messages::Opening;
 use redpoll_worker::client::{Hooks, guarded};
 use redpoll_worker::{App, Context, Seeding, ServiceOptions, capabilities, seeds};
@@ -21,28 +20,29 @@ use crate::shares::share_of;
 use crate::watch::StatusFile;
 use crate::{Error, Phase, Progress, Result, Roster, Settings};
 
-/// The bytes of updates that the coordinator keeps in memory.
-const MEMORY: usize = 64 << 20;
-
 /// In `reset_state`, this stands for every client.
 const ALL: &str = "*";
 
-const SETUP_HINT: &str = "This setup ran on the coordinator, for the app's init or test, where no worker's --set applies. ctx.is_coordinator tells setup where it runs.";
+const SETUP_HINT: &str = "This setup ran on the coordinator, for the app's init, test or duration, where no worker's --set applies. ctx.is_coordinator tells setup where it runs.";
 
+/// Clones share all but `names`, `is_open`, `seeding` and the callbacks that are set on them later.
+#[derive(Clone)]
 pub(crate) struct Plan {
-    pub(crate) settings: Settings,
+    pub(crate) settings: Arc<Settings>,
     /// The roster.
-    pub(crate) names: Vec<String>,
+    pub(crate) names: Arc<Vec<String>>,
+    /// Whether the runner simulates its clients.
+    pub(crate) simulates: bool,
     /// Whether the roster is open: each round adds to it the workers that have come.
     pub(crate) is_open: bool,
     pub(crate) hooks: Arc<Hooks>,
-    pub(crate) on_progress: Box<dyn Fn(Progress) + Send>,
+    pub(crate) on_progress: Arc<dyn Fn(Progress) + Send + Sync>,
     pub(crate) notify: Notify,
     pub(crate) status: StatusFile,
     /// The least secrecy of its clients' generators.
     pub(crate) seeding: Seeding,
     /// The warnings that have been given, of those that are given only once.
-    warned: Mutex<HashSet<String>>,
+    warned: Arc<Mutex<HashSet<String>>>,
     device: String,
 }
 
@@ -62,11 +62,12 @@ impl Plan {
         settings.config = Value::copied_dict(settings.config)?;
         let status = StatusFile::default();
         Ok(Self {
-            settings,
-            names,
+            settings: settings.into(),
+            names: names.into(),
+            simulates: runner.simulates(),
             is_open: false,
             hooks: Hooks::new(app),
-            on_progress: Box::new(|_| ()),
+            on_progress: Arc::new(|_| ()),
             notify: status.also_to(to_standard_error()),
             status,
             seeding: Seeding::Public,
@@ -77,8 +78,14 @@ impl Plan {
 
     pub(crate) fn start(&self, runner: &dyn Runner, at: RunDirs) -> Result<Box<dyn Session>> {
         let Self { settings, hooks, .. } = self;
-        let evaluating =
-            if hooks.app.evaluate.is_some() { settings.evaluate_fraction } else { 0.0 };
+        let widest_share = match &hooks.app {
+            app if app.round_hook.is_some() || !app.queries.is_empty() => 1.0,
+            app if app.evaluate.is_some() => settings.fraction.max(settings.evaluate_fraction),
+            _ => settings.fraction,
+        };
+        if hooks.app.duration.is_some() && !self.simulates && self.is_new(seeds::DURATION) {
+            (self.notify)("the app's duration hook is for simulations, so this run ignores it");
+        }
         Ok(runner.start(Job {
             hooks: hooks.clone(),
             opening: record::to_value(&self.opening()),
@@ -88,12 +95,17 @@ impl Plan {
                 .collect(),
             dir: at.clients,
             scratch: at.scratch,
-            width: share_of(settings.fraction.max(evaluating), settings.clients.len()),
+            width: share_of(widest_share, settings.clients.len()),
             run: at.id,
             is_resumed: at.is_resumed,
-            deadline: settings.deadline,
+            deadline: settings.deadline.filter(|_| !self.has_simulated_clock()),
             notify: self.notify.clone(),
         })?)
+    }
+
+    /// Whether the app's `duration` says how long training takes.
+    pub(crate) fn has_simulated_clock(&self) -> bool {
+        self.simulates && self.hooks.app.duration.is_some()
     }
 
     /// Settles who takes part. `roster` has the workers that have joined the run, and gets more.
@@ -108,11 +120,11 @@ impl Plan {
                     *roster = names;
                 }
                 if roster.len() == count {
-                    self.names.clone_from(roster);
+                    self.names = roster.clone().into();
                 }
             }
             Roster::Online { .. } if session.presence()?.is_some() => {
-                (self.names, self.is_open) = (roster.clone(), true);
+                (self.names, self.is_open) = (roster.clone().into(), true);
             }
             _ => {}
         }
@@ -183,13 +195,6 @@ impl Plan {
         Ok(reset)
     }
 
-    pub(crate) fn aggregator(&self, model: Model, scratch: Option<PathBuf>) -> Result<Aggregator> {
-        let mut options = Options::from(self.settings.strategy.clone());
-        (options.model, options.buffers) = (Some(model), self.settings.buffers.clone());
-        (options.memory, options.spill_dir) = (MEMORY, scratch);
-        Ok(Aggregator::new(options)?)
-    }
-
     fn opening(&self) -> Opening {
         let config = self.with_strategy(&self.settings.config);
         Opening {
@@ -212,7 +217,7 @@ impl Plan {
     /// The config of the calls of one phase.
     pub(crate) fn config_of(&self, phase: Phase, round: u64, config: &Dict) -> Result<Dict> {
         let mut whole = self.with_strategy(config);
-        if let Some(hook) = &self.hooks.app.config_hooks[phase as usize] {
+        if let Some(Some(hook)) = self.hooks.app.config_hooks.get(phase as usize) {
             let mut context = self.context(phase.name(), round, config)?;
             let more = guarded(|| hook(&mut context));
             whole.extend(more.map_err(|fault| Error::Hook { hook: "server", fault })?);
@@ -231,22 +236,5 @@ impl Plan {
         context.seed = seeds::for_call(self.settings.seed, round, hook, "");
         (context.round, context.config) = (round, self.with_strategy(config));
         Ok(context)
-    }
-
-    pub(crate) fn first_model(&mut self) -> Result<Model> {
-        let model = match (self.settings.model.take(), &self.hooks.app.init) {
-            (Some(model), _) => model,
-            (None, Some(init)) => {
-                let mut context = self.context(seeds::INIT, 0, &self.settings.config)?;
-                guarded(|| init(&mut context))
-                    .map_err(|fault| Error::Hook { hook: seeds::INIT, fault })?
-            }
-            (None, None) => {
-                return Err(Error::Invalid(
-                    "the run has no model: give one, or give the app an init hook".into(),
-                ));
-            }
-        };
-        Ok(model.copied()?)
     }
 }

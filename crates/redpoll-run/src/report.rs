@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use redpoll_aggregate::{Metrics, metrics, weighted_metrics};
+use redpoll_aggregate::pooled::PooledMetrics;
+use redpoll_aggregate::{Metrics, metrics};
 use redpoll_sys::text;
 use redpoll_tensor::Model;
-use redpoll_worker::Score;
 
-use crate::Phase;
 use crate::error::{clients_named, describe_failures};
 use crate::plan::Plan;
 
@@ -23,7 +22,10 @@ pub struct Round {
     /// `train.loss`, `evaluate.accuracy`, `test.accuracy` and so on. Clients' are weighted by samples,
     /// without those that are NaN or infinite.
     pub metrics: Metrics,
-    /// The clients whose updates were combined, in the roster's order.
+    /// The whole of each metric that pools, whose headline is in `metrics` under the same name.
+    pub pooled: PooledMetrics,
+    /// The clients whose updates were combined, in the roster's order. If the round has trained
+    /// more than once, this, `samples`, `distances` and the `train.` metrics are of the last time.
     pub clients: Vec<String>,
     /// The samples of those updates together.
     pub samples: u64,
@@ -35,6 +37,8 @@ pub struct Round {
     pub distances: BTreeMap<String, f64>,
     /// How long it took, up to its commit.
     pub seconds: f64,
+    /// The seconds on the simulated clock at its end, if the app has a `duration` and is simulated.
+    pub clock: Option<f64>,
     /// The clients that `reset_state` has given an empty state.
     pub(crate) reset: Vec<String>,
     /// Why the clients' scores don't speak for the roster, if too few have evaluated.
@@ -55,14 +59,34 @@ pub(crate) fn seconds(time: Duration) -> f64 {
 }
 
 impl Round {
+    /// How many clients have trained or, if none has, how many have answered any call.
+    #[doc(hidden)]
+    pub fn replying_clients(&self) -> usize {
+        let has_answered =
+            |calls: &&Vec<CallTiming>| calls.iter().any(|(.., succeeded)| *succeeded);
+        match self.clients.len() {
+            0 => self.timeline.values().filter(has_answered).count(),
+            count => count,
+        }
+    }
+
     /// What the user should hear about the round, its failures included.
     #[doc(hidden)]
     pub fn warnings(&self) -> Vec<String> {
-        let failures =
-            format!("round {} went on despite:{}", self.number, describe_failures(&self.failures));
+        self.warnings_about(&format!("round {}", self.number))
+    }
+
+    /// The same, for calls that were no round but this `subject`.
+    pub(crate) fn warnings_about(&self, subject: &str) -> Vec<String> {
+        let failures = format!("{subject} went on despite:{}", describe_failures(&self.failures));
+        let of_round = format!("round {}", self.number);
+        let renamed = |warning: &String| match warning.strip_prefix(&of_round) {
+            Some(rest) => format!("{subject}{rest}"),
+            None => warning.clone(),
+        };
         self.warnings
             .iter()
-            .cloned()
+            .map(renamed)
             .chain((!self.failures.is_empty()).then_some(failures))
             .collect()
     }
@@ -92,6 +116,7 @@ impl Round {
         let mut not_finite = BTreeMap::<_, Vec<_>>::new();
         for (client, own) in &self.client_metrics {
             metrics::not_finite(own)
+                .filter(|name| !self.pooled.contains_key(*name))
                 .for_each(|name| not_finite.entry(name).or_default().push(client.clone()));
         }
         for (name, clients) in not_finite.into_iter().take(MOST) {
@@ -104,29 +129,29 @@ impl Round {
         }
     }
 
+    /// Adds a cause to those of `who`, unless an earlier call of the round has had the same.
     pub(crate) fn add_failure(&mut self, who: &str, cause: String) {
         let causes = self.failures.entry(who.to_owned()).or_default();
-        *causes += if causes.is_empty() { "" } else { "\n" };
-        *causes += &cause;
-    }
-
-    /// Adds the scores of one phase, by their clients' indices in `names`.
-    pub(crate) fn add_scores(
-        &mut self,
-        phase: Phase,
-        names: &[String],
-        scores: &BTreeMap<usize, Score>,
-    ) {
-        let named = |metrics: Metrics| {
-            metrics.into_iter().map(|(name, x)| (format!("{}.{name}", phase.name()), x))
-        };
-        let reports = scores.values().map(|score| (score.samples, &score.metrics));
-        self.metrics.extend(named(weighted_metrics(reports)));
-        for (index, score) in scores {
-            self.client_metrics
-                .entry(names[*index].clone())
-                .or_default()
-                .extend(named(score.metrics.clone()));
+        if !causes.contains(&cause) {
+            *causes += if causes.is_empty() { "" } else { "\n" };
+            *causes += &cause;
         }
     }
+
+    /// Adds `metrics`, and `pooled` with their headlines, under names that start with `prefix`.
+    pub(crate) fn add_metrics(&mut self, prefix: &str, metrics: Metrics, pooled: PooledMetrics) {
+        self.metrics.extend(prefixed(prefix, metrics));
+        for (name, metric) in prefixed(prefix, pooled) {
+            self.metrics.insert(name.clone(), metric.headline());
+            self.pooled.insert(name, metric);
+        }
+    }
+}
+
+/// `metrics` under the names `PREFIX.NAME`.
+pub(crate) fn prefixed<T>(
+    prefix: &str,
+    metrics: BTreeMap<String, T>,
+) -> impl Iterator<Item = (String, T)> {
+    metrics.into_iter().map(move |(name, metric)| (format!("{prefix}.{name}"), metric))
 }

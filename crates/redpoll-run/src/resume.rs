@@ -2,16 +2,27 @@
 
 use std::path::PathBuf;
 
-use redpoll_sys::{random, text};
-use redpoll_tensor::Model;
-use redpoll_tensor::codec::sealed::checksum;
+use redpoll_aggregate::Baseline;
+use redpoll_sys::{IoContext, random, text};
+use redpoll_tensor::codec::Encoded;
+use redpoll_tensor::codec::sealed::{Checksummed, checksum};
+use redpoll_tensor::{Model, Value};
 
 use crate::folder::{Checkpoint, RunFolder};
 use crate::plan::Plan;
-use crate::{Result, config};
+use crate::{Error, Result, config};
+
+pub(crate) fn no_model() -> Error {
+    Error::Invalid("the run has no model: give one, or give the app an init hook".into())
+}
 
 /// A checksum of a model's tensors, whatever their order and framework.
 fn fingerprint(model: &Model) -> Result<u32> {
+    if let Some(value) = model.any_value() {
+        let mut writer = Checksummed::new(std::io::sink());
+        Encoded::new(value)?.write_to(&mut writer).cannot("read", "the model".as_ref())?;
+        return Ok(writer.checksum());
+    }
     let mut sum = 0_u32;
     for ((name, _), data) in model.layout().iter().zip(model.data()) {
         let hash = blake3::Hasher::new()
@@ -27,7 +38,7 @@ fn fingerprint(model: &Model) -> Result<u32> {
 pub(crate) struct RunState {
     pub(crate) plan: Plan,
     pub(crate) out: PathBuf,
-    /// The last committed round's, or the first.
+    /// The last committed round's, or the first. It is the value None if there is none.
     pub(crate) model: Model,
     /// What was last read from the folder, or written to it.
     pub(crate) checkpoint: Checkpoint,
@@ -35,18 +46,31 @@ pub(crate) struct RunState {
     pub(crate) warnings: Vec<String>,
     /// How the settings differ from those of the folder's last round, until that has been said.
     changed_settings: Option<String>,
-    was_given_a_model: bool,
+    pub(crate) was_given_a_model: bool,
 }
 
 impl RunState {
-    /// Makes the first model, for a run in `out`.
-    pub(crate) fn new(mut plan: Plan, out: PathBuf) -> Result<Self> {
-        let was_given_a_model = plan.settings.model.is_some();
-        let model = plan.first_model()?;
-        let first_model = Some(fingerprint(&model)?);
-        let checkpoint = Checkpoint { first_model, ..Checkpoint::before_any_round(&plan.settings) };
-        let (warnings, changed_settings) = (Vec::new(), None);
-        Ok(Self { plan, out, model, checkpoint, warnings, changed_settings, was_given_a_model })
+    /// A run in `out` that has no model yet.
+    pub(crate) fn new(plan: Plan, out: PathBuf) -> Self {
+        let checkpoint = Checkpoint::before_any_round(&plan.settings);
+        let (model, warnings, changed_settings) = (Model::of_value(Value::None), Vec::new(), None);
+        Self { plan, out, model, checkpoint, warnings, changed_settings, was_given_a_model: false }
+    }
+
+    pub(crate) fn has_model(&self) -> bool {
+        !matches!(self.model.any_value(), Some(Value::None))
+    }
+
+    /// Fails unless the app's round can start from `model`.
+    pub(crate) fn set_first_model(&mut self, model: Model) -> Result<()> {
+        let app = &self.plan.hooks.app;
+        if app.round_hook.is_none() && app.train.is_some() {
+            let hint = "A model of any other shape needs a round hook.";
+            model.check_tensors().map_err(|why| Error::Invalid(format!("{why}\n  {hint}")))?;
+            Baseline::new(model.clone())?;
+        }
+        (self.checkpoint.first_model, self.model) = (Some(fingerprint(&model)?), model);
+        Ok(())
     }
 
     fn round(&self) -> u64 {
@@ -57,9 +81,9 @@ impl RunState {
     pub(crate) fn catch_up(&mut self, folder: &RunFolder) -> Result<()> {
         let settings = &self.plan.settings;
         let Some(mut saved) = folder.checkpoint()? else {
-            return match self.round() {
-                0 => Ok(()),
-                _ => Err(folder.cannot_resume("its checkpoint is gone")),
+            return match self.checkpoint.is_committed() {
+                false => Ok(()),
+                true => Err(folder.cannot_resume("its checkpoint is gone")),
             };
         };
         let mismatch = |what: String| {
@@ -73,10 +97,18 @@ impl RunState {
             return Err(mismatch(format!("its strategy is {theirs}, not {}", settings.strategy)));
         }
         if (saved.round, saved.checksum) != (self.round(), self.checkpoint.checksum) {
-            let data = folder.model(&saved)?.paired_with(self.model.layout());
-            let data =
-                data.map_err(|how| mismatch(format!("its model has another layout\n  {how}")))?;
-            self.model = self.model.with_data(data).copied()?;
+            let stored = folder.model(&saved)?;
+            let model = match &saved.form {
+                Some(form) => form.apply(stored),
+                None if !self.has_model() => stored,
+                None => {
+                    let layout = |how| mismatch(format!("its model has another layout\n  {how}"));
+                    self.model.check_tensors().map_err(|how| layout(how.to_string()))?;
+                    let data = stored.paired_with(self.model.layout());
+                    self.model.with_data(data.map_err(|how| layout(how.to_string()))?)
+                }
+            };
+            self.model = model.copied()?;
             self.warnings.extend(self.unused_model(&saved));
             self.changed_settings = self.changed_settings(&saved);
         }
@@ -90,7 +122,7 @@ impl RunState {
     /// The warning for a first model that was given to a run which began with another.
     fn unused_model(&self, saved: &Checkpoint) -> Option<String> {
         if !self.was_given_a_model
-            || self.round() > 0
+            || self.checkpoint.is_committed()
             || saved.first_model == self.checkpoint.first_model
         {
             return None;
@@ -130,15 +162,15 @@ impl RunState {
 
     /// Checkpoints what must be settled before a client saves its state: the branch of a folder that
     /// may be a copy, if real workers serve it, and which entries of `reset_state` are no longer given.
-    pub(crate) fn settle_saves(&mut self, folder: &RunFolder, simulates: bool) -> Result<()> {
+    pub(crate) fn settle_saves(&mut self, folder: &RunFolder) -> Result<()> {
         let (home, mut settled) = (Some(folder.home()?), self.checkpoint.clone());
         settled.reset.retain(|name| self.plan.settings.reset_state.contains(name));
         // Whoever resets state may hold an old copy, whose slots the original still needs.
         let resets =
             self.plan.settings.reset_state.iter().any(|name| !settled.reset.contains(name));
-        if settled.round == 0 {
+        if !settled.is_committed() {
             settled.home = home;
-        } else if (settled.home != home || resets) && !simulates {
+        } else if (settled.home != home || resets) && !self.plan.simulates {
             (settled.home, settled.branch) = (home, random::hex_digits(8)? + "-");
             folder.save(&settled)?;
         } else if settled.reset != self.checkpoint.reset {

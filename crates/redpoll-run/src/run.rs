@@ -1,30 +1,34 @@
 //! A run: its start, its loop of rounds, and its end.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use redpoll_aggregate::Aggregator;
-use redpoll_runner::{Runner, Session};
+use redpoll_runner::Runner;
+use redpoll_sys::IoContext;
 use redpoll_sys::notice::Notify;
-use redpoll_sys::{IoContext, random};
+use redpoll_sys::process::lock;
 use redpoll_tensor::{Dict, Model, Value};
 use redpoll_worker::App;
 use redpoll_worker::client::messages::final_model;
 use tempfile::TempDir;
 
-use crate::folder::backup::BackedUp;
+use crate::active::{ActiveRun, strategies_of};
 use crate::folder::{Checkpoint, RunFolder};
-use crate::plan::{Plan, RunDirs};
-use crate::resume::RunState;
-use crate::round::{self, ActiveRun};
+use crate::init::{NewRun, OnAttach};
+use crate::plan::Plan;
+use crate::resume::{RunState, no_model};
+use crate::server::{Occasion, Server};
+use crate::settings::check_can_play;
 use crate::watch::{History, Record};
-use crate::{Progress, Result, Round, Settings};
+use crate::{Error, Progress, Result, Round, Settings, round};
 
 /// One training run, which goes on from whatever its folder holds.
 pub struct Run {
     state: RunState,
-    runner: Box<dyn Runner>,
     active: Option<ActiveRun>,
+    runner: Arc<dyn Runner>,
+    /// Whether the run has a model in the form that its hooks take, and not only one from its folder.
+    can_play: bool,
     /// The round after which the workers last heard that the run had ended.
     finished: u64,
     /// The round that the latest loop was to reach.
@@ -34,10 +38,37 @@ pub struct Run {
     _temporary: Option<TempDir>,
 }
 
+/// What the command and the binding settle before `init` is called, since that may start the workers.
+#[doc(hidden)]
+#[derive(Default)]
+pub struct RunOptions {
+    /// As [`Run::on_notice`].
+    pub on_notice: Option<Notify>,
+    pub on_attach: Option<OnAttach>,
+    /// Whether the run is only for queries, which need no model.
+    pub skips_init: bool,
+    /// Whether rounds follow at once, so that workers which `init` has started can stay.
+    pub plays_at_once: bool,
+}
+
 impl Run {
     /// Checks the settings, makes the first model, and reads how far the folder's run has come.
     pub fn new(app: App, settings: Settings, runner: impl Runner + 'static) -> Result<Self> {
-        let plan = Plan::new(app, settings, &runner)?;
+        Self::with_options(app, settings, runner, RunOptions::default())
+    }
+
+    #[doc(hidden)]
+    pub fn with_options(
+        app: App,
+        mut settings: Settings,
+        runner: impl Runner + 'static,
+        options: RunOptions,
+    ) -> Result<Self> {
+        let given = settings.model.take();
+        let mut plan = Plan::new(app, settings, &runner)?;
+        if let Some(show) = options.on_notice {
+            plan.notify = plan.status.also_to(show);
+        }
         let (out, temporary) = match &plan.settings.out {
             Some(out) => (std::path::absolute(out).cannot("use the folder", out)?, None),
             None => {
@@ -46,29 +77,42 @@ impl Run {
                 (folder.path().to_owned(), Some(folder))
             }
         };
-        let (state, runner) = (RunState::new(plan, out)?, Box::new(runner));
-        let mut run = Self {
+        let has_init = RunFolder::unlocked(&out).has_committed_init();
+        let on_attach = options.on_attach.unwrap_or_else(|| Box::new(|_, _| ()));
+        let mut new = NewRun::new(RunState::new(plan, out), Arc::new(runner), on_attach);
+        new.state.was_given_a_model = given.is_some();
+        match given {
+            Some(model) => new.state.set_first_model(model.copied()?)?,
+            None if has_init || options.skips_init => {}
+            None => new = new.call_init()?,
+        }
+        let (can_play, app) = (has_init || new.state.has_model(), &new.state.plan.hooks.app);
+        if !can_play && !options.skips_init && app.queries.is_empty() && check_can_play(app).is_ok()
+        {
+            return Err(no_model());
+        }
+        if new.active.is_none() {
+            let out = &new.state.out;
+            let folder = out.exists().then(|| RunFolder::lock_if_writable(out)).transpose()?;
+            folder.iter().try_for_each(|folder| new.state.catch_up(folder))?;
+            strategies_of(&new.state, folder.as_ref())?;
+            new.attach(false)?;
+        }
+        let NewRun { state, runner, active, .. } = new;
+        let active = active.filter(|_| options.plays_at_once);
+        Ok(Self {
             state,
+            active,
             runner,
-            active: None,
+            can_play,
             finished: 0,
             last: 0,
             warn: None,
             _temporary: temporary,
-        };
-        let folder = run
-            .state
-            .out
-            .exists()
-            .then(|| RunFolder::lock_if_writable(&run.state.out))
-            .transpose()?;
-        folder.iter().try_for_each(|folder| run.state.catch_up(folder))?;
-        run.aggregator(folder.as_ref())?;
-        run.runner.attach(&run.state.out)?;
-        Ok(run)
+        })
     }
 
-    /// Plays the rounds up to number `last`. When the iterator is dropped or has given an error, the
+    /// Plays the rounds up to number `last`, or until a round hook stops the run. When the iterator is dropped or has given an error, the
     /// workers end and the folder is free; a later call goes on from the last committed round.
     pub fn rounds(&mut self, last: u64) -> Rounds<'_> {
         Rounds { run: self, last }
@@ -82,6 +126,11 @@ impl Run {
     /// The last committed round's model, or the first model.
     pub fn model(&self) -> &Model {
         &self.state.model
+    }
+
+    /// Whether its round hook has stopped the run, so that it has no more rounds.
+    pub fn is_stopped(&self) -> bool {
+        self.state.checkpoint.is_last
     }
 
     /// The run's folder.
@@ -109,7 +158,7 @@ impl Run {
         let checkpoint =
             Checkpoint { config: Value::copied_dict(config)?, ..self.state.checkpoint.clone() };
         if let Some(folder) = opened.as_ref().or(self.active.as_ref().map(|active| &active.folder))
-            && checkpoint.round > 0
+            && checkpoint.is_committed()
         {
             folder.save(&checkpoint)?;
         }
@@ -123,16 +172,9 @@ impl Run {
         self.state.catch_up(&folder).map(|()| folder)
     }
 
-    fn aggregator(&self, folder: Option<&RunFolder>) -> Result<Aggregator> {
-        let settings = &self.state.plan.settings;
-        let mut aggregator =
-            self.state.plan.aggregator(self.state.model.clone(), folder.map(RunFolder::scratch))?;
-        if let Some(folder) = folder.filter(|_| self.round() > 0 && settings.strategy.has_state()) {
-            aggregator
-                .combiner()
-                .load_state(&folder.present(folder.strategy_state(self.round()))?)?;
-        }
-        Ok(aggregator)
+    /// The round at which a loop up to `last` ends.
+    fn end_of(&self, last: u64) -> u64 {
+        if self.is_stopped() { last.min(self.round()) } else { last }
     }
 
     /// Whether the workers may lack the model of round `last`, as after a kill at the very end.
@@ -144,40 +186,42 @@ impl Run {
     fn activate(&mut self, last: u64) -> Result<Option<ActiveRun>> {
         let folder = self.open()?;
         self.show_warnings();
+        let last = self.end_of(last);
         if self.round() >= last && !self.must_deliver(last) {
             return Ok(None);
         }
-        self.state.plan.status.open(&folder.scratch());
-        let aggregator = Some(self.aggregator(Some(&folder))?);
-        let id = self.state.checkpoint.id.clone().map_or_else(|| random::hex_digits(32), Ok)?;
-        let dirs = RunDirs {
-            id: self.state.checkpoint.id.insert(id).clone(),
-            is_resumed: self.round() > 0,
-            clients: folder.clients(),
-            scratch: folder.scratch(),
-        };
-        let mut session = self.state.plan.start(&self.runner, dirs)?;
-        self.state.settle_saves(&folder, session.simulates())?;
-        self.notice_a_change_of_runner(session.as_ref());
-        self.state.plan.settle_roster(session.as_mut(), &mut self.state.checkpoint.roster)?;
-        let (backed_up, resumed_with) = (BackedUp::default(), self.state.checkpoint.saves.clone());
-        Ok(Some(ActiveRun { session, aggregator, backed_up, resumed_with, folder }))
+        ActiveRun::start(&mut self.state, &*self.runner, folder, true).map(Some)
     }
 
-    /// Says so if a simulation goes on with real workers, or the reverse, as after a forgotten flag.
-    fn notice_a_change_of_runner(&self, session: &dyn Session) {
-        // Only workers that were not named leave a trace: the roster.
-        let was_named =
-            matches!(self.state.checkpoint.settings.get("clients"), Some(Value::List(_)));
-        if self.round() == 0 || was_named {
-            return;
+    /// Has `work` make calls that change no state, given the run's model if it has one. Clients are told
+    /// the last committed round, plus `ahead`. Warnings speak of `subject`.
+    pub(crate) fn aside<T>(
+        &mut self,
+        subject: &str,
+        ahead: u64,
+        work: impl FnOnce(&Server, Option<&Model>) -> Result<T>,
+    ) -> Result<T> {
+        let (is_between_rounds, active) = (self.active.is_some(), self.active.take());
+        let mut active = active.map(Ok).unwrap_or_else(|| {
+            let folder = self.open()?;
+            ActiveRun::start(&mut self.state, &*self.runner, folder, false)
+        })?;
+        let server = active.open_server(&self.state, Occasion::Aside, self.round() + ahead)?;
+        // A model that only the folder has given may lack the form that the hooks take.
+        let result = work(&server, self.can_play.then_some(&self.state.model));
+        let end = active.close_server(server)?;
+        // A client keeps the index that it has been told.
+        if let Some(roster) = end.roster {
+            (self.state.plan.names, self.state.checkpoint.roster) = (roster.clone().into(), roster);
         }
-        let what = match (self.state.checkpoint.roster.is_empty(), session.simulates()) {
-            (true, false) => "was simulated, and goes on with real workers",
-            (false, true) => "has had real workers, and goes on as a simulation",
-            _ => return,
-        };
-        (self.state.plan.notify)(&format!("the run in this folder {what}"));
+        self.show_warnings();
+        if result.is_ok() {
+            let warn = self.warn.as_ref().unwrap_or(&self.state.plan.notify);
+            end.round.warnings_about(subject).iter().for_each(|warning| warn(warning));
+        }
+        let is_fit = matches!(result, Ok(_) | Err(Error::Invalid(_) | Error::RoundFailed(_)));
+        self.active = (is_between_rounds && is_fit).then_some(active);
+        result
     }
 
     fn show_warnings(&mut self) {
@@ -192,36 +236,41 @@ impl Run {
     /// Plays one round, unless round `last` has been played. The run stays active after a round.
     #[doc(hidden)]
     pub fn next_round(&mut self, last: u64) -> Result<Option<Round>> {
-        self.last = last;
         self.show_warnings();
-        if self.active.is_none() && (self.round() < last || self.must_deliver(last)) {
+        let end = self.end_of(last);
+        if self.round() < end {
+            check_can_play(&self.state.plan.hooks.app)?;
+            self.can_play.then_some(()).ok_or_else(no_model)?;
+        }
+        if self.active.is_none() && (self.round() < end || self.must_deliver(end)) {
             self.active = self.activate(last)?;
         }
-        self.state.warn_of_changes(last);
+        self.last = self.end_of(last);
+        self.state.warn_of_changes(self.last);
+        let stop = format!("the app's round hook has stopped the run after round {}", self.round());
+        if self.last < last && self.state.plan.is_new(&stop) && self.active.is_none() {
+            (self.state.plan.notify)(&stop);
+        }
         self.show_warnings();
-        if self.round() >= last {
+        if self.round() >= self.last {
             self.pause();
             redpoll_sys::interrupt::check()?;
         }
         let Some(mut active) = self.active.take() else { return Ok(None) };
-        let round = round::play(round::built_in, &mut self.state, &mut active)?;
-        self.active = Some(active);
+        let round = round::play(&mut self.state, &mut active)?;
+        (self.active, self.last) = (Some(active), self.end_of(last));
         Ok(Some(round))
     }
 
     /// Ends the workers and frees the folder.
     #[doc(hidden)]
     pub fn pause(&mut self) {
-        if let Some(mut active) = self.active.take() {
+        let Some(mut active) = self.active.take() else { return };
+        if let Some(tools) = &mut active.tools {
             let Checkpoint { round, branch, .. } = &self.state.checkpoint;
-            active.session.finish(&final_model(
-                self.state.model.clone(),
-                *round,
-                self.last,
-                branch,
-            ));
-            self.finished = self.round();
+            tools.session.finish(&final_model(self.state.model.clone(), *round, self.last, branch));
         }
+        self.finished = self.round();
     }
 
     /// Sets where the run says what it is waiting for; by default, to standard error.
@@ -238,7 +287,8 @@ impl Run {
 
     #[doc(hidden)]
     pub fn on_progress(&mut self, report: impl Fn(Progress) + Send + 'static) {
-        self.state.plan.on_progress = Box::new(report);
+        let report = Mutex::new(report);
+        self.state.plan.on_progress = Arc::new(move |progress| lock(&report)(progress));
     }
 }
 

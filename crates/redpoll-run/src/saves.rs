@@ -6,6 +6,7 @@
 //! the last commit nor a recent backup needs it. A copy of a run has slots of its own: its branch.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use redpoll_worker::client::save::{Save, Stamp};
 
@@ -13,14 +14,14 @@ use redpoll_worker::client::save::{Save, Stamp};
 pub(crate) type Saves = BTreeMap<String, Save>;
 
 /// Chooses the slots of a round's saves.
-pub(crate) struct Slots<'a> {
+pub(crate) struct Slots {
     /// What the names of this history's slots start with.
-    pub(crate) branch: &'a str,
+    pub(crate) branch: String,
     /// The saves that must not be overwritten.
-    pub(crate) kept: Vec<&'a Saves>,
+    pub(crate) kept: Vec<Arc<Saves>>,
 }
 
-impl Slots<'_> {
+impl Slots {
     /// The save of `client` that is to follow its `accepted` one.
     pub(crate) fn next(&self, client: &str, accepted: Option<&Save>, stamp: Stamp) -> Save {
         let in_use = || self.kept.iter().filter_map(|saves| saves.get(client)).chain(accepted);

@@ -12,7 +12,8 @@ use redpoll_worker::App;
 use crate::shares::share_of;
 use crate::{Error, Result};
 
-const MAX_CLIENTS: usize = 10_000_000;
+pub(crate) const MAX_CLIENTS: usize = 10_000_000;
+const DEFAULT_MAX_REPLY: u64 = 64 << 20;
 
 /// Who may take part.
 #[derive(Clone, Debug, PartialEq)]
@@ -55,6 +56,8 @@ pub struct Settings {
     pub interval: Option<Duration>,
     /// A client that claims more samples counts as if it had so many.
     pub max_samples: Option<u64>,
+    /// The bytes that a reply may take beyond what its client was sent; 64 MiB by default.
+    pub max_reply: u64,
     /// `evaluate` and `test` run in the rounds that this divides; with 0, in none.
     pub evaluate_every: u64,
     /// The share of the roster that evaluates.
@@ -85,6 +88,7 @@ impl Settings {
             retries: 0,
             interval: None,
             max_samples: None,
+            max_reply: DEFAULT_MAX_REPLY,
             evaluate_every: 1,
             evaluate_fraction: 1.0,
             keep_best: None,
@@ -118,8 +122,8 @@ impl Settings {
         if self.max_samples == Some(0) {
             return Err(Error::Invalid("max_samples must be at least 1".into()));
         }
-        if app.train.is_none() {
-            return Err(Error::Invalid("the app has no train hook".into()));
+        if app.evaluate.is_none() && app.queries.is_empty() {
+            check_can_play(app)?;
         }
         self.goal(app)?;
         let picked = share_of(self.fraction, names.len());
@@ -141,8 +145,11 @@ impl Settings {
                 refuse("the app has no evaluate hook")
             }
             Some(("test", _)) if app.test.is_none() => refuse("the app has no test hook"),
-            Some(("train" | "evaluate" | "test", _)) => Ok(Some((metric, direction == "max"))),
-            _ => refuse("a metric's name starts with train., evaluate. or test."),
+            Some(("server", _)) if app.round_hook.is_none() => refuse("the app has no round hook"),
+            Some(("train" | "evaluate" | "test" | "server", _)) => {
+                Ok(Some((metric, direction == "max")))
+            }
+            _ => refuse("a metric's name starts with train., evaluate., test. or server."),
         }
     }
 
@@ -172,9 +179,18 @@ impl Settings {
         let optional = [
             ("interval", self.interval.map(|interval| interval.as_secs_f64().into())),
             ("max_samples", self.max_samples.map(count)),
+            ("max_reply", Some(self.max_reply).filter(|n| *n != DEFAULT_MAX_REPLY).map(count)),
         ];
         let given = optional.into_iter().filter_map(|(name, value)| Some((name, value?)));
         entries.into_iter().chain(given).map(|(name, value)| (name.into(), value)).collect()
+    }
+}
+
+/// Fails unless `app` can play rounds. One that can't may still evaluate, and answer queries.
+pub(crate) fn check_can_play(app: &App) -> Result<()> {
+    match app.train.is_some() || app.round_hook.is_some() {
+        true => Ok(()),
+        false => Err(Error::Invalid("the app has no train hook".into())),
     }
 }
 

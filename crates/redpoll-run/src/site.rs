@@ -3,11 +3,12 @@
 //! To its worker it is an app like any other. What it must remember of its clients is its `ctx.state`,
 //! so when the larger run does a round again, theirs is rolled back with it.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use redpoll_aggregate::{Metrics, Update, UserError};
-use redpoll_runner::{Runner, Session};
+use redpoll_aggregate::{Baseline, Strategy, Update, UserError};
+use redpoll_runner::Runner;
 use redpoll_sys::IoContext;
 use redpoll_sys::notice::Notify;
 use redpoll_sys::process::lock;
@@ -23,8 +24,10 @@ use tempfile::TempDir;
 
 use crate::plan::{Plan, RunDirs};
 use crate::saves::{Saves, Slots};
-use crate::server::{RoundEnd, RoundStart, Server};
-use crate::{Error, Phase, Result, Roster, Round, RoundFailed, Settings, round};
+use crate::server::{
+    ClockReading, Occasion, RoundEnd, RoundStart, RunStrategies, Server, ServerCall, ServerTools,
+};
+use crate::{Error, Phase, Result, Roster, Round, RoundFailed, Settings};
 
 /// A site: the settings that it applies to its own clients, and the runner that reaches them.
 pub struct Site {
@@ -79,7 +82,7 @@ impl Site {
 #[serde(default)]
 struct SiteState {
     roster: Vec<String>,
-    saves: Saves,
+    saves: Arc<Saves>,
     /// The entries of `reset_state` that have been applied.
     reset: Vec<String>,
 }
@@ -103,7 +106,8 @@ struct SiteService {
 struct SiteClients {
     site: Arc<Site>,
     plan: Plan,
-    session: Box<dyn Session>,
+    /// `None` while a server has them.
+    tools: Option<ServerTools>,
     /// The workers that have joined; `None` until the first call.
     roster: Option<Vec<String>>,
     /// Where its state is.
@@ -128,7 +132,9 @@ impl SiteService {
             scratch: scratch.path().into(),
         };
         let session = plan.start(&site.runner, dirs)?;
-        Ok(SiteClients { site, plan, session, roster: None, dir: options.dir.clone(), scratch })
+        let strategies = RunStrategies::new(&plan.settings);
+        let tools = Some(ServerTools { session, strategies, checked_model: None });
+        Ok(SiteClients { site, plan, tools, roster: None, dir: options.dir.clone(), scratch })
     }
 }
 
@@ -145,9 +151,13 @@ impl Service for SiteService {
         let clients = self.start(&options, record::from_value(opening.clone())?).map_err(fault)?;
         let clients = Arc::new(Mutex::new(clients));
         let (trains, evaluates) = (clients.clone(), clients.clone());
-        let app = App::new(&self.site.app.version)
+        let mut app = App::new(&self.site.app.version)
             .train(move |model, ctx| lock(&trains).train(model, ctx))
             .evaluate(move |model, ctx| lock(&evaluates).evaluate(model, ctx));
+        for name in self.site.app.queries.keys() {
+            let clients = clients.clone();
+            app = app.query(name, move |value, ctx| lock(&clients).ask(value, ctx));
+        }
         (self.service, self.clients) = (service(app), Some(clients));
         self.service.prepare(options, opening)
     }
@@ -167,16 +177,64 @@ fn fault(error: Error) -> Fault {
 }
 
 /// The metrics of a round's one phase, under the names that its clients gave them.
-fn without_prefix(metrics: Metrics) -> Metrics {
+fn without_prefix<T>(metrics: BTreeMap<String, T>) -> BTreeMap<String, T> {
     metrics.into_iter().filter_map(|(name, x)| Some((name.split_once('.')?.1.into(), x))).collect()
 }
 
+/// The samples and metrics of a round's one phase. The larger run finds the headlines again.
+fn score_of(mut round: Round) -> Score {
+    round.metrics.retain(|name, _| !round.pooled.contains_key(name));
+    let mut score = Score::new(round.samples);
+    (score.metrics, score.pooled) = (without_prefix(round.metrics), without_prefix(round.pooled));
+    score
+}
+
 impl SiteClients {
+    /// The site's update is the aggregate of its clients', and its extra the sum of theirs.
     fn train(&mut self, model: Model, ctx: &mut Context) -> Result<Option<Update>, UserError> {
-        let round = self.play(Phase::Train, model, ctx).map_err(fault)?;
-        let mut update = Update::new(round.model, round.samples);
-        update.metrics = without_prefix(round.metrics);
+        if ctx.call.unchecked {
+            let why = "a site can't combine updates of a train with check=False";
+            return Err(Fault::new("SiteCannotCombineUncheckedUpdates", why).into());
+        }
+        let strategy = match &self.plan.settings.strategy {
+            own if ctx.call.fednova && own.name() == Strategy::default().name() => {
+                "fednova".parse()?
+            }
+            own => own.clone(),
+        };
+        if let Some(tools) = &mut self.tools {
+            tools.checked_model = Baseline::new(model.clone()).ok();
+        }
+        let call = ServerCall::from(model).with_value(std::mem::take(&mut ctx.extra));
+        let ((model, extra, clients), round) = self.play(Phase::Train, ctx, |server| {
+            let replies = server.train(call)?;
+            // An update that `aggregate` refuses must not be in the sum, nor the reverse.
+            let (mut model, count) = (replies.aggregate_by(&strategy)?, replies.count()?);
+            let extra = replies.has_extras()?.then(|| replies.sum()).transpose()?;
+            if replies.count()? < count {
+                model = replies.aggregate_by(&strategy)?;
+            }
+            let clients = replies.clients_behind()?;
+            Ok((server.end_function(&model)?, extra.unwrap_or_default(), clients))
+        })?;
+        if let Some(tools) = &mut self.tools {
+            tools.checked_model = None;
+        }
+        let score = score_of(round);
+        let mut update = Update::new(model, score.samples).with_extra(extra);
+        (update.metrics, update.pooled) = (score.metrics, score.pooled);
+        update.site_clients = clients;
         Ok((update.samples > 0).then_some(update))
+    }
+
+    /// The site's value is the sum of its clients'.
+    fn ask(&mut self, value: Value, ctx: &mut Context) -> Result<Value, UserError> {
+        let name = ctx.call.query.clone().unwrap_or_default();
+        let (sum, _) = self.play(Phase::Query, ctx, |server| {
+            let replies = server.ask(&name, value)?;
+            Ok((replies.count()? > 0).then(|| replies.sum()).transpose()?.unwrap_or_default())
+        })?;
+        Ok(sum)
     }
 
     fn finish(&mut self, model: &Value) {
@@ -186,70 +244,85 @@ impl SiteClients {
             let members = match self.plan.settings.clients {
                 Roster::Online { .. } => None,
                 Roster::Count(_) => Some(saved().unwrap_or_default()),
-                _ => Some(self.plan.names.clone()),
+                _ => Some(self.plan.names.to_vec()),
             };
-            self.session.expect(members.as_deref());
+            self.tools.iter_mut().for_each(|tools| tools.session.expect(members.as_deref()));
         }
-        self.session.finish(model);
+        self.tools.iter_mut().for_each(|tools| tools.session.finish(model));
     }
 
     fn evaluate(&mut self, model: Model, ctx: &mut Context) -> Result<Option<Score>, UserError> {
-        let Round { number: round, samples, metrics, failures, evaluation_shortfall, .. } =
-            self.play(Phase::Evaluate, model, ctx).map_err(fault)?;
-        if let Some(reason) = evaluation_shortfall {
-            return Err(fault(RoundFailed { round, reason, failures }.into()).into());
+        let call = ServerCall::from(model).with_value(std::mem::take(&mut ctx.extra));
+        let ((), round) = self.play(Phase::Evaluate, ctx, |server| {
+            let samples = server.evaluate_round(call)?;
+            server.record(|round, _| {
+                round.samples = samples;
+                Ok(())
+            })
+        })?;
+        if let Some(reason) = round.evaluation_shortfall {
+            let (subject, failures) = (format!("round {}", round.number), round.failures);
+            let failed = RoundFailed { round: round.number, reason, failures, subject };
+            return Err(fault(failed.into()).into());
         }
-        let mut score = Score::new(samples);
-        score.metrics = without_prefix(metrics);
-        Ok((samples > 0).then_some(score))
+        Ok(Some(score_of(round)).filter(|score| score.samples > 0))
     }
 
-    /// Plays one phase of the larger run's round with the site's own clients.
-    fn play(&mut self, phase: Phase, model: Model, ctx: &mut Context) -> Result<Round> {
-        let session = self.session.as_mut();
-        let SiteState { mut roster, mut saves, reset } =
-            record::from_value(ctx.state.clone().into())?;
-        let roster = match &mut self.roster {
-            Some(roster) => roster,
-            none => {
-                self.plan.settle_roster(session, &mut roster)?;
-                none.insert(roster)
-            }
-        };
-        let reset = self.plan.reset_state(&mut saves, &reset)?;
-        // Each of the site's own states that the larger run keeps needs those of its clients.
-        let kept: Vec<_> = SiteState::all_in(&self.dir).collect();
-        let start = RoundStart {
-            plan: &self.plan,
-            number: ctx.round,
-            config: &ctx.config,
-            saves,
-            slots: Slots { branch: "", kept: kept.iter().map(|state| &state.saves).collect() },
-            resumed_with: None,
-            may_be_empty: true,
-            scratch: self.scratch.path(),
-        };
-        let mut aggregator = None;
-        let mut server = Server::new(start, session, &mut aggregator);
-        server.round.reset = reset;
-        let played = match phase {
-            Phase::Train => round::built_in(model, &mut server).map(|new| server.round.model = new),
-            Phase::Evaluate => {
-                server.evaluate(&model).map(|samples| server.round.samples = samples)
-            }
-        };
-        let end = played.map(|()| server.finish());
-        let RoundEnd { round, saves, roster: grown } =
-            end.inspect_err(|_| _ = self.session.cancel(&|_| true))?;
+    /// Has `work` pass one call of the larger run on to the site's own clients.
+    fn play<T>(
+        &mut self,
+        phase: Phase,
+        ctx: &mut Context,
+        work: impl FnOnce(&mut Server) -> Result<T>,
+    ) -> Result<(T, Round), Fault> {
+        let mut server = self.open_server(ctx).map_err(fault)?;
+        let played = work(&mut server);
+        let (RoundEnd { round, saves, roster: grown, .. }, tools) =
+            server.close().map_err(fault)?;
+        self.tools = Some(tools);
+        let result = played.map_err(fault)?;
         if let Some(grown) = grown {
-            self.plan.names.clone_from(&grown);
-            *roster = grown;
+            (self.plan.names, self.roster) = (grown.clone().into(), Some(grown));
         }
-        let (roster, reset) = (roster.clone(), self.plan.settings.reset_state.clone());
+        let roster = self.roster.clone().unwrap_or_default();
+        let reset = self.plan.settings.reset_state.clone();
         if let Value::Dict(state) = record::to_value(&SiteState { roster, saves, reset }) {
             ctx.state = state;
         }
         (self.site.report)(phase, &round);
-        Ok(round)
+        Ok((result, round))
+    }
+
+    fn open_server(&mut self, ctx: &Context) -> Result<Server> {
+        let gone = || Error::Invalid("the site has lost its workers".into());
+        let SiteState { mut roster, mut saves, reset } =
+            record::from_value(ctx.state.clone().into())?;
+        if self.roster.is_none() {
+            let session = self.tools.as_mut().ok_or_else(gone)?.session.as_mut();
+            self.plan.settle_roster(session, &mut roster)?;
+            self.roster = Some(roster);
+        }
+        let reset = self.plan.reset_state(Arc::make_mut(&mut saves), &reset)?;
+        // Each of the site's own states that the larger run keeps needs those of its clients.
+        let kept = SiteState::all_in(&self.dir).map(|state| state.saves).collect();
+        let start = RoundStart {
+            plan: self.plan.clone(),
+            occasion: Occasion::Site(ctx.call.clone()),
+            number: ctx.round,
+            config: ctx.config.clone(),
+            state: <_>::default(),
+            last: None,
+            clock: self.plan.has_simulated_clock().then(ClockReading::default),
+            saves,
+            slots: Slots { branch: String::new(), kept },
+            resumed_with: None,
+            scratch: self.scratch.path().into(),
+        };
+        let server = Server::open(start, self.tools.take().ok_or_else(gone)?);
+        server.record(|round, _| {
+            round.reset = reset;
+            Ok(())
+        })?;
+        Ok(server)
     }
 }

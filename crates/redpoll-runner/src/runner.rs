@@ -37,6 +37,13 @@ pub trait Runner: sealed::Sealed + Send + Sync {
         false
     }
 
+    /// Whether the clients take turns in processes of the coordinator's. Its session then cuts off each
+    /// call itself, at the job's deadline from the call's own start.
+    #[doc(hidden)]
+    fn simulates(&self) -> bool {
+        false
+    }
+
     /// Starts serving `job`, until the session is dropped.
     #[doc(hidden)]
     fn start(&self, job: Job) -> Result<Box<dyn Session>>;
@@ -85,6 +92,10 @@ impl<R: Runner + ?Sized> Runner for Box<R> {
 
     fn delivers(&self) -> bool {
         (**self).delivers()
+    }
+
+    fn simulates(&self) -> bool {
+        (**self).simulates()
     }
 
     fn start(&self, job: Job) -> Result<Box<dyn Session>> {

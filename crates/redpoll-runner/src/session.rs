@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use redpoll_sys::text;
 use redpoll_tensor::Value;
 use redpoll_worker::Outcome;
+use redpoll_worker::client::details::ReplyLimit;
 
 use crate::Result;
 
@@ -16,12 +17,6 @@ pub const LONGEST_POLL: Duration = Duration::from_secs(1);
 /// Carries calls. No method waits for longer than it is told to, except for a call in this process
 /// or for a store.
 pub trait Session: Send {
-    /// Whether the clients take turns in processes of the coordinator's. Such a session cuts off each
-    /// call itself, at the job's deadline from the call's own start.
-    fn simulates(&self) -> bool {
-        false
-    }
-
     /// Until when the store, the manager or another user last kept calls from reaching `target`.
     fn held_up_until(&self, _target: &str) -> Option<Instant> {
         None
@@ -69,6 +64,8 @@ pub struct Call {
     pub argument: Value,
     /// The part that many calls need, such as the model. It travels to each worker once.
     pub shared: Arc<Value>,
+    /// How large its reply may be. A network need not carry a larger one.
+    pub limit: ReplyLimit,
 }
 
 /// How a call ended.

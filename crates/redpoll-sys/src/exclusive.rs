@@ -13,7 +13,7 @@ pub struct Exclusive<T> {
 
 /// The thread asked for a value from within its own work on that value.
 #[derive(Debug, thiserror::Error)]
-#[error("a hook or a strategy can't use the run or the aggregator that is calling it")]
+#[error("a hook or a strategy can't use the run, the server or the aggregator that is calling it")]
 pub struct Reentered;
 
 impl<T> Exclusive<T> {
@@ -30,8 +30,16 @@ impl<T> Exclusive<T> {
         }
         let mut value = lock(&self.value);
         *lock(&self.holder) = this_thread;
-        let result = work(&mut value);
-        *lock(&self.holder) = None;
-        Ok(result)
+        let _held = Held(&self.holder);
+        Ok(work(&mut value))
+    }
+}
+
+/// Forgets the holder when its work ends, also by a panic.
+struct Held<'a>(&'a Mutex<Option<ThreadId>>);
+
+impl Drop for Held<'_> {
+    fn drop(&mut self) {
+        *lock(self.0) = None;
     }
 }

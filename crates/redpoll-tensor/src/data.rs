@@ -261,6 +261,9 @@ impl From<Vec<u8>> for Data {
 /// Equal when the bytes are; bytes that can't be read equal nothing.
 impl PartialEq for Data {
     fn eq(&self, other: &Self) -> bool {
+        if let Some((ours, theirs)) = self.in_memory().zip(other.in_memory()) {
+            return std::ptr::eq(ours, theirs) || ours == theirs;
+        }
         let mut scratch = Vec::new();
         let same = |at: usize, ours: &[u8]| match other.view(at..at + ours.len(), &mut scratch) {
             Ok(theirs) if theirs == ours => Ok(()),

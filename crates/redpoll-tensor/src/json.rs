@@ -2,7 +2,7 @@
 
 use serde_json::Value as Json;
 
-use crate::Value;
+use crate::{DType, Value};
 
 /// `value` for a log, in which tensors and bytes are only described. NaN and infinities become null.
 pub fn to_json(value: &Value) -> Json {
@@ -30,4 +30,25 @@ pub fn to_json_with(value: &Value, special: &dyn Fn(&Value) -> Option<Json>) -> 
         }
         other => other.as_f64().map_or_else(|| format!("<{}>", other.kind()).into(), Json::from),
     }
+}
+
+/// For [`to_json_with`]: an array's elements, as nested lists.
+pub fn elements(value: &Value) -> Option<Json> {
+    let Value::Tensor(tensor) = value else { return None };
+    let number = |x: f64| match tensor.spec().dtype() {
+        DType::Bool => Json::from(x != 0.0),
+        dtype if dtype.is_float() || x.abs() >= i64::MAX as f64 => x.into(),
+        _ => (x as i64).into(),
+    };
+    let mut items: Vec<_> = match tensor.to_vec::<i64>() {
+        Ok(exact) => exact.into_iter().map(Json::from).collect(),
+        Err(_) => tensor.to_f64().ok()?.into_iter().map(number).collect(),
+    };
+    if items.is_empty() {
+        return Some(Json::Array(items));
+    }
+    for &length in tensor.spec().shape().iter().rev() {
+        items = items.chunks(length).map(Json::from).collect();
+    }
+    items.pop()
 }

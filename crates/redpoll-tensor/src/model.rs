@@ -1,4 +1,4 @@
-//! A model: named tensors, in order.
+//! A model: named tensors in order or, for a round of the user's own, any value.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,11 +8,15 @@ use redpoll_sys::{Error, Result, text};
 use crate::{Container, Data, Home, Key, Layout, Tensor, Value};
 
 /// Named tensors, in order. Clones share the elements.
+///
+/// A model can also be [any value](Model::of_value), which has no named tensors. No strategy combines those.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Model {
     layout: Arc<Layout>,
     data: Vec<Data>,
     metadata: BTreeMap<String, String>,
+    /// The whole model, if it is not named tensors.
+    any_value: Option<Arc<Value>>,
 }
 
 impl Model {
@@ -32,7 +36,36 @@ impl Model {
             entry.or_insert(tensor.spec);
             data.push(tensor.data);
         }
-        Ok(Self { layout: Arc::new(layout), data, metadata: BTreeMap::new() })
+        Ok(Self { layout: Arc::new(layout), data, ..Self::default() })
+    }
+
+    /// The model that `value` is. A dict or a list of tensors, or one tensor, gives named tensors.
+    /// Any other value, such as the bytes of trees, is kept as it is.
+    pub fn of_value(value: Value) -> Self {
+        let is_tensor = |item: &Value| matches!(item, Value::Tensor(_));
+        let is_flat = match &value {
+            Value::Dict(entries) => entries.values().all(is_tensor),
+            Value::List(items) | Value::Tuple(items) => items.iter().all(is_tensor),
+            other => is_tensor(other),
+        };
+        let named = is_flat.then(|| Self::from_value(value.clone()).ok()).flatten();
+        named.unwrap_or_else(|| Self { any_value: Some(value.into()), ..Self::default() })
+    }
+
+    /// The model as a dict, a list or a tensor, or the value that it was made of. It has no metadata.
+    pub fn to_value(&self) -> Value {
+        if let Some(value) = self.any_value() {
+            return value.clone();
+        }
+        let mut tensors = self.iter().map(|(_, tensor)| Value::Tensor(tensor));
+        match self.layout.container {
+            Container::Dict | Container::OrderedDict => {
+                Value::dict(self.layout.specs.keys().map(String::as_str).zip(tensors))
+            }
+            Container::List => Value::List(tensors.collect()),
+            Container::Tuple => Value::Tuple(tensors.collect()),
+            Container::Single => tensors.next().unwrap_or_default(),
+        }
     }
 
     /// The names, dtypes and shapes.
@@ -66,13 +99,24 @@ impl Model {
     /// A copy in memory that depends on no file, and on nobody else's array.
     pub fn copied(&self) -> Result<Self> {
         let data = self.data.iter().map(|data| data.to_vec().map(Data::from));
-        Ok(self.with_data(data.collect::<Result<_>>()?))
+        let any_value = self.any_value().cloned().map(Value::copied).transpose()?.map(Arc::new);
+        Ok(Self { any_value, ..self.with_data(data.collect::<Result<_>>()?) })
     }
 }
 
 /// For the other crates of the workspace.
 #[doc(hidden)]
 impl Model {
+    /// The value that the model is, unless it is named tensors.
+    pub fn any_value(&self) -> Option<&Value> {
+        self.any_value.as_deref()
+    }
+
+    /// Fails, with the reason, unless the model is named tensors.
+    pub fn check_tensors(&self) -> Result<()> {
+        self.any_value().map_or(Ok(()), |value| Self::from_value(value.clone()).map(drop))
+    }
+
     /// Each tensor's bytes, in the layout's order.
     pub fn data(&self) -> &[Data] {
         &self.data
@@ -87,7 +131,8 @@ impl Model {
     /// A model like this one, with other bytes of the same lengths.
     pub fn with_data(&self, data: Vec<Data>) -> Self {
         assert!(data.iter().map(Data::len).eq(self.data.iter().map(Data::len)));
-        Self { layout: self.layout.clone(), data, metadata: self.metadata.clone() }
+        let (metadata, any_value) = (self.metadata.clone(), self.any_value.clone());
+        Self { layout: self.layout.clone(), data, metadata, any_value }
     }
 
     pub fn into_tensors(self) -> impl ExactSizeIterator<Item = (String, Tensor)> {
@@ -108,19 +153,6 @@ impl Model {
         self
     }
 
-    /// The model as a dict, a list or a tensor, without its metadata.
-    pub fn to_value(&self) -> Value {
-        let mut tensors = self.iter().map(|(_, tensor)| Value::Tensor(tensor));
-        match self.layout.container {
-            Container::Dict | Container::OrderedDict => {
-                Value::dict(self.layout.specs.keys().map(String::as_str).zip(tensors))
-            }
-            Container::List => Value::List(tensors.collect()),
-            Container::Tuple => Value::Tuple(tensors.collect()),
-            Container::Single => tensors.next().unwrap_or_default(),
-        }
-    }
-
     /// All of the model as a value, for formats that give it back as it was.
     pub fn to_record(&self) -> Value {
         let metadata = self.metadata.iter().map(|(key, text)| (key.as_str(), text.as_str().into()));
@@ -133,14 +165,14 @@ impl Model {
 
     /// The inverse of [`Model::to_record`].
     pub fn from_record(mut record: Value) -> Result<Self> {
-        let mut model = Self::from_value(record.take("tensors")?)?;
+        let mut model = Self::of_value(record.take("tensors")?);
         if record.take("ordered")? {
             model = model.in_container(Container::OrderedDict);
         }
         Ok(model.with_metadata(record.take("metadata")?))
     }
 
-    /// The inverse of [`Model::to_value`].
+    /// As [`Model::of_value`], but fails unless that gives named tensors.
     pub fn from_value(value: Value) -> Result<Self> {
         let numbered =
             |items: Vec<Value>| (0..).map(|n: u64| Key::from(n.to_string())).zip(items).collect();

@@ -1,19 +1,23 @@
 //! The user's code: an app's hooks, and what they are given and give back.
 
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use redpoll_aggregate::pooled::{Pooled, PooledMetrics};
 use redpoll_aggregate::{Metrics, Update, UserError};
 use redpoll_tensor::{Dict, Model, Value};
 
 use crate::child::Program;
+use crate::client::details::CallDetails;
 use crate::functions::Functions;
 use crate::{Fault, Seeding};
 
 pub(crate) type Cache = Arc<dyn Any + Send + Sync>;
 type Hook<T> = Arc<dyn Fn(&mut Context) -> Result<T, UserError> + Send + Sync>;
 type ModelHook<T> = Arc<dyn Fn(Model, &mut Context) -> Result<T, UserError> + Send + Sync>;
+type QueryHook = Arc<dyn Fn(Value, &mut Context) -> Result<Value, UserError> + Send + Sync>;
 
 /// The hooks that a run calls, of which it needs only `train`, and the functions that a worker serves.
 #[derive(Clone, Default)]
@@ -29,6 +33,13 @@ pub struct App {
     pub evaluate: Option<ModelHook<Option<Score>>>,
     #[doc(hidden)]
     pub test: Option<ModelHook<Metrics>>,
+    #[doc(hidden)]
+    pub queries: BTreeMap<String, QueryHook>,
+    #[doc(hidden)]
+    pub duration: Option<Hook<Option<f64>>>,
+    /// The round hook. Its type names the `Server`, which only `redpoll-run` knows.
+    #[doc(hidden)]
+    pub round_hook: Option<Arc<dyn Any + Send + Sync>>,
     /// Hooks on the coordinator that add to the config of each round's `train`, and of its `evaluate`.
     #[doc(hidden)]
     pub config_hooks: [Option<Hook<Dict>>; 2],
@@ -83,6 +94,26 @@ impl App {
         Self { test: Some(Arc::new(hook)), ..self }
     }
 
+    /// Answers the query `name` on a client, given the value that came with it. [`Value::None`] sits
+    /// the query out.
+    pub fn query(
+        mut self,
+        name: impl Into<String>,
+        hook: impl Fn(Value, &mut Context) -> Result<Value, UserError> + Send + Sync + 'static,
+    ) -> Self {
+        self.queries.insert(name.into(), Arc::new(hook));
+        self
+    }
+
+    /// Gives the seconds that a client's `train` takes on a simulation's clock. `None` drops it out.
+    /// It runs on the coordinator.
+    pub fn duration(
+        self,
+        hook: impl Fn(&mut Context) -> Result<Option<f64>, UserError> + Send + Sync + 'static,
+    ) -> Self {
+        Self { duration: Some(Arc::new(hook)), ..self }
+    }
+
     /// Sets how workers are started, for an app that is not part of this executable.
     #[doc(hidden)]
     pub fn started_by(
@@ -112,12 +143,20 @@ pub struct Score {
     pub samples: u64,
     /// What was measured.
     pub metrics: Metrics,
+    /// The metrics that pool.
+    pub pooled: PooledMetrics,
 }
 
 impl Score {
     /// A score without metrics.
     pub fn new(samples: u64) -> Self {
-        Self { samples, metrics: Metrics::new() }
+        Self { samples, metrics: Metrics::new(), pooled: PooledMetrics::new() }
+    }
+
+    /// The score with one more metric that pools.
+    pub fn with_pooled(mut self, name: impl Into<String>, metric: impl Into<Pooled>) -> Self {
+        self.pooled.insert(name.into(), metric.into());
+        self
     }
 
     /// The score with one more metric.
@@ -131,9 +170,9 @@ impl Score {
 #[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct Context {
-    /// The client's name, in `train` and `evaluate`.
+    /// The client's name, in `train`, `evaluate`, a query and `duration`.
     pub client: Option<String>,
-    /// The client's index in the roster, in `train` and `evaluate`.
+    /// The client's index in the roster, in the same hooks.
     pub index: Option<usize>,
     /// How many clients the roster has.
     pub clients: usize,
@@ -149,6 +188,16 @@ pub struct Context {
     pub device: String,
     /// What the client keeps between rounds. Only changes made in an accepted `train` last.
     pub state: Dict,
+    /// What the round has sent beside the model.
+    pub extra: Value,
+    #[doc(hidden)]
+    pub call: CallDetails,
+    /// In `init`, what `Server::of` starts the server from.
+    #[doc(hidden)]
+    pub server: Option<Arc<dyn Any + Send + Sync>>,
+    /// The pooled metrics of `test`, whose result has only numbers.
+    #[doc(hidden)]
+    pub test_pooled: PooledMetrics,
     /// The limit on math libraries' threads, if the hook has to apply it.
     #[doc(hidden)]
     pub threads: Option<usize>,
@@ -182,8 +231,8 @@ impl HookRole {
 }
 
 impl Context {
-    /// Whether the hook runs for the coordinator, which has no worker's data: true in `init` and
-    /// `test`, and in the `setup` before them.
+    /// Whether the hook runs for the coordinator, which has no worker's data: true in `init`,
+    /// `test` and `duration`, and in the `setup` before them.
     pub fn is_coordinator(&self) -> bool {
         self.role.asked.store(true, Ordering::Relaxed);
         self.role.is_coordinator

@@ -5,14 +5,24 @@
 
 use redpoll_sys::text;
 
+use crate::client::details::{CUSTOM_EVALUATE, CUSTOM_TRAIN, QUERY};
+
 /// The worker keeps a client's state in the slot that the run names, and stamps it.
 pub const STATE_SLOTS: &str = "state-slots";
 /// The worker seeds the hooks' generators from secret entropy when the run's opening asks for that.
 pub const SECRET_SEED: &str = "secret-seed";
+/// The worker answers queries, and takes extras, models of any shape and several calls in a round.
+pub const CUSTOM_CALLS: &str = "custom-calls";
 
 /// The capabilities of this release.
 pub fn own() -> Vec<String> {
-    [STATE_SLOTS, SECRET_SEED].map(String::from).into()
+    [STATE_SLOTS, SECRET_SEED, CUSTOM_CALLS].map(String::from).into()
+}
+
+/// The capabilities without which a worker is not sent a call of `function`. It may serve the rest of
+/// the run all the same.
+pub fn needed_for(function: &str) -> &'static [&'static str] {
+    if [CUSTOM_TRAIN, CUSTOM_EVALUATE, QUERY].contains(&function) { &[CUSTOM_CALLS] } else { &[] }
 }
 
 /// Why a worker that has `announced` these can't serve a run with such `needs`.

@@ -2,13 +2,17 @@
 //! and in every release.
 
 /// The purpose of the seed of a client's hook.
-pub const CLIENT: &str = "client";
+const CLIENT: &str = "client";
 /// The name of a hook, and the purpose of its seed.
 pub const SETUP: &str = "setup";
 /// The name of a hook, and the purpose of its seed.
 pub const INIT: &str = "init";
 /// The name of a hook, and the purpose of its seed.
 pub const TEST: &str = "test";
+/// The name of a hook, and the purpose of its seed.
+pub const ROUND: &str = "round";
+/// The name of a hook, and the start of its seed's purpose.
+pub const DURATION: &str = "duration";
 
 /// An endless stream of bytes for one `purpose`.
 pub fn stream(seed: u64, round: u64, purpose: &str, name: &str) -> blake3::OutputReader {
@@ -28,6 +32,14 @@ pub fn next_word(stream: &mut blake3::OutputReader) -> u64 {
 /// The seed that a hook gets.
 pub fn for_call(seed: u64, round: u64, purpose: &str, name: &str) -> u32 {
     next_word(&mut stream(seed, round, purpose, name)) as u32
+}
+
+/// The seed that `client` gets in the call with this number.
+pub fn for_client(seed: u64, round: u64, call: u64, client: &str) -> u32 {
+    match call {
+        0 => for_call(seed, round, CLIENT, client),
+        _ => for_call(seed, round, &format!("{CLIENT} {call}"), client),
+    }
 }
 
 /// The seed that `init` gets in a run with `seed`.

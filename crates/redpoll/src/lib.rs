@@ -58,6 +58,26 @@
 //! # Ok::<(), redpoll::UserError>(())
 //! ```
 //!
+//! # Your own round, and queries
+//!
+//! [`AppRound::round`] gives an app a round of its own, which calls clients through a [`Server`]. A query
+//! can also be asked outside of rounds. `examples/scaffold.rs` is a whole program.
+//!
+//! ```
+//! use redpoll::metrics::{Moments, Pooled};
+//! use redpoll::{App, LocalRunner, Roster, Run, Settings, Value};
+//!
+//! let app = App::new("1").query("ages", |_, ctx| {
+//!     let ages = [[30.0, 40.0], [50.0, 80.0]][ctx.index.unwrap_or(0)];
+//!     Ok(Moments::new(&ages).into())
+//! });
+//!
+//! let mut run = Run::new(app, Settings::new(Roster::Count(2)), LocalRunner::default().workers(0))?;
+//! let ages = Pooled::from_value(run.ask("ages", Value::None)?.sum()?)?;
+//! assert_eq!(ages.headline(), 50.0);
+//! # Ok::<(), redpoll::UserError>(())
+//! ```
+//!
 //! # A fleet
 //!
 //! A [`Manager`] leases its workers out, and a [`WorkerSession`] calls their functions. A worker is an
@@ -117,9 +137,19 @@ pub use redpoll_aggregate::{
     Aggregator, BadUpdate, Error as AggregateError, Metrics, Options, Step, Strategy, Update,
     UserError, aggregate, register_strategy,
 };
+
+/// Metrics that pool: counts or sums that each client makes of its own data, and that add up to those
+/// of all the data.
+pub mod metrics {
+    pub use redpoll_aggregate::pooled::{
+        Auc, Confusion, Counts, Histogram, Moments, Pooled, PooledMetrics, Sum, Survival,
+    };
+}
+
 pub use redpoll_run::watch::Record;
 pub use redpoll_run::{
-    Error as RunError, Roster, Round, RoundFailed, Rounds, Run, Settings, partition,
+    AppRound, CrossEvaluation, Error as RunError, Replies, Roster, Round, RoundFailed, Rounds, Run,
+    Server, ServerCall, Settings, partition,
 };
 pub use redpoll_runner::{Error as RunnerError, LocalRunner, Runner, StoreRunner};
 pub use redpoll_sys::Error as DataError;

@@ -1,7 +1,7 @@
 //! A [`Run`] for a language without borrowing, where hooks, threads and forks can all reach it.
 //!
 //! The caller keeps its own copy of the config, which users may change at any time. That copy is
-//! saved before each round, and replaced if another process has advanced the run.
+//! saved before each round, and replaced if the round or another process has changed it.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use redpoll_sys::exclusive::{Exclusive, Reentered};
 use redpoll_sys::process::lock;
 
-use crate::{Dict, Model, Round, Run, RunError};
+use crate::{Dict, Model, Run, RunError, Value};
 
 /// A run that plays one round at a time, and whose progress can be read during a round.
 pub struct SharedRun {
@@ -22,11 +22,11 @@ pub struct SharedRun {
     process: u32,
 }
 
-/// What came of [`SharedRun::next_round`].
-pub struct RoundAndConfig {
-    /// `None` if the last round had been played already.
-    pub round: Option<Round>,
-    /// What must replace the caller's config, if another process has advanced the run.
+/// What came of work on the run.
+pub struct WithConfig<T> {
+    /// The work's result.
+    pub result: T,
+    /// What must replace the caller's config, if the run's has changed.
     pub newer_config: Option<Dict>,
 }
 
@@ -34,7 +34,9 @@ pub struct RoundAndConfig {
 #[derive(Debug, thiserror::Error)]
 pub enum SharedRunError {
     /// A round is under way, or this process is a fork.
-    #[error("a run plays one round at a time, in the process that made it")]
+    #[error(
+        "a run plays one round at a time, in the process that made it; within a round, its hook calls clients through its server"
+    )]
     Busy,
     /// The run was called from its own callback.
     #[error(transparent)]
@@ -68,7 +70,7 @@ impl SharedRun {
         lock(&self.latest).1.clone()
     }
 
-    /// Whether a round is under way.
+    /// Whether a round, or a call outside of one, is under way.
     pub fn is_playing(&self) -> bool {
         self.is_playing.load(Ordering::SeqCst)
     }
@@ -96,8 +98,12 @@ impl SharedRun {
         if self.is_playing() { Ok(()) } else { self.with(|run| run.set_config(config)) }
     }
 
-    /// Saves `config` and plays one round, unless round `last` has been played.
-    pub fn next_round(&self, last: u64, config: Dict) -> Result<RoundAndConfig> {
+    /// Saves `config`, and runs `work` that calls clients, such as a round.
+    pub fn play<T>(
+        &self,
+        config: Dict,
+        work: impl FnOnce(&mut Run) -> std::result::Result<T, RunError>,
+    ) -> Result<WithConfig<T>> {
         struct Playing<'a>(&'a AtomicBool);
         impl Drop for Playing<'_> {
             fn drop(&mut self) {
@@ -110,12 +116,13 @@ impl SharedRun {
         let _playing = Playing(&self.is_playing);
         self.with(|run| {
             run.set_config(config)?;
-            let (before, round) = (self.round(), run.next_round(last));
+            let (before, result) = (run.config().clone(), work(run));
             *lock(&self.latest) = (run.round(), run.model().clone());
-            let round = round?;
-            let has_skipped_ahead = run.round() != before + u64::from(round.is_some());
-            let newer_config = has_skipped_ahead.then(|| run.config().clone());
-            Ok(RoundAndConfig { round, newer_config })
+            let has_changed = !Value::are_identical_dicts(&before, run.config());
+            Ok(WithConfig {
+                result: result?,
+                newer_config: has_changed.then(|| run.config().clone()),
+            })
         })
     }
 

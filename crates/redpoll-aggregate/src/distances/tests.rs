@@ -5,7 +5,7 @@ use std::num::NonZero;
 use redpoll_tensor::{DType, Element, Model, Spec, Tensor, with_element};
 
 use super::{BUDGET, DistanceTable};
-use crate::{Aggregator, Options, Update, kernel, survey};
+use crate::{Aggregator, Baseline, Options, Update, kernel, survey};
 
 /// The definition of one segment's squared distance, without any kernel.
 fn plain_square(dtype: DType, ours: &[u8], theirs: &[u8]) -> f64 {
@@ -65,8 +65,9 @@ fn model(tensors: &[(DType, usize)], seed: usize, scale: f64) -> Model {
 }
 
 fn check(strategy: &str, tensors: &[(DType, usize)], peers: usize, scale: f64) {
+    let update = |peer| Update::new(model(tensors, peer, scale), 1 + peer as u64);
     let updates: Vec<_> =
-        (0..peers).map(|peer| Update::new(model(tensors, peer, scale), 1 + peer as u64)).collect();
+        (0..peers).map(|peer| update(peer).with_metric("steps", 2.0 + peer as f64)).collect();
     let aggregator = |threads, memory| {
         let mut options = Options::from(strategy.parse::<crate::Strategy>().unwrap());
         options.model = Some(model(tensors, peers, scale));
@@ -89,10 +90,14 @@ fn check(strategy: &str, tensors: &[(DType, usize)], peers: usize, scale: f64) {
     let half = expected.model.layout().bytes() * peers / 2;
     for (threads, memory) in [(1, 0), (2, usize::MAX), (3, half), (200, 0)] {
         let mut aggregator = aggregator(threads, memory);
-        let (result, distances) = aggregator.aggregate_and_measure().unwrap();
+        let baseline = Baseline::new(aggregator.model().unwrap().clone()).unwrap();
+        let kept = aggregator.peers.values().map(|peer| peer.to_update(baseline.model()));
+        let kept: Vec<_> = kept.collect();
+        let (result, distances) =
+            aggregator.combiner().step_from(&baseline, &kept, (1, peers)).unwrap();
         let case = format!("{strategy}, {threads} threads, {tensors:?}");
-        assert!(distances.values().map(|x| x.to_bits()).eq(plain.clone()), "{case}");
-        assert!(result == expected, "{case}");
+        assert!(distances.iter().map(|x| x.to_bits()).eq(plain.clone()), "{case}");
+        assert!(*result.model() == expected.model, "{case}");
         assert!(aggregator.combiner().state() == unmeasured.combiner().state(), "{case}");
     }
 }
@@ -102,7 +107,7 @@ fn every_dtype_and_length() {
     for &dtype in DType::ALL {
         let segment = (64 << 10) / dtype.size();
         let lengths = [0, 1, 7, 45, segment, segment + 1, 3 * segment / 10 * 10 + 17];
-        for strategy in ["fedavg", "fedadam", "median"] {
+        for strategy in ["fedavg", "fedadam", "fednova", "median"] {
             check(strategy, &lengths.map(|len| (dtype, len)), 5, 1.0);
         }
     }

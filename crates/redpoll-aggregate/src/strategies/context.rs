@@ -5,9 +5,11 @@ use redpoll_tensor::Dict;
 pub(crate) struct RoundContext<'a> {
     /// The round's number, from 1.
     pub(crate) round: u64,
+    /// How many clients the run has; `None` outside a run.
+    pub(crate) roster: Option<usize>,
     pub(crate) state: &'a Dict,
     /// For an optimiser, the state from the round before `state`, whose memory it may use.
     pub(crate) spare: Dict,
-    /// For an optimiser, whether each tensor is a buffer.
+    /// For a strategy that steps from the model, whether each tensor is a buffer.
     pub(crate) buffers: &'a [bool],
 }

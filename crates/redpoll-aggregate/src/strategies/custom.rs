@@ -57,8 +57,7 @@ pub(super) fn step(
         if let Some(reference) = &scanned {
             reference.check_values(pass.backend, peer)?;
         }
-        let model = reference.model.with_data(peer.data.clone());
-        updates.push(Update { model, samples: peer.samples, metrics: peer.metrics.clone() });
+        updates.push(peer.to_update(&reference.model));
     }
     let mut state = context.state.clone();
     let given = Step { model, updates: &updates, state: &mut state, round: context.round, options };

@@ -2,14 +2,16 @@
 
 mod context;
 mod custom;
+mod fednova;
 mod krum;
 mod mean;
 mod optimiser;
 mod ranks;
 mod register;
+mod scaffold;
 mod spec;
 
-use redpoll_tensor::{Data, Dict, Model};
+use redpoll_tensor::{Data, Dict, Model, Value};
 
 pub(crate) use context::RoundContext;
 pub use custom::Step;
@@ -31,6 +33,8 @@ pub(crate) fn step(
     let data = match &strategy.kind {
         Kind::Mean => mean::weighted(pass),
         Kind::Optimiser(rule) => return optimiser::step(*rule, pass, context),
+        Kind::Scaffold => return scaffold::step(pass, context),
+        Kind::FedNova => fednova::step(pass, context.buffers),
         Kind::Median => ranks::mean_of(pass, (count - 1) / 2..count / 2 + 1),
         Kind::TrimmedMean { trim } => {
             // 0.29 is a little less than 29/100, and the user meant the latter.
@@ -53,6 +57,13 @@ pub(crate) fn check_state(
 ) -> Result<()> {
     match &strategy.kind {
         Kind::Optimiser(rule) => optimiser::moments(*rule, model, buffers, state).map(drop),
+        Kind::Scaffold => scaffold::check_state(model, state),
         _ => Ok(()),
     }
+}
+
+/// What `strategy`, with this `state`, sends to clients beside `model`.
+pub(crate) fn extra_for(strategy: &Strategy, model: &Model, state: &Dict) -> Result<Option<Value>> {
+    let control = strategy.sends_an_extra().then(|| scaffold::control(model, state)).transpose()?;
+    Ok(control.map(|control| control.to_value()))
 }

@@ -18,10 +18,10 @@ use crate::{Error, Result, threads};
 const STEP: usize = 4 << 10;
 
 /// One tensor's first and second moment, or as much as is kept of them.
-type Moments<T> = [Option<T>; 2];
+type MomentPair<T> = [Option<T>; 2];
 
 /// What the state calls the moments that `rule` keeps.
-fn names(rule: Rule) -> Moments<&'static str> {
+fn names(rule: Rule) -> MomentPair<&'static str> {
     match rule {
         Rule::Momentum { .. } => [Some("u"), None],
         Rule::Adagrad { .. } => [None, Some("v")],
@@ -35,7 +35,7 @@ pub(super) fn moments(
     model: &Model,
     buffers: &[bool],
     state: &Dict,
-) -> Result<Vec<Moments<Data>>> {
+) -> Result<Vec<MomentPair<Data>>> {
     let tensors = model.layout().iter().zip(buffers);
     let moments = tensors.map(|((name, spec), is_buffer)| {
         let find = |moment: Option<&str>| {
@@ -140,9 +140,9 @@ pub(super) fn step(
 
 /// Takes the room for the moments of `block` from the front of `moments`.
 fn split_off<'a>(
-    moments: &mut Moments<Unwritten<'a>>,
+    moments: &mut MomentPair<Unwritten<'a>>,
     block: &Block<'_>,
-) -> Moments<Unwritten<'a>> {
+) -> MomentPair<Unwritten<'a>> {
     let len = block.bytes_as(moment_dtype(block.dtype())).len();
     moments.each_mut().map(|moment| moment.as_mut().map(|bytes| bytes.split_off(len)))
 }
@@ -153,8 +153,8 @@ fn step_block(
     pass: &Pass<'_>,
     block: &Block<'_>,
     mean: &[f64],
-    old: &Moments<Data>,
-    (out, new): (&mut [u8], &mut Moments<Unwritten<'_>>),
+    old: &MomentPair<Data>,
+    (out, new): (&mut [u8], &mut MomentPair<Unwritten<'_>>),
     buffers: &mut Buffers,
 ) -> Result<()> {
     let (backend, dtype, kept_as) = (pass.backend, block.dtype(), moment_dtype(block.dtype()));

@@ -6,7 +6,7 @@ use redpoll_sys::text;
 use redpoll_tensor::Model;
 
 use super::custom::{Step, registry};
-use super::spec::is_built_in;
+use super::spec::is_reserved;
 use crate::{Error, Result, UserError};
 
 /// Makes `name` a strategy in this process, in place of any that was registered under it before.
@@ -18,7 +18,7 @@ pub fn register_strategy(
     options: &[(&str, f64)],
     step: impl Fn(Step<'_>) -> Result<Model, UserError> + Send + Sync + 'static,
 ) -> Result<()> {
-    if is_built_in(name) {
+    if is_reserved(name) {
         return Err(Error::Invalid(format!("{name} is a built-in strategy: choose another name")));
     }
     let is_plain = |c: char| c.is_alphanumeric() || "-_.".contains(c);

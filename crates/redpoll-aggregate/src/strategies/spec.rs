@@ -22,6 +22,8 @@ pub struct Strategy {
 pub(super) enum Kind {
     Mean,
     Optimiser(Rule),
+    Scaffold,
+    FedNova,
     Median,
     TrimmedMean { trim: f64 },
     Krum { faulty: usize, keep: usize },
@@ -59,6 +61,8 @@ const BUILT_IN: &[BuiltIn] = &[
         defaults: &[("lr", 0.1), ("tau", 1e-3)],
         kind: |o| Kind::Optimiser(Rule::Adagrad { lr: o[0], tau: o[1] }),
     },
+    BuiltIn { name: "scaffold", defaults: &[], kind: |_| Kind::Scaffold },
+    BuiltIn { name: "fednova", defaults: &[], kind: |_| Kind::FedNova },
     BuiltIn { name: "median", defaults: &[], kind: |_| Kind::Median },
     BuiltIn {
         name: "trimmed-mean",
@@ -80,8 +84,13 @@ const BUILT_IN: &[BuiltIn] = &[
 /// Krum and Bulyan keep a distance for each two updates: 1 GiB at this many.
 const MAX_COMPARED: usize = 16_384;
 
-pub(super) fn is_built_in(name: &str) -> bool {
+/// Programs for the first release may register these names, and their own strategy then goes first.
+const FREE_IN_THE_FIRST_RELEASE: [&str; 2] = ["scaffold", "fednova"];
+
+/// Whether no strategy of the user's may have this name.
+pub(super) fn is_reserved(name: &str) -> bool {
     BUILT_IN.iter().any(|strategy| strategy.name == name)
+        && !FREE_IN_THE_FIRST_RELEASE.contains(&name)
 }
 
 /// What a built-in strategy's option must be, if `value` is not that.
@@ -124,7 +133,8 @@ fn set_options(name: &str, options: &mut [(String, f64)], given: &str) -> Result
 fn parse(spec: &str) -> Result<Strategy, String> {
     let (name, given) = spec.split_once(':').unwrap_or((spec, ""));
     let name = name.trim().to_owned();
-    if let Some(built_in) = BUILT_IN.iter().find(|strategy| strategy.name == name) {
+    let own = custom::find(&name);
+    if let Some(built_in) = BUILT_IN.iter().find(|it| it.name == name && own.is_none()) {
         let defaults = built_in.defaults.iter().map(|(key, value)| (key.to_string(), *value));
         let mut options: Vec<_> = defaults.collect();
         set_options(&name, &mut options, given)?;
@@ -136,7 +146,7 @@ fn parse(spec: &str) -> Result<Strategy, String> {
         let kind = (built_in.kind)(&options.iter().map(|(_, value)| *value).collect::<Vec<_>>());
         return Ok(Strategy { name, options, kind });
     }
-    let Some((mut options, step)) = custom::find(&name) else {
+    let Some((mut options, step)) = own else {
         let mut names: Vec<_> = BUILT_IN.iter().map(|strategy| strategy.name.to_owned()).collect();
         names.extend(custom::names());
         return Err(format!("no strategy is called \"{name}\"; there are {}", names.join(", ")));
@@ -180,7 +190,31 @@ impl Strategy {
     /// Whether a round depends on those before it.
     #[doc(hidden)]
     pub fn has_state(&self) -> bool {
-        matches!(self.kind, Kind::Optimiser(_) | Kind::Custom(_))
+        matches!(self.kind, Kind::Optimiser(_) | Kind::Scaffold | Kind::Custom(_))
+    }
+
+    /// Whether its result depends on the model that the clients started from.
+    #[doc(hidden)]
+    pub fn steps_from_model(&self) -> bool {
+        matches!(self.kind, Kind::Optimiser(_) | Kind::FedNova)
+    }
+
+    /// Whether clients get an extra from it.
+    #[doc(hidden)]
+    pub fn sends_an_extra(&self) -> bool {
+        matches!(self.kind, Kind::Scaffold)
+    }
+
+    /// Whether it looks at updates' extras and pooled metrics.
+    #[doc(hidden)]
+    pub fn reads_extras(&self) -> bool {
+        matches!(self.kind, Kind::Scaffold | Kind::Custom(_))
+    }
+
+    /// Whether it is the built-in FedNova, which a site must apply to its own clients too.
+    #[doc(hidden)]
+    pub fn is_fednova(&self) -> bool {
+        matches!(self.kind, Kind::FedNova)
     }
 
     #[doc(hidden)]
@@ -190,10 +224,7 @@ impl Strategy {
 
     /// Whether one pass over all of the updates makes the result, and so can measure them too.
     pub(crate) fn takes_one_pass(&self) -> bool {
-        matches!(
-            self.kind,
-            Kind::Mean | Kind::Optimiser(_) | Kind::Median | Kind::TrimmedMean { .. }
-        )
+        !matches!(self.kind, Kind::Krum { .. } | Kind::Bulyan { .. } | Kind::Custom(_))
     }
 
     /// Fails if the strategy can't combine `count` updates.

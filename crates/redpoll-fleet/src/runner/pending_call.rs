@@ -5,10 +5,11 @@ use std::time::Instant;
 
 use redpoll_sys::process::lock;
 use redpoll_sys::text;
-use redpoll_tensor::{Data, Value};
+use redpoll_tensor::Value;
+use redpoll_worker::client::details::ReplyLimit;
 use redpoll_worker::{CallError, Fault, Outcome, capabilities};
 
-use super::raw_reply::{ALLOWANCE, RawReply};
+use super::raw_reply::{EXTRA_BYTES, EXTRA_ITEMS, RawReply};
 use super::shared::{RunEvent, RunShared};
 use crate::body::Body;
 use crate::runtime::{Backoff, OwnedTask};
@@ -27,6 +28,7 @@ pub(super) struct PendingCall {
     pub(super) argument: Value,
     /// The encoded value that many requests carry.
     pub(super) shared: Body,
+    pub(super) limit: ReplyLimit,
     /// Since when it has held its worker's lease, if it does.
     leased_since: Arc<Mutex<Option<Instant>>>,
 }
@@ -53,6 +55,7 @@ impl PendingCall {
             function: "",
             argument: Value::None,
             shared: Body::default(),
+            limit: ReplyLimit { sent: 0, max_reply: 0 },
             leased_since: Arc::default(),
         }
     }
@@ -109,6 +112,10 @@ impl PendingCall {
             self.run.report(RunEvent::TurnedAway(self.target.clone(), why.clone()));
             return Err(redpoll_runner::Error::TurnedAway(why).into());
         }
+        let needs = capabilities::needed_for(self.function);
+        if let Some(why) = capabilities::shortfall(needs, &exchange.profile.capabilities) {
+            return Err(Error::Invalid(why));
+        }
         *lock(&self.leased_since) = Some(Instant::now());
         let RunShared { hook, began, opening, files, .. } = &*self.run;
         // A worker that is not in the run learns nothing of it.
@@ -127,19 +134,18 @@ impl PendingCall {
         if let Err(Error::Runner(redpoll_runner::Error::TurnedAway(why))) = &asked {
             self.run.report(RunEvent::TurnedAway(self.target.clone(), text::line(why)));
         }
-        let (first, most) = (asked?.1, self.shared.size() + ALLOWANCE);
+        let (first, most) = (asked?.1, self.limit.bytes().saturating_add(EXTRA_BYTES));
         if first.size > most as u64 {
             return Err(Error::Invalid(format!(
-                "its reply is refused: it takes {} bytes, and the model with all metrics may take {most}",
+                "its reply is refused: it takes {} bytes, and max_reply allows {most} with all metrics",
                 first.size
             )));
         }
-        let structure = self.shared.0.first().map_or(0, Data::len) + ALLOWANCE;
         let reply = exchange.reply(&first, files).await?;
         if self.step == Step::Call {
             tokio::spawn(tokio::time::timeout(SILENCE, exchange.linger()));
         }
-        Ok(RawReply::Body(reply, structure))
+        Ok(RawReply::Body(reply, self.limit.items() + EXTRA_ITEMS))
     }
 
     async fn lease(&self) -> Result<Exchange> {

@@ -2,32 +2,27 @@
 
 use redpoll_runner::Result;
 use redpoll_tensor::Data;
-use redpoll_tensor::codec::{decode, head_len};
+use redpoll_tensor::codec::decode_at_most;
 use redpoll_worker::{Fault, Outcome};
 
-/// What a reply may take beyond the model, for its metrics.
-pub(super) const ALLOWANCE: usize = 1 << 20;
+/// The bytes that a reply may take beyond its limit, for its metrics.
+pub(super) const EXTRA_BYTES: usize = 1 << 20;
+/// The items that it may have beyond its limit, for the same.
+pub(super) const EXTRA_ITEMS: usize = 1 << 15;
 
 pub(super) enum RawReply {
-    /// An encoded value, whose structure may take so many bytes.
+    /// An encoded value, which may have so many items.
     Body(Data, usize),
     Failed(Outcome),
 }
 
 impl RawReply {
-    /// Small items take far more memory than bytes, so the structure has a limit of its own.
     pub(super) fn into_outcome(self) -> Result<Outcome> {
-        let (data, structure) = match self {
-            Self::Body(data, structure) => (data, structure),
+        let decoded = match self {
+            Self::Body(data, most_items) => decode_at_most(&data, most_items),
             Self::Failed(outcome) => return Ok(outcome),
         };
-        let read = || match head_len(data.view(0..data.len().min(64), &mut Vec::new())?)? {
-            len if len > structure => Err(redpoll_sys::Error::Invalid(format!(
-                "its metrics take more than {ALLOWANCE} bytes"
-            ))),
-            _ => decode(&data),
-        };
-        match read() {
+        match decoded {
             Err(redpoll_sys::Error::Invalid(why)) => {
                 Ok(Outcome::Raised(Fault::new("Error", &format!("its reply is refused: {why}"))))
             }

@@ -250,7 +250,7 @@ impl Session for FleetSession {
         }
         let mut pending = PendingCall::new(&self.run, &call.target, Step::Call);
         (pending.function, pending.argument) = (call.function, call.argument.clone());
-        pending.shared = self.shared.1.clone();
+        (pending.shared, pending.limit) = (self.shared.1.clone(), call.limit);
         self.send(pending, Some(call));
         Ok(())
     }

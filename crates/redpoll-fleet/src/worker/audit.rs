@@ -8,6 +8,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use redpoll_sys::{IoContext, atomic};
 use redpoll_tensor::codec::outline;
 use redpoll_tensor::json::to_json;
+use redpoll_worker::client::details::hook_of;
 use ring::digest::{Context, SHA256};
 use serde_json::{Value as Json, json};
 
@@ -33,7 +34,7 @@ impl Audit {
         match request {
             _ if self.0.is_none() => Json::Null,
             Head::Hook(hook) if hook.step() == Step::Call => {
-                json!({"message": hook.function, "run": hook.run})
+                json!({"message": hook_of(&hook.function), "run": hook.run})
             }
             Head::Hook(hook) => {
                 json!({"message": hook.step().as_str_name().to_lowercase(), "run": hook.run})

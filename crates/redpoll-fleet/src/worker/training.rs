@@ -6,6 +6,7 @@ use redpoll_runner::Error as RunnerError;
 use redpoll_tensor::Value;
 use redpoll_tensor::codec::decode;
 use redpoll_worker::child::StagedValue;
+use redpoll_worker::client::messages::RoundInput;
 use redpoll_worker::{CallError, Outcome, RunInfo};
 
 use super::final_model;
@@ -34,6 +35,9 @@ impl LeaseSession<'_, '_> {
         let shared = shared.transpose()?;
         if let Some(shared) = shared.as_ref().filter(|_| self.state.audit.is_kept()) {
             self.subject["round"] = shared.value()?.clone().take::<Option<u64>>("round")?.into();
+            if let Some(query) = RoundInput::details_in(shared.value()?).query {
+                self.subject["query"] = query.into();
+            }
         }
         let age = duration(Some(hook.age))?;
         let run = RunInfo {

@@ -8,6 +8,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use redpoll_aggregate::{Strategy, check_state};
 use redpoll_sys::{IoContext, atomic, text};
@@ -146,12 +147,13 @@ fn copy(from: &Path, to: &Path, copies: &mut Vec<PathBuf>) -> Result<()> {
 fn complete(out: &Path, checkpoint: Checkpoint) -> Result<Vec<String>> {
     let folder = RunFolder::lock(out)?;
     folder.model(&checkpoint)?;
+    folder.server_state(&checkpoint)?;
     // A name that is not known here is a user's own strategy, and those have state.
     if checkpoint.strategy.parse().ok().is_none_or(|strategy: Strategy| strategy.has_state()) {
         let state = folder.present(folder.strategy_state(checkpoint.round))?;
         check_state(&state).map_err(|_| folder.cannot_resume("its strategy's state is damaged"))?;
     }
-    for (client, save) in &checkpoint.saves {
+    for (client, save) in checkpoint.saves.iter() {
         if folder.clients().join(state::file_name(client, save)).exists() {
             let lost = |_| {
                 folder.cannot_resume(format!(
@@ -206,7 +208,7 @@ impl RunFolder {
 
 /// The saves that a run's recent backups need, by their rounds.
 #[derive(Default)]
-pub(crate) struct BackedUp(BTreeMap<u64, (Option<std::time::SystemTime>, Saves)>);
+pub(crate) struct BackedUp(BTreeMap<u64, (Option<std::time::SystemTime>, Arc<Saves>)>);
 
 impl BackedUp {
     /// Catches up with `folder`, and gives warnings. A record is read only when it is new.
@@ -231,7 +233,7 @@ impl BackedUp {
         troubles.into_iter().map(warning).collect()
     }
 
-    pub(crate) fn saves(&self) -> impl Iterator<Item = &Saves> {
+    pub(crate) fn saves(&self) -> impl Iterator<Item = &Arc<Saves>> {
         self.0.values().map(|(_, saves)| saves)
     }
 }

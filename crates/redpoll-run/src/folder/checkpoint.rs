@@ -1,20 +1,22 @@
 //! `resume/checkpoint`: the record of the last committed round.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use redpoll_sys::Result;
 use redpoll_tensor::codec::sealed::Format;
 use redpoll_tensor::{Dict, record};
 use serde::{Deserialize, Serialize};
 
+use super::last_round::BeyondTheLine;
+use super::model_form::ModelForm;
 use crate::Settings;
 use crate::saves::Saves;
+use crate::server::ClockReading;
 
-const FORMAT: Format = Format { name: "checkpoint", version: 3 };
-/// Version 3 only adds `table`, so a checkpoint that names none is written as version 2.
-const WITHOUT_TABLE: Format = Format { version: 2, ..FORMAT };
+const FORMAT: Format = Format { name: "checkpoint", version: 4 };
 
-/// All that resuming needs, beside the round's model and its strategy's and clients' state.
+/// All that resuming needs, beside the round's model and the state of its strategy, server and clients.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Checkpoint {
     /// What tells the run from all others. Workers keep their state under it.
@@ -39,7 +41,7 @@ pub(crate) struct Checkpoint {
     pub(crate) given: Dict,
     /// A checksum of the model that the run began with. Version 1 has none.
     pub(crate) first_model: Option<u32>,
-    pub(crate) saves: Saves,
+    pub(crate) saves: Arc<Saves>,
     /// What the slots of this history's saves start with.
     #[serde(default)]
     pub(crate) branch: String,
@@ -49,6 +51,20 @@ pub(crate) struct Checkpoint {
     #[serde(default)]
     pub(crate) reset: Vec<String>,
     pub(crate) best: Option<Best>,
+    /// The form of the model, if that need not be the form of `init`'s.
+    pub(crate) form: Option<ModelForm>,
+    /// Whether `init` has used its server. It has then been committed as round 0, and is not called again.
+    #[serde(default)]
+    pub(crate) has_init: bool,
+    /// Whether the round has a file with the server's state.
+    #[serde(default)]
+    pub(crate) has_server_state: bool,
+    /// Whether the round hook has made this round the run's last.
+    #[serde(default)]
+    pub(crate) is_last: bool,
+    pub(crate) clock: Option<ClockReading>,
+    #[serde(default)]
+    pub(crate) beyond_the_line: BeyondTheLine,
     /// The id of the client table that has the rest of `roster`, `saves` and the `clients` setting.
     /// Only the file has one: `RunFolder` gives and takes whole checkpoints.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -80,11 +96,16 @@ impl Checkpoint {
         }
     }
 
+    /// Whether it has been written to a folder, as a round or an `init` that has used its server is.
+    pub(crate) fn is_committed(&self) -> bool {
+        self.round > 0 || self.has_init
+    }
+
     /// A copy without `roster`, `saves` and `settings`, which are as long as the run has clients.
     pub(crate) fn without_clients(&self) -> Self {
         Self {
             roster: Vec::new(),
-            saves: Saves::new(),
+            saves: Arc::default(),
             settings: Dict::default(),
             id: self.id.clone(),
             strategy: self.strategy.clone(),
@@ -94,14 +115,15 @@ impl Checkpoint {
             home: self.home.clone(),
             reset: self.reset.clone(),
             best: self.best.clone(),
+            form: self.form.clone(),
+            beyond_the_line: self.beyond_the_line.clone(),
             line: self.line.clone(),
             ..*self
         }
     }
 
     pub(super) fn save(&self, path: &Path) -> Result<()> {
-        let format = if self.table.is_some() { FORMAT } else { WITHOUT_TABLE };
-        format.save(record::to_value(self), path)
+        FORMAT.save(record::to_value(self), path)
     }
 
     pub(crate) fn open(path: &Path) -> Result<Self> {

@@ -56,7 +56,7 @@ impl ClientTable {
         let table = Self {
             clients: clients_of(checkpoint).clone(),
             roster: checkpoint.roster.clone(),
-            saves: checkpoint.saves.clone(),
+            saves: (*checkpoint.saves).clone(),
             // A random id, so that a copy of the run never takes another history's table for its own.
             id: u64::from_le_bytes(random::bytes()?) >> 4,
             changes_written: 0,
@@ -87,7 +87,7 @@ impl ClientTable {
         let roster = checkpoint.roster.strip_prefix(&self.roster[..])?.to_vec();
         // Both maps are in order, so one walk finds the saves that are new, changed or gone.
         let (mut old, mut saves) = (self.saves.iter().peekable(), Saves::new());
-        for (client, save) in &checkpoint.saves {
+        for (client, save) in checkpoint.saves.iter() {
             if old.next_if(|(name, _)| *name == client).is_none_or(|(_, old)| old != save) {
                 saves.insert(client.clone(), save.clone());
             }
@@ -96,7 +96,7 @@ impl ClientTable {
         let only_adds = old.next().is_none() && self.clients.is_identical(clients_of(checkpoint));
         (only_adds && written < entries_of(checkpoint)).then(|| {
             self.changes_written = written;
-            Checkpoint { roster, saves, ..self.named_by(checkpoint) }
+            Checkpoint { roster, saves: saves.into(), ..self.named_by(checkpoint) }
         })
     }
 
@@ -104,8 +104,8 @@ impl ClientTable {
     pub(super) fn add_to(&self, mut stored: Checkpoint) -> Checkpoint {
         stored.settings.insert(CLIENTS.into(), self.clients.clone());
         let mut saves = self.saves.clone();
-        saves.extend(stored.saves);
+        saves.extend((*stored.saves).clone());
         let roster = [&self.roster[..], &stored.roster].concat();
-        Checkpoint { table: None, roster, saves, ..stored }
+        Checkpoint { table: None, roster, saves: saves.into(), ..stored }
     }
 }

@@ -7,6 +7,9 @@ pub(crate) mod backup;
 mod checkpoint;
 mod client_table;
 pub(crate) mod history;
+mod last_round;
+mod model_form;
+mod server_state;
 
 use std::cell::RefCell;
 use std::fs::{self, File};
@@ -26,6 +29,9 @@ use crate::{Error, Result};
 use client_table::ClientTable;
 
 pub(crate) use checkpoint::{Best, Checkpoint};
+pub(crate) use last_round::BeyondTheLine;
+pub(crate) use model_form::ModelForm;
+pub(crate) use server_state::ServerState;
 
 const MODEL: &str = "model.safetensors";
 const BEST: &str = "best.safetensors";
@@ -110,6 +116,18 @@ impl RunFolder {
         self.resume.join(format!("strategy-{round}"))
     }
 
+    pub(crate) fn server_state_of(&self, round: u64) -> PathBuf {
+        self.resume.join(format!("{}{round}", server_state::PREFIX))
+    }
+
+    /// The server's state that `checkpoint` names.
+    pub(crate) fn server_state(&self, checkpoint: &Checkpoint) -> Result<ServerState> {
+        if !checkpoint.has_server_state {
+            return Ok(ServerState::default());
+        }
+        Ok(ServerState::open(&self.present(self.server_state_of(checkpoint.round))?)?)
+    }
+
     fn model_of(&self, round: u64) -> PathBuf {
         self.resume.join(format!("model-{round}"))
     }
@@ -133,6 +151,12 @@ impl RunFolder {
             ))),
             None => Ok(None),
         }
+    }
+
+    /// Whether its run began with an `init` that used its server. If the checkpoint does not open, it
+    /// counts as if not: `checkpoint` says why.
+    pub(crate) fn has_committed_init(&self) -> bool {
+        Checkpoint::open(&self.resume.join(CHECKPOINT)).is_ok_and(|stored| stored.has_init)
     }
 
     pub(crate) fn save(&self, checkpoint: &Checkpoint) -> Result<()> {
@@ -182,6 +206,9 @@ impl RunFolder {
 
     /// Brings the files that users read up to a `checkpoint` that has just been saved. Gives warnings.
     pub(crate) fn publish(&self, checkpoint: &Checkpoint) -> Result<Vec<String>> {
+        if checkpoint.round == 0 {
+            return self.tidy(checkpoint).map(|()| Vec::new());
+        }
         if let Some(Best { round, .. }) = checkpoint.best
             && (round == checkpoint.round
                 || !self.out.join(BEST).exists() && self.model_of(round).exists())
@@ -197,7 +224,7 @@ impl RunFolder {
     /// Makes the files that users read agree with `checkpoint`, whatever has happened to them. Gives
     /// warnings about what can't be put right. A best model that is lost is taken out of `checkpoint`.
     pub(crate) fn mend(&self, checkpoint: &mut Checkpoint) -> Result<Vec<String>> {
-        if self.lock.is_none() {
+        if self.lock.is_none() || checkpoint.round == 0 {
             return Ok(Vec::new());
         }
         let mut warnings =
@@ -242,7 +269,7 @@ impl RunFolder {
         needed
             .extend(self.table.borrow().as_ref().map(|it| ClientTable::path(&self.resume, it.id)));
         atomic::remove_in(&self.resume, |name| {
-            let is_of_a_round = ["model-", "strategy-", client_table::PREFIX]
+            let is_of_a_round = ["model-", "strategy-", server_state::PREFIX, client_table::PREFIX]
                 .iter()
                 .any(|start| name.starts_with(start));
             name.starts_with(atomic::DRAFT)
@@ -251,14 +278,15 @@ impl RunFolder {
         Ok(())
     }
 
-    /// The models and the strategy's state that `checkpoint` may name.
+    /// The models, and the strategy's and the server's state, that `checkpoint` may name.
     fn files_of(&self, checkpoint: &Checkpoint) -> Vec<PathBuf> {
         let best = checkpoint
             .best
             .as_ref()
             .map(|best| best.round)
             .filter(|best| *best != checkpoint.round);
-        let own = [self.model_of(checkpoint.round), self.strategy_state(checkpoint.round)];
+        let round = checkpoint.round;
+        let own = [self.model_of(round), self.strategy_state(round), self.server_state_of(round)];
         own.into_iter().chain(best.map(|round| self.model_of(round))).collect()
     }
 

@@ -11,9 +11,9 @@ use super::selection::pick;
 use crate::shares::share_of;
 
 /// The settings that apply to one phase.
-#[derive(Clone, Copy)]
-pub(crate) struct CallRules<'a> {
-    pub(crate) goal: Goal<'a>,
+#[derive(Clone)]
+pub(crate) struct CallRules {
+    pub(crate) goal: Goal,
     /// What the picks are drawn from: the run's seed, the round and the phase's name.
     pub(crate) seed: (u64, u64, &'static str),
     pub(crate) fraction: f64,
@@ -55,29 +55,30 @@ enum PolicyState {
     Judging(Option<Vec<usize>>),
 }
 
-pub(crate) struct CallPolicy<'a> {
-    rules: CallRules<'a>,
+pub(crate) struct CallPolicy {
+    rules: CallRules,
     state: PolicyState,
-    quorum: Quorum<'a>,
+    quorum: Quorum,
     /// The clients that the first try picked.
     first: Vec<usize>,
     /// How many tries have failed.
     tries: u64,
 }
 
-impl<'a> CallPolicy<'a> {
-    pub(crate) fn new(rules: CallRules<'a>) -> Self {
-        let quorum = Quorum::new(rules.goal, rules.quorum);
+impl CallPolicy {
+    pub(crate) fn new(rules: CallRules) -> Self {
+        let quorum = Quorum::new(rules.goal.clone(), rules.quorum);
         Self { rules, state: PolicyState::Listing, quorum, first: Vec::new(), tries: 0 }
     }
 
     /// The results so far.
-    pub(crate) fn results(&self) -> &Quorum<'a> {
+    pub(crate) fn results(&self) -> &Quorum {
         &self.quorum
     }
 
-    pub(crate) fn into_results(self) -> Quorum<'a> {
-        self.quorum
+    /// How many tries have failed.
+    pub(crate) fn failed_tries(&self) -> u64 {
+        self.tries
     }
 
     /// What to do next, for the roster `names`. After `Done` it can be asked again, in case `on_result`

@@ -11,3 +11,4 @@ mod tests;
 
 pub(crate) use machine::{CallPolicy, CallRules, NextStep};
 pub(crate) use quorum::{Goal, Success};
+pub(crate) use selection::pick;

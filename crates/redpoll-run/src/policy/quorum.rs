@@ -9,10 +9,10 @@ use redpoll_worker::client::save::Save;
 use crate::shares::quorum_of;
 
 /// What a phase is to bring.
-#[derive(Clone, Copy)]
-pub(crate) enum Goal<'a> {
-    /// A quorum, with enough updates for the `strategy`. With none at all if the round `may_be_empty`.
-    Updates { strategy: &'a Strategy, may_be_empty: bool },
+#[derive(Clone)]
+pub(crate) enum Goal {
+    /// A quorum, with enough replies for the `strategy`. With none at all if the call `may_be_empty`.
+    Updates { strategy: Strategy, may_be_empty: bool },
     /// Whatever scores there are. No absent client is waited for, and nobody is tried again.
     Scores,
 }
@@ -26,20 +26,20 @@ pub(crate) struct Success {
     pub(crate) save: Option<Save>,
 }
 
-pub(crate) struct Quorum<'a> {
-    goal: Goal<'a>,
+pub(crate) struct Quorum {
+    goal: Goal,
     /// The share of the picked clients that must succeed.
     share: f64,
     pub(crate) picked: usize,
     /// The clients that have succeeded, each with the new save of its state if it has made one.
     pub(crate) succeeded: BTreeMap<usize, Option<Save>>,
-    /// The scores of the clients that succeeded and did not sit out.
+    /// The scores of the clients that succeeded and did not sit out. A query's have no samples.
     pub(crate) scores: BTreeMap<usize, Score>,
     pub(crate) failures: BTreeMap<usize, String>,
 }
 
-impl<'a> Quorum<'a> {
-    pub(super) fn new(goal: Goal<'a>, share: f64) -> Self {
+impl Quorum {
+    pub(super) fn new(goal: Goal, share: f64) -> Self {
         let (succeeded, scores, failures) = <_>::default();
         Self { goal, share, picked: 0, succeeded, scores, failures }
     }
@@ -67,9 +67,9 @@ impl<'a> Quorum<'a> {
 
     /// Why the updates can't be combined, however many clients have succeeded.
     fn too_few_updates(&self) -> Option<String> {
-        let Goal::Updates { strategy, may_be_empty } = self.goal else { return None };
+        let Goal::Updates { strategy, may_be_empty } = &self.goal else { return None };
         match self.scores.len() {
-            0 if may_be_empty => None,
+            0 if *may_be_empty => None,
             0 => Some("every client that succeeded sat it out".to_owned()),
             updates => strategy.check_count(updates).err().map(|error| error.to_string()),
         }
@@ -85,7 +85,7 @@ impl<'a> Quorum<'a> {
     }
 
     /// Why the goal is not reached.
-    pub(super) fn shortfall(&self) -> Option<String> {
+    pub(crate) fn shortfall(&self) -> Option<String> {
         let (count, picked, quorum) = (self.succeeded.len(), self.picked, self.count());
         match self.goal {
             Goal::Updates { .. } if count < quorum => {

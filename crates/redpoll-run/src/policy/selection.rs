@@ -4,7 +4,7 @@ use redpoll_worker::seeds::{next_word, stream};
 
 /// Up to `count` of the indices `among` in `names`, in order. Each name draws its own lot, so whether
 /// one is picked before another does not depend on the rest.
-pub(super) fn pick(
+pub(crate) fn pick(
     (seed, round, purpose): (u64, u64, &str),
     names: &[String],
     mut among: Vec<usize>,

@@ -1,6 +1,5 @@
 //! The policy on a virtual clock.
 
-use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use redpoll_aggregate::Strategy;
@@ -11,11 +10,10 @@ use super::NextStep::{CutOff, Done, Fail, ListAvailable, Retry, Start, Wait};
 use super::{CallPolicy, CallRules, Goal, NextStep, Success};
 
 const SECOND: Duration = Duration::from_secs(1);
-static FEDAVG: LazyLock<Strategy> = LazyLock::new(Strategy::default);
 
-fn rules() -> CallRules<'static> {
+fn rules() -> CallRules {
     CallRules {
-        goal: Goal::Updates { strategy: &FEDAVG, may_be_empty: false },
+        goal: Goal::Updates { strategy: Strategy::default(), may_be_empty: false },
         seed: (0, 1, "train"),
         fraction: 1.0,
         quorum: 1.0,
@@ -27,14 +25,14 @@ fn rules() -> CallRules<'static> {
 
 /// Plays the server's part, for a roster of ten.
 struct Driver {
-    policy: CallPolicy<'static>,
+    policy: CallPolicy,
     now: Instant,
     held_up: Option<(usize, Instant)>,
 }
 
 impl Driver {
     /// Starts the first try with the first `online` clients available, and gives whom it calls.
-    fn start(rules: CallRules<'static>, online: usize) -> (Self, Vec<usize>) {
+    fn start(rules: CallRules, online: usize) -> (Self, Vec<usize>) {
         let mut driver =
             Self { policy: CallPolicy::new(rules), now: Instant::now(), held_up: None };
         let Start(picked) = driver.list((0..online).collect()) else { panic!("nobody is called") };

@@ -57,7 +57,7 @@ pub(super) fn after(
 fn objection(round: &Round, metric: &str) -> Option<String> {
     let values = || round.client_metrics.values().filter_map(|own| own.get(metric));
     let (count, finite) = (values().count(), values().filter(|value| value.is_finite()).count());
-    if 2 * finite < count {
+    if 2 * finite < count && !round.pooled.contains_key(metric) {
         return Some(format!(
             "{} is finite at only {finite} of {count} clients",
             text::line(metric)

@@ -2,36 +2,53 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use redpoll_aggregate::Aggregator;
+use redpoll_aggregate::pooled::Pooled;
 use redpoll_tensor::Dict;
-use redpoll_tensor::json::to_json;
+use redpoll_tensor::json::{elements, to_json, to_json_with};
 use serde_json::json;
 
 use super::best;
 use crate::folder::history::LINE_FORMAT;
-use crate::folder::{Checkpoint, RunFolder};
-use crate::plan::Plan;
-use crate::server::RoundEnd;
+use crate::folder::{BeyondTheLine, Checkpoint, ModelForm, RunFolder, ServerState};
+use crate::resume::RunState;
+use crate::server::{RoundEnd, RunStrategies};
 use crate::{Result, Round, config};
 
-/// Writes the round's files, and then the checkpoint that names them: that is the commit.
+/// Writes the round's files, and then the checkpoint that names them: that is the commit. Round 0 is
+/// an `init` that has used its server, and has no line in the history.
 pub(super) fn commit(
-    plan: &Plan,
-    RoundEnd { mut round, saves, roster }: RoundEnd,
-    last: &Checkpoint,
+    run: &RunState,
+    RoundEnd { mut round, config, state, clock, saves, roster, is_last }: RoundEnd,
     folder: &RunFolder,
-    aggregator: Option<&mut Aggregator>,
+    strategies: &RunStrategies,
 ) -> Result<(Checkpoint, Round)> {
-    let settings = plan.settings.record(&plan.hooks.app, &last.config);
-    let checksum = folder.write_model(round.number, &round.model)?;
-    if let Some(aggregator) = aggregator.filter(|_| plan.settings.strategy.has_state()) {
-        aggregator.combiner().save_state(&folder.strategy_state(round.number))?;
+    let (plan, last, number) = (&run.plan, &run.checkpoint, round.number);
+    let settings = plan.settings.record(&plan.hooks.app, &config);
+    let checksum = folder.write_model(number, &round.model)?;
+    if plan.settings.strategy.has_state() {
+        strategies.own.save_state(&folder.strategy_state(number))?;
     }
+    let server_state = ServerState { state, strategies: strategies.state_of_others() };
+    if !server_state.is_empty() {
+        server_state.save(&folder.server_state_of(number))?;
+    }
+    let has_inits_form = number > 0
+        && last.form.is_none()
+        && round.model.any_value().is_none()
+        && (round.model.layout(), round.model.metadata())
+            == (run.model.layout(), run.model.metadata());
     let checkpoint = Checkpoint {
-        round: round.number,
+        round: number,
         checksum,
         best: best::after(plan, folder, &mut round, checksum, last.best.clone())?,
-        line: line(&round, last, &settings),
+        line: if number > 0 { line(&round, last, &settings) } else { String::new() },
+        beyond_the_line: BeyondTheLine::of(&round),
+        form: (!has_inits_form).then(|| ModelForm::of(&round.model)),
+        has_init: last.has_init || number == 0,
+        has_server_state: !server_state.is_empty(),
+        is_last,
+        clock,
+        config,
         settings,
         saves,
         reset: plan.settings.reset_state.clone(),
@@ -65,6 +82,12 @@ fn line(round: &Round, last: &Checkpoint, settings: &Dict) -> String {
         && !changes.is_empty()
     {
         line["changes"] = changes.into();
+    }
+    if let Some(clock) = round.clock {
+        line["clock"] = clock.into();
+    }
+    if !round.pooled.is_empty() {
+        line["pooled"] = to_json_with(&Pooled::all_to_value(&round.pooled), &elements);
     }
     if !round.reset.is_empty() {
         line["reset_state"] = round.reset.clone().into();

@@ -1,290 +1,235 @@
-//! Does the I/O that a phase's policy asks for: starts calls, polls for replies, and checks each answer.
-//!
-//! An update arrives here from the runner, and goes into the aggregator.
+//! Turns what a round asks for into one call: its number, its input and its policy.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::ops::Range;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use redpoll_aggregate::{Error as AggregateError, Update, samples_from_value};
-use redpoll_runner::{Call, Error as RunnerError, Reply};
-use redpoll_sys::interrupt::{self, TICK};
-use redpoll_sys::notice::Notices;
-use redpoll_tensor::{Model, Value, record};
-use redpoll_worker::client::loss::StateLoss;
-use redpoll_worker::client::messages::{Answer, ClientInput, RoundInput};
-use redpoll_worker::client::save::Stamp;
-use redpoll_worker::{Fault, Outcome, stages};
+use redpoll_aggregate::{Baseline, Strategy};
+use redpoll_sys::exclusive::Exclusive;
+use redpoll_sys::text;
+use redpoll_tensor::{Model, Retention, Spool, Value};
+use redpoll_worker::client::details::CallDetails;
 
-use super::Server;
-use crate::error::describe_failures;
-use crate::policy::{CallPolicy, NextStep, Success};
-use crate::report::seconds;
-use crate::watch::Status;
-use crate::{Phase, Progress, Result, RoundFailed};
+use super::input::CallInput;
+use super::request::{ForClients, ServerCall};
+use super::results::CallResults;
+use super::state::{Occasion, ServerCore, SharedResults, with_results};
+use crate::policy::{CallPolicy, CallRules, Goal};
+use crate::{Error, Phase, Result};
 
-/// The calls of one client that a round's timeline keeps, since tries may have no end.
-const MAX_TIMINGS: usize = 16;
-/// The status names the clients that have not answered once they are at most this many.
-const FEW: usize = 5;
+/// The bytes of one call's replies that the coordinator keeps in memory.
+const MEMORY: usize = 64 << 20;
 
-/// The calls of one try.
-struct Attempt {
-    phase: Phase,
-    stamp: Stamp,
-    began: Instant,
-    calls: usize,
-    unanswered: BTreeSet<usize>,
-    /// The clients whose state is lost through the run's own folder, with the causes.
-    lost: BTreeMap<String, String>,
-}
-
-impl Server<'_> {
-    /// Calls clients with `model` until `policy` has enough, or fails the round.
-    pub(super) fn collect(
+impl ServerCore {
+    /// Makes a call of `phase`, which needs the run's quorum. A query has a name.
+    pub(super) fn call(
         &mut self,
-        policy: &mut CallPolicy<'_>,
-        phase: Phase,
-        model: &Model,
-    ) -> Result<()> {
-        let (round, mut notices) =
-            (self.round.number, Notices::new(self.start.plan.notify.clone()));
-        let mut attempt = None;
-        loop {
-            let now = Instant::now();
-            match (policy.next_step(&self.names, now), &mut attempt) {
-                (NextStep::Wait(left), Some(attempt)) => self.poll(policy, attempt, now, left)?,
-                (NextStep::CutOff(clients, cause), Some(attempt)) => {
-                    self.session.cancel(&|call| attempt.unanswered.contains(&call.id))?;
-                    for client in clients {
-                        let (time, fault) = (attempt.began..now, Fault::new("Error", &cause));
-                        self.settle(policy, attempt, client, time, Err(fault))?;
-                    }
-                }
-                (_, Some(Attempt { lost, .. })) if !lost.is_empty() => {
-                    let reason = "clients lack the state that this run's rounds made".into();
-                    return Err(
-                        RoundFailed { round, reason, failures: std::mem::take(lost) }.into()
-                    );
-                }
-                (NextStep::ListAvailable, _) => policy.on_available(self.available(phase)?),
-                (NextStep::Start(clients), _) => {
-                    let started = attempt.insert(self.start_calls(phase, model, &clients)?);
-                    policy.on_started(&clients, started.began);
-                }
-                (NextStep::Retry(reason, pause), _) => {
-                    let causes = describe_failures(&policy.results().named_failures(&self.names));
-                    notices.say(format!("round {round} is tried again: {reason}{causes}"));
-                    interrupt::sleep(pause)?;
-                }
-                (NextStep::Fail(reason), _) => {
-                    let failures = policy.results().named_failures(&self.names);
-                    return Err(RoundFailed { round, reason, failures }.into());
-                }
-                (NextStep::Done, _) => return Ok(()),
-                (NextStep::Wait(_) | NextStep::CutOff(..), None) => unreachable!("no call is open"),
-            }
-        }
-    }
-
-    /// The indices from which clients are picked: the whole roster's or, if that is open, those of the
-    /// workers that are there. Training waits until they are as many as the run wants.
-    fn available(&mut self, phase: Phase) -> Result<Vec<usize>> {
-        let plan = self.start.plan;
-        if !plan.is_open {
-            return Ok((0..self.names.len()).collect());
-        }
-        let least = if phase == Phase::Train { plan.settings.clients.len() } else { 0 };
-        let there =
-            plan.wait_for_workers(self.session, &[], least..=usize::MAX)?.unwrap_or_default();
-        let known: HashMap<_, _> = self.names.iter().map(String::as_str).zip(0..).collect();
-        let found: Vec<_> = there.iter().map(|name| known.get(name.as_str()).copied()).collect();
-        let indices = found.into_iter().zip(there).map(|(index, name)| {
-            index.unwrap_or_else(|| {
-                self.names.to_mut().push(name);
-                self.names.len() - 1
-            })
-        });
-        Ok(indices.collect())
-    }
-
-    fn start_calls(&mut self, phase: Phase, model: &Model, clients: &[usize]) -> Result<Attempt> {
-        let (plan, round) = (self.start.plan, self.round.number);
-        let input = RoundInput {
-            round,
-            model: model.clone(),
-            config: plan.config_of(phase, round, self.start.config)?,
-            clients: plan.is_open.then_some(self.names.len()),
-        };
-        let (shared, stamp) = (Arc::new(input.into_value()), Stamp::new(round)?);
-        let calls = clients.iter().map(|&index| Call {
-            id: index,
-            target: self.names[index].clone(),
-            function: phase.name(),
-            argument: self.input_of(index, stamp).into_value(),
-            shared: shared.clone(),
-        });
-        let calls: Vec<_> = calls.collect();
-        let mut attempt = Attempt {
+        (phase, query): (Phase, Option<&str>),
+        call: ServerCall,
+    ) -> Result<Arc<SharedResults>> {
+        self.check_hook(phase, query)?;
+        let named = call.named_clients()?.map(|names| self.indices_of(&names)).transpose()?;
+        let is_train = phase == Phase::Train;
+        let baseline =
+            (is_train && call.is_checked).then(|| self.baselines(&call.model)).transpose()?;
+        let has_own_value = !call.value.for_all().is_some_and(|it| matches!(**it, Value::None));
+        let sent = baseline.as_ref().and_then(ForClients::for_all).map(|it| it.model().clone());
+        let extra = sent.as_ref().filter(|_| !has_own_value);
+        let extra =
+            extra.map(|model| self.tools.strategies.own.extra_for(model)).transpose()?.flatten();
+        let input = CallInput {
             phase,
-            stamp,
-            began: Instant::now(),
-            calls: calls.len(),
-            unanswered: clients.iter().copied().collect(),
-            lost: BTreeMap::new(),
+            details: self.next_details(phase, query, is_train && !call.is_checked),
+            model: sent.clone().map_or(call.model, |model| ForClients::All(model.into())),
+            value: extra.clone().map_or(call.value, |extra| ForClients::All(extra.into())),
+            baseline,
+            named,
+            waits: true,
         };
-        self.show_progress(&attempt);
-        while !self.session.ready(&calls, TICK)? {
-            interrupt::check()?;
+        let mut results = self.new_results(&input, self.goal_of(&input));
+        results.sent_strategys_extra = extra.is_some();
+        if !input.named.as_ref().is_some_and(Vec::is_empty) {
+            let collected = self.collect(&input, &mut results);
+            // A hook may catch this, and go on.
+            if let Err(Error::RoundFailed(_)) = &collected {
+                let label = results.label.clone();
+                self.record_failures(&mut results, &label)?;
+            }
+            collected?;
         }
-        attempt.began = Instant::now();
-        calls.into_iter().try_for_each(|call| self.session.submit(call))?;
-        Ok(attempt)
+        if is_train && self.start.occasion != Occasion::Aside {
+            self.accept_saves(&mut results);
+            // A hook's own arrays may have changed by the time that an update is refused.
+            results.repeatable = (sent.is_some() && !has_own_value).then_some(input);
+        } else {
+            let label = results.label.clone();
+            self.record_failures(&mut results, &label)?;
+        }
+        self.register(results)
     }
 
-    fn input_of(&self, index: usize, stamp: Stamp) -> ClientInput {
-        let client = &self.names[index];
-        let accepted = self.start.saves.get(client);
-        let next = self.start.slots.next(client, accepted, stamp);
-        ClientInput { index, accepted: accepted.cloned(), next }
+    /// Has the picked clients score the round's `model`, and gives their samples. This waits for no
+    /// absent client, and a failure costs the round nothing.
+    pub(super) fn evaluate_round(&mut self, call: ServerCall) -> Result<u64> {
+        let plan = &self.start.plan;
+        if plan.settings.evaluate_fraction == 0.0 || plan.hooks.app.evaluate.is_none() {
+            return Ok(0);
+        }
+        let details = match &self.start.occasion {
+            Occasion::Site(details) => details.clone(),
+            _ => CallDetails::default(),
+        };
+        let (phase, ServerCall { model, value, .. }) = (Phase::Evaluate, call);
+        let input =
+            CallInput { phase, details, model, value, baseline: None, named: None, waits: false };
+        let mut results = self.new_results(&input, Goal::Scores);
+        self.collect(&input, &mut results)?;
+        let found = results.policy.results();
+        let (succeeded, picked, quorum) = (found.succeeded.len(), found.picked, found.count());
+        if succeeded < quorum && picked > 0 {
+            self.round.evaluation_shortfall = Some(format!(
+                "{succeeded} of {picked} clients evaluated, and the quorum is {quorum}"
+            ));
+        }
+        self.record_failures(&mut results, phase.name())?;
+        self.record_metrics(&mut results).map(|()| results.samples())
     }
 
-    fn poll(
-        &mut self,
-        policy: &mut CallPolicy<'_>,
-        attempt: &mut Attempt,
-        since: Instant,
-        most: Duration,
-    ) -> Result<()> {
-        let reply = self.session.poll(most.min(TICK))?;
-        interrupt::check()?;
-        let (now, session) = (Instant::now(), &*self.session);
-        match reply {
-            None => {
-                let held_up_until = |index: usize| session.held_up_until(&self.names[index]);
-                policy.on_silence((since, now), || session.are_all_absent(), held_up_until);
-                Ok(())
+    fn check_hook(&self, phase: Phase, query: Option<&str>) -> Result<()> {
+        let app = &self.start.plan.hooks.app;
+        let lack = match (phase, query) {
+            (Phase::Train, _) if app.train.is_none() => "train hook".into(),
+            (Phase::Evaluate, _) if app.evaluate.is_none() => "evaluate hook".into(),
+            (_, Some(name)) if !app.queries.contains_key(name) => {
+                let known: Vec<_> = app.queries.keys().collect();
+                let known =
+                    if known.is_empty() { "none".into() } else { text::first_of(&known, 10) };
+                format!("query called {}; it has {known}", text::line(name))
             }
-            Some(Reply { outcome: Outcome::Raised(fault), .. })
-                if fault.disk_error.is_some() && session.simulates() =>
-            {
-                Err(RunnerError::Disk(fault).into())
+            _ => return Ok(()),
+        };
+        Err(Error::Invalid(format!("the app has no {lack}")))
+    }
+
+    /// What the updates of a checked `train` must match.
+    fn baselines(&self, models: &ForClients<Model>) -> Result<ForClients<Baseline>> {
+        let check = |model: &Model| {
+            let hint = "To send a model of any other shape, train with check=False";
+            model.check_tensors().map_err(|why| Error::Invalid(format!("{why}\n  {hint}")))
+        };
+        match models {
+            ForClients::All(model) => {
+                check(model)?;
+                Ok(ForClients::All(self.baseline_of(model)?.into()))
             }
-            Some(Reply { call, outcome, began, at }) => {
-                let time = began.unwrap_or(attempt.began)..at;
-                match policy.on_reply(
-                    call.id,
-                    outcome,
-                    (at, now),
-                    session.held_up_until(&call.target),
-                ) {
-                    Some(result) => self.settle(policy, attempt, call.id, time, result),
-                    None => Ok(self.session.submit(call)?),
+            // No strategy steps from these, so they need no copy.
+            ForClients::Each(models) => {
+                let (mut made, mut baselines) = (HashMap::new(), BTreeMap::new());
+                for (client, model) in models {
+                    if let std::collections::hash_map::Entry::Vacant(new) =
+                        made.entry(Arc::as_ptr(model))
+                    {
+                        check(model)?;
+                        new.insert(Arc::new(Baseline::new((**model).clone())?));
+                    }
+                    baselines.insert(client.clone(), made[&Arc::as_ptr(model)].clone());
                 }
+                Ok(ForClients::Each(baselines))
             }
         }
     }
 
-    /// Checks the `result` of a call that took this `time`, and records it.
-    fn settle(
-        &mut self,
-        policy: &mut CallPolicy<'_>,
-        attempt: &mut Attempt,
-        client: usize,
-        time: Range<Instant>,
-        result: Result<Value, Fault>,
-    ) -> Result<()> {
-        attempt.unanswered.remove(&client);
-        self.show_progress(attempt);
-        let result = match result {
-            Ok(value) => self.accept(attempt, client, value)?,
-            Err(fault) => Err(self.cause_of(attempt, client, fault)),
+    fn next_details(&mut self, phase: Phase, query: Option<&str>, unchecked: bool) -> CallDetails {
+        let is_train = phase == Phase::Train;
+        let is_first_train = is_train && !std::mem::replace(&mut self.has_trained, true);
+        self.calls += 1;
+        let is_aside = self.start.occasion == Occasion::Aside;
+        match &self.start.occasion {
+            Occasion::Site(details) => details.clone(),
+            _ => CallDetails {
+                number: if is_first_train || is_aside { 0 } else { self.calls },
+                unchecked,
+                discards_state: is_train && is_aside,
+                query: query.map(Into::into),
+                fednova: is_train && self.start.plan.settings.strategy.is_fednova(),
+            },
+        }
+    }
+
+    /// The built-in round's `train` needs enough updates for the run's strategy. Any other call needs
+    /// only the quorum, since its hook may use the replies in another way.
+    fn goal_of(&self, input: &CallInput) -> Goal {
+        let is_built_in = input.named.is_none() && input.baseline.is_some();
+        let strategy = self.start.plan.settings.strategy.clone();
+        match &self.start.occasion {
+            Occasion::Round if is_built_in => Goal::Updates { strategy, may_be_empty: false },
+            Occasion::Site(_) if is_built_in => Goal::Updates { strategy, may_be_empty: true },
+            _ => Goal::Updates { strategy: Strategy::default(), may_be_empty: true },
+        }
+    }
+
+    fn new_results(&self, input: &CallInput, goal: Goal) -> CallResults {
+        let (plan, number, phase) = (&self.start.plan, self.start.number, input.phase);
+        let (settings, is_aside) = (&plan.settings, self.start.occasion == Occasion::Aside);
+        let fraction = match phase {
+            _ if input.named.is_some() || is_aside => 1.0,
+            Phase::Train => settings.fraction,
+            Phase::Evaluate if settings.evaluate_fraction > 0.0 => settings.evaluate_fraction,
+            _ => 1.0,
         };
-        let [start, end] =
-            [time.start, time.end].map(|at| seconds(at.saturating_duration_since(self.began)));
-        let timings = self.round.timeline.entry(self.names[client].clone()).or_default();
-        timings.drain(..timings.len().saturating_sub(MAX_TIMINGS - 1));
-        timings.push((attempt.phase.name(), start, end, result.is_ok()));
-        policy.on_result(client, result);
-        Ok(())
-    }
-
-    /// Reads an answer, and gives the aggregator its update. The inner error is the client's failure.
-    fn accept(
-        &mut self,
-        attempt: &Attempt,
-        index: usize,
-        value: Value,
-    ) -> Result<Result<Success, String>> {
-        let (mut answer, model) = match self.read(value) {
-            Ok(read) => read,
-            Err(cause) => return Ok(Err(cause)),
+        let label = match &input.details.query {
+            Some(name) => format!("query {}", text::line(name)),
+            None => phase.name().into(),
         };
-        let client = &self.names[index];
-        for reason in std::mem::take(&mut answer.skipped) {
-            self.round
-                .skipped
-                .entry((attempt.phase.name(), reason))
-                .or_default()
-                .push(client.clone());
-        }
-        let refused = |cause: &str| Ok(Err(format!("its update is refused: {cause}")));
-        match (attempt.phase, &answer.misfit, answer.score.as_ref().zip(self.aggregator.as_mut())) {
-            (Phase::Train, Some(how), _) => return refused(how),
-            (Phase::Train, None, Some((score, aggregator))) => {
-                let mut update = Update::new(model.unwrap_or_default(), score.samples);
-                update.metrics = score.metrics.clone();
-                match aggregator.contribute(client, &update) {
-                    Err(AggregateError::BadUpdate(bad)) => return refused(bad.cause()),
-                    other => other?,
-                }
-            }
-            _ => {}
-        }
-        let save = answer.save(self.input_of(index, attempt.stamp).next);
-        Ok(Ok(Success { score: answer.score, save }))
-    }
-
-    /// The answer in `value`, within the run's limits, and its model.
-    fn read(&self, value: Value) -> Result<(Answer, Option<Model>), String> {
-        let mut answer = Answer::from_value(value).map_err(|error| error.to_string())?;
-        // The worker's stages have done this too, unless it is an old or a dishonest one.
-        stages::limit_answer(&mut answer);
-        if let Some(score) = &mut answer.score {
-            let claimed = samples_from_value(&record::to_value(&score.samples))?;
-            score.samples = claimed.min(self.start.plan.settings.max_samples.unwrap_or(u64::MAX));
-        }
-        let model = answer.model.take().map(Model::from_value).transpose();
-        Ok((answer, model.map_err(|error| error.to_string())?))
-    }
-
-    /// What to say of a client's `fault`. If its state is lost through the run's own folder, and so by
-    /// no fault of the client's, the round must not go on without it.
-    fn cause_of(&self, attempt: &mut Attempt, index: usize, fault: Fault) -> String {
-        let (client, simulates) = (&self.names[index], self.session.simulates());
-        let Some((loss, save)) = StateLoss::of_kind(&fault.kind).zip(self.start.saves.get(client))
-        else {
-            return fault.detail;
+        let subject = match self.start.occasion {
+            Occasion::Aside => label.clone(),
+            Occasion::Init => format!("init's {label}"),
+            _ if phase == Phase::Train => format!("round {number}"),
+            _ => format!("round {number}'s {label}"),
         };
-        let cause = loss.explain(save, simulates, self.start.plan.resets(client));
-        // Only a save from before the resume can have been overwritten by another copy of the run.
-        // A worker that claims this of a later save fails alone, and can't stop the run.
-        let is_from_before =
-            self.start.resumed_with.and_then(|saves| saves.get(client)) == Some(save);
-        if simulates || loss == StateLoss::Overwritten && is_from_before {
-            attempt.lost.insert(client.clone(), cause.clone());
+        let retention = Retention::new(MEMORY, Spool::new(self.start.scratch.clone()));
+        CallResults {
+            phase,
+            round: number,
+            subject,
+            label,
+            names: plan.names.clone(),
+            policy: CallPolicy::new(CallRules {
+                goal,
+                seed: (settings.seed, number, phase.name()),
+                fraction,
+                quorum: settings.quorum,
+                deadline: settings.deadline.filter(|_| !plan.simulates),
+                retries: settings.retries,
+                is_open: plan.is_open && input.named.is_none(),
+            }),
+            retention: if is_aside { retention.copying_files() } else { retention },
+            kept: BTreeMap::new(),
+            baseline: input.baseline.clone(),
+            sent_strategys_extra: false,
+            repeatable: None,
+            replaced_saves: BTreeMap::new(),
+            combined: None,
+            is_summed: false,
+            metrics: None,
+            order: Vec::new(),
         }
-        cause
     }
 
-    fn show_progress(&self, Attempt { phase, calls, unanswered, .. }: &Attempt) {
-        let (phase, calls, done) = (*phase, *calls, calls - unanswered.len());
-        (self.start.plan.on_progress)(Progress { phase, done, calls });
-        let named = unanswered.iter().take(if unanswered.len() <= FEW { FEW } else { 0 });
-        let out = named.map(|index| self.names[*index].clone()).collect();
-        let (round, phase, notice) = (self.round.number, phase.name().into(), String::new());
-        let new = Status { round, phase, done, calls, out, notice };
-        self.start.plan.status.change(|status| *status = new);
+    /// Shares `results` with the hook, until the round ends.
+    fn register(&mut self, results: CallResults) -> Result<Arc<SharedResults>> {
+        let is_train = results.phase == Phase::Train;
+        let results = Arc::new(Exclusive::new(Some(results)));
+        if let Some(earlier) = is_train.then(|| self.last_train.replace(results.clone())).flatten()
+        {
+            with_results(&earlier, |earlier| {
+                earlier.repeatable = None;
+                self.record_failures(earlier, "an earlier train")
+            })?;
+        }
+        if self.start.occasion != Occasion::Aside {
+            self.all_results.retain(|results| results.strong_count() > 0);
+            self.all_results.push(Arc::downgrade(&results));
+        }
+        Ok(results)
     }
 }

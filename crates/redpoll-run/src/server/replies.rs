@@ -1,96 +1,183 @@
-//! What a round asks of its server: `train`, `evaluate`, and combining the updates that `train` brought.
+//! `Replies`: what users get from a call.
 
-use redpoll_aggregate::Error as AggregateError;
-use redpoll_tensor::Model;
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use super::Server;
-use crate::{Phase, Result};
+use redpoll_aggregate::pooled::PooledMetrics;
+use redpoll_aggregate::{Metrics, Strategy, Update};
+use redpoll_sys::notice::Notify;
+use redpoll_tensor::{KeptValue, Model, Value};
+use redpoll_worker::Score;
 
-/// The accepted updates of one `train`. They wait in the aggregator, in the order of their clients' names.
-pub(crate) struct Replies<'s, 'a> {
-    server: &'s mut Server<'a>,
-    /// The model that the clients were sent.
-    model: Model,
+use super::combine;
+use super::results::CallResults;
+use super::shared_core::SharedCore;
+use super::state::{ServerCore, SharedResults, with_results};
+use crate::error::describe_failures;
+use crate::{Error, Phase, Result};
+
+/// The replies of the clients that succeeded in one call, and did not sit it out. Each is read when it
+/// is asked for. Once the round of the call has ended, every method fails.
+pub struct Replies {
+    results: Arc<SharedResults>,
+    phase: Phase,
+    owner: RepliesOwner,
 }
 
-impl<'a> Server<'a> {
-    /// Has the picked clients train `model` until there is a quorum.
-    pub(crate) fn train(&mut self, model: Model) -> Result<Replies<'_, 'a>> {
-        self.record_training();
-        if self.aggregator.is_none() {
-            let scratch = Some(self.start.scratch.into());
-            *self.aggregator = Some(self.start.plan.aggregator(model.clone(), scratch)?);
-        }
-        let mut policy = self.policy(Phase::Train);
-        self.collect(&mut policy, Phase::Train, &model)?;
-        self.training = Some(policy);
-        Ok(Replies { server: self, model })
-    }
-
-    /// Has the picked clients score `model`, and gives the samples of all scores together. A client's
-    /// failure here is recorded, and costs the round nothing.
-    pub(crate) fn evaluate(&mut self, model: &Model) -> Result<u64> {
-        self.record_training();
-        let plan = self.start.plan;
-        if plan.settings.evaluate_fraction == 0.0 || plan.hooks.app.evaluate.is_none() {
-            return Ok(0);
-        }
-        let mut policy = self.policy(Phase::Evaluate);
-        self.collect(&mut policy, Phase::Evaluate, model)?;
-        let results = policy.into_results();
-        let (succeeded, picked, quorum) =
-            (results.succeeded.len(), results.picked, results.count());
-        if succeeded < quorum && picked > 0 {
-            self.round.evaluation_shortfall = Some(format!(
-                "{succeeded} of {picked} clients evaluated, and the quorum is {quorum}"
-            ));
-        }
-        self.round.add_scores(Phase::Evaluate, &self.names, &results.scores);
-        for (index, cause) in results.failures {
-            self.round.add_failure(&self.names[index], format!("in evaluate: {cause}"));
-        }
-        Ok(results.scores.values().fold(0, |sum, score| score.samples.saturating_add(sum)))
-    }
+pub(super) enum RepliesOwner {
+    Round(SharedCore),
+    /// The call was made outside a round, which would record what is refused. So this hears of it.
+    Nobody(Notify),
 }
 
-impl Replies<'_, '_> {
-    /// The new model, by the run's strategy. If all clients sat out, the model that they were sent.
+impl Replies {
+    pub(super) fn new(results: Arc<SharedResults>, phase: Phase, owner: RepliesOwner) -> Self {
+        Self { results, phase, owner }
+    }
+
+    fn read<T>(&self, read: impl FnOnce(&mut CallResults) -> Result<T>) -> Result<T> {
+        with_results(&self.results, read)
+    }
+
+    /// Runs `work` with the round too. It hears whether these are of a `train` that another has followed.
+    fn in_round<T>(
+        &self,
+        core: &SharedCore,
+        work: impl FnOnce(&mut ServerCore, (&mut CallResults, bool)) -> Result<T>,
+    ) -> Result<T> {
+        core.with(|core| {
+            let is_earlier = core.is_earlier_train(&self.results, self.phase);
+            self.read(|results| work(core, (results, is_earlier)))
+        })
+    }
+
+    #[doc(hidden)]
+    pub fn phase(&self) -> Phase {
+        self.phase
+    }
+
+    /// The clients that have a reply, in the byte order of their names.
+    pub fn clients(&self) -> Result<Vec<String>> {
+        self.read(|it| Ok(it.in_name_order().into_iter().map(|at| it.names[at].clone()).collect()))
+    }
+
+    /// How many clients have a reply.
+    pub fn count(&self) -> Result<usize> {
+        self.read(|results| Ok(results.kept.len()))
+    }
+
+    /// Whether `client` has a reply.
+    pub fn contains(&self, client: &str) -> Result<bool> {
+        self.read(|results| Ok(results.find(client).is_some()))
+    }
+
+    fn reply(&self, client: &str, phase: Phase) -> Result<Option<Update>> {
+        if phase != self.phase {
+            let (own, other) = (self.phase.name(), phase.name());
+            return Err(Error::Invalid(format!("these are replies to {own}, not to {other}")));
+        }
+        self.read(|results| results.find(client).map(|at| results.update(at, true)).transpose())
+    }
+
+    /// The update of `client`, if these are the replies to `train`.
+    pub fn update(&self, client: &str) -> Result<Option<Update>> {
+        self.reply(client, Phase::Train)
+    }
+
+    /// The score of `client`, if these are the replies to `evaluate`.
+    pub fn score(&self, client: &str) -> Result<Option<Score>> {
+        Ok(self.reply(client, Phase::Evaluate)?.map(|reply| {
+            let mut score = Score::new(reply.samples);
+            (score.metrics, score.pooled) = (reply.metrics, reply.pooled);
+            score
+        }))
+    }
+
+    /// The value of `client`, if these are the replies to a query.
+    pub fn value(&self, client: &str) -> Result<Option<Value>> {
+        Ok(self.reply(client, Phase::Query)?.map(|reply| reply.extra))
+    }
+
+    /// Whether any update has an extra.
+    pub(crate) fn has_extras(&self) -> Result<bool> {
+        let is_none = |extra: &KeptValue| matches!(extra, KeptValue::Decoded(Value::None));
+        self.read(|results| Ok(results.kept.values().any(|kept| !is_none(&kept.extra))))
+    }
+
+    /// How many clients the roster has, where a site that has replied counts as its own clients.
+    pub(crate) fn clients_behind(&self) -> Result<u64> {
+        let more = |results: &CallResults| {
+            results.kept.values().map(|it| it.site_clients - 1).sum::<u64>()
+        };
+        self.read(|results| Ok(results.names.len() as u64 + more(results)))
+    }
+
+    /// The cause for each client that failed.
+    pub fn failures(&self) -> Result<BTreeMap<String, String>> {
+        self.read(|results| Ok(results.failures()))
+    }
+
+    /// The samples of all replies together. A query's have none.
+    pub fn samples(&self) -> Result<u64> {
+        self.read(|results| Ok(results.samples()))
+    }
+
+    /// Each metric's mean, weighted by samples, and the headline of each that pools.
+    pub fn metrics(&self) -> Result<Metrics> {
+        self.read(|results| Ok(results.metrics()?.metrics.clone()))
+    }
+
+    /// The whole of each metric that pools.
+    pub fn pooled(&self) -> Result<PooledMetrics> {
+        self.read(|results| Ok(results.metrics()?.pooled.clone()))
+    }
+
+    /// The new model, by the run's strategy, which steps from the model that the call sent. If there
+    /// are no updates, it is that model.
+    pub fn aggregate(&self) -> Result<Model> {
+        self.combine(None)
+    }
+
+    /// As [`Replies::aggregate`], by another strategy. Its state is checkpointed too. One that has
+    /// state can aggregate only once in a round.
+    pub fn aggregate_by(&self, strategy: &Strategy) -> Result<Model> {
+        self.combine(Some(strategy))
+    }
+
+    fn combine(&self, strategy: Option<&Strategy>) -> Result<Model> {
+        let RepliesOwner::Round(core) = &self.owner else {
+            return Err(Error::Invalid("only the replies of train can be aggregated".into()));
+        };
+        self.in_round(core, |core, results| {
+            let settings = core.start.plan.settings.clone();
+            core.aggregate(results, strategy.unwrap_or(&settings.strategy))
+        })
+    }
+
+    /// The sum of the updates' extras, or of a query's values, with no weights; 0 if there are no replies.
     ///
-    /// One huge update can make the result infinite. Such updates are refused, and if the rest are
-    /// then too few, `train` goes on with the tries that it has left.
-    pub(crate) fn aggregate(self) -> Result<Model> {
-        let Self { server, model } = self;
-        loop {
-            let (Some(policy), Some(aggregator)) = (&mut server.training, &mut *server.aggregator)
-            else {
-                return Ok(model);
-            };
-            if policy.results().scores.is_empty() {
-                return Ok(model);
-            }
-            let error = match aggregator.aggregate_and_measure() {
-                Ok((result, distances)) => {
-                    (server.round.samples, server.round.distances) = (result.samples, distances);
-                    return Ok(result.model);
+    /// A reply of another form than most, or with a NaN or an infinity, is refused. Its client has then
+    /// failed, and this fails if the others lack the quorum.
+    pub fn sum(&self) -> Result<Value> {
+        match &self.owner {
+            RepliesOwner::Round(core) => self.in_round(core, |core, (results, is_earlier)| {
+                let (total, refusals) = combine::sum(results)?;
+                core.refuse((results, is_earlier), refusals)?;
+                results.check_quorum()?;
+                results.is_summed = true;
+                Ok(total)
+            }),
+            RepliesOwner::Nobody(warn) => self.read(|results| {
+                let (total, refusals) = combine::sum(results)?;
+                let has_refused = !refusals.is_empty();
+                refusals.into_iter().for_each(|(index, cause)| results.refuse(index, cause));
+                results.check_quorum()?;
+                if has_refused {
+                    let failures = describe_failures(&results.failures());
+                    warn(&format!("the sum of {} is without:{failures}", results.subject));
                 }
-                Err(error @ AggregateError::Round(_)) => error,
-                Err(error) => return Err(error.into()),
-            };
-            let outliers = aggregator.drop_outliers()?;
-            if outliers.is_empty() {
-                return Err(error.into());
-            }
-            let cause =
-                format!("its update is refused: it lies far from the rest, and with it {error}");
-            for (index, name) in server.names.iter().enumerate() {
-                if outliers.binary_search(name).is_ok() {
-                    policy.on_result(index, Err(cause.clone()));
-                }
-            }
-            if let Some(mut policy) = server.training.take() {
-                server.collect(&mut policy, Phase::Train, &model)?;
-                server.training = Some(policy);
-            }
+                Ok(total)
+            }),
         }
     }
 }

@@ -1,118 +1,272 @@
-//! A round under way: its roster, its clients' accepted state, and what it has recorded so far.
+//! A round under way: what it started from, its clients' accepted state, and what it has recorded.
 
-use std::borrow::Cow;
-use std::path::Path;
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use redpoll_aggregate::Aggregator;
+use redpoll_aggregate::Baseline;
 use redpoll_runner::Session;
-use redpoll_tensor::Dict;
+use redpoll_sys::exclusive::Exclusive;
+use redpoll_tensor::{Dict, Model};
+use redpoll_worker::client::details::CallDetails;
 
+use super::clock::ClockReading;
+use super::results::CallResults;
+use super::strategies::RunStrategies;
 use crate::error::clients_named;
 use crate::plan::Plan;
-use crate::policy::{CallPolicy, CallRules, Goal};
-use crate::report::seconds;
+use crate::report::{prefixed, seconds};
 use crate::saves::{Saves, Slots};
-use crate::{Phase, Round};
+use crate::{Error, Phase, Result, Round};
+
+/// What a server is opened for.
+#[derive(Clone, PartialEq)]
+pub(crate) enum Occasion {
+    Round,
+    Init,
+    /// Calls outside of a round, which change no state. Their replies outlast the server.
+    Aside,
+    /// A site passes on one call of the larger run, which has these details.
+    Site(CallDetails),
+}
+
+/// What a server takes over from its run, and hands back when it is closed.
+pub(crate) struct ServerTools {
+    pub(crate) session: Box<dyn Session>,
+    pub(crate) strategies: RunStrategies,
+    /// The latest model whose values have been checked. Another with the same bits needs neither a
+    /// check nor a copy.
+    pub(crate) checked_model: Option<Baseline>,
+}
 
 /// What a round starts from.
-pub(crate) struct RoundStart<'a> {
-    pub(crate) plan: &'a Plan,
+pub(crate) struct RoundStart {
+    pub(crate) plan: Plan,
+    pub(crate) occasion: Occasion,
     pub(crate) number: u64,
-    pub(crate) config: &'a Dict,
+    pub(crate) config: Dict,
+    /// `server.state`.
+    pub(crate) state: Dict,
+    pub(crate) last: Option<Arc<Round>>,
+    pub(crate) clock: Option<ClockReading>,
     /// The accepted saves of clients' state.
-    pub(crate) saves: Saves,
-    pub(crate) slots: Slots<'a>,
+    pub(crate) saves: Arc<Saves>,
+    pub(crate) slots: Slots,
     /// The saves that were committed before this coordinator started. A site has none.
-    pub(crate) resumed_with: Option<&'a Saves>,
-    /// Whether all clients may sit it out, as a site's may.
-    pub(crate) may_be_empty: bool,
-    /// Where updates wait that don't fit in memory.
-    pub(crate) scratch: &'a Path,
+    pub(crate) resumed_with: Option<Arc<Saves>>,
+    /// Where replies wait that don't fit in memory.
+    pub(crate) scratch: PathBuf,
 }
 
-/// Calls one round's clients. `train` and `evaluate` are in `replies.rs`.
-pub(crate) struct Server<'a> {
-    pub(super) start: RoundStart<'a>,
-    pub(super) session: &'a mut dyn Session,
-    /// It holds the last round's model and the strategy's state. Without one, `train` makes one.
-    pub(super) aggregator: &'a mut Option<Aggregator>,
-    /// The roster, which grows if it is open.
-    pub(super) names: Cow<'a, [String]>,
-    /// The last `train`, until it has been recorded. Combining its updates may yet refuse some.
-    pub(super) training: Option<CallPolicy<'a>>,
-    pub(super) began: Instant,
-    pub(crate) round: Round,
-}
-
-/// What a round leaves behind.
+/// What a round leaves behind. Nothing of it lasts until it is committed.
 pub(crate) struct RoundEnd {
     pub(crate) round: Round,
-    pub(crate) saves: Saves,
+    pub(crate) config: Dict,
+    pub(crate) state: Dict,
+    pub(crate) clock: Option<ClockReading>,
+    pub(crate) saves: Arc<Saves>,
     /// The roster, if it is open.
     pub(crate) roster: Option<Vec<String>>,
+    /// Whether it is to be the run's last.
+    pub(crate) is_last: bool,
 }
 
-impl<'a> Server<'a> {
-    pub(crate) fn new(
-        start: RoundStart<'a>,
-        session: &'a mut dyn Session,
-        aggregator: &'a mut Option<Aggregator>,
-    ) -> Self {
-        let (names, began) = (Cow::Borrowed(&start.plan.names[..]), Instant::now());
-        let round = Round { number: start.number, ..Round::default() };
-        Self { start, session, aggregator, names, training: None, began, round }
+/// A call's results, until their round ends. Whoever needs the core too takes that first.
+pub(super) type SharedResults = Exclusive<Option<CallResults>>;
+
+/// The other files of this folder add its calls.
+pub(super) struct ServerCore {
+    /// Its config, state, clock, saves and roster change as the round goes on.
+    pub(super) start: RoundStart,
+    pub(super) tools: ServerTools,
+    pub(super) began: Instant,
+    pub(super) round: Round,
+    /// How many calls have been made.
+    pub(super) calls: u64,
+    pub(super) has_trained: bool,
+    /// The last `train`. It is recorded only when no more of its updates can be refused.
+    pub(super) last_train: Option<Arc<SharedResults>>,
+    pub(super) all_results: Vec<Weak<SharedResults>>,
+    /// Each client's index in the roster, once one has been looked up.
+    pub(super) indices: HashMap<String, usize>,
+    /// Who was online when the round first asked, if the roster is open.
+    pub(super) online: Option<Vec<usize>>,
+    pub(super) is_last: bool,
+    /// An error that is not the clients' or the hook's. A hook that catches it can't go on.
+    pub(super) trouble: Option<String>,
+}
+
+/// Runs `work` on results whose round has not ended.
+pub(super) fn with_results<T>(
+    results: &SharedResults,
+    work: impl FnOnce(&mut CallResults) -> Result<T>,
+) -> Result<T> {
+    let ended = "these replies are used after their round: keep what you need in server.state";
+    let done = results.with(|it| work(it.as_mut().ok_or_else(|| Error::Invalid(ended.into()))?));
+    done.map_err(|reentered| Error::Invalid(reentered.to_string()))?
+}
+
+impl ServerCore {
+    pub(super) fn new(start: RoundStart, mut tools: ServerTools) -> Self {
+        tools.strategies.start_round();
+        Self {
+            round: Round { number: start.number, ..Round::default() },
+            start,
+            tools,
+            began: Instant::now(),
+            calls: 0,
+            has_trained: false,
+            last_train: None,
+            all_results: Vec::new(),
+            indices: HashMap::new(),
+            online: None,
+            is_last: false,
+            trouble: None,
+        }
     }
 
-    /// The policy of a new call of `phase`.
-    pub(super) fn policy(&self, phase: Phase) -> CallPolicy<'a> {
-        let RoundStart { plan, number, may_be_empty, .. } = self.start;
-        let settings = &plan.settings;
-        let (goal, fraction) = match phase {
-            Phase::Train => {
-                (Goal::Updates { strategy: &settings.strategy, may_be_empty }, settings.fraction)
-            }
-            Phase::Evaluate => (Goal::Scores, settings.evaluate_fraction),
-        };
-        CallPolicy::new(CallRules {
-            goal,
-            seed: (settings.seed, number, phase.name()),
-            fraction,
-            quorum: settings.quorum,
-            deadline: settings.deadline.filter(|_| !self.session.simulates()),
-            retries: settings.retries,
-            is_open: plan.is_open,
-        })
+    /// `model`, checked and independent of its sender's arrays. Without metadata, it gets the last one's.
+    pub(super) fn baseline_of(&self, model: &Model) -> Result<Baseline> {
+        let known = self.tools.checked_model.as_ref();
+        let mut model = model.clone();
+        if let Some(known) = known.filter(|_| model.metadata().is_empty()) {
+            model = model.with_metadata(known.model().metadata().clone());
+        }
+        match known.filter(|known| *known.model() == model) {
+            Some(known) => Ok(known.clone()),
+            None => Ok(Baseline::new(model.copied()?)?),
+        }
     }
 
-    /// Records the last `train` in the round, and accepts the state that its clients have saved.
-    pub(super) fn record_training(&mut self) {
-        let Some(results) = self.training.take().map(CallPolicy::into_results) else { return };
-        let (round, names) = (&mut self.round, &self.names);
-        round.clients = results.scores.keys().map(|index| names[*index].clone()).collect();
-        round.add_scores(Phase::Train, names, &results.scores);
-        round.failures = results.named_failures(names);
+    /// Makes the states that the clients of a `train` have saved those of their next calls.
+    pub(super) fn accept_saves(&mut self, results: &mut CallResults) {
         let mut unstamped = Vec::new();
-        for (index, save) in results.succeeded {
-            let Some(save) = save else { continue };
-            unstamped.extend(save.stamp.is_none().then_some(&names[index]));
-            self.start.saves.insert(names[index].clone(), save);
+        for (index, save) in &results.policy.results().succeeded {
+            let Some(save) = save.as_ref().filter(|_| !results.replaced_saves.contains_key(index))
+            else {
+                continue;
+            };
+            let client = &results.names[*index];
+            unstamped.extend(save.stamp.is_none().then_some(client));
+            let before = Arc::make_mut(&mut self.start.saves).insert(client.clone(), save.clone());
+            results.replaced_saves.insert(*index, before);
         }
         if !unstamped.is_empty() && self.start.plan.is_new("unstamped saves") {
-            round.warnings.push(format!(
+            self.round.warnings.push(format!(
                 "upgrade Redpoll at {}: the first release keeps no ctx.state for backups, and may mix up the state of a run and its copy",
                 clients_named(&unstamped)
             ));
         }
     }
 
-    /// Ends the round. Nothing of it lasts until it is committed.
-    pub(crate) fn finish(mut self) -> RoundEnd {
-        self.record_training();
-        let (mut round, plan) = (self.round, self.start.plan);
-        round.seconds = seconds(self.began.elapsed());
-        round.add_warnings(plan);
-        let roster = plan.is_open.then(|| self.names.into_owned());
-        RoundEnd { round, saves: self.start.saves, roster }
+    /// Undoes `accept_saves` for one client.
+    pub(super) fn roll_back(&mut self, results: &mut CallResults, index: usize) {
+        let Some(before) = results.replaced_saves.remove(&index) else { return };
+        let (saves, client) = (Arc::make_mut(&mut self.start.saves), &results.names[index]);
+        match before {
+            Some(save) => saves.insert(client.clone(), save),
+            None => saves.remove(client),
+        };
+    }
+
+    /// Records a call's failures, and its metrics that could not be pooled.
+    pub(super) fn record_failures(&mut self, results: &mut CallResults, label: &str) -> Result<()> {
+        for (client, cause) in results.failures() {
+            let cause = if label.is_empty() { cause } else { format!("in {label}: {cause}") };
+            self.round.add_failure(&client, cause);
+        }
+        for (index, why) in results.metrics()?.left_out.clone() {
+            let clients = self.round.skipped.entry((results.phase.name(), why)).or_default();
+            clients.push(results.names[index].clone());
+        }
+        Ok(())
+    }
+
+    /// Makes a call's metrics the round's.
+    pub(super) fn record_metrics(&mut self, results: &mut CallResults) -> Result<()> {
+        let (prefix, all) = (results.phase.name(), results.metrics()?.clone());
+        self.round.add_metrics(prefix, all.metrics, all.pooled);
+        for (index, score) in results.scores() {
+            let own = self.round.client_metrics.entry(results.names[*index].clone()).or_default();
+            own.extend(prefixed(prefix, score.metrics.clone()));
+        }
+        Ok(())
+    }
+
+    /// Ends the round's function, which has made `model`. Its replies are of no more use.
+    pub(super) fn end_function(&mut self, model: &Model) -> Result<Model> {
+        if let Some(trouble) = &self.trouble {
+            return Err(Error::Invalid(format!(
+                "the hook can't go on after this error: {trouble}"
+            )));
+        }
+        let train = self.last_train.take();
+        let mut train = train.and_then(|results| results.with(Option::take).ok().flatten());
+        self.close_replies();
+        // A model that clients' updates are checked against must be fit for that in the next round too.
+        let is_checked = train.as_ref().is_some_and(|train| train.baseline.is_some());
+        let baseline = (is_checked && model.any_value().is_none()).then(|| self.baseline_of(model));
+        self.tools.checked_model = baseline.transpose()?;
+        if let Some(train) = &mut train {
+            self.record_training(train)?;
+        }
+        match &self.tools.checked_model {
+            Some(baseline) => Ok(baseline.model().clone()),
+            None => Ok(model.copied()?),
+        }
+    }
+
+    /// Makes `train` the call that the round describes.
+    fn record_training(&mut self, train: &mut CallResults) -> Result<()> {
+        self.record_failures(train, "")?;
+        self.record_metrics(train)?;
+        let name = |index: &usize| train.names[*index].clone();
+        let Some(combined) = &train.combined else {
+            self.round.clients = train.scores().keys().map(name).collect();
+            self.round.samples = train.samples();
+            return self.record_distances(train);
+        };
+        self.round.clients = combined.keys().map(name).collect();
+        self.round.samples = combined.values().map(|(samples, _)| samples).sum();
+        self.round.distances = combined.iter().map(|(at, (_, far))| (name(at), *far)).collect();
+        Ok(())
+    }
+
+    /// Measures updates that a hook has combined itself, if they have the layout of the round's model.
+    fn record_distances(&mut self, train: &CallResults) -> Result<()> {
+        let Some(centre) = &self.tools.checked_model else { return Ok(()) };
+        let mut updates = Vec::new();
+        for index in train.kept.keys() {
+            let update = train.update(*index, false)?.model;
+            let Ok(data) = update.paired_with(centre.model().layout()) else { return Ok(()) };
+            updates.push(centre.model().with_data(data));
+        }
+        let distances = centre.distances(&updates.iter().collect::<Vec<_>>())?;
+        self.round.distances = self.round.clients.iter().cloned().zip(distances).collect();
+        Ok(())
+    }
+
+    fn close_replies(&mut self) {
+        for results in self.all_results.drain(..).filter_map(|results| results.upgrade()) {
+            let _ = results.with(Option::take);
+        }
+    }
+
+    /// Whether `results` are those of a `train` that a later one has followed.
+    pub(super) fn is_earlier_train(&self, results: &Arc<SharedResults>, phase: Phase) -> bool {
+        phase == Phase::Train
+            && !self.last_train.as_ref().is_some_and(|it| Arc::ptr_eq(it, results))
+    }
+
+    pub(super) fn finish(mut self) -> (RoundEnd, ServerTools) {
+        self.close_replies();
+        let (mut round, RoundStart { plan, config, state, clock, saves, .. }) =
+            (self.round, self.start);
+        (round.seconds, round.clock) =
+            (seconds(self.began.elapsed()), clock.map(|clock| clock.now));
+        round.add_warnings(&plan);
+        let roster = plan.is_open.then(|| plan.names.to_vec());
+        (RoundEnd { round, config, state, clock, saves, roster, is_last: self.is_last }, self.tools)
     }
 }

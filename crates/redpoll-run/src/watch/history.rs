@@ -30,6 +30,8 @@ pub struct Record {
     pub time: f64,
     /// How long it took.
     pub seconds: f64,
+    /// The seconds on the simulated clock at its end, if it has one.
+    pub clock: Option<f64>,
     /// The samples of its updates together.
     pub samples: u64,
     /// How many clients' updates were combined.
@@ -45,6 +47,7 @@ struct HistoryLine {
     round: u64,
     time: f64,
     seconds: f64,
+    clock: Option<f64>,
     samples: u64,
     clients: Vec<IgnoredAny>,
     failures: BTreeMap<String, IgnoredAny>,
@@ -61,13 +64,14 @@ fn parse(line: &[u8]) -> Result<Record, String> {
     }
     let line: HistoryLine = serde_json::from_slice(line)
         .map_err(|error| format!("is damaged at column {}", error.column()))?;
-    let HistoryLine { round, time, seconds, samples, clients, failures, metrics } = line;
+    let HistoryLine { round, time, seconds, clock, samples, clients, failures, metrics } = line;
     let metrics =
         metrics.into_iter().map(|(name, value)| (name, value.unwrap_or(f64::NAN))).collect();
     Ok(Record {
         round,
         time,
         seconds,
+        clock,
         samples,
         clients: clients.len(),
         failures: failures.len(),

@@ -2,15 +2,21 @@
 
 use std::path::Path;
 
+use redpoll_tensor::{Dict, Value};
+
 use crate::folder::{Checkpoint, RESUME};
 
-/// Those of a run's settings that an app can bring along.
+/// Those of a run's settings that an app can bring along, or that a query of its clients must share.
 #[doc(hidden)]
 pub struct StoredSettings {
     /// The strategy's text, with every option.
     pub strategy: String,
     pub fraction: f64,
     pub evaluate_fraction: f64,
+    pub seed: u64,
+    pub buffers: Vec<String>,
+    /// The config that the run was given.
+    pub config: Dict,
 }
 
 impl StoredSettings {
@@ -19,6 +25,8 @@ impl StoredSettings {
         let saved = Checkpoint::open(&out.join(RESUME).join("checkpoint")).ok()?;
         let share = |name: &str| saved.settings.get(name)?.as_f64();
         let (fraction, evaluate_fraction) = (share("fraction")?, share("evaluate_fraction")?);
-        Some(Self { strategy: saved.strategy, fraction, evaluate_fraction })
+        let buffers = Value::Dict(saved.settings).take("buffers").ok()?;
+        let (strategy, seed, config) = (saved.strategy, saved.seed, saved.given);
+        Some(Self { strategy, fraction, evaluate_fraction, seed, buffers, config })
     }
 }

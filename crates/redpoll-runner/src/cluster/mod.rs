@@ -40,6 +40,10 @@ impl Runner for ClusterRunner {
         Ok(refuse_while_loading()?)
     }
 
+    fn simulates(&self) -> bool {
+        true
+    }
+
     fn start(&self, job: Job) -> Result<Box<dyn Session>> {
         let program = job.hooks.app.program().map_err(Error::Start)?;
         let link = self.cluster.open(program.payload).map_err(Error::Cluster)?;

@@ -379,10 +379,6 @@ fn state_files(call: &Call) -> Result<(Option<String>, String)> {
 }
 
 impl Session for ClusterSession {
-    fn simulates(&self) -> bool {
-        true
-    }
-
     fn ready(&mut self, _: &[Call], wait: Duration) -> Result<bool> {
         self.step(if self.is_ready() { Duration::ZERO } else { wait })?;
         self.has_begun = self.is_ready();

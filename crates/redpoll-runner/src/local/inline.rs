@@ -33,10 +33,6 @@ impl Inline {
 }
 
 impl Session for Inline {
-    fn simulates(&self) -> bool {
-        true
-    }
-
     fn ready(&mut self, _: &[Call], _: Duration) -> Result<bool> {
         Ok(true)
     }

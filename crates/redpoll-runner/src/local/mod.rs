@@ -62,6 +62,10 @@ impl Runner for LocalRunner {
         Ok(refuse_while_loading()?)
     }
 
+    fn simulates(&self) -> bool {
+        true
+    }
+
     fn start(&self, job: Job) -> Result<Box<dyn Session>> {
         let workers = self.count();
         if workers == 0 {

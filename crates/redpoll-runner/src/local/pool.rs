@@ -155,10 +155,6 @@ impl Pool {
 }
 
 impl Session for Pool {
-    fn simulates(&self) -> bool {
-        true
-    }
-
     fn ready(&mut self, _: &[Call], wait: Duration) -> Result<bool> {
         self.step(if self.is_ready() { Duration::ZERO } else { wait })?;
         self.has_begun = self.is_ready();

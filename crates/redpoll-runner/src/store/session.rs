@@ -10,7 +10,7 @@ use redpoll_sys::notice::{Notices, Notify, QUIET};
 use redpoll_sys::wait::Wait;
 use redpoll_sys::{Error as DataError, text};
 use redpoll_tensor::{Spool, Value, record};
-use redpoll_worker::Outcome;
+use redpoll_worker::{Fault, Outcome, capabilities};
 
 use super::messages::{ClaimDetails, PostedCall, PostedOpening};
 use super::spaces::{self, COORDINATOR, ENDED, RunSpaces};
@@ -194,8 +194,10 @@ impl StoreSession {
             *is_there = true;
         }
         // A worker that is yet to come may lack what the run needs, and would execute the call all the same.
-        let may_post =
-            |open: &StoreCall| self.needs.is_empty() || self.workers.has(&open.call.target);
+        let may_post = |StoreCall { call, .. }: &StoreCall| match self.workers.has(&call.target) {
+            true => self.workers.shortfall_for(call).is_none(),
+            false => self.needs.is_empty() && capabilities::needed_for(call.function).is_empty(),
+        };
         for open in self.open.values_mut().filter(|open| open.posted.is_none() && may_post(open)) {
             open.posted = self.spaces.calls.put(
                 &open.call.target,
@@ -230,12 +232,24 @@ impl StoreSession {
         self.spaces.calls.remove_all(listed.values())
     }
 
+    /// Fails a call that has not been posted, if its worker's release can't serve it.
+    fn refuse_a_call(&mut self) -> Option<Reply> {
+        let mut waiting = self.open.iter().filter(|(_, open)| open.posted.is_none());
+        let (key, why) = waiting
+            .find_map(|(key, open)| Some((key.clone(), self.workers.shortfall_for(&open.call)?)))?;
+        let outcome = Outcome::Raised(Fault::new("Error", &why));
+        Some(Reply { call: self.open.remove(&key)?.call, outcome, began: None, at: Instant::now() })
+    }
+
     fn next_reply(&mut self) -> StoreResult<Option<Reply>> {
         // Replies are read from a full store too, since that makes room.
         let full = match self.synchronise() {
             Err(error) if error.is_full() => Some(error),
             other => other.map(|()| None)?,
         };
+        if let Some(refusal) = self.refuse_a_call() {
+            return Ok(Some(refusal));
+        }
         if self.arrived.is_empty() {
             let (listing, now) = (list(&self.spaces.replies)?, Instant::now());
             let (mut awaited, late): (Vec<_>, Vec<_>) =

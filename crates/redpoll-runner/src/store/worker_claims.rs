@@ -8,7 +8,7 @@ use redpoll_sys::text;
 use redpoll_worker::capabilities;
 
 use super::messages::ClaimDetails;
-use crate::Readiness;
+use crate::{Call, Readiness};
 
 #[derive(Default)]
 pub(super) struct WorkerClaims {
@@ -50,6 +50,12 @@ impl WorkerClaims {
 
     pub(super) fn has(&self, name: &str) -> bool {
         self.workers.contains_key(name)
+    }
+
+    /// Why the worker of `call` can't serve it, if that worker is there.
+    pub(super) fn shortfall_for(&self, call: &Call) -> Option<String> {
+        let announced = &self.workers.get(&call.target)?.details.capabilities;
+        capabilities::shortfall(capabilities::needed_for(call.function), announced)
     }
 
     /// Whether the worker `name` holds the reply to `call`, and finds no room for it in the store.

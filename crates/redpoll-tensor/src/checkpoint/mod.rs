@@ -1,5 +1,6 @@
 //! Opens and saves checkpoints, in any of the formats beside this file.
 
+mod any_value;
 mod errors;
 mod format;
 mod npy;
@@ -96,6 +97,10 @@ impl Files {
     /// Writes `model` in the format of the path's extension. A failure leaves the old file.
     pub fn save(&self, model: &Model, path: &Path) -> Result<()> {
         let format = FileFormat::for_output(path)?;
+        if model.any_value().is_some() && format != FileFormat::Safetensors {
+            let reason = "the model is not named tensors, so only a .safetensors file can hold it";
+            return Err(Error::invalid(reason).in_file(path));
+        }
         let saved = atomic::write(path, |writer| match format {
             FileFormat::Safetensors | FileFormat::Index => safetensors::write(model, writer),
             FileFormat::Npz => npz::write(model, writer),

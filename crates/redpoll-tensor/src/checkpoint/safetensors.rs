@@ -12,6 +12,7 @@ use redpoll_sys::{Error, Result, text};
 use serde::de::{self, MapAccess};
 use serde::{Deserialize, Deserializer, Serialize};
 
+use super::any_value;
 use super::errors::{in_tensor, truncated};
 use crate::{DType, Data, Home, Model, Spec, Tensor};
 
@@ -96,7 +97,8 @@ pub fn read(data: &Data) -> Result<Model> {
     let tensors = header.entries.iter().map(|(name, entry)| {
         Ok((name.as_str(), tensor(entry, start, data).map_err(in_tensor(name))?))
     });
-    Ok(Model::new(tensors.collect::<Result<Vec<_>>>()?)?.with_metadata(header.metadata))
+    let model = Model::new(tensors.collect::<Result<Vec<_>>>()?)?;
+    any_value::unwrap(model.with_metadata(header.metadata))
 }
 
 /// The format asks that the tensors cover the rest of the file, with no gap and no overlap.
@@ -131,6 +133,9 @@ fn tensor(entry: &TensorEntry, start: usize, data: &Data) -> Result<Tensor> {
 
 /// Streams `model` into `writer`. The same model always gives the same bytes.
 pub fn write(model: &Model, writer: &mut impl Write) -> io::Result<()> {
+    if let Some(value) = model.any_value() {
+        return write(&any_value::wrap(value)?, writer);
+    }
     let tensors: Vec<_> = model.iter().collect();
     // The widest elements go first, which leaves every tensor aligned.
     let mut order: Vec<_> = (0..tensors.len()).collect();

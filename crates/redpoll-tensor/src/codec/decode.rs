@@ -2,22 +2,28 @@
 
 use redpoll_sys::{Error, Result};
 
-use super::{Budget, MAGIC, PREFIX, VERSION, check_structure, tag};
+use super::{Budget, MAGIC, MAX_ITEMS, PREFIX, VERSION, check_structure, tag};
 use crate::{DType, Data, Dict, Home, Key, Spec, Tensor, Value};
 
 /// Decodes `data`, which may come from anyone. The value's bytes and tensors are slices of it.
 pub fn decode(data: &Data) -> Result<Value> {
+    decode_at_most(data, MAX_ITEMS)
+}
+
+/// As [`decode`], with a lower limit on items. A small item takes far more memory than bytes.
+pub fn decode_at_most(data: &Data, most_items: usize) -> Result<Value> {
     let mut prefix = [0; PREFIX];
     data.slice(0, PREFIX).ok_or_else(truncated)?.read_at(0, &mut prefix)?;
     let len = head_len(&prefix)?;
     let head = data.slice(0, len).ok_or_else(truncated)?;
-    decode_head(head.view(0..len, &mut Vec::new())?, data)
+    decode_head(head.view(0..len, &mut Vec::new())?, data, most_items)
 }
 
 /// The value whose encoding has `size` bytes and starts with `head`. Its bytes and tensors have a
 /// length and an [offset](Data::offset), and can't be read.
 pub fn outline(head: &[u8], size: usize) -> Result<Value> {
-    decode_head(head.get(..head_len(head)?).ok_or_else(truncated)?, &Data::absent(size))
+    let head = head.get(..head_len(head)?).ok_or_else(truncated)?;
+    decode_head(head, &Data::absent(size), MAX_ITEMS)
 }
 
 /// The length of an encoding's head, which is all but its bytes and tensors, from its `start`.
@@ -36,9 +42,9 @@ pub fn head_len(start: &[u8]) -> Result<usize> {
     Ok(PREFIX + len)
 }
 
-fn decode_head(head: &[u8], data: &Data) -> Result<Value> {
-    let mut decoder =
-        Decoder { rest: &head[PREFIX..], data, next_blob: head.len(), budget: Budget::default() };
+fn decode_head(head: &[u8], data: &Data, most_items: usize) -> Result<Value> {
+    let budget = Budget { most_items: most_items.min(MAX_ITEMS), ..Budget::default() };
+    let mut decoder = Decoder { rest: &head[PREFIX..], data, next_blob: head.len(), budget };
     let value = decoder.value(0)?;
     if !decoder.rest.is_empty() || decoder.next_blob != data.len() {
         return Err(damaged("bytes are left over"));

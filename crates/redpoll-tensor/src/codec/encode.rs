@@ -33,6 +33,18 @@ impl<'a> Encoded<'a> {
         self.head.len() + self.blobs.iter().map(|blob| blob.len()).sum::<usize>()
     }
 
+    /// How many values the value holds, itself included.
+    pub fn items(&self) -> usize {
+        self.budget.items
+    }
+
+    /// Whether nearly all of the encoding is in files of this process's own already.
+    pub(crate) fn is_in_private_files(&self) -> bool {
+        const SMALL_PART: usize = 256;
+        self.head.len() <= self.size() / SMALL_PART
+            && self.blobs.iter().all(|blob| blob.is_in_private_file())
+    }
+
     /// Streams the encoding into `writer`.
     pub fn write_to(&self, writer: &mut (impl Write + ?Sized)) -> io::Result<()> {
         writer.write_all(&self.head)?;

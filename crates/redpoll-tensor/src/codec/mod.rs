@@ -7,7 +7,7 @@ mod decode;
 mod encode;
 pub mod sealed;
 
-pub use decode::{decode, head_len, outline};
+pub use decode::{decode, decode_at_most, head_len, outline};
 pub use encode::Encoded;
 
 /// The deepest nesting of lists, tuples and dicts.
@@ -40,10 +40,16 @@ mod tag {
 }
 
 /// Counts a value against the limits, the same way wherever one is encoded, decoded or built.
-#[derive(Default)]
 pub struct Budget {
     items: usize,
+    most_items: usize,
     inline_bytes: usize,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self { items: 0, most_items: MAX_ITEMS, inline_bytes: 0 }
+    }
 }
 
 impl Budget {
@@ -58,9 +64,9 @@ impl Budget {
 
     /// Fails unless `count` more items are allowed, so that a container is refused before it is read.
     pub fn check_room(&self, count: usize) -> redpoll_sys::Result<()> {
-        if count > MAX_ITEMS - self.items {
-            let excess =
-                format!("the value has more than {MAX_ITEMS} items; put long lists in arrays");
+        let most = self.most_items;
+        if count > most - self.items {
+            let excess = format!("the value has more than {most} items; put long lists in arrays");
             return Err(redpoll_sys::Error::Invalid(excess));
         }
         Ok(())

@@ -4,10 +4,13 @@
 
 use std::sync::Arc;
 
+use redpoll_sys::text;
 use redpoll_tensor::{Value, record};
 
+use super::answer::Answer;
+use super::details::{EVALUATE, QUERY, TRAIN, hook_of};
 use super::hooks::{Hooks, guarded, overridden};
-use super::messages::{Answer, ClientInput, EVALUATE, RoundInput, TRAIN};
+use super::messages::{ClientInput, RoundInput};
 use super::state;
 use crate::functions::Functions;
 use crate::{App, Context, Description, Fault, Request, Score, Service, ServiceOptions, seeds};
@@ -40,7 +43,7 @@ impl Service for ClientService {
         Description {
             version: app.version.clone(),
             functions: self.functions.own.keys().cloned().collect(),
-            trains: app.train.is_some() || app.evaluate.is_some(),
+            trains: app.train.is_some() || app.evaluate.is_some() || !app.queries.is_empty(),
         }
     }
 
@@ -55,9 +58,10 @@ impl Service for ClientService {
             return self.functions.serve(request);
         }
         // The model is read into memory, since a hook may keep it after its file has been reused.
-        let RoundInput { round, model, config, clients } =
+        let RoundInput { round, model, extra, config, clients, call, .. } =
             RoundInput::from_value(request.shared.clone().loaded()?)?;
-        let ClientInput { index, accepted, next } = ClientInput::from_value(request.argument)?;
+        let ClientInput { index, accepted, next, extra: own_extra } =
+            ClientInput::from_value(request.argument.loaded()?)?;
         let (client, dir, is_stamped) = (request.target, &self.options.dir, next.stamp.is_some());
         let before = accepted.map(|save| state::load(dir, client, &save, is_stamped));
         let before = before.transpose()?.unwrap_or_default();
@@ -67,18 +71,27 @@ impl Service for ClientService {
             clients: clients.unwrap_or(self.context.clients),
             round,
             config: overridden(config, &self.options),
-            seed: seeds::for_call(self.context.run_seed, round, seeds::CLIENT, client),
+            seed: seeds::for_client(self.context.run_seed, round, call.number, client),
             state: before.clone(),
+            extra: own_extra.unwrap_or(extra),
+            call,
             ..self.context.clone()
         };
         let (app, mut answer) = (&self.hooks.app, Answer::default());
-        match (request.function, &app.train, &app.evaluate) {
+        match (hook_of(request.function), &app.train, &app.evaluate) {
             (TRAIN, Some(train), _) => {
                 if let Some(update) = guarded(|| train(model, &mut context))? {
-                    answer.score = Some(Score { samples: update.samples, metrics: update.metrics });
+                    let (samples, metrics, pooled) =
+                        (update.samples, update.metrics, update.pooled);
+                    answer.score = Some(Score { samples, metrics, pooled });
                     answer.model = Some(update.model.to_value());
+                    answer.extra = unless_none(update.extra);
+                    answer.site_clients =
+                        Some(update.site_clients).filter(|n| *n > 1 && answer.extra.is_some());
                 }
-                if !Value::are_identical_dicts(&before, &context.state) {
+                if !context.call.discards_state
+                    && !Value::are_identical_dicts(&before, &context.state)
+                {
                     state::save(dir, client, &next, context.state)?;
                     (answer.saved, answer.stamped) = (true, is_stamped);
                 }
@@ -86,10 +99,27 @@ impl Service for ClientService {
             (EVALUATE, _, Some(evaluate)) => {
                 answer.score = guarded(|| evaluate(model, &mut context))?;
             }
+            (QUERY, ..) => {
+                let name = context.call.query.clone().unwrap_or_default();
+                let value = std::mem::take(&mut context.extra);
+                match app.queries.get(&name) {
+                    Some(query) => {
+                        answer.extra = unless_none(guarded(|| query(value, &mut context))?)
+                    }
+                    None => {
+                        let name = text::line(&name);
+                        answer.misfit = Some(format!("its app has no query called {name}"));
+                    }
+                }
+            }
             (other, ..) => {
                 return Err(Fault::new("Error", &format!("the app has no {other} hook")));
             }
         }
         Ok(Answer { skipped: context.skipped_metrics, ..answer }.into_value())
     }
+}
+
+fn unless_none(value: Value) -> Option<Value> {
+    (!matches!(value, Value::None)).then_some(value)
 }

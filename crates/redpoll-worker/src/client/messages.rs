@@ -1,17 +1,12 @@
-//! What a run and its clients say to each other, as `docs/formats.md` describes it.
+//! What a run says to its clients, as `docs/formats.md` describes it.
 
-use redpoll_aggregate::{Metrics, samples_from_value};
-use redpoll_sys::{Error, Result};
+use redpoll_sys::Result;
 use redpoll_tensor::{Dict, Home, Model, Value, record};
 use serde::{Deserialize, Serialize};
 
+use super::details::{CallDetails, ReplyLimit};
 use super::save::Save;
-use crate::{Fault, Score, Seeding};
-
-/// The name under which a client's `train` hook is called.
-pub const TRAIN: &str = "train";
-/// The name under which its `evaluate` hook is called.
-pub const EVALUATE: &str = "evaluate";
+use crate::Seeding;
 
 /// What a worker hears once, before its first call.
 #[derive(Serialize, Deserialize)]
@@ -30,14 +25,20 @@ pub struct Opening {
     pub seeding: Seeding,
 }
 
-/// The value that the calls of one phase share.
+/// The value that calls share.
 #[allow(missing_docs)]
 pub struct RoundInput {
     pub round: u64,
+    /// A query's is empty.
     pub model: Model,
+    /// What is sent beside the model, or a query's value.
+    pub extra: Value,
     pub config: Dict,
     /// The size of a roster that has grown since the opening.
     pub clients: Option<usize>,
+    pub call: CallDetails,
+    /// The first release sends none.
+    pub limit: Option<ReplyLimit>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -48,40 +49,63 @@ struct RoundRecord {
     clients: Option<usize>,
     #[serde(with = "record::raw")]
     config: Dict,
+    #[serde(with = "record::raw", default)]
+    extra: Value,
+    call: Option<CallDetails>,
+    limit: Option<ReplyLimit>,
 }
 
 impl RoundInput {
     /// The form in which it travels.
     pub fn into_value(self) -> Value {
-        let Self { round, model, config, clients } = self;
-        record::to_value(&RoundRecord { round, model: for_clients(model), clients, config })
+        let Self { round, model, extra, config, clients, call, limit } = self;
+        let (model, extra) = (on_the_cpu(model.to_record()), on_the_cpu(extra));
+        let call = (call != CallDetails::default()).then_some(call);
+        record::to_value(&RoundRecord { round, model, clients, config, extra, call, limit })
     }
 
     pub(super) fn from_value(value: Value) -> Result<Self> {
-        let RoundRecord { round, model, clients, config } = record::from_value(value)?;
-        Ok(Self { round, model: Model::from_record(model)?, config, clients })
+        let RoundRecord { round, model, clients, config, extra, call, limit } =
+            record::from_value(value)?;
+        let (model, call) = (Model::from_record(model)?, call.unwrap_or_default());
+        Ok(Self { round, model, extra, config, clients, call, limit })
     }
 
     /// The tensors of the model in the `shared` value of a call.
     pub(crate) fn tensors_in(shared: &Value) -> Option<&Value> {
-        let Value::Dict(fields) = shared else { return None };
-        let Value::Dict(model) = fields.get("model")? else { return None };
-        model.get("tensors")
+        entry(entry(shared, "model")?, "tensors")
+    }
+
+    /// The details in the `shared` value of a call.
+    pub fn details_in(shared: &Value) -> CallDetails {
+        let details = entry(shared, "call").and_then(|call| record::from_value(call.clone()).ok());
+        details.unwrap_or_default()
+    }
+
+    pub(crate) fn limit_in(shared: &Value) -> Option<ReplyLimit> {
+        record::from_value(entry(shared, "limit")?.clone()).ok()
     }
 }
 
-/// `model` as clients get it. The coordinator's devices mean nothing to them.
-fn for_clients(model: Model) -> Value {
-    let on_the_cpu = |_, home: &Home| match home {
-        Home::Torch(_) => Home::Torch(None),
-        other => other.clone(),
-    };
-    model.rehomed(on_the_cpu).to_record()
+fn entry<'a>(record: &'a Value, name: &str) -> Option<&'a Value> {
+    if let Value::Dict(fields) = record { fields.get(name) } else { None }
+}
+
+/// `value` as clients get it. The coordinator's devices mean nothing to them.
+fn on_the_cpu(mut value: Value) -> Value {
+    for leaf in value.leaves_mut() {
+        if let Value::Tensor(tensor) = leaf
+            && matches!(tensor.spec().home(), Home::Torch(Some(_)))
+        {
+            *tensor = tensor.clone().at_home(Home::Torch(None));
+        }
+    }
+    value
 }
 
 /// What workers hear at the end: the `model` of `round`, in a loop that was to reach round `last`.
 pub fn final_model(model: Model, round: u64, last: u64, branch: &str) -> Value {
-    let mut result = for_clients(model);
+    let mut result = on_the_cpu(model.to_record());
     if let Value::Dict(entries) = &mut result {
         let [round, last] = [round, last].map(|count| record::to_value(&count));
         let more = [("round", round), ("last", last), ("branch", branch.into())];
@@ -98,6 +122,8 @@ pub struct ClientInput {
     pub accepted: Option<Save>,
     /// The save that it is to make, if its state changes.
     pub next: Save,
+    /// An extra or a query's value of its own, in place of the shared one.
+    pub extra: Option<Value>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -107,111 +133,27 @@ struct ClientRecord {
     saves: u64,
     accepted: Option<Save>,
     next: Option<Save>,
+    #[serde(with = "record::raw", default, skip_serializing_if = "Option::is_none")]
+    extra: Option<Value>,
 }
 
 impl ClientInput {
     /// The form in which it travels.
     pub fn into_value(self) -> Value {
-        let Self { index, accepted, next } = self;
-        let saves = next.number - 1;
-        record::to_value(&ClientRecord { index, saves, accepted, next: Some(next) })
+        let Self { index, accepted, next, extra } = self;
+        let (saves, extra) = (next.number - 1, extra.map(on_the_cpu));
+        record::to_value(&ClientRecord { index, saves, accepted, next: Some(next), extra })
     }
 
     /// Reads what [`ClientInput::into_value`] gave, in any release.
     pub fn from_value(value: Value) -> Result<Self> {
-        let ClientRecord { index, saves, accepted, next } = record::from_value(value)?;
+        let ClientRecord { index, saves, accepted, next, extra } = record::from_value(value)?;
         Ok(match next {
-            Some(next) => Self { index, accepted, next },
+            Some(next) => Self { index, accepted, next, extra },
             None => {
                 let accepted = (saves > 0).then(|| Save::unstamped(saves));
-                Self { index, accepted, next: Save::unstamped(saves + 1) }
+                Self { index, accepted, next: Save::unstamped(saves + 1), extra }
             }
         })
-    }
-}
-
-/// What a client says back.
-#[derive(Default)]
-pub struct Answer {
-    /// Its samples and metrics, unless it sits out.
-    pub score: Option<Score>,
-    /// The model of its update. It stays a value, so that passing an answer on converts nothing.
-    pub model: Option<Value>,
-    /// Whether it has saved a new state.
-    pub saved: bool,
-    /// Whether that is the save that it was told to make. The first release chooses its own slot.
-    pub stamped: bool,
-    /// How its update differs from the model, if the update is too large to be sent.
-    pub misfit: Option<String>,
-    /// Why metrics were left out.
-    pub skipped: Vec<String>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct AnswerRecord {
-    score: Option<ScoreRecord>,
-    #[serde(with = "record::raw", default)]
-    model: Option<Value>,
-    saved: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    stamped: Option<bool>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    misfit: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    skipped: Option<Vec<String>>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct ScoreRecord {
-    #[serde(with = "record::raw", default)]
-    samples: Value,
-    metrics: Metrics,
-}
-
-impl Answer {
-    /// The form in which it travels.
-    pub fn into_value(self) -> Value {
-        let score = self.score.map(|Score { samples, metrics }| ScoreRecord {
-            samples: record::to_value(&samples),
-            metrics,
-        });
-        let mut value = record::to_value(&AnswerRecord {
-            score,
-            model: None,
-            saved: self.saved,
-            stamped: self.stamped.then_some(true),
-            misfit: self.misfit,
-            skipped: (!self.skipped.is_empty()).then_some(self.skipped),
-        });
-        // serde would have to copy the model.
-        if let (Value::Dict(fields), Some(model)) = (&mut value, self.model) {
-            fields.insert("model".into(), model);
-        }
-        value
-    }
-
-    /// Reads what [`Answer::into_value`] gave. Whether its count of samples is valid is the run's to say.
-    pub fn from_value(value: Value) -> Result<Self> {
-        let answer: AnswerRecord = record::from_value(value)?;
-        let score = answer.score.map(|ScoreRecord { samples, metrics }| {
-            let samples = match samples {
-                Value::Int(count @ 0..) => count as u64,
-                other => samples_from_value(&other).map_err(Error::Invalid)?,
-            };
-            Ok::<_, Error>(Score { samples, metrics })
-        });
-        Ok(Self {
-            score: score.transpose()?,
-            model: answer.model,
-            saved: answer.saved,
-            stamped: answer.stamped == Some(true),
-            misfit: answer.misfit.map(|how| Fault::new("", &how).detail),
-            skipped: answer.skipped.unwrap_or_default(),
-        })
-    }
-
-    /// The save that the client has made, if any, given that it was told to make `next`.
-    pub fn save(&self, next: Save) -> Option<Save> {
-        self.saved.then(|| if self.stamped { next } else { Save::unstamped(next.number) })
     }
 }

@@ -1,6 +1,8 @@
 //! A client of a run: its messages, its state, and the call of its hook.
 
+pub mod answer;
 mod call;
+pub mod details;
 mod hooks;
 pub mod loss;
 pub mod messages;

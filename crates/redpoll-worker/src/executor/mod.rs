@@ -14,6 +14,7 @@ use redpoll_tensor::{Value, record};
 use crate::child::{
     Activity, Code, IsWanted, Launch, Program, StagedValue, Supervisor, check_threads,
 };
+use crate::client::details::hook_of;
 use crate::functions::{self, Invocation};
 use crate::stages::{Redaction, Stages};
 use crate::{
@@ -184,7 +185,7 @@ impl Executor {
         }
         let (start, app, client) = (Instant::now(), &mut self.apps.current.app, &self.worker.name);
         let outcome = app.call(client, function, argument.clone(), Some(shared), is_wanted)?;
-        let function = text::line(function);
+        let function = text::line(hook_of(function));
         let outcome = match outcome {
             Some(answer @ Outcome::Returned(_)) => {
                 (self.log)(&format!("{function} took {:.2} s", start.elapsed().as_secs_f64()));

@@ -6,6 +6,7 @@
 //!
 //! A failure passes through no stage. On a real worker, the `Executor` has `redact` cut its text instead.
 
+mod max_reply;
 mod metrics;
 mod redact;
 mod size;
@@ -13,11 +14,12 @@ mod stage;
 
 use redpoll_tensor::Value;
 
+pub use max_reply::limit_reply;
 pub use metrics::{limit_answer, limit_metrics};
 pub(crate) use redact::Redaction;
 use stage::Stage;
 
-use crate::client::messages::Answer;
+use crate::client::answer::Answer;
 use crate::{Fault, Outcome};
 
 /// The stages, in their order.
@@ -25,7 +27,11 @@ pub struct Stages(Vec<Box<dyn Stage>>);
 
 impl Default for Stages {
     fn default() -> Self {
-        Self(vec![Box::new(size::SizeLimit), Box::new(metrics::MetricLimits)])
+        Self(vec![
+            Box::new(size::SizeLimit),
+            Box::new(max_reply::MaxReply),
+            Box::new(metrics::MetricLimits),
+        ])
     }
 }
 

@@ -1,13 +1,13 @@
 //! The stage that keeps back an update which is larger than the model that the client was sent.
 //!
-//! A fleet would refuse to carry it, and could then say only that it is too large. So the client
-//! says how it differs from the model instead.
+//! The run would refuse it. So the client says how it differs from the model instead.
 
 use redpoll_tensor::{Model, Value};
 
 use super::stage::Stage;
 use crate::Fault;
-use crate::client::messages::{Answer, RoundInput};
+use crate::client::answer::Answer;
+use crate::client::messages::RoundInput;
 
 pub(super) struct SizeLimit;
 
@@ -17,10 +17,11 @@ impl Stage for SizeLimit {
             return Ok(());
         };
         if tensor_bytes(update) > tensor_bytes(sent)
+            && !RoundInput::details_in(shared).unchecked
             && let [update, sent] = [update, sent].map(|model| Model::from_value(model.clone()))
             && let Err(how) = update?.paired_with(sent?.layout())
         {
-            (answer.score, answer.model, answer.misfit) = (None, None, Some(how.to_string()));
+            answer.withhold(how.to_string());
         }
         Ok(())
     }

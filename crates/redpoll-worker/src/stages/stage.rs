@@ -3,7 +3,7 @@
 use redpoll_tensor::Value;
 
 use crate::Fault;
-use crate::client::messages::Answer;
+use crate::client::answer::Answer;
 
 /// One step on an answer's way out of a client.
 pub(super) trait Stage: Send {

@@ -38,6 +38,7 @@ pub(super) enum LogFormat {
 }
 
 static IS_JSON: AtomicBool = AtomicBool::new(false);
+static LOGS_TO_STDOUT: AtomicBool = AtomicBool::new(true);
 
 /// Logs in `format` from now on, on every thread.
 ///
@@ -46,8 +47,11 @@ static IS_JSON: AtomicBool = AtomicBool::new(false);
 pub(super) fn start(format: LogFormat) {
     static SUBSCRIBE: Once = Once::new();
     IS_JSON.store(format == LogFormat::Json, Ordering::Relaxed);
+    LOGS_TO_STDOUT.store(true, Ordering::Relaxed);
     SUBSCRIBE.call_once(|| {
-        let stdout = (|| Console::Stdout).with_filter(|event| level_name(event) == "info");
+        let stdout = (|| Console::Stdout).with_filter(|event| {
+            level_name(event) == "info" && LOGS_TO_STDOUT.load(Ordering::Relaxed)
+        });
         let lines = tracing_subscriber::fmt::layer()
             .event_format(LineFormatter)
             .with_writer(stdout.or_else(|| Console::Stderr));
@@ -55,6 +59,11 @@ pub(super) fn start(format: LogFormat) {
         let own = Targets::new().with_target("redpoll::cli", Level::INFO);
         let _ = tracing_subscriber::registry().with(lines).with(own).try_init();
     });
+}
+
+/// Sends the whole log to standard error, for a command whose standard output is its result.
+pub(super) fn keep_stdout_for_the_result() {
+    LOGS_TO_STDOUT.store(false, Ordering::Relaxed);
 }
 
 pub(super) fn is_json() -> bool {

@@ -20,6 +20,7 @@ mod spelling;
 mod status;
 mod store;
 mod strategy;
+mod study;
 mod token;
 mod values;
 mod worker;
@@ -59,6 +60,8 @@ struct CommandLine {
 enum Command {
     /// Combine checkpoints into one
     Aggregate(aggregate::AggregateArguments),
+    /// Ask an app's clients one of its queries, and add up their answers
+    Ask(Box<study::AskArguments>),
     /// Copy a run's folder whole, even while the run is playing
     Backup(backup::BackupArguments),
     /// Print a shell's script for completing this command
@@ -68,6 +71,8 @@ enum Command {
     },
     /// Show runs, finished and live, in a browser
     Dashboard(dashboard::DashboardArguments),
+    /// Score a model on an app's clients
+    Evaluate(Box<study::EvaluateArguments>),
     /// Show what checkpoints hold, how they differ, and which lies far from the rest
     Inspect(inspect::InspectArguments),
     /// Know a fleet's workers, and lease them out
@@ -104,9 +109,11 @@ impl Command {
     fn run(self, host: &dyn CommandHost) -> Result {
         match self {
             Self::Aggregate(arguments) => aggregate::run(arguments, host),
+            Self::Ask(arguments) => study::ask(*arguments, host),
             Self::Backup(arguments) => backup::run(arguments),
             Self::Completions { shell } => completions(shell),
             Self::Dashboard(arguments) => dashboard::run(arguments),
+            Self::Evaluate(arguments) => study::evaluate(*arguments, host),
             Self::Inspect(arguments) => inspect::run(arguments, host),
             Self::Manager(arguments) => manager::run(arguments),
             Self::New(arguments) => new::run(arguments),

@@ -28,6 +28,10 @@ pub(super) fn run(arguments: InspectArguments, host: &dyn CommandHost) -> Result
     let mut files = Vec::new();
     for input in &inputs {
         match opener.open(&input.path) {
+            Ok(model) if model.any_value().is_some() => {
+                let (path, kind) = (text::path(&input.path), model.to_value().kind());
+                error!("{path} holds {kind}, not named tensors: read it with redpoll.load");
+            }
             Ok(model) => files.push(InspectedFile::new(text::path(&input.path), model)?),
             Err(error) if inputs.len() == 1 => return Err(error.into()),
             Err(error) => error!("{error}"),

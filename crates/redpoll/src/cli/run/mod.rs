@@ -1,14 +1,15 @@
 //! `redpoll run`: trains an app, or resumes its run.
 
 mod report;
-mod runner;
+pub(super) mod runner;
 pub(super) mod server;
-mod settings;
+pub(super) mod settings;
 mod site;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
+use redpoll_run::RunOptions;
 use redpoll_sys::{interrupt, text};
 use tracing::info;
 
@@ -40,6 +41,13 @@ pub(super) struct RunArguments {
     dashboard: dashboard::DashboardFlags,
 }
 
+/// The folder of a run of `app` that is given none.
+pub(super) fn default_out(app: &OsStr) -> PathBuf {
+    let path = Path::new(app);
+    let path = if path.is_dir() { path.canonicalize().unwrap_or_default() } else { path.into() };
+    Path::new("runs").join(path.file_stem().unwrap_or_default())
+}
+
 pub(super) fn run(arguments: RunArguments, host: &dyn CommandHost) -> Result {
     if arguments.rounds.is_some() {
         arguments.site.check_unused()?;
@@ -50,12 +58,7 @@ pub(super) fn run(arguments: RunArguments, host: &dyn CommandHost) -> Result {
         // A site takes its plan from the upstream run, not from a `ServerApp`.
         None => (host.app(&arguments.app)?, None),
     };
-    let out = arguments.out.unwrap_or_else(|| {
-        let path = Path::new(&arguments.app);
-        let path =
-            if path.is_dir() { path.canonicalize().unwrap_or_default() } else { path.into() };
-        Path::new("runs").join(path.file_stem().unwrap_or_default())
-    });
+    let out = arguments.out.unwrap_or_else(|| default_out(&arguments.app));
     let given = arguments.settings.given();
     let mut settings = arguments.settings.into_settings(host)?;
     settings.out = Some(out.clone());
@@ -65,21 +68,22 @@ pub(super) fn run(arguments: RunArguments, host: &dyn CommandHost) -> Result {
     }
     let connect = arguments.runner.connect.clone();
     let (runner, fleet) = arguments.runner.into_runner(host)?;
-    let announce = |out: &Path| {
-        fleet.iter().try_for_each(|fleet| runner::print_join_command(fleet, &arguments.app))?;
-        arguments.dashboard.start(dashboard::sources(out, fleet.clone()), out)
-    };
+    let show = |out: &Path| arguments.dashboard.start(dashboard::sources(out, fleet.clone()), out);
     let Some(last) = arguments.rounds else {
         let site =
             redpoll_run::Site::new(app, settings.clone(), runner, &std::path::absolute(&out)?)?;
-        let _dashboard = announce(&out)?;
+        fleet.iter().try_for_each(|fleet| runner::print_join_command(fleet, &arguments.app))?;
+        let _dashboard = show(&out)?;
         return arguments.site.serve(site, connect, settings.config, &out);
     };
 
-    let mut run = Run::new(app, settings, runner)?;
-    let dashboard = announce(run.out())?;
+    let options =
+        RunOptions { plays_at_once: true, ..runner::run_options(fleet.clone(), arguments.app) };
+    let mut run = Run::with_options(app, settings, runner, options)?;
+    let dashboard = show(run.out())?;
     match run.round() {
         0 => {}
+        _ if run.is_stopped() => {}
         round if round < last => info!("going on after round {round}"),
         round => info!(
             "nothing to train: the run has had round {round}. Raise --rounds, or choose another --out"

@@ -8,7 +8,7 @@ use redpoll_sys::text;
 use tracing::{info, warn};
 
 use crate::cli::Result;
-use crate::cli::log::{is_json, note};
+use crate::cli::log::is_json;
 use crate::cli::output::{counted, number};
 use crate::{Round, Run};
 
@@ -27,7 +27,6 @@ pub(super) fn play(run: &mut Run, last: u64) -> Result {
         bar.set_draw_target(ProgressDrawTarget::hidden());
     }
     crate::cli::output::print_above(&bar);
-    run.on_notice(|notice| note!("{notice}"));
     run.on_warning(|warning| warn!("{warning}"));
     if !bar.is_hidden() {
         let bar = bar.clone();
@@ -53,18 +52,19 @@ pub(super) fn show(round: &Round, after_number: &str) {
     if let more @ 1.. = round.metrics.len().saturating_sub(MOST_SHOWN) {
         metrics += &format!("  (and {more} more)");
     }
-    let clients =
-        if round.clients.is_empty() { round.client_metrics.len() } else { round.clients.len() };
+    let clients = round.replying_clients();
     let (count, seconds) = (counted(clients, "client"), round.seconds);
+    let clock = round.clock.map_or(String::new(), |clock| format!("  clock {} s", number(clock)));
     let Round { number, samples, metrics: named, failures, .. } = round;
     info!(
         round = number,
         seconds,
+        clock = round.clock,
         clients,
         failures = failures.len(),
         samples,
         json.metrics = is_json().then(|| serde_json::json!(named).to_string()),
-        "round {number}{after_number}  {count}  {seconds:.2} s{metrics}"
+        "round {number}{after_number}  {count}  {seconds:.2} s{clock}{metrics}"
     );
     round.warnings().iter().for_each(|warning| warn!("{warning}"));
 }

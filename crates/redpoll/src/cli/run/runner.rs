@@ -5,11 +5,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use clap::builder::NonEmptyStringValueParser;
+use redpoll_run::RunOptions;
 use redpoll_runner::cluster::ClusterRunner;
 use redpoll_sys::IoContext;
-use tracing::info;
+use tracing::{info, warn};
 
-use crate::cli::log::is_interactive;
+use crate::cli::log::{is_interactive, note};
 use crate::cli::network::{ConnectFlags, ListenFlags};
 use crate::cli::output::shell_quoted;
 use crate::cli::{CommandHost, Result};
@@ -20,7 +21,7 @@ const SIMULATING: [&str; 4] = ["workers", "threads", "devices", "dask"];
 #[derive(clap::Args)]
 #[group(skip)]
 #[command(next_help_heading = "Where the clients are [default: simulated on this machine]")]
-pub(super) struct RunnerFlags {
+pub(in crate::cli) struct RunnerFlags {
     /// Wait here for workers to join, and write join.url in --out: 0.0.0.0 for all interfaces
     #[arg(long, value_name = "HOST:PORT", conflicts_with_all = SIMULATING, conflicts_with_all = ["manager", "store"])]
     listen: Option<String>,
@@ -49,8 +50,13 @@ pub(super) struct RunnerFlags {
 }
 
 impl RunnerFlags {
+    /// Whether the run has a manager of its own, which keeps its files in the run's folder.
+    pub(in crate::cli) fn listens(&self) -> bool {
+        self.listen.is_some()
+    }
+
     /// The runner, and a second handle to it if it is a `FleetRunner`.
-    pub(super) fn into_runner(
+    pub(in crate::cli) fn into_runner(
         self,
         host: &dyn CommandHost,
     ) -> Result<(Box<dyn Runner>, Option<FleetRunner>)> {
@@ -89,4 +95,17 @@ pub(super) fn print_join_command(fleet: &FleetRunner, app: &OsStr) -> Result {
     info!("the run is listening at {address}. On each device, with a copy of {how}:");
     info!("  redpoll worker {} --join {}", shell_quoted(&app), shell_quoted(url.trim()));
     Ok(())
+}
+
+/// The options with which a run's notices and its invitation reach the log, even from within `init`.
+pub(in crate::cli) fn run_options(fleet: Option<FleetRunner>, app: OsString) -> RunOptions {
+    let invite = move |_: &Path, _| {
+        let printed = fleet.iter().try_for_each(|fleet| print_join_command(fleet, &app));
+        printed.unwrap_or_else(|error| warn!("{error}"));
+    };
+    RunOptions {
+        on_notice: Some(Arc::new(|notice| note!("{notice}"))),
+        on_attach: Some(Box::new(invite)),
+        ..RunOptions::default()
+    }
 }

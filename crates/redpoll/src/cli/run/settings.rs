@@ -1,6 +1,6 @@
 //! The flags that become a run's `Settings`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use redpoll_tensor::Home;
@@ -8,9 +8,9 @@ use redpoll_tensor::checkpoint::Files;
 
 use super::server::{GivenFlags, ServerInputs};
 use crate::cli::strategy::StrategyFlags;
-use crate::cli::values::{config, seconds};
+use crate::cli::values::{bytes, config, seconds};
 use crate::cli::{CommandHost, Result};
-use crate::{Dict, Roster, Settings};
+use crate::{Dict, Model, Roster, Settings};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -29,21 +29,11 @@ pub(super) struct SettingsFlags {
     /// An entry of ctx.config, as JSON or text; or all of them, as a JSON object
     #[arg(long, value_name = "KEY=VALUE", value_parser = config)]
     config: Vec<Dict>,
-    /// The share of the picked clients that must succeed
-    #[arg(long, default_value_t = 1.0, value_name = "SHARE")]
-    quorum: f64,
-    /// Cut off the clients that take longer
-    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
-    deadline: Option<Duration>,
-    /// How many more tries a round without quorum gets; inf for no end
-    #[arg(long, default_value_t = 0, value_name = "N", value_parser = retries)]
-    retries: u64,
+    #[command(flatten)]
+    calls: CallFlags,
     /// The least time from the start of one round to that of the next
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     interval: Option<Duration>,
-    /// A client that claims more samples counts as if it had so many
-    #[arg(long, value_name = "N")]
-    max_samples: Option<u64>,
     /// Evaluate and test in every Nth round; 0 for never
     #[arg(long, default_value_t = 1, value_name = "N")]
     evaluate_every: u64,
@@ -64,7 +54,47 @@ pub(super) struct SettingsFlags {
     reset_state: Vec<String>,
 }
 
-fn roster(given: &str) -> Result<Roster, &'static str> {
+/// The flags that apply to each call of clients, in a round or outside of one.
+#[derive(clap::Args)]
+#[group(skip)]
+pub(in crate::cli) struct CallFlags {
+    /// The share of the picked clients that must succeed
+    #[arg(long, default_value_t = 1.0, value_name = "SHARE")]
+    quorum: f64,
+    /// Cut off the clients that take longer
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    deadline: Option<Duration>,
+    /// How many more tries a call without quorum gets; inf for no end
+    #[arg(long, default_value_t = 0, value_name = "N", value_parser = retries)]
+    retries: u64,
+    /// A client that claims more samples counts as if it had so many
+    #[arg(long, value_name = "N")]
+    max_samples: Option<u64>,
+    /// The bytes that a reply may take beyond what its client was sent [default: 64M]
+    #[arg(long, value_name = "BYTES", value_parser = bytes)]
+    max_reply: Option<u64>,
+}
+
+impl CallFlags {
+    pub(in crate::cli) fn apply(&self, settings: &mut Settings) {
+        (settings.quorum, settings.deadline) = (self.quorum, self.deadline);
+        (settings.retries, settings.max_samples) = (self.retries, self.max_samples);
+        settings.max_reply = self.max_reply.unwrap_or(settings.max_reply);
+    }
+}
+
+/// Opens the model at `path`, with the tensors of `framework` if one is given.
+pub(in crate::cli) fn open_model(
+    path: &Path,
+    framework: Option<&str>,
+    host: &dyn CommandHost,
+) -> Result<Model> {
+    let home = framework.and_then(Home::of_framework);
+    let model = Files::new(host.torch(), None).open(path)?;
+    Ok(model.rehomed(|_, own| home.as_ref().unwrap_or(own).clone()))
+}
+
+pub(in crate::cli) fn roster(given: &str) -> Result<Roster, &'static str> {
     match (given.parse(), given.strip_suffix('+').map(str::parse)) {
         (Ok(count), _) => Ok(Roster::Count(count)),
         (_, Some(Ok(at_least))) => Ok(Roster::Online { at_least }),
@@ -99,17 +129,13 @@ impl SettingsFlags {
             (self.strategy_flags.parse_strategy()?, self.strategy_flags.buffers);
         (settings.fraction, settings.seed) = (self.fraction.unwrap_or(1.0), self.seed);
         settings.config = self.config.into_iter().flatten().collect();
-        (settings.quorum, settings.deadline) = (self.quorum, self.deadline);
-        (settings.retries, settings.interval) = (self.retries, self.interval);
-        (settings.max_samples, settings.keep_best) = (self.max_samples, self.keep_best);
+        self.calls.apply(&mut settings);
+        (settings.interval, settings.keep_best) = (self.interval, self.keep_best);
         settings.reset_state = self.reset_state.iter().map(|name| name.trim().to_owned()).collect();
         settings.evaluate_every = self.evaluate_every;
         settings.evaluate_fraction = self.evaluate_fraction.unwrap_or(1.0);
-        if let Some(path) = self.model {
-            let home = self.framework.as_deref().and_then(Home::of_framework);
-            let model = Files::new(host.torch(), None).open(&path)?;
-            settings.model = Some(model.rehomed(|_, own| home.as_ref().unwrap_or(own).clone()));
-        }
+        let open = |path: PathBuf| open_model(&path, self.framework.as_deref(), host);
+        settings.model = self.model.map(open).transpose()?;
         Ok(settings)
     }
 }

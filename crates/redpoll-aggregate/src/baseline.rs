@@ -1,0 +1,63 @@
+//! The model that a run has sent to its clients: their updates are checked and measured against it.
+
+use redpoll_tensor::Model;
+
+use crate::reference::Reference;
+use crate::{Label, Result, Update, kernel, survey};
+
+/// A model whose values have been checked.
+#[derive(Clone)]
+pub struct Baseline(pub(crate) Reference);
+
+impl Baseline {
+    /// Fails if `model` holds a NaN, or is not named tensors.
+    pub fn new(model: Model) -> Result<Self> {
+        model.check_tensors()?;
+        Reference::new(Label::Model, model).scanned(kernel::fastest()).map(Self)
+    }
+
+    /// The baseline for updates that started from no one model. A strategy is then given no model.
+    pub fn of_update(first: &Update) -> Result<Self> {
+        let label = Label::Peer(first.client.clone().unwrap_or_default());
+        Reference::new(label, first.model.clone()).scanned(kernel::fastest()).map(Self)
+    }
+
+    /// This baseline as a model that clients can be sent, even if it came from [`Baseline::of_update`].
+    pub fn into_sent(mut self) -> Self {
+        self.0.label = Label::Model;
+        self
+    }
+
+    /// The model.
+    pub fn model(&self) -> &Model {
+        &self.0.model
+    }
+
+    /// Checks the update of `client`, and gives its tensors in the order and form of this model.
+    pub fn check(&self, client: &str, update: Model) -> Result<Model> {
+        let peer = self.0.pair(Label::Peer(client.into()), &Update::new(update, 1))?;
+        self.0.check_values(kernel::fastest(), &peer)?;
+        Ok(self.model().with_data(peer.data))
+    }
+
+    /// The Euclidean distance of each of the checked `updates` from this model.
+    pub fn distances(&self, updates: &[&Model]) -> Result<Vec<f64>> {
+        let updates: Vec<_> = updates.iter().map(|update| update.data()).collect();
+        survey::distances(self.model(), &updates)
+    }
+
+    /// The indices of the checked `updates` that lie farthest from this model, if that is a thousand
+    /// times as far as is usual. Less extreme ones are no outliers: a result may be finite with them.
+    pub fn outliers(&self, updates: &[&Model]) -> Result<Vec<usize>> {
+        const FACTOR: f64 = 1000.0;
+        let distances = self.distances(updates)?;
+        let mut ordered = distances.clone();
+        ordered.sort_by(f64::total_cmp);
+        let Some(farthest) = ordered.last() else { return Ok(Vec::new()) };
+        // Beside clients that have changed nothing, every honest update would be far.
+        let usual = ordered[(ordered.len() - 1) / 2].max(1.0);
+        let limit = (FACTOR * usual).max((farthest / FACTOR).min(f64::MAX));
+        let is_near = |index: &usize| distances[*index] <= limit;
+        Ok((0..updates.len()).filter(|index| !is_near(index)).collect())
+    }
+}

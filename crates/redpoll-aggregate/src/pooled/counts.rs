@@ -1,0 +1,150 @@
+//! `Counts`: how often each label comes.
+
+use indexmap::IndexMap;
+use redpoll_tensor::{Key, Value};
+
+use super::fields::{self, Fields, Poolable, invalid};
+use crate::Result;
+
+/// How often each label comes. Clients may know different labels. Its headline is the total.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Counts {
+    counts: IndexMap<Key, u64>,
+    missing: u64,
+}
+
+/// The labels in a list or a vector. None and NaN are missing, and 1.0 and true are the label 1.
+pub fn labels_from_value(labels: Value) -> Result<Vec<Option<Key>>> {
+    let label = |item: Value| match (item.as_f64(), item) {
+        (_, Value::None) => Ok(None),
+        (_, Value::Str(text)) => Ok(Some(Key::Str(text))),
+        (_, Value::Int(number)) => Ok(Some(Key::Int(number))),
+        (Some(x), _) if x.is_nan() => Ok(None),
+        (Some(x), _) if x == x as i64 as f64 => Ok(Some(Key::Int(x as i64))),
+        (Some(x), _) => invalid(format!("a label is text or a whole number, not {x}")),
+        (None, other) => {
+            invalid(format!("a label is text or a whole number, not {}", other.kind()))
+        }
+    };
+    match labels {
+        Value::List(items) => items.into_iter().map(label).collect(),
+        Value::Tensor(tensor) => match tensor.to_vec::<i64>() {
+            Ok(numbers) => Ok(numbers.into_iter().map(|number| Some(number.into())).collect()),
+            Err(_) => tensor.to_f64()?.into_iter().map(Value::Float).map(label).collect(),
+        },
+        other => invalid(format!("labels must be a list, not {}", other.kind())),
+    }
+}
+
+/// The labels of a metric's field, none of which is missing.
+pub(super) fn take_labels(fields: &mut Value, name: &str) -> Result<Vec<Key>> {
+    let labels = labels_from_value(fields.take(name)?)?.into_iter().collect::<Option<_>>();
+    labels.map_or_else(|| invalid(format!("{name} has None")), Ok)
+}
+
+/// Each of `labels`, which errors call `what`, with a value that its index gives.
+pub(super) fn distinct<T>(
+    what: &str,
+    labels: &[Key],
+    value: impl Fn(usize) -> T,
+) -> Result<IndexMap<Key, T>> {
+    let mut found = IndexMap::with_capacity(labels.len());
+    for (index, label) in labels.iter().enumerate() {
+        if found.insert(label.clone(), value(index)).is_some() {
+            return invalid(format!("{} comes twice in the {what}", fields::shown(label)));
+        }
+    }
+    Ok(found)
+}
+
+impl Counts {
+    /// Counts `labels`, of which `None` is missing. With `categories`, the counts have those in their
+    /// order, and any other label is an error. Without, they have the labels that there are, sorted.
+    pub fn new(
+        labels: impl IntoIterator<Item = Option<Key>>,
+        categories: Option<&[Key]>,
+    ) -> Result<Self> {
+        let counts = distinct("categories", categories.unwrap_or_default(), |_| 0)?;
+        let mut found = Self { counts, missing: 0 };
+        for label in labels {
+            match label {
+                None => found.missing += 1,
+                Some(label) if categories.is_some() && !found.counts.contains_key(&label) => {
+                    return invalid(format!("{} is not in the categories", fields::shown(&label)));
+                }
+                Some(label) => *found.counts.entry(label).or_default() += 1,
+            }
+        }
+        if categories.is_none() {
+            found.sort();
+        }
+        Ok(found)
+    }
+
+    /// Numbers come before text.
+    fn sort(&mut self) {
+        fn order(label: &Key) -> (Option<&str>, i64) {
+            match label {
+                Key::Int(number) => (None, *number),
+                Key::Str(text) => (Some(text), 0),
+            }
+        }
+        self.counts.sort_by(|a, _, b, _| order(a).cmp(&order(b)));
+    }
+
+    /// Each label, and its count.
+    pub fn counts(&self) -> impl ExactSizeIterator<Item = (&Key, u64)> {
+        self.counts.iter().map(|(label, count)| (label, *count))
+    }
+
+    /// How many labels are missing.
+    pub fn missing(&self) -> u64 {
+        self.missing
+    }
+
+    fn numbers(&self) -> Vec<u64> {
+        self.counts.values().copied().collect()
+    }
+}
+
+impl Poolable for Counts {
+    fn headline(&self) -> f64 {
+        fields::total(&self.numbers())
+    }
+
+    fn difference_from(&self, _: &Self) -> Option<String> {
+        None
+    }
+
+    fn add(&mut self, other: &Self) {
+        let has_the_same_labels = self.counts.keys().eq(other.counts.keys());
+        for (label, more) in &other.counts {
+            let count = self.counts.entry(label.clone()).or_default();
+            *count = count.saturating_add(*more);
+        }
+        self.missing = self.missing.saturating_add(other.missing);
+        if !has_the_same_labels {
+            self.sort();
+        }
+    }
+
+    fn fields(&self) -> Fields {
+        vec![
+            ("labels", fields::labels(self.counts.keys())),
+            ("counts", fields::counts(&self.numbers())),
+            ("missing", fields::signed(self.missing).into()),
+        ]
+    }
+
+    fn from_fields(fields: &mut Value) -> Result<Self> {
+        let labels = take_labels(fields, "labels")?;
+        let counts = fields::take_counts(fields, "counts", |len| len == labels.len())?;
+        let counts = distinct("labels", &labels, |index| counts[index])?;
+        Ok(Self { counts, missing: fields.take("missing")? })
+    }
+
+    fn summary(&self) -> Fields {
+        let counts = self.counts().map(|(label, n)| (label.clone(), fields::signed(n).into()));
+        vec![("counts", Value::dict(counts)), ("missing", fields::signed(self.missing).into())]
+    }
+}

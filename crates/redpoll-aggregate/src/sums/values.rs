@@ -1,0 +1,222 @@
+//! Adds values of one form: numbers, arrays and pooled metrics, in any dicts, lists and tuples.
+
+use indexmap::IndexMap;
+use redpoll_tensor::{Data, Home, Key, Spec, Value};
+
+use super::arrays::sum_arrays;
+use super::majority::{Majority, Summand};
+use crate::pooled::Pooled;
+use crate::{Error, Result, survey};
+
+/// What came of [`sum_values`].
+pub struct ValueSum {
+    /// `None` if no value can be added.
+    pub total: Option<Value>,
+    /// The number of each value that is left out, and why, as in `["age"] has 11 edges, expected 12`.
+    pub left_out: Vec<(usize, String)>,
+}
+
+/// Adds the `count` values that `read` gives, in their order. Only one of them is in memory at a time,
+/// without its arrays. Those of another form than most, or with a NaN or an infinity, are left out.
+pub fn sum_values(count: usize, read: impl Fn(usize) -> Result<Value>) -> Result<ValueSum> {
+    let sum = |scans_arrays| {
+        let mut majority = Majority::default();
+        for number in 0..count {
+            redpoll_sys::interrupt::check()?;
+            majority.add(
+                number,
+                match Total::of(read(number)?, scans_arrays) {
+                    Err(Error::Invalid(why)) => Err(why),
+                    other => Ok(other?),
+                },
+            );
+        }
+        let (total, left_out) = majority.finish();
+        Ok(ValueSum { total: total.map(Total::finish).transpose()?, left_out })
+    };
+    // A bad element shows in the sum, so the arrays are read twice only if there is one.
+    match sum(false) {
+        Err(Error::Round(_)) => sum(true).map_err(|error| match error {
+            Error::Round(why) => Error::Round(format!("the sum{why}")),
+            other => other,
+        }),
+        other => other,
+    }
+}
+
+/// One value, or the sum of several. A reason starts with the path to the item at fault, or a space.
+enum Total {
+    None,
+    Int(i128),
+    Float(f64),
+    /// The arrays are added at the end.
+    Arrays(Spec, Vec<Data>),
+    Pooled(Box<Pooled>),
+    List(Vec<Total>),
+    Tuple(Vec<Total>),
+    Dict(IndexMap<Key, Total>),
+}
+
+fn step(key: Key) -> String {
+    Key::path(&[key])
+}
+
+/// Puts `key` before the path in a reason.
+fn within(key: impl Into<Key>) -> impl FnOnce(Error) -> Error {
+    move |error| match error {
+        Error::Invalid(why) => Error::Invalid(step(key.into()) + &why),
+        Error::Round(why) => Error::Round(step(key.into()) + &why),
+        other => other,
+    }
+}
+
+fn each<A, B>(items: Vec<A>, convert: impl Fn(A) -> Result<B>) -> Result<Vec<B>> {
+    (0_i64..).zip(items).map(|(index, item)| convert(item).map_err(within(index))).collect()
+}
+
+fn each_entry<A, B>(
+    entries: IndexMap<Key, A>,
+    convert: impl Fn(A) -> Result<B>,
+) -> Result<IndexMap<Key, B>> {
+    let entry = |(key, item): (Key, A)| match convert(item) {
+        Ok(item) => Ok((key, item)),
+        Err(error) => Err(within(key)(error)),
+    };
+    entries.into_iter().map(entry).collect()
+}
+
+impl Total {
+    /// An [`Error::Invalid`] says why `value` can't be added to anything.
+    fn of(value: Value, scans_arrays: bool) -> Result<Self> {
+        let inner = |item| Self::of(item, scans_arrays);
+        let total = match value {
+            Value::None => Self::None,
+            Value::Bool(flag) => Self::Int(flag.into()),
+            Value::Int(number) => Self::Int(number.into()),
+            Value::Float(number) => Self::Float(number),
+            // One client's `np.int64(3)` and another's `0` are both numbers.
+            Value::Tensor(tensor) if *tensor.spec().home() == Home::NumPyScalar => {
+                match (tensor.to_vec::<i64>(), tensor.to_f64()?.first()) {
+                    (Ok(exact), _) => Self::Int(exact.into_iter().map(i128::from).sum()),
+                    (_, Some(x)) if !tensor.spec().dtype().is_float() => Self::Int(*x as i128),
+                    (_, x) => Self::Float(x.copied().unwrap_or(f64::NAN)),
+                }
+            }
+            Value::Tensor(tensor) => {
+                let (spec, data) = tensor.into_parts();
+                Self::Arrays(spec, vec![data])
+            }
+            Value::List(items) => Self::List(each(items, inner)?),
+            Value::Tuple(items) => Self::Tuple(each(items, inner)?),
+            Value::Dict(entries) if Pooled::is_marked(&entries) => {
+                Self::Pooled(Box::new(Pooled::from_value(entries.into()).map_err(|error| {
+                    match error {
+                        Error::Invalid(why) => Error::Invalid(format!(" is {why}")),
+                        other => other,
+                    }
+                })?))
+            }
+            Value::Dict(entries) => Self::Dict(each_entry(entries, inner)?),
+            Value::BigInt(_) => return Err(Error::Invalid(" is an int of over 64 bits".into())),
+            other => {
+                let why = format!(" is {}, not a number, an array or a metric", other.kind());
+                return Err(Error::Invalid(why));
+            }
+        };
+        let is_finite = match &total {
+            Self::Float(number) => number.is_finite(),
+            Self::Pooled(metric) => metric.is_finite(),
+            Self::Arrays(spec, data) if scans_arrays => {
+                survey::non_finite(spec, &data[0])? == (0, 0)
+            }
+            _ => true,
+        };
+        if is_finite {
+            Ok(total)
+        } else {
+            Err(Error::Invalid(" holds a NaN or an infinity".into()))
+        }
+    }
+
+    fn kind(&self) -> &'static str {
+        match self {
+            Self::None => "None",
+            Self::Int(_) | Self::Float(_) => "a number",
+            Self::Arrays(..) => "an array",
+            Self::Pooled(_) => "a pooled metric",
+            Self::List(_) | Self::Tuple(_) => "a list",
+            Self::Dict(_) => "a dict",
+        }
+    }
+
+    /// An [`Error::Round`] says what has overflowed.
+    fn finish(self) -> Result<Value> {
+        let overflow = |what: &str| Error::Round(format!(" overflows {what}"));
+        Ok(match self {
+            Self::None => Value::None,
+            Self::Int(sum) => Value::Int(sum.try_into().map_err(|_| overflow("int64"))?),
+            Self::Float(sum) if sum.is_finite() => sum.into(),
+            Self::Pooled(metric) if metric.is_finite() => metric.to_value(),
+            Self::Float(_) | Self::Pooled(_) => return Err(overflow("float64")),
+            Self::Arrays(spec, arrays) => match sum_arrays(&spec, &arrays) {
+                Err(Error::Round(_)) => return Err(overflow(spec.dtype().name())),
+                other => other?.into(),
+            },
+            Self::List(items) => Value::List(each(items, Self::finish)?),
+            Self::Tuple(items) => Value::Tuple(each(items, Self::finish)?),
+            Self::Dict(entries) => each_entry(entries, Self::finish)?.into(),
+        })
+    }
+}
+
+impl Summand for Total {
+    fn difference_from(&self, expected: &Self) -> Option<String> {
+        let spaced = |why: String| format!(" {why}");
+        match (self, expected) {
+            (Self::Arrays(spec, _), Self::Arrays(expected, _)) => {
+                spec.difference_from(expected).map(spaced)
+            }
+            (Self::Pooled(metric), Self::Pooled(expected)) => {
+                metric.difference_from(expected).map(spaced)
+            }
+            (Self::List(items) | Self::Tuple(items), Self::List(others) | Self::Tuple(others)) => {
+                if items.len() != others.len() {
+                    return Some(format!(" has length {}, expected {}", items.len(), others.len()));
+                }
+                (0..).zip(items.iter().zip(others)).find_map(|(index, (item, other))| {
+                    item.difference_from(other).map(|why| step(Key::Int(index)) + &why)
+                })
+            }
+            (Self::Dict(entries), Self::Dict(others)) => {
+                let differing = others.iter().find_map(|(key, other)| {
+                    let found = entries.get(key).map(|item| item.difference_from(other));
+                    Some((key, found.unwrap_or_else(|| Some(" is missing".into()))?))
+                });
+                let unexpected = || entries.keys().find(|key| !others.contains_key(*key));
+                let (key, why) = differing
+                    .or_else(|| unexpected().map(|key| (key, " is not expected".into())))?;
+                Some(step(key.clone()) + &why)
+            }
+            _ => (self.kind() != expected.kind())
+                .then(|| format!(" is {}, expected {}", self.kind(), expected.kind())),
+        }
+    }
+
+    fn add(&mut self, other: Self) {
+        match (&mut *self, other) {
+            (Self::Int(sum), Self::Int(number)) => *sum += number,
+            (Self::Int(sum), Self::Float(number)) => *self = Self::Float(*sum as f64 + number),
+            (Self::Float(sum), Self::Int(number)) => *sum += number as f64,
+            (Self::Float(sum), Self::Float(number)) => *sum += number,
+            (Self::Arrays(_, arrays), Self::Arrays(_, more)) => arrays.extend(more),
+            (Self::Pooled(sum), Self::Pooled(metric)) => sum.add_alike(&metric),
+            (Self::List(sums) | Self::Tuple(sums), Self::List(items) | Self::Tuple(items)) => {
+                sums.iter_mut().zip(items).for_each(|(sum, item)| sum.add(item));
+            }
+            (Self::Dict(sums), Self::Dict(entries)) => {
+                entries.into_iter().for_each(|(key, item)| sums[&key].add(item));
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! What a run holds only while it calls clients: its folder, its workers, and its strategies' state.
+
+use std::sync::Arc;
+
+use redpoll_aggregate::Baseline;
+use redpoll_runner::Runner;
+use redpoll_sys::random;
+use redpoll_tensor::{Dict, Value};
+
+use crate::folder::RunFolder;
+use crate::folder::backup::BackedUp;
+use crate::plan::RunDirs;
+use crate::resume::RunState;
+use crate::saves::{Saves, Slots};
+use crate::server::{
+    ClockReading, Occasion, RoundEnd, RoundStart, RunStrategies, Server, ServerTools,
+};
+use crate::{Error, Result, Round};
+
+/// The fields are dropped in their order, so the workers end before the folder is let go.
+pub(crate) struct ActiveRun {
+    /// `None` while a server has them.
+    pub(crate) tools: Option<ServerTools>,
+    /// `server.state`, as of the last commit.
+    pub(crate) state: Dict,
+    /// The last round, if the app has a round hook.
+    pub(crate) last: Option<Arc<Round>>,
+    backed_up: BackedUp,
+    /// The saves that the folder had when the run took it.
+    resumed_with: Arc<Saves>,
+    pub(crate) folder: RunFolder,
+}
+
+/// The run's strategies, with the state that `folder` has for its own. Fails if that does not fit.
+pub(crate) fn strategies_of(run: &RunState, folder: Option<&RunFolder>) -> Result<RunStrategies> {
+    let (settings, checkpoint) = (&run.plan.settings, &run.checkpoint);
+    let mut strategies = RunStrategies::new(settings);
+    let stored = folder.filter(|_| checkpoint.is_committed());
+    if let Some((folder, state)) = stored.map(|it| (it, it.strategy_state(checkpoint.round))) {
+        if settings.strategy.has_state() {
+            strategies.own.load_state(&folder.present(state)?)?;
+        } else if state.exists() {
+            let name = settings.strategy.name();
+            let why =
+                format!("it has used a strategy of your own called {name}: register that first");
+            return Err(folder.cannot_resume(why));
+        }
+    }
+    // A round hook may aggregate other models than the run's.
+    if run.plan.hooks.app.round_hook.is_none() && run.model.any_value().is_none() {
+        strategies.own.fit_to(&run.model)?;
+    }
+    Ok(strategies)
+}
+
+fn in_use() -> Error {
+    Error::Invalid("the run's server is in use".into())
+}
+
+impl ActiveRun {
+    /// Starts the workers of `run`, which has caught up with its locked `folder`. Unless it is to
+    /// `play`, nothing in the folder changes.
+    pub(crate) fn start(
+        run: &mut RunState,
+        runner: &dyn Runner,
+        folder: RunFolder,
+        plays: bool,
+    ) -> Result<Self> {
+        run.plan.status.open(&folder.scratch());
+        let (mut strategies, saved) =
+            (strategies_of(run, Some(&folder))?, folder.server_state(&run.checkpoint)?);
+        strategies.saved = saved.strategies;
+        let id = run.checkpoint.id.clone().map_or_else(|| random::hex_digits(32), Ok)?;
+        let dirs = RunDirs {
+            id: run.checkpoint.id.insert(id).clone(),
+            is_resumed: run.checkpoint.is_committed(),
+            clients: folder.clients(),
+            scratch: folder.scratch(),
+        };
+        let mut session = run.plan.start(runner, dirs)?;
+        if plays {
+            run.settle_saves(&folder)?;
+        }
+        notice_a_change_of_runner(run);
+        run.plan.settle_roster(session.as_mut(), &mut run.checkpoint.roster)?;
+        let checkpoint = &run.checkpoint;
+        let last = (checkpoint.round > 0 && run.plan.hooks.app.round_hook.is_some())
+            .then(|| checkpoint.beyond_the_line.round(&checkpoint.line, run.model.clone()));
+        let checked_model = Baseline::new(run.model.clone()).ok();
+        Ok(Self {
+            tools: Some(ServerTools { session, strategies, checked_model }),
+            state: saved.state,
+            last: last.transpose()?.map(Arc::new),
+            backed_up: BackedUp::default(),
+            resumed_with: checkpoint.saves.clone(),
+            folder,
+        })
+    }
+
+    /// The server of the round with this `number`, which starts from the run's last commit.
+    pub(crate) fn open_server(
+        &mut self,
+        run: &RunState,
+        occasion: Occasion,
+        number: u64,
+    ) -> Result<Server> {
+        let (plan, last) = (&run.plan, &run.checkpoint);
+        let (mut saves, mut reset) = (last.saves.clone(), Vec::new());
+        if !plan.settings.reset_state.is_empty() {
+            reset = plan.reset_state(Arc::make_mut(&mut saves), &last.reset)?;
+        }
+        // Such a call only sees the state as it will be.
+        reset.retain(|_| occasion != Occasion::Aside);
+        let mut warnings = self.backed_up.refresh(&self.folder);
+        warnings.retain(|warning| plan.is_new(warning));
+        let kept = self.backed_up.saves().chain([&last.saves]).cloned().collect();
+        let interval = plan.settings.interval.filter(|_| last.round > 0);
+        let start = RoundStart {
+            plan: plan.clone(),
+            clock: (plan.has_simulated_clock() && occasion != Occasion::Aside)
+                .then(|| ClockReading::after(last.clock, interval)),
+            occasion,
+            number,
+            config: last.config.clone(),
+            state: self.state.clone(),
+            last: self.last.clone(),
+            saves,
+            slots: Slots { branch: last.branch.clone(), kept },
+            resumed_with: Some(self.resumed_with.clone()),
+            scratch: self.folder.scratch(),
+        };
+        let server = Server::open(start, self.tools.take().ok_or_else(in_use)?);
+        server.record(|round, _| {
+            (round.reset, round.warnings) = (reset, warnings);
+            Ok(())
+        })?;
+        Ok(server)
+    }
+
+    /// Takes the tools back from `server`, however its round has gone.
+    pub(crate) fn close_server(&mut self, server: Server) -> Result<RoundEnd> {
+        let (end, tools) = server.close()?;
+        self.tools = Some(tools);
+        Ok(end)
+    }
+
+    pub(crate) fn strategies(&self) -> Result<&RunStrategies> {
+        self.tools.as_ref().map(|tools| &tools.strategies).ok_or_else(in_use)
+    }
+}
+
+/// Says so if a simulation goes on with real workers, or the reverse, as after a forgotten flag.
+fn notice_a_change_of_runner(RunState { plan, checkpoint, .. }: &RunState) {
+    // Only workers that were not named leave a trace: the roster.
+    let was_named = matches!(checkpoint.settings.get("clients"), Some(Value::List(_)));
+    if !checkpoint.is_committed() || was_named {
+        return;
+    }
+    let what = match (checkpoint.roster.is_empty(), plan.simulates) {
+        (true, false) => "was simulated, and goes on with real workers",
+        (false, true) => "has had real workers, and goes on as a simulation",
+        _ => return,
+    };
+    (plan.notify)(&format!("the run in this folder {what}"));
+}

@@ -1,0 +1,86 @@
+//! Checks one client's answer on the coordinator, which trusts no worker, and keeps its reply.
+
+use redpoll_aggregate::pooled::Pooled;
+use redpoll_aggregate::{Error as AggregateError, samples_from_value};
+use redpoll_tensor::{Model, Value, record};
+use redpoll_worker::client::answer::Answer;
+use redpoll_worker::client::details::ReplyLimit;
+use redpoll_worker::client::save::Save;
+use redpoll_worker::{Score, stages};
+
+use super::input::CallInput;
+use super::results::{CallResults, KeptModel, KeptReply};
+use super::state::ServerCore;
+use crate::policy::Success;
+use crate::{Phase, Result};
+
+/// The start of the cause for a client whose reply to a call of `phase` does not count.
+pub(super) fn refusal(phase: Phase) -> &'static str {
+    if phase == Phase::Train { "its update is refused" } else { "its reply is refused" }
+}
+
+impl ServerCore {
+    /// Takes the answer of the client at `index`, which was told to make the save `next`. The inner
+    /// error is the client's failure.
+    pub(super) fn accept(
+        &mut self,
+        (input, results): (&CallInput, &mut CallResults),
+        (index, next, limit): (usize, Save, ReplyLimit),
+        answer: Value,
+    ) -> Result<Result<Success, String>> {
+        let mut answer = match self.read(answer, limit) {
+            Ok(answer) => answer,
+            Err(cause) => return Ok(Err(cause)),
+        };
+        let (phase, client) = (input.phase, &results.names[index]);
+        for reason in std::mem::take(&mut answer.skipped) {
+            self.round.skipped.entry((phase.name(), reason)).or_default().push(client.clone());
+        }
+        let refused = |cause: &str| Ok(Err(format!("{}: {cause}", refusal(phase))));
+        if let Some(how) = &answer.misfit {
+            return refused(how);
+        }
+        let save = answer.save(next).filter(|_| phase == Phase::Train);
+        let score = match phase {
+            Phase::Query => answer.extra.is_some().then(|| Score::new(0)),
+            _ => answer.score,
+        };
+        let Some(mut score) = score else { return Ok(Ok(Success { score: None, save })) };
+
+        let (model, retention) = (answer.model.unwrap_or_default(), &mut results.retention);
+        let model = match &input.baseline {
+            Some(baseline) => match baseline.of(client).check(client, Model::of_value(model)) {
+                Ok(model) => KeptModel::Checked(model.with_data(retention.keep_all(model.data())?)),
+                Err(AggregateError::BadUpdate(bad)) => return refused(bad.cause()),
+                Err(error) => return Err(error.into()),
+            },
+            None => KeptModel::Unchecked(retention.keep(model)?),
+        };
+        let pooled = std::mem::take(&mut score.pooled);
+        score.metrics.extend(pooled.iter().map(|(name, metric)| (name.clone(), metric.headline())));
+        let kept = KeptReply {
+            model,
+            extra: retention.keep(answer.extra.unwrap_or_default())?,
+            pooled: retention.keep(Pooled::all_to_value(&pooled))?,
+            site_clients: answer
+                .site_clients
+                .unwrap_or(1)
+                .clamp(1, crate::settings::MAX_CLIENTS as u64),
+        };
+        results.kept.insert(index, kept);
+        Ok(Ok(Success { score: Some(score), save }))
+    }
+
+    /// The answer in `value`, within the run's limits.
+    fn read(&self, value: Value, limit: ReplyLimit) -> Result<Answer, String> {
+        let mut answer = Answer::from_value(value).map_err(|error| error.to_string())?;
+        // The worker's stages have done this too, unless it is an old or a dishonest one.
+        stages::limit_reply(&mut answer, limit).map_err(|error| error.to_string())?;
+        stages::limit_answer(&mut answer);
+        if let Some(score) = &mut answer.score {
+            let claimed = samples_from_value(&record::to_value(&score.samples))?;
+            score.samples = claimed.min(self.start.plan.settings.max_samples.unwrap_or(u64::MAX));
+        }
+        Ok(answer)
+    }
+}

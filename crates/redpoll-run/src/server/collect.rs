@@ -1,0 +1,256 @@
+//! Does the I/O that a call's policy asks for: starts its clients' calls, and polls for their replies.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use redpoll_runner::{Call, Error as RunnerError, Reply};
+use redpoll_sys::interrupt::{self, TICK};
+use redpoll_sys::notice::Notices;
+use redpoll_worker::client::loss::StateLoss;
+use redpoll_worker::client::messages::ClientInput;
+use redpoll_worker::client::save::{Save, Stamp};
+use redpoll_worker::{Fault, Outcome};
+
+use super::clock::TimedTry;
+use super::input::{CallInput, ClientShare, TrySettings};
+use super::results::CallResults;
+use super::state::ServerCore;
+use crate::error::describe_failures;
+use crate::policy::{NextStep, Success};
+use crate::report::seconds;
+use crate::watch::Status;
+use crate::{Phase, Progress, Result};
+
+/// The calls of one client that a round's timeline keeps, since tries may have no end.
+const MAX_TIMINGS: usize = 16;
+/// The status names the clients that have not answered once they are at most this many.
+const FEW: usize = 5;
+
+/// The calls of one try.
+struct Attempt<'a> {
+    input: &'a CallInput,
+    stamp: Stamp,
+    began: Instant,
+    calls: usize,
+    unanswered: BTreeSet<usize>,
+    /// The clients whose state is lost through the run's own folder, with the causes.
+    lost: BTreeMap<String, String>,
+}
+
+impl ServerCore {
+    /// Calls clients until the policy of `results` has enough, or fails. No call is left open.
+    pub(super) fn collect(&mut self, input: &CallInput, results: &mut CallResults) -> Result<()> {
+        results.forget_derived();
+        self.follow_policy(input, results).inspect_err(|_| _ = self.tools.session.cancel(&|_| true))
+    }
+
+    fn follow_policy(&mut self, input: &CallInput, results: &mut CallResults) -> Result<()> {
+        let (mut attempt, mut notices) = (None, Notices::new(self.start.plan.notify.clone()));
+        loop {
+            let now = Instant::now();
+            match (results.policy.next_step(&self.start.plan.names, now), &mut attempt) {
+                (NextStep::Wait(left), Some(attempt)) => self.poll(results, attempt, now, left)?,
+                (NextStep::CutOff(clients, cause), Some(attempt)) => {
+                    self.tools.session.cancel(&|call| attempt.unanswered.contains(&call.id))?;
+                    for client in clients {
+                        self.settle(
+                            results,
+                            attempt,
+                            client,
+                            attempt.began..now,
+                            Err(cause.clone()),
+                        );
+                    }
+                }
+                (_, Some(Attempt { lost, .. })) if !lost.is_empty() => {
+                    let reason = "clients lack the state that this run's rounds made".into();
+                    let error = results.failed(reason, std::mem::take(lost));
+                    self.trouble = Some(error.to_string());
+                    return Err(error);
+                }
+                (NextStep::ListAvailable, _) => {
+                    let is_first = results.policy.failed_tries() == 0;
+                    let available = match input
+                        .named
+                        .as_ref()
+                        .or(self.online.as_ref().filter(|_| is_first && input.waits))
+                    {
+                        Some(known) => known.clone(),
+                        None => self.available(input.waits)?,
+                    };
+                    results.policy.on_available(available);
+                    results.names = self.start.plan.names.clone();
+                }
+                (NextStep::Start(clients), _) => {
+                    attempt = Some(self.start_try(input, results, clients)?)
+                }
+                (NextStep::Retry(reason, pause), _) => {
+                    let causes = describe_failures(&results.failures());
+                    notices.say(format!("{} is tried again: {reason}{causes}", results.subject));
+                    match &mut self.start.clock {
+                        Some(clock) if input.phase == Phase::Train => {
+                            clock.now += pause.as_secs_f64()
+                        }
+                        _ => interrupt::sleep(pause)?,
+                    }
+                    interrupt::check()?;
+                }
+                (NextStep::Fail(reason), _) => {
+                    return Err(results.failed(reason, results.failures()));
+                }
+                (NextStep::Done, _) => return Ok(()),
+                (NextStep::Wait(_) | NextStep::CutOff(..), None) => unreachable!("no call is open"),
+            }
+        }
+    }
+
+    /// Calls `clients`, but for those that the simulated clock rules out.
+    fn start_try<'a>(
+        &mut self,
+        input: &'a CallInput,
+        results: &mut CallResults,
+        mut clients: Vec<usize>,
+    ) -> Result<Attempt<'a>> {
+        let mut attempt = Attempt {
+            input,
+            stamp: Stamp::new(self.start.number)?,
+            began: Instant::now(),
+            calls: clients.len(),
+            unanswered: clients.iter().copied().collect(),
+            lost: BTreeMap::new(),
+        };
+        if let Some(clock) = self.start.clock.as_mut().filter(|_| input.phase == Phase::Train) {
+            let timed = TimedTry {
+                round: self.start.number,
+                call: input.details.number,
+                failed_tries: results.policy.failed_tries(),
+                names: &self.start.plan.names,
+                config: &self.start.config,
+            };
+            for (client, fault) in clock.play(&self.start.plan, &clients, timed)? {
+                let time = attempt.began..attempt.began;
+                self.settle(results, &mut attempt, client, time, Err(fault.detail));
+            }
+            clients.retain(|client| attempt.unanswered.contains(client));
+        }
+        let calls = self.calls_of(input, &clients, attempt.stamp)?;
+        self.show_progress(&attempt);
+        while !self.tools.session.ready(&calls, TICK)? {
+            interrupt::check()?;
+        }
+        attempt.began = Instant::now();
+        calls.into_iter().try_for_each(|call| self.tools.session.submit(call))?;
+        results.policy.on_started(&clients, attempt.began);
+        Ok(attempt)
+    }
+
+    fn calls_of(&self, input: &CallInput, clients: &[usize], stamp: Stamp) -> Result<Vec<Call>> {
+        let (plan, round, function) = (&self.start.plan, self.start.number, input.function());
+        let settings = TrySettings {
+            round,
+            config: plan.config_of(input.phase, round, &self.start.config)?,
+            clients: plan.is_open.then_some(plan.names.len()),
+            max_reply: plan.settings.max_reply.try_into().unwrap_or(usize::MAX),
+        };
+        let shares = input.shares(clients.iter().map(|index| &*plan.names[*index]), &settings)?;
+        let call = |(&index, share): (&usize, ClientShare)| {
+            let ClientShare { shared, own_value: extra, limit } = share;
+            let target = plan.names[index].clone();
+            let (accepted, next) =
+                (self.start.saves.get(&target).cloned(), self.next_save(index, stamp));
+            let argument = ClientInput { index, accepted, next, extra }.into_value();
+            Call { id: index, target, function, argument, shared, limit }
+        };
+        Ok(clients.iter().zip(shares).map(call).collect())
+    }
+
+    fn next_save(&self, index: usize, stamp: Stamp) -> Save {
+        let client = &self.start.plan.names[index];
+        self.start.slots.next(client, self.start.saves.get(client), stamp)
+    }
+
+    fn poll(
+        &mut self,
+        results: &mut CallResults,
+        attempt: &mut Attempt<'_>,
+        since: Instant,
+        most: Duration,
+    ) -> Result<()> {
+        let reply = self.tools.session.poll(most.min(TICK))?;
+        interrupt::check()?;
+        let (now, session, names) = (Instant::now(), &*self.tools.session, &self.start.plan.names);
+        let Reply { call, outcome, began, at } = match reply {
+            None => {
+                let held_up_until = |index: usize| session.held_up_until(&names[index]);
+                results.policy.on_silence((since, now), || session.are_all_absent(), held_up_until);
+                return Ok(());
+            }
+            Some(Reply { outcome: Outcome::Raised(fault), .. })
+                if fault.disk_error.is_some() && self.start.plan.simulates =>
+            {
+                return Err(RunnerError::Disk(fault).into());
+            }
+            Some(reply) => reply,
+        };
+        let held_up_until = session.held_up_until(&call.target);
+        let result = match results.policy.on_reply(call.id, outcome, (at, now), held_up_until) {
+            None => return Ok(self.tools.session.submit(call)?),
+            Some(Err(fault)) => Err(self.cause_of(attempt, call.id, fault)),
+            Some(Ok(answer)) => {
+                let next = self.next_save(call.id, attempt.stamp);
+                self.accept((attempt.input, results), (call.id, next, call.limit), answer)?
+            }
+        };
+        self.settle(results, attempt, call.id, began.unwrap_or(attempt.began)..at, result);
+        Ok(())
+    }
+
+    /// Records the `result` of a call that took this `time`.
+    fn settle(
+        &mut self,
+        results: &mut CallResults,
+        attempt: &mut Attempt<'_>,
+        client: usize,
+        time: Range<Instant>,
+        result: Result<Success, String>,
+    ) {
+        attempt.unanswered.remove(&client);
+        self.show_progress(attempt);
+        let [start, end] =
+            [time.start, time.end].map(|at| seconds(at.saturating_duration_since(self.began)));
+        let timings = self.round.timeline.entry(self.start.plan.names[client].clone()).or_default();
+        timings.drain(..timings.len().saturating_sub(MAX_TIMINGS - 1));
+        timings.push((attempt.input.phase.name(), start, end, result.is_ok()));
+        results.policy.on_result(client, result);
+    }
+
+    /// What to say of a client's `fault`. If its state is lost through the run's own folder, and so by
+    /// no fault of the client's, the round must not go on without it.
+    fn cause_of(&self, attempt: &mut Attempt<'_>, index: usize, fault: Fault) -> String {
+        let (client, simulates) = (&self.start.plan.names[index], self.start.plan.simulates);
+        let Some((loss, save)) = StateLoss::of_kind(&fault.kind).zip(self.start.saves.get(client))
+        else {
+            return fault.detail;
+        };
+        let cause = loss.explain(save, simulates, self.start.plan.resets(client));
+        // Only a save from before the resume can have been overwritten by another copy of the run.
+        // A worker that claims this of a later save fails alone, and can't stop the run.
+        let is_from_before =
+            self.start.resumed_with.as_ref().and_then(|saves| saves.get(client)) == Some(save);
+        if simulates || loss == StateLoss::Overwritten && is_from_before {
+            attempt.lost.insert(client.clone(), cause.clone());
+        }
+        cause
+    }
+
+    fn show_progress(&self, Attempt { input, calls, unanswered, .. }: &Attempt<'_>) {
+        let (phase, calls, done) = (input.phase, *calls, calls - unanswered.len());
+        (self.start.plan.on_progress)(Progress { phase, done, calls });
+        let named = unanswered.iter().take(if unanswered.len() <= FEW { FEW } else { 0 });
+        let out = named.map(|index| self.start.plan.names[*index].clone()).collect();
+        let (round, phase, notice) = (self.round.number, phase.name().into(), String::new());
+        let new = Status { round, phase, done, calls, out, notice };
+        self.start.plan.status.change(|status| *status = new);
+    }
+}

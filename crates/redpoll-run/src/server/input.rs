@@ -1,0 +1,110 @@
+//! What each client of one call is sent. Clients that get the same share one value.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use redpoll_aggregate::Baseline;
+use redpoll_tensor::codec::Encoded;
+use redpoll_tensor::{Dict, Model, Value};
+use redpoll_worker::client::details::{CUSTOM_EVALUATE, CUSTOM_TRAIN, CallDetails, ReplyLimit};
+use redpoll_worker::client::messages::RoundInput;
+
+use super::request::ForClients;
+use crate::{Phase, Result};
+
+/// A client's own value of up to this size travels in its call, so that the model is still shared.
+const SMALL_VALUE: usize = 32 << 10;
+
+pub(super) struct CallInput {
+    pub(super) phase: Phase,
+    pub(super) details: CallDetails,
+    pub(super) model: ForClients<Model>,
+    pub(super) value: ForClients<Value>,
+    /// What updates are checked against, unless they may be any values.
+    pub(super) baseline: Option<ForClients<Baseline>>,
+    /// The clients that the call names, by their indices in the roster.
+    pub(super) named: Option<Vec<usize>>,
+    /// Whether it waits until an open roster has as many workers as the run wants.
+    pub(super) waits: bool,
+}
+
+/// What all of a try's clients are told.
+pub(super) struct TrySettings {
+    pub(super) round: u64,
+    pub(super) config: Dict,
+    pub(super) clients: Option<usize>,
+    pub(super) max_reply: usize,
+}
+
+/// One client's part of a call.
+pub(super) struct ClientShare {
+    pub(super) shared: Arc<Value>,
+    pub(super) own_value: Option<Value>,
+    pub(super) limit: ReplyLimit,
+}
+
+impl CallInput {
+    /// The name under which workers are called: the hook's own, if a released worker can serve it.
+    pub(super) fn function(&self) -> &'static str {
+        let has_tensors = |model: &Arc<Model>| model.any_value().is_none();
+        let is_plain = self.details.can_be_ignored()
+            && self.value.for_all().is_some_and(|value| matches!(**value, Value::None))
+            && match &self.model {
+                ForClients::All(model) => has_tensors(model),
+                ForClients::Each(models) => models.values().all(has_tensors),
+            };
+        match self.phase {
+            Phase::Train if !is_plain => CUSTOM_TRAIN,
+            Phase::Evaluate if !is_plain => CUSTOM_EVALUATE,
+            phase => phase.name(),
+        }
+    }
+
+    /// The part of each of `clients`.
+    pub(super) fn shares<'a>(
+        &self,
+        clients: impl Iterator<Item = &'a str>,
+        settings: &TrySettings,
+    ) -> Result<Vec<ClientShare>> {
+        let (mut made, mut shares) = (HashMap::new(), Vec::new());
+        for client in clients {
+            let (model, value) = (self.model.of(client), self.value.of(client));
+            let is_own =
+                self.value.for_all().is_none() && Encoded::new(value)?.size() <= SMALL_VALUE;
+            let shared_value = (!is_own).then_some(value);
+            let key = (Arc::as_ptr(model), shared_value.map(Arc::as_ptr));
+            if let std::collections::hash_map::Entry::Vacant(entry) = made.entry(key) {
+                entry.insert(self.shared(model, shared_value.map(|value| &**value), settings)?);
+            }
+            let (shared, limit) = made[&key].clone();
+            shares.push(ClientShare {
+                shared,
+                own_value: is_own.then(|| (**value).clone()),
+                limit,
+            });
+        }
+        Ok(shares)
+    }
+
+    /// `value` is `None` if each client has a small one of its own.
+    fn shared(
+        &self,
+        model: &Model,
+        value: Option<&Value>,
+        settings: &TrySettings,
+    ) -> Result<(Arc<Value>, ReplyLimit)> {
+        let value_size = value.map(Encoded::new).transpose()?.map_or(SMALL_VALUE, |it| it.size());
+        let sent = Encoded::new(&model.to_value())?.size() + value_size;
+        let limit = ReplyLimit { sent, max_reply: settings.max_reply };
+        let input = RoundInput {
+            round: settings.round,
+            model: model.clone(),
+            extra: value.cloned().unwrap_or_default(),
+            config: settings.config.clone(),
+            clients: settings.clients,
+            call: self.details.clone(),
+            limit: Some(limit),
+        };
+        Ok((Arc::new(input.into_value()), limit))
+    }
+}

@@ -1,0 +1,88 @@
+//! `redpoll evaluate`: scores a model on an app's clients.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use redpoll_sys::text;
+use serde_json::json;
+
+use super::flags::StudyFlags;
+use super::show;
+use crate::cli::output::{self, number};
+use crate::cli::run::settings::open_model;
+use crate::cli::{CommandHost, Result};
+use crate::metrics::Pooled;
+use crate::{CrossEvaluation, Metrics, Replies};
+
+#[derive(clap::Args)]
+#[command(allow_negative_numbers = true)]
+pub(in crate::cli) struct EvaluateArguments {
+    /// The Python file of the app, or FILE:NAME if it has several
+    app: OsString,
+    /// The model's file
+    model: PathBuf,
+    /// Also have each client train the model, and score each result on each client's data
+    #[arg(long)]
+    cross: bool,
+    /// Whose tensors the hooks get [default: as the app's init gives them, or as the file has them]
+    #[arg(long, value_parser = ["numpy", "torch"])]
+    framework: Option<String>,
+    #[command(flatten)]
+    flags: StudyFlags,
+}
+
+pub(in crate::cli) fn evaluate(arguments: EvaluateArguments, host: &dyn CommandHost) -> Result {
+    let model = open_model(&arguments.model, arguments.framework.as_deref(), host)?;
+    let as_json = arguments.flags.json;
+    let mut run = arguments.flags.open(&arguments.app, arguments.framework.is_none(), host)?;
+    match arguments.cross {
+        true => print_cross(&run.cross_evaluate(Some(model))?, as_json),
+        false => print_scores(&run.evaluate(Some(model))?, as_json),
+    }
+}
+
+fn line_of(metrics: &Metrics) -> String {
+    let metric =
+        |(name, value): (&String, &f64)| format!("{} {}", text::line(name), number(*value));
+    metrics.iter().map(metric).collect::<Vec<_>>().join("  ")
+}
+
+fn print_scores(replies: &Replies, as_json: bool) -> Result {
+    let mut scores = Vec::new();
+    for client in replies.clients()? {
+        scores.extend(replies.score(&client)?.map(|score| (client, score.samples, score.metrics)));
+    }
+    let (samples, metrics) = (replies.samples()?, replies.metrics()?);
+    if as_json {
+        let pooled = replies.pooled()?;
+        let pooled = pooled.iter().map(|(name, it)| (name, show::json(&Pooled::to_value(it))));
+        let own = scores.iter().map(|(client, _, metrics)| (client, metrics));
+        return output::json(&json!({
+            "samples": samples,
+            "metrics": metrics,
+            "pooled": pooled.collect::<BTreeMap<_, _>>(),
+            "client_metrics": own.collect::<BTreeMap<_, _>>(),
+            "failures": replies.failures()?,
+        }));
+    }
+    scores.push(("(all)".into(), samples, metrics));
+    let row = |(client, samples, metrics): &(String, u64, Metrics)| {
+        [text::line(client), samples.to_string(), line_of(metrics)]
+    };
+    output::table(["client", "samples", "metrics"], &[1], scores.iter().map(row));
+    Ok(())
+}
+
+fn print_cross(table: &CrossEvaluation, as_json: bool) -> Result {
+    if as_json {
+        return output::json(table);
+    }
+    let rows = table.iter().flat_map(|(model, scores)| {
+        scores
+            .iter()
+            .map(|(client, metrics)| [text::line(model), text::line(client), line_of(metrics)])
+    });
+    output::table(["model of", "data of", "metrics"], &[], rows);
+    Ok(())
+}

@@ -1,0 +1,74 @@
+//! The flags with which `ask` and `evaluate` find a run's clients.
+
+use std::ffi::OsStr;
+use std::path::PathBuf;
+
+use redpoll_run::RunOptions;
+use redpoll_run::watch::StoredSettings;
+use redpoll_sys::text;
+use tracing::warn;
+
+use crate::cli::log::{self, note};
+use crate::cli::run::default_out;
+use crate::cli::run::runner::{RunnerFlags, run_options};
+use crate::cli::run::settings::{CallFlags, roster};
+use crate::cli::values::config;
+use crate::cli::{CommandHost, Result};
+use crate::{Dict, Roster, Run, Settings};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub(super) struct StudyFlags {
+    /// How many clients there are, or their names; N+ for whoever is online, once N are
+    #[arg(long, value_name = "N|N+|NAME,...", value_parser = roster)]
+    clients: Roster,
+    /// The folder of the run whose config, state and join.url the clients use [default: runs/APP]
+    #[arg(short, long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// The source of all chance [default: that of the folder's run, or 0]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// An entry of ctx.config, as JSON or text; or all of them, as a JSON object
+    #[arg(long, value_name = "KEY=VALUE", value_parser = config)]
+    config: Vec<Dict>,
+    #[command(flatten)]
+    calls: CallFlags,
+    /// Print the whole result as JSON
+    #[arg(long)]
+    pub(super) json: bool,
+    #[command(flatten)]
+    runner: RunnerFlags,
+}
+
+impl StudyFlags {
+    /// The run of `app` in the folder, or one that has no rounds yet. Unless it `needs_model`, the app's
+    /// `init` is not called.
+    pub(super) fn open(
+        self,
+        app: &OsStr,
+        needs_model: bool,
+        host: &dyn CommandHost,
+    ) -> Result<Run> {
+        log::keep_stdout_for_the_result();
+        // The app comes first, since it may register the folder's strategy.
+        let (loaded, mut settings) = (host.app(app)?, Settings::new(self.clients));
+        let out = self.out.clone().unwrap_or_else(|| default_out(app));
+        if let Some(stored) = StoredSettings::of(&out) {
+            note!("the clients have the config and the state of the run in {}", text::path(&out));
+            (settings.seed, settings.config) = (stored.seed, stored.config);
+            (settings.strategy, settings.buffers) = (stored.strategy.parse()?, stored.buffers);
+        }
+        settings.out = (self.out.is_some() || self.runner.listens() || out.exists()).then_some(out);
+        settings.seed = self.seed.unwrap_or(settings.seed);
+        settings.config.extend(self.config.into_iter().flatten());
+        self.calls.apply(&mut settings);
+        let (runner, fleet) = self.runner.into_runner(host)?;
+        let options = RunOptions {
+            skips_init: !needs_model || loaded.init.is_none(),
+            ..run_options(fleet, app.into())
+        };
+        let mut run = Run::with_options(loaded, settings, runner, options)?;
+        run.on_warning(|warning| warn!("{warning}"));
+        Ok(run)
+    }
+}

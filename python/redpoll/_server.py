@@ -1,0 +1,252 @@
+"""`Server`, through which a round calls its clients, and the `Replies` that it gets."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from redpoll import _checks, _native
+from redpoll._round import Round
+from redpoll.strategies import Strategy, _spec
+
+
+@dataclass(frozen=True)
+class Each:
+    """In place of a model, an extra or a value: gives each client its own, and picks those."""
+
+    values: Mapping[str, Any]
+    """By the clients' names."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.values, Mapping):
+            raise TypeError(f"Each takes a dict by client, not {type(self.values).__name__}")
+        for client in self.values:
+            _checks.text("a client's name", client)
+
+
+def call_arguments(
+    model: Any, value: Any, clients: Iterable[str] | None, check: bool = True
+) -> dict[str, Any]:
+    """A call in the form that the binding reads."""
+    if isinstance(clients, str) or not isinstance(clients, Iterable | None):
+        raise TypeError(f"clients must be a list of names, not {clients!r}")
+    return {
+        "model": model,
+        "each_model": dict(model.values) if isinstance(model, Each) else None,
+        "value": value,
+        "each_value": dict(value.values) if isinstance(value, Each) else None,
+        "clients": None if clients is None else _checks.names(clients),
+        "check": bool(check),
+    }
+
+
+class Replies(Mapping[str, Any]):
+    """The `Update`, `Score` or value of each client that succeeded and did not sit the call out.
+
+    The clients are in the order of `sorted`. A reply is read each time that it is asked for, so a
+    loop holds one at a time. A round's replies end with that round.
+    """
+
+    __slots__ = ("_native",)
+
+    def __init__(self, native: _native.Replies) -> None:
+        self._native = native
+
+    def __getitem__(self, client: str) -> Any:
+        if not isinstance(client, str):
+            raise KeyError(client)
+        return self._native.get(client)
+
+    def __contains__(self, client: object) -> bool:
+        return isinstance(client, str) and self._native.contains(client)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._native.clients())
+
+    def __len__(self) -> int:
+        return self._native.count()
+
+    def __repr__(self) -> str:
+        try:
+            return f"<Replies of {len(self)} clients; {len(self.failures)} failed>"
+        except ValueError:
+            return "<Replies of a round that has ended>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("Replies stay with the coordinator: dict(replies) reads them all")
+
+    @property
+    def failures(self) -> dict[str, str]:
+        """The cause for each client that failed."""
+        return self._native.failures()
+
+    @property
+    def samples(self) -> int:
+        """The samples of all replies together. A query's have none."""
+        return self._native.samples()
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Each metric's mean, weighted by samples, and the headline of each that pools."""
+        return self._native.metrics()
+
+    @property
+    def pooled(self) -> dict[str, Any]:
+        """The whole of each metric that pools."""
+        return self._native.pooled()
+
+    def aggregate(self, strategy: str | Strategy | None = None) -> Any:
+        """The new model, by `strategy` or else the run's. It steps from the model that was sent.
+
+        If there are no updates, it is that model. A strategy that has state can aggregate only once
+        in a round.
+        """
+        return self._native.aggregate(None if strategy is None else _spec(strategy))
+
+    def sum(self) -> Any:
+        """The sum of the updates' extras, or of a query's values, with no weights.
+
+        Those are numbers, arrays and `redpoll.metrics`, in any dicts, lists and tuples. A reply of
+        another form than most, or with a NaN or an infinity, is refused, and its client has failed.
+        If there are no replies, the sum is 0.
+
+        Raises:
+            RoundFailed: The other clients lack the quorum.
+        """
+        return self._native.sum()
+
+
+class Server:
+    """What a round hook calls its clients through. In `init` it is `ctx.server`.
+
+    The run's quorum, deadline and retries apply to each call, which raises `RoundFailed` if it has
+    no quorum. After a crash the round is played again from its start, with the state that the
+    server and the clients had then.
+    """
+
+    __slots__ = ("_config", "_native", "_state")
+
+    def __init__(self, native: _native.Server) -> None:
+        self._native = native
+        # They are converted only if the hook looks at them.
+        self._state: dict[Any, Any] | None = None
+        self._config: dict[str, Any] | None = None
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Server stays with the coordinator; clients get what they need from ctx")
+
+    @property
+    def round(self) -> int:
+        """The round, from 1; 0 in `init`."""
+        return self._native.round()
+
+    @property
+    def seed(self) -> int:
+        """32 bits from the run's seed and the round. The global generators are seeded with it."""
+        return self._native.seed()
+
+    @property
+    def clients(self) -> list[str]:
+        """The roster's names or, under `Online`, whoever was there when this round first asked."""
+        return self._native.clients()
+
+    @property
+    def state(self) -> dict[Any, Any]:
+        """Values that the server keeps from round to round. They are committed with the round."""
+        if self._state is None:
+            self._state = self._native.state()
+        return self._state
+
+    @state.setter
+    def state(self, state: Mapping[Any, Any]) -> None:
+        self._native.set_state(state)
+        self._state = state if isinstance(state, dict) else dict(state)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """What clients see as `ctx.config`, from the next call on. It is committed too."""
+        if self._config is None:
+            self._config = self._native.config()
+        return self._config
+
+    @config.setter
+    def config(self, config: Mapping[str, Any]) -> None:
+        self._native.set_config(config)
+        self._config = config if isinstance(config, dict) else dict(config)
+
+    @property
+    def last(self) -> Round | None:
+        """The round before this one, also after a resume."""
+        fields = self._native.last()
+        return None if fields is None else Round(**fields)
+
+    def pick(self, fraction: float | None = None) -> list[str]:
+        """The clients that the built-in round would call, with `fraction` or else the run's."""
+        share = None if fraction is None else _checks.number("fraction", fraction)
+        return self._native.pick(share)
+
+    def train(
+        self,
+        model: Any,
+        clients: Iterable[str] | None = None,
+        *,
+        extra: Any = None,
+        check: bool = True,
+    ) -> Replies:
+        """Calls `train` on `clients`, or else on those of `pick()`. They see `ctx.extra`.
+
+        With `check=False`, the model and the updates may be any values, of any shape.
+        """
+        self._send_config()
+        return Replies(self._native.train(call_arguments(model, extra, clients, check)))
+
+    def evaluate(self, model: Any, clients: Iterable[str] | None = None) -> Replies:
+        """Calls `evaluate` on `clients`, or else on the run's `evaluate_fraction` of them."""
+        self._send_config()
+        return Replies(self._native.evaluate(call_arguments(model, None, clients)))
+
+    def ask(self, name: str, value: Any = None, clients: Iterable[str] | None = None) -> Replies:
+        """Calls the query `name` with `value`, on `clients` or else on all."""
+        self._send_config()
+        name = _checks.text("a query's name", name)
+        return Replies(self._native.ask(name, call_arguments(None, value, clients)))
+
+    def log(self, name: str, value: Any) -> None:
+        """Records the metric `server.NAME`: a number, a list of them, or one that pools."""
+        self._native.log(_checks.text("a metric's name", name), value)
+
+    def stop(self) -> None:
+        """Makes this round the run's last, also if the run is resumed."""
+        self._native.stop()
+
+    def _send_config(self) -> None:
+        if self._config is not None:
+            self._native.set_config(self._config)
+
+    def _end(self, has_succeeded: bool) -> None:
+        """Hands the hook's state and config to the run. Later uses reach the ended server."""
+        state, config, self._state, self._config = self._state, self._config, None, None
+        if has_succeeded and state is not None:
+            self._native.set_state(state)
+        if has_succeeded and config is not None:
+            self._native.set_config(config)
+
+
+class ServerOnDemand:
+    """The server of `init`. Starting it starts the runner, so that waits until it is used."""
+
+    def __init__(self, start: _native.ServerStart) -> None:
+        self._start = start
+        self._server: Server | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A context can be pickled, and its copy then has no server.
+        return type(None), ()
+
+    def get(self) -> Server:
+        if self._server is None:
+            self._server = Server(self._start.start())
+        return self._server
+
+    def commit(self) -> None:
+        if self._server is not None:
+            self._server._end(has_succeeded=True)

@@ -1,0 +1,247 @@
+"""Metrics that pool: counts or sums of one client's data, which add up to those of all the data.
+
+They can stand in any `metrics`, in an extra and in a query's result. In a round, `r.metrics[name]`
+is the headline number and `r.pooled[name]` the whole object. `float(m)` is the headline too, and
+`a + b` pools two.
+"""
+
+import numbers
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from redpoll import _checks, _native
+from redpoll._errors import BadValue
+
+__all__ = ["AUC", "Confusion", "Counts", "Histogram", "Moments", "Sum", "Survival"]
+
+_T = TypeVar("_T")
+_Floats = NDArray[np.float64]
+_Integers = NDArray[np.int64]
+
+
+class _Field(Generic[_T]):
+    """An attribute that Rust works out from the metric's counts and sums."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, metric: "_Pooled | None", owner: type) -> _T:
+        if metric is None:
+            return self  # type: ignore[return-value]
+        value: _T = metric._summary[self._name]
+        return value
+
+    def __set__(self, metric: "_Pooled", value: _T) -> None:
+        raise AttributeError(f"a metric's {self._name} can't be assigned")
+
+
+class _Pooled:
+    _held: _native.HeldMetric
+
+    @cached_property
+    def _summary(self) -> dict[str, Any]:
+        return _native.Metrics.summary(self._held)
+
+    def __float__(self) -> float:
+        return self._held.headline()
+
+    def __add__(self, other: Self) -> Self:
+        if not isinstance(other, _Pooled):
+            return NotImplemented
+        total: Self = _wrap(self._held.plus(other._held))
+        return total
+
+    def __radd__(self, other: object) -> Self:
+        # `sum` starts from 0.
+        return self if isinstance(other, int) and other == 0 else NotImplemented
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Pooled) and self._held == other._held
+
+    def __repr__(self) -> str:
+        with np.printoptions(threshold=8, edgeitems=2):
+            shown = (f"{name}={x}" for name, x in self._summary.items() if x is not None)
+            return " ".join(f"{self._held.kind()}({', '.join(shown)})".split())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_dict, (_native.Metrics.to_dict(self._held),)
+
+
+class Sum(_Pooled):
+    """A number or an array that is added up, with no weights. The headline is the sum of it all."""
+
+    value = _Field[Any]()
+    """A float, or an array of them."""
+
+    def __init__(self, x: Any) -> None:
+        self._held = _native.Metrics.sum(_floats("x", x))
+
+
+class Moments(_Pooled):
+    """The mean and the spread of values, or of each column of a table. NaN counts as missing.
+
+    The headline is the mean of all values. A DataFrame's column names must agree between clients.
+    """
+
+    count = _Field[Any]()
+    missing = _Field[Any]()
+    mean = _Field[Any]()
+    std = _Field[Any]()
+    """With the divisor n - 1, as in pandas."""
+    columns = _Field[list[str] | None]()
+
+    def __init__(self, values: Any) -> None:
+        columns = [str(name) for name in values.columns] if hasattr(values, "columns") else None
+        self._held = _native.Metrics.moments(_floats("values", values), columns)
+
+
+class Histogram(_Pooled):
+    """How many values lie between each two edges, as in `np.histogram`. The headline is the median.
+
+    Values outside the edges count as `below` or `above`, and NaN as `missing`.
+    """
+
+    edges = _Field[_Floats]()
+    counts = _Field[_Integers]()
+    below = _Field[int]()
+    above = _Field[int]()
+    missing = _Field[int]()
+    median = _Field[float]()
+
+    def __init__(self, values: Any, edges: Any) -> None:
+        self._held = _native.Metrics.histogram(_floats("values", values), _vector("edges", edges))
+
+    def quantile(self, q: float) -> float:
+        """Interpolated within its bin. It is infinite if it lies outside the edges."""
+        return self._held.quantile(_checks.number("q", q))
+
+
+class Counts(_Pooled):
+    """How often each label comes: text, or a whole number. The headline is the total.
+
+    Clients may know different labels. With `categories`, any other label is an error. None and NaN
+    count as `missing`.
+    """
+
+    counts = _Field[dict[Any, int]]()
+    missing = _Field[int]()
+
+    def __init__(self, labels: Any, categories: Iterable[Any] | None = None) -> None:
+        known = None if categories is None else _labels("categories", categories)
+        self._held = _native.Metrics.counts(_labels("labels", labels), known)
+
+
+class Confusion(_Pooled):
+    """A confusion matrix. `classes` is their count, or their labels. The headline is the accuracy.
+
+    `precision`, `recall` and `f1` have a value for each class, which is 0 where it is undefined.
+    """
+
+    classes = _Field[list[Any]]()
+    matrix = _Field[_Integers]()
+    """A row for each true class, and a column for each predicted one."""
+    accuracy = _Field[float]()
+    precision = _Field[_Floats]()
+    recall = _Field[_Floats]()
+    f1 = _Field[_Floats]()
+
+    def __init__(self, true: Any, predicted: Any, classes: int | Iterable[Any]) -> None:
+        if isinstance(classes, numbers.Integral):
+            # Rust refuses a count past its limit, which need not be spelt out first.
+            classes = range(min(int(classes), 2**20))
+        self._held = _native.Metrics.confusion(
+            _labels("true", true), _labels("predicted", predicted), _labels("classes", classes)
+        )
+
+
+class AUC(_Pooled):
+    """The area under the ROC curve, for `true` of 0 or 1 and `scores` from 0 to 1.
+
+    Scores in one of the `bins` count as tied. The headline is the area.
+    """
+
+    area = _Field[float]()
+    error = _Field[float]()
+    """How far at most the area of the exact scores is from `area`."""
+    curve = _Field[tuple[_Floats, _Floats]]()
+    """The rates of false and of true positives, as the threshold falls bin by bin."""
+
+    def __init__(self, true: Any, scores: Any, bins: int = 4096) -> None:
+        self._held = _native.Metrics.auc(
+            _vector("true", true), _vector("scores", scores), _checks.count("bins", bins, least=1)
+        )
+
+
+class Survival(_Pooled):
+    """The Kaplan-Meier estimate. `events` is 1 where a time ended in the event, and 0 if censored.
+
+    Each time is rounded up to an edge. The headline is the median time, which is infinite if the
+    curve stays above a half.
+    """
+
+    edges = _Field[_Floats]()
+    curve = _Field[_Floats]()
+    """The share that is still without the event just after each edge."""
+    median = _Field[float]()
+
+    def __init__(self, times: Any, events: Any, edges: Any) -> None:
+        self._held = _native.Metrics.survival(
+            _vector("times", times), _vector("events", events), _vector("edges", edges)
+        )
+
+
+def _wrap(held: _native.HeldMetric) -> Any:
+    metric = object.__new__(globals()[held.kind()])
+    metric._held = held
+    return metric
+
+
+def _from_dict(fields: dict[str, Any]) -> Any:
+    return _wrap(_native.Metrics.from_dict(fields))
+
+
+def _array(given: Any) -> NDArray[Any]:
+    """`given` in NumPy, with None for the entries that pandas or a mask calls missing."""
+    if hasattr(given, "detach"):
+        tensor = given.detach().cpu()
+        given = (tensor.double() if tensor.is_floating_point() else tensor).numpy()
+    elif hasattr(given, "isna") and np.asarray(given.isna()).any():
+        given = np.where(given.isna(), None, np.asarray(given, dtype=object))  # type: ignore[call-overload]
+    elif np.ma.is_masked(given):
+        given = np.array(given.tolist(), dtype=object)
+    elif isinstance(given, Iterable) and not hasattr(given, "__array__"):
+        given = np.array(list(given), dtype=object)
+    return np.asarray(given)
+
+
+def _floats(name: str, given: Any) -> _Floats:
+    if isinstance(given, str | bytes | dict) or given is None:
+        raise BadValue(f"{name} must be numbers, not {type(given).__name__}")
+    array = _array(given)
+    if array.dtype.kind in "cmM":
+        raise BadValue(f"{name} must be real numbers, not {array.dtype}")
+    try:
+        return array.astype(np.float64, copy=False)
+    except (TypeError, ValueError) as error:
+        raise BadValue(f"{name} must be numbers: {error}") from None
+
+
+def _one_column(name: str, array: NDArray[Any]) -> NDArray[Any]:
+    if array.ndim == 0 or array.shape[1:] not in [(), (1,)]:
+        raise BadValue(f"{name} must be a list, or one column, not of shape {array.shape}")
+    return array.reshape(-1)
+
+
+def _vector(name: str, given: Any) -> _Floats:
+    return _one_column(name, _floats(name, given))
+
+
+def _labels(name: str, given: Any) -> Any:
+    if isinstance(given, str | bytes):
+        raise BadValue(f"{name} must be a list, not one text")
+    array = _one_column(name, _array(given))
+    return array if array.dtype.kind in "biuf" else array.tolist()
