@@ -12,7 +12,7 @@ export PATH := $(PATH):$(BIN)
 export PYO3_PYTHON := $(BIN)/python
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: wheel demo test quick lint format bench chaos releases poisoning servers
+.PHONY: wheel demo test quick lint format bench chaos releases poisoning drift servers
 .NOTPARALLEL:
 
 demo: .venv/built
@@ -56,6 +56,9 @@ releases: servers .venv/test-tools .venv/built
 poisoning: .venv/test-tools .venv/built .venv/fashion-mnist
 	"$(BIN)/python" examples/fashion/compare.py
 
+drift: .venv/test-tools .venv/built .venv/fashion-mnist
+	"$(BIN)/python" examples/fashion/drift.py
+
 servers: | .venv/pyvenv.cfg
 	@sh tests/install-servers.sh
 
@@ -67,8 +70,9 @@ servers: | .venv/pyvenv.cfg
 	"$(BIN)/pip" install -q -r $<
 	touch $@
 
-.venv/test-tools: requirements/test.txt .venv/demo-tools
+.venv/test-tools: requirements/test.txt requirements/oracles.txt .venv/demo-tools
 	"$(BIN)/pip" install -q -r $<
+	"$(BIN)/pip" install -q --no-deps --ignore-requires-python -r requirements/oracles.txt
 	touch $@
 
 .venv/bench-tools: requirements/bench.txt .venv/test-tools

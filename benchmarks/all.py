@@ -11,6 +11,7 @@ NAMES = [
     "optimisers",
     "files",
     "rounds",
+    "algorithms",
     "mapper",
     "graph",
     "orders",

@@ -1,7 +1,8 @@
 """Kills a run's processes, and cuts and stalls their lines, at moments that a seed picks.
 
 With full quorum and each process restarted, the run must end on the bits of an undisturbed one.
-Seeds take turns at a standing manager, a run that listens, and a site within a run.
+Seeds take turns at a standing manager, a run that listens, and a site within a run. From 100 on
+they play SCAFFOLD, and half of the blows fall between the two calls of one round.
 """
 
 import argparse
@@ -35,6 +36,8 @@ APP = """
     def evaluate(model, ctx):
         return redpoll.Score(1, {"drift": np.sum(ctx.state.get("drift", 0))})
 """
+SCAFFOLD = Path(__file__).with_name("samples").joinpath("scaffold.py").read_text()
+FIRST_SCAFFOLD_SEED = 100
 WAYS = ["manager", "listen", "site"]
 
 
@@ -60,7 +63,7 @@ def start(fleet, way, out, rounds):
     return run, {"coordinator": [run], **roles}, lines
 
 
-def disturb(fleet, way, kills, chance):
+def disturb(fleet, way, kills, chance, has_two_calls):
     run, roles, lines = start(fleet, way, "out", 10**6)
     deeds, killed = Counter(), 0
 
@@ -73,10 +76,16 @@ def disturb(fleet, way, kills, chance):
         if chance.random() < 0.5:
             wait_until(lambda before=rounds(): rounds() > before, 120)  # noqa: B008
         time.sleep(chance.uniform(0, 0.6))
+        if has_two_calls and deeds.total() % 2 == 0:
+            Path("between-calls").unlink(missing_ok=True), Path("hold").touch()
+            wait_until(Path("between-calls").exists, 120)
         for process in (process for role in roles.values() for process in role):
             assert process.popen.poll() is None, process.log
         deed, line = chance.choice([*roles, *roles, "cut", "stall"]), chance.choice(lines)
-        deeds[deed] += 1
+        if Path("hold").exists():
+            # Each role is killed there in turn.
+            deed = list(roles)[deeds.total() // 2 % len(roles)]
+        deeds[deed + " between calls" * Path("hold").exists()] += 1
         if deed == "cut":
             line.cut()
         elif deed == "stall":
@@ -89,6 +98,7 @@ def disturb(fleet, way, kills, chance):
             victim, killed = chance.choice(roles[deed]).kill(), killed + 1
             time.sleep(chance.uniform(0, 0.3))
             victim.start()
+        Path("hold").unlink(missing_ok=True)
     last = rounds() + 5
     wait_until(lambda: rounds() >= last, 120)
     last = run.kill() and rounds() + 3
@@ -98,16 +108,17 @@ def disturb(fleet, way, kills, chance):
 
 
 def play(seed, kills):
-    way = WAYS[seed % len(WAYS)]
-    with Fleet(app=APP) as fleet:
-        deeds, last = disturb(fleet, way, kills, random.Random(seed))
+    way, app = WAYS[seed % len(WAYS)], SCAFFOLD if seed >= FIRST_SCAFFOLD_SEED else APP
+    with Fleet(app=app) as fleet:
+        deeds, last = disturb(fleet, way, kills, random.Random(seed), app is SCAFFOLD)
     if way == "site":
-        with Fleet(app=APP) as fleet:
+        with Fleet(app=app) as fleet:
             start(fleet, way, "calm", last)[0].ends(0, 600)
     else:
         flags = ["--clients=4", "--fraction=0.75", "--strategy=fedadam", f"--rounds={last}"]
         command("run", "app.py", "--out=calm", *flags, timeout=600)
-    for name in ("model.safetensors", f"resume/strategy-{last}"):
+    own = [f"resume/server-{last}"] if app is SCAFFOLD else []
+    for name in ("model.safetensors", f"resume/strategy-{last}", *own):
         assert Path("out", name).read_bytes() == Path("calm", name).read_bytes(), name
     for ours, calm in zip(history("out"), history("calm"), strict=True):
         # An evaluation waits for nobody, so it may lack a client.
@@ -120,7 +131,7 @@ def play(seed, kills):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100, help="in all")
-    parser.add_argument("--seed", type=int, nargs="+", default=[0, 1, 2, 3])
+    parser.add_argument("--seed", type=int, nargs="+", default=[0, 1, 2, 3, 100, 101, 102])
     given = parser.parse_args()
     for seed in given.seed:
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from clients import APP, is_as_simulated
 from fleets import Fleet
-from helpers import REDPOLL, ROOT, history, wait_until
+from helpers import REDPOLL, ROOT, history, wait_until, write
 from samples import study
 
 RELEASE = "caeea8e"
@@ -99,3 +99,21 @@ def test_a_site_with_secret_seeds_turns_an_old_worker_away(released, way):
         old = fleet.start("worker", "app.py", joins, "--name=a", program=released)
         site.says("worker a is turned away: the run needs secret-seed")
     assert "train took" not in old.log
+
+
+@pytest.mark.parametrize("way", ["--listen=127.0.0.1:0", "--store=store"])
+def test_an_old_worker_is_not_sent_an_extra_but_serves_a_plain_round(released, way):
+    hook = """
+    @app.round
+    def own(model, server):
+        return server.train(model, extra=1 if server.round == 2 else None).aggregate()
+    """
+    with Fleet(app=APP) as fleet:
+        write("own.py", APP + hook)
+        run = fleet.start("run", "own.py", "--clients=a", "--rounds=2", "--out=out", way)
+        if "listen" in way:
+            wait_until(Path("out/join.url").exists)
+        joins = "--join=out/join.url" if "listen" in way else way
+        fleet.start("worker", "app.py", joins, "--name=a", program=released)
+        assert "client a: the run needs custom-calls, which its Redpoll lacks" in run.ends(1)
+    assert len(history("out")) == 1 and not Path("a-2.began").exists()

@@ -156,9 +156,10 @@ def test_ctrl_c_stops_a_run_that_waits(fleet):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.parametrize("seed", [0, 1, 2, 100])
 def test_chaos(seed):
     printed = run(
         [sys.executable, ROOT / "tests/chaos.py", "--kills=8", f"--seed={seed}"], timeout=280
     )
     assert "the same bits" in printed and not list(Path().iterdir())
+    assert all(f"{x} between calls" in printed for x in ("coordinator", "worker") if seed == 100)

@@ -11,7 +11,7 @@ import pytest
 import redpoll
 from fleets import Fleet, token_of
 from helpers import ROOT, bits, history, started, wait_until
-from samples import fleet, make, stores, study
+from samples import fleet, make, scaffold, stores, study
 
 
 @pytest.fixture(params=sorted(path.name for path in (ROOT / "tests/samples").glob("v*")))
@@ -113,3 +113,14 @@ def test_a_later_version_asks_for_an_upgrade():
     body = make.aggregator().snapshot()[:-4].replace(b"version\x03\x01", b"version\x03\x63")
     with pytest.raises(redpoll.BadValue, match=r"version 99.*upgrade"):
         redpoll.Aggregator.restore(body + zlib.crc32(body).to_bytes(4, "little"))
+
+
+def test_a_run_with_a_round_of_its_own():
+    sample = Path(shutil.copytree(ROOT / "tests/samples/server-v1", "sample"))
+    old, new = (scaffold.play(out, 4) for out in (sample / "run", "new"))
+    assert bits([old.model]) == bits([new.model]) and old.config == {"total": 10}
+    assert [x["metrics"] for x in history(old.out)] == [x["metrics"] for x in history("new")]
+    assert redpoll.load(sample / "value/model.safetensors") == scaffold.value()
+    restored = redpoll.Aggregator.restore((sample / "snapshot").read_bytes())
+    assert restored.snapshot() == scaffold.aggregator().snapshot()
+    assert restored.aggregate().metrics == {"n": redpoll.metrics.Sum(3)}

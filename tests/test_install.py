@@ -153,3 +153,8 @@ def test_the_rust_example():
         workers = [stack.enter_context(started([*example, "store", name])) for name in "01234"]
         assert run([*example, "store"]).endswith(printed)
         assert [worker.wait(60) for worker in workers] == [0] * 5
+
+
+def test_the_rust_example_of_a_round():
+    printed = run([rust_example("scaffold")])
+    assert printed.endswith("x = 4.9333, and the minimum is at 4.9333\n")

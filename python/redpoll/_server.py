@@ -1,6 +1,7 @@
 """`Server`, through which a round calls its clients, and the `Replies` that it gets."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -196,19 +197,16 @@ class Server:
 
         With `check=False`, the model and the updates may be any values, of any shape.
         """
-        self._send_config()
-        return Replies(self._native.train(call_arguments(model, extra, clients, check)))
+        return self._call(self._native.train, call_arguments(model, extra, clients, check))
 
     def evaluate(self, model: Any, clients: Iterable[str] | None = None) -> Replies:
         """Calls `evaluate` on `clients`, or else on the run's `evaluate_fraction` of them."""
-        self._send_config()
-        return Replies(self._native.evaluate(call_arguments(model, None, clients)))
+        return self._call(self._native.evaluate, call_arguments(model, None, clients))
 
     def ask(self, name: str, value: Any = None, clients: Iterable[str] | None = None) -> Replies:
         """Calls the query `name` with `value`, on `clients` or else on all."""
-        self._send_config()
         name = _checks.text("a query's name", name)
-        return Replies(self._native.ask(name, call_arguments(None, value, clients)))
+        return self._call(self._native.ask, name, call_arguments(None, value, clients))
 
     def log(self, name: str, value: Any) -> None:
         """Records the metric `server.NAME`: a number, a list of them, or one that pools."""
@@ -218,9 +216,15 @@ class Server:
         """Makes this round the run's last, also if the run is resumed."""
         self._native.stop()
 
-    def _send_config(self) -> None:
+    def _call(self, call: Callable[..., _native.Replies], *arguments: Any) -> Replies:
         if self._config is not None:
             self._native.set_config(self._config)
+        # Dask's own threads draw from `random` during a call, which must not move the hook's.
+        state = random.getstate()
+        try:
+            return Replies(call(*arguments))
+        finally:
+            random.setstate(state)
 
     def _end(self, has_succeeded: bool) -> None:
         """Hands the hook's state and config to the run. Later uses reach the ended server."""

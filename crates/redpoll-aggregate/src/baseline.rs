@@ -46,18 +46,8 @@ impl Baseline {
         survey::distances(self.model(), &updates)
     }
 
-    /// The indices of the checked `updates` that lie farthest from this model, if that is a thousand
-    /// times as far as is usual. Less extreme ones are no outliers: a result may be finite with them.
+    /// The indices of the checked `updates` that lie extremely far from this model.
     pub fn outliers(&self, updates: &[&Model]) -> Result<Vec<usize>> {
-        const FACTOR: f64 = 1000.0;
-        let distances = self.distances(updates)?;
-        let mut ordered = distances.clone();
-        ordered.sort_by(f64::total_cmp);
-        let Some(farthest) = ordered.last() else { return Ok(Vec::new()) };
-        // Beside clients that have changed nothing, every honest update would be far.
-        let usual = ordered[(ordered.len() - 1) / 2].max(1.0);
-        let limit = (FACTOR * usual).max((farthest / FACTOR).min(f64::MAX));
-        let is_near = |index: &usize| distances[*index] <= limit;
-        Ok((0..updates.len()).filter(|index| !is_near(index)).collect())
+        Ok(survey::outliers(&self.distances(updates)?))
     }
 }

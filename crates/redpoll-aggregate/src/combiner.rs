@@ -132,6 +132,18 @@ impl Combiner {
         strategies::extra_for(&self.strategy, model, &self.state)
     }
 
+    /// Runs `work` with the options of `strategy`, which has the name of this one.
+    pub fn with_options_of<T>(
+        &mut self,
+        strategy: &Strategy,
+        work: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        let own = std::mem::replace(&mut self.strategy, strategy.clone());
+        let result = work(self);
+        self.strategy = own;
+        result
+    }
+
     /// What the user should hear about the options.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
@@ -257,6 +269,11 @@ impl Combiner {
             let (saved, ours) = (redpoll_sys::text::line(&strategy), &self.strategy);
             return Err(Error::Invalid(format!("the saved state is of {saved}, not of {ours}")));
         }
+        self.take_over(saved)
+    }
+
+    /// As [`Combiner::set_state`], for the state of this strategy under any options.
+    pub fn take_over(&mut self, mut saved: Value) -> Result<()> {
         let (rounds, state) = (saved.take("rounds")?, Value::copied_dict(saved.take("state")?)?);
         if let Some(reference) = &self.reference {
             strategies::check_state(&self.strategy, &reference.model, &self.buffers, &state)?;

@@ -95,7 +95,12 @@ impl Fold {
 
     /// Takes the elements in `bytes`, the first of which is number `first`.
     pub fn add(&mut self, first: usize, bytes: &[u8]) {
-        let (op, dtype, _mode) = (self.op, self.dtype, Ieee::enter());
+        self.add_as(self.dtype, first, bytes);
+    }
+
+    /// The same for elements of `dtype`, which has floats just if the fold's own has.
+    pub(crate) fn add_as(&mut self, dtype: DType, first: usize, bytes: &[u8]) {
+        let (op, _mode) = (self.op, Ieee::enter());
         let indexes = first..first + bytes.len() / dtype.size();
         if !dtype.is_float() {
             let values = bytes.chunks_exact(dtype.size()).map(|bytes| integer(dtype, bytes));

@@ -74,3 +74,17 @@ impl DistanceReaders {
         Ok(total)
     }
 }
+
+/// The indices of the largest `sizes`, if those are a thousand times what is usual. Less extreme ones are
+/// no outliers: a result may be finite with them.
+pub(crate) fn outliers(sizes: &[f64]) -> Vec<usize> {
+    const FACTOR: f64 = 1000.0;
+    let mut ordered = sizes.to_vec();
+    ordered.sort_by(f64::total_cmp);
+    let Some(largest) = ordered.last() else { return Vec::new() };
+    // Beside clients that have changed nothing, every honest one would be far.
+    let usual = ordered[(ordered.len() - 1) / 2].max(1.0);
+    let limit = (FACTOR * usual).max((largest / FACTOR).min(f64::MAX));
+    let is_usual = |index: &usize| sizes[*index] <= limit;
+    (0..sizes.len()).filter(|index| !is_usual(index)).collect()
+}

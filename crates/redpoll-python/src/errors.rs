@@ -100,7 +100,9 @@ impl Raise for redpoll::RunError {
     fn raise(self) -> PyErr {
         let message = self.to_string();
         match self {
-            Self::Invalid(_) | Self::Runner(RunnerError::Invalid(_)) => BadValue::new_err(message),
+            Self::Invalid(_) | Self::NoSum(_) | Self::Runner(RunnerError::Invalid(_)) => {
+                BadValue::new_err(message)
+            }
             Self::CannotResume { .. } => CannotResume::new_err(message),
             Self::RoundFailed(failed) => {
                 RoundFailed::new_err((message, failed.round, failed.failures))

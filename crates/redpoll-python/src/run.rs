@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use redpoll::shared_run::{SharedRun, WithConfig};
+use redpoll::shared_run::SharedRun;
 use redpoll::{AggregateError, App, CrossEvaluation, Model, Roster, Run, RunError, Settings};
 use redpoll_run::watch::History;
 use redpoll_run::{Phase, RunOptions};
@@ -99,11 +99,15 @@ impl PyRun {
         work: impl FnOnce(&mut Run) -> Result<T, RunError> + Send,
     ) -> PyResult<T> {
         let (py, entries) = (config.py(), values::dict_from_python(config, "config")?);
-        let WithConfig { result, newer_config } = detached(py, || self.0.play(entries, work))?;
-        if let Some(newer) = newer_config {
-            config.call_method1("_fill", (values::plain_dict(py, newer)?,))?;
+        let mut newer = None;
+        let result = detached(py, || self.0.play(entries, &mut newer, work));
+        // Ctrl-C could cut a Python method short, and the stale copy would then undo the commit.
+        if let Some(newer) = newer {
+            let (newer, config) = (values::plain_dict(py, newer)?, config.cast::<PyDict>()?);
+            config.clear();
+            config.update(newer.cast()?)?;
         }
-        Ok(result)
+        result
     }
 }
 

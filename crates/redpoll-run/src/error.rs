@@ -32,6 +32,9 @@ pub enum Error {
     /// Too few clients succeeded.
     #[error(transparent)]
     RoundFailed(#[from] RoundFailed),
+    /// The replies of a call have no sum, as when they are text.
+    #[error("{0}")]
+    NoSum(String),
     /// A hook failed on the coordinator.
     #[error("the app's {hook} failed: {fault}")]
     #[non_exhaustive]

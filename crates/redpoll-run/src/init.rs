@@ -27,11 +27,13 @@ pub(crate) struct NewRun {
     /// The workers, if `init` has started them.
     pub(crate) active: Option<ActiveRun>,
     server: Option<Server>,
+    /// Whether the run may have rounds. If not, an `init` that uses its server is not committed.
+    pub(crate) plays: bool,
 }
 
 impl NewRun {
     pub(crate) fn new(state: RunState, runner: Arc<dyn Runner>, on_attach: OnAttach) -> Self {
-        Self { state, runner, on_attach: Some(on_attach), active: None, server: None }
+        Self { state, runner, on_attach: Some(on_attach), active: None, server: None, plays: true }
     }
 
     /// Tells the runner the run's folder, unless that has been done.
@@ -54,8 +56,8 @@ impl NewRun {
             ));
         }
         self.attach(true)?;
-        let active =
-            self.active.insert(ActiveRun::start(&mut self.state, &*self.runner, folder, true)?);
+        let started = ActiveRun::start(&mut self.state, &*self.runner, folder, self.plays)?;
+        let active = self.active.insert(started);
         Ok(self.server.insert(active.open_server(&self.state, Occasion::Init, 0)?).clone())
     }
 
@@ -86,7 +88,14 @@ impl NewRun {
         let end = active.close_server(server);
         let (model, end) = (model?, end?);
         self.state.set_first_model(model.clone())?;
-        let round = round::commit(&mut self.state, active, model, end)?;
+        let round = if self.plays {
+            round::commit(&mut self.state, active, model, end)?
+        } else {
+            let checkpoint = &mut self.state.checkpoint;
+            (checkpoint.config, checkpoint.saves) = (end.config, end.saves);
+            end.roster.into_iter().for_each(|roster| self.state.keep_roster(roster));
+            end.round
+        };
         self.state.warnings.extend(round.warnings_about("init"));
         Ok(())
     }

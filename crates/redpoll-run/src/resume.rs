@@ -73,6 +73,12 @@ impl RunState {
         Ok(())
     }
 
+    /// Goes on with an open roster that has grown outside of a round. A client keeps the index that it
+    /// has been told.
+    pub(crate) fn keep_roster(&mut self, roster: Vec<String>) {
+        (self.plan.names, self.checkpoint.roster) = (roster.clone().into(), roster);
+    }
+
     fn round(&self) -> u64 {
         self.checkpoint.round
     }

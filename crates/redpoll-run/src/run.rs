@@ -47,6 +47,8 @@ pub struct RunOptions {
     pub on_attach: Option<OnAttach>,
     /// Whether the run is only for queries, which need no model.
     pub skips_init: bool,
+    /// Whether the run is only for calls outside of rounds, so that `init` must not begin it in its folder.
+    pub never_plays: bool,
     /// Whether rounds follow at once, so that workers which `init` has started can stay.
     pub plays_at_once: bool,
 }
@@ -80,7 +82,7 @@ impl Run {
         let has_init = RunFolder::unlocked(&out).has_committed_init();
         let on_attach = options.on_attach.unwrap_or_else(|| Box::new(|_, _| ()));
         let mut new = NewRun::new(RunState::new(plan, out), Arc::new(runner), on_attach);
-        new.state.was_given_a_model = given.is_some();
+        (new.state.was_given_a_model, new.plays) = (given.is_some(), !options.never_plays);
         match given {
             Some(model) => new.state.set_first_model(model.copied()?)?,
             None if has_init || options.skips_init => {}
@@ -210,10 +212,7 @@ impl Run {
         // A model that only the folder has given may lack the form that the hooks take.
         let result = work(&server, self.can_play.then_some(&self.state.model));
         let end = active.close_server(server)?;
-        // A client keeps the index that it has been told.
-        if let Some(roster) = end.roster {
-            (self.state.plan.names, self.state.checkpoint.roster) = (roster.clone().into(), roster);
-        }
+        end.roster.into_iter().for_each(|roster| self.state.keep_roster(roster));
         self.show_warnings();
         if result.is_ok() {
             let warn = self.warn.as_ref().unwrap_or(&self.state.plan.notify);

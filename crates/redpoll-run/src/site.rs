@@ -172,7 +172,12 @@ impl Service for SiteService {
 }
 
 fn fault(error: Error) -> Fault {
-    let kind = if matches!(error, Error::RoundFailed(_)) { "RoundFailed" } else { "Error" };
+    // Only the kind leaves the site, unless it sends tracebacks.
+    let kind = match &error {
+        Error::RoundFailed(_) => "RoundFailed",
+        Error::NoSum(_) => "SiteCannotCombineReplies",
+        _ => "Error",
+    };
     Fault::new(kind, &error.to_string())
 }
 

@@ -48,7 +48,22 @@ pub fn elements(value: &Value) -> Option<Json> {
         return Some(Json::Array(items));
     }
     for &length in tensor.spec().shape().iter().rev() {
-        items = items.chunks(length).map(Json::from).collect();
+        let (lists, mut inner) = (items.len() / length, items.into_iter());
+        items = (0..lists).map(|_| inner.by_ref().take(length).collect()).collect();
     }
     items.pop()
+}
+
+/// How many numbers and lists `value` makes with its [`elements`]. Eight bytes of text count as one.
+pub fn count_items(value: &Value) -> usize {
+    1 + match value {
+        Value::Str(text) => text.len() / 8,
+        Value::List(items) | Value::Tuple(items) => items.iter().map(count_items).sum(),
+        Value::Dict(entries) => entries.values().map(count_items).sum(),
+        Value::Tensor(tensor) if tensor.spec().elements() > 0 => {
+            let shape = tensor.spec().shape();
+            (1..=shape.len()).map(|depth| shape[..depth].iter().product::<usize>()).sum()
+        }
+        _ => 0,
+    }
 }

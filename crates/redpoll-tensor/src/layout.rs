@@ -47,6 +47,12 @@ impl Layout {
         self.container
     }
 
+    /// Whether the two are equal, and have their tensors in the same order.
+    #[doc(hidden)]
+    pub fn is_identical_to(&self, other: &Self) -> bool {
+        self.container == other.container && self.specs.iter().eq(&other.specs)
+    }
+
     /// For each tensor of `reference`, its index in this layout.
     #[doc(hidden)]
     pub fn pair_with(&self, reference: &Self) -> Result<Vec<usize>, Mismatch> {

@@ -10,13 +10,22 @@ use crate::{Container, Data, Home, Key, Layout, Tensor, Value};
 /// Named tensors, in order. Clones share the elements.
 ///
 /// A model can also be [any value](Model::of_value), which has no named tensors. No strategy combines those.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default)]
 pub struct Model {
     layout: Arc<Layout>,
     data: Vec<Data>,
     metadata: BTreeMap<String, String>,
     /// The whole model, if it is not named tensors.
     any_value: Option<Arc<Value>>,
+}
+
+/// Equal models have the same tensors, bit for bit, in the same order.
+impl PartialEq for Model {
+    fn eq(&self, other: &Self) -> bool {
+        self.layout.is_identical_to(&other.layout)
+            && (&self.metadata, &self.any_value) == (&other.metadata, &other.any_value)
+            && self.data == other.data
+    }
 }
 
 impl Model {

@@ -22,14 +22,6 @@ pub struct SharedRun {
     process: u32,
 }
 
-/// What came of work on the run.
-pub struct WithConfig<T> {
-    /// The work's result.
-    pub result: T,
-    /// What must replace the caller's config, if the run's has changed.
-    pub newer_config: Option<Dict>,
-}
-
 /// Why a call on a [`SharedRun`] failed.
 #[derive(Debug, thiserror::Error)]
 pub enum SharedRunError {
@@ -99,11 +91,15 @@ impl SharedRun {
     }
 
     /// Saves `config`, and runs `work` that calls clients, such as a round.
+    ///
+    /// If the run's config has changed, `newer` gets what must replace the caller's. That holds after
+    /// an error too, which may have come after the commit.
     pub fn play<T>(
         &self,
         config: Dict,
+        newer: &mut Option<Dict>,
         work: impl FnOnce(&mut Run) -> std::result::Result<T, RunError>,
-    ) -> Result<WithConfig<T>> {
+    ) -> Result<T> {
         struct Playing<'a>(&'a AtomicBool);
         impl Drop for Playing<'_> {
             fn drop(&mut self) {
@@ -119,10 +115,8 @@ impl SharedRun {
             let (before, result) = (run.config().clone(), work(run));
             *lock(&self.latest) = (run.round(), run.model().clone());
             let has_changed = !Value::are_identical_dicts(&before, run.config());
-            Ok(WithConfig {
-                result: result?,
-                newer_config: has_changed.then(|| run.config().clone()),
-            })
+            *newer = has_changed.then(|| run.config().clone());
+            result
         })
     }
 

@@ -67,3 +67,41 @@ fn a_hook_that_panics_fails_its_client() {
     };
     assert!(failed.failures.len() == 1 && failed.failures["1"].contains("no data"));
 }
+
+#[test]
+fn a_round_of_ones_own_sends_each_client_its_own_and_keeps_any_value_as_the_model() {
+    use std::sync::{Arc, Mutex};
+
+    use redpoll::metrics::{Histogram, Pooled};
+    use redpoll::{AppRound, Server, ServerCall};
+
+    let kept = Arc::new(Mutex::new(None));
+    let keeps = kept.clone();
+    let app = App::new("1")
+        .query("ages", |_, ctx| Ok(Histogram::new(&[ctx.clients as f64], &[0.0, 8.0])?.into()))
+        .init(|ctx| {
+            let ages = Pooled::from_value(Server::of(ctx)?.ask("ages", Value::None)?.sum()?)?;
+            Ok(Model::of_value(ages.headline().to_string().into()))
+        })
+        .train(|model, ctx| {
+            let text = format!("{:?} {:?}", model.to_value(), ctx.extra);
+            Ok(Some(Update::new(Model::of_value(text.into()), 1)))
+        })
+        .round(move |model, server| {
+            *keeps.lock().unwrap() = Some(server.clone());
+            let call = ServerCall::from(model).with_each_value([("1", Value::Int(7))]).unchecked();
+            let replies = server.train(call)?;
+            assert_eq!(replies.clients()?, ["1"]);
+            if server.round() == 2 {
+                server.ask("unknown", Value::None)?;
+            }
+            Ok(replies.update("1")?.ok_or("no update")?.model)
+        });
+    let runner = LocalRunner::default().workers(0);
+    let mut run = Run::new(app, Settings::new(Roster::Count(3)), runner).unwrap();
+    let rounds: Vec<_> = run.rounds(2).collect();
+    assert_eq!(run.model().to_value(), r#"Str("4") Int(7)"#.into());
+    assert!(matches!(&rounds[1], Err(RunError::Invalid(why)) if why.contains("no query called")));
+    let late = kept.lock().unwrap().take().unwrap().clients().unwrap_err();
+    assert!(late.to_string().contains("after their round"));
+}

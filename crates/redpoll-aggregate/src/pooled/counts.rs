@@ -5,12 +5,21 @@ use redpoll_tensor::{Key, Value};
 
 use super::fields::{self, Fields, Poolable, invalid};
 use crate::Result;
+use crate::strategies::integer;
 
 /// How often each label comes. Clients may know different labels. Its headline is the total.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct Counts {
     counts: IndexMap<Key, u64>,
     missing: u64,
+    /// Whether the labels are to be sorted when they are read. A sort at each `add` would be too slow.
+    needs_sorting: bool,
+}
+
+impl PartialEq for Counts {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.counts, self.missing) == (&other.counts, other.missing)
+    }
 }
 
 /// The labels in a list or a vector. None and NaN are missing, and 1.0 and true are the label 1.
@@ -28,10 +37,17 @@ pub fn labels_from_value(labels: Value) -> Result<Vec<Option<Key>>> {
     };
     match labels {
         Value::List(items) => items.into_iter().map(label).collect(),
-        Value::Tensor(tensor) => match tensor.to_vec::<i64>() {
-            Ok(numbers) => Ok(numbers.into_iter().map(|number| Some(number.into())).collect()),
-            Err(_) => tensor.to_f64()?.into_iter().map(Value::Float).map(label).collect(),
-        },
+        Value::Tensor(tensor) if tensor.spec().dtype().is_float() => {
+            tensor.to_f64()?.into_iter().map(Value::Float).map(label).collect()
+        }
+        Value::Tensor(tensor) => {
+            let (dtype, bytes) = (tensor.spec().dtype(), tensor.data().to_vec()?);
+            let label = |bytes| match i64::try_from(integer(dtype, bytes)) {
+                Ok(number) => Ok(Some(number.into())),
+                Err(_) => invalid("a label that is a number must be below 2^63"),
+            };
+            bytes.chunks_exact(dtype.size()).map(label).collect()
+        }
         other => invalid(format!("labels must be a list, not {}", other.kind())),
     }
 }
@@ -65,7 +81,7 @@ impl Counts {
         categories: Option<&[Key]>,
     ) -> Result<Self> {
         let counts = distinct("categories", categories.unwrap_or_default(), |_| 0)?;
-        let mut found = Self { counts, missing: 0 };
+        let mut found = Self { counts, missing: 0, needs_sorting: categories.is_none() };
         for label in labels {
             match label {
                 None => found.missing += 1,
@@ -75,41 +91,31 @@ impl Counts {
                 Some(label) => *found.counts.entry(label).or_default() += 1,
             }
         }
-        if categories.is_none() {
-            found.sort();
-        }
         Ok(found)
-    }
-
-    /// Numbers come before text.
-    fn sort(&mut self) {
-        fn order(label: &Key) -> (Option<&str>, i64) {
-            match label {
-                Key::Int(number) => (None, *number),
-                Key::Str(text) => (Some(text), 0),
-            }
-        }
-        self.counts.sort_by(|a, _, b, _| order(a).cmp(&order(b)));
     }
 
     /// Each label, and its count.
     pub fn counts(&self) -> impl ExactSizeIterator<Item = (&Key, u64)> {
-        self.counts.iter().map(|(label, count)| (label, *count))
+        let mut counts: Vec<_> = self.counts.iter().map(|(label, count)| (label, *count)).collect();
+        if self.needs_sorting {
+            // Numbers come before text.
+            counts.sort_by_key(|&(label, _)| match label {
+                Key::Int(number) => (None, *number),
+                Key::Str(text) => (Some(text), 0),
+            });
+        }
+        counts.into_iter()
     }
 
     /// How many labels are missing.
     pub fn missing(&self) -> u64 {
         self.missing
     }
-
-    fn numbers(&self) -> Vec<u64> {
-        self.counts.values().copied().collect()
-    }
 }
 
 impl Poolable for Counts {
     fn headline(&self) -> f64 {
-        fields::total(&self.numbers())
+        fields::total(&self.counts.values().copied().collect::<Vec<_>>())
     }
 
     fn difference_from(&self, _: &Self) -> Option<String> {
@@ -117,21 +123,20 @@ impl Poolable for Counts {
     }
 
     fn add(&mut self, other: &Self) {
-        let has_the_same_labels = self.counts.keys().eq(other.counts.keys());
+        self.needs_sorting =
+            self.needs_sorting || !self.counts.keys().eq(other.counts().map(|(label, _)| label));
         for (label, more) in &other.counts {
             let count = self.counts.entry(label.clone()).or_default();
             *count = count.saturating_add(*more);
         }
         self.missing = self.missing.saturating_add(other.missing);
-        if !has_the_same_labels {
-            self.sort();
-        }
     }
 
     fn fields(&self) -> Fields {
+        let (labels, numbers): (Vec<_>, Vec<_>) = self.counts().unzip();
         vec![
-            ("labels", fields::labels(self.counts.keys())),
-            ("counts", fields::counts(&self.numbers())),
+            ("labels", fields::labels(labels.into_iter())),
+            ("counts", fields::counts(&numbers)),
             ("missing", fields::signed(self.missing).into()),
         ]
     }
@@ -140,7 +145,7 @@ impl Poolable for Counts {
         let labels = take_labels(fields, "labels")?;
         let counts = fields::take_counts(fields, "counts", |len| len == labels.len())?;
         let counts = distinct("labels", &labels, |index| counts[index])?;
-        Ok(Self { counts, missing: fields.take("missing")? })
+        Ok(Self { counts, missing: fields.take("missing")?, needs_sorting: false })
     }
 
     fn summary(&self) -> Fields {

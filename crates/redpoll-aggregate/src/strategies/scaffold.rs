@@ -97,8 +97,7 @@ pub(super) fn step(pass: Pass<'_>, context: RoundContext<'_>) -> Result<(Vec<Dat
 
     let old = control(model, context.state)?;
     let tensors = old.iter().map(|(name, old)| {
-        let own = |change: &Model| change.get(name).map(|tensor| tensor.into_parts().1);
-        let rows: Vec<_> = changes.iter().filter_map(own).collect();
+        let rows: Vec<_> = changes.iter().filter_map(|change| change.get(name)).collect();
         if !old.spec().dtype().is_float() {
             return Ok(old.into_parts().1);
         }

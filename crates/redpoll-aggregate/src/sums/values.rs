@@ -1,11 +1,14 @@
 //! Adds values of one form: numbers, arrays and pooled metrics, in any dicts, lists and tuples.
 
+use std::collections::BTreeMap;
+
 use indexmap::IndexMap;
-use redpoll_tensor::{Data, Home, Key, Spec, Value};
+use redpoll_tensor::{Home, Key, Tensor, Value};
 
 use super::arrays::sum_arrays;
 use super::majority::{Majority, Summand};
 use crate::pooled::Pooled;
+use crate::strategies::integer;
 use crate::{Error, Result, survey};
 
 /// What came of [`sum_values`].
@@ -17,31 +20,53 @@ pub struct ValueSum {
 }
 
 /// Adds the `count` values that `read` gives, in their order. Only one of them is in memory at a time,
-/// without its arrays. Those of another form than most, or with a NaN or an infinity, are left out.
+/// without its arrays. It leaves out those of another form than most, those with a NaN or an infinity,
+/// and outliers with which the sum overflows.
 pub fn sum_values(count: usize, read: impl Fn(usize) -> Result<Value>) -> Result<ValueSum> {
-    let sum = |scans_arrays| {
+    let sum = |scans_arrays, outliers: &BTreeMap<usize, String>| {
         let mut majority = Majority::default();
         for number in 0..count {
             redpoll_sys::interrupt::check()?;
-            majority.add(
-                number,
-                match Total::of(read(number)?, scans_arrays) {
-                    Err(Error::Invalid(why)) => Err(why),
-                    other => Ok(other?),
-                },
-            );
+            let total = match outliers.get(&number) {
+                Some(why) => Err(Error::Invalid(why.clone())),
+                None => Total::of(read(number)?, scans_arrays),
+            };
+            match total {
+                Err(Error::Invalid(why)) => majority.add(number, Err(why)),
+                other => majority.add(number, Ok(other?)),
+            }
         }
         let (total, left_out) = majority.finish();
         Ok(ValueSum { total: total.map(Total::finish).transpose()?, left_out })
     };
-    // A bad element shows in the sum, so the arrays are read twice only if there is one.
-    match sum(false) {
-        Err(Error::Round(_)) => sum(true).map_err(|error| match error {
-            Error::Round(why) => Error::Round(format!("the sum{why}")),
-            other => other,
-        }),
-        other => other,
+    // A bad element shows in the sum, so the arrays are read again only if there is one.
+    let mut result = sum(false, &BTreeMap::new());
+    if let Err(Error::Round(_)) = result {
+        result = sum(true, &BTreeMap::new());
     }
+    if let Err(Error::Round(what)) = &result {
+        let sizes = (0..count).map(|number| largest_in(&read(number)?));
+        let outliers = survey::outliers(&sizes.collect::<Result<Vec<_>>>()?).into_iter();
+        let why = format!(" is far larger than the rest, and with it the sum{what}");
+        result = sum(true, &outliers.map(|number| (number, why.clone())).collect());
+    }
+    result.map_err(|error| match error {
+        Error::Round(what) => Error::Round(format!("the sum{what}")),
+        other => other,
+    })
+}
+
+/// The largest magnitude among the finite numbers in `value`.
+fn largest_in(value: &Value) -> Result<f64> {
+    let numbers = match value {
+        Value::Tensor(tensor) => tensor.to_f64()?,
+        Value::List(items) | Value::Tuple(items) => {
+            items.iter().map(largest_in).collect::<Result<_>>()?
+        }
+        Value::Dict(entries) => entries.values().map(largest_in).collect::<Result<_>>()?,
+        other => other.as_f64().into_iter().collect(),
+    };
+    Ok(numbers.into_iter().filter(|x| x.is_finite()).map(f64::abs).fold(0.0, f64::max))
 }
 
 /// One value, or the sum of several. A reason starts with the path to the item at fault, or a space.
@@ -49,8 +74,8 @@ enum Total {
     None,
     Int(i128),
     Float(f64),
-    /// The arrays are added at the end.
-    Arrays(Spec, Vec<Data>),
+    /// One or more, which are added at the end.
+    Arrays(Vec<Tensor>),
     Pooled(Box<Pooled>),
     List(Vec<Total>),
     Tuple(Vec<Total>),
@@ -95,17 +120,16 @@ impl Total {
             Value::Int(number) => Self::Int(number.into()),
             Value::Float(number) => Self::Float(number),
             // One client's `np.int64(3)` and another's `0` are both numbers.
-            Value::Tensor(tensor) if *tensor.spec().home() == Home::NumPyScalar => {
-                match (tensor.to_vec::<i64>(), tensor.to_f64()?.first()) {
-                    (Ok(exact), _) => Self::Int(exact.into_iter().map(i128::from).sum()),
-                    (_, Some(x)) if !tensor.spec().dtype().is_float() => Self::Int(*x as i128),
-                    (_, x) => Self::Float(x.copied().unwrap_or(f64::NAN)),
+            Value::Tensor(tensor)
+                if *tensor.spec().home() == Home::NumPyScalar
+                    && tensor.spec().shape().is_empty() =>
+            {
+                match tensor.spec().dtype() {
+                    dtype if dtype.is_float() => Self::Float(tensor.to_f64()?.into_iter().sum()),
+                    dtype => Self::Int(integer(dtype, &tensor.data().to_vec()?)),
                 }
             }
-            Value::Tensor(tensor) => {
-                let (spec, data) = tensor.into_parts();
-                Self::Arrays(spec, vec![data])
-            }
+            Value::Tensor(tensor) => Self::Arrays(vec![tensor]),
             Value::List(items) => Self::List(each(items, inner)?),
             Value::Tuple(items) => Self::Tuple(each(items, inner)?),
             Value::Dict(entries) if Pooled::is_marked(&entries) => {
@@ -126,8 +150,8 @@ impl Total {
         let is_finite = match &total {
             Self::Float(number) => number.is_finite(),
             Self::Pooled(metric) => metric.is_finite(),
-            Self::Arrays(spec, data) if scans_arrays => {
-                survey::non_finite(spec, &data[0])? == (0, 0)
+            Self::Arrays(arrays) if scans_arrays => {
+                survey::non_finite(arrays[0].spec(), arrays[0].data())? == (0, 0)
             }
             _ => true,
         };
@@ -158,10 +182,7 @@ impl Total {
             Self::Float(sum) if sum.is_finite() => sum.into(),
             Self::Pooled(metric) if metric.is_finite() => metric.to_value(),
             Self::Float(_) | Self::Pooled(_) => return Err(overflow("float64")),
-            Self::Arrays(spec, arrays) => match sum_arrays(&spec, &arrays) {
-                Err(Error::Round(_)) => return Err(overflow(spec.dtype().name())),
-                other => other?.into(),
-            },
+            Self::Arrays(arrays) => sum_arrays(arrays[0].spec(), &arrays)?.into(),
             Self::List(items) => Value::List(each(items, Self::finish)?),
             Self::Tuple(items) => Value::Tuple(each(items, Self::finish)?),
             Self::Dict(entries) => each_entry(entries, Self::finish)?.into(),
@@ -173,8 +194,12 @@ impl Summand for Total {
     fn difference_from(&self, expected: &Self) -> Option<String> {
         let spaced = |why: String| format!(" {why}");
         match (self, expected) {
-            (Self::Arrays(spec, _), Self::Arrays(expected, _)) => {
-                spec.difference_from(expected).map(spaced)
+            (Self::Arrays(arrays), Self::Arrays(expected)) => {
+                // A site's sum is `int64`, whatever integers its clients send.
+                let (spec, expected) = (arrays[0].spec(), expected[0].spec());
+                let are_integers = !spec.dtype().is_float() && !expected.dtype().is_float();
+                let fits = are_integers && spec.shape() == expected.shape();
+                spec.difference_from(expected).filter(|_| !fits).map(spaced)
             }
             (Self::Pooled(metric), Self::Pooled(expected)) => {
                 metric.difference_from(expected).map(spaced)
@@ -208,7 +233,7 @@ impl Summand for Total {
             (Self::Int(sum), Self::Float(number)) => *self = Self::Float(*sum as f64 + number),
             (Self::Float(sum), Self::Int(number)) => *sum += number as f64,
             (Self::Float(sum), Self::Float(number)) => *sum += number,
-            (Self::Arrays(_, arrays), Self::Arrays(_, more)) => arrays.extend(more),
+            (Self::Arrays(arrays), Self::Arrays(more)) => arrays.extend(more),
             (Self::Pooled(sum), Self::Pooled(metric)) => sum.add_alike(&metric),
             (Self::List(sums) | Self::Tuple(sums), Self::List(items) | Self::Tuple(items)) => {
                 sums.iter_mut().zip(items).for_each(|(sum, item)| sum.add(item));

@@ -2,14 +2,15 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use redpoll_aggregate::pooled::Pooled;
+use redpoll_sys::text;
 use redpoll_tensor::Dict;
-use redpoll_tensor::json::{elements, to_json, to_json_with};
+use redpoll_tensor::json::{count_items, elements, to_json, to_json_with};
 use serde_json::json;
 
 use super::best;
 use crate::folder::history::LINE_FORMAT;
 use crate::folder::{BeyondTheLine, Checkpoint, ModelForm, RunFolder, ServerState};
+use crate::plan::Plan;
 use crate::resume::RunState;
 use crate::server::{RoundEnd, RunStrategies};
 use crate::{Result, Round, config};
@@ -35,13 +36,13 @@ pub(super) fn commit(
     let has_inits_form = number > 0
         && last.form.is_none()
         && round.model.any_value().is_none()
-        && (round.model.layout(), round.model.metadata())
-            == (run.model.layout(), run.model.metadata());
+        && round.model.layout().is_identical_to(run.model.layout())
+        && round.model.metadata() == run.model.metadata();
     let checkpoint = Checkpoint {
         round: number,
         checksum,
         best: best::after(plan, folder, &mut round, checksum, last.best.clone())?,
-        line: if number > 0 { line(&round, last, &settings) } else { String::new() },
+        line: if number > 0 { line(&mut round, plan, last, &settings) } else { String::new() },
         beyond_the_line: BeyondTheLine::of(&round),
         form: (!has_inits_form).then(|| ModelForm::of(&round.model)),
         has_init: last.has_init || number == 0,
@@ -60,7 +61,7 @@ pub(super) fn commit(
 }
 
 /// The round's line in the history. The first has the settings; later ones say what has changed.
-fn line(round: &Round, last: &Checkpoint, settings: &Dict) -> String {
+fn line(round: &mut Round, plan: &Plan, last: &Checkpoint, settings: &Dict) -> String {
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
     let mut line = json!({
         "format": LINE_FORMAT,
@@ -87,7 +88,7 @@ fn line(round: &Round, last: &Checkpoint, settings: &Dict) -> String {
         line["clock"] = clock.into();
     }
     if !round.pooled.is_empty() {
-        line["pooled"] = to_json_with(&Pooled::all_to_value(&round.pooled), &elements);
+        line["pooled"] = pooled_json(round, plan);
     }
     if !round.reset.is_empty() {
         line["reset_state"] = round.reset.clone().into();
@@ -97,6 +98,26 @@ fn line(round: &Round, last: &Checkpoint, settings: &Dict) -> String {
     let mut text = line.to_string();
     text.pop();
     format!("{text},\"timeline\":{timeline}}}\n")
+}
+
+/// The round's pooled metrics, as far as a line has room for them. Each that is left out gets a warning.
+fn pooled_json(round: &mut Round, plan: &Plan) -> serde_json::Value {
+    const MOST_ITEMS: usize = 1 << 18;
+    let (mut room, mut shown) = (MOST_ITEMS, serde_json::Map::new());
+    for (name, metric) in &round.pooled {
+        let value = metric.to_value();
+        if let Some(left) = room.checked_sub(count_items(&value)) {
+            room = left;
+            shown.insert(name.clone(), to_json_with(&value, &elements));
+            continue;
+        }
+        let warning = format!(
+            "the history has only the headline of {}: a round's line holds {MOST_ITEMS} pooled numbers",
+            text::line(name)
+        );
+        round.warnings.extend(plan.is_new(&warning).then_some(warning));
+    }
+    shown.into()
 }
 
 /// How long ago the round of the history's `line` began.

@@ -206,6 +206,7 @@ impl ServerCore {
             kept: BTreeMap::new(),
             baseline: input.baseline.clone(),
             sent_strategys_extra: false,
+            has_moved_control: false,
             repeatable: None,
             replaced_saves: BTreeMap::new(),
             combined: None,
@@ -223,7 +224,7 @@ impl ServerCore {
         {
             with_results(&earlier, |earlier| {
                 earlier.repeatable = None;
-                self.record_failures(earlier, "an earlier train")
+                self.close_train(earlier, "an earlier train")
             })?;
         }
         if self.start.occasion != Occasion::Aside {

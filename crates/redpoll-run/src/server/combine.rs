@@ -10,7 +10,7 @@ use redpoll_tensor::{Model, Value};
 use super::accept::refusal;
 use super::request::ForClients;
 use super::results::CallResults;
-use super::state::ServerCore;
+use super::state::{Occasion, ServerCore};
 use crate::error::describe_failures;
 use crate::{Error, Phase, Result};
 
@@ -39,13 +39,13 @@ pub(super) fn sum(results: &CallResults) -> Result<(Value, Refusals)> {
         Some(Value::None) if refusals.is_empty() => invalid("the updates have no extras to sum"),
         Some(Value::None) => invalid("most of the updates have no extra to sum"),
         Some(total) => Ok((total, refusals)),
-        None => Err(refused_all(results, refusals, "no reply can be summed")),
+        None => Err(Error::NoSum(describe(results, refusals, "no reply can be summed"))),
     }
 }
 
-fn refused_all(results: &CallResults, refusals: Refusals, why: &str) -> Error {
+fn describe(results: &CallResults, refusals: Refusals, why: &str) -> String {
     let named = refusals.into_iter().map(|(index, cause)| (results.names[index].clone(), cause));
-    Error::Invalid(format!("{}: {why}{}", results.subject, describe_failures(&named.collect())))
+    format!("{}: {why}{}", results.subject, describe_failures(&named.collect()))
 }
 
 /// What `strategy` is to step from, given that the clients were `sent` these models.
@@ -66,7 +66,7 @@ fn baseline_for(
     let Some(first) = updates.first() else {
         return invalid("there is no update to aggregate, and Each has sent no one model");
     };
-    match updates.iter().find(|update| update.model.layout() != first.model.layout()) {
+    match updates.iter().find(|it| it.model.layout().pair_with(first.model.layout()).is_err()) {
         Some(other) => {
             let [one, other] =
                 [first, other].map(|it| text::line(it.client.as_deref().unwrap_or("")));
@@ -99,6 +99,8 @@ impl ServerCore {
                 strategy.name()
             ));
         }
+        // A hook may have caught this from an earlier `sum` or `aggregate`.
+        results.check_quorum()?;
         loop {
             let clients = results.in_name_order();
             let updates =
@@ -110,6 +112,8 @@ impl ServerCore {
             }
             let refusals = match self.step(strategy, &baseline, &updates) {
                 Ok((model, distances)) => {
+                    results.has_moved_control |= strategy.sends_an_extra();
+                    self.check_fednova_at_sites(strategy, &updates);
                     let measures = updates.iter().map(|update| update.samples).zip(distances);
                     results.combined = Some(clients.into_iter().zip(measures).collect());
                     return Ok(model);
@@ -152,15 +156,42 @@ impl ServerCore {
         Ok((model, distances))
     }
 
+    /// A site has combined its clients' updates before a hook names its strategy.
+    fn check_fednova_at_sites(&mut self, strategy: &Strategy, updates: &[Update]) {
+        if strategy.is_fednova()
+            && self.start.occasion == Occasion::Round
+            && !self.start.plan.settings.strategy.is_fednova()
+            && updates.iter().any(|update| update.site_clients > 1)
+        {
+            self.warn_once(
+                "sites apply fednova to their own clients only if it is the run's strategy",
+            );
+        }
+    }
+
+    /// The sum of the extras or values in `results`, without those that it refuses.
+    pub(super) fn sum(&mut self, (results, is_earlier): (&mut CallResults, bool)) -> Result<Value> {
+        let (total, refusals) = sum(results)?;
+        if results.combined.is_some() && !refusals.is_empty() {
+            self.warn_once(
+                "sum() has refused a client whose update is in the model that aggregate() gave before: take the sum first",
+            );
+        }
+        self.refuse((results, is_earlier), refusals)?;
+        results.check_quorum()?;
+        results.is_summed = true;
+        Ok(total)
+    }
+
     /// Takes clients out of `results`, which are of an `earlier` train if another has followed it.
-    pub(super) fn refuse(
+    fn refuse(
         &mut self,
         (results, is_earlier): (&mut CallResults, bool),
         refusals: Refusals,
     ) -> Result<()> {
         if is_earlier && !refusals.is_empty() {
             let why = "a later train has built on these clients' state, so they can't be left out";
-            return Err(refused_all(results, refusals, why));
+            return invalid(describe(results, refusals, why));
         }
         for (index, cause) in refusals {
             // If a sum has counted the change of a client's state, that state must stay.

@@ -160,13 +160,7 @@ impl Replies {
     /// failed, and this fails if the others lack the quorum.
     pub fn sum(&self) -> Result<Value> {
         match &self.owner {
-            RepliesOwner::Round(core) => self.in_round(core, |core, (results, is_earlier)| {
-                let (total, refusals) = combine::sum(results)?;
-                core.refuse((results, is_earlier), refusals)?;
-                results.check_quorum()?;
-                results.is_summed = true;
-                Ok(total)
-            }),
+            RepliesOwner::Round(core) => self.in_round(core, ServerCore::sum),
             RepliesOwner::Nobody(warn) => self.read(|results| {
                 let (total, refusals) = combine::sum(results)?;
                 let has_refused = !refusals.is_empty();

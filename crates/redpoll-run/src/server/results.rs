@@ -1,6 +1,6 @@
 //! What one call has brought: who has succeeded, and their replies, which may lie on disk.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use redpoll_aggregate::pooled::{Pooled, PooledMetrics};
@@ -58,6 +58,8 @@ pub(super) struct CallResults {
     pub(super) baseline: Option<ForClients<Baseline>>,
     /// Whether the extra that was sent is the strategy's.
     pub(super) sent_strategys_extra: bool,
+    /// Whether that strategy has then aggregated the updates.
+    pub(super) has_moved_control: bool,
     /// The call itself, if it can be made again after an update has been refused.
     pub(super) repeatable: Option<CallInput>,
     /// For each client whose new state this call has accepted, its save before that.
@@ -149,20 +151,31 @@ impl CallResults {
         let scores = self.scores();
         let mut metrics = weighted_metrics(scores.values().map(|it| (it.samples, &it.metrics)));
         // For each name that is pooled, the clients that have such a metric.
-        let (mut pool, mut poolers) = (MetricPool::default(), BTreeMap::<_, Vec<_>>::new());
-        for (index, kept) in &self.kept {
-            let own = Pooled::all_from_value(kept.pooled.get()?)?;
-            own.keys().for_each(|name| poolers.entry(name.clone()).or_default().push(*index));
-            pool.add(*index, own);
+        let (mut pool, mut poolers) = (MetricPool::default(), BTreeMap::<_, BTreeSet<_>>::new());
+        for index in self.in_name_order() {
+            let own = Pooled::all_from_value(self.kept[&index].pooled.get()?)?;
+            own.keys().for_each(|name| _ = poolers.entry(name.clone()).or_default().insert(index));
+            pool.add(index, own);
         }
-        let (pooled, mut left_out) = pool.finish();
+        let (mut pooled, mut left_out) = pool.finish();
+        // Where some clients give a plain number under such a name, the greater party counts.
         for (name, poolers) in poolers {
-            let plain = scores.iter().filter(|(index, score)| {
-                score.metrics.contains_key(&name) && poolers.binary_search(index).is_err()
+            let plain = scores.iter().filter(|(index, _)| !poolers.contains(index));
+            let plain = plain.filter_map(|(index, score)| {
+                let own = Metrics::from([(name.clone(), *score.metrics.get(&name)?)]);
+                Some((*index, score.samples, own))
             });
-            let why = format!("metric {} is a number, where others' pools", text::line(&name));
-            left_out.extend(plain.map(|(index, _)| (*index, why.clone())));
+            let (plain, shown): (Vec<_>, _) = (plain.collect(), text::line(&name));
             metrics.remove(&name);
+            if plain.len() > poolers.len() {
+                pooled.remove(&name);
+                metrics.extend(weighted_metrics(plain.iter().map(|(_, n, own)| (*n, own))));
+                let why = format!("metric {shown} pools, where others' is a number");
+                left_out.extend(poolers.into_iter().map(|index| (index, why.clone())));
+            } else {
+                let why = format!("metric {shown} is a number, where others' pools");
+                left_out.extend(plain.into_iter().map(|(index, ..)| (index, why.clone())));
+            }
         }
         metrics.extend(pooled.iter().map(|(name, metric)| (name.clone(), metric.headline())));
         Ok(CallMetrics { metrics, pooled, left_out })

@@ -170,6 +170,28 @@ impl ServerCore {
         };
     }
 
+    /// Gives the round this `warning`, unless an earlier round has had it.
+    pub(super) fn warn_once(&mut self, warning: &str) {
+        if self.start.plan.is_new(warning) {
+            self.round.warnings.push(format!("round {}: {warning}", self.start.number));
+        }
+    }
+
+    /// Records the failures of a `train` whose updates can no longer be refused.
+    pub(super) fn close_train(&mut self, train: &mut CallResults, label: &str) -> Result<()> {
+        let is_round = self.start.occasion == Occasion::Round;
+        if is_round
+            && train.sent_strategys_extra
+            && !train.has_moved_control
+            && !train.kept.is_empty()
+        {
+            self.warn_once(
+                "scaffold has sent its control with a train that it has not aggregated, so its control no longer follows the clients': give such a train an extra of its own",
+            );
+        }
+        self.record_failures(train, label)
+    }
+
     /// Records a call's failures, and its metrics that could not be pooled.
     pub(super) fn record_failures(&mut self, results: &mut CallResults, label: &str) -> Result<()> {
         for (client, cause) in results.failures() {
@@ -219,7 +241,7 @@ impl ServerCore {
 
     /// Makes `train` the call that the round describes.
     fn record_training(&mut self, train: &mut CallResults) -> Result<()> {
-        self.record_failures(train, "")?;
+        self.close_train(train, "")?;
         self.record_metrics(train)?;
         let name = |index: &usize| train.names[*index].clone();
         let Some(combined) = &train.combined else {

@@ -1,4 +1,6 @@
 //! The strategies that a run's rounds aggregate with, and the state of each.
+//!
+//! State goes by a strategy's name, so a hook can change the options, such as a rate, from round to round.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -10,9 +12,9 @@ use crate::{Error, Result, Settings};
 pub(crate) struct RunStrategies {
     /// The run's own strategy. Its state has a file of its own.
     pub(crate) own: Combiner,
-    own_text: String,
+    own_name: String,
     buffers: Vec<String>,
-    /// The others that a round hook has used, by their texts.
+    /// The others that a round hook has used, by their names.
     others: BTreeMap<String, Combiner>,
     /// The saved state of others that have not been used since the run was resumed.
     pub(crate) saved: Dict,
@@ -24,7 +26,7 @@ impl RunStrategies {
     pub(crate) fn new(Settings { strategy, buffers, .. }: &Settings) -> Self {
         Self {
             own: Combiner::for_run(strategy.clone(), buffers.clone()),
-            own_text: strategy.to_string(),
+            own_name: strategy.name().into(),
             buffers: buffers.clone(),
             others: BTreeMap::new(),
             saved: Dict::new(),
@@ -42,37 +44,36 @@ impl RunStrategies {
         strategy: &Strategy,
         step: impl FnOnce(&mut Combiner) -> redpoll_aggregate::Result<T>,
     ) -> Result<T> {
-        let text = strategy.to_string();
-        if self.stepped.contains(&text) {
+        let name = strategy.name();
+        if self.stepped.contains(name) {
             return Err(Error::Invalid(format!(
-                "{} keeps state, so it can aggregate only once in a round: give the other calls one that keeps none, such as fedavg",
-                strategy.name()
+                "{name} keeps state, so it can aggregate only once in a round: give the other calls one that keeps none, such as fedavg",
             )));
         }
-        if text != self.own_text && !self.others.contains_key(&text) {
+        if name != self.own_name && !self.others.contains_key(name) {
             let mut combiner = Combiner::for_run(strategy.clone(), self.buffers.clone());
-            if let Some(state) = self.saved.get(text.as_str()) {
-                combiner.set_state(state.clone())?;
+            if let Some(state) = self.saved.get(name) {
+                combiner.take_over(state.clone())?;
             }
-            self.saved.shift_remove(text.as_str());
-            self.others.insert(text.clone(), combiner);
+            self.saved.shift_remove(name);
+            self.others.insert(name.into(), combiner);
         }
-        let combiner = self.others.get_mut(&text).unwrap_or(&mut self.own);
-        let result = step(combiner)?;
+        let combiner = self.others.get_mut(name).unwrap_or(&mut self.own);
+        let result = combiner.with_options_of(strategy, step)?;
         if combiner.holds_state() {
-            self.stepped.insert(text);
+            self.stepped.insert(name.into());
         } else {
-            self.others.remove(&text);
+            self.others.remove(name);
         }
         Ok(result)
     }
 
-    /// The state of each strategy but the run's own, by its text.
+    /// The state of each strategy but the run's own, by its name.
     pub(crate) fn state_of_others(&self) -> Dict {
         let used = self.others.iter().filter(|(_, combiner)| combiner.holds_state());
-        let used = used.map(|(text, combiner)| (Key::from(text.as_str()), combiner.state()));
+        let used = used.map(|(name, combiner)| (Key::from(name.as_str()), combiner.state()));
         let mut states: Dict = self.saved.clone().into_iter().chain(used).collect();
-        states.sort_by_cached_key(|text, _: &Value| text.to_string());
+        states.sort_by_cached_key(|name, _: &Value| name.to_string());
         states
     }
 }

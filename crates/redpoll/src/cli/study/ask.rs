@@ -35,7 +35,7 @@ pub(in crate::cli) fn ask(arguments: AskArguments, host: &dyn CommandHost) -> Re
     let mut run = arguments.flags.open(&arguments.app, false, host)?;
     let replies = run.ask(&arguments.name, value.unwrap_or_default())?;
     let sum = match (!arguments.each).then(|| replies.sum()).transpose() {
-        Err(RunError::Invalid(_)) => {
+        Err(RunError::NoSum(_)) => {
             note!("the values can't be summed, so here is each client's");
             None
         }

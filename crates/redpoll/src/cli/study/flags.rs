@@ -65,6 +65,7 @@ impl StudyFlags {
         let (runner, fleet) = self.runner.into_runner(host)?;
         let options = RunOptions {
             skips_init: !needs_model || loaded.init.is_none(),
+            never_plays: true,
             ..run_options(fleet, app.into())
         };
         let mut run = Run::with_options(loaded, settings, runner, options)?;
