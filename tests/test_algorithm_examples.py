@@ -131,7 +131,6 @@ def test_scaffold_against_pfl(example, monkeypatch):
     parts = [(images / 255, labels) for images, labels in parts]
     settings = {"lr": uneven.LR, "epochs": 2, "batch": uneven.BATCH}
     theirs = pfl_scaffold(uneven.network(first), parts, cohorts, **settings)
-    print("MEASURED pfl", gap(arrays(ours.model), theirs), gap(arrays(first), theirs), cohorts)
     assert gap(arrays(ours.model), theirs) < 1e-5
     assert gap(arrays(first), theirs) > 0.05
 
@@ -170,7 +169,6 @@ def test_fednova_against_the_papers_formula(example):
         changes = np.stack([arrays(update.model)[name] - x for update in updates])
         expected[name] = x + (p @ steps) * np.tensordot(p / steps, changes, 1)
         mean[name] = x + np.tensordot(p, changes, 1)
-    print("MEASURED fednova", gap(arrays(r.model), expected), gap(mean, expected))
     assert gap(arrays(r.model), expected) < 1e-7
     assert gap(mean, expected) > 1e-3
 
@@ -179,7 +177,6 @@ def test_the_plot_of_drift(example, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["drift.py", "--rounds=5", "--images=6000", "--workers=0"])
     example("fashion/drift").main()
     found = {k: float(x) for k, x in re.findall(r"(\w+) +([\d.]+)%", capsys.readouterr().out)}
-    print("MEASURED", found)
     assert list(found) == ["fedavg", "fednova", "scaffold"] and len(set(found.values())) == 3
     assert min(found.values()) > 25
     assert Path("runs/drift.png").read_bytes().startswith(b"\x89PNG")
@@ -202,7 +199,6 @@ def test_ifca_finds_each_clusters_own_fit(example):
             *(ifca.own_data(redpoll.Context(index=i)) for i in range(law, 30, 3)), strict=True
         )
         fit = LinearRegression(fit_intercept=False).fit(np.vstack(x), np.hstack(y))
-        print("MEASURED ifca", min(np.abs(model - fit.coef_).max() for model in models))
         assert min(np.abs(model - fit.coef_).max() for model in models) < 1e-6
     *_, single = here(ifca.app, 30, config={"models": 1}).rounds(30)
     assert single.metrics["evaluate.loss"] > 100 * last["evaluate.loss"]
@@ -262,13 +258,11 @@ def test_bagging_against_xgboost(example):
     for _ in range(3):
         own = [table["train"] for table in tables]
         apart += [xgboost_on(*rows, 1, margin(apart, rows[0]), eta=0.3 / 8) for rows in own]
-    print("MEASURED bag", np.abs(margin([ours[:24]], x) - margin(apart, x)).max())
     assert margin([ours[:24]], x) == pytest.approx(margin(apart, x), abs=1e-5)
 
     area = roc_auc_score(y, ours.inplace_predict(x))
     pooled = roc_auc_score(y, xgboost_on(*pooled_rows(tables, "train"), 30).inplace_predict(x))
     alone = [roc_auc_score(y, xgboost_on(*t["train"], 30).inplace_predict(x)) for t in tables]
-    print("MEASURED bag", area, last["evaluate.auc"], pooled, alone)
     assert last["evaluate.auc"] == pytest.approx(area, abs=1e-4)
     assert area > max(*alone, pooled - 0.01)
 
@@ -281,18 +275,15 @@ def test_trees_from_histograms_against_xgboost(example):
     *_, last = metrics("trees/histograms.py", "--clients=8", "--rounds=30", "--evaluate-every=30")
     model, (x, y) = redpoll.load("out/model.safetensors"), pooled_rows(tables, "train")
     quantiles = np.quantile(x, np.arange(1, 64) / 64, axis=0).T
-    print("MEASURED cuts", np.abs(model["cuts"] - quantiles).max())
     assert model["cuts"] == pytest.approx(quantiles, abs=0.05)
 
     # Given the same bins, XGBoost grows the same trees.
     bins = trees.binned(x, model)
     theirs = xgboost_on(bins, y, 30).inplace_predict(bins)
-    print("MEASURED hist", np.abs(trees.predict(bins, model) - theirs).max())
     assert trees.predict(bins, model) == pytest.approx(theirs, abs=1e-5)
 
     held, labels = pooled_rows(tables, "held")
     pooled = roc_auc_score(labels, xgboost_on(x, y, 30).inplace_predict(held))
-    print("MEASURED hist", last["evaluate.auc"], pooled)
     assert last["evaluate.auc"] == pytest.approx(pooled, abs=0.005)
 
 
@@ -319,12 +310,6 @@ def test_the_cohort_against_pandas_and_lifelines(example, patients):
 
     fitted = KaplanMeierFitter().fit(patients["months"], patients["died"])
     curve = fitted.survival_function_at_times(list(cohort.MONTHS)).to_numpy()
-    print(
-        "MEASURED km",
-        np.abs(found["survival"].curve - curve).max(),
-        np.abs(found["measures"].std / table.std() - 1).max(),
-        np.abs(found["measures"].mean / table.mean() - 1).max(),
-    )
     assert found["survival"].curve == pytest.approx(curve, abs=1e-12)
     assert found["survival"].median == fitted.median_survival_time_ < 60
 
@@ -353,14 +338,6 @@ def test_newton_against_scikit_learn(example, patients):
     assert last.model["weights"] == pytest.approx([*fit.intercept_, *fit.coef_[0]], abs=1e-10)
 
     auc, area = last.pooled["evaluate.auc"], roc_auc_score(y, fit.predict_proba(x)[:, 1])
-    print(
-        "MEASURED newton",
-        last.number,
-        np.abs(last.model["weights"] - [*fit.intercept_, *fit.coef_[0]]).max(),
-        auc.area,
-        area,
-        auc.error,
-    )
     assert abs(auc.area - area) <= auc.error < 1e-3
     matrix = last.pooled["evaluate.accuracy"].matrix
     assert matrix.tolist() == confusion_matrix(y, fit.predict(x)).tolist()

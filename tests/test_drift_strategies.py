@@ -108,7 +108,7 @@ def test_a_programs_own_strategy_of_that_name_goes_first(name):
     script = f"""
         import sys, numpy as np, redpoll
         if REGISTERS:
-            redpoll.strategies.register("{name}", lambda m, u, state, r: state.setdefault("a", m + 7))
+            redpoll.strategies.register("{name}", lambda m, u, s, r: s.setdefault("a", m + 7))
         app = redpoll.App()
         app.train(lambda model, ctx: (model, 1))
         settings = dict(model=np.zeros(1), out="out", runner=redpoll.LocalRunner(0))

@@ -233,7 +233,7 @@ def test_a_model_of_any_shape_outlasts_a_resume(grow):
     if not isinstance(calm, tuple | np.ndarray):
         assert redpoll.load("out/model.safetensors") == calm
         assert "not named tensors" in command("inspect", "out/model.safetensors", status=1)
-        with pytest.raises(redpoll.BadUpdate, match="a model is a mapping|not an array"):
+        with pytest.raises(redpoll.BadUpdate, match=r"a model is a mapping|not an array"):
             redpoll.aggregate([("out/model.safetensors", 1)])
 
 

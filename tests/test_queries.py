@@ -1,4 +1,4 @@
-"""Calls outside of rounds: `ask`, `evaluate`, `cross_evaluate`, their commands, and `ctx.server`."""
+"""Calls outside of rounds: `ask`, `evaluate`, `cross_evaluate`, the commands, and `ctx.server`."""
 
 import json
 import pickle

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use redpoll_sys::text;
 use redpoll_tensor::DType;
 
-use crate::strategies::{integer, rounded_quotient};
+use crate::integers::{integer, rounded_quotient};
 use crate::threads::float_mode::Ieee;
 use crate::{Error, kernel};
 

@@ -11,6 +11,7 @@ mod combiner;
 mod distances;
 mod error;
 pub mod fold;
+mod integers;
 mod kernel;
 pub mod metrics;
 pub mod output;

@@ -12,9 +12,8 @@ use crate::folder::backup::BackedUp;
 use crate::plan::RunDirs;
 use crate::resume::RunState;
 use crate::saves::{Saves, Slots};
-use crate::server::{
-    ClockReading, Occasion, RoundEnd, RoundStart, RunStrategies, Server, ServerTools,
-};
+use crate::server::{Occasion, RoundEnd, RoundStart, RunStrategies, Server, ServerTools};
+use crate::simulated_time::SimulatedTime;
 use crate::{Error, Result, Round};
 
 /// The fields are dropped in their order, so the workers end before the folder is let go.
@@ -118,7 +117,7 @@ impl ActiveRun {
         let start = RoundStart {
             plan: plan.clone(),
             clock: (plan.has_simulated_clock() && occasion != Occasion::Aside)
-                .then(|| ClockReading::after(last.clock, interval)),
+                .then(|| SimulatedTime::after(last.clock, interval)),
             occasion,
             number,
             config: last.config.clone(),

@@ -21,6 +21,7 @@ mod saves;
 mod server;
 mod settings;
 mod shares;
+mod simulated_time;
 mod site;
 pub mod watch;
 

@@ -9,7 +9,6 @@ use redpoll_sys::text;
 use redpoll_tensor::Model;
 
 use crate::error::{clients_named, describe_failures};
-use crate::plan::Plan;
 
 /// A committed round.
 #[derive(Clone, Debug, Default)]
@@ -92,8 +91,8 @@ impl Round {
     }
 
     /// Adds the warnings about state that was reset and metrics that were left out. A metric that is
-    /// skipped in every round is mentioned once.
-    pub(crate) fn add_warnings(&mut self, plan: &Plan) {
+    /// skipped in every round is mentioned only if that `is_new`.
+    pub(crate) fn add_warnings(&mut self, is_new: impl Fn(&str) -> bool) {
         const MOST: usize = 5;
         let number = self.number;
         if !self.reset.is_empty() {
@@ -103,7 +102,7 @@ impl Round {
             ));
         }
         let skipped = std::mem::take(&mut self.skipped).into_iter();
-        let skipped = skipped.filter(|((hook, why), _)| plan.is_new(&format!("{hook} {why}")));
+        let skipped = skipped.filter(|((hook, why), _)| is_new(&format!("{hook} {why}")));
         for ((hook, why), mut clients) in skipped.take(MOST) {
             clients.sort_by(|a, b| text::name_order(a).cmp(&text::name_order(b)));
             clients.dedup();

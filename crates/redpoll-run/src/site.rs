@@ -25,8 +25,9 @@ use tempfile::TempDir;
 use crate::plan::{Plan, RunDirs};
 use crate::saves::{Saves, Slots};
 use crate::server::{
-    ClockReading, Occasion, RoundEnd, RoundStart, RunStrategies, Server, ServerCall, ServerTools,
+    Occasion, RoundEnd, RoundStart, RunStrategies, Server, ServerCall, ServerTools,
 };
+use crate::simulated_time::SimulatedTime;
 use crate::{Error, Phase, Result, Roster, Round, RoundFailed, Settings};
 
 /// A site: the settings that it applies to its own clients, and the runner that reaches them.
@@ -317,7 +318,7 @@ impl SiteClients {
             config: ctx.config.clone(),
             state: <_>::default(),
             last: None,
-            clock: self.plan.has_simulated_clock().then(ClockReading::default),
+            clock: self.plan.has_simulated_clock().then(SimulatedTime::default),
             saves,
             slots: Slots { branch: String::new(), kept },
             resumed_with: None,

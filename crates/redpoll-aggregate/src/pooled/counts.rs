@@ -5,7 +5,7 @@ use redpoll_tensor::{Key, Value};
 
 use super::fields::{self, Fields, Poolable, invalid};
 use crate::Result;
-use crate::strategies::integer;
+use crate::integers::integer;
 
 /// How often each label comes. Clients may know different labels. Its headline is the total.
 #[derive(Clone, Debug)]

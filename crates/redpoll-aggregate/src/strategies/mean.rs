@@ -1,9 +1,10 @@
 //! FedAvg: McMahan et al. 2017, "Communication-Efficient Learning of Deep Networks from
 //! Decentralized Data". The other strategies end in its sums.
 
-use redpoll_tensor::{DType, Data, Element, with_element};
+use redpoll_tensor::{DType, Data};
 
 use crate::Result;
+use crate::integers::{integer, rounded_quotient};
 use crate::kernel::{Backend, Ends};
 use crate::pass::{Block, Buffers, Pass};
 
@@ -102,23 +103,6 @@ impl Sums {
         self.floats.resize(self.floats.len().max(len + LINE / size_of::<f64>()), 0.0);
         let padding = self.floats.as_ptr().addr().wrapping_neg() % LINE / size_of::<f64>();
         &mut self.floats[padding..][..len]
-    }
-}
-
-/// `sum / total`, rounded half to even.
-pub(crate) fn rounded_quotient(sum: i128, total: i128) -> i128 {
-    let (floor, twice_rest) = (sum.div_euclid(total), 2 * sum.rem_euclid(total));
-    floor + i128::from(twice_rest > total || (twice_rest == total && floor % 2 != 0))
-}
-
-/// The integer or bool in `bytes`.
-#[inline(always)]
-pub(crate) fn integer(dtype: DType, bytes: &[u8]) -> i128 {
-    match dtype {
-        DType::I64 => i64::read(bytes).into(),
-        DType::U64 => u64::read(bytes).into(),
-        // An `f64` holds the narrower ones exactly.
-        _ => with_element!(dtype, T => (T::read(bytes).widen() as i64).into()),
     }
 }
 

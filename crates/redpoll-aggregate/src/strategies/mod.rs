@@ -15,7 +15,6 @@ use redpoll_tensor::{Data, Dict, Model, Value};
 
 pub(crate) use context::RoundContext;
 pub use custom::Step;
-pub(crate) use mean::{integer, rounded_quotient};
 pub use register::register_strategy;
 pub use spec::Strategy;
 

@@ -5,8 +5,9 @@ use std::ops::{Add, Range};
 
 use redpoll_tensor::{DType, Data, Element, with_element};
 
-use super::mean::{Sums, Weights, integer};
+use super::mean::{Sums, Weights};
 use crate::Result;
+use crate::integers::integer;
 use crate::kernel::{Network, TILE, TileRow};
 use crate::pass::Pass;
 

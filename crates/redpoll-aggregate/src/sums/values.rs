@@ -7,8 +7,8 @@ use redpoll_tensor::{Home, Key, Tensor, Value};
 
 use super::arrays::sum_arrays;
 use super::majority::{Majority, Summand};
+use crate::integers::integer;
 use crate::pooled::Pooled;
-use crate::strategies::integer;
 use crate::{Error, Result, survey};
 
 /// What came of [`sum_values`].

@@ -12,7 +12,7 @@ use super::last_round::BeyondTheLine;
 use super::model_form::ModelForm;
 use crate::Settings;
 use crate::saves::Saves;
-use crate::server::ClockReading;
+use crate::simulated_time::SimulatedTime;
 
 const FORMAT: Format = Format { name: "checkpoint", version: 4 };
 
@@ -62,7 +62,7 @@ pub(crate) struct Checkpoint {
     /// Whether the round hook has made this round the run's last.
     #[serde(default)]
     pub(crate) is_last: bool,
-    pub(crate) clock: Option<ClockReading>,
+    pub(crate) clock: Option<SimulatedTime>,
     #[serde(default)]
     pub(crate) beyond_the_line: BeyondTheLine,
     /// The id of the client table that has the rest of `roster`, `saves` and the `clients` setting.

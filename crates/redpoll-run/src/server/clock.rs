@@ -1,23 +1,13 @@
-//! A simulation's clock. It moves by what the app's `duration` says, and nobody sleeps.
-
-use std::time::Duration;
+//! Moves a simulation's clock by what the app's `duration` says. Nobody sleeps.
 
 use redpoll_sys::text;
 use redpoll_tensor::Dict;
 use redpoll_worker::client::guarded;
 use redpoll_worker::{Fault, seeds};
-use serde::{Deserialize, Serialize};
 
 use crate::plan::Plan;
+use crate::simulated_time::SimulatedTime;
 use crate::{Error, Result};
-
-/// Seconds since the run began.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub(crate) struct ClockReading {
-    /// When the round began.
-    began: f64,
-    pub(crate) now: f64,
-}
 
 /// One try at a `train`, which its durations' seeds depend on.
 pub(super) struct TimedTry<'a> {
@@ -28,14 +18,7 @@ pub(super) struct TimedTry<'a> {
     pub(super) config: &'a Dict,
 }
 
-impl ClockReading {
-    /// The reading at the start of the round after `last`, which is at least `interval` after its start.
-    pub(crate) fn after(last: Option<Self>, interval: Option<Duration>) -> Self {
-        let interval = interval.unwrap_or_default().as_secs_f64();
-        let now = last.map_or(0.0, |last| last.now.max(last.began + interval));
-        Self { began: now, now }
-    }
-
+impl SimulatedTime {
     /// Has `clients` start now, and moves on until the last has ended or is cut off. Gives those that
     /// drop out or miss the deadline, with the cause. A dropout is noticed at once.
     pub(super) fn play(

@@ -18,7 +18,6 @@ mod shared_core;
 mod state;
 mod strategies;
 
-pub(crate) use clock::ClockReading;
 pub use handle::{AppRound, Server};
 pub(crate) use handle::{RoundHook, StartServer};
 pub use replies::Replies;

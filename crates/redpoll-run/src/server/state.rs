@@ -11,13 +11,13 @@ use redpoll_sys::exclusive::Exclusive;
 use redpoll_tensor::{Dict, Model};
 use redpoll_worker::client::details::CallDetails;
 
-use super::clock::ClockReading;
 use super::results::CallResults;
 use super::strategies::RunStrategies;
 use crate::error::clients_named;
 use crate::plan::Plan;
 use crate::report::{prefixed, seconds};
 use crate::saves::{Saves, Slots};
+use crate::simulated_time::SimulatedTime;
 use crate::{Error, Phase, Result, Round};
 
 /// What a server is opened for.
@@ -49,7 +49,7 @@ pub(crate) struct RoundStart {
     /// `server.state`.
     pub(crate) state: Dict,
     pub(crate) last: Option<Arc<Round>>,
-    pub(crate) clock: Option<ClockReading>,
+    pub(crate) clock: Option<SimulatedTime>,
     /// The accepted saves of clients' state.
     pub(crate) saves: Arc<Saves>,
     pub(crate) slots: Slots,
@@ -64,7 +64,7 @@ pub(crate) struct RoundEnd {
     pub(crate) round: Round,
     pub(crate) config: Dict,
     pub(crate) state: Dict,
-    pub(crate) clock: Option<ClockReading>,
+    pub(crate) clock: Option<SimulatedTime>,
     pub(crate) saves: Arc<Saves>,
     /// The roster, if it is open.
     pub(crate) roster: Option<Vec<String>>,
@@ -287,7 +287,7 @@ impl ServerCore {
             (self.round, self.start);
         (round.seconds, round.clock) =
             (seconds(self.began.elapsed()), clock.map(|clock| clock.now));
-        round.add_warnings(&plan);
+        round.add_warnings(|warning| plan.is_new(warning));
         let roster = plan.is_open.then(|| plan.names.to_vec());
         (RoundEnd { round, config, state, clock, saves, roster, is_last: self.is_last }, self.tools)
     }
