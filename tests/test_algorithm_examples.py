@@ -176,9 +176,10 @@ def test_fednova_against_the_papers_formula(example):
 def test_the_plot_of_drift(example, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["drift.py", "--rounds=5", "--images=6000", "--workers=0"])
     example("fashion/drift").main()
-    found = {k: float(x) for k, x in re.findall(r"(\w+) +([\d.]+)%", capsys.readouterr().out)}
-    assert list(found) == ["fedavg", "fednova", "scaffold"] and len(set(found.values())) == 3
-    assert min(found.values()) > 25
+    names, found = zip(*re.findall(r"(\w+) +([\d.]+)%", capsys.readouterr().out), strict=True)
+    assert names == ("fedavg", "scaffold", "fedavg", "scaffold", "fednova")
+    equal_fedavg, equal_scaffold, fedavg, _, fednova = map(float, found)
+    assert equal_scaffold > equal_fedavg > 25 and fednova > fedavg > 25
     assert Path("runs/drift.png").read_bytes().startswith(b"\x89PNG")
 
 

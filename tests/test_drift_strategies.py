@@ -60,6 +60,22 @@ def test_a_bad_change_costs_only_its_client(extra, cause):
     assert cause in found.failures["1"] and bits(found.model) == bits(play("1 / 0").model)
 
 
+@pytest.mark.parametrize("strategy", ["scaffold", "fednova"])
+def test_a_mistake_of_all_clients_names_them_all(strategy):
+    app = redpoll.App()
+    app.train(lambda model, ctx: (model, 1))
+    with pytest.raises(redpoll.RoundFailed, match="0 of 4 clients"):
+        list(redpoll.Run(app, 4, model=f32(0), strategy=strategy, runner=INLINE).rounds(1))
+
+
+def test_the_change_of_an_integer_buffer_is_ignored():
+    def play(extra):
+        settings = {"strategy": "scaffold", "config": {"0": extra}, "runner": INLINE}
+        return bits(list(redpoll.Run(scaffold_app(False), 2, **settings).rounds(2))[-1].model)
+
+    assert play("{'w': change, 'count': model['count'] / 2}") == play("{'w': change}")
+
+
 def test_the_control_stays_the_mean_of_the_clients_when_the_roster_grows():
     app, seen = redpoll.App(), []
     app.train(lambda model, ctx: seen.append(ctx.extra[0]) or Update(model, 1, extra=f32(6)))

@@ -264,6 +264,11 @@ def test_aggregate_steps_from_what_was_sent_even_if_the_hook_changes_that():
     assert play(hook)[0].model == f32(9)
 
 
+def test_a_nan_that_no_checked_train_would_meet_is_warned_of(caplog):
+    assert len(play(lambda model, server: model * np.nan, 2)) == 2
+    assert caplog.text.count("holds a NaN") == 1
+
+
 def test_an_empty_call_brings_nothing():
     def hook(model, server):
         replies = server.train(model + 1, [])
@@ -401,7 +406,7 @@ def test_a_strategy_of_ones_own_sees_extras_clients_and_pooled_metrics():
         ("server.train(model, check=False).aggregate()", redpoll.BadValue, "can't be aggregated"),
         ("server.train(model).sum()", redpoll.BadValue, "no extras"),
         ("server.train(model).aggregate('scaffold')", redpoll.BadValue, "the run's strategy"),
-        ("server.train(model).aggregate() * np.nan", redpoll.BadValue, "holds a NaN"),
+        ("server.train(model).aggregate() * np.nan", redpoll.BadValue, "result is refused.*NaN"),
         ("server.evaluate(model).sum()", redpoll.BadValue, "scores have no sum"),
         ("server.ask('shwo')", redpoll.BadValue, "no query called shwo; it has show"),
         ("server.ask('show').aggregate()", redpoll.BadValue, "only the replies of train"),
@@ -409,7 +414,8 @@ def test_a_strategy_of_ones_own_sees_extras_clients_and_pooled_metrics():
         ("server.pick(0)", redpoll.BadValue, "fraction must be above 0"),
         ("server.log('a', 'text')", redpoll.BadValue, "metric a is a string"),
         ("server.train(model) and None", redpoll.BadValue, "round returned None"),
-        ("server.train(model)", redpoll.BadValue, "round's result is refused"),
+        ("server.train(model)", redpoll.BadValue, "take their aggregate"),
+        ("{1}", redpoll.BadValue, "round's result is refused"),
         ("server.state.update(a=[{1}]) or model", TypeError, r'state\["a"\]\[0\] is a set'),
         ("server.config.update(a=print) or model", TypeError, r'server.config\["a"\]'),
         ("server.train(model) and 1 / 0", ZeroDivisionError, "division"),

@@ -81,7 +81,11 @@ def test_counts_equal_pandas():
     assert (found.missing, float(found)) == (1, 899)
     assert list(pooled(lambda x: Counts(x, ["z", "y", "b", "a"]), labels).counts) == list("zyba")
     # A column with a gap is read as floats at one site, and as integers at another.
-    assert (Counts(np.array([1.0, np.nan])) + Counts([1, True, "1"])).counts == {1: 3, "1": 1}
+    assert (Counts(np.array([1.0, np.nan])) + Counts([1, True])).counts == {1: 3}
+    # One that has a letter at only one site is read as text there.
+    numbers, texts = Counts([1, 1, 2]), Counts(["1", "X", "01"])
+    assert (numbers + texts).counts == {2: 1, "01": 1, "1": 3, "X": 1}
+    assert numbers + texts == texts + numbers and f"{numbers + texts:.1f}" == "6.0"
 
 
 def test_a_confusion_matrix_equals_scikit_learns():
@@ -131,6 +135,11 @@ def test_tensors_columns_and_masks_are_taken():
     ("code", "message"),
     [
         ("Sum('1')", "must be numbers"),
+        ("Sum(pd.Series(['f', 'm', 'm']).value_counts())", "add rows by their position"),
+        ("Moments(pd.DataFrame({'age': [1], 'sex': ['f']}))", "column sex must be numbers"),
+        ("Histogram(pd.DataFrame({'age': [1], 'bmi': [2]}), [0, 9])", "one column"),
+        ("Counts(pd.cut([1, 2], 2))", "not Interval: make it text"),
+        ("AUC([0, 1], [0, None])", "a score is missing"),
         ("Moments(['n/a'])", "values must be numbers.*n/a"),
         ("Moments(np.array(['2026-01-01'], 'M8[D]'))", "real numbers"),
         ("Moments(np.ones((1, 1, 1)))", "a list or a table"),

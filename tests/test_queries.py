@@ -151,6 +151,15 @@ def test_they_see_state_and_change_none(new_run):
     assert best.pooled["n"].counts == {"0": 1, "1": 1, "2": 1}
 
 
+def test_what_looks_like_a_mistake_is_warned_of(new_run, caplog):
+    run = new_run()
+    run.evaluate((np.ones(1), np.ones(2))), run.ask("eval", "ctx.index or None")
+    assert not caplog.text
+    run.evaluate((np.ones(1), np.ones(1))), run.ask("eval", "None")
+    assert "differs from the app's own: tensor 1 has shape [1], expected [2]" in caplog.text
+    assert "every client has sat out query eval" in caplog.text
+
+
 def test_cross_evaluate(new_run):
     table = new_run(fraction=0.1, evaluate_fraction=0.1).cross_evaluate()
     gaps = {model: [own["gap"] for own in row.values()] for model, row in table.items()}
@@ -201,6 +210,8 @@ def test_the_commands():
     total = as_json(*ask, "describe")["sum"]
     assert total["table"] == [[3, 0], [0, 3]] and total["age"]["counts"][60] == 3
     assert as_json(*ask, "eval", "--value=ctx.client")["values"] == {x: x for x in "012"}
+    assert as_json(*ask, "eval", "--value={1: 1, '1': 2}")["sum"] == {"1 (int)": 3, "1": 6}
+    assert "give --clients" in command("ask", "app.py", "describe", status=1)
     assert "no query called x; it has describe, eval" in command(*ask, "x", status=1)
     assert not Path("inits").exists() and not Path("runs").exists()
 
@@ -208,12 +219,19 @@ def test_the_commands():
     command("run", "app.py", "--clients=3", "--workers=0", *flags)
     code = "--value=ctx.state['calls'], ctx.config['rows'], ctx.run_seed"
     assert as_json(*ask, "eval", code, "--each")["values"]["1"] == [2, 6, 3]
-    evaluate = ["evaluate", "app.py", "runs/app/model.safetensors", "--clients=3", "--workers=0"]
+    assert "other --clients" in command("ask", "app.py", "describe", "--clients=2,1", "--workers=0")
+    evaluate = ["evaluate", "app.py", "model.safetensors", "--workers=0"]
     found, last = as_json(*evaluate), history("runs/app")[-1]
     assert found["metrics"]["gap"] == last["metrics"]["evaluate.gap"] and found["samples"] == 6
     assert found["pooled"]["n"]["counts"] == {"0": 1, "1": 1, "2": 1}
     assert as_json(*evaluate, "--cross")["global"] == found["client_metrics"]
     assert len(command(*evaluate, "--cross").splitlines()) == 1 + 1 + 4 * 3
+    redpoll.save([np.zeros(1), np.zeros(2)], "model.safetensors")
+    assert "give a whole path" in command(*evaluate, status=1)
+    write("app.py", APP.replace("Counts([ctx.client])", "AUC([0, 1], [1e-6, 2e-6])"))
+    assert "n may be off by 0.5" in command(
+        "evaluate", "app.py", "./model.safetensors", "--workers=0"
+    )
 
 
 def test_evaluating_begins_no_run():

@@ -13,7 +13,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 CLIENTS = 20
-APPS = {"fedavg": fednova.app, "fednova": fednova.app, "scaffold": scaffold.app}
+APPS = {"fedavg": fednova.app, "scaffold": scaffold.app, "fednova": fednova.app}
+# Each panel's config, its cap on a client's weight, and its strategies. With equal steps, FedNova
+# is FedAvg.
+PANELS = {
+    "20 steps each, equal weights": ({"steps": 20}, 1, ["fedavg", "scaffold"]),
+    "One epoch each, weights by samples": ({"epochs": 1}, None, list(APPS)),
+}
 
 
 def main() -> None:
@@ -25,22 +31,30 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/drift.png"))
     arguments = parser.parse_args()
 
-    figure = Figure(figsize=(8, 4.5), dpi=120, layout="constrained")
-    axes = figure.subplots()
-    for strategy, app in APPS.items():
-        config, runner = {"images": arguments.images}, redpoll.LocalRunner(arguments.workers)
-        run = redpoll.Run(
-            app, CLIENTS, strategy=strategy, seed=arguments.seed, config=config, runner=runner
-        )
-        curve = [r.metrics["test.accuracy"] for r in run.rounds(arguments.rounds)]
-        print(f"{strategy:12}{curve[-1]:.1%}")
-        axes.plot(range(1, len(curve) + 1), curve, label=f"{strategy} ({curve[-1]:.1%})")
-    axes.set(xlabel="round", ylabel="test accuracy")
-    axes.set_title(f"Fashion-MNIST, on {CLIENTS} very uneven clients")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    axes.grid(alpha=0.3)
-    axes.legend(loc="lower right")
+    figure = Figure(figsize=(10, 4.5), dpi=110, layout="constrained")
+    figure.suptitle(f"Fashion-MNIST, on {CLIENTS} very uneven clients")
+    figure.supylabel("test accuracy", size="medium")
+    for axes, title in zip(figure.subplots(1, 2, sharey=True), PANELS, strict=True):
+        config, max_samples, strategies = PANELS[title]
+        print(title)
+        for strategy in strategies:
+            run = redpoll.Run(
+                APPS[strategy],
+                CLIENTS,
+                strategy=strategy,
+                seed=arguments.seed,
+                config={**config, "images": arguments.images},
+                max_samples=max_samples,
+                runner=redpoll.LocalRunner(arguments.workers),
+            )
+            curve = [r.metrics["test.accuracy"] for r in run.rounds(arguments.rounds)]
+            print(f"  {strategy:12}{curve[-1]:.1%}")
+            axes.plot(range(1, len(curve) + 1), curve, label=f"{strategy} ({curve[-1]:.1%})")
+        axes.set(xlabel="round", title=title)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        axes.grid(alpha=0.3)
+        axes.legend(loc="lower right")
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(arguments.out)
     print(f"the plot is in {arguments.out}")

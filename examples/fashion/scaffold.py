@@ -1,9 +1,11 @@
 """The client's half of SCAFFOLD (Karimireddy et al. 2020, option II), which corrects its drift.
 
-redpoll run examples/fashion/scaffold.py --clients 20 --rounds 30 --strategy scaffold
+redpoll run examples/fashion/scaffold.py --clients 20 --rounds 30 --strategy scaffold \\
+    --config steps=20 --max-samples 1
 
 A control estimates a gradient: the one in `ctx.state` this client's, and `ctx.extra` the mean of
-all clients'. Each step swaps the first for the second.
+all clients'. Each step swaps the first for the second. As in the paper, all clients take the same
+number of steps and have the same weight: with very unequal steps, SCAFFOLD is unstable.
 """
 
 import redpoll

@@ -1,6 +1,7 @@
 """SCAFFOLD's coordinator, written out. It gives the same bits as `--strategy scaffold`.
 
-redpoll run examples/fashion/scaffold_round.py --clients 20 --rounds 30
+redpoll run examples/fashion/scaffold_round.py --clients 20 --rounds 30 \\
+    --config steps=20 --max-samples 1
 """
 
 import redpoll

@@ -1,10 +1,12 @@
 """What the SCAFFOLD and FedNova examples share: a small network, and very uneven clients.
 
 Most of a client's images are of two or three classes, and some clients have many times as many as
-others. The config may have `lr`, `epochs`, and `images`, which takes only the first so many.
+others. The config may have `lr`; `epochs`, or else the `steps` that every client takes; and
+`images`, which takes only the first so many.
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import fashion_mnist
@@ -37,21 +39,28 @@ def init(ctx: redpoll.Context) -> Model:
     return network().state_dict()
 
 
+def batches(count: int, config: Mapping[str, Any]) -> list[torch.Tensor]:
+    """The indices of each step's images, among `count`."""
+    if "steps" in config:
+        return list(torch.randint(count, (config["steps"], BATCH)))
+    epochs = [torch.randperm(count) for _ in range(config.get("epochs", 1))]
+    return [batch for epoch in epochs for batch in epoch.tensor_split(math.ceil(count / BATCH))]
+
+
 def fit(
     model: Model, ctx: redpoll.Context, correction: Model | None = None
 ) -> tuple[Model, int, int]:
     """Runs SGD with `correction` added to each gradient. Gives the model, samples and steps."""
-    (images, labels), net, steps = ctx.cache["parts"][ctx.index], network(model), 0
+    (images, labels), net = ctx.cache["parts"][ctx.index], network(model)
     optimiser = torch.optim.SGD(net.parameters(), lr=ctx.config.get("lr", LR))
-    for _ in range(ctx.config.get("epochs", 1)):
-        for batch in torch.randperm(len(labels)).tensor_split(math.ceil(len(labels) / BATCH)):
-            optimiser.zero_grad()
-            nn.functional.cross_entropy(net(images[batch] / 255), labels[batch]).backward()
-            for name, term in (correction or {}).items():
-                net.get_parameter(name).grad += term
-            optimiser.step()
-            steps += 1
-    return net.state_dict(), len(labels), steps
+    steps = batches(len(labels), ctx.config)
+    for batch in steps:
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(net(images[batch] / 255), labels[batch]).backward()
+        for name, term in (correction or {}).items():
+            net.get_parameter(name).grad += term
+        optimiser.step()
+    return net.state_dict(), len(labels), len(steps)
 
 
 @torch.no_grad()

@@ -12,8 +12,9 @@ import numpy as np
 
 from redpoll import _native, _secret_seed
 from redpoll._app import Context
+from redpoll._errors import BadValue
 from redpoll._on_import import OnImport
-from redpoll._server import Server
+from redpoll._server import Replies, Server
 
 # In a worker process the global generators may be left seeded. In the user's own process their
 # states are restored after each hook.
@@ -55,6 +56,8 @@ def call_round(hook: Callable[..., Any], model: Any, native: _native.Server) -> 
     server, has_succeeded = Server(native), False
     try:
         result = call(lambda _: hook(model, server), (), Context(seed=server.seed), None)
+        if isinstance(result, Replies):
+            raise BadValue("the app's round returned Replies, not a model: take their aggregate()")
         has_succeeded = True
     finally:
         server._end(has_succeeded)

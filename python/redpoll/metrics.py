@@ -21,6 +21,7 @@ __all__ = ["AUC", "Confusion", "Counts", "Histogram", "Moments", "Sum", "Surviva
 _T = TypeVar("_T")
 _Floats = NDArray[np.float64]
 _Integers = NDArray[np.int64]
+_LABELS = (str, numbers.Real, np.bool_, type(None))
 
 
 class _Field(Generic[_T]):
@@ -49,6 +50,9 @@ class _Pooled:
     def __float__(self) -> float:
         return self._held.headline()
 
+    def __format__(self, spec: str) -> str:
+        return format(float(self), spec) if spec else repr(self)
+
     def __add__(self, other: Self) -> Self:
         if not isinstance(other, _Pooled):
             return NotImplemented
@@ -72,12 +76,20 @@ class _Pooled:
 
 
 class Sum(_Pooled):
-    """A number or an array that is added up, with no weights. The headline is the sum of it all."""
+    """A number, or an array that is sent whole and added element by element, with no weights.
+
+    The headline is the sum of all the elements.
+    """
 
     value = _Field[Any]()
     """A float, or an array of them."""
 
     def __init__(self, x: Any) -> None:
+        if hasattr(x, "isna"):
+            raise BadValue(
+                f"Sum would send each row of a {type(x).__name__}, and add rows by their position: "
+                "give a column's .sum(), use Counts for labels, or .to_numpy() if you mean that"
+            )
         self._held = _native.Metrics.sum(_floats("x", x))
 
 
@@ -113,7 +125,9 @@ class Histogram(_Pooled):
     median = _Field[float]()
 
     def __init__(self, values: Any, edges: Any) -> None:
-        self._held = _native.Metrics.histogram(_floats("values", values), _vector("edges", edges))
+        # The elements of an array are alike, but the columns of a table are not.
+        floats = (_vector if hasattr(values, "columns") else _floats)("values", values)
+        self._held = _native.Metrics.histogram(floats, _vector("edges", edges))
 
     def quantile(self, q: float) -> float:
         """Interpolated within its bin. It is infinite if it lies outside the edges."""
@@ -124,7 +138,7 @@ class Counts(_Pooled):
     """How often each label comes: text, or a whole number. The headline is the total.
 
     Clients may know different labels. With `categories`, any other label is an error. None and NaN
-    count as `missing`.
+    count as `missing`. If both 1 and "1" come, they count together, under the text.
     """
 
     counts = _Field[dict[Any, int]]()
@@ -227,6 +241,8 @@ def _floats(name: str, given: Any) -> _Floats:
     try:
         return array.astype(np.float64, copy=False)
     except (TypeError, ValueError) as error:
+        for column in given.columns if hasattr(given, "columns") else ():
+            _floats(f"column {column}", array[:, list(given.columns).index(column)])
         raise BadValue(f"{name} must be numbers: {error}") from None
 
 
@@ -244,4 +260,10 @@ def _labels(name: str, given: Any) -> Any:
     if isinstance(given, str | bytes):
         raise BadValue(f"{name} must be a list, not one text")
     array = _one_column(name, _array(given))
-    return array if array.dtype.kind in "biuf" else array.tolist()
+    if array.dtype.kind in "biuf":
+        return array
+    labels = array.tolist()
+    if odd := {type(label) for label in labels if not isinstance(label, _LABELS)}:
+        kind = min(kind.__name__ for kind in odd)
+        raise BadValue(f"a label is text or a whole number, not {kind}: make it text, as by str")
+    return labels

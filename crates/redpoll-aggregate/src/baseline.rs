@@ -3,7 +3,7 @@
 use redpoll_tensor::Model;
 
 use crate::reference::Reference;
-use crate::{Label, Result, Update, kernel, survey};
+use crate::{Label, Result, Strategy, Update, kernel, strategies, survey};
 
 /// A model whose values have been checked.
 #[derive(Clone)]
@@ -38,6 +38,14 @@ impl Baseline {
         let peer = self.0.pair(Label::Peer(client.into()), &Update::new(update, 1))?;
         self.0.check_values(kernel::fastest(), &peer)?;
         Ok(self.model().with_data(peer.data))
+    }
+
+    /// Why `strategy` can't use the checked `update`, if that lacks what it needs.
+    pub fn lack_of(&self, update: &Update, strategy: &Strategy) -> Result<Option<String>> {
+        let peer = self.0.pair(Label::Peer(update.client.clone().unwrap_or_default()), update)?;
+        Ok(strategies::check_peer(strategy, self.model(), &peer)
+            .err()
+            .map(|bad| bad.cause().into()))
     }
 
     /// The Euclidean distance of each of the checked `updates` from this model.

@@ -27,18 +27,20 @@ impl Run {
     ///
     /// A model with the names and shapes of the run's, as from one of its files, gets the run's form.
     pub fn evaluate(&mut self, model: Option<Model>) -> Result<Replies> {
-        self.aside("evaluate", 0, |server, own| server.evaluate(in_form_of(own, model)?))
+        self.aside("evaluate", 0, |server, own| server.evaluate(in_form_of(server, own, model)?))
     }
 
     /// Has each client train `model`, or else the run's, and has all clients score each result and
     /// that model itself. It changes no state.
     pub fn cross_evaluate(&mut self, model: Option<Model>) -> Result<CrossEvaluation> {
-        self.aside("cross_evaluate", 1, |server, own| cross(server, in_form_of(own, model)?))
+        self.aside("cross_evaluate", 1, |server, own| {
+            cross(server, in_form_of(server, own, model)?)
+        })
     }
 }
 
 /// `model` in the form of the run's `own` as far as it fits that, or else `own`.
-fn in_form_of(own: Option<&Model>, model: Option<Model>) -> Result<Model> {
+fn in_form_of(server: &Server, own: Option<&Model>, model: Option<Model>) -> Result<Model> {
     let (own, model) = match (own, model) {
         (Some(own), Some(model)) if own.any_value().or(model.any_value()).is_none() => (own, model),
         (_, Some(model)) => return Ok(model),
@@ -49,7 +51,13 @@ fn in_form_of(own: Option<&Model>, model: Option<Model>) -> Result<Model> {
         own.layout().iter().map(|(_, spec)| spec.home()).find(|it| matches!(it, Home::Torch(_)));
     Ok(match model.paired_with(own.layout()) {
         Ok(data) => own.with_data(data),
-        Err(_) => model.rehomed(|_, home| torch.unwrap_or(home).clone()),
+        Err(how) => {
+            server.record(|round, _| {
+                round.warnings.push(format!("the model differs from the app's own: {how}"));
+                Ok(())
+            })?;
+            model.rehomed(|_, home| torch.unwrap_or(home).clone())
+        }
     })
 }
 

@@ -211,13 +211,15 @@ impl Run {
         let server = active.open_server(&self.state, Occasion::Aside, self.round() + ahead)?;
         // A model that only the folder has given may lack the form that the hooks take.
         let result = work(&server, self.can_play.then_some(&self.state.model));
-        let end = active.close_server(server)?;
-        end.roster.into_iter().for_each(|roster| self.state.keep_roster(roster));
+        let mut end = active.close_server(server)?;
+        end.roster.take().into_iter().for_each(|roster| self.state.keep_roster(roster));
         self.show_warnings();
-        if result.is_ok() {
-            let warn = self.warn.as_ref().unwrap_or(&self.state.plan.notify);
-            end.round.warnings_about(subject).iter().for_each(|warning| warn(warning));
+        if result.is_err() {
+            // The error names them.
+            end.round.failures.clear();
         }
+        let warn = self.warn.as_ref().unwrap_or(&self.state.plan.notify);
+        end.round.warnings_about(subject).iter().for_each(|warning| warn(warning));
         let is_fit = matches!(result, Ok(_) | Err(Error::Invalid(_) | Error::RoundFailed(_)));
         self.active = (is_between_rounds && is_fit).then_some(active);
         result

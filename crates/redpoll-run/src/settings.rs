@@ -195,6 +195,15 @@ pub(crate) fn check_can_play(app: &App) -> Result<()> {
 }
 
 impl Roster {
+    /// Reads what [`Settings::record`] has as `clients`.
+    pub(crate) fn from_record(value: &Value) -> Option<Self> {
+        Some(match value {
+            Value::Int(count) => Self::Count((*count).try_into().ok()?),
+            Value::Str(text) => Self::Online { at_least: text.strip_suffix('+')?.parse().ok()? },
+            names => Self::Names(redpoll_tensor::record::from_value(names.clone()).ok()?),
+        })
+    }
+
     /// How many clients a run starts with.
     pub(crate) fn len(&self) -> usize {
         match self {

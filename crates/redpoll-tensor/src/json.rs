@@ -2,7 +2,7 @@
 
 use serde_json::Value as Json;
 
-use crate::{DType, Value};
+use crate::{DType, Key, Value};
 
 /// `value` for a log, in which tensors and bytes are only described. NaN and infinities become null.
 pub fn to_json(value: &Value) -> Json {
@@ -22,7 +22,12 @@ pub fn to_json_with(value: &Value, special: &dyn Fn(&Value) -> Option<Json>) -> 
         Value::Str(text) => text.as_str().into(),
         Value::List(items) | Value::Tuple(items) => items.iter().map(to_json).collect(),
         Value::Dict(entries) => {
-            entries.iter().map(|(key, value)| (key.to_string(), to_json(value))).collect()
+            // JSON's keys are all text, and 1 must not take the place of "1".
+            let name = |key: &Key| match (key, key.to_string()) {
+                (Key::Int(_), name) if entries.contains_key(name.as_str()) => name + " (int)",
+                (_, name) => name,
+            };
+            entries.iter().map(|(key, value)| (name(key), to_json(value))).collect()
         }
         Value::Bytes(data) => format!("<{} bytes>", data.len()).into(),
         Value::Tensor(tensor) if value.as_f64().is_none() => {

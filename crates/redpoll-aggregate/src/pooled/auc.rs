@@ -21,6 +21,9 @@ impl Auc {
         }
         let (mut positives, mut negatives) = (vec![0; bins], vec![0; bins]);
         for (is_positive, score) in is_positive.iter().zip(scores) {
+            if score.is_nan() {
+                return invalid("a score is missing or NaN: leave such rows out");
+            }
             if !(0.0..=1.0).contains(score) {
                 return invalid(format!(
                     "scores must be from 0 to 1, not {score}: put logits through a sigmoid"

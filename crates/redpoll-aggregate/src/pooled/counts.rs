@@ -8,6 +8,9 @@ use crate::Result;
 use crate::integers::integer;
 
 /// How often each label comes. Clients may know different labels. Its headline is the total.
+///
+/// One site may read as numbers a column that another reads as text. So where both 1 and "1" come, they
+/// count together, under the text.
 #[derive(Clone, Debug)]
 pub struct Counts {
     counts: IndexMap<Key, u64>,
@@ -18,7 +21,8 @@ pub struct Counts {
 
 impl PartialEq for Counts {
     fn eq(&self, other: &Self) -> bool {
-        (&self.counts, self.missing) == (&other.counts, other.missing)
+        let [own, others] = [self, other].map(|it| it.counts().collect::<IndexMap<_, _>>());
+        (own, self.missing) == (others, other.missing)
     }
 }
 
@@ -96,7 +100,18 @@ impl Counts {
 
     /// Each label, and its count.
     pub fn counts(&self) -> impl ExactSizeIterator<Item = (&Key, u64)> {
-        let mut counts: Vec<_> = self.counts.iter().map(|(label, count)| (label, *count)).collect();
+        let mut merged: Vec<_> = self.counts.values().copied().map(Some).collect();
+        for (index, (label, count)) in self.counts.iter().enumerate() {
+            if let Key::Int(number) = label
+                && let Some(text) = self.counts.get_index_of(number.to_string().as_str())
+            {
+                (merged[text], merged[index]) =
+                    (Some(self.counts[text].saturating_add(*count)), None);
+            }
+        }
+        let labelled = self.counts.keys().zip(merged);
+        let mut counts: Vec<_> =
+            labelled.filter_map(|(label, count)| Some((label, count?))).collect();
         if self.needs_sorting {
             // Numbers come before text.
             counts.sort_by_key(|&(label, _)| match label {

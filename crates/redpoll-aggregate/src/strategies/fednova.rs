@@ -12,7 +12,7 @@ use crate::{BadUpdate, Result};
 
 const STEPS: &str = "steps";
 
-fn steps_of(peer: &Peer) -> Result<f64, BadUpdate> {
+pub(super) fn steps_of(peer: &Peer) -> Result<f64, BadUpdate> {
     // More steps than this are no count, and would make the weights overflow.
     let found = match peer.metrics.get(STEPS) {
         Some(steps) if (1e-9..=1e15).contains(steps) => return Ok(*steps),

@@ -18,8 +18,9 @@ pub use custom::Step;
 pub use register::register_strategy;
 pub use spec::Strategy;
 
-use crate::Result;
 use crate::pass::Pass;
+use crate::update::Peer;
+use crate::{BadUpdate, Result};
 use spec::Kind;
 
 /// The next model's tensors, and the next state.
@@ -45,6 +46,15 @@ pub(crate) fn step(
         Kind::Custom(step) => return custom::step(step, &strategy.options, pass, context),
     };
     Ok((data?, Dict::new()))
+}
+
+/// Fails if the update of `peer` lacks what `strategy` needs beside the `model`.
+pub(crate) fn check_peer(strategy: &Strategy, model: &Model, peer: &Peer) -> Result<(), BadUpdate> {
+    match &strategy.kind {
+        Kind::Scaffold => scaffold::change_of(peer, model).map(drop),
+        Kind::FedNova => fednova::steps_of(peer).map(drop),
+        _ => Ok(()),
+    }
 }
 
 /// Fails unless `strategy` can go on from `state` with `model`.

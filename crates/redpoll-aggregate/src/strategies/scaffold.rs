@@ -58,7 +58,7 @@ pub(super) fn control(model: &Model, state: &Dict) -> Result<Model> {
 }
 
 /// The change of the client's control, whose tensors are some or all of the model's.
-fn change_of(peer: &Peer, model: &Model) -> Result<Model, BadUpdate> {
+pub(super) fn change_of(peer: &Peer, model: &Model) -> Result<Model, BadUpdate> {
     let refuse = |why: String| {
         let need = "scaffold needs the change of the client's control as the update's extra";
         BadUpdate::new(&peer.label, format!("{need}, in the model's form: {why}"))
@@ -67,7 +67,9 @@ fn change_of(peer: &Peer, model: &Model) -> Result<Model, BadUpdate> {
         return Err(refuse("there is none".into()));
     }
     let change = Model::from_value(peer.extra.clone()).map_err(|why| refuse(why.to_string()))?;
-    for (name, spec) in change.layout().iter() {
+    // Integers, such as batch norm's count, have no control.
+    let has_control = |name| model.get(name).is_none_or(|it| it.spec().dtype().is_float());
+    for (name, spec) in change.layout().iter().filter(|(name, _)| has_control(*name)) {
         let expected = model.get(name).ok_or_else(|| "is not in the model".to_owned());
         if let Some(how) = expected.map_or_else(Some, |it| spec.difference_from(it.spec())) {
             return Err(refuse(format!("tensor {} {how}", text::line(name))));

@@ -63,6 +63,14 @@ impl ServerCore {
         } else {
             let label = results.label.clone();
             self.record_failures(&mut results, &label)?;
+            // In a round, that may be the hook's design.
+            if matches!(self.start.occasion, Occasion::Aside | Occasion::Init)
+                && results.kept.is_empty()
+                && !results.policy.results().succeeded.is_empty()
+            {
+                let warning = format!("every client has sat out {label}, by returning None");
+                self.round.warnings.push(warning);
+            }
         }
         self.register(results)
     }

@@ -118,7 +118,7 @@ impl ServerCore {
                     results.combined = Some(clients.into_iter().zip(measures).collect());
                     return Ok(model);
                 }
-                Err(Error::Aggregate(error)) => culprits(error, &baseline, &updates)?,
+                Err(Error::Aggregate(error)) => culprits(error, strategy, &baseline, &updates)?,
                 Err(error) => return Err(error),
             };
             let refusals = refusals.into_iter().map(|(number, why)| {
@@ -210,11 +210,21 @@ impl ServerCore {
 
 /// The updates that have caused `error`, by their numbers, or `error` if none has. One huge update can
 /// make the result infinite.
-fn culprits(error: AggregateError, baseline: &Baseline, updates: &[Update]) -> Result<Refusals> {
+fn culprits(
+    error: AggregateError,
+    strategy: &Strategy,
+    baseline: &Baseline,
+    updates: &[Update],
+) -> Result<Refusals> {
     let found: Refusals = match &error {
         AggregateError::BadUpdate(bad) => {
-            let number = updates.iter().position(|it| it.client.as_deref() == Some(bad.peer()));
-            number.map(|number| (number, bad.cause().into())).into_iter().collect()
+            // The error names only the first, but all may have made the same mistake.
+            let cause = |update: &Update| match update.client.as_deref() == Some(bad.peer()) {
+                true => Ok(Some(bad.cause().into())),
+                false => baseline.lack_of(update, strategy),
+            };
+            let causes = updates.iter().map(cause).collect::<Result<Vec<_>, _>>()?;
+            (0..).zip(causes).filter_map(|(number, cause)| Some((number, cause?))).collect()
         }
         AggregateError::Round(_) => {
             let outliers =

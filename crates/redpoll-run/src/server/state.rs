@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use redpoll_aggregate::Baseline;
+use redpoll_aggregate::{Baseline, Error as AggregateError};
 use redpoll_runner::Session;
 use redpoll_sys::exclusive::Exclusive;
 use redpoll_tensor::{Dict, Model};
@@ -228,8 +228,17 @@ impl ServerCore {
         self.close_replies();
         // A model that clients' updates are checked against must be fit for that in the next round too.
         let is_checked = train.as_ref().is_some_and(|train| train.baseline.is_some());
-        let baseline = (is_checked && model.any_value().is_none()).then(|| self.baseline_of(model));
-        self.tools.checked_model = baseline.transpose()?;
+        self.tools.checked_model =
+            match model.any_value().is_none().then(|| self.baseline_of(model)) {
+                Some(Err(Error::Aggregate(AggregateError::Invalid(why)))) if is_checked => {
+                    return Err(Error::Invalid(format!("the hook's result is refused: {why}")));
+                }
+                Some(Err(Error::Aggregate(AggregateError::Invalid(why)))) => {
+                    self.warn_once(&why);
+                    None
+                }
+                baseline => baseline.transpose()?,
+            };
         if let Some(train) = &mut train {
             self.record_training(train)?;
         }
@@ -257,7 +266,9 @@ impl ServerCore {
 
     /// Measures updates that a hook has combined itself, if they have the layout of the round's model.
     fn record_distances(&mut self, train: &CallResults) -> Result<()> {
-        let Some(centre) = &self.tools.checked_model else { return Ok(()) };
+        let Some(centre) = train.baseline.as_ref().and(self.tools.checked_model.as_ref()) else {
+            return Ok(());
+        };
         let mut updates = Vec::new();
         for index in train.kept.keys() {
             let update = train.update(*index, false)?.model;

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use redpoll_tensor::{Dict, Value};
 
+use crate::Roster;
 use crate::folder::{Checkpoint, RESUME};
 
 /// Those of a run's settings that an app can bring along, or that a query of its clients must share.
@@ -14,6 +15,7 @@ pub struct StoredSettings {
     pub fraction: f64,
     pub evaluate_fraction: f64,
     pub seed: u64,
+    pub clients: Roster,
     pub buffers: Vec<String>,
     /// The config that the run was given.
     pub config: Dict,
@@ -25,8 +27,9 @@ impl StoredSettings {
         let saved = Checkpoint::open(&out.join(RESUME).join("checkpoint")).ok()?;
         let share = |name: &str| saved.settings.get(name)?.as_f64();
         let (fraction, evaluate_fraction) = (share("fraction")?, share("evaluate_fraction")?);
+        let clients = Roster::from_record(saved.settings.get("clients")?)?;
         let buffers = Value::Dict(saved.settings).take("buffers").ok()?;
         let (strategy, seed, config) = (saved.strategy, saved.seed, saved.given);
-        Some(Self { strategy, fraction, evaluate_fraction, seed, buffers, config })
+        Some(Self { strategy, fraction, evaluate_fraction, seed, clients, buffers, config })
     }
 }

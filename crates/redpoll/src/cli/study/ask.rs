@@ -32,6 +32,9 @@ pub(in crate::cli) struct AskArguments {
 
 pub(in crate::cli) fn ask(arguments: AskArguments, host: &dyn CommandHost) -> Result {
     let (as_json, value) = (arguments.flags.json, arguments.value.as_deref().map(parse_value));
+    if matches!(&value, Some(Value::Str(text)) if text.starts_with(['{', '['])) {
+        note!("--value is not JSON, so the query gets it as text");
+    }
     let mut run = arguments.flags.open(&arguments.app, false, host)?;
     let replies = run.ask(&arguments.name, value.unwrap_or_default())?;
     let sum = match (!arguments.each).then(|| replies.sum()).transpose() {

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use redpoll_sys::text;
 use serde_json::json;
+use tracing::warn;
 
 use super::flags::StudyFlags;
 use super::show;
@@ -13,14 +14,14 @@ use crate::cli::output::{self, number};
 use crate::cli::run::settings::open_model;
 use crate::cli::{CommandHost, Result};
 use crate::metrics::Pooled;
-use crate::{CrossEvaluation, Metrics, Replies};
+use crate::{CrossEvaluation, Metrics, Replies, RunError};
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
 pub(in crate::cli) struct EvaluateArguments {
     /// The Python file of the app, or FILE:NAME if it has several
     app: OsString,
-    /// The model's file
+    /// The model's file; a bare name is also looked for in the run's folder
     model: PathBuf,
     /// Also have each client train the model, and score each result on each client's data
     #[arg(long)]
@@ -33,7 +34,16 @@ pub(in crate::cli) struct EvaluateArguments {
 }
 
 pub(in crate::cli) fn evaluate(arguments: EvaluateArguments, host: &dyn CommandHost) -> Result {
-    let model = open_model(&arguments.model, arguments.framework.as_deref(), host)?;
+    let (given, in_run) =
+        (&arguments.model, arguments.flags.out_of(&arguments.app).join(&arguments.model));
+    let is_in_run = given.file_name() == Some(given.as_os_str()) && in_run.is_file();
+    if is_in_run && given.exists() && given.canonicalize().ok() != in_run.canonicalize().ok() {
+        let (given, in_run) = (text::path(given), text::path(&in_run));
+        let why = format!("there is both {given} and {in_run}: give a whole path");
+        return Err(RunError::Invalid(why).into());
+    }
+    let path = if is_in_run { &in_run } else { given };
+    let model = open_model(path, arguments.framework.as_deref(), host)?;
     let as_json = arguments.flags.json;
     let mut run = arguments.flags.open(&arguments.app, arguments.framework.is_none(), host)?;
     match arguments.cross {
@@ -54,8 +64,18 @@ fn print_scores(replies: &Replies, as_json: bool) -> Result {
         scores.extend(replies.score(&client)?.map(|score| (client, score.samples, score.metrics)));
     }
     let (samples, metrics) = (replies.samples()?, replies.metrics()?);
+    let pooled = replies.pooled()?;
+    for (name, metric) in &pooled {
+        if let Pooled::Auc(auc) = metric
+            && auc.error() > 0.01
+        {
+            let (name, error) = (text::line(name), number(auc.error()));
+            warn!(
+                "{name} may be off by {error}, since many scores share a bin: give AUC more bins, unless they are true ties"
+            );
+        }
+    }
     if as_json {
-        let pooled = replies.pooled()?;
         let pooled = pooled.iter().map(|(name, it)| (name, show::json(&Pooled::to_value(it))));
         let own = scores.iter().map(|(client, _, metrics)| (client, metrics));
         return output::json(&json!({

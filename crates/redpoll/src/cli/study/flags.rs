@@ -14,14 +14,14 @@ use crate::cli::run::runner::{RunnerFlags, run_options};
 use crate::cli::run::settings::{CallFlags, roster};
 use crate::cli::values::config;
 use crate::cli::{CommandHost, Result};
-use crate::{Dict, Roster, Run, Settings};
+use crate::{Dict, Roster, Run, RunError, Settings};
 
 #[derive(clap::Args)]
 #[group(skip)]
 pub(super) struct StudyFlags {
-    /// How many clients there are, or their names; N+ for whoever is online, once N are
+    /// How many clients there are, or their names; N+ for whoever is online, once N are [default: those of the folder's run]
     #[arg(long, value_name = "N|N+|NAME,...", value_parser = roster)]
-    clients: Roster,
+    clients: Option<Roster>,
     /// The folder of the run whose config, state and join.url the clients use [default: runs/APP]
     #[arg(short, long, value_name = "DIR")]
     out: Option<PathBuf>,
@@ -41,6 +41,10 @@ pub(super) struct StudyFlags {
 }
 
 impl StudyFlags {
+    pub(super) fn out_of(&self, app: &OsStr) -> PathBuf {
+        self.out.clone().unwrap_or_else(|| default_out(app))
+    }
+
     /// The run of `app` in the folder, or one that has no rounds yet. Unless it `needs_model`, the app's
     /// `init` is not called.
     pub(super) fn open(
@@ -51,10 +55,21 @@ impl StudyFlags {
     ) -> Result<Run> {
         log::keep_stdout_for_the_result();
         // The app comes first, since it may register the folder's strategy.
-        let (loaded, mut settings) = (host.app(app)?, Settings::new(self.clients));
-        let out = self.out.clone().unwrap_or_else(|| default_out(app));
-        if let Some(stored) = StoredSettings::of(&out) {
-            note!("the clients have the config and the state of the run in {}", text::path(&out));
+        let (loaded, out) = (host.app(app)?, self.out_of(app));
+        let (stored, folder) = (StoredSettings::of(&out), text::path(&out));
+        let clients = self.clients.or_else(|| stored.as_ref().map(|it| it.clients.clone()));
+        let missing = || RunError::Invalid(format!("give --clients: there is no run in {folder}"));
+        let mut settings = Settings::new(clients.ok_or_else(missing)?);
+        if stored.is_none() && self.out.is_some() {
+            note!("there is no run in {folder}, so the clients have no state");
+        }
+        if let Some(stored) = stored {
+            note!("the clients have the config and the state of the run in {folder}");
+            if stored.clients != settings.clients {
+                warn!(
+                    "that run has other --clients. State goes by name, and ctx.index by the place in --clients, so a client may see other data than in the run"
+                );
+            }
             (settings.seed, settings.config) = (stored.seed, stored.config);
             (settings.strategy, settings.buffers) = (stored.strategy.parse()?, stored.buffers);
         }
