@@ -1,5 +1,6 @@
 """What a round of your own costs beside the built-in one, SCAFFOLD's memory, and a large query."""
 
+import os
 import resource
 import statistics
 import subprocess
@@ -22,10 +23,10 @@ def fedavg(model: Any, server: redpoll.Server) -> Any:
 
 
 def scaffold(model: Any, server: redpoll.Server) -> Any:
-    c = server.state.get("c") or {name: np.zeros_like(x) for name, x in model.items()}
+    c = server.state.get("c") or {k: np.zeros_like(x) for k, x in model.items() if x.ndim}
     replies = server.train(model, extra=c)
     for name, change in replies.sum().items():
-        c[name] = c[name] + (change / len(server.clients)).astype(change.dtype)
+        c[name] += change / len(server.clients)
     server.state["c"] = c
     return replies.aggregate()
 
@@ -48,12 +49,17 @@ def hand_written(name: str, model: Any, clients: int, rounds: int) -> None:
     times: list[list[float]] = [[], []]
     for number in range(rounds + 2):
         for which in (0, 1) if number % 2 else (1, 0):
+            # Neither pays for writing the other's files.
+            os.sync()
             times[which].append(seconds(loops[which].__next__))
     # The first rounds start the workers, and make their files.
     built_in, own = (each[2:] for each in times)
     figure("the built-in round", statistics.median(built_in) * 1e3, "ms")
     figure("the hand-written round", statistics.median(own) * 1e3, "ms")
-    ratio = statistics.median(b / a for a, b in zip(built_in, own, strict=True))
+    # In two rounds, each has gone first once.
+    ratio = statistics.median(
+        sum(own[n : n + 2]) / sum(built_in[n : n + 2]) for n in range(0, rounds, 2)
+    )
     at_most(f"its extra cost, {name}, {clients} clients", (ratio - 1) * 100, "%", 5)
 
 
@@ -100,7 +106,7 @@ def main(only: list[str]) -> None:
     if "round" in only:
         tiny = {"weight": np.zeros((10, 64), np.float32), "bias": np.zeros(10, np.float32)}
         hand_written("650 parameters", tiny, 100, 300)
-        for clients, rounds in [(8, 40), (32, 20)]:
+        for clients, rounds in [(8, 60), (32, 20)]:
             hand_written("ResNet-18", resnet18_path(), clients, rounds)
     if "memory" in only:
         scaffold_memory(resnet18_path())

@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::PathBuf;
 
-use redpoll_sys::text;
 use redpoll_tensor::{DType, Data, Model, Value};
 
+use crate::Label;
 use crate::pooled::{Pooled, PooledMetrics};
 
 /// Every count up to here is exact in `f64`.
@@ -58,38 +57,6 @@ impl Update {
     pub fn with_metric(mut self, name: impl Into<String>, value: f64) -> Self {
         self.metrics.insert(name.into(), value);
         self
-    }
-}
-
-/// What messages call a model.
-#[derive(Clone, Debug)]
-#[allow(missing_docs)]
-pub enum Label {
-    Peer(String),
-    Index(usize),
-    File(PathBuf),
-    Model,
-}
-
-impl Label {
-    pub(crate) fn name(&self) -> String {
-        match self {
-            Self::Peer(name) => name.clone(),
-            Self::Index(index) => index.to_string(),
-            Self::File(path) => path.to_string_lossy().into_owned(),
-            Self::Model => self.to_string(),
-        }
-    }
-}
-
-impl fmt::Display for Label {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Peer(name) => write!(f, "the update of {}", text::line(name)),
-            Self::Index(index) => write!(f, "update {index}"),
-            Self::File(path) => f.write_str(&text::path(path)),
-            Self::Model => f.write_str("the model"),
-        }
     }
 }
 

@@ -60,7 +60,7 @@ impl PyHook {
     fn call_round(&self, model: Model, server: &Server) -> Result<Model, UserError> {
         users_code(|py| {
             let arguments =
-                (&self.function, models::to_python(py, model)?, PyServer(server.clone()));
+                (&self.function, models::copy_to_python(py, &model)?, PyServer(server.clone()));
             let model = py.import("redpoll._calls")?.call_method1("call_round", arguments)?;
             models::of_any_shape(&model).map_err(|error| self.refusal(py, error))
         })

@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyList, PyString, PyTuple, PyType};
 use redpoll::{Model, Tensor};
+use redpoll_aggregate::copies;
 use redpoll_sys::text;
 use redpoll_tensor::Container;
 use redpoll_tensor::checkpoint::Files;
@@ -118,6 +119,11 @@ pub(crate) fn to_python(py: Python<'_>, model: Model) -> PyResult<Bound<'_, PyAn
     Ok(mapping)
 }
 
+/// As [`to_python`], and quicker for a model that others hold too.
+pub(crate) fn copy_to_python<'py>(py: Python<'py>, model: &Model) -> PyResult<Bound<'py, PyAny>> {
+    to_python(py, detached(py, || copies::copied(model))?)
+}
+
 /// A model that is converted only if somebody asks for it.
 #[pyclass(frozen, module = "redpoll._native")]
 pub(crate) struct HeldModel(pub(crate) Model);
@@ -125,6 +131,6 @@ pub(crate) struct HeldModel(pub(crate) Model);
 #[pymethods]
 impl HeldModel {
     fn copy<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        to_python(py, detached(py, || self.0.copied())?)
+        copy_to_python(py, &self.0)
     }
 }

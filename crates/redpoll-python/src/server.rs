@@ -196,7 +196,7 @@ impl PyReplies {
             Some(strategy) => self.0.aggregate_by(strategy),
             None => self.0.aggregate(),
         })?;
-        models::to_python(py, model)
+        models::copy_to_python(py, &model)
     }
 
     fn sum<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use redpoll_aggregate::{Baseline, Error as AggregateError};
+use redpoll_aggregate::{Baseline, Error as AggregateError, copies};
 use redpoll_runner::Session;
 use redpoll_sys::exclusive::Exclusive;
 use redpoll_tensor::{Dict, Model};
@@ -133,9 +133,9 @@ impl ServerCore {
         if let Some(known) = known.filter(|_| model.metadata().is_empty()) {
             model = model.with_metadata(known.model().metadata().clone());
         }
-        match known.filter(|known| *known.model() == model) {
-            Some(known) => Ok(known.clone()),
-            None => Ok(Baseline::new(model.copied()?)?),
+        match known {
+            Some(known) if copies::are_equal(known.model(), &model)? => Ok(known.clone()),
+            _ => Ok(Baseline::new(copies::copied(&model)?)?),
         }
     }
 
