@@ -58,6 +58,8 @@ impl PyHook {
     }
 
     fn call_round(&self, model: Model, server: &Server) -> Result<Model, UserError> {
+        // The hook's model and its aggregate get the memory of the last round's.
+        redpoll_sys::memory::keep_buffers(2 * model.layout().bytes());
         users_code(|py| {
             let arguments =
                 (&self.function, models::copy_to_python(py, &model)?, PyServer(server.clone()));

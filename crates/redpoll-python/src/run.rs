@@ -184,6 +184,8 @@ impl PyRun {
     }
 
     fn pause(&self, py: Python<'_>) -> PyResult<()> {
+        // This frees what `call_round` has kept.
+        redpoll_sys::memory::keep_buffers(0);
         detached(py, || self.0.pause())
     }
 
