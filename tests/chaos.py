@@ -41,9 +41,14 @@ FIRST_SCAFFOLD_SEED = 100
 WAYS = ["manager", "listen", "site"]
 
 
-def start(fleet, way, out, rounds):
+def strategy_of(app):
+    """One that keeps state can't aggregate twice in a round."""
+    return "--strategy=fedavg" if app is SCAFFOLD else "--strategy=fedadam"
+
+
+def start(fleet, way, app, out, rounds):
     """The run, all processes by their roles, and the lines between them."""
-    flags, roles, lines = ["--strategy=fedadam", f"--rounds={rounds}"], {}, []
+    flags, roles, lines = [strategy_of(app), f"--rounds={rounds}"], {}, []
 
     def line():
         lines.append(fleet.enter_context(Relay(fleet.port)))
@@ -63,8 +68,8 @@ def start(fleet, way, out, rounds):
     return run, {"coordinator": [run], **roles}, lines
 
 
-def disturb(fleet, way, kills, chance, has_two_calls):
-    run, roles, lines = start(fleet, way, "out", 10**6)
+def disturb(fleet, way, app, kills, chance):
+    run, roles, lines = start(fleet, way, app, "out", 10**6)
     deeds, killed = Counter(), 0
 
     def rounds():
@@ -76,7 +81,7 @@ def disturb(fleet, way, kills, chance, has_two_calls):
         if chance.random() < 0.5:
             wait_until(lambda before=rounds(): rounds() > before, 120)  # noqa: B008
         time.sleep(chance.uniform(0, 0.6))
-        if has_two_calls and deeds.total() % 2 == 0:
+        if app is SCAFFOLD and deeds.total() % 2 == 0:
             Path("between-calls").unlink(missing_ok=True), Path("hold").touch()
             wait_until(Path("between-calls").exists, 120)
         for process in (process for role in roles.values() for process in role):
@@ -110,15 +115,15 @@ def disturb(fleet, way, kills, chance, has_two_calls):
 def play(seed, kills):
     way, app = WAYS[seed % len(WAYS)], SCAFFOLD if seed >= FIRST_SCAFFOLD_SEED else APP
     with Fleet(app=app) as fleet:
-        deeds, last = disturb(fleet, way, kills, random.Random(seed), app is SCAFFOLD)
+        deeds, last = disturb(fleet, way, app, kills, random.Random(seed))
     if way == "site":
         with Fleet(app=app) as fleet:
-            start(fleet, way, "calm", last)[0].ends(0, 600)
+            start(fleet, way, app, "calm", last)[0].ends(0, 600)
     else:
-        flags = ["--clients=4", "--fraction=0.75", "--strategy=fedadam", f"--rounds={last}"]
+        flags = ["--clients=4", "--fraction=0.75", strategy_of(app), f"--rounds={last}"]
         command("run", "app.py", "--out=calm", *flags, timeout=600)
-    own = [f"resume/server-{last}"] if app is SCAFFOLD else []
-    for name in ("model.safetensors", f"resume/strategy-{last}", *own):
+    state = f"resume/server-{last}" if app is SCAFFOLD else f"resume/strategy-{last}"
+    for name in ("model.safetensors", state):
         assert Path("out", name).read_bytes() == Path("calm", name).read_bytes(), name
     for ours, calm in zip(history("out"), history("calm"), strict=True):
         # An evaluation waits for nobody, so it may lack a client.

@@ -118,7 +118,7 @@ def test_a_later_version_asks_for_an_upgrade():
 def test_a_run_with_a_round_of_its_own():
     sample = Path(shutil.copytree(ROOT / "tests/samples/server-v1", "sample"))
     old, new = (scaffold.play(out, 4) for out in (sample / "run", "new"))
-    assert bits([old.model]) == bits([new.model]) and old.config == {"total": 10}
+    assert bits([old.model]) == bits([new.model]) and old.config == {"count": 4, "total": 10}
     assert [x["metrics"] for x in history(old.out)] == [x["metrics"] for x in history("new")]
     assert redpoll.load(sample / "value/model.safetensors") == scaffold.value()
     restored = redpoll.Aggregator.restore((sample / "snapshot").read_bytes())

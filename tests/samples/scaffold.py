@@ -17,12 +17,14 @@ STEPS, RATE = 4, 0.05
 
 @app.query
 def size(value, ctx):
-    return metrics.Sum(ctx.index + 1)
+    return metrics.Sum([1, ctx.index + 1])
 
 
 @app.init
 def init(ctx):
-    ctx.server.config["total"] = float(ctx.server.ask("size").sum())
+    # A site is one of `server.clients`, so the clients are counted by a query.
+    count, total = ctx.server.ask("size").sum().value.tolist()
+    ctx.server.config |= {"count": count, "total": total}
     return np.zeros(ctx.config.get("size", 5), np.float32)
 
 
@@ -45,7 +47,7 @@ def scaffold(model, server):
         wait_if_held(step)
         c = server.state.get("c", 0 * model)
         replies = server.train(model, extra=c)
-        server.state["c"] = c + replies.sum() / len(server.clients)
+        server.state["c"] = c + replies.sum() / server.config["count"]
         model = replies.aggregate()
     server.log("before", server.last.pooled["train.x"].mean if server.last else 0)
     return model
