@@ -54,7 +54,8 @@ def deployment(request, tmp_path_factory):
 
 def test_scaffold_has_one_hash(deployment):
     for last in (2, 5):
-        *_, r = deployment.new_run(4, fraction=0.75, config={"total": 10.0}).rounds(last)
+        config = {"count": 4.0, "total": 10.0}
+        *_, r = deployment.new_run(4, fraction=0.75, config=config).rounds(last)
     calm = scaffold.play("calm", 5)
     assert Path("out/model.safetensors").read_bytes() == Path("calm/model.safetensors").read_bytes()
     assert r.metrics["train.x"] == calm.history[-1]["train.x"]

@@ -11,6 +11,8 @@ from redpoll import _native, strategies
 
 OPTIMISERS = ["fedavgm", "fedadam", "fedyogi", "fedadagrad"]
 ALL = ["fedavg", "fedprox", *OPTIMISERS, "median", "trimmed-mean", "krum", "bulyan"]
+# These two need more than a model from their clients, and have test_drift_strategies.py.
+NAMES = [*ALL[:6], "scaffold", "fednova", *ALL[6:]]
 
 
 def rounds(aggregator, *models):
@@ -153,7 +155,7 @@ def test_a_result_that_overflows_changes_no_state():
 @pytest.mark.parametrize(
     ("strategy", "message"),
     [
-        ("fedadm", "there are " + ", ".join(ALL)),
+        ("fedadm", "there are " + ", ".join(NAMES)),
         ("fedadam:beta=1", "it takes lr, beta1, beta2, tau"),
         ("median:trim=1", "it takes none"),
         ("fedadam:lr=fast", "needs a number"),
@@ -173,8 +175,10 @@ def test_a_strategy_that_cannot_work_says_what_would(strategy, message):
 
 def test_typed_strategies_are_their_texts():
     typed = {kind.name: str(kind()) for kind in strategies.Strategy.__subclasses__()}
-    assert list(typed) == ALL
-    assert all(_native.check_strategy(typed[name]) == _native.check_strategy(name) for name in ALL)
+    assert list(typed) == NAMES
+    assert all(
+        _native.check_strategy(typed[name]) == _native.check_strategy(name) for name in NAMES
+    )
     updates = [(f32(x), 1) for x in (0, 1, 2, 9)]
     assert redpoll.aggregate(updates, strategies.TrimmedMean(trim=np.float64(0.25))).model == 1.5
     with pytest.raises(redpoll.BadValue, match="lr must be above 0"):
