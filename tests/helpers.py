@@ -62,7 +62,10 @@ def rust_example(name, *flags):
 
 
 def write(path, text):
-    Path(path).write_text(textwrap.dedent(text))
+    file, text = Path(path), textwrap.dedent(text)
+    # Writing empties the file for a moment, in which a process that is starting may read it.
+    if not file.is_file() or file.read_bytes() != text.encode():
+        file.write_text(text)
     return path
 
 
