@@ -1,6 +1,6 @@
 """Federated learning and computing for fleets of devices."""
 
-from redpoll import _native, device, graph, metrics, partition, strategies
+from redpoll import _native, device, graph, metrics, partition, privacy, strategies
 from redpoll._aggregate import Aggregator, aggregate
 from redpoll._app import App, Context
 from redpoll._errors import (
@@ -8,6 +8,7 @@ from redpoll._errors import (
     BadFile,
     BadUpdate,
     BadValue,
+    BudgetSpent,
     CannotConnect,
     CannotResume,
     Error,
@@ -36,6 +37,7 @@ from redpoll._sessions import (
     connect_manager,
     connect_worker,
 )
+from redpoll._terms import Privacy, Secure
 from redpoll._update import Score, Update
 
 __version__: str = _native.VERSION
@@ -47,6 +49,7 @@ __all__ = [
     "BadFile",
     "BadUpdate",
     "BadValue",
+    "BudgetSpent",
     "CannotConnect",
     "CannotResume",
     "Context",
@@ -62,6 +65,7 @@ __all__ = [
     "Measurement",
     "MissingKey",
     "Online",
+    "Privacy",
     "RemoteError",
     "RemoteModule",
     "Replies",
@@ -71,6 +75,7 @@ __all__ = [
     "RunError",
     "Runner",
     "Score",
+    "Secure",
     "Server",
     "StoreError",
     "StoreRunner",
@@ -88,6 +93,7 @@ __all__ = [
     "load",
     "metrics",
     "partition",
+    "privacy",
     "save",
     "strategies",
 ]

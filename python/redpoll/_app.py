@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar, overload
 
 from redpoll import _checks, _native
+from redpoll._private import Private
 from redpoll._server import Server, ServerOnDemand
 
 _Hook = TypeVar("_Hook", bound=Callable[..., Any])
@@ -44,6 +45,17 @@ class Context:
     # count as reading `is_coordinator`.
     _role: dict[str, bool] = field(default_factory=dict, repr=False, compare=False)
     _server: ServerOnDemand | None = field(default=None, repr=False, compare=False)
+    _private: Private | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def private(self) -> Private:
+        """In `train`, DP-SGD that protects single records: see `Private.opacus`."""
+        if self._private is None:
+            self._private = Private()
+        return self._private
+
+    def _offer_private(self, native: _native.PrivateTraining) -> None:
+        self._private = Private(native)
 
     @property
     def server(self) -> Server | Any:

@@ -93,7 +93,11 @@ def _seeded(
         np.random.seed(ctx.seed)
     libraries = {} if seeding == "public" else _secret_seed.LIBRARIES
     with OnImport({"torch": prepare_torch, **({} if is_setup else libraries)}):
-        result = hook(*arguments, ctx)
+        try:
+            result = hook(*arguments, ctx)
+        finally:
+            if ctx._private is not None:
+                ctx._private._end()
     if is_setup:
         # The app's functions are not seeded, so they must not inherit the public seed's state.
         with OnImport(libraries):

@@ -53,7 +53,7 @@ class RunError(Error, RuntimeError):
 
 
 class CannotResume(RunError, BadValue):
-    """The folder holds a run with another seed, strategy or layout."""
+    """The folder holds a run with another seed, strategy or layout, or with other terms."""
 
     __module__ = "redpoll"
 
@@ -68,6 +68,12 @@ class RoundFailed(RunError):
         self.round = round
         self.failures = failures
         """Each failed client's cause."""
+
+
+class BudgetSpent(RunError):
+    """One more release would exceed the run's privacy budget, or that of workers which it needs."""
+
+    __module__ = "redpoll"
 
 
 class StoreError(Error, OSError):

@@ -12,7 +12,8 @@ class Round:
     """A committed round.
 
     If it has trained more than once, `clients`, `samples`, `distances` and the `train.` metrics
-    describe the last time.
+    describe the last time. Under `secure` it has no `client_metrics` and no `distances`. Under
+    `privacy` it has only `number`, `model`, `epsilon` and the noised and `test` metrics.
     """
 
     number: int
@@ -35,6 +36,9 @@ class Round:
     """How long it took."""
     clock: float | None = field(default=None, repr=False)
     """The seconds on the simulated clock at its end, if the app has a `duration`."""
+    epsilon: float | None = None
+    """The ε that the run has spent so far on its clients. Without `privacy`, the highest ε at
+    δ = 1e-5 of the clients that report steps through `ctx.private`."""
     _model: _native.HeldModel = field(repr=False, compare=False)
 
     @cached_property

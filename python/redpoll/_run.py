@@ -16,6 +16,7 @@ from redpoll._errors import BadValue
 from redpoll._round import Round
 from redpoll._runners import DaskRunner, FleetRunner, LocalRunner, Runner, StoreRunner
 from redpoll._server import Replies, call_arguments
+from redpoll._terms import Privacy, Secure, privacy_fields, secure_text
 from redpoll.strategies import Strategy, _spec
 
 
@@ -57,6 +58,11 @@ class Run:
         buffers: Globs or indices of more tensors that a server optimiser leaves to the mean.
         reset_state: The clients that go on with an empty `ctx.state`; `"*"` stands for all. Each
             is reset once, however often the run is resumed with its name here.
+        secure: True or a `Secure`, so that the coordinator learns only sums of several clients.
+        privacy: A `Privacy`, so that those have noise which protects whole clients.
+        privacy_key: A file of 32 secret bytes for the noise, which is made if it is not there.
+            With the same file a simulation has the same bits. By default a run draws its own.
+        abandon_round: Gives up the sums of a round that was under way, and plays it anew.
     """
 
     def __init__(
@@ -82,6 +88,10 @@ class Run:
         model: Any = None,
         buffers: Iterable[str | int] | None = None,
         reset_state: Iterable[str] = (),
+        secure: bool | Secure | None = None,
+        privacy: Privacy | None = None,
+        privacy_key: str | os.PathLike[str] | None = None,
+        abandon_round: bool = False,
     ) -> None:
         runner = LocalRunner() if runner is None else runner
         if not isinstance(app, App):
@@ -113,6 +123,10 @@ class Run:
             "reset_state": _checks.names(
                 [reset_state] if isinstance(reset_state, str) else reset_state
             ),
+            "secure": secure_text(secure),
+            "privacy": privacy_fields(privacy),
+            "privacy_key": _checks.path("privacy_key", privacy_key),
+            "abandon_round": bool(abandon_round),
         }
         self._native = _native.Run(app, settings, runner)
         self._config = Config(self._native.config(), self._native.set_config)
@@ -128,6 +142,7 @@ class Run:
 
         Raises:
             RoundFailed: A round ended without a quorum.
+            BudgetSpent: The next release would exceed the privacy budget.
         """
         return self._rounds(_checks.count("the last round", last))
 
@@ -188,7 +203,8 @@ class Run:
         """A flat row for each round that `out` holds, as `pandas.DataFrame` takes them.
 
         It has `round`, the metrics, the counts of `clients`, `failures` and `samples`, `seconds`,
-        the Unix `time`, and any simulated `clock`.
+        the Unix `time`, and any simulated `clock` and `epsilon`. Under `privacy` it has no counts
+        and no times.
         """
         return _native.history(self._out)
 

@@ -45,6 +45,9 @@ class Replies(Mapping[str, Any]):
 
     The clients are in the order of `sorted`. A reply is read each time that it is asked for, so a
     loop holds one at a time. A round's replies end with that round.
+
+    Under `secure` no single reply can be read. Under `privacy` there are only `aggregate()` and
+    `metrics`.
     """
 
     __slots__ = ("_native",)
@@ -70,7 +73,7 @@ class Replies(Mapping[str, Any]):
         try:
             return f"<Replies of {len(self)} clients; {len(self.failures)} failed>"
         except ValueError:
-            return "<Replies of a round that has ended>"
+            return "<Replies that privacy withholds, or of a round that has ended>"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("Replies stay with the coordinator: dict(replies) reads them all")

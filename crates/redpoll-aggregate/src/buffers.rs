@@ -11,7 +11,7 @@ use crate::{Error, Result};
 const SUFFIXES: [&str; 4] = ["running_mean", "running_var", "moving_mean", "moving_variance"];
 
 /// For each tensor whether it is a buffer, and what the user should hear about `patterns`.
-pub(crate) fn find(layout: &Layout, patterns: &[String]) -> Result<(Vec<bool>, Vec<String>)> {
+pub fn find(layout: &Layout, patterns: &[String]) -> Result<(Vec<bool>, Vec<String>)> {
     let is_list = matches!(layout.container(), Container::List | Container::Tuple);
     let mut buffers: Vec<_> = layout
         .iter()

@@ -6,10 +6,11 @@
 
 mod aggregator;
 mod baseline;
-mod buffers;
+pub mod buffers;
 mod combiner;
 pub mod copies;
 mod distances;
+pub mod elements;
 mod error;
 pub mod fold;
 mod integers;

@@ -3,7 +3,7 @@
 import { $, ask, byName, colour, element, number } from "./common.js";
 
 const HEIGHT = 170;
-const COUNTS = { seconds: "seconds a round", clients: "clients combined", failures: "failures" };
+const COUNTS = { seconds: "seconds a round", clients: "clients combined", failures: "failures", epsilon: "epsilon spent" };
 
 /** What has been fetched of each run, and how far the list said that it had come. */
 const fetched = new Map();
@@ -15,7 +15,7 @@ let drawn = "";
 /** Adds the rounds that have come since. @type {(run: object) => Promise<void>} */
 async function catchUp(run) {
   const old = fetched.get(run.name);
-  if (old?.time === run.time) return;
+  if (old?.stamp === run.stamp) return;
   const more = await ask("curves", { run: run.name, after: old?.rounds.at(-1) ?? 0 });
   if (fetched.get(run.name) !== old) return;
   if (old && old.began !== more.began) {
@@ -28,7 +28,7 @@ async function catchUp(run) {
   for (const name of new Set([...(old?.columns.keys() ?? []), ...added.keys()])) {
     columns.set(name, (old?.columns.get(name) ?? gaps(old?.rounds)).concat(added.get(name) ?? gaps(more.rounds)));
   }
-  fetched.set(run.name, { began: more.began, time: run.time, rounds: (old?.rounds ?? []).concat(more.rounds), columns });
+  fetched.set(run.name, { began: more.began, stamp: run.stamp, rounds: (old?.rounds ?? []).concat(more.rounds), columns });
 }
 
 /** @type {(title: string, box: HTMLElement, names: string[], data: number[][]) => uPlot} */
@@ -51,7 +51,7 @@ function plot(title, box, names, data) {
     },
     axes: [
       { ...axis, size: 24, incrs: wholes },
-      { ...axis, size: 54, values: (_, ticks) => ticks.map((tick) => (tick == null ? "" : number(tick))), ...(isCount && title !== COUNTS.seconds && { incrs: wholes }) },
+      { ...axis, size: 54, values: (_, ticks) => ticks.map((tick) => (tick == null ? "" : number(tick))), ...(isCount && ![COUNTS.seconds, COUNTS.epsilon].includes(title) && { incrs: wholes }) },
     ],
     series: [{ label: "round", value }, ...names.map(line)],
     cursor: { y: false },
@@ -133,7 +133,7 @@ export function redrawCurves() {
 export async function updateCurves(runs, colourOf, onRound) {
   latest = { runs, colourOf, onRound };
   const outcomes = await Promise.allSettled(runs.map(catchUp));
-  const state = JSON.stringify(latest.runs.map((run) => [run.name, fetched.get(run.name)?.time]));
+  const state = JSON.stringify(latest.runs.map((run) => [run.name, fetched.get(run.name)?.stamp]));
   if (state !== drawn) drawAll();
   drawn = state;
   const failed = outcomes.find((outcome) => outcome.status === "rejected");

@@ -29,6 +29,7 @@ function colourOf(name) {
 
 /** @type {(run: object) => string} */
 function describe({ round, time, live }) {
+  if (!live && round && time == null) return `round ${round}`;
   if (!live) return round ? `round ${round}, ${span(Math.max(1, Date.now() / 1000 - time))} ago` : "no round yet";
   const out = live.out?.length ? `; still out: ${live.out.join(", ")}` : "";
   const phase = live.calls ? `round ${live.round}: ${live.phase} ${live.done}/${live.calls}${out}` : `round ${round}`;

@@ -25,7 +25,7 @@ const median = (values) => values.toSorted((a, b) => a - b)[(values.length - 1) 
 function clientsOf(line) {
   const fields = [line.timeline, line.distances, line.failures, line.client_metrics];
   const [timeline, distances, failures, metrics] = fields.map((field) => new Map(Object.entries(field ?? {})));
-  const names = new Set([...line.clients, ...timeline.keys(), ...failures.keys()]);
+  const names = new Set([...(line.clients ?? []), ...timeline.keys(), ...failures.keys()]);
   const clients = [...names].map((name) => {
     const calls = timeline.get(name) ?? [];
     const [, start, end] = calls.findLast(([hook]) => hook === "train") ?? ["", 0, 0];
@@ -73,9 +73,11 @@ function draw() {
   const count = (test) => clients.filter(test).length;
   const notable = { failed: count((c) => c.cause), far: count((c) => c.isFar), slow: count((c) => c.isSlow) };
   const notes = Object.entries(notable).filter(([, count]) => count).map(([tag, count]) => `${count} ${tag}`);
-  const summary = `${counted(line.clients.length, "client")} and ${counted(line.samples, "sample")} in ${span(line.seconds)}`;
+  const summary = line.clients
+    ? `${counted(line.clients.length, "client")} and ${counted(line.samples, "sample")} in ${span(line.seconds)}`
+    : `epsilon ${number(line.epsilon)} · privacy withholds the clients`;
   $("round-summary").textContent = [summary, ...notes].join(" · ");
-  $("round-seconds").textContent = span(line.seconds);
+  $("round-seconds").textContent = line.clients ? span(line.seconds) : "";
   const farthest = clients.reduce((most, { distance }) => Math.max(most, distance ?? 0), 0);
   clients.sort((a, b) => ORDERS[$("order").value](a, b) || byName(a.name, b.name));
   showSome($("clients"), clients, (some) => some.map((client) => row(client, line.seconds, farthest)));
@@ -90,7 +92,7 @@ async function refresh() {
     input.max = run.round;
     if (input !== document.activeElement || $("follow").checked) input.value = round;
   }
-  const request = JSON.stringify([run.name, round, round === run.round && run.time]);
+  const request = JSON.stringify([run.name, round, round === run.round && run.stamp]);
   if (request === wanted) return;
   wanted = request;
   const line = await ask("round", { run: run.name, round }).catch((error) => {

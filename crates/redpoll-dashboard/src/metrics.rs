@@ -7,7 +7,7 @@ use redpoll_aggregate::metrics::first_metrics;
 use redpoll_fleet::Summary;
 use redpoll_run::watch::Record;
 
-use crate::runs::{MAX_METRICS, RunOverview};
+use crate::runs::{MAX_METRICS, RunOverview, unless_private};
 
 struct Gauges(Registry);
 
@@ -35,7 +35,13 @@ impl Gauges {
             || runs.iter().filter_map(|run| Some((&run.name, run.last.as_ref().ok()?.as_ref()?)));
         for (name, help, field) in fields {
             let family = self.family(name, help, &["run"])?;
-            lasts().for_each(|(run, last)| family.with_label_values(&[run]).set(field(last)));
+            let known =
+                lasts().filter(|(_, last)| name == "run_round" || unless_private(last).is_some());
+            known.for_each(|(run, last)| family.with_label_values(&[run]).set(field(last)));
+        }
+        let epsilon = self.family("run_epsilon", "The epsilon that it has spent.", &["run"])?;
+        for (run, spent) in lasts().filter_map(|(run, last)| Some((run, last.epsilon?))) {
+            epsilon.with_label_values(&[run]).set(spent);
         }
         let metrics = self.family("round_metric", "Its metrics.", &["run", "metric"])?;
         for (run, last) in lasts() {

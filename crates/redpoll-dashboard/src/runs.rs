@@ -41,11 +41,23 @@ impl RunOverview {
         json!({
             "name": self.name,
             "round": last.map_or(0, |last| last.round),
-            "time": last.map(|last| last.time),
+            "time": last.and_then(unless_private).map(|last| last.time),
+            "stamp": last.map(stamp),
             "error": self.last.as_ref().err(),
             "live": self.live,
         })
     }
+}
+
+/// `record`, if it has times and counts.
+pub(crate) fn unless_private(record: &Record) -> Option<&Record> {
+    record.model_sha256.is_none().then_some(record)
+}
+
+/// What tells a round from the others, and from those of another run in the same folder.
+fn stamp(record: &Record) -> Json {
+    let private = record.model_sha256.as_ref().map(|hash| format!("{} {hash}", record.round));
+    private.map_or(record.time.into(), Json::from)
 }
 
 fn search(root: &Path) -> Vec<(String, PathBuf)> {
@@ -124,15 +136,22 @@ impl WatchedRun {
             }
         }
         let column = |field: fn(&Record) -> Json| new.iter().map(field).collect::<Json>();
-        Ok(json!({
-            "began": all.first().map(|first| first.time),
-            "rounds": column(|record| record.round.into()),
-            "metrics": metrics,
-            "counts": {
+        let mut counts = match all.first().and_then(unless_private) {
+            Some(_) => json!({
                 "seconds": column(|record| record.seconds.into()),
                 "clients": column(|record| record.clients.into()),
                 "failures": column(|record| record.failures.into()),
-            },
+            }),
+            None => json!({}),
+        };
+        if new.iter().any(|record| record.epsilon.is_some()) {
+            counts["epsilon"] = column(|record| record.epsilon.into());
+        }
+        Ok(json!({
+            "began": all.first().map(stamp),
+            "rounds": column(|record| record.round.into()),
+            "metrics": metrics,
+            "counts": counts,
         }))
     }
 

@@ -13,6 +13,7 @@ use redpoll_worker::child::{self, Program};
 
 use crate::errors::{BadValue, Raise, users_code};
 use crate::files::files;
+use crate::privacy::PyPrivateTraining;
 use crate::server::{PyServer, PyServerStart};
 use crate::{functions, models, updates, values};
 
@@ -93,6 +94,7 @@ fn context_to_python<'py>(py: Python<'py>, context: &mut Context) -> PyResult<Bo
     if context.server.is_some() {
         ctx.call_method1("_offer_server", (PyServerStart(context.clone()),))?;
     }
+    ctx.call_method1(intern!(py, "_offer_private"), (PyPrivateTraining(context.private.clone()),))?;
     Ok(ctx)
 }
 

@@ -16,6 +16,7 @@ use crate::signals;
 pyo3::import_exception!(redpoll._errors, BadFile);
 pyo3::import_exception!(redpoll._errors, BadUpdate);
 pyo3::import_exception!(redpoll._errors, BadValue);
+pyo3::import_exception!(redpoll._errors, BudgetSpent);
 pyo3::import_exception!(redpoll._errors, CannotResume);
 pyo3::import_exception!(redpoll._errors, RoundFailed);
 pyo3::import_exception!(redpoll._errors, RunError);
@@ -103,6 +104,7 @@ impl Raise for redpoll::RunError {
             Self::Invalid(_) | Self::NoSum(_) | Self::Runner(RunnerError::Invalid(_)) => {
                 BadValue::new_err(message)
             }
+            Self::BudgetSpent(_) => BudgetSpent::new_err(message),
             Self::CannotResume { .. } => CannotResume::new_err(message),
             Self::RoundFailed(failed) => {
                 RoundFailed::new_err((message, failed.round, failed.failures))
@@ -125,6 +127,12 @@ impl Raise for redpoll::RunError {
             Self::Data(error) | Self::Runner(RunnerError::Data(error)) => error.raise(),
             _ => RunError::new_err(message),
         }
+    }
+}
+
+impl Raise for redpoll::PrivacyError {
+    fn raise(self) -> PyErr {
+        redpoll::RunError::from(self).raise()
     }
 }
 

@@ -14,6 +14,7 @@ mod mapper;
 mod metrics;
 mod models;
 mod partition;
+mod privacy;
 mod round;
 mod run;
 mod runners;
@@ -47,6 +48,7 @@ mod _native {
         metrics::PyMetrics,
         models::HeldModel,
         partition::{dirichlet, iid, shards},
+        privacy::{PyPrivateSteps, PyPrivateTraining, privacy_epsilon, privacy_noise},
         run::{PyRun, history},
         runners::PyCaller,
         server::{PyReplies, PyServer, PyServerStart},

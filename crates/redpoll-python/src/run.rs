@@ -6,7 +6,9 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use redpoll::shared_run::SharedRun;
-use redpoll::{AggregateError, App, CrossEvaluation, Model, Roster, Run, RunError, Settings};
+use redpoll::{
+    AggregateError, App, CrossEvaluation, Model, PrivacyError, Roster, Run, RunError, Settings,
+};
 use redpoll_run::watch::History;
 use redpoll_run::{Phase, RunOptions};
 
@@ -14,6 +16,7 @@ use crate::errors::{Raise, users_code};
 use crate::files::files;
 use crate::gil::detached;
 use crate::models::{self, HeldModel};
+use crate::privacy::GivenPrivacy;
 use crate::runners::GivenRunner;
 use crate::server::{GivenCall, PyReplies};
 use crate::values::duration;
@@ -47,6 +50,10 @@ struct GivenSettings<'py> {
     out: Option<PathBuf>,
     model: Option<Bound<'py, PyAny>>,
     reset_state: Vec<String>,
+    secure: Option<String>,
+    privacy: Option<GivenPrivacy>,
+    privacy_key: Option<PathBuf>,
+    abandon_round: bool,
 }
 
 impl GivenSettings<'_> {
@@ -70,7 +77,10 @@ impl GivenSettings<'_> {
         (settings.evaluate_every, settings.evaluate_fraction) =
             (self.evaluate_every, self.evaluate_fraction);
         (settings.keep_best, settings.out) = (self.keep_best, self.out);
-        settings.reset_state = self.reset_state;
+        (settings.reset_state, settings.abandon_round) = (self.reset_state, self.abandon_round);
+        settings.secure =
+            self.secure.map(|text| text.parse()).transpose().map_err(PrivacyError::raise)?;
+        (settings.privacy, settings.privacy_key) = (self.privacy.map(Into::into), self.privacy_key);
         Ok(settings)
     }
 }
@@ -231,6 +241,10 @@ pub(crate) fn history(py: Python<'_>, out: PathBuf) -> PyResult<Vec<Bound<'_, Py
         let row = PyDict::new(py);
         row.set_item("round", record.round)?;
         record.metrics.into_iter().try_for_each(|(name, value)| row.set_item(name, value))?;
+        record.epsilon.into_iter().try_for_each(|epsilon| row.set_item("epsilon", epsilon))?;
+        if record.model_sha256.is_some() {
+            return Ok(row);
+        }
         row.set_item("clients", record.clients)?;
         row.set_item("failures", record.failures)?;
         row.set_item("samples", record.samples)?;

@@ -10,11 +10,12 @@ use redpoll_tensor::{Dict, Value};
 use crate::folder::RunFolder;
 use crate::folder::backup::BackedUp;
 use crate::plan::RunDirs;
+use crate::privacy::{CallRecord, PrivacyProgress, RunPrivacy};
 use crate::resume::RunState;
 use crate::saves::{Saves, Slots};
 use crate::server::{Occasion, RoundEnd, RoundStart, RunStrategies, Server, ServerTools};
 use crate::simulated_time::SimulatedTime;
-use crate::{Error, Result, Round};
+use crate::{Error, Result, Round, config};
 
 /// The fields are dropped in their order, so the workers end before the folder is let go.
 pub(crate) struct ActiveRun {
@@ -25,6 +26,8 @@ pub(crate) struct ActiveRun {
     /// The last round, if the app has a round hook.
     pub(crate) last: Option<Arc<Round>>,
     backed_up: BackedUp,
+    /// While a round is finished under its saved config: that, and the one that it would have had.
+    postponed_config: Option<(Dict, Dict)>,
     /// The saves that the folder had when the run took it.
     resumed_with: Arc<Saves>,
     pub(crate) folder: RunFolder,
@@ -69,6 +72,8 @@ impl ActiveRun {
         let (mut strategies, saved) =
             (strategies_of(run, Some(&folder))?, folder.server_state(&run.checkpoint)?);
         strategies.saved = saved.strategies;
+        let mut privacy =
+            folder.privacy(&run.checkpoint, run.plan.settings.privacy_key.as_deref())?;
         let id = run.checkpoint.id.clone().map_or_else(|| random::hex_digits(32), Ok)?;
         let dirs = RunDirs {
             id: run.checkpoint.id.insert(id).clone(),
@@ -82,15 +87,20 @@ impl ActiveRun {
         }
         notice_a_change_of_runner(run);
         run.plan.settle_roster(session.as_mut(), &mut run.checkpoint.roster)?;
+        privacy.set_run(run.checkpoint.id.as_deref().unwrap_or_default(), &run.checkpoint.branch);
+        if run.plan.terms.any() && plays {
+            begin_under_terms(run, &folder, &mut privacy)?;
+        }
         let checkpoint = &run.checkpoint;
         let last = (checkpoint.round > 0 && run.plan.hooks.app.round_hook.is_some())
             .then(|| checkpoint.beyond_the_line.round(&checkpoint.line, run.model.clone()));
         let checked_model = Baseline::new(run.model.clone()).ok();
         Ok(Self {
-            tools: Some(ServerTools { session, strategies, checked_model }),
+            tools: Some(ServerTools { session, strategies, privacy, checked_model }),
             state: saved.state,
             last: last.transpose()?.map(Arc::new),
             backed_up: BackedUp::default(),
+            postponed_config: None,
             resumed_with: checkpoint.saves.clone(),
             folder,
         })
@@ -114,13 +124,30 @@ impl ActiveRun {
         warnings.retain(|warning| plan.is_new(warning));
         let kept = self.backed_up.saves().chain([&last.saves]).cloned().collect();
         let interval = plan.settings.interval.filter(|_| last.round > 0);
+        let (mut own_plan, mut config) = (plan.clone(), last.config.clone());
+        let ledger = &self.privacy()?.ledger;
+        let is_replay =
+            occasion != Occasion::Aside && ledger.round == number && !ledger.calls.is_empty();
+        if is_replay && plan.is_open && ledger.roster.len() > plan.names.len() {
+            own_plan.names = ledger.roster.clone().into();
+        }
+        let saved = (is_replay && ledger.calls.iter().any(CallRecord::is_fixed))
+            .then(|| ledger.config.clone());
+        self.postponed_config = saved.filter(|saved| !Value::are_identical_dicts(saved, &config)).map(|saved| {
+            warnings.push(format!("round {number} was under way, and is finished with the config that it began with"));
+            (saved.clone(), std::mem::replace(&mut config, saved))
+        });
         let start = RoundStart {
-            plan: plan.clone(),
+            plan: own_plan,
             clock: (plan.has_simulated_clock() && occasion != Occasion::Aside)
                 .then(|| SimulatedTime::after(last.clock, interval)),
             occasion,
             number,
-            config: last.config.clone(),
+            config,
+            privacy: PrivacyProgress {
+                terms: (*plan.terms).clone(),
+                ..last.privacy.clone().unwrap_or_default()
+            },
             state: self.state.clone(),
             last: self.last.clone(),
             saves,
@@ -138,14 +165,46 @@ impl ActiveRun {
 
     /// Takes the tools back from `server`, however its round has gone.
     pub(crate) fn close_server(&mut self, server: Server) -> Result<RoundEnd> {
-        let (end, tools) = server.close()?;
+        let (mut end, tools) = server.close()?;
         self.tools = Some(tools);
+        end.next_config = self
+            .postponed_config
+            .take()
+            .map(|(saved, given)| config::resumed(end.config.clone(), &saved, &given));
         Ok(end)
+    }
+
+    pub(crate) fn privacy(&mut self) -> Result<&mut RunPrivacy> {
+        self.tools.as_mut().map(|tools| &mut tools.privacy).ok_or_else(in_use)
     }
 
     pub(crate) fn strategies(&self) -> Result<&RunStrategies> {
         self.tools.as_ref().map(|tools| &tools.strategies).ok_or_else(in_use)
     }
+}
+
+/// Stores what a run with terms needs before its first call, and applies `abandon_round`.
+fn begin_under_terms(
+    run: &mut RunState,
+    folder: &RunFolder,
+    privacy: &mut RunPrivacy,
+) -> Result<()> {
+    folder.make_secret();
+    privacy.store()?;
+    let (ledger, checkpoint) = (&privacy.ledger, &mut run.checkpoint);
+    let is_under_way =
+        !ledger.calls.is_empty() && (ledger.round > checkpoint.round || !checkpoint.is_committed());
+    if std::mem::take(&mut run.abandons) && is_under_way {
+        (run.plan.notify)(&format!("round {} is abandoned, and is played anew", ledger.round));
+        privacy.drop_calls();
+        privacy.save()?;
+    }
+    if !checkpoint.is_committed() {
+        checkpoint.privacy =
+            Some(PrivacyProgress { terms: (*run.plan.terms).clone(), ..<_>::default() });
+        folder.save(checkpoint)?;
+    }
+    Ok(())
 }
 
 /// Says so if a simulation goes on with real workers, or the reverse, as after a forgotten flag.

@@ -33,6 +33,12 @@ impl Run {
     /// Has each client train `model`, or else the run's, and has all clients score each result and
     /// that model itself. It changes no state.
     pub fn cross_evaluate(&mut self, model: Option<Model>) -> Result<CrossEvaluation> {
+        if self.terms().any() {
+            return Err(Error::Invalid(format!(
+                "cross_evaluate needs each client's model, and the run has {}",
+                self.terms()
+            )));
+        }
         self.aside("cross_evaluate", 1, |server, own| {
             cross(server, in_form_of(server, own, model)?)
         })

@@ -32,6 +32,9 @@ pub enum Error {
     /// Too few clients succeeded.
     #[error(transparent)]
     RoundFailed(#[from] RoundFailed),
+    /// One more release would exceed the run's privacy budget, or that of workers which it needs.
+    #[error("{0}")]
+    BudgetSpent(String),
     /// The replies of a call have no sum, as when they are text.
     #[error("{0}")]
     NoSum(String),
@@ -63,6 +66,18 @@ impl Error {
             other => {
                 Self::Hook { hook, fault: Fault { original: other.and_then(Result::err), ..fault } }
             }
+        }
+    }
+}
+
+impl From<redpoll_privacy::Error> for Error {
+    fn from(error: redpoll_privacy::Error) -> Self {
+        match error {
+            redpoll_privacy::Error::BudgetSpent(why) => {
+                Self::BudgetSpent(format!("the privacy budget is spent: {why}"))
+            }
+            redpoll_privacy::Error::Data(error) => Self::Data(error),
+            other => Self::Invalid(other.to_string()),
         }
     }
 }

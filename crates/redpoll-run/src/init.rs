@@ -50,11 +50,12 @@ impl NewRun {
             return Ok(server.clone());
         }
         let folder = RunFolder::lock(&self.state.out)?;
-        if folder.checkpoint()?.is_some() {
+        if folder.checkpoint()?.is_some_and(|it| it.is_committed()) {
             return Err(folder.cannot_resume(
                 "it began with an init that did not use ctx.server\n  To start anew, choose another folder.",
             ));
         }
+        self.state.catch_up(&folder)?;
         self.attach(true)?;
         let started = ActiveRun::start(&mut self.state, &*self.runner, folder, self.plays)?;
         let active = self.active.insert(started);

@@ -13,6 +13,7 @@ pub mod partition;
 mod phase;
 mod plan;
 mod policy;
+mod privacy;
 mod report;
 mod resume;
 mod round;

@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
+use redpoll_privacy::terms::PrivacyTerms;
 use redpoll_runner::{Job, Presence, Runner, Session};
 use redpoll_sys::notice::{Notices, Notify, QUIET, to_standard_error};
 use redpoll_sys::process::lock;
@@ -15,6 +16,7 @@ use redpoll_worker::client::messages::Opening;
 use redpoll_worker::client::{Hooks, guarded};
 use redpoll_worker::{App, Context, Seeding, ServiceOptions, capabilities, seeds};
 
+use crate::privacy::{self, TermsContext};
 use crate::saves::Saves;
 use crate::shares::share_of;
 use crate::watch::StatusFile;
@@ -29,6 +31,7 @@ const SETUP_HINT: &str = "This setup ran on the coordinator, for the app's init,
 #[derive(Clone)]
 pub(crate) struct Plan {
     pub(crate) settings: Arc<Settings>,
+    pub(crate) terms: Arc<PrivacyTerms>,
     /// The roster.
     pub(crate) names: Arc<Vec<String>>,
     /// Whether the runner simulates its clients.
@@ -56,13 +59,20 @@ pub(crate) struct RunDirs {
 }
 
 impl Plan {
-    pub(crate) fn new(app: App, mut settings: Settings, runner: &dyn Runner) -> Result<Self> {
+    pub(crate) fn new(
+        app: App,
+        mut settings: Settings,
+        runner: &dyn Runner,
+        context: &TermsContext,
+    ) -> Result<Self> {
         runner.check()?;
         let names = settings.check(&app)?;
         settings.config = Value::copied_dict(settings.config)?;
-        let status = StatusFile::default();
+        let terms = privacy::settle(&settings, &app, context)?;
+        let status = StatusFile::new(terms.privacy.is_some());
         Ok(Self {
             settings: settings.into(),
+            terms: terms.into(),
             names: names.into(),
             simulates: runner.simulates(),
             is_open: false,
@@ -86,12 +96,16 @@ impl Plan {
         if hooks.app.duration.is_some() && !self.simulates && self.is_new(seeds::DURATION) {
             (self.notify)("the app's duration hook is for simulations, so this run ignores it");
         }
+        let needs = [
+            (capabilities::SECRET_SEED, self.seeding == Seeding::Secret),
+            (capabilities::PRIVACY, self.terms.are_applied_at_sites()),
+        ];
         Ok(runner.start(Job {
             hooks: hooks.clone(),
             opening: record::to_value(&self.opening()),
-            needs: (self.seeding == Seeding::Secret)
-                .then_some(capabilities::SECRET_SEED)
+            needs: needs
                 .into_iter()
+                .filter_map(|(name, is_needed)| is_needed.then_some(name))
                 .collect(),
             dir: at.clients,
             scratch: at.scratch,
@@ -101,6 +115,11 @@ impl Plan {
             deadline: settings.deadline.filter(|_| !self.has_simulated_clock()),
             notify: self.notify.clone(),
         })?)
+    }
+
+    /// The chance of each client's secret lot, if clients draw lots.
+    pub(crate) fn lot_rate(&self) -> Option<f64> {
+        self.terms.privacy.as_ref().map(|it| it.rate).filter(|rate| *rate < 1.0)
     }
 
     /// Whether the app's `duration` says how long training takes.
@@ -195,13 +214,14 @@ impl Plan {
         Ok(reset)
     }
 
-    fn opening(&self) -> Opening {
+    pub(crate) fn opening(&self) -> Opening {
         let config = self.with_strategy(&self.settings.config);
         Opening {
             seed: self.settings.seed,
             clients: self.settings.clients.len(),
             config,
             seeding: self.seeding,
+            terms: self.terms.any().then(|| (*self.terms).clone()),
         }
     }
 

@@ -11,6 +11,9 @@ use redpoll_tensor::Model;
 use crate::error::{clients_named, describe_failures};
 
 /// A committed round.
+///
+/// Under secure aggregation it has no `client_metrics` and no `distances`. Under privacy it has only its
+/// number, its model, its noised and its `test` metrics, and `epsilon`.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Round {
@@ -38,6 +41,12 @@ pub struct Round {
     pub seconds: f64,
     /// The seconds on the simulated clock at its end, if the app has a `duration` and is simulated.
     pub clock: Option<f64>,
+    /// The ε that the run has spent so far on its clients. Without privacy, the highest ε at δ = 1e-5 of
+    /// the clients that report private steps on their records.
+    pub epsilon: Option<f64>,
+    /// Whether privacy has withheld all that is not noised.
+    #[doc(hidden)]
+    pub is_private: bool,
     /// The clients that `reset_state` has given an empty state.
     pub(crate) reset: Vec<String>,
     /// Why the clients' scores don't speak for the roster, if too few have evaluated.
@@ -126,6 +135,18 @@ impl Round {
             self.warnings
                 .push(format!("round {number}: {name} is NaN or infinite at {clients}; {effect}"));
         }
+    }
+
+    /// Takes out all that would tell of single clients. Their failures stay as a warning, for the log.
+    pub(crate) fn withhold(&mut self) {
+        let Self { number, model, metrics, pooled, failures, mut warnings, .. } =
+            std::mem::take(self);
+        if !failures.is_empty() {
+            warnings
+                .push(format!("round {number} went on despite:{}", describe_failures(&failures)));
+        }
+        *self =
+            Self { number, model, metrics, pooled, warnings, is_private: true, ..Self::default() };
     }
 
     /// Adds a cause to those of `who`, unless an earlier call of the round has had the same.

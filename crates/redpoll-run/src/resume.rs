@@ -47,6 +47,8 @@ pub(crate) struct RunState {
     /// How the settings differ from those of the folder's last round, until that has been said.
     changed_settings: Option<String>,
     pub(crate) was_given_a_model: bool,
+    /// Whether `abandon_round` is yet to be applied.
+    pub(crate) abandons: bool,
 }
 
 impl RunState {
@@ -54,7 +56,17 @@ impl RunState {
     pub(crate) fn new(plan: Plan, out: PathBuf) -> Self {
         let checkpoint = Checkpoint::before_any_round(&plan.settings);
         let (model, warnings, changed_settings) = (Model::of_value(Value::None), Vec::new(), None);
-        Self { plan, out, model, checkpoint, warnings, changed_settings, was_given_a_model: false }
+        let abandons = plan.settings.abandon_round;
+        Self {
+            plan,
+            out,
+            model,
+            checkpoint,
+            warnings,
+            changed_settings,
+            was_given_a_model: false,
+            abandons,
+        }
     }
 
     pub(crate) fn has_model(&self) -> bool {
@@ -95,12 +107,19 @@ impl RunState {
         let mismatch = |what: String| {
             folder.cannot_resume(format!("{what}\n  To start anew, choose another folder."))
         };
-        if saved.seed != settings.seed {
-            return Err(mismatch(format!("its seed is {}, not {}", saved.seed, settings.seed)));
-        }
-        if saved.strategy != settings.strategy.to_string() {
-            let theirs = text::line(&saved.strategy);
-            return Err(mismatch(format!("its strategy is {theirs}, not {}", settings.strategy)));
+        match self.difference_from(&saved) {
+            Some(what) if folder.is_bound_by(&saved)? => return Err(mismatch(what)),
+            // That start came to nothing.
+            Some(_) => return Ok(()),
+            None if saved.is_committed() => {}
+            None if self.checkpoint.is_committed() => {
+                return Err(folder.cannot_resume("its checkpoint is an older one"));
+            }
+            None => {
+                let own = &mut self.checkpoint;
+                (own.id, own.roster, own.privacy) = (saved.id, saved.roster, saved.privacy);
+                return Ok(());
+            }
         }
         if (saved.round, saved.checksum) != (self.round(), self.checkpoint.checksum) {
             let stored = folder.model(&saved)?;
@@ -123,6 +142,23 @@ impl RunState {
         saved.given = settings.config.clone();
         self.checkpoint = saved;
         Ok(())
+    }
+
+    /// What a resume must keep of `saved`, and this run does not.
+    fn difference_from(&self, saved: &Checkpoint) -> Option<String> {
+        let Plan { settings, terms, .. } = &self.plan;
+        if saved.seed != settings.seed {
+            Some(format!("its seed is {}, not {}", saved.seed, settings.seed))
+        } else if saved.strategy != settings.strategy.to_string() {
+            Some(format!(
+                "its strategy is {}, not {}",
+                text::line(&saved.strategy),
+                settings.strategy
+            ))
+        } else {
+            (saved.terms() != **terms)
+                .then(|| format!("it has {}, and is now given {terms}", saved.terms()))
+        }
     }
 
     /// The warning for a first model that was given to a run which began with another.
@@ -177,6 +213,11 @@ impl RunState {
         if !settled.is_committed() {
             settled.home = home;
         } else if (settled.home != home || resets) && !self.plan.simulates {
+            if self.plan.terms.privacy.is_some() && settled.home != home {
+                (self.plan.notify)(
+                    "this folder has been moved or copied. If it is a copy, its epsilon lacks what the original has spent since",
+                );
+            }
             (settled.home, settled.branch) = (home, random::hex_digits(8)? + "-");
             folder.save(&settled)?;
         } else if settled.reset != self.checkpoint.reset {

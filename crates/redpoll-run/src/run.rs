@@ -16,6 +16,7 @@ use crate::active::{ActiveRun, strategies_of};
 use crate::folder::{Checkpoint, RunFolder};
 use crate::init::{NewRun, OnAttach};
 use crate::plan::Plan;
+use crate::privacy::TermsContext;
 use crate::resume::{RunState, no_model};
 use crate::server::{Occasion, Server};
 use crate::settings::check_can_play;
@@ -51,6 +52,8 @@ pub struct RunOptions {
     pub never_plays: bool,
     /// Whether rounds follow at once, so that workers which `init` has started can stay.
     pub plays_at_once: bool,
+    /// The last round that is to be played, which stands for the `rounds` of a new run's privacy.
+    pub last_round: Option<u64>,
 }
 
 impl Run {
@@ -67,7 +70,10 @@ impl Run {
         options: RunOptions,
     ) -> Result<Self> {
         let given = settings.model.take();
-        let mut plan = Plan::new(app, settings, &runner)?;
+        let stored = settings.out.as_deref().map(|out| RunFolder::unlocked(out).binding_terms());
+        let context =
+            TermsContext { stored: stored.unwrap_or_default(), last_round: options.last_round };
+        let mut plan = Plan::new(app, settings, &runner, &context)?;
         if let Some(show) = options.on_notice {
             plan.notify = plan.status.also_to(show);
         }
@@ -98,6 +104,8 @@ impl Run {
             let folder = out.exists().then(|| RunFolder::lock_if_writable(out)).transpose()?;
             folder.iter().try_for_each(|folder| new.state.catch_up(folder))?;
             strategies_of(&new.state, folder.as_ref())?;
+            let given_key = new.state.plan.settings.privacy_key.as_deref();
+            RunFolder::unlocked(&new.state.out).privacy(&new.state.checkpoint, given_key)?;
             new.attach(false)?;
         }
         let NewRun { state, runner, active, .. } = new;
@@ -133,6 +141,12 @@ impl Run {
     /// Whether its round hook has stopped the run, so that it has no more rounds.
     pub fn is_stopped(&self) -> bool {
         self.state.checkpoint.is_last
+    }
+
+    /// The run's terms, as they have been settled.
+    #[doc(hidden)]
+    pub fn terms(&self) -> &redpoll_privacy::terms::PrivacyTerms {
+        &self.state.plan.terms
     }
 
     /// The run's folder.

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use redpoll_aggregate::Strategy;
+use redpoll_privacy::terms::{Privacy, Secure};
 use redpoll_sys::text;
 use redpoll_tensor::{Dict, Model, Value};
 use redpoll_worker::App;
@@ -71,6 +72,15 @@ pub struct Settings {
     /// The clients that go on with an empty state; `*` stands for all. Each is reset once, however
     /// often the run is resumed with its name here.
     pub reset_state: Vec<String>,
+    /// Secure aggregation. A resume must keep it.
+    pub secure: Option<Secure>,
+    /// Differential privacy for whole clients. A resume must keep it.
+    pub privacy: Option<Privacy>,
+    /// A file of 32 secret bytes for the run's noise and lots, which is made if it is not there. With the
+    /// same file, a simulation has the same bits. By default each run draws a key of its own.
+    pub privacy_key: Option<PathBuf>,
+    /// Whether to give up the sums of a round that was under way, and play it anew.
+    pub abandon_round: bool,
 }
 
 impl Settings {
@@ -95,6 +105,10 @@ impl Settings {
             out: None,
             model: None,
             reset_state: Vec::new(),
+            secure: None,
+            privacy: None,
+            privacy_key: None,
+            abandon_round: false,
         }
     }
 

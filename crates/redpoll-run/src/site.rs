@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use redpoll_aggregate::{Baseline, Strategy, Update, UserError};
@@ -23,6 +24,7 @@ use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 use crate::plan::{Plan, RunDirs};
+use crate::privacy::RunPrivacy;
 use crate::saves::{Saves, Slots};
 use crate::server::{
     Occasion, RoundEnd, RoundStart, RunStrategies, Server, ServerCall, ServerTools,
@@ -35,6 +37,8 @@ pub struct Site {
     app: App,
     settings: Settings,
     runner: Box<dyn Runner>,
+    /// Whether `abandon_round` is yet to be applied.
+    abandons: AtomicBool,
     /// Where to say what it is waiting for.
     pub notify: Notify,
     /// Called after each phase that has succeeded.
@@ -51,7 +55,11 @@ impl Site {
     ) -> Result<Self> {
         // The larger run has already made each round's config.
         app.config_hooks = <_>::default();
-        Plan::new(app.clone(), settings.clone(), &runner)?;
+        if settings.privacy.is_some() {
+            let why = "a site can't use privacy, which would withhold the samples that weigh its update: give that to the run at the top";
+            return Err(Error::Invalid(why.into()));
+        }
+        Plan::new(app.clone(), settings.clone(), &runner, &<_>::default())?;
         if settings.strategy.has_state() {
             return Err(Error::Invalid(format!(
                 "a site can't use {}, which keeps state: give that to the run at the top",
@@ -61,6 +69,7 @@ impl Site {
         runner.attach(out)?;
         Ok(Self {
             app,
+            abandons: settings.abandon_round.into(),
             settings,
             runner,
             notify: redpoll_sys::notice::to_standard_error(),
@@ -121,7 +130,7 @@ impl SiteService {
         let (site, mut settings) = (self.site.clone(), self.site.settings.clone());
         (settings.seed, settings.config) = (opening.seed, opening.config);
         settings.config.extend(options.overrides.clone());
-        let mut plan = Plan::new(site.app.clone(), settings, &site.runner)?;
+        let mut plan = Plan::new(site.app.clone(), settings, &site.runner, &<_>::default())?;
         // The larger run knows the seeds of the clients that this site simulates, too.
         (plan.notify, plan.seeding) = (site.notify.clone(), options.seeding.max(opening.seeding));
         let scratch = TempDir::new_in(&self.scratch).cannot("make a folder in", &self.scratch)?;
@@ -132,9 +141,14 @@ impl SiteService {
             clients: options.dir.join("clients"),
             scratch: scratch.path().into(),
         };
+        let mut privacy = RunPrivacy::open(&options.dir.join("privacy"), None, None)?;
+        privacy.set_run(&dirs.id, "");
+        if site.abandons.swap(false, Ordering::Relaxed) {
+            privacy.drop_calls();
+        }
         let session = plan.start(&site.runner, dirs)?;
         let strategies = RunStrategies::new(&plan.settings);
-        let tools = Some(ServerTools { session, strategies, checked_model: None });
+        let tools = Some(ServerTools { session, strategies, privacy, checked_model: None });
         Ok(SiteClients { site, plan, tools, roster: None, dir: options.dir.clone(), scratch })
     }
 }
@@ -321,6 +335,7 @@ impl SiteClients {
             clock: self.plan.has_simulated_clock().then(SimulatedTime::default),
             saves,
             slots: Slots { branch: String::new(), kept },
+            privacy: <_>::default(),
             resumed_with: None,
             scratch: self.scratch.path().into(),
         };

@@ -9,7 +9,8 @@ use redpoll_sys::text;
 use crate::Spec;
 
 /// What PyTorch's wrappers add to the names of a module's tensors, and who adds it.
-const WRAPPERS: &[(&str, &str)] = &[("module", "DataParallel"), ("_orig_mod", "torch.compile")];
+const WRAPPERS: &[(&str, &str)] =
+    &[("module", "DataParallel"), ("_orig_mod", "torch.compile"), ("_module", "Opacus")];
 
 /// The Python type that holds a model's tensors. A list's tensors are named `0`, `1`, ..., and a
 /// single tensor `0`.

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use redpoll_aggregate::pooled::{Pooled, PooledMetrics};
 use redpoll_aggregate::{Metrics, Update, UserError};
+use redpoll_privacy::noise::{DpSgd, PrivateSteps, PrivateTraining};
 use redpoll_tensor::{Dict, Model, Value};
 
 use crate::child::Program;
@@ -209,6 +210,8 @@ pub struct Context {
     pub skipped_metrics: Vec<String>,
     #[doc(hidden)]
     pub role: HookRole,
+    #[doc(hidden)]
+    pub private: PrivateTraining,
     pub(crate) cache: Option<Cache>,
 }
 
@@ -236,6 +239,12 @@ impl Context {
     pub fn is_coordinator(&self) -> bool {
         self.role.asked.store(true, Ordering::Relaxed);
         self.role.is_coordinator
+    }
+
+    /// In `train`, starts the steps of DP-SGD, which protect single records. They are charged to the
+    /// site's ledger with the update, whose samples are then the declared records.
+    pub fn private_steps(&self, settings: DpSgd) -> redpoll_privacy::Result<PrivateSteps> {
+        self.private.start(settings)
     }
 
     /// What `setup` returned, if that is a `T`.

@@ -13,10 +13,12 @@ pub const STATE_SLOTS: &str = "state-slots";
 pub const SECRET_SEED: &str = "secret-seed";
 /// The worker answers queries, and takes extras, models of any shape and several calls in a round.
 pub const CUSTOM_CALLS: &str = "custom-calls";
+/// The worker applies a run's privacy terms: it masks its replies, and adds noise to them.
+pub const PRIVACY: &str = "privacy";
 
 /// The capabilities of this release.
 pub fn own() -> Vec<String> {
-    [STATE_SLOTS, SECRET_SEED, CUSTOM_CALLS].map(String::from).into()
+    [STATE_SLOTS, SECRET_SEED, CUSTOM_CALLS, PRIVACY].map(String::from).into()
 }
 
 /// The capabilities without which a worker is not sent a call of `function`. It may serve the rest of

@@ -2,7 +2,8 @@
 //!
 //! A [`child::Supervisor`] keeps the process in which users' code runs. In that process, [`client`]
 //! calls an [`App`]'s hooks and [`functions`] its functions. Outside it, a hook's answer passes through
-//! the [`stages`]. On a real worker, an [`Executor`] does all this for run after run.
+//! the [`stages`]. On a real worker, an [`Executor`] does all this for run after run, and its [`guard`]
+//! enforces the site's privacy terms.
 
 mod app;
 pub mod capabilities;
@@ -12,6 +13,7 @@ mod error;
 mod executor;
 mod fault;
 pub mod functions;
+pub mod guard;
 pub mod hardware;
 mod outcome;
 mod run_info;

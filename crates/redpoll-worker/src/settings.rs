@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use redpoll_privacy::terms::{PrivacyBudget, RequireSecure};
 use redpoll_sys::names::file_name;
 use redpoll_tensor::{Device, Dict};
 
@@ -43,6 +44,15 @@ pub struct Worker {
     pub audit: Option<PathBuf>,
     /// Where to write the final model of a fleet's run.
     pub save_model: Option<PathBuf>,
+    /// A file with the line that `redpoll identity` prints at each site. Without one, a site's key is
+    /// pinned when it is first seen. This and the next two imply `train_only`.
+    pub peers: Option<PathBuf>,
+    /// The weakest secure aggregation that it takes part in. It then refuses every unmasked call.
+    pub require_secure: Option<RequireSecure>,
+    /// The ε that it may spend, over all runs.
+    pub budget: Option<PrivacyBudget>,
+    /// Whether it answers `evaluate` and queries, which get no noise, although it has a budget.
+    pub allow_unnoised: bool,
 }
 
 impl Worker {
@@ -69,7 +79,21 @@ impl Worker {
             train_only: false,
             audit: None,
             save_model: None,
+            peers: None,
+            require_secure: None,
+            budget: None,
+            allow_unnoised: false,
         }
+    }
+
+    pub(crate) fn has_privacy_terms(&self) -> bool {
+        self.peers.is_some() || self.require_secure.is_some() || self.budget.is_some()
+    }
+
+    /// Whether it serves no files and no functions, through which data could get around its terms.
+    #[doc(hidden)]
+    pub fn only_trains(&self) -> bool {
+        self.train_only || self.has_privacy_terms()
     }
 
     /// The folder for its temporary files, which is removed when it stops.

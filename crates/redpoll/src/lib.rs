@@ -78,6 +78,28 @@
 //! # Ok::<(), redpoll::UserError>(())
 //! ```
 //!
+//! # Privacy
+//!
+//! With [`Secure`] the coordinator learns only sums, and with [`Privacy`] those have noise. A [`Worker`]
+//! can demand either.
+//!
+//! ```
+//! use redpoll::{App, LocalRunner, Model, Roster, Run, RunError, Secure, Settings, Tensor, Update};
+//!
+//! let scalar = |x: f64| Model::new([("x", Tensor::new(&[], vec![x])?)]);
+//! let app = App::new("1").init(move |_| Ok(scalar(0.0)?));
+//! let app = app.train(|model, _| Ok(Some(Update::new(model, 10))));
+//!
+//! let mut settings = Settings::new(Roster::Count(100));
+//! settings.secure = Some(Secure::default());
+//! settings.privacy = Some("epsilon=2,clip=1,rounds=3".parse()?);
+//! let mut run = Run::new(app, settings, LocalRunner::default().workers(0))?;
+//! let spent = run.rounds(3).last().unwrap()?.epsilon.unwrap();
+//! assert!(1.9 < spent && spent <= 2.0);
+//! assert!(matches!(run.rounds(4).next(), Some(Err(RunError::BudgetSpent(_)))));
+//! # Ok::<(), redpoll::UserError>(())
+//! ```
+//!
 //! # A fleet
 //!
 //! A [`Manager`] leases its workers out, and a [`WorkerSession`] calls their functions. A worker is an
@@ -144,6 +166,17 @@ pub mod metrics {
     pub use redpoll_aggregate::pooled::{
         Auc, Confusion, Counts, Histogram, Moments, Pooled, PooledMetrics, Sum, Survival,
     };
+}
+
+pub use redpoll_privacy::Error as PrivacyError;
+pub use redpoll_privacy::terms::{
+    Clip, MinSites, Privacy, PrivacyBudget, RequireSecure, Secure, Unit,
+};
+
+/// From noise to ε and back, and the steps of DP-SGD that [`Context::private_steps`] starts.
+pub mod privacy {
+    pub use redpoll_privacy::accounting::{epsilon, noise};
+    pub use redpoll_privacy::noise::{DpSgd, PrivateSteps};
 }
 
 pub use redpoll_run::watch::Record;

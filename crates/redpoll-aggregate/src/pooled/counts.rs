@@ -17,6 +17,8 @@ pub struct Counts {
     missing: u64,
     /// Whether the labels are to be sorted when they are read. A sort at each `add` would be too slow.
     needs_sorting: bool,
+    /// Whether its labels were given, and not found in the data.
+    pub(super) has_categories: bool,
 }
 
 impl PartialEq for Counts {
@@ -85,7 +87,8 @@ impl Counts {
         categories: Option<&[Key]>,
     ) -> Result<Self> {
         let counts = distinct("categories", categories.unwrap_or_default(), |_| 0)?;
-        let mut found = Self { counts, missing: 0, needs_sorting: categories.is_none() };
+        let has_categories = categories.is_some();
+        let mut found = Self { counts, missing: 0, needs_sorting: !has_categories, has_categories };
         for label in labels {
             match label {
                 None => found.missing += 1,
@@ -144,23 +147,27 @@ impl Poolable for Counts {
             let count = self.counts.entry(label.clone()).or_default();
             *count = count.saturating_add(*more);
         }
+        self.has_categories &= other.has_categories;
         self.missing = self.missing.saturating_add(other.missing);
     }
 
     fn fields(&self) -> Fields {
         let (labels, numbers): (Vec<_>, Vec<_>) = self.counts().unzip();
-        vec![
+        let mut fields = vec![
             ("labels", fields::labels(labels.into_iter())),
             ("counts", fields::counts(&numbers)),
             ("missing", fields::signed(self.missing).into()),
-        ]
+        ];
+        fields.extend(self.has_categories.then(|| ("categories", true.into())));
+        fields
     }
 
     fn from_fields(fields: &mut Value) -> Result<Self> {
         let labels = take_labels(fields, "labels")?;
         let counts = fields::take_counts(fields, "counts", |len| len == labels.len())?;
         let counts = distinct("labels", &labels, |index| counts[index])?;
-        Ok(Self { counts, missing: fields.take("missing")?, needs_sorting: false })
+        let has_categories = fields.take::<Option<bool>>("categories")? == Some(true);
+        Ok(Self { counts, missing: fields.take("missing")?, needs_sorting: false, has_categories })
     }
 
     fn summary(&self) -> Fields {

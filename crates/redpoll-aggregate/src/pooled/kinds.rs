@@ -107,6 +107,12 @@ impl Pooled {
         Ok(())
     }
 
+    /// Whether its form tells of the data: it is a `Counts` of whichever labels there were.
+    #[doc(hidden)]
+    pub fn has_labels_from_data(&self) -> bool {
+        matches!(self, Self::Counts(counts) if !counts.has_categories)
+    }
+
     /// Whether `entries` claim to be a pooled metric.
     #[doc(hidden)]
     pub fn is_marked(entries: &Dict) -> bool {

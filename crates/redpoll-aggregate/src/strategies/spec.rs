@@ -211,6 +211,15 @@ impl Strategy {
         matches!(self.kind, Kind::Scaffold | Kind::Custom(_))
     }
 
+    /// Whether it compares updates one by one, so that their sum won't do.
+    #[doc(hidden)]
+    pub fn needs_each_update(&self) -> bool {
+        matches!(
+            self.kind,
+            Kind::Median | Kind::TrimmedMean { .. } | Kind::Krum { .. } | Kind::Bulyan { .. }
+        )
+    }
+
     /// Whether it is the built-in FedNova, which a site must apply to its own clients too.
     #[doc(hidden)]
     pub fn is_fednova(&self) -> bool {

@@ -62,8 +62,8 @@ impl Venue {
 
 fn check(worker: &Worker, files: &Files) -> Result<()> {
     check_name("a worker's kind", &worker.kind)?;
-    if worker.allow_code && (worker.in_process || worker.train_only) {
-        let why = "a worker that allows code can neither be train_only nor run in its own process";
+    if worker.allow_code && (worker.in_process || worker.only_trains()) {
+        let why = "a worker that allows code can neither be train_only, nor have privacy terms, nor run in its own process";
         return Err(Error::Invalid(why.into()));
     }
     Ok(worker.save_model.iter().try_for_each(|path| files.check_output(path))?)

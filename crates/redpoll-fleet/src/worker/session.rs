@@ -84,7 +84,7 @@ impl<'a, 'w> LeaseSession<'a, 'w> {
         match head {
             Head::Cancel(_) => Ok(None),
             Head::Hook(hook) => self.hook(hook, first).map_err(|error| self.without_paths(error)),
-            _ if self.state.worker.train_only => Err(Error::AccessDenied(format!(
+            _ if self.state.worker.only_trains() => Err(Error::AccessDenied(format!(
                 "worker {} only trains: it was started with --train-only",
                 text::line(&self.state.worker.name)
             ))),

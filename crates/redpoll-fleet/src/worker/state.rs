@@ -41,7 +41,7 @@ impl<'a> FleetWorker<'a> {
             cores: hardware::cores() as u32,
             memory: hardware::memory(),
             allow_code: worker.allow_code,
-            train_only: worker.train_only,
+            train_only: worker.only_trains(),
             once: worker.once,
             saves_model: worker.save_model.is_some(),
             capabilities: capabilities::own(),
@@ -64,7 +64,7 @@ impl<'a> FleetWorker<'a> {
 
     pub(super) fn profile(&self) -> Profile {
         let Description { version, functions, trains } = self.executor.description().clone();
-        let functions = if self.worker.train_only { Vec::new() } else { functions };
+        let functions = if self.worker.only_trains() { Vec::new() } else { functions };
         Profile { version, trains, functions, ..self.profile.clone() }
     }
 }

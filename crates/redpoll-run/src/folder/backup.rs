@@ -15,7 +15,8 @@ use redpoll_sys::{IoContext, atomic, text};
 use redpoll_worker::client::state;
 use tempfile::TempDir;
 
-use super::{BEST, COMMIT_LOCK, Checkpoint, HISTORY, RunFolder, is_read_only};
+use super::{BEST, COMMIT_LOCK, Checkpoint, HISTORY, RESUME, RunFolder, is_read_only};
+use crate::privacy::RunPrivacy;
 use crate::saves::Saves;
 use crate::{Error, Result};
 
@@ -50,7 +51,7 @@ pub fn back_up(out: &Path, to: &Path) -> Result<Backup> {
         Err(Error::Data(error)) if is_read_only(&error) => None,
         other => other?,
     };
-    let Some(checkpoint) = source.checkpoint()? else {
+    let Some(checkpoint) = source.checkpoint()?.filter(Checkpoint::is_committed) else {
         return Err(Error::Invalid(format!(
             "{} holds no committed round of a run",
             text::path(out)
@@ -72,6 +73,10 @@ pub fn back_up(out: &Path, to: &Path) -> Result<Backup> {
             .chain([BEST, HISTORY].into_iter().chain(OTHERS).map(|name| out.join(name))),
     );
     let mut copies = Vec::new();
+    if checkpoint.privacy.is_some() {
+        RunPrivacy::open(&source.resume, checkpoint.privacy.as_ref(), None)?
+            .copy_to(&draft.path().join(RESUME))?;
+    }
     for path in paths {
         copy(&path, &draft.path().join(path.strip_prefix(out).unwrap_or(&path)), &mut copies)?;
     }

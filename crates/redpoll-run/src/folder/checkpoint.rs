@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use redpoll_privacy::terms::PrivacyTerms;
 use redpoll_sys::Result;
 use redpoll_tensor::codec::sealed::Format;
 use redpoll_tensor::{Dict, record};
@@ -11,10 +12,13 @@ use serde::{Deserialize, Serialize};
 use super::last_round::BeyondTheLine;
 use super::model_form::ModelForm;
 use crate::Settings;
+use crate::privacy::PrivacyProgress;
 use crate::saves::Saves;
 use crate::simulated_time::SimulatedTime;
 
-const FORMAT: Format = Format { name: "checkpoint", version: 4 };
+const FORMAT: Format = Format { name: "checkpoint", version: 5 };
+/// For a run without privacy. A release that knows no ledger refuses any other.
+const WITHOUT_PRIVACY: Format = Format { version: 4, ..FORMAT };
 
 /// All that resuming needs, beside the round's model and the state of its strategy, server and clients.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -65,6 +69,9 @@ pub(crate) struct Checkpoint {
     pub(crate) clock: Option<SimulatedTime>,
     #[serde(default)]
     pub(crate) beyond_the_line: BeyondTheLine,
+    /// A run with terms saves a checkpoint for the sake of this and its id, before it has committed anything.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) privacy: Option<PrivacyProgress>,
     /// The id of the client table that has the rest of `roster`, `saves` and the `clients` setting.
     /// Only the file has one: `RunFolder` gives and takes whole checkpoints.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -101,6 +108,11 @@ impl Checkpoint {
         self.round > 0 || self.has_init
     }
 
+    /// The terms that it was saved under.
+    pub(crate) fn terms(&self) -> PrivacyTerms {
+        self.privacy.as_ref().map(|it| it.terms.clone()).unwrap_or_default()
+    }
+
     /// A copy without `roster`, `saves` and `settings`, which are as long as the run has clients.
     pub(crate) fn without_clients(&self) -> Self {
         Self {
@@ -118,12 +130,17 @@ impl Checkpoint {
             form: self.form.clone(),
             beyond_the_line: self.beyond_the_line.clone(),
             line: self.line.clone(),
+            privacy: self.privacy.clone(),
             ..*self
         }
     }
 
     pub(super) fn save(&self, path: &Path) -> Result<()> {
-        FORMAT.save(record::to_value(self), path)
+        match self.privacy {
+            // Its saves tell who has trained.
+            Some(_) => FORMAT.save_private(record::to_value(self), path),
+            None => WITHOUT_PRIVACY.save(record::to_value(self), path),
+        }
     }
 
     pub(crate) fn open(path: &Path) -> Result<Self> {

@@ -13,6 +13,8 @@ use serde::de::IgnoredAny;
 
 /// The version of a line.
 pub(crate) const LINE_FORMAT: u64 = 1;
+/// The version of a line under privacy, which lacks most fields.
+pub(crate) const PRIVATE_LINE_FORMAT: u64 = 2;
 
 /// Enough of a line to hold its round.
 const HEAD: usize = 64;

@@ -21,8 +21,11 @@ pub(crate) struct BeyondTheLine {
 
 type NumbersOrNulls = BTreeMap<String, Option<f64>>;
 
-#[derive(Deserialize)]
+/// Under privacy a line lacks most of these.
+#[derive(Default, Deserialize)]
+#[serde(default)]
 struct RoundLine {
+    epsilon: Option<f64>,
     round: u64,
     seconds: f64,
     samples: u64,
@@ -31,7 +34,6 @@ struct RoundLine {
     failures: BTreeMap<String, String>,
     metrics: NumbersOrNulls,
     client_metrics: BTreeMap<String, NumbersOrNulls>,
-    #[serde(default)]
     distances: NumbersOrNulls,
 }
 
@@ -70,6 +72,7 @@ impl BeyondTheLine {
             failures: line.failures,
             seconds: line.seconds,
             clock: line.clock,
+            epsilon: line.epsilon,
             ..Round::default()
         })
     }

@@ -14,9 +14,10 @@ mod server_state;
 use std::cell::RefCell;
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use redpoll_privacy::terms::PrivacyTerms;
 use redpoll_sys::lock::Lock;
 use redpoll_sys::notice::QUIET;
 use redpoll_sys::wait::Wait;
@@ -25,6 +26,7 @@ use redpoll_tensor::checkpoint::safetensors;
 use redpoll_tensor::codec::sealed::{Checksummed, checksum};
 use redpoll_tensor::{Data, Model};
 
+use crate::privacy::{RunLedger, RunPrivacy};
 use crate::{Error, Result};
 use client_table::ClientTable;
 
@@ -157,6 +159,46 @@ impl RunFolder {
     /// counts as if not: `checkpoint` says why.
     pub(crate) fn has_committed_init(&self) -> bool {
         Checkpoint::open(&self.resume.join(CHECKPOINT)).is_ok_and(|stored| stored.has_init)
+    }
+
+    /// Whether the run of `checkpoint` has gone so far that it must keep its seed, strategy and terms.
+    pub(crate) fn is_bound_by(&self, checkpoint: &Checkpoint) -> Result<bool> {
+        Ok(checkpoint.is_committed()
+            || RunLedger::of(&self.resume, checkpoint.privacy.as_ref())?.is_binding())
+    }
+
+    /// The terms that its run must keep. If the folder does not open, it has none: `checkpoint` says why.
+    pub(crate) fn binding_terms(&self) -> PrivacyTerms {
+        let stored = Checkpoint::open(&self.resume.join(CHECKPOINT)).ok();
+        stored
+            .filter(|it| self.is_bound_by(it).unwrap_or(true))
+            .map(|it| it.terms())
+            .unwrap_or_default()
+    }
+
+    /// The ledger and the key that go with `checkpoint`.
+    pub(crate) fn privacy(
+        &self,
+        checkpoint: &Checkpoint,
+        given_key: Option<&Path>,
+    ) -> Result<RunPrivacy> {
+        Ok(RunPrivacy::open(&self.resume, checkpoint.privacy.as_ref(), given_key)?)
+    }
+
+    /// Keeps other users out of `resume/`, whose files tell who has drawn a lot.
+    pub(crate) fn make_secret(&self) {
+        // A mount that refuses this has its own rules of access.
+        let _ = fs::set_permissions(&self.resume, fs::Permissions::from_mode(0o700));
+    }
+
+    /// The SHA-256 of the file that `write_model` has written.
+    pub(crate) fn model_sha256(&self, round: u64) -> Result<String> {
+        let mut hash = ring::digest::Context::new(&ring::digest::SHA256);
+        Data::open(&self.model_of(round))?.for_each_chunk(|_, chunk| {
+            hash.update(chunk);
+            Ok::<_, Error>(())
+        })?;
+        Ok(hex::encode(hash.finish()))
     }
 
     pub(crate) fn save(&self, checkpoint: &Checkpoint) -> Result<()> {

@@ -76,6 +76,20 @@ impl CallPolicy {
         &self.quorum
     }
 
+    pub(crate) fn rules(&self) -> &CallRules {
+        &self.rules
+    }
+
+    /// Makes the goal need at `least` so many replies, as a secure sum does.
+    pub(crate) fn require(&mut self, least: usize) {
+        self.quorum.least = least;
+    }
+
+    /// Takes over a phase that had `picked` so many before a crash. `on_result` hears the rest.
+    pub(crate) fn restore(&mut self, picked: usize) {
+        (self.quorum.picked, self.state) = (picked, PolicyState::Judging(None));
+    }
+
     /// How many tries have failed.
     pub(crate) fn failed_tries(&self) -> u64 {
         self.tries

@@ -30,6 +30,8 @@ pub(crate) struct Quorum {
     goal: Goal,
     /// The share of the picked clients that must succeed.
     share: f64,
+    /// The fewest replies that can be combined, unless there are none.
+    pub(super) least: usize,
     pub(crate) picked: usize,
     /// The clients that have succeeded, each with the new save of its state if it has made one.
     pub(crate) succeeded: BTreeMap<usize, Option<Save>>,
@@ -41,12 +43,22 @@ pub(crate) struct Quorum {
 impl Quorum {
     pub(super) fn new(goal: Goal, share: f64) -> Self {
         let (succeeded, scores, failures) = <_>::default();
-        Self { goal, share, picked: 0, succeeded, scores, failures }
+        Self { goal, share, least: 0, picked: 0, succeeded, scores, failures }
     }
 
     /// How many clients must succeed.
     pub(crate) fn count(&self) -> usize {
         quorum_of(self.share, self.picked)
+    }
+
+    /// Whether the round goes on, whatever comes of the phase.
+    pub(crate) fn is_optional(&self) -> bool {
+        matches!(self.goal, Goal::Scores)
+    }
+
+    /// How many of the clients that have succeeded may yet be lost.
+    pub(crate) fn spare(&self) -> usize {
+        self.succeeded.len().saturating_sub(if self.is_optional() { 0 } else { self.count() })
     }
 
     /// Records a client's result, in place of an earlier one.
@@ -71,6 +83,10 @@ impl Quorum {
         match self.scores.len() {
             0 if *may_be_empty => None,
             0 => Some("every client that succeeded sat it out".to_owned()),
+            updates if updates < self.least => Some(format!(
+                "{updates} clients have a reply for its sum, and min is {}",
+                self.least
+            )),
             updates => strategy.check_count(updates).err().map(|error| error.to_string()),
         }
     }

@@ -2,13 +2,14 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use redpoll_privacy::accounting::epsilon_of;
 use redpoll_sys::text;
 use redpoll_tensor::Dict;
 use redpoll_tensor::json::{count_items, elements, to_json, to_json_with};
 use serde_json::json;
 
 use super::best;
-use crate::folder::history::LINE_FORMAT;
+use crate::folder::history::{LINE_FORMAT, PRIVATE_LINE_FORMAT};
 use crate::folder::{BeyondTheLine, Checkpoint, ModelForm, RunFolder, ServerState};
 use crate::plan::Plan;
 use crate::resume::RunState;
@@ -19,7 +20,7 @@ use crate::{Result, Round, config};
 /// an `init` that has used its server, and has no line in the history.
 pub(super) fn commit(
     run: &RunState,
-    RoundEnd { mut round, config, state, clock, saves, roster, is_last }: RoundEnd,
+    RoundEnd { mut round, config, next_config, state, clock, saves, privacy, roster, is_last }: RoundEnd,
     folder: &RunFolder,
     strategies: &RunStrategies,
 ) -> Result<(Checkpoint, Round)> {
@@ -33,6 +34,16 @@ pub(super) fn commit(
     if !server_state.is_empty() {
         server_state.save(&folder.server_state_of(number))?;
     }
+    round.epsilon = match &plan.terms.privacy {
+        Some(terms) => Some(epsilon_of(&[terms.charge(privacy.releases)], terms.delta)),
+        None => privacy.most_spent_on_records().map(|(_, epsilon)| epsilon),
+    };
+    let best = best::after(plan, folder, &mut round, checksum, last.best.clone())?;
+    let line = match number {
+        0 => String::new(),
+        _ if round.is_private => private_line(&mut round, plan, folder)?,
+        _ => line(&mut round, plan, last, &settings),
+    };
     let has_inits_form = number > 0
         && last.form.is_none()
         && round.model.any_value().is_none()
@@ -41,15 +52,16 @@ pub(super) fn commit(
     let checkpoint = Checkpoint {
         round: number,
         checksum,
-        best: best::after(plan, folder, &mut round, checksum, last.best.clone())?,
-        line: if number > 0 { line(&mut round, plan, last, &settings) } else { String::new() },
+        best,
+        line,
+        privacy: (!privacy.is_empty()).then_some(privacy),
         beyond_the_line: BeyondTheLine::of(&round),
         form: (!has_inits_form).then(|| ModelForm::of(&round.model)),
         has_init: last.has_init || number == 0,
         has_server_state: !server_state.is_empty(),
         is_last,
         clock,
-        config,
+        config: next_config.unwrap_or(config),
         settings,
         saves,
         reset: plan.settings.reset_state.clone(),
@@ -79,10 +91,16 @@ fn line(round: &mut Round, plan: &Plan, last: &Checkpoint, settings: &Dict) -> S
         line["settings"] = to_json(&settings.clone().into());
         line["settings"]["seed"] = last.seed.into();
         line["settings"]["strategy"] = last.strategy.as_str().into();
+        if let Some(secure) = plan.terms.secure {
+            line["settings"]["secure"] = secure.to_string().into();
+        }
     } else if let changes = config::changes(&last.settings, settings)
         && !changes.is_empty()
     {
         line["changes"] = changes.into();
+    }
+    if let Some(epsilon) = round.epsilon {
+        line["epsilon"] = epsilon.into();
     }
     if let Some(clock) = round.clock {
         line["clock"] = clock.into();
@@ -98,6 +116,21 @@ fn line(round: &mut Round, plan: &Plan, last: &Checkpoint, settings: &Dict) -> S
     let mut text = line.to_string();
     text.pop();
     format!("{text},\"timeline\":{timeline}}}\n")
+}
+
+/// The line of a round under privacy, which has nothing that the noise does not cover.
+fn private_line(round: &mut Round, plan: &Plan, folder: &RunFolder) -> Result<String> {
+    let mut line = json!({
+        "format": PRIVATE_LINE_FORMAT,
+        "round": round.number,
+        "model_sha256": folder.model_sha256(round.number)?,
+        "epsilon": round.epsilon,
+        "metrics": round.metrics,
+    });
+    if !round.pooled.is_empty() {
+        line["pooled"] = pooled_json(round, plan);
+    }
+    Ok(format!("{line}\n"))
 }
 
 /// The round's pooled metrics, as far as a line has room for them. Each that is left out gets a warning.
@@ -120,9 +153,12 @@ fn pooled_json(round: &mut Round, plan: &Plan) -> serde_json::Value {
     shown.into()
 }
 
-/// How long ago the round of the history's `line` began.
-pub(super) fn age(line: &str) -> Option<Duration> {
-    let line: serde_json::Value = serde_json::from_str(line).ok()?;
-    let began = Duration::try_from_secs_f64(line["time"].as_f64()? - line["seconds"].as_f64()?);
+/// How long ago the round of `checkpoint` began.
+pub(super) fn age(checkpoint: &Checkpoint) -> Option<Duration> {
+    let line: serde_json::Value = serde_json::from_str(&checkpoint.line).ok()?;
+    let in_line = || Some(line["time"].as_f64()? - line["seconds"].as_f64()?);
+    let began = Duration::try_from_secs_f64(
+        in_line().or(checkpoint.privacy.as_ref().and_then(|it| it.began))?,
+    );
     SystemTime::now().duration_since(UNIX_EPOCH).ok()?.checked_sub(began.ok()?)
 }

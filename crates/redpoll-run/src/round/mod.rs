@@ -46,7 +46,7 @@ pub(crate) fn refuse_none(hook: &str, model: Model) -> Result<Model> {
 pub(crate) fn play(run: &mut RunState, active: &mut ActiveRun) -> Result<Round> {
     let plan = &run.plan;
     if let Some(interval) = plan.settings.interval.filter(|_| !plan.has_simulated_clock())
-        && let Some(age) = commit::age(&run.checkpoint.line)
+        && let Some(age) = commit::age(&run.checkpoint)
     {
         interrupt::sleep(interval.saturating_sub(age))?;
     }
@@ -73,6 +73,9 @@ pub(crate) fn commit(
     model: Model,
     mut end: RoundEnd,
 ) -> Result<Round> {
+    if !end.privacy.is_empty() {
+        active.privacy()?.store()?;
+    }
     let (folder, mut notices) = (&active.folder, Notices::new(run.plan.notify.clone()));
     let _no_backup = folder.lock_commits(|| notices.say("waiting for a backup to end".into()))?;
     let state = end.state.clone();

@@ -32,12 +32,10 @@ impl ServerCore {
             Ok(answer) => answer,
             Err(cause) => return Ok(Err(cause)),
         };
-        let (phase, client) = (input.phase, &results.names[index]);
-        for reason in std::mem::take(&mut answer.skipped) {
-            self.round.skipped.entry((phase.name(), reason)).or_default().push(client.clone());
-        }
+        let (phase, noted) = (input.phase, self.note_answer(results, index, &mut answer));
+        let client = &results.names[index];
         let refused = |cause: &str| Ok(Err(format!("{}: {cause}", refusal(phase))));
-        if let Some(how) = &answer.misfit {
+        if let Some(how) = noted.as_ref().err().or(answer.misfit.as_ref()) {
             return refused(how);
         }
         let save = answer.save(next).filter(|_| phase == Phase::Train);
@@ -71,8 +69,22 @@ impl ServerCore {
         Ok(Ok(Success { score: Some(score), save }))
     }
 
+    /// Records the metrics that the client at `index` has left out, and its private steps.
+    pub(super) fn note_answer(
+        &mut self,
+        results: &CallResults,
+        index: usize,
+        answer: &mut Answer,
+    ) -> Result<(), String> {
+        let (phase, client) = (results.phase, &results.names[index]);
+        for reason in std::mem::take(&mut answer.skipped) {
+            self.round.skipped.entry((phase.name(), reason)).or_default().push(client.clone());
+        }
+        self.start.privacy.add_uses(client, &answer.record_uses)
+    }
+
     /// The answer in `value`, within the run's limits.
-    fn read(&self, value: Value, limit: ReplyLimit) -> Result<Answer, String> {
+    pub(super) fn read(&self, value: Value, limit: ReplyLimit) -> Result<Answer, String> {
         let mut answer = Answer::from_value(value).map_err(|error| error.to_string())?;
         // The worker's stages have done this too, unless it is an old or a dishonest one.
         stages::limit_reply(&mut answer, limit).map_err(|error| error.to_string())?;

@@ -8,7 +8,9 @@ use redpoll_sys::exclusive::Exclusive;
 use redpoll_sys::text;
 use redpoll_tensor::{Model, Retention, Spool, Value};
 use redpoll_worker::client::details::CallDetails;
+use redpoll_worker::client::protected::BUDGET_SPENT;
 
+use super::delivery::Delivery;
 use super::input::CallInput;
 use super::request::{ForClients, ServerCall};
 use super::results::CallResults;
@@ -27,6 +29,7 @@ impl ServerCore {
         call: ServerCall,
     ) -> Result<Arc<SharedResults>> {
         self.check_hook(phase, query)?;
+        self.check_terms(phase, &call)?;
         let named = call.named_clients()?.map(|names| self.indices_of(&names)).transpose()?;
         let is_train = phase == Phase::Train;
         let baseline =
@@ -36,7 +39,7 @@ impl ServerCore {
         let extra = sent.as_ref().filter(|_| !has_own_value);
         let extra =
             extra.map(|model| self.tools.strategies.own.extra_for(model)).transpose()?.flatten();
-        let input = CallInput {
+        let mut input = CallInput {
             phase,
             details: self.next_details(phase, query, is_train && !call.is_checked),
             model: sent.clone().map_or(call.model, |model| ForClients::All(model.into())),
@@ -44,28 +47,31 @@ impl ServerCore {
             baseline,
             named,
             waits: true,
+            delivery: Delivery::Plain,
         };
-        let mut results = self.new_results(&input, self.goal_of(&input));
+        let goal = self.goal_of(&input);
+        let (mut results, collected) = self.make_call(&mut input, goal)?;
         results.sent_strategys_extra = extra.is_some();
-        if !input.named.as_ref().is_some_and(Vec::is_empty) {
-            let collected = self.collect(&input, &mut results);
-            // A hook may catch this, and go on.
-            if let Err(Error::RoundFailed(_)) = &collected {
-                let label = results.label.clone();
-                self.record_failures(&mut results, &label)?;
+        // A hook may catch this, and go on.
+        if let Err(Error::RoundFailed(failed)) = &collected {
+            let label = results.label.clone();
+            self.record_failures(&mut results, &label)?;
+            if failed.failures.values().any(|cause| cause.starts_with(BUDGET_SPENT)) {
+                return Err(Error::BudgetSpent(failed.to_string()));
             }
-            collected?;
         }
+        collected?;
         if is_train && self.start.occasion != Occasion::Aside {
             self.accept_saves(&mut results);
             // A hook's own arrays may have changed by the time that an update is refused.
-            results.repeatable = (sent.is_some() && !has_own_value).then_some(input);
+            results.repeatable =
+                (sent.is_some() && !has_own_value && results.sum.is_none()).then_some(input);
         } else {
             let label = results.label.clone();
             self.record_failures(&mut results, &label)?;
             // In a round, that may be the hook's design.
             if matches!(self.start.occasion, Occasion::Aside | Occasion::Init)
-                && results.kept.is_empty()
+                && results.in_name_order().is_empty()
                 && !results.policy.results().succeeded.is_empty()
             {
                 let warning = format!("every client has sat out {label}, by returning None");
@@ -75,6 +81,24 @@ impl ServerCore {
         self.register(results)
     }
 
+    /// Calls the clients of `input`. The results have their failures, also if the call itself fails.
+    fn make_call(
+        &mut self,
+        input: &mut CallInput,
+        goal: Goal,
+    ) -> Result<(CallResults, Result<()>)> {
+        if self.start.plan.terms.any() {
+            let delivery = self.begin_delivery(input)?;
+            let mut results = self.new_results(input, goal);
+            let outcome = self.call_protected(input, delivery, &mut results);
+            return Ok((results, outcome));
+        }
+        let mut results = self.new_results(input, goal);
+        let is_for_nobody = input.named.as_ref().is_some_and(Vec::is_empty);
+        let outcome = if is_for_nobody { Ok(()) } else { self.collect(input, &mut results) };
+        Ok((results, outcome))
+    }
+
     /// Has the picked clients score the round's `model`, and gives their samples. This waits for no
     /// absent client, and a failure costs the round nothing.
     pub(super) fn evaluate_round(&mut self, call: ServerCall) -> Result<u64> {
@@ -82,18 +106,30 @@ impl ServerCore {
         if plan.settings.evaluate_fraction == 0.0 || plan.hooks.app.evaluate.is_none() {
             return Ok(0);
         }
+        if plan.terms.privacy.is_some() {
+            self.warn_once("under privacy the app's evaluate is not called, since its scores would get no noise");
+            return Ok(0);
+        }
         let details = match &self.start.occasion {
             Occasion::Site(details) => details.clone(),
             _ => CallDetails::default(),
         };
         let (phase, ServerCall { model, value, .. }) = (Phase::Evaluate, call);
-        let input =
-            CallInput { phase, details, model, value, baseline: None, named: None, waits: false };
-        let mut results = self.new_results(&input, Goal::Scores);
-        self.collect(&input, &mut results)?;
+        let (baseline, named, delivery) = Default::default();
+        let mut input =
+            CallInput { phase, details, model, value, baseline, named, waits: false, delivery };
+        let (mut results, collected) = self.make_call(&mut input, Goal::Scores)?;
+        collected?;
         let found = results.policy.results();
         let (succeeded, picked, quorum) = (found.succeeded.len(), found.picked, found.count());
-        if succeeded < quorum && picked > 0 {
+        if results.sum.is_some() && results.in_name_order().is_empty() && !found.scores.is_empty() {
+            let why =
+                format!("{} clients evaluated, which is below secure's min", found.scores.len());
+            self.round
+                .warnings
+                .push(format!("round {} has no evaluation: {why}", self.start.number));
+            self.round.evaluation_shortfall = Some(why);
+        } else if succeeded < quorum && picked > 0 {
             self.round.evaluation_shortfall = Some(format!(
                 "{succeeded} of {picked} clients evaluated, and the quorum is {quorum}"
             ));
@@ -152,6 +188,13 @@ impl ServerCore {
         self.calls += 1;
         let is_aside = self.start.occasion == Occasion::Aside;
         match &self.start.occasion {
+            // As `SiteClients::train` chooses its strategy.
+            Occasion::Site(details) if is_train && self.start.plan.terms.any() => {
+                let own = &self.start.plan.settings.strategy;
+                let fednova =
+                    own.is_fednova() || details.fednova && own.name() == Strategy::default().name();
+                CallDetails { fednova, ..details.clone() }
+            }
             Occasion::Site(details) => details.clone(),
             _ => CallDetails {
                 number: if is_first_train || is_aside { 0 } else { self.calls },
@@ -205,10 +248,11 @@ impl ServerCore {
                 goal,
                 seed: (settings.seed, number, phase.name()),
                 fraction,
-                quorum: settings.quorum,
+                // One client's lot must not decide whether others count, so each is waited for and tried again.
+                quorum: if plan.lot_rate().is_some() { 1.0 } else { settings.quorum },
                 deadline: settings.deadline.filter(|_| !plan.simulates),
                 retries: settings.retries,
-                is_open: plan.is_open && input.named.is_none(),
+                is_open: plan.is_open && input.named.is_none() && !plan.terms.any(),
             }),
             retention: if is_aside { retention.copying_files() } else { retention },
             kept: BTreeMap::new(),
@@ -219,6 +263,8 @@ impl ServerCore {
             replaced_saves: BTreeMap::new(),
             combined: None,
             is_summed: false,
+            is_per_step: input.details.fednova,
+            sum: None,
             metrics: None,
             order: Vec::new(),
         }

@@ -4,18 +4,23 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use redpoll_privacy::ByteArray;
+use redpoll_privacy::noise::PrivacyKey;
 use redpoll_runner::{Call, Error as RunnerError, Reply};
 use redpoll_sys::interrupt::{self, TICK};
 use redpoll_sys::notice::Notices;
+use redpoll_tensor::Value;
+use redpoll_worker::client::details::ReplyLimit;
 use redpoll_worker::client::loss::StateLoss;
 use redpoll_worker::client::messages::ClientInput;
 use redpoll_worker::client::save::{Save, Stamp};
 use redpoll_worker::{Fault, Outcome};
 
 use super::clock::TimedTry;
+use super::delivery::Delivery;
 use super::input::{CallInput, ClientShare, TrySettings};
 use super::results::CallResults;
-use super::state::ServerCore;
+use super::state::{Occasion, ServerCore};
 use crate::error::describe_failures;
 use crate::policy::{NextStep, Success};
 use crate::report::seconds;
@@ -71,14 +76,16 @@ impl ServerCore {
                 }
                 (NextStep::ListAvailable, _) => {
                     let is_first = results.policy.failed_tries() == 0;
-                    let available = match input
-                        .named
-                        .as_ref()
-                        .or(self.online.as_ref().filter(|_| is_first && input.waits))
-                    {
-                        Some(known) => known.clone(),
-                        None => self.available(input.waits)?,
-                    };
+                    let is_fixed =
+                        is_first && input.waits || matches!(input.delivery, Delivery::Protected(_));
+                    let mut available =
+                        match input.named.as_ref().or(self.online.as_ref().filter(|_| is_fixed)) {
+                            Some(known) => known.clone(),
+                            None => self.available(input.waits)?,
+                        };
+                    if let Delivery::Protected(call) = &input.delivery {
+                        available.retain(|index| *index < call.roster);
+                    }
                     results.policy.on_available(available);
                     results.names = self.start.plan.names.clone();
                 }
@@ -96,6 +103,7 @@ impl ServerCore {
                     }
                     interrupt::check()?;
                 }
+                (NextStep::Fail(_), _) if input.delivery.may_fall_short() => return Ok(()),
                 (NextStep::Fail(reason), _) => {
                     return Err(results.failed(reason, results.failures()));
                 }
@@ -145,24 +153,78 @@ impl ServerCore {
         Ok(attempt)
     }
 
-    fn calls_of(&self, input: &CallInput, clients: &[usize], stamp: Stamp) -> Result<Vec<Call>> {
-        let (plan, round, function) = (&self.start.plan, self.start.number, input.function());
-        let settings = TrySettings {
+    pub(super) fn try_settings(&self, phase: Phase) -> Result<TrySettings> {
+        let (plan, round) = (&self.start.plan, self.start.number);
+        Ok(TrySettings {
             round,
-            config: plan.config_of(input.phase, round, &self.start.config)?,
+            config: plan.config_of(phase, round, &self.start.config)?,
             clients: plan.is_open.then_some(plan.names.len()),
             max_reply: plan.settings.max_reply.try_into().unwrap_or(usize::MAX),
+        })
+    }
+
+    fn calls_of(&self, input: &CallInput, clients: &[usize], stamp: Stamp) -> Result<Vec<Call>> {
+        let plan = &self.start.plan;
+        let (function, shares, id) = match &input.delivery {
+            Delivery::Plain => {
+                let names = clients.iter().map(|index| &*plan.names[*index]);
+                (input.function(), input.shares(names, &self.try_settings(input.phase)?)?, None)
+            }
+            Delivery::Protected(call) => {
+                // A site's noised vector takes a word for each element.
+                let words =
+                    if call.is_at_sites { 8 * call.encoding.words(&<_>::default()) } else { 0 };
+                let limit = ReplyLimit { sent: call.limit.sent.max(words), ..call.limit };
+                let share = |_| ClientShare { shared: call.shared.clone(), own_value: None, limit };
+                (
+                    call.function,
+                    clients.iter().map(share).collect(),
+                    call.is_at_sites.then_some(&call.id),
+                )
+            }
+            Delivery::Step(step) => {
+                let (function, limit) =
+                    (step.function, ReplyLimit { sent: step.bytes, max_reply: 0 });
+                let call = |&id: &usize| {
+                    let (target, shared) = (plan.names[id].clone(), step.shared[&id].clone());
+                    Call { id, target, function, argument: Value::None, shared, limit }
+                };
+                return Ok(clients.iter().map(call).collect());
+            }
         };
-        let shares = input.shares(clients.iter().map(|index| &*plan.names[*index]), &settings)?;
+        let key = (plan.simulates && input.phase == Phase::Train)
+            .then(|| self.key_of_simulated_clients())
+            .transpose()?;
         let call = |(&index, share): (&usize, ClientShare)| {
             let ClientShare { shared, own_value: extra, limit } = share;
             let target = plan.names[index].clone();
             let (accepted, next) =
                 (self.start.saves.get(&target).cloned(), self.next_save(index, stamp));
-            let argument = ClientInput { index, accepted, next, extra }.into_value();
-            Call { id: index, target, function, argument, shared, limit }
+            let call = (self.start.number, input.details.number);
+            let steps_key = key
+                .as_ref()
+                .map(|it| it.for_steps(&target, self.start.privacy.place_of(&target), call));
+            let own = ClientInput {
+                index,
+                accepted,
+                next,
+                extra,
+                id: id.cloned(),
+                steps_key,
+                is_guarded: false,
+            };
+            Call { id: index, target, function, argument: own.into_value(), shared, limit }
         };
         Ok(clients.iter().zip(shares).map(call).collect())
+    }
+
+    /// The key behind their `ctx.private`. Only a round's places in the ledger move on, so any other call
+    /// has a new one.
+    fn key_of_simulated_clients(&self) -> Result<PrivacyKey> {
+        Ok(match self.start.occasion {
+            Occasion::Round | Occasion::Init => self.tools.privacy.key(),
+            _ => PrivacyKey(ByteArray::random()?),
+        })
     }
 
     fn next_save(&self, index: usize, stamp: Stamp) -> Save {
@@ -196,10 +258,23 @@ impl ServerCore {
         let held_up_until = session.held_up_until(&call.target);
         let result = match results.policy.on_reply(call.id, outcome, (at, now), held_up_until) {
             None => return Ok(self.tools.session.submit(call)?),
-            Some(Err(fault)) => Err(self.cause_of(attempt, call.id, fault)),
+            Some(Err(fault)) => match &attempt.input.delivery {
+                Delivery::Protected(protected) if StateLoss::of_kind(&fault.kind).is_none() => {
+                    self.on_protected_failure((protected, results), call.id, fault.detail)?
+                }
+                _ => Err(self.cause_of(attempt, call.id, fault)),
+            },
             Some(Ok(answer)) => {
-                let next = self.next_save(call.id, attempt.stamp);
-                self.accept((attempt.input, results), (call.id, next, call.limit), answer)?
+                let (index, next) = (call.id, self.next_save(call.id, attempt.stamp));
+                match &attempt.input.delivery {
+                    Delivery::Plain => {
+                        self.accept((attempt.input, results), (index, next, call.limit), answer)?
+                    }
+                    Delivery::Protected(call) => {
+                        self.accept_protected((call, results), (index, next), answer)?
+                    }
+                    Delivery::Step(step) => results.accept_step(step, index, answer)?,
+                }
             }
         };
         self.settle(results, attempt, call.id, began.unwrap_or(attempt.began)..at, result);
@@ -249,7 +324,9 @@ impl ServerCore {
         (self.start.plan.on_progress)(Progress { phase, done, calls });
         let named = unanswered.iter().take(if unanswered.len() <= FEW { FEW } else { 0 });
         let out = named.map(|index| self.start.plan.names[*index].clone()).collect();
-        let (round, phase, notice) = (self.round.number, phase.name().into(), String::new());
+        let phase =
+            if let Delivery::Step(step) = &input.delivery { step.function } else { phase.name() };
+        let (round, phase, notice) = (self.round.number, phase.into(), String::new());
         let new = Status { round, phase, done, calls, out, notice };
         self.start.plan.status.change(|status| *status = new);
     }

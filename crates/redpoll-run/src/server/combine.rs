@@ -12,7 +12,11 @@ use super::request::ForClients;
 use super::results::CallResults;
 use super::state::{Occasion, ServerCore};
 use crate::error::describe_failures;
+use crate::privacy::check_strategy;
 use crate::{Error, Phase, Result};
+
+/// The client that a strategy is told the mean comes from, under privacy terms.
+const MEAN: &str = "mean";
 
 /// Clients by their indices, each with why its reply is refused.
 pub(super) type Refusals = Vec<(usize, String)>;
@@ -28,6 +32,13 @@ pub(super) fn sum(results: &CallResults) -> Result<(Value, Refusals)> {
         Phase::Query => "value",
         Phase::Evaluate => return invalid("scores have no sum: their metrics are pooled already"),
     };
+    results.check_visible("extras")?;
+    if let Some(update) = results.summed() {
+        return match &update.extra {
+            Value::None => invalid("the updates have no extras to sum"),
+            total => Ok((total.clone(), Refusals::new())),
+        };
+    }
     let clients = results.in_name_order();
     let read = |number: usize| Ok(results.kept[&clients[number]].extra.get()?);
     let ValueSum { total, left_out } = sum_values(clients.len(), read)?;
@@ -99,6 +110,10 @@ impl ServerCore {
                 strategy.name()
             ));
         }
+        check_strategy(strategy, &self.start.plan.terms)?;
+        if let Some(baseline) = sent.for_all().filter(|_| results.sum.is_some()) {
+            return self.aggregate_sum(results, strategy, baseline);
+        }
         // A hook may have caught this from an earlier `sum` or `aggregate`.
         results.check_quorum()?;
         loop {
@@ -134,6 +149,33 @@ impl ServerCore {
                 None => results.check_quorum()?,
             }
         }
+    }
+
+    /// The new model, where `strategy` gets one update: the mean.
+    fn aggregate_sum(
+        &mut self,
+        results: &mut CallResults,
+        strategy: &Strategy,
+        sent: &Baseline,
+    ) -> Result<Model> {
+        let Some(mut mean) = results.summed().cloned() else { return Ok(sent.model().clone()) };
+        if strategy.is_fednova() != results.is_per_step {
+            return invalid(
+                "under secure, sites apply fednova before they mask: use it as the run's strategy and for each aggregate(), or not at all",
+            );
+        }
+        let is_whole_roster = results.scores().len() == results.names.len();
+        if strategy.sends_an_extra() && mean.site_clients > 1 && !is_whole_roster {
+            return invalid(
+                "under secure, scaffold can count the clients behind sites only if all sites train in each round",
+            );
+        }
+        (mean.model, mean.client) =
+            (sent.model().with_data(mean.model.data().to_vec()), Some(MEAN.into()));
+        mean.metrics = results.metrics()?.metrics.clone();
+        let (model, _) = self.step(strategy, sent, &[mean])?;
+        results.has_moved_control |= strategy.sends_an_extra();
+        Ok(model)
     }
 
     fn step(

@@ -16,8 +16,13 @@ use super::state::{ServerCore, SharedResults, with_results};
 use crate::error::describe_failures;
 use crate::{Error, Phase, Result};
 
+const WHO: &str = "who has replied";
+
 /// The replies of the clients that succeeded in one call, and did not sit it out. Each is read when it
 /// is asked for. Once the round of the call has ended, every method fails.
+///
+/// Under secure aggregation no single reply can be read. Under privacy there are only
+/// [`Replies::aggregate`] and [`Replies::metrics`].
 pub struct Replies {
     results: Arc<SharedResults>,
     phase: Phase,
@@ -39,6 +44,17 @@ impl Replies {
         with_results(&self.results, read)
     }
 
+    /// As `read`, for `what` privacy withholds.
+    fn read_unnoised<T>(&self, what: &str, read: impl FnOnce(&mut CallResults) -> T) -> Result<T> {
+        self.read(|results| results.check_visible(what).map(|()| read(results)))
+    }
+
+    /// Whether the run's terms allow only the combined forms.
+    #[doc(hidden)]
+    pub fn has_only_sums(&self) -> Result<bool> {
+        self.read(|results| Ok(results.sum.is_some()))
+    }
+
     /// Runs `work` with the round too. It hears whether these are of a `train` that another has followed.
     fn in_round<T>(
         &self,
@@ -58,17 +74,21 @@ impl Replies {
 
     /// The clients that have a reply, in the byte order of their names.
     pub fn clients(&self) -> Result<Vec<String>> {
-        self.read(|it| Ok(it.in_name_order().into_iter().map(|at| it.names[at].clone()).collect()))
+        self.read_unnoised(WHO, |it| {
+            it.in_name_order().into_iter().map(|at| it.names[at].clone()).collect()
+        })
     }
 
     /// How many clients have a reply.
     pub fn count(&self) -> Result<usize> {
-        self.read(|results| Ok(results.kept.len()))
+        self.read_unnoised(WHO, |it| {
+            if it.sum.is_some() { it.in_name_order().len() } else { it.kept.len() }
+        })
     }
 
     /// Whether `client` has a reply.
     pub fn contains(&self, client: &str) -> Result<bool> {
-        self.read(|results| Ok(results.find(client).is_some()))
+        self.read_unnoised(WHO, |results| results.find(client).is_some())
     }
 
     fn reply(&self, client: &str, phase: Phase) -> Result<Option<Update>> {
@@ -76,7 +96,14 @@ impl Replies {
             let (own, other) = (self.phase.name(), phase.name());
             return Err(Error::Invalid(format!("these are replies to {own}, not to {other}")));
         }
-        self.read(|results| results.find(client).map(|at| results.update(at, true)).transpose())
+        self.read(|results| {
+            results.check_visible("single replies")?;
+            if results.sum.is_some() {
+                let why = "secure hides single replies: these have only their sum, their aggregate and their metrics";
+                return Err(Error::Invalid(why.into()));
+            }
+            results.find(client).map(|at| results.update(at, true)).transpose()
+        })
     }
 
     /// The update of `client`, if these are the replies to `train`.
@@ -101,25 +128,31 @@ impl Replies {
     /// Whether any update has an extra.
     pub(crate) fn has_extras(&self) -> Result<bool> {
         let is_none = |extra: &KeptValue| matches!(extra, KeptValue::Decoded(Value::None));
-        self.read(|results| Ok(results.kept.values().any(|kept| !is_none(&kept.extra))))
+        self.read(|results| {
+            let in_sum = results.summed().is_some_and(|it| !matches!(it.extra, Value::None));
+            Ok(in_sum || results.kept.values().any(|kept| !is_none(&kept.extra)))
+        })
     }
 
     /// How many clients the roster has, where a site that has replied counts as its own clients.
     pub(crate) fn clients_behind(&self) -> Result<u64> {
         let more = |results: &CallResults| {
-            results.kept.values().map(|it| it.site_clients - 1).sum::<u64>()
+            let each = results.kept.values().map(|it| it.site_clients);
+            each.chain(results.summed().map(|it| it.site_clients))
+                .map(|count| count - 1)
+                .sum::<u64>()
         };
         self.read(|results| Ok(results.names.len() as u64 + more(results)))
     }
 
-    /// The cause for each client that failed.
+    /// The cause for each client that failed. Under privacy it is empty.
     pub fn failures(&self) -> Result<BTreeMap<String, String>> {
-        self.read(|results| Ok(results.failures()))
+        self.read(|it| Ok(it.check_visible("failures").map(|()| it.failures()).unwrap_or_default()))
     }
 
     /// The samples of all replies together. A query's have none.
     pub fn samples(&self) -> Result<u64> {
-        self.read(|results| Ok(results.samples()))
+        self.read_unnoised("samples", |results| results.samples())
     }
 
     /// Each metric's mean, weighted by samples, and the headline of each that pools.

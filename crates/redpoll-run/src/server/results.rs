@@ -11,6 +11,7 @@ use redpoll_tensor::{KeptValue, Model, Retention};
 use redpoll_worker::Score;
 use redpoll_worker::client::save::Save;
 
+use super::delivery::CallSum;
 use super::input::CallInput;
 use super::request::ForClients;
 use crate::policy::CallPolicy;
@@ -67,6 +68,10 @@ pub(super) struct CallResults {
     /// Once the updates have been aggregated, each one's samples and its distance from the result.
     pub(super) combined: Option<BTreeMap<usize, (u64, f64)>>,
     pub(super) is_summed: bool,
+    /// Whether the clients were told that the strategy is FedNova.
+    pub(super) is_per_step: bool,
+    /// Under privacy terms there is this, and nothing is `kept`.
+    pub(super) sum: Option<CallSum>,
     /// The next two follow from `kept`, and are made when they are first needed.
     pub(super) metrics: Option<CallMetrics>,
     pub(super) order: Vec<usize>,
@@ -79,7 +84,10 @@ impl CallResults {
 
     /// The clients that have a reply, in the byte order of their names. All sums follow that order.
     pub(super) fn in_name_order(&self) -> Vec<usize> {
-        let mut clients: Vec<_> = self.kept.keys().copied().collect();
+        let mut clients: Vec<_> = match &self.sum {
+            None => self.kept.keys().copied().collect(),
+            Some(sum) => self.scores().keys().copied().filter(|_| sum.update.is_some()).collect(),
+        };
         clients.sort_unstable_by_key(|index| &self.names[*index]);
         clients
     }
@@ -93,7 +101,29 @@ impl CallResults {
         found.ok().map(|number| self.order[number])
     }
 
+    /// The one update that stands for all replies, if the call is under privacy terms and has any.
+    pub(super) fn summed(&self) -> Option<&Update> {
+        self.sum.as_ref()?.update.as_ref()
+    }
+
+    /// Fails if the call has noise, since `what` would have none.
+    pub(super) fn check_visible(&self, what: &str) -> Result<()> {
+        match self.sum.as_ref().is_some_and(|sum| sum.is_noised) {
+            true => Err(Error::Invalid(format!(
+                "privacy withholds {what}: these replies have only aggregate() and metrics"
+            ))),
+            false => Ok(()),
+        }
+    }
+
     pub(super) fn samples(&self) -> u64 {
+        if let Some(sum) = &self.sum {
+            return sum
+                .update
+                .as_ref()
+                .filter(|_| self.phase != Phase::Query)
+                .map_or(0, |it| it.samples);
+        }
         self.scores().values().fold(0, |sum, score| score.samples.saturating_add(sum))
     }
 
@@ -148,6 +178,12 @@ impl CallResults {
     }
 
     fn pool_metrics(&self) -> Result<CallMetrics> {
+        if let Some(sum) = &self.sum {
+            let found = sum.update.as_ref().map(|it| (it.metrics.clone(), it.pooled.clone()));
+            let (mut metrics, pooled) = found.unwrap_or_default();
+            metrics.extend(pooled.iter().map(|(name, metric)| (name.clone(), metric.headline())));
+            return Ok(CallMetrics { metrics, pooled, left_out: Vec::new() });
+        }
         let scores = self.scores();
         let mut metrics = weighted_metrics(scores.values().map(|it| (it.samples, &it.metrics)));
         // For each name that is pooled, the clients that have such a metric.

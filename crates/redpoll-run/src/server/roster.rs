@@ -10,7 +10,7 @@ use crate::shares::share_of;
 use crate::{Error, Phase, Result};
 
 impl ServerCore {
-    fn index_of(&mut self, client: &str) -> Option<usize> {
+    pub(super) fn index_of(&mut self, client: &str) -> Option<usize> {
         let (names, known) = (&self.start.plan.names, self.indices.len());
         self.indices.extend(names[known..].iter().cloned().zip(known..));
         self.indices.get(client).copied()
@@ -47,6 +47,7 @@ impl ServerCore {
 
     /// The clients that the built-in round would train with `fraction`, or else with the run's.
     pub(super) fn pick(&mut self, fraction: Option<f64>) -> Result<Vec<usize>> {
+        self.check_no_lots("pick()")?;
         let fraction = fraction.unwrap_or(self.start.plan.settings.fraction);
         if fraction.is_nan() || fraction <= 0.0 || fraction > 1.0 {
             return Err(Error::Invalid(format!(

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use redpoll_aggregate::{Baseline, Error as AggregateError, copies};
 use redpoll_runner::Session;
@@ -15,6 +15,7 @@ use super::results::CallResults;
 use super::strategies::RunStrategies;
 use crate::error::clients_named;
 use crate::plan::Plan;
+use crate::privacy::{PrivacyProgress, RunPrivacy};
 use crate::report::{prefixed, seconds};
 use crate::saves::{Saves, Slots};
 use crate::simulated_time::SimulatedTime;
@@ -35,6 +36,7 @@ pub(crate) enum Occasion {
 pub(crate) struct ServerTools {
     pub(crate) session: Box<dyn Session>,
     pub(crate) strategies: RunStrategies,
+    pub(crate) privacy: RunPrivacy,
     /// The latest model whose values have been checked. Another with the same bits needs neither a
     /// check nor a copy.
     pub(crate) checked_model: Option<Baseline>,
@@ -53,6 +55,7 @@ pub(crate) struct RoundStart {
     /// The accepted saves of clients' state.
     pub(crate) saves: Arc<Saves>,
     pub(crate) slots: Slots,
+    pub(crate) privacy: PrivacyProgress,
     /// The saves that were committed before this coordinator started. A site has none.
     pub(crate) resumed_with: Option<Arc<Saves>>,
     /// Where replies wait that don't fit in memory.
@@ -63,9 +66,12 @@ pub(crate) struct RoundStart {
 pub(crate) struct RoundEnd {
     pub(crate) round: Round,
     pub(crate) config: Dict,
+    /// The next round's config, if it has changes that this round had to do without.
+    pub(crate) next_config: Option<Dict>,
     pub(crate) state: Dict,
     pub(crate) clock: Option<SimulatedTime>,
     pub(crate) saves: Arc<Saves>,
+    pub(crate) privacy: PrivacyProgress,
     /// The roster, if it is open.
     pub(crate) roster: Option<Vec<String>>,
     /// Whether it is to be the run's last.
@@ -82,6 +88,8 @@ pub(super) struct ServerCore {
     pub(super) tools: ServerTools,
     pub(super) began: Instant,
     pub(super) round: Round,
+    /// The config that the round began with.
+    pub(super) first_config: Dict,
     /// How many calls have been made.
     pub(super) calls: u64,
     pub(super) has_trained: bool,
@@ -112,6 +120,7 @@ impl ServerCore {
         tools.strategies.start_round();
         Self {
             round: Round { number: start.number, ..Round::default() },
+            first_config: start.config.clone(),
             start,
             tools,
             began: Instant::now(),
@@ -183,7 +192,7 @@ impl ServerCore {
         if is_round
             && train.sent_strategys_extra
             && !train.has_moved_control
-            && !train.kept.is_empty()
+            && !train.in_name_order().is_empty()
         {
             self.warn_once(
                 "scaffold has sent its control with a train that it has not aggregated, so its control no longer follows the clients': give such a train an extra of its own",
@@ -209,7 +218,7 @@ impl ServerCore {
     pub(super) fn record_metrics(&mut self, results: &mut CallResults) -> Result<()> {
         let (prefix, all) = (results.phase.name(), results.metrics()?.clone());
         self.round.add_metrics(prefix, all.metrics, all.pooled);
-        for (index, score) in results.scores() {
+        for (index, score) in results.scores().iter().filter(|_| results.sum.is_none()) {
             let own = self.round.client_metrics.entry(results.names[*index].clone()).or_default();
             own.extend(prefixed(prefix, score.metrics.clone()));
         }
@@ -256,7 +265,7 @@ impl ServerCore {
         let Some(combined) = &train.combined else {
             self.round.clients = train.scores().keys().map(name).collect();
             self.round.samples = train.samples();
-            return self.record_distances(train);
+            return if train.sum.is_some() { Ok(()) } else { self.record_distances(train) };
         };
         self.round.clients = combined.keys().map(name).collect();
         self.round.samples = combined.values().map(|(samples, _)| samples).sum();
@@ -294,12 +303,31 @@ impl ServerCore {
 
     pub(super) fn finish(mut self) -> (RoundEnd, ServerTools) {
         self.close_replies();
-        let (mut round, RoundStart { plan, config, state, clock, saves, .. }) =
+        let (mut round, RoundStart { plan, config, state, clock, saves, mut privacy, .. }) =
             (self.round, self.start);
         (round.seconds, round.clock) =
             (seconds(self.began.elapsed()), clock.map(|clock| clock.now));
         round.add_warnings(|warning| plan.is_new(warning));
+        privacy.releases = self.tools.privacy.ledger.releases;
+        if plan.terms.privacy.is_some() {
+            let began = SystemTime::now().checked_sub(self.began.elapsed());
+            privacy.began = began.and_then(|it| it.duration_since(UNIX_EPOCH).ok()).map(seconds);
+            round.withhold();
+        }
         let roster = plan.is_open.then(|| plan.names.to_vec());
-        (RoundEnd { round, config, state, clock, saves, roster, is_last: self.is_last }, self.tools)
+        (
+            RoundEnd {
+                round,
+                config,
+                next_config: None,
+                state,
+                clock,
+                saves,
+                privacy,
+                roster,
+                is_last: self.is_last,
+            },
+            self.tools,
+        )
     }
 }

@@ -14,13 +14,13 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use crate::folder::HISTORY;
-use crate::folder::history::{LINE_FORMAT, last_line};
+use crate::folder::history::{PRIVATE_LINE_FORMAT, last_line};
 
 const MAX_LINE: u64 = 4 << 30;
 /// Enough of the first line to hold its time, which tells one run from the next in the same folder.
 const FIRST_BYTES: u64 = 64;
 
-/// A committed round, in brief.
+/// A committed round, in brief. Under privacy, its times and counts are 0.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Record {
@@ -40,6 +40,19 @@ pub struct Record {
     pub failures: usize,
     /// The round's metrics. One that was not finite is NaN.
     pub metrics: Metrics,
+    /// The ε that the run had spent by its end, as in `Round::epsilon`.
+    pub epsilon: Option<f64>,
+    /// Under privacy, the SHA-256 of its model's file.
+    #[doc(hidden)]
+    pub model_sha256: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct PrivateLine {
+    round: u64,
+    model_sha256: String,
+    epsilon: f64,
+    metrics: BTreeMap<String, Option<f64>>,
 }
 
 #[derive(Deserialize)]
@@ -48,6 +61,7 @@ struct HistoryLine {
     time: f64,
     seconds: f64,
     clock: Option<f64>,
+    epsilon: Option<f64>,
     samples: u64,
     clients: Vec<IgnoredAny>,
     failures: BTreeMap<String, IgnoredAny>,
@@ -59,23 +73,46 @@ fn parse(line: &[u8]) -> Result<Record, String> {
     let format = head
         .strip_prefix("{\"format\":")
         .and_then(|rest| rest.split(',').next()?.trim().parse().ok());
-    if let Some(format) = format.filter(|format: &u64| *format > LINE_FORMAT) {
+    if let Some(format) = format.filter(|format: &u64| *format > PRIVATE_LINE_FORMAT) {
         return Err(format!("has version {format}: upgrade Redpoll"));
     }
-    let line: HistoryLine = serde_json::from_slice(line)
-        .map_err(|error| format!("is damaged at column {}", error.column()))?;
-    let HistoryLine { round, time, seconds, clock, samples, clients, failures, metrics } = line;
-    let metrics =
-        metrics.into_iter().map(|(name, value)| (name, value.unwrap_or(f64::NAN))).collect();
+    let damaged = |error: serde_json::Error| format!("is damaged at column {}", error.column());
+    let numbers = |metrics: BTreeMap<String, Option<f64>>| {
+        metrics.into_iter().map(|(name, value)| (name, value.unwrap_or(f64::NAN))).collect()
+    };
+    if format == Some(PRIVATE_LINE_FORMAT) {
+        let line: PrivateLine = serde_json::from_slice(line).map_err(damaged)?;
+        let (time, seconds, clock, samples, clients, failures) = Default::default();
+        let (round, metrics) = (line.round, numbers(line.metrics));
+        let (epsilon, model_sha256) = (Some(line.epsilon), Some(line.model_sha256));
+        return Ok(Record {
+            round,
+            time,
+            seconds,
+            clock,
+            samples,
+            clients,
+            failures,
+            metrics,
+            epsilon,
+            model_sha256,
+        });
+    }
+    let line: HistoryLine = serde_json::from_slice(line).map_err(damaged)?;
+    let HistoryLine { round, time, seconds, clock, samples, epsilon, .. } = line;
+    let (clients, failures, metrics) =
+        (line.clients.len(), line.failures.len(), numbers(line.metrics));
     Ok(Record {
         round,
         time,
         seconds,
         clock,
         samples,
-        clients: clients.len(),
-        failures: failures.len(),
+        clients,
+        failures,
         metrics,
+        epsilon,
+        model_sha256: None,
     })
 }
 

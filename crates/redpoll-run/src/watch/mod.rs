@@ -1,6 +1,7 @@
 //! Reads a run's folder from outside, while the run may be playing. Nothing here changes it.
 
 mod history;
+mod privacy;
 mod status;
 mod stored;
 
@@ -9,6 +10,7 @@ use std::path::Path;
 use crate::folder::{HISTORY, RESUME};
 
 pub use history::{History, Record};
+pub use privacy::SpentPrivacy;
 pub(crate) use status::StatusFile;
 pub use status::{Status, status};
 pub use stored::StoredSettings;

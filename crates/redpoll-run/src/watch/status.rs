@@ -43,19 +43,29 @@ pub fn status(out: &Path) -> Option<Status> {
 }
 
 /// The run's side of the file. Nothing depends on it, so it ignores errors.
-#[derive(Clone, Default)]
-pub(crate) struct StatusFile(Arc<Mutex<(Option<File>, Status)>>);
+#[derive(Clone)]
+pub(crate) struct StatusFile {
+    open: Arc<Mutex<(Option<File>, Status)>>,
+    /// Whether the run protects clients, so that the file says only that it is live.
+    is_private: bool,
+}
 
 impl StatusFile {
+    pub(crate) fn new(is_private: bool) -> Self {
+        Self { open: Arc::default(), is_private }
+    }
+
     /// The run counts as live until `scratch` is removed, or this process ends.
     pub(crate) fn open(&self, scratch: &Path) {
         let file = File::create(scratch.join(FILE)).ok().filter(|file| file.lock().is_ok());
-        *lock(&self.0) = (file, Status::default());
+        *lock(&self.open) = (file, Status::default());
     }
 
     pub(crate) fn change(&self, change: impl FnOnce(&mut Status)) {
-        let (Some(file), status) = &mut *lock(&self.0) else { return };
-        change(status);
+        let (Some(file), status) = &mut *lock(&self.open) else { return };
+        if !self.is_private {
+            change(status);
+        }
         let line = serde_json::to_string(status).unwrap_or_default() + "\n";
         let _ = file.write_all_at(line.as_bytes(), 0);
     }

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use redpoll_privacy::terms::PrivacyTerms;
 use redpoll_tensor::{Dict, Value};
 
 use crate::Roster;
@@ -19,6 +20,7 @@ pub struct StoredSettings {
     pub buffers: Vec<String>,
     /// The config that the run was given.
     pub config: Dict,
+    pub terms: PrivacyTerms,
 }
 
 impl StoredSettings {
@@ -28,8 +30,9 @@ impl StoredSettings {
         let share = |name: &str| saved.settings.get(name)?.as_f64();
         let (fraction, evaluate_fraction) = (share("fraction")?, share("evaluate_fraction")?);
         let clients = Roster::from_record(saved.settings.get("clients")?)?;
+        let terms = saved.terms();
         let buffers = Value::Dict(saved.settings).take("buffers").ok()?;
         let (strategy, seed, config) = (saved.strategy, saved.seed, saved.given);
-        Some(Self { strategy, fraction, evaluate_fraction, seed, clients, buffers, config })
+        Some(Self { strategy, fraction, evaluate_fraction, seed, clients, buffers, config, terms })
     }
 }

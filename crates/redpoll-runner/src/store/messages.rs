@@ -19,12 +19,22 @@ pub(super) struct ClaimDetails {
     /// The call whose reply a worker holds, and for which the store has no room.
     pub(super) no_room_for: Option<Id>,
     pub(super) capabilities: Vec<String>,
+    /// Why a worker won't serve the run that it has heard of.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) objection: Option<String>,
 }
 
 impl ClaimDetails {
     pub(super) fn new(version: &str, prepared_for: Option<Id>) -> Self {
         let (version, capabilities) = (version.into(), capabilities::own());
-        Self { protocol: PROTOCOL, version, prepared_for, no_room_for: None, capabilities }
+        Self {
+            protocol: PROTOCOL,
+            version,
+            prepared_for,
+            no_room_for: None,
+            capabilities,
+            objection: None,
+        }
     }
 
     /// Details that can't be read, as a later protocol's may be, have only their protocol, or 0.

@@ -26,6 +26,9 @@ const LONGEST_ABSENCE: Duration = RENEWAL.saturating_mul(3);
 /// The time between tries to put a reply into a full store.
 const FULL_PAUSE: Duration = Duration::from_millis(500);
 
+/// How long a worker that is turned away stays, so that the coordinator sees it and tells its own user.
+const LAST_WORD: Duration = Duration::from_secs(1);
+
 /// Has `worker` serve the hooks of `code` to the runs that use `store`.
 pub fn serve_store(worker: &Worker, code: Code, store: &Address, log: Notify) -> Result<()> {
     if worker.audit.is_some() || worker.save_model.is_some() {
@@ -277,8 +280,7 @@ impl StoreWorker<'_> {
             }
         }
         if let Some(why) = self.mismatch(&coordinator) {
-            // Long enough for the coordinator to see it, and tell its own user.
-            std::thread::sleep(Duration::from_secs(1));
+            std::thread::sleep(LAST_WORD);
             return Err(Error::TurnedAway(why));
         }
         let Some(opening) =
@@ -298,6 +300,13 @@ impl StoreWorker<'_> {
         match self.executor.prepare(&run, &mut is_wanted).map_err(Error::from) {
             Ok(None) => return Ok(false),
             Err(Error::Data(error)) => drop(self.executor.file_trouble(&error).ok_or(error)?),
+            Err(Error::TurnedAway(why)) => {
+                let mut details = ClaimDetails::new(&run.version, None);
+                details.objection = Some(why.clone());
+                link.claim.announce(details.to_value());
+                std::thread::sleep(LAST_WORD);
+                return Err(Error::TurnedAway(why));
+            }
             other => drop(other?),
         }
         link.claim.announce(

@@ -35,7 +35,8 @@ impl WorkerClaims {
         for Holder { entry, token, since, details, .. } in Holder::all(workers)? {
             let theirs = ClaimDetails::read(details);
             let lacking = || capabilities::shortfall(needs, &theirs.capabilities);
-            if let Some(why) = theirs.mismatch_with(run).or_else(lacking) {
+            let objection = theirs.objection.as_deref().map(text::line);
+            if let Some(why) = theirs.mismatch_with(run).or_else(lacking).or(objection) {
                 found.turned_away.insert(token);
                 if !self.turned_away.contains(&token) {
                     notify(&format!("worker {} is turned away: {why}", text::line(&entry.key)));

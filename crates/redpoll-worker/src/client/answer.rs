@@ -2,8 +2,9 @@
 
 use redpoll_aggregate::pooled::Pooled;
 use redpoll_aggregate::{Metrics, samples_from_value};
+use redpoll_privacy::noise::RecordUse;
 use redpoll_sys::{Error, Result};
-use redpoll_tensor::{Value, record};
+use redpoll_tensor::{Dict, Value, record};
 use serde::{Deserialize, Serialize};
 
 use super::save::Save;
@@ -28,6 +29,10 @@ pub struct Answer {
     pub misfit: Option<String>,
     /// Why metrics were left out.
     pub skipped: Vec<String>,
+    /// The steps that it has taken through `ctx.private`.
+    pub record_uses: Vec<RecordUse>,
+    /// Its new state, on the way to the worker's guard. It never leaves the worker.
+    pub state: Option<Dict>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -46,6 +51,10 @@ struct AnswerRecord {
     misfit: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     skipped: Option<Vec<String>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    record_uses: Vec<RecordUse>,
+    #[serde(with = "record::raw", default, skip_serializing_if = "Option::is_none")]
+    state: Option<Dict>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -74,6 +83,8 @@ impl Answer {
             stamped: self.stamped.then_some(true),
             misfit: self.misfit,
             skipped: (!self.skipped.is_empty()).then_some(self.skipped),
+            record_uses: self.record_uses,
+            state: self.state,
         });
         // serde would have to copy these.
         if let Value::Dict(fields) = &mut value {
@@ -107,6 +118,8 @@ impl Answer {
             stamped: answer.stamped == Some(true),
             misfit: answer.misfit.map(|how| Fault::new("", &how).detail),
             skipped: answer.skipped.unwrap_or_default(),
+            record_uses: answer.record_uses,
+            state: answer.state,
         })
     }
 

@@ -4,11 +4,12 @@
 
 use std::sync::Arc;
 
+use redpoll_privacy::noise::PrivateTraining;
 use redpoll_sys::text;
 use redpoll_tensor::{Value, record};
 
 use super::answer::Answer;
-use super::details::{EVALUATE, QUERY, TRAIN, hook_of};
+use super::details::{EVALUATE, QUERY, TRAIN, hook_of, is_protected};
 use super::hooks::{Hooks, guarded, overridden};
 use super::messages::{ClientInput, RoundInput};
 use super::state;
@@ -60,7 +61,7 @@ impl Service for ClientService {
         // The model is read into memory, since a hook may keep it after its file has been reused.
         let RoundInput { round, model, extra, config, clients, call, .. } =
             RoundInput::from_value(request.shared.clone().loaded()?)?;
-        let ClientInput { index, accepted, next, extra: own_extra } =
+        let ClientInput { index, accepted, next, extra: own_extra, steps_key, is_guarded, .. } =
             ClientInput::from_value(request.argument.loaded()?)?;
         let (client, dir, is_stamped) = (request.target, &self.options.dir, next.stamp.is_some());
         let before = accepted.map(|save| state::load(dir, client, &save, is_stamped));
@@ -80,19 +81,29 @@ impl Service for ClientService {
         let (app, mut answer) = (&self.hooks.app, Answer::default());
         match (hook_of(request.function), &app.train, &app.evaluate) {
             (TRAIN, Some(train), _) => {
-                if let Some(update) = guarded(|| train(model, &mut context))? {
+                let private = steps_key.map(PrivateTraining::new).unwrap_or_default();
+                context.private = private.clone();
+                let update = guarded(|| train(model, &mut context));
+                answer.record_uses = private.finish();
+                if let Some(update) = update? {
+                    // The true count of records is private too.
+                    let declared = answer.record_uses.first().map(|it| it.settings.records);
                     let (samples, metrics, pooled) =
-                        (update.samples, update.metrics, update.pooled);
+                        (declared.unwrap_or(update.samples), update.metrics, update.pooled);
                     answer.score = Some(Score { samples, metrics, pooled });
                     answer.model = Some(update.model.to_value());
                     answer.extra = unless_none(update.extra);
                     answer.site_clients =
                         Some(update.site_clients).filter(|n| *n > 1 && answer.extra.is_some());
                 }
-                if !context.call.discards_state
-                    && !Value::are_identical_dicts(&before, &context.state)
-                {
-                    state::save(dir, client, &next, context.state)?;
+                let has_changed = !context.call.discards_state
+                    && !Value::are_identical_dicts(&before, &context.state);
+                let is_journalled = is_guarded
+                    && (is_protected(request.function) || !answer.record_uses.is_empty());
+                if has_changed && is_journalled {
+                    answer.state = Some(context.state);
+                } else if has_changed {
+                    state::save(dir, client, &next, (context.state, None))?;
                     (answer.saved, answer.stamped) = (true, is_stamped);
                 }
             }

@@ -13,11 +13,28 @@ pub const CUSTOM_TRAIN: &str = "train/2";
 /// The same for `evaluate`.
 pub const CUSTOM_EVALUATE: &str = "evaluate/2";
 
+/// `train`, whose reply the site is to encode, and to noise or to mask, as the run's terms say.
+pub const PROTECTED_TRAIN: &str = "train/protected";
+/// The same for `evaluate`.
+pub const PROTECTED_EVALUATE: &str = "evaluate/protected";
+/// The same for a query.
+pub const PROTECTED_QUERY: &str = "query/protected";
+/// Asks for the upload that goes with a ticket. It reaches no hook.
+pub const MASK: &str = "mask";
+/// Asks for the key of that upload's private mask.
+pub const OPEN: &str = "open";
+
+/// Whether a site applies the run's terms to its reply to `function`.
+pub fn is_protected(function: &str) -> bool {
+    [PROTECTED_TRAIN, PROTECTED_EVALUATE, PROTECTED_QUERY].contains(&function)
+}
+
 /// The hook that a call of `function` reaches, as logs and the audit name it.
 pub fn hook_of(function: &str) -> &str {
     match function {
-        CUSTOM_TRAIN => TRAIN,
-        CUSTOM_EVALUATE => EVALUATE,
+        CUSTOM_TRAIN | PROTECTED_TRAIN => TRAIN,
+        CUSTOM_EVALUATE | PROTECTED_EVALUATE => EVALUATE,
+        PROTECTED_QUERY => QUERY,
         other => other,
     }
 }

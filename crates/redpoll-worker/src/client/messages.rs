@@ -1,5 +1,8 @@
 //! What a run says to its clients, as `docs/formats.md` describes it.
 
+use redpoll_privacy::Digest;
+use redpoll_privacy::masking::CallId;
+use redpoll_privacy::terms::PrivacyTerms;
 use redpoll_sys::Result;
 use redpoll_tensor::{Dict, Home, Model, Value, record};
 use serde::{Deserialize, Serialize};
@@ -23,6 +26,9 @@ pub struct Opening {
     /// The least secrecy, which a site asks of its clients.
     #[serde(default)]
     pub seeding: Seeding,
+    /// The run's privacy terms, if it has any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub terms: Option<PrivacyTerms>,
 }
 
 /// The value that calls share.
@@ -64,7 +70,7 @@ impl RoundInput {
         record::to_value(&RoundRecord { round, model, clients, config, extra, call, limit })
     }
 
-    pub(super) fn from_value(value: Value) -> Result<Self> {
+    pub(crate) fn from_value(value: Value) -> Result<Self> {
         let RoundRecord { round, model, clients, config, extra, call, limit } =
             record::from_value(value)?;
         let (model, call) = (Model::from_record(model)?, call.unwrap_or_default());
@@ -87,7 +93,7 @@ impl RoundInput {
     }
 }
 
-fn entry<'a>(record: &'a Value, name: &str) -> Option<&'a Value> {
+pub(crate) fn entry<'a>(record: &'a Value, name: &str) -> Option<&'a Value> {
     if let Value::Dict(fields) = record { fields.get(name) } else { None }
 }
 
@@ -124,6 +130,12 @@ pub struct ClientInput {
     pub next: Save,
     /// An extra or a query's value of its own, in place of the shared one.
     pub extra: Option<Value>,
+    /// What tells a protected call from all others.
+    pub id: Option<CallId>,
+    /// The secret behind `ctx.private`. On a real worker it is the guard's, never the coordinator's.
+    pub steps_key: Option<Digest>,
+    /// Whether a guard journals the reply. A state that depends on noise is then the guard's to save.
+    pub is_guarded: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -135,25 +147,40 @@ struct ClientRecord {
     next: Option<Save>,
     #[serde(with = "record::raw", default, skip_serializing_if = "Option::is_none")]
     extra: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<CallId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    steps_key: Option<Digest>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_guarded: bool,
 }
 
 impl ClientInput {
     /// The form in which it travels.
     pub fn into_value(self) -> Value {
-        let Self { index, accepted, next, extra } = self;
-        let (saves, extra) = (next.number - 1, extra.map(on_the_cpu));
-        record::to_value(&ClientRecord { index, saves, accepted, next: Some(next), extra })
+        let Self { index, accepted, next, extra, id, steps_key, is_guarded } = self;
+        let (saves, next, extra) =
+            (next.number.saturating_sub(1), Some(next), extra.map(on_the_cpu));
+        record::to_value(&ClientRecord {
+            index,
+            saves,
+            accepted,
+            next,
+            extra,
+            id,
+            steps_key,
+            is_guarded,
+        })
     }
 
     /// Reads what [`ClientInput::into_value`] gave, in any release.
     pub fn from_value(value: Value) -> Result<Self> {
-        let ClientRecord { index, saves, accepted, next, extra } = record::from_value(value)?;
-        Ok(match next {
-            Some(next) => Self { index, accepted, next, extra },
-            None => {
-                let accepted = (saves > 0).then(|| Save::unstamped(saves));
-                Self { index, accepted, next: Save::unstamped(saves + 1), extra }
-            }
-        })
+        let ClientRecord { index, saves, accepted, next, extra, id, steps_key, is_guarded } =
+            record::from_value(value)?;
+        let (accepted, next) = match next {
+            Some(next) => (accepted, next),
+            None => ((saves > 0).then(|| Save::unstamped(saves)), Save::unstamped(saves + 1)),
+        };
+        Ok(Self { index, accepted, next, extra, id, steps_key, is_guarded })
     }
 }

@@ -6,6 +6,7 @@ pub mod details;
 mod hooks;
 pub mod loss;
 pub mod messages;
+pub mod protected;
 pub mod save;
 pub mod state;
 

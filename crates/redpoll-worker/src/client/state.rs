@@ -3,6 +3,7 @@
 use std::io::ErrorKind;
 use std::path::Path;
 
+use redpoll_privacy::Digest;
 use redpoll_sys::{Error, IoContext, Result, text};
 use redpoll_tensor::codec::sealed::Format;
 use redpoll_tensor::{Dict, Value, record};
@@ -22,6 +23,9 @@ struct StateFile {
     saves: Save,
     #[serde(with = "record::raw")]
     state: Dict,
+    /// Under `min=all`, the hash of the requests that have made it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    history: Option<Digest>,
 }
 
 /// The name of the file of `save`. A hash stands for the client's name, which may be any text.
@@ -32,10 +36,20 @@ pub fn file_name(client: &str, save: &Save) -> String {
 /// The state of the client's save `wanted`. A run of the first release, which never
 /// `knows_losses`, hears of every loss as one kind.
 pub fn load(dir: &Path, client: &str, wanted: &Save, knows_losses: bool) -> Result<Dict, Fault> {
+    load_with_history(dir, client, wanted, knows_losses).map(|(state, _)| state)
+}
+
+pub(crate) fn load_with_history(
+    dir: &Path,
+    client: &str,
+    wanted: &Save,
+    knows_losses: bool,
+) -> Result<(Dict, Option<Digest>), Fault> {
     let path = dir.join(file_name(client, wanted));
     let read = || {
-        let StateFile { client, saves, state } = record::from_value(FORMAT.open(&path)?.copied()?)?;
-        Ok((client, saves, state))
+        let StateFile { client, saves, state, history } =
+            record::from_value(FORMAT.open(&path)?.copied()?)?;
+        Ok((client, saves, (state, history)))
     };
     let (loss, what) = match read() {
         Ok((owner, found, state)) if owner == client && found == *wanted => return Ok(state),
@@ -71,9 +85,14 @@ pub fn all(dir: &Path) -> impl Iterator<Item = Value> {
     entries.filter_map(|entry| FORMAT.open(&entry.path()).ok()?.take("state").ok())
 }
 
-pub(super) fn save(dir: &Path, client: &str, save: &Save, state: Dict) -> Result<()> {
+pub(crate) fn save(
+    dir: &Path,
+    client: &str,
+    save: &Save,
+    (state, history): (Dict, Option<Digest>),
+) -> Result<()> {
     std::fs::create_dir_all(dir).cannot("make", dir)?;
-    let content = StateFile { client: client.into(), saves: save.clone(), state };
+    let content = StateFile { client: client.into(), saves: save.clone(), state, history };
     let format = if save.stamp.is_some() { FORMAT } else { UNSTAMPED };
-    format.save(record::to_value(&content), &dir.join(file_name(client, save)))
+    format.save_private(record::to_value(&content), &dir.join(file_name(client, save)))
 }

@@ -6,6 +6,8 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
+use redpoll_tensor::Value;
+
 use crate::RunInfo;
 use crate::child::Supervisor;
 
@@ -16,11 +18,13 @@ pub(super) struct AppCopy {
     pub(super) loaded: Instant,
     /// The run and the coordinator whose opening it has heard.
     pub(super) serves: Option<(String, String)>,
+    /// That opening. A call's hash covers the one that comes with it, so the two must be the same.
+    pub(super) opening: Value,
 }
 
 impl AppCopy {
     pub(super) fn of(app: Supervisor) -> Self {
-        Self { app, loaded: Instant::now(), serves: None }
+        Self { app, loaded: Instant::now(), serves: None, opening: Value::None }
     }
 
     pub(super) fn follows(&self, coordinator: &str) -> bool {

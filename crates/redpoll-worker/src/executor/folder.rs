@@ -10,7 +10,7 @@ use redpoll_sys::{IoContext, atomic, text};
 use crate::{Error, Result, Worker};
 
 pub(super) struct WorkerFolder {
-    dir: PathBuf,
+    pub(super) dir: PathBuf,
     /// For temporary files. It is removed when the worker stops.
     pub(super) scratch: PathBuf,
     _lock: Lock,

@@ -14,8 +14,9 @@ use redpoll_tensor::{Value, record};
 use crate::child::{
     Activity, Code, IsWanted, Launch, Program, StagedValue, Supervisor, check_threads,
 };
-use crate::client::details::hook_of;
+use crate::client::details::{MASK, OPEN, TRAIN, hook_of};
 use crate::functions::{self, Invocation};
+use crate::guard::{Admission, Guard, GuardError};
 use crate::stages::{Redaction, Stages};
 use crate::{
     Description, END, Error, Fault, Outcome, Result, RunInfo, Seeding, ServiceOptions, Worker,
@@ -36,6 +37,7 @@ pub struct Executor {
     checked_for: String,
     description: Description,
     stages: Stages,
+    guard: Guard,
     redaction: Redaction,
     log: Notify,
     files: FilePool,
@@ -63,6 +65,7 @@ impl Executor {
             checked_for: String::new(),
             description: Description::default(),
             stages: Stages::default(),
+            guard: Guard::start(worker, folder.dir.clone(), log.clone())?,
             redaction: Redaction { send_tracebacks: worker.send_tracebacks, log: log.clone() },
             log,
             files,
@@ -107,10 +110,14 @@ impl Executor {
             .map_or(Ok(()), |why| Err(Error::TurnedAway(why)))
     }
 
-    /// Fails unless the app has the version of `run`, or its file has been changed to that.
+    /// Fails unless the app has the version of `run`, or its file has been changed to that, and unless the
+    /// site accepts the run's privacy terms.
     pub fn admit(&mut self, run: &RunInfo) -> Result<()> {
         if self.apps.follows(&run.coordinator) {
             return Ok(());
+        }
+        if let Some(why) = self.guard.objection_to(run) {
+            return Err(Error::TurnedAway(why));
         }
         if self.check_version(run).is_err() && self.checked_for != run.coordinator {
             self.checked_for.clone_from(&run.coordinator);
@@ -126,7 +133,8 @@ impl Executor {
         self.admit(run)?;
         self.apps.switch_to(run);
         let copy = &mut self.apps.current;
-        if copy.follows(&run.coordinator) && (copy.app.is_busy() || copy.app.is_idle()) {
+        let has_heard = copy.follows(&run.coordinator) && copy.opening.is_identical(&run.opening);
+        if has_heard && (copy.app.is_busy() || copy.app.is_idle()) {
             return Ok(());
         }
         let is_fresh = copy.serves.is_none() && run.began.is_none_or(|began| began <= copy.loaded);
@@ -144,6 +152,7 @@ impl Executor {
         atomic::remove_drafts(&options.dir);
         copy.app.begin_preparing(&options, &run.opening)?;
         copy.serves = Some((run.id.clone(), run.coordinator.clone()));
+        copy.opening = run.opening.clone().copied()?;
         Ok(())
     }
 
@@ -166,7 +175,8 @@ impl Executor {
         Ok(Some(Outcome::Returned(Value::None)))
     }
 
-    /// Prepares the app for `run`, calls one of its hooks, and passes the answer through the stages.
+    /// Answers a call of `run`: by one of the app's hooks, whose answer passes through the stages and
+    /// the guard, or by the guard alone.
     pub fn call_hook(
         &mut self,
         run: &RunInfo,
@@ -175,31 +185,64 @@ impl Executor {
         shared: &StagedValue,
         is_wanted: IsWanted<'_>,
     ) -> Result<Option<Outcome>> {
-        match self.prepare(run, is_wanted)? {
-            Some(Outcome::Returned(_)) => {}
-            unprepared => return Ok(unprepared),
-        }
         if [functions::VERB, END].contains(&function) {
             // A run must not get at functions, or at modules, by way of a hook's name.
             return Ok(Some(Outcome::Raised(Fault::new("Error", "that is no hook"))));
         }
+        let (hook, value) = (text::line(hook_of(function)), shared.value()?);
+        if [MASK, OPEN].contains(&function) {
+            let answer =
+                if function == MASK { self.guard.mask(value) } else { self.guard.open(value) };
+            return self.outcome_of(&hook, answer).map(Some);
+        }
+        self.begin_preparing(run)?;
+        let call =
+            match self.guard.admit((run, self.folder.state_of(&run.id)), function, argument, value)
+            {
+                Ok(Admission::Admitted(call)) => call,
+                Ok(Admission::Answered(answer)) => return Ok(Some(Outcome::Returned(answer))),
+                Err(error) => return self.outcome_of(&hook, Err(error)).map(Some),
+            };
+        match self.prepare(run, is_wanted)? {
+            Some(Outcome::Returned(_)) => {}
+            Some(failed) if call.hides_failures() => {
+                let released = self.guard.release(*call, failed);
+                return self.outcome_of(&hook, released.map(|it| it.answer)).map(Some);
+            }
+            unprepared => return Ok(unprepared),
+        }
         let (start, app, client) = (Instant::now(), &mut self.apps.current.app, &self.worker.name);
-        let outcome = app.call(client, function, argument.clone(), Some(shared), is_wanted)?;
-        let function = text::line(hook_of(function));
-        let outcome = match outcome {
-            Some(answer @ Outcome::Returned(_)) => {
-                (self.log)(&format!("{function} took {:.2} s", start.elapsed().as_secs_f64()));
-                Some(self.stages.apply(shared.value()?, answer))
-            }
-            None => {
-                (self.log)(&format!("{function} was called off"));
-                None
-            }
-            failed => failed,
+        let Some(outcome) =
+            app.call(client, function, call.argument.clone(), Some(shared), is_wanted)?
+        else {
+            (self.log)(&format!("{hook} was called off"));
+            return self.begin_preparing(run).map(|()| None);
         };
-        let outcome = self.redact(&function, outcome);
+        if let Outcome::Returned(_) = outcome {
+            (self.log)(&format!("{hook} took {:.2} s", start.elapsed().as_secs_f64()));
+        }
+        let released = self.guard.release(*call, self.stages.apply(value, outcome));
+        let is_abandoned = !released.as_ref().is_ok_and(|it| !it.is_in_place_of_a_failure);
+        if is_abandoned && self.guard.protects_records() && hook == TRAIN {
+            // Steps that nobody has paid for may be in its memory.
+            self.apps.current.app.stop();
+        }
+        let outcome = self.outcome_of(&hook, released.map(|it| it.answer))?;
         // If the app's process is gone, the next one starts now, and not in the next call's time.
-        self.begin_preparing(run).map(|()| outcome)
+        self.begin_preparing(run).map(|()| Some(outcome))
+    }
+
+    /// As much of the guard's `result` for `what` as may leave the device.
+    fn outcome_of(&self, what: &str, result: Result<Value, GuardError>) -> Result<Outcome> {
+        match result {
+            Ok(answer) => Ok(Outcome::Returned(answer)),
+            Err(GuardError::Refused(fault)) => {
+                (self.log)(&format!("{what}: {fault}"));
+                Ok(Outcome::Raised(fault))
+            }
+            Err(GuardError::Failed(outcome)) => Ok(self.redaction.apply(what, outcome)),
+            Err(GuardError::Files(error)) => Err(error.into()),
+        }
     }
 
     /// Frees what `run` has held. Its final model is `shared`, if the worker has been sent it.

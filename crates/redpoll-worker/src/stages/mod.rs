@@ -4,8 +4,11 @@
 //! so that a stage does not rest on the app's good behaviour. From here the runner carries the answer
 //! to the run's `Server`.
 //!
+//! Under privacy terms `encode` comes last, and its words leave in place of the answer.
+//!
 //! A failure passes through no stage. On a real worker, the `Executor` has `redact` cut its text instead.
 
+mod encode;
 mod max_reply;
 mod metrics;
 mod redact;
@@ -14,6 +17,7 @@ mod stage;
 
 use redpoll_tensor::Value;
 
+pub use encode::{CallEncoding, EncodingScheme};
 pub use max_reply::limit_reply;
 pub use metrics::{limit_answer, limit_metrics};
 pub(crate) use redact::Redaction;

@@ -5,6 +5,7 @@ mod backup;
 mod client_list;
 mod dashboard;
 mod host;
+mod identity;
 mod inputs;
 mod inspect;
 mod log;
@@ -13,9 +14,11 @@ mod network;
 mod new;
 mod output;
 mod proxy;
+mod report;
 mod result;
 mod run;
 mod samples;
+mod site_terms;
 mod spelling;
 mod status;
 mod store;
@@ -73,6 +76,8 @@ enum Command {
     Dashboard(dashboard::DashboardArguments),
     /// Score a model on an app's clients
     Evaluate(Box<study::EvaluateArguments>),
+    /// Print a site's name and key, for other sites' --peers
+    Identity(identity::IdentityArguments),
     /// Show what checkpoints hold, how they differ, and which lies far from the rest
     Inspect(inspect::InspectArguments),
     /// Know a fleet's workers, and lease them out
@@ -83,6 +88,8 @@ enum Command {
     Proxy(proxy::ProxyArguments),
     /// Let another device take a worker's name
     Release(token::ReleaseArguments),
+    /// Say what privacy a run or a worker has promised, and what it has spent
+    Report(report::ReportArguments),
     /// Train an app, or go on with its run
     Run(Box<run::RunArguments>),
     /// Show a manager's workers and leases, and why each request waits
@@ -114,11 +121,13 @@ impl Command {
             Self::Completions { shell } => completions(shell),
             Self::Dashboard(arguments) => dashboard::run(arguments),
             Self::Evaluate(arguments) => study::evaluate(*arguments, host),
+            Self::Identity(arguments) => identity::run(arguments),
             Self::Inspect(arguments) => inspect::run(arguments, host),
             Self::Manager(arguments) => manager::run(arguments),
             Self::New(arguments) => new::run(arguments),
             Self::Proxy(arguments) => proxy::run(arguments),
             Self::Release(arguments) => token::release(arguments),
+            Self::Report(arguments) => report::run(arguments),
             Self::Run(arguments) => run::run(*arguments, host),
             Self::Status(arguments) => status::run(arguments),
             Self::Store(command) => store::run(command, host),

@@ -9,6 +9,7 @@ use redpoll_worker::child::Code;
 use tracing::info;
 
 use super::network::{ConnectFlags, ListenFlags};
+use super::site_terms::SiteTermsFlags;
 use super::values::{bytes, config};
 use super::{CommandHost, Result};
 use crate::{Device, Dict, Venue, Worker};
@@ -73,6 +74,8 @@ pub(super) struct WorkerArguments {
     #[arg(long, value_name = "PATH", requires = "app")]
     save_model: Option<PathBuf>,
     #[command(flatten)]
+    terms: SiteTermsFlags,
+    #[command(flatten)]
     connect: ConnectFlags,
     #[command(flatten)]
     listener: ListenFlags,
@@ -89,6 +92,7 @@ pub(super) fn run(arguments: WorkerArguments, host: &dyn CommandHost) -> Result 
     (worker.send_tracebacks, worker.once) = (arguments.send_tracebacks, arguments.once);
     (worker.train_only, worker.audit) = (arguments.train_only, arguments.audit);
     (worker.save_model, worker.secret_seed) = (arguments.save_model, arguments.secret_seed);
+    arguments.terms.apply(&mut worker);
 
     let code = Code::Program(host.program(arguments.app.as_deref())?);
     let log = Arc::new(|line: &str| info!("{line}"));

@@ -63,12 +63,14 @@ pub(super) fn run(arguments: RunArguments, host: &dyn CommandHost) -> Result {
     let mut settings = arguments.settings.into_settings(host)?;
     settings.out = Some(out.clone());
     if let Some((server, last)) = server.zip(arguments.rounds) {
-        server.check_privacy(arguments.without_privacy)?;
+        server.check_privacy(arguments.without_privacy, &settings)?;
         server.apply(&mut settings, given, last)?;
     }
     let connect = arguments.runner.connect.clone();
     let (runner, fleet) = arguments.runner.into_runner(host)?;
-    let show = |out: &Path| arguments.dashboard.start(dashboard::sources(out, fleet.clone()), out);
+    // Which workers are leased would show who has drawn a lot.
+    let shown_fleet = fleet.clone().filter(|_| settings.privacy.is_none());
+    let show = |out: &Path| arguments.dashboard.start(dashboard::sources(out, shown_fleet), out);
     let Some(last) = arguments.rounds else {
         let site =
             redpoll_run::Site::new(app, settings.clone(), runner, &std::path::absolute(&out)?)?;
@@ -77,10 +79,14 @@ pub(super) fn run(arguments: RunArguments, host: &dyn CommandHost) -> Result {
         return arguments.site.serve(site, connect, settings.config, &out);
     };
 
-    let options =
-        RunOptions { plays_at_once: true, ..runner::run_options(fleet.clone(), arguments.app) };
+    let options = RunOptions {
+        plays_at_once: true,
+        last_round: Some(last),
+        ..runner::run_options(fleet.clone(), arguments.app)
+    };
     let mut run = Run::with_options(app, settings, runner, options)?;
     let dashboard = show(run.out())?;
+    report::show_terms(&run);
     match run.round() {
         0 => {}
         _ if run.is_stopped() => {}

@@ -9,7 +9,8 @@ use tracing::{info, warn};
 
 use crate::cli::Result;
 use crate::cli::log::is_json;
-use crate::cli::output::{counted, number};
+use crate::cli::output::{self, counted};
+use crate::cli::report::rounded_up;
 use crate::{Round, Run};
 
 /// The most metrics in a round's line of text. The history has them all.
@@ -44,18 +45,42 @@ pub(super) fn play(run: &mut Run, last: u64) -> Result {
     Ok(())
 }
 
+pub(super) fn show_terms(run: &Run) {
+    let terms = run.terms();
+    if terms.any() {
+        let calibrated = terms.privacy.as_ref().filter(|it| it.rounds.is_some());
+        let noise = calibrated
+            .map_or(String::new(), |it| format!(": the noise multiplier is {}", it.noise));
+        info!("the run has {terms}{noise}");
+    }
+}
+
 pub(super) fn show(round: &Round, after_number: &str) {
-    let metric =
-        |(name, value): (&String, &f64)| format!("  {} {}", text::line(name), number(*value));
+    let metric = |(name, value): (&String, &f64)| {
+        format!("  {} {}", text::line(name), output::number(*value))
+    };
     let mut metrics: String =
         first_metrics(&round.metrics, MOST_SHOWN).into_iter().map(metric).collect();
     if let more @ 1.. = round.metrics.len().saturating_sub(MOST_SHOWN) {
         metrics += &format!("  (and {more} more)");
     }
+    let (number, epsilon) = (round.number, round.epsilon);
+    let spent = epsilon.map_or(String::new(), |it| format!("  epsilon {}", rounded_up(it)));
+    let named = is_json().then(|| serde_json::json!(round.metrics).to_string());
+    if round.is_private {
+        info!(
+            round = number,
+            epsilon,
+            json.metrics = named,
+            "round {number}{after_number}{spent}{metrics}"
+        );
+        return round.warnings().iter().for_each(|warning| warn!("{warning}"));
+    }
     let clients = round.replying_clients();
     let (count, seconds) = (counted(clients, "client"), round.seconds);
-    let clock = round.clock.map_or(String::new(), |clock| format!("  clock {} s", number(clock)));
-    let Round { number, samples, metrics: named, failures, .. } = round;
+    let clock =
+        round.clock.map_or(String::new(), |clock| format!("  clock {} s", output::number(clock)));
+    let Round { samples, failures, .. } = round;
     info!(
         round = number,
         seconds,
@@ -63,8 +88,9 @@ pub(super) fn show(round: &Round, after_number: &str) {
         clients,
         failures = failures.len(),
         samples,
-        json.metrics = is_json().then(|| serde_json::json!(named).to_string()),
-        "round {number}{after_number}  {count}  {seconds:.2} s{clock}{metrics}"
+        epsilon,
+        json.metrics = named,
+        "round {number}{after_number}  {count}  {seconds:.2} s{clock}{spent}{metrics}"
     );
     round.warnings().iter().for_each(|warning| warn!("{warning}"));
 }

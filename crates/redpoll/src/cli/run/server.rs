@@ -60,17 +60,30 @@ fn warn_escaped(what: impl Display) {
 }
 
 impl ServerPlan {
-    /// Fails if the project protects its clients' updates, unless `--without-privacy` is given.
-    pub(super) fn check_privacy(&self, without_privacy: bool) -> Result {
-        if self.privacy.is_empty() {
+    /// Fails if the project protects its clients' updates in a way that the run's `settings` don't, unless
+    /// `--without-privacy` is given.
+    pub(super) fn check_privacy(&self, without_privacy: bool, settings: &Settings) -> Result {
+        let is_replaced = |name: &&str| match name.contains("SecAgg") {
+            true => settings.secure.is_some(),
+            false => settings.privacy.is_some(),
+        };
+        let (replaced, lost): (Vec<_>, Vec<_>) =
+            self.privacy.iter().map(String::as_str).partition(is_replaced);
+        if !replaced.is_empty() {
+            note!(
+                "the run's own terms take the place of the ServerApp's {}",
+                replaced.join(" and ")
+            );
+        }
+        if lost.is_empty() {
             return Ok(());
         }
-        let names = self.privacy.join(" and ");
+        let names = lost.join(" and ");
         let loss = "the server adds no clipping, no noise and no masking";
         if !without_privacy {
             return Err(format!(
                 "the ServerApp uses {names}, which Redpoll can't run: here {loss}\n  \
-                 To train without that protection, give --without-privacy."
+                 Give --privacy or --secure in its place or, to train without that protection, --without-privacy."
             )
             .into());
         }

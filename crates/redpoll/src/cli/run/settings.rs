@@ -10,7 +10,7 @@ use super::server::{GivenFlags, ServerInputs};
 use crate::cli::strategy::StrategyFlags;
 use crate::cli::values::{bytes, config, seconds};
 use crate::cli::{CommandHost, Result};
-use crate::{Dict, Model, Roster, Settings};
+use crate::{Dict, Model, Privacy, Roster, Secure, Settings};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -52,6 +52,15 @@ pub(super) struct SettingsFlags {
     /// Let these clients go on with an empty ctx.state, once; * for all
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     reset_state: Vec<String>,
+    /// Add noise for whole clients: epsilon=E or noise=Z, clip=NORM|auto, delta=1e-5, rounds=N, local=true, metrics.NAME=LOW:HIGH
+    #[arg(long, value_name = "KEY=VALUE,...")]
+    privacy: Option<Privacy>,
+    /// 32 secret bytes for the noise, with which a simulation repeats; made if not there [default: new ones]
+    #[arg(long, value_name = "FILE")]
+    privacy_key: Option<PathBuf>,
+    /// Give up the sums of the round under way, as when a site that must open one is gone for good
+    #[arg(long)]
+    abandon_round: bool,
 }
 
 /// The flags that apply to each call of clients, in a round or outside of one.
@@ -73,6 +82,9 @@ pub(in crate::cli) struct CallFlags {
     /// The bytes that a reply may take beyond what its client was sent [default: 64M]
     #[arg(long, value_name = "BYTES", value_parser = bytes)]
     max_reply: Option<u64>,
+    /// Learn only sums of several clients: min=N|all, colluders=1, group=64, precision=28
+    #[arg(long, value_name = "KEY=VALUE,...", num_args = 0..=1, default_missing_value = "")]
+    secure: Option<Secure>,
 }
 
 impl CallFlags {
@@ -80,6 +92,7 @@ impl CallFlags {
         (settings.quorum, settings.deadline) = (self.quorum, self.deadline);
         (settings.retries, settings.max_samples) = (self.retries, self.max_samples);
         settings.max_reply = self.max_reply.unwrap_or(settings.max_reply);
+        settings.secure = self.secure.clone().or(settings.secure.take());
     }
 }
 
@@ -132,6 +145,8 @@ impl SettingsFlags {
         self.calls.apply(&mut settings);
         (settings.interval, settings.keep_best) = (self.interval, self.keep_best);
         settings.reset_state = self.reset_state.iter().map(|name| name.trim().to_owned()).collect();
+        (settings.privacy, settings.privacy_key) = (self.privacy, self.privacy_key);
+        settings.abandon_round = self.abandon_round;
         settings.evaluate_every = self.evaluate_every;
         settings.evaluate_fraction = self.evaluate_fraction.unwrap_or(1.0);
         let open = |path: PathBuf| open_model(&path, self.framework.as_deref(), host);

@@ -12,6 +12,7 @@ use super::report;
 use crate::cli::Result;
 use crate::cli::log::note;
 use crate::cli::network::ConnectFlags;
+use crate::cli::site_terms::SiteTermsFlags;
 use crate::{Dict, Venue, Worker};
 
 #[derive(clap::Args)]
@@ -33,6 +34,8 @@ pub(super) struct SiteFlags {
     /// Fill the global random generators of the site's clients from secret entropy
     #[arg(long, requires = "join")]
     secret_seed: bool,
+    #[command(flatten)]
+    terms: SiteTermsFlags,
 }
 
 impl SiteFlags {
@@ -41,6 +44,9 @@ impl SiteFlags {
     pub(super) fn check_unused(&self) -> Result {
         if self.secret_seed {
             return Err("--secret-seed hides a client's seed from this run, so the run can't set it: give it to each `redpoll worker`, or to a site (--join)".into());
+        }
+        if self.terms.are_given() {
+            return Err("--peers, --require-secure, --budget and --allow-unnoised are a site's demands of its run: give them to each `redpoll worker`, or to a site (--join). A run has --secure and --privacy".into());
         }
         let given = [
             ("--name", self.name.is_some()),
@@ -65,6 +71,7 @@ impl SiteFlags {
         (worker.train_only, worker.once) = (true, true);
         (worker.audit, worker.send_tracebacks) = (self.audit, self.send_tracebacks);
         worker.secret_seed = self.secret_seed;
+        self.terms.apply(&mut worker);
         worker.save_model = Some(out.join("model.safetensors"));
         if out.join("resume").exists() {
             return Err("--out holds a run of its own, whose model a site would overwrite".into());

@@ -36,6 +36,11 @@ pub(in crate::cli) fn ask(arguments: AskArguments, host: &dyn CommandHost) -> Re
         note!("--value is not JSON, so the query gets it as text");
     }
     let mut run = arguments.flags.open(&arguments.app, false, host)?;
+    if arguments.each && run.terms().any() {
+        return Err(
+            format!("--each needs each client's value, and the run has {}", run.terms()).into()
+        );
+    }
     let replies = run.ask(&arguments.name, value.unwrap_or_default())?;
     let sum = match (!arguments.each).then(|| replies.sum()).transpose() {
         Err(RunError::NoSum(_)) => {

@@ -60,7 +60,8 @@ fn line_of(metrics: &Metrics) -> String {
 
 fn print_scores(replies: &Replies, as_json: bool) -> Result {
     let mut scores = Vec::new();
-    for client in replies.clients()? {
+    let single = if replies.has_only_sums()? { Vec::new() } else { replies.clients()? };
+    for client in single {
         scores.extend(replies.score(&client)?.map(|score| (client, score.samples, score.metrics)));
     }
     let (samples, metrics) = (replies.samples()?, replies.metrics()?);

@@ -72,6 +72,9 @@ impl StudyFlags {
             }
             (settings.seed, settings.config) = (stored.seed, stored.config);
             (settings.strategy, settings.buffers) = (stored.strategy.parse()?, stored.buffers);
+            settings.fraction = stored.terms.privacy.as_ref().map_or(1.0, |privacy| privacy.rate);
+            (settings.secure, settings.privacy) =
+                (stored.terms.secure.map(Into::into), stored.terms.privacy.map(Into::into));
         }
         settings.out = (self.out.is_some() || self.runner.listens() || out.exists()).then_some(out);
         settings.seed = self.seed.unwrap_or(settings.seed);

@@ -1,0 +1,140 @@
+//! A site's masks for a list: a private one, and one for each neighbour, which cancels that neighbour's.
+
+use std::collections::BTreeSet;
+
+use redpoll_aggregate::threads;
+use redpoll_sys::text;
+use x25519_dalek::StaticSecret;
+
+use super::list::TicketList;
+use super::peers::Peers;
+use super::ticket::{HeldTicket, Ticket};
+use crate::bytes::{ByteArray, Digest};
+use crate::error::{Error, Result, invalid};
+use crate::hashing::FieldHasher;
+use crate::keystream::{Keystream, PIECE, StreamKey};
+use crate::words::Word;
+
+const LEAST_NEIGHBOURS: usize = 8;
+/// Words that get all their masks before the next do, so that they stay in a core's cache.
+const BLOCK: usize = 16 << 10;
+
+/// The words of a key's stream, to be added or subtracted modulo 2^64.
+#[derive(Clone, Debug)]
+pub struct Mask {
+    pub(crate) key: StreamKey,
+    pub(crate) adds: bool,
+}
+
+impl Mask {
+    /// Applies the mask to `words`, of which the first is number `start` of its vector.
+    pub(crate) fn apply(&self, start: usize, words: &mut [Word]) {
+        let (mut stream, mut piece) =
+            (Keystream::new(&self.key, 8 * start as u64), [Word::default(); PIECE / 8]);
+        for words in words.chunks_mut(piece.len()) {
+            stream.fill(piece[..words.len()].as_flattened_mut());
+            let pairs = words.iter_mut().zip(piece.iter().map(|mask| u64::from_le_bytes(*mask)));
+            match self.adds {
+                true => pairs.for_each(|(word, mask)| {
+                    *word = u64::from_le_bytes(*word).wrapping_add(mask).to_le_bytes()
+                }),
+                false => pairs.for_each(|(word, mask)| {
+                    *word = u64::from_le_bytes(*word).wrapping_sub(mask).to_le_bytes()
+                }),
+            }
+        }
+    }
+}
+
+/// Applies all of `masks` to the words of `vector`.
+pub fn apply_masks(masks: &[Mask], vector: &mut [u8]) -> Result<()> {
+    let threads = threads::count(None, vector.len());
+    let blocks = (0..).step_by(BLOCK).zip(vector.as_chunks_mut().0.chunks_mut(BLOCK)).collect();
+    threads::run(threads, blocks, |(), (start, words)| {
+        masks.iter().for_each(|mask| mask.apply(start, words));
+        Ok::<_, Error>(())
+    })
+}
+
+/// The nearest indices to `own` on a ring of `len`. They are more than `colluders`, unless they are all,
+/// so the honest sites stay connected in any order.
+fn neighbours(own: usize, len: usize, colluders: usize) -> BTreeSet<usize> {
+    let each_side = LEAST_NEIGHBOURS.max(colluders + 1).div_ceil(2).min(len - 1);
+    (1..=each_side).flat_map(|step| [(own + step) % len, (own + len - step) % len]).collect()
+}
+
+/// X25519, unless the result is zero, which anyone could know.
+fn shared_secret(own: &ByteArray<32>, other: &ByteArray<32>) -> Option<ByteArray<32>> {
+    let shared = StaticSecret::from(own.0).diffie_hellman(&other.0.into());
+    shared.was_contributory().then(|| ByteArray(shared.to_bytes()))
+}
+
+impl HeldTicket {
+    /// The site's masks for `list`, the private one first. Fails unless the list keeps all rules, given
+    /// the site's peers or the keys that it has pinned.
+    pub fn masks(&self, list: &TicketList, known: &Peers) -> Result<Vec<Mask>> {
+        self.check(list, known)?;
+        let (digest, name) = (list.digest(), &self.ticket.claims.name);
+        let own = list.names().position(|other| other == name).unwrap_or(0);
+        let others = neighbours(own, list.0.len(), self.terms.colluders).into_iter();
+        let private = Mask { key: self.private_key(&digest), adds: true };
+        [Ok(private)]
+            .into_iter()
+            .chain(others.map(|index| self.mask_with(&list.0[index], &digest)))
+            .collect()
+    }
+
+    pub(super) fn private_key(&self, list: &Digest) -> StreamKey {
+        FieldHasher::new("private mask")
+            .bytes(&self.secrets.mask)
+            .bytes(list)
+            .bytes(&self.ticket.claims.name)
+            .key()
+    }
+
+    pub(super) fn mask_with(&self, neighbour: &Ticket, list: &Digest) -> Result<Mask> {
+        let (own, other) = (&self.ticket.claims.name, &neighbour.claims.name);
+        let Some(secret) = shared_secret(&self.secrets.exchange, &neighbour.key) else {
+            return invalid(format!("the ticket of {} has a key of low order", text::line(other)));
+        };
+        let key = FieldHasher::new("pair mask")
+            .bytes(secret)
+            .bytes(list)
+            .bytes(own.min(other))
+            .bytes(own.max(other));
+        // Signs by the ring's direction would cancel within each upload of a short list.
+        Ok(Mask { key: key.key(), adds: own < other })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shared_secrets_are_those_of_rfc_7748() {
+        // Section 6.1.
+        let bytes = |digits| ByteArray(hex::decode(digits).unwrap().try_into().unwrap());
+        let alice = bytes("77076d0a7318a57d3c16c17251b26645df4c2f87ebc0992ab177fba51db92c2a");
+        let bob = bytes("de9edb7d7b7dc1b4d35b61c2ece435373f8343c85b78674dadfc7e146f882b4f");
+        assert_eq!(
+            shared_secret(&alice, &bob).unwrap().to_hex(),
+            "4a5d9d5ba4ce2de1728e3bf480350f25e07e21c947d19e3376f09b3c1e161742"
+        );
+        assert!(shared_secret(&alice, &ByteArray::default()).is_none());
+    }
+
+    #[test]
+    fn neighbours_are_mutual_and_more_than_the_colluders() {
+        for (len, colluders) in (2..40).flat_map(|len| (0..len - 1).map(move |it| (len, it))) {
+            for own in 0..len {
+                let found = neighbours(own, len, colluders);
+                assert!(!found.contains(&own) && found.len() > colluders);
+                assert!(found.len() >= LEAST_NEIGHBOURS.min(len - 1));
+                assert!(
+                    found.iter().all(|other| neighbours(*other, len, colluders).contains(&own))
+                );
+            }
+        }
+    }
+}

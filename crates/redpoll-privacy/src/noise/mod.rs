@@ -1,0 +1,18 @@
+//! The Gaussian mechanism in integers: clipping, exact noise, secret lots, and the steps of DP-SGD.
+//!
+//! Noise in floats leaks through its low bits. So the noise is always a discrete Gaussian of width
+//! [`WIDTH`], and the data is scaled to it.
+
+mod clients;
+mod keys;
+mod records;
+mod sampler;
+mod table;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use clients::check_clip;
+pub use clients::{ClientMechanism, ClientRelease, FIRST_AUTO_CLIP};
+pub use keys::PrivacyKey;
+pub use records::{DpSgd, PrivateSteps, PrivateTraining, RecordUse};
+pub use sampler::WIDTH;

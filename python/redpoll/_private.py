@@ -1,0 +1,66 @@
+"""`ctx.private`, through which `train` protects single records."""
+
+from typing import Any
+
+from redpoll import _checks, _native
+
+
+class Private:
+    """DP-SGD whose noise and batches come from the site's secret key, and go into its ledger."""
+
+    def __init__(self, native: _native.PrivateTraining | None = None) -> None:
+        # A context that a test has made has a key of its own, and no ledger.
+        self._native = _native.PrivateTraining() if native is None else native
+        self._modules: list[Any] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A context can be pickled, and its copy then has no secret.
+        return type(None), ()
+
+    def opacus(
+        self,
+        module: Any,
+        optimizer: Any,
+        loader: Any,
+        *,
+        clip: float,
+        noise: float,
+        records: int,
+        batch_first: bool = True,
+        loss_reduction: str = "mean",
+    ) -> tuple[Any, Any, Any]:
+        """Gives `(module, optimizer, loader)` as Opacus's `make_private` does, for this `train`.
+
+        Each record is in a batch with the chance `loader.batch_size / records`, and an epoch has
+        `ceil(records / loader.batch_size)` batches. Step on each, also on an empty one.
+
+        Args:
+            clip: The norm to which each record's gradient is cut.
+            noise: The noise multiplier, as `redpoll.privacy.noise` gives it.
+            records: About how many records the site has. This number is public, and stands for the
+                update's samples. Never take it from the data set's length.
+        """
+        from redpoll import _opacus
+
+        clip, noise = _checks.number("clip", clip), _checks.number("noise", noise)
+        records, batch = _checks.count("records", records, least=1), _opacus.batch_size(loader)
+        steps = self._native.start(clip, noise, records, batch)
+        wrapped = _opacus.private_module(module, optimizer, batch_first, loss_reduction)
+        self._modules.append(wrapped)
+        return (
+            wrapped,
+            _opacus.PrivateOptimizer(
+                optimizer,
+                steps,
+                noise_multiplier=noise,
+                max_grad_norm=clip,
+                expected_batch_size=min(batch, records),
+                loss_reduction=loss_reduction,
+            ),
+            _opacus.private_loader(loader, steps, batch_first),
+        )
+
+    def _end(self) -> None:
+        """Takes Opacus's hooks off, since a module in `ctx.cache` is wrapped again by the next call."""
+        while self._modules:
+            self._modules.pop().to_standard_module()
