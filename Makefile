@@ -12,7 +12,7 @@ export PATH := $(PATH):$(BIN)
 export PYO3_PYTHON := $(BIN)/python
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: wheel demo test quick lint format bench chaos releases poisoning drift servers
+.PHONY: wheel demo test quick lint format bench chaos releases poisoning drift epsilon servers
 .NOTPARALLEL:
 
 demo: .venv/built
@@ -58,6 +58,9 @@ poisoning: .venv/test-tools .venv/built .venv/fashion-mnist
 
 drift: .venv/test-tools .venv/built .venv/fashion-mnist
 	"$(BIN)/python" examples/fashion/drift.py
+
+epsilon: .venv/test-tools .venv/built .venv/fashion-mnist
+	"$(BIN)/python" examples/fashion/epsilon.py
 
 servers: | .venv/pyvenv.cfg
 	@sh tests/install-servers.sh

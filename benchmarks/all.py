@@ -18,6 +18,7 @@ NAMES = [
     "cluster",
     "fleet",
     "training",
+    "privacy",
     "dashboard",
 ]
 

@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
@@ -32,10 +33,10 @@ ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--m
 ISOLATED += ["sh", "-c", 'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && "$@"', "sh"]
 
 
-def ours(model: Path, clients: int, rounds: int, rust: str = "") -> tuple[float, float]:
+def ours(model: Path, clients: int, rounds: int, rust: str = "", terms: Sequence[str] = ()) -> tuple[float, float]:
     """The seconds from commit to commit, after the second, and the coordinator's peak in MiB."""
     with tempfile.TemporaryDirectory() as folder, Fleet(folder, APP) as fleet:
-        flags = [f"--clients={clients}", f"--rounds={rounds}", f"--model={model}"]
+        flags = [f"--clients={clients}", f"--rounds={rounds}", f"--model={model}", *terms]
         run = fleet.run(*flags, program=launched(REDPOLL))
         if rust:
             for number in range(4):

@@ -75,6 +75,9 @@ impl ActiveRun {
         let mut privacy =
             folder.privacy(&run.checkpoint, run.plan.settings.privacy_key.as_deref())?;
         let id = run.checkpoint.id.clone().map_or_else(|| random::hex_digits(32), Ok)?;
+        let lacks_a_checkpoint =
+            plays && !run.plan.simulates && !run.plan.terms.any() && !run.checkpoint.is_committed();
+        let id = if lacks_a_checkpoint { folder.first_id(id)? } else { id };
         let dirs = RunDirs {
             id: run.checkpoint.id.insert(id).clone(),
             is_resumed: run.checkpoint.is_committed(),

@@ -14,6 +14,8 @@ const NOISE_DECADES: std::ops::RangeInclusive<i32> = -3..=4;
 const MAX_RELEASES: u64 = 1_000_000_000;
 /// Below it a loss would overflow, so sampling earns nothing.
 const MIN_SAMPLED_NOISE: f64 = 0.05;
+/// A lower rate would get lost beside 1, and counts as this one.
+const MIN_RATE: f64 = 1e-9;
 /// Covers the rounding of floats.
 const MARGIN: f64 = 1.0 + 1e-9;
 
@@ -79,7 +81,7 @@ pub fn epsilon_of(charges: &[Charge], delta: f64) -> f64 {
     }
     let in_order = |has_member| {
         let release = |it: &&Charge| {
-            (SampledGaussian { noise: it.noise, rate: it.rate, has_member }, it.count)
+            (SampledGaussian { noise: it.noise, rate: it.rate.max(MIN_RATE), has_member }, it.count)
         };
         composition::epsilon(&charges.iter().map(release).collect::<Vec<_>>(), delta)
     };

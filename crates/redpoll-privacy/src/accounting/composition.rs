@@ -12,8 +12,6 @@ use super::loss_distribution::{LossDistribution, SampledGaussian};
 const MAX_POINTS: f64 = (1 << 20) as f64;
 /// The share of δ that is given away to the tails that are cut off.
 const TAIL_SHARE: f64 = 1e-5;
-/// Minus the logarithm of the tilted mass that may lie outside the FFT's window, on each side.
-const WINDOW_DEPTH: f64 = 25.0;
 
 /// Distributions on one grid, each with how often it is used.
 struct Composition {
@@ -88,9 +86,10 @@ impl Composition {
                 - libm::log1p(1.0 / order)
         });
         let (tilt, scale) = (0.5 * order, self.log_moment(0.5 * order));
-        // Chernoff's bounds on the tilted distribution.
+        // By Chernoff's bounds, a tilted mass of at most e^-depth lies on each side of the window.
+        let depth = -libm::log(delta.min(1e-5) * TAIL_SHARE);
         let [low, high] = [-1.0, 1.0].map(|side: f64| {
-            let bound = |t: f64| (self.log_moment(tilt + side * t) - scale + WINDOW_DEPTH) / t;
+            let bound = |t: f64| (self.log_moment(tilt + side * t) - scale + depth) / t;
             side * valley(start.max(tilt / 8.0), bound).1
         });
         let points = (high - low) / self.spacing + 2.0;
@@ -99,10 +98,13 @@ impl Composition {
         }
         let (first, len) =
             ((low / self.spacing).floor() as i64, (points as usize).next_power_of_two());
-        let tilted = self.convolved(tilt, len);
+        let Some(tilted) = self.convolved(tilt, len).filter(|_| (scale + points).is_finite())
+        else {
+            return Ok(f64::INFINITY);
+        };
 
         let infinite: f64 = self.parts.iter().map(|(part, count)| count * part.infinite).sum();
-        let past_the_window = libm::exp(scale - tilt * high - WINDOW_DEPTH);
+        let past_the_window = libm::exp(scale - tilt * high - depth);
         let count: f64 = self.parts.iter().map(|(_, count)| count).sum();
         let rounding = (count + 64.0) * f64::EPSILON * tilted.iter().fold(0.0, |a, b| b.max(a));
         // Going down, δ(ε) = above − e^(ε − loss)·weighted, for each ε between `loss` and the next point.
@@ -110,9 +112,9 @@ impl Composition {
         let shrink = libm::exp(-self.spacing);
         for index in (first.max(0)..first + len as i64).rev() {
             let loss = index as f64 * self.spacing;
-            if above - weighted > delta {
+            if above - weighted > delta || !above.is_finite() {
                 let found = loss + libm::log((above - delta) / weighted);
-                return Ok(if weighted > 0.0 { found } else { f64::INFINITY });
+                return Ok(if found.is_finite() { found } else { f64::INFINITY });
             }
             let mass = tilted[index.rem_euclid(len as i64) as usize].max(0.0) + rounding;
             let mass = mass * libm::exp(scale - tilt * loss);
@@ -122,8 +124,8 @@ impl Composition {
     }
 
     /// The tilted distribution of the total loss, by the multiples of the spacing modulo `len`. What
-    /// wraps around only adds mass.
-    fn convolved(&self, tilt: f64, len: usize) -> Vec<f64> {
+    /// wraps around only adds mass. `None` if it has overflowed.
+    fn convolved(&self, tilt: f64, len: usize) -> Option<Vec<f64>> {
         let mut planner = RealFftPlanner::new();
         let (forward, inverse) = (planner.plan_fft_forward(len), planner.plan_fft_inverse(len));
         let (mut masses, mut spectrum) = (vec![0.0; len], forward.make_output_vec());
@@ -133,13 +135,13 @@ impl Composition {
             for (index, mass) in (part.first..).zip(self.tilted(part, tilt).0) {
                 masses[index.rem_euclid(len as i64) as usize] += mass;
             }
-            forward.process(&mut masses, &mut spectrum).expect("the plan has these lengths");
+            forward.process(&mut masses, &mut spectrum).ok()?;
             let total = spectrum[0].re;
             for (product, factor) in product.iter_mut().zip(&spectrum) {
                 *product *= (factor / total).powu(*count as u32);
             }
         }
-        inverse.process(&mut product, &mut masses).expect("powers of real numbers are real");
-        masses
+        inverse.process(&mut product, &mut masses).ok()?;
+        masses.iter().all(|mass| mass.is_finite()).then_some(masses)
     }
 }

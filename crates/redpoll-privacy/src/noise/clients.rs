@@ -127,8 +127,8 @@ impl ClientMechanism {
 
     /// What the noised `sum` of clients' vectors says, given the public count that it is divided by.
     pub fn release(&self, sum: &WordSum, divisor: f64) -> Result<ClientRelease> {
-        let unit = self.clip / (self.norm_limit as f64 * divisor);
-        let mut update = Update::new(self.weights.moved_by(sum, |_| unit, 1)?, 1);
+        let per_unit = self.norm_limit as f64 * divisor / self.clip;
+        let mut update = Update::new(self.weights.moved_by(sum, |_| per_unit, 1)?, 1);
         let rest = sum.read_all(self.weights.words()..self.words())?;
         let share = |sum: i128, limit: u128| {
             (0.5 + 0.5 * sum as f64 / (limit as f64 * divisor)).clamp(0.0, 1.0)

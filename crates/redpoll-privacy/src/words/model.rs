@@ -81,7 +81,7 @@ impl WordBlock<'_> {
     fn move_floats(
         &self,
         sum: &WordSum,
-        unit: f64,
+        divisor: f64,
         out: &mut [u8],
         scratch: &mut BlockScratch,
     ) -> Result<()> {
@@ -91,7 +91,7 @@ impl WordBlock<'_> {
         for (x, sum) in scratch.old.iter_mut().zip(sum.read(self.words.clone(), &mut scratch.sum)?)
         {
             if x.is_finite() && *sum != 0 {
-                *x = (*x + to_float(*sum) * unit).clamp(-most, most);
+                *x = (*x + to_float(*sum) / divisor).clamp(-most, most);
             }
         }
         elements::round(self.dtype, &scratch.old, out);
@@ -173,12 +173,12 @@ impl ModelWords {
         Ok(results)
     }
 
-    /// The model after `sum`. A float moves by its word times the `unit` for its tensor's index, and an
-    /// integer by its word divided by `samples`.
+    /// The model after `sum`. A float moves by its word over the `divisor` for its tensor's index, and an
+    /// integer by its word over `samples`.
     pub(crate) fn moved_by(
         &self,
         sum: &WordSum,
-        unit: impl Fn(usize) -> f64 + Sync,
+        divisor: impl Fn(usize) -> f64 + Sync,
         samples: u64,
     ) -> Result<Model> {
         let old = self.model.data();
@@ -191,7 +191,7 @@ impl ModelWords {
             threads::count(None, 32 * self.words()),
         );
         threads::run(threads, jobs, |scratch, (block, out)| match block.dtype.is_float() {
-            true => block.move_floats(sum, unit(block.index), out, scratch),
+            true => block.move_floats(sum, divisor(block.index), out, scratch),
             false => block.move_integers(sum, samples, out),
         })?;
         let mut data = old.to_vec();

@@ -94,10 +94,10 @@ impl ReplyEncoding {
         let incomplete = incomplete.map(|(name, _)| name.clone()).collect();
         let means = weighted.into_iter().map(|(name, (weight, sum))| (name, sum / weight as f64));
         let metrics: BTreeMap<_, _> = means.collect();
-        let unit = libm::ldexp(1.0 / samples as f64, -(precision as i32));
+        let divisor = libm::ldexp(samples as f64, precision as i32);
         let steps = metrics.get(STEPS).copied().unwrap_or(f64::NAN);
-        let unit = |tensor| if self.is_per_step(tensor) { unit * steps } else { unit };
-        let mut update = Update::new(self.model.moved_by(sum, unit, samples)?, samples);
+        let divisor = |tensor| if self.is_per_step(tensor) { divisor / steps } else { divisor };
+        let mut update = Update::new(self.model.moved_by(sum, divisor, samples)?, samples);
         (update.metrics, update.pooled, update.extra) = (metrics, pooled, extra);
         update.site_clients += u64::from(further_clients);
         Ok(ReplySum { update, incomplete })

@@ -23,8 +23,8 @@ use redpoll_sys::notice::QUIET;
 use redpoll_sys::wait::Wait;
 use redpoll_sys::{Error as DataError, IoContext, atomic, text};
 use redpoll_tensor::checkpoint::safetensors;
-use redpoll_tensor::codec::sealed::{Checksummed, checksum};
-use redpoll_tensor::{Data, Model};
+use redpoll_tensor::codec::sealed::{Checksummed, Format, checksum};
+use redpoll_tensor::{Data, Model, record};
 
 use crate::privacy::{RunLedger, RunPrivacy};
 use crate::{Error, Result};
@@ -41,6 +41,8 @@ pub(crate) const HISTORY: &str = "rounds.jsonl";
 pub(crate) const RESUME: &str = "resume";
 pub(crate) const SCRATCH: &str = "scratch";
 const CHECKPOINT: &str = "checkpoint";
+const FIRST_ID: &str = "first-id";
+const FIRST_ID_FORMAT: Format = Format { name: "run's first id", version: 1 };
 /// A commit and a backup each hold it, so that neither sees half of the other.
 const COMMIT_LOCK: &str = "commit-lock";
 
@@ -174,6 +176,16 @@ impl RunFolder {
             .filter(|it| self.is_bound_by(it).unwrap_or(true))
             .map(|it| it.terms())
             .unwrap_or_default()
+    }
+
+    /// The id that a run without a checkpoint has begun with in this folder, or else `new`. A worker
+    /// knows a repeated round by it, and does not pay for its private steps again.
+    pub(crate) fn first_id(&self, new: String) -> Result<String> {
+        let (path, home) = (self.resume.join(FIRST_ID), self.home()?);
+        match FIRST_ID_FORMAT.open(&path).and_then(record::from_value::<(String, String)>) {
+            Ok((id, then)) if then == home => Ok(id),
+            _ => Ok(FIRST_ID_FORMAT.save(record::to_value(&(&new, home)), &path).map(|()| new)?),
+        }
     }
 
     /// The ledger and the key that go with `checkpoint`.
@@ -315,6 +327,7 @@ impl RunFolder {
                 .iter()
                 .any(|start| name.starts_with(start));
             name.starts_with(atomic::DRAFT)
+                || name == FIRST_ID
                 || is_of_a_round && !needed.contains(&self.resume.join(name))
         });
         Ok(())

@@ -7,7 +7,7 @@ use redpoll_privacy::accounting::Spending;
 use redpoll_privacy::masking::{Peers, SigningKey};
 use redpoll_privacy::terms::{PrivacyTerms, SitePolicy, Unit};
 use redpoll_sys::notice::Notify;
-use redpoll_sys::{Error as DataError, text};
+use redpoll_sys::{Error as DataError, atomic, text};
 use redpoll_tensor::Value;
 
 use super::journal::Journal;
@@ -100,6 +100,7 @@ impl Guard {
         policy.check().map_err(|why| Error::Invalid(why.to_string()))?;
         pinned_peers(&dir)?;
         let (mut file, journal) = (LedgerFile::open(&dir)?, Journal::of(&dir));
+        atomic::remove_drafts(&dir);
         journal.remove_drafts();
         journal.settle(file.ledger.spent.releases)?;
 
