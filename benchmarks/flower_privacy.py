@@ -26,7 +26,11 @@ def timed(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
 def secure_mean(updates: list[Arrays]) -> dict[str, float]:
     """A client's masking and the server's unmasking, at the defaults, and the mean's largest error."""
     ids, defaults = list(range(len(updates))), server.SecAggPlusWorkflow(len(updates), THRESHOLD)
-    clip, steps, modulus = defaults.clipping_range, defaults.quantization_range, defaults.modulus_range
+    clip, steps, modulus = (
+        defaults.clipping_range,
+        defaults.quantization_range,
+        defaults.modulus_range,
+    )
     terms = {Key.SAMPLE_NUMBER: len(ids), Key.SHARE_NUMBER: len(ids), Key.THRESHOLD: THRESHOLD}
     terms |= {Key.CLIPPING_RANGE: clip, Key.TARGET_RANGE: steps, Key.MOD_RANGE: modulus}
     terms |= {Key.MAX_WEIGHT: defaults.max_weight}
@@ -37,7 +41,10 @@ def secure_mean(updates: list[Arrays]) -> dict[str, float]:
     total, masking = None, []
     for state, update in zip(states, updates, strict=True):
         others = [number for number in ids if number != state.nid]
-        inbox = {Key.SOURCE_LIST: others, Key.CIPHERTEXT_LIST: [shared[x][state.nid] for x in others]}
+        inbox = {
+            Key.SOURCE_LIST: others,
+            Key.CIPHERTEXT_LIST: [shared[x][state.nid] for x in others],
+        }
         given = state, inbox, SAMPLES, ndarrays_to_parameters(update)
         reply, seconds = timed(client._collect_masked_vectors, *given)
         masking.append(seconds)
@@ -50,7 +57,9 @@ def secure_mean(updates: list[Arrays]) -> dict[str, float]:
         total = server.parameters_mod(total, modulus)
         for own in zip(*shares, strict=True):
             seed, shapes = server.combine_shares(list(own)), server.get_parameters_shape(total)
-            total = server.parameters_subtraction(total, server.pseudo_rand_gen(seed, modulus, shapes))
+            total = server.parameters_subtraction(
+                total, server.pseudo_rand_gen(seed, modulus, shapes)
+            )
         weight, total = server.factor_extract(server.parameters_mod(total, modulus))
         mean = server.dequantize(total, clip, steps)
         for array in mean:

@@ -33,7 +33,9 @@ ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--m
 ISOLATED += ["sh", "-c", 'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && "$@"', "sh"]
 
 
-def ours(model: Path, clients: int, rounds: int, rust: str = "", terms: Sequence[str] = ()) -> tuple[float, float]:
+def ours(
+    model: Path, clients: int, rounds: int, rust: str = "", terms: Sequence[str] = ()
+) -> tuple[float, float]:
     """The seconds from commit to commit, after the second, and the coordinator's peak in MiB."""
     with tempfile.TemporaryDirectory() as folder, Fleet(folder, APP) as fleet:
         flags = [f"--clients={clients}", f"--rounds={rounds}", f"--model={model}", *terms]

@@ -1,13 +1,12 @@
 """What the tests of secure aggregation and differential privacy share."""
 
 import json
+import subprocess
 from pathlib import Path
 
 import dp_accounting as dp
 import redpoll
 from helpers import REDPOLL, command
-
-import subprocess
 
 
 def simulate(train, model, clients, app=None, **settings):
@@ -32,6 +31,8 @@ def report(folder):
 def write_peers(names, path="peers.txt"):
     """Makes each worker's key in its default folder."""
     arguments = ([*REDPOLL, "identity", f"--name={name}"] for name in names)
-    lines = [subprocess.run(x, capture_output=True, text=True, check=True).stdout for x in arguments]
+    lines = [
+        subprocess.run(x, capture_output=True, text=True, check=True).stdout for x in arguments
+    ]
     Path(path).write_text("".join(lines))
     return lines

@@ -50,9 +50,13 @@ def test_many_releases_that_nearly_all_take_part_in_cost_nearly_the_closed_form(
 def test_random_settings_lie_between_the_oracles_bounds(seed):
     from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
 
-    z, q, rounds, delta = 10 ** np.random.default_rng(seed).uniform([0, -2, 0, -8], [0.7, 0, 2.5, -3])
+    z, q, rounds, delta = 10 ** np.random.default_rng(seed).uniform(
+        [0, -2, 0, -8], [0.7, 0, 2.5, -3]
+    )
     options = {"sampling_prob": q, "pessimistic_estimate": False, "use_connect_dots": False}
-    low = from_gaussian_mechanism(z, **options).self_compose(int(rounds)).get_epsilon_for_delta(delta)
+    low = (
+        from_gaussian_mechanism(z, **options).self_compose(int(rounds)).get_epsilon_for_delta(delta)
+    )
     assert low <= epsilon(z, q, int(rounds), delta) <= 1.01 * oracle(z, q, int(rounds), delta)
 
 

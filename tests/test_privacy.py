@@ -89,19 +89,26 @@ def test_the_automatic_clip_finds_the_median_and_is_resumed():
 
 def test_noise_comes_from_the_key_and_never_from_the_seed():
     def model(**settings):
-        run = simulate(lambda m, _: (m, 1), np.zeros(4), 3, privacy=Privacy(noise=1, clip=1), **settings)
+        run = simulate(
+            lambda m, _: (m, 1), np.zeros(4), 3, privacy=Privacy(noise=1, clip=1), **settings
+        )
         return next(run.rounds(1)).model.tolist()
 
     assert model(privacy_key="new") == model(privacy_key="new") != model(privacy_key="other")
     assert model(out="out") != model()
-    assert model(privacy_key="out/resume/privacy.key") == redpoll.load("out/model.safetensors")["0"].tolist()
+    assert (
+        model(privacy_key="out/resume/privacy.key")
+        == redpoll.load("out/model.safetensors")["0"].tolist()
+    )
     for path in ["new", "out/resume/privacy.key", "out/resume/ledger", "out/resume"]:
         assert not stat.S_IMODE(os.stat(path).st_mode) & 0o077
 
 
 def test_each_call_draws_its_own_lots():
     app, drawn = redpoll.App(), [set()]
-    app.round(lambda model, server: [(server.train(model), drawn.append(set())) for _ in "ab"] and model)
+    app.round(
+        lambda model, server: [(server.train(model), drawn.append(set())) for _ in "ab"] and model
+    )
 
     def train(model, ctx):
         drawn[-1].add(ctx.index)
@@ -177,7 +184,9 @@ def test_a_client_that_fails_cannot_be_told_from_one_that_changes_nothing(mode, 
 
 def test_other_lots_change_nothing_but_the_noised_numbers():
     def without_numbers(found):
-        return re.sub(r"-?\d+\.\d+(e-?\d+)?|[0-9a-f]{64}", "", repr((found[0], found[1]["rounds.jsonl"])))
+        return re.sub(
+            r"-?\d+\.\d+(e-?\d+)?|[0-9a-f]{64}", "", repr((found[0], found[1]["rounds.jsonl"]))
+        )
 
     Path("other").write_bytes(bytes(32))
     one, other = (outputs(crash, "lots", f"{x}-out", privacy_key=x) for x in ("key", "other"))
@@ -222,7 +231,9 @@ def test_an_audit_with_canaries_stays_under_epsilon_unless_the_noise_is_removed_
     noise, step, _ = steps(Privacy(epsilon=1.5, rounds=2, clip=1))
     assert empirical_epsilon(directions @ (step - noise), is_member) < epsilon
     assert empirical_epsilon(directions @ ((bare + noise) - noise), is_member) > epsilon
-    assert norm.cdf(np.corrcoef(step, noise)[0, 1] * len(step) ** 0.5) == pytest.approx(0.5, abs=0.499)
+    assert norm.cdf(np.corrcoef(step, noise)[0, 1] * len(step) ** 0.5) == pytest.approx(
+        0.5, abs=0.499
+    )
 
 
 def start(out="out", clients=20, app=None, privacy=None, **settings):
@@ -267,7 +278,9 @@ def test_a_result_that_a_hook_has_seen_is_charged_once_and_served_again(mode):
 
     def play_to(last, rate, **settings):
         privacy, config = Privacy(noise=1, clip=1), {"rate": rate}
-        run = private_run(train, f32(0), 8, mode, privacy, app=app, out="out", config=config, **settings)
+        run = private_run(
+            train, f32(0), 8, mode, privacy, app=app, out="out", config=config, **settings
+        )
         try:
             list(run.rounds(last))
         except KeyError:
@@ -279,7 +292,9 @@ def test_a_result_that_a_hook_has_seen_is_charged_once_and_served_again(mode):
     assert play_to(2, rate=2) == 2 and trained[-1] == 2
     assert play_to(2, rate=2, abandon_round=True) == 3 and seen[3] != seen[2]
     assert play_to(2, rate=2) == 3 and seen[4] == seen[3]
-    assert history("out")[-1]["epsilon"] == pytest.approx(oracle(1, 0.5 if mode == "lots" else 1, 3), 0.002)
+    assert history("out")[-1]["epsilon"] == pytest.approx(
+        oracle(1, 0.5 if mode == "lots" else 1, 3), 0.002
+    )
 
 
 def flip_a_byte(path):
@@ -292,7 +307,10 @@ def flip_a_byte(path):
     ("damage", "words"),
     [
         (lambda at: (at / "ledger").unlink(), "ledger: it is missing"),
-        (lambda at: [(at / x).unlink() for x in ("ledger", "privacy.key")], "ledger: it is missing"),
+        (
+            lambda at: [(at / x).unlink() for x in ("ledger", "privacy.key")],
+            "ledger: it is missing",
+        ),
         (lambda at: flip_a_byte(at / "ledger"), "ledger: .* damaged"),
         (lambda at: shutil.copy("old-ledger", at / "ledger"), "older than the checkpoint"),
         (lambda at: (at / "privacy.key").unlink(), "privacy.key: it is missing"),
@@ -368,4 +386,6 @@ def test_the_command_calibrates_for_its_rounds_and_keeps_that():
     assert "evaluate is not called" in first and "noise multiplier is 0.849" in first
     assert "the privacy budget is spent" in command(*flags, "--rounds=3", terms, status=1)
     assert "privacy needs clip" in command(*flags, "--rounds=3", "--privacy=epsilon=8", status=2)
-    assert "give them to each `redpoll worker`" in command(*flags, "--rounds=3", "--budget=epsilon=1", status=1)
+    assert "give them to each `redpoll worker`" in command(
+        *flags, "--rounds=3", "--budget=epsilon=1", status=1
+    )

@@ -52,11 +52,16 @@ def test_a_step_is_that_of_opacus(reduction, splits):
         data_loader=made[2], max_physical_batch_size=7 if splits else 50, optimizer=made[1]
     ) as loader:
         epoch(*made[:2], loader, reduction)
-    given = {"optimizer": torch.optim.SGD(theirs.parameters(), 1), "data_loader": DataLoader(data, 50)}
+    given = {
+        "optimizer": torch.optim.SGD(theirs.parameters(), 1),
+        "data_loader": DataLoader(data, 50),
+    }
     given |= {"module": theirs, "noise_multiplier": 0, "max_grad_norm": 1, **options}
     epoch(*opacus.PrivacyEngine().make_private(**given), reduction)
     assert not torch.allclose(theirs.weight, network().weight, atol=0.01)
-    assert torch.allclose(ours.weight, theirs.weight, atol=0.005 / (50 if reduction == "mean" else 1))
+    assert torch.allclose(
+        ours.weight, theirs.weight, atol=0.005 / (50 if reduction == "mean" else 1)
+    )
 
 
 def play(data, rounds=1, width=6, clients=1, **settings):
@@ -123,7 +128,9 @@ def test_uses_that_the_accountant_could_not_follow_are_refused():
     net = network()
     part = DataLoader(data, 5, sampler=SubsetRandomSampler(range(9)))
     with pytest.raises(redpoll.BadValue, match="would ignore its sampler"):
-        ctx.private.opacus(net, torch.optim.SGD(net.parameters(), 1), part, clip=1, noise=1, records=9)
+        ctx.private.opacus(
+            net, torch.optim.SGD(net.parameters(), 1), part, clip=1, noise=1, records=9
+        )
     with pytest.raises(opacus.validators.errors.UnsupportedModuleError):
         private(ctx, torch.nn.BatchNorm1d(6), data, 5, records=50)
     assert pickle.loads(pickle.dumps(ctx))._private is None
@@ -213,7 +220,9 @@ def test_a_workers_budget_for_records():
     found = report(".redpoll/a")
     assert spent() == [("default", steps(20)), ("2027", steps(10, 9))]
     total = oracle(2, 0.1, 20) + oracle(9, 0.1, 10)
-    assert found["totals"] == [{"unit": "record", "epsilon_spent": pytest.approx(total, 0.01), "delta": 2e-5}]
+    assert found["totals"] == [
+        {"unit": "record", "epsilon_spent": pytest.approx(total, 0.01), "delta": 2e-5}
+    ]
     assert found["allow_unnoised"] and found["without_noise"] == ["scores of evaluate"]
     assert "All budgets for a record together" in command("report", ".redpoll/a")
 
@@ -226,4 +235,7 @@ def test_an_attempt_that_is_not_released_ends_the_apps_process():
         run.ends(1)
         wait_until(lambda: worker.log.count("BudgetSpent") == 2)
     assert len(set(re.findall(r"process (\d+)", worker.log))) == 2
-    assert not list(Path(".redpoll/a").glob("state/*/*")) and report(".redpoll/a")["budgets"][0]["releases"] == []
+    assert (
+        not list(Path(".redpoll/a").glob("state/*/*"))
+        and report(".redpoll/a")["budgets"][0]["releases"] == []
+    )

@@ -68,7 +68,10 @@ def test_a_word_just_below_the_limit_is_exact_and_one_at_it_fails_its_site(group
     rows = [{"x": np.array([below]), "n": np.array([sign * (limit - 1)])}] * clients
     found = secure_mean(old, rows, [1] * clients, terms).model
     assert found["x"] == pytest.approx(below, rel=3e-16) and found["n"] == sign * (limit - 1)
-    past = {"x": np.array([np.nextafter(limit / 2**28, np.inf) * sign]), "n": np.array([sign * limit])}
+    past = {
+        "x": np.array([np.nextafter(limit / 2**28, np.inf) * sign]),
+        "n": np.array([sign * limit]),
+    }
     for name, words in [("x", "tensor x .* precision=27 would fit"), ("n", "tensor n .* below")]:
         bad = [rows[0] | {name: past[name]}, *rows[1:]]
         r = secure_mean(old, bad, [1] * clients, terms, quorum=0.5)
@@ -107,7 +110,9 @@ def noisy_train(model, ctx):
 MODEL = {"w": np.zeros(40, np.float32), "bn.running_mean": np.zeros(3, np.float32)}
 
 
-@pytest.mark.parametrize("strategy", ["fedavg", "fedprox", "fedavgm", "fedadam", "scaffold", "fednova"])
+@pytest.mark.parametrize(
+    "strategy", ["fedavg", "fedprox", "fedavgm", "fedadam", "scaffold", "fednova"]
+)
 def test_a_strategy_that_needs_only_sums_gives_the_plain_result(strategy):
     settings = {"strategy": strategy, "fraction": 0.8}
     (*_, plain), (*_, secure) = (
@@ -143,7 +148,9 @@ def describe(value, ctx):
 def test_a_querys_sum_is_the_plain_one():
     app = redpoll.App()
     app.query(describe)
-    plain, found = (simulate(None, None, 4, app, secure=x).ask("describe").sum() for x in (False, True))
+    plain, found = (
+        simulate(None, None, 4, app, secure=x).ask("describe").sum() for x in (False, True)
+    )
     assert found.keys() == plain.keys()
     for name in ["count", "mixed", "ages", "kinds", "matrix", "auc", "alive"]:
         assert found[name] == plain[name] and type(found[name]) is type(plain[name])
@@ -187,7 +194,9 @@ def test_a_metric_that_is_nan_somewhere_is_the_mean_of_the_rest(caplog):
 
 def test_sitting_out_counts_for_the_quorum_and_not_for_min(caplog):
     app = redpoll.App()
-    app.evaluate(lambda model, ctx: redpoll.Score(1, {"a": 1}) if ctx.index < ctx.round + 1 else None)
+    app.evaluate(
+        lambda model, ctx: redpoll.Score(1, {"a": 1}) if ctx.index < ctx.round + 1 else None
+    )
 
     def train(model, ctx):
         return (model + 1, 1) if ctx.index < 5 - ctx.round else None
@@ -196,7 +205,9 @@ def test_sitting_out_counts_for_the_quorum_and_not_for_min(caplog):
     assert next(rounds).metrics == {} and "2 clients evaluated, which is below" in caplog.text
     second = next(rounds)
     assert (second.clients, second.metrics) == (["0", "1", "2"], {"evaluate.a": 1})
-    with pytest.raises(redpoll.RoundFailed, match="2 clients have a reply for its sum, and min is 3"):
+    with pytest.raises(
+        redpoll.RoundFailed, match="2 clients have a reply for its sum, and min is 3"
+    ):
         next(rounds)
 
 
@@ -313,10 +324,16 @@ def test_the_commands_take_the_terms_of_the_folder():
 def combinations():
     """Each cell of the docs' table: the feature, the terms, and whether they go together."""
     page = (ROOT / "docs/privacy.md").read_text().partition("## What goes with what")[2]
-    header, _, *rows = (row.split("|")[1:-1] for row in re.search(r"(^\|.*\n)+", page, re.M)[0].splitlines())
+    header, _, *rows = (
+        row.split("|")[1:-1] for row in re.search(r"(^\|.*\n)+", page, re.M)[0].splitlines()
+    )
     for feature, *cells in rows:
         for terms, cell in zip(header[1:], cells, strict=True):
-            yield re.search("`(.*?)`", feature)[1], terms.strip(" `"), cell.strip().startswith("yes")
+            yield (
+                re.search("`(.*?)`", feature)[1],
+                terms.strip(" `"),
+                cell.strip().startswith("yes"),
+            )
 
 
 def own_round(call):

@@ -149,7 +149,9 @@ def test_a_site_lost_in_opening_is_waited_for_until_the_round_is_abandoned():
         again.says("waits for the sites that must open")
         again.kill()
         assert "now makes another call" in study.play(*flags, "--max-samples=1").ends(1)
-        assert "round 1 is abandoned" in study.play(*flags[:2], *flags[3:], "--abandon-round").ends(0)
+        assert "round 1 is abandoned" in study.play(*flags[:2], *flags[3:], "--abandon-round").ends(
+            0
+        )
         tickets = [x["content"]["ticket"] for x in audit_of("a") if x["message"] == "train"]
         assert [ticket["claims"]["call"]["number"] for ticket in tickets] == [1, 2]
     assert model_of() == simulated("calm", "abc", 1, "--secure")
@@ -179,7 +181,9 @@ def test_an_overflow_fails_its_site_and_only_its_own_log_says_more():
 def with_one_key(names):
     """Gives these workers one new ledger and privacy key, which is also in the file `key`."""
     with Fleet(app=APP) as fleet:
-        fleet.start("worker", "app.py", "--store=none", "--dir=new", "--budget=epsilon=1").says("joined")
+        fleet.start("worker", "app.py", "--store=none", "--dir=new", "--budget=epsilon=1").says(
+            "joined"
+        )
     for name in names:
         Path(".redpoll", name).mkdir(parents=True, exist_ok=True)
         for file in ("ledger", "privacy.key"):
@@ -199,16 +203,24 @@ def test_sites_noise_has_the_simulations_bits_and_hides_their_failures(flags):
         assert not re.search("patient|crash|despite", run.ends(0))
         assert "a patient's name" in study.workers["a"].log
         answers = [x for name in "abc" for x in audit_of(name) if x["message"] == "train"]
-        assert len(answers) == 9 and len({(x["bytes"], x["content"]["saved"]) for x in answers}) == 1
+        assert (
+            len(answers) == 9 and len({(x["bytes"], x["content"]["saved"]) for x in answers}) == 1
+        )
         [budget] = report(".redpoll/a")["budgets"]
         assert budget["epsilon_spent"] == pytest.approx(oracle(2, 1, 3), rel=1e-4)
         assert report(".redpoll/a")["without_noise"] == []
         assert ("other sites" in budget["trusted"]) == bool(flags)
         # The run has no budget of its own, and the sites' ledgers span all runs.
-        assert "BudgetSpent: this release would take epsilon to 4.377" in study.play(*terms, rounds=4).ends(1)
+        assert "BudgetSpent: this release would take epsilon to 4.377" in study.play(
+            *terms, rounds=4
+        ).ends(1)
         shutil.copytree("out/manager", "other/manager")
-        study.play(*terms, out="other").says("worker a is turned away: this release would take epsilon")
-    command("run", "app.py", "--out=calm", "--clients=a,b,c", "--rounds=3", "--privacy-key=key", *terms)
+        study.play(*terms, out="other").says(
+            "worker a is turned away: this release would take epsilon"
+        )
+    command(
+        "run", "app.py", "--out=calm", "--clients=a,b,c", "--rounds=3", "--privacy-key=key", *terms
+    )
     assert model_of() == model_of("calm")
     assert history("out") == history("calm")
 
@@ -219,7 +231,11 @@ def test_a_worker_that_demands_more_is_turned_away_and_both_sides_hear_why(way):
     peers, dp = "--peers=peers.txt", "--privacy=noise=5,clip=1"
     cases = [
         ([], [peers, "--require-secure"], "demands secure min=3,.* has neither secure nor privacy"),
-        (["--secure=min=2,colluders=0"], [peers, "--require-secure=min=all"], "min=3,.* has secure min=2"),
+        (
+            ["--secure=min=2,colluders=0"],
+            [peers, "--require-secure=min=all"],
+            "min=3,.* has secure min=2",
+        ),
         (["--secure=precision=20"], [peers, "--require-secure"], "precision=28, .*precision=20"),
         ([dp], ["--budget=epsilon=8"], "epsilon=8.* leaves the noise to the coordinator"),
         (["--secure"], ["--budget=epsilon=8"], "epsilon=8.* adds no noise"),
@@ -235,7 +251,10 @@ def test_a_worker_that_demands_more_is_turned_away_and_both_sides_hear_why(way):
             else:
                 run = fleet.start("run", "app.py", "--store=store", *flags)
                 worker = fleet.start("worker", "app.py", "--store=store", "--name=a", *demands)
-            assert re.search(f"turned away: .*{words}", worker.ends(1)) and "training" not in worker.log
+            assert (
+                re.search(f"turned away: .*{words}", worker.ends(1))
+                and "training" not in worker.log
+            )
             run.says(f"worker a is turned away: .*{words}")
             run.kill()
 
@@ -260,10 +279,17 @@ def test_min_all_with_peers_and_what_it_refuses():
         run.ends(0)
         keys = dict(line.replace("%20", " ").rsplit(maxsplit=1) for line in lines)
         assert report("out")["peers"] == report(".redpoll/a")["peers"] == keys
-        assert report(".redpoll/a")["without_noise"] == ["scores of evaluate, in sums", "updates, in sums"]
+        assert report(".redpoll/a")["without_noise"] == [
+            "scores of evaluate, in sums",
+            "updates, in sums",
+        ]
         # With one site's state rolled back, two sums would differ by that site alone.
-        assert "ctx.state of other rounds" in study.play("--secure=min=all", "--reset-state=a", rounds=3).ends(1)
-        run = study.play("--secure=min=all", "--reset-state=*", "--abandon-round", "--interval=2", rounds=9)
+        assert "ctx.state of other rounds" in study.play(
+            "--secure=min=all", "--reset-state=a", rounds=3
+        ).ends(1)
+        run = study.play(
+            "--secure=min=all", "--reset-state=*", "--abandon-round", "--interval=2", rounds=9
+        )
         with pytest.raises(redpoll.AccessDenied, match="train"):
             study.connect().request("a").listdir()
         run.says("round 3/9")
@@ -281,7 +307,9 @@ def test_a_key_that_has_changed_since_it_was_pinned_is_refused():
         Path(".redpoll/c/signing.key").unlink()
         Path(".redpoll/c/pinned-peers.txt").unlink()
         study.workers["c"].start()
-        assert "the ticket of c has another key than before" in study.play("--secure", rounds=2).ends(1)
+        assert "the ticket of c has another key than before" in study.play(
+            "--secure", rounds=2
+        ).ends(1)
         for name in "ab":
             pinned = Path(f".redpoll/{name}/pinned-peers.txt")
             pinned.write_text(re.sub(r"(?m)^c .*", "", pinned.read_text()))
@@ -306,8 +334,14 @@ def test_a_workers_damaged_files_and_flags_are_refused():
     ]:
         assert words in refusal("--peers=peers.txt", peers=peers)
     assert "--require-secure needs --peers" in refusal("--require-secure")
-    assert "needs 3 sites in a sum, but --peers has 2" in refusal("--peers=peers.txt", "--require-secure", peers=other)
-    for name, words in [("signing.key", "damaged"), ("privacy.key", "damaged"), ("ledger", "damaged")]:
+    assert "needs 3 sites in a sum, but --peers has 2" in refusal(
+        "--peers=peers.txt", "--require-secure", peers=other
+    )
+    for name, words in [
+        ("signing.key", "damaged"),
+        ("privacy.key", "damaged"),
+        ("ledger", "damaged"),
+    ]:
         path = Path(".redpoll/a", name)
         whole = path.read_bytes()
         path.write_bytes(bytes([whole[0] ^ 1]) + whole[1:])
@@ -342,4 +376,6 @@ def test_a_site_masks_its_mean_and_has_its_own_clients_mask_theirs():
     assert [x["samples"] for x in history("out")] == [10 + 11 + 33] * 2
     assert np.std(redpoll.load("out/model.safetensors")["w"]) > 0.5
     assert report("site")["without_noise"] == report(".redpoll/x")["without_noise"]
-    assert report("site")["peers"].keys() == set("abs") and report(".redpoll/x")["peers"].keys() == set("xyz")
+    assert report("site")["peers"].keys() == set("abs") and report(".redpoll/x")[
+        "peers"
+    ].keys() == set("xyz")

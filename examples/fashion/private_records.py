@@ -25,7 +25,9 @@ app = redpoll.App(version="1")
 
 @functools.cache
 def noise(epsilon: float, rounds: int, records: int) -> float:
-    return redpoll.privacy.noise(epsilon, BATCH / records, rounds * math.ceil(records / BATCH), DELTA)
+    return redpoll.privacy.noise(
+        epsilon, BATCH / records, rounds * math.ceil(records / BATCH), DELTA
+    )
 
 
 @app.setup

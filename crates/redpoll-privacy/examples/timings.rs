@@ -31,16 +31,27 @@ fn timed<T>(seconds: &mut f64, work: impl FnOnce() -> Result<T>) -> Result<T> {
 
 fn secure_mean(old: &Model, updates: &[Update]) -> Result<Model> {
     let terms = SecureTerms { min: 5, colluders: 1, group: 64, precision: 28 };
-    let (encoding, mut seconds, mut sites) = (ReplyEncoding::new(terms, old, None), vec![0.0; updates.len()], Vec::new());
+    let (encoding, mut seconds, mut sites) =
+        (ReplyEncoding::new(terms, old, None), vec![0.0; updates.len()], Vec::new());
     for (number, update) in updates.iter().enumerate() {
         sites.push(timed(&mut seconds[number], || {
             let (layout, words) = encoding.encode(update)?;
-            let claims = TicketClaims { name: number.to_string(), layout: layout.digest()?, ..<_>::default() };
-            let secrets = TicketSecrets { exchange: ByteArray::random()?, mask: ByteArray::random()? };
-            Ok((HeldTicket::issue(claims, terms, secrets, &SigningKey::new(&ByteArray::random()?)), layout, words))
+            let claims = TicketClaims {
+                name: number.to_string(),
+                layout: layout.digest()?,
+                ..<_>::default()
+            };
+            let secrets =
+                TicketSecrets { exchange: ByteArray::random()?, mask: ByteArray::random()? };
+            Ok((
+                HeldTicket::issue(claims, terms, secrets, &SigningKey::new(&ByteArray::random()?)),
+                layout,
+                words,
+            ))
         })?);
     }
-    let (list, layout) = (TicketList(sites.iter().map(|site| site.0.ticket.clone()).collect()), sites[0].1.clone());
+    let (list, layout) =
+        (TicketList(sites.iter().map(|site| site.0.ticket.clone()).collect()), sites[0].1.clone());
     let mut sum = ListSum::default();
     for ((held, _, mut words), seconds) in sites.into_iter().zip(&mut seconds) {
         timed(seconds, || Ok(apply_masks(&held.masks(&list, &Peers::default())?, &mut words)?))?;
@@ -59,7 +70,16 @@ fn secure_mean(old: &Model, updates: &[Update]) -> Result<Model> {
 
 fn clip_and_noise(old: &Model, update: &Update) -> Result<f64> {
     let (epsilon, rounds, local, metrics) = Default::default();
-    let terms = NoiseTerms { noise: 1.0, delta: 1e-5, clip: Some(1.0), rate: 1.0, epsilon, rounds, local, metrics };
+    let terms = NoiseTerms {
+        noise: 1.0,
+        delta: 1e-5,
+        clip: Some(1.0),
+        rate: 1.0,
+        epsilon,
+        rounds,
+        local,
+        metrics,
+    };
     let (buffers, mut seconds) = (vec![false; old.data().len()], 0.0);
     timed(&mut seconds, || {
         let mechanism = ClientMechanism::new(&terms, 1, 1.0, old, &buffers)?;
@@ -71,7 +91,9 @@ fn clip_and_noise(old: &Model, update: &Update) -> Result<f64> {
 }
 
 fn main() -> Result<()> {
-    let read = |path: String| -> Result<Model> { Ok(safetensors::read(&Data::open(Path::new(&path))?)?.copied()?) };
+    let read = |path: String| -> Result<Model> {
+        Ok(safetensors::read(&Data::open(Path::new(&path))?)?.copied()?)
+    };
     let models = std::env::args().skip(1).map(read).collect::<Result<Vec<_>>>()?;
     let (old, updates) = models.split_first().ok_or("give a model and its updates")?;
     let updates: Vec<_> = updates.iter().map(|model| Update::new(model.clone(), 1000)).collect();
@@ -85,7 +107,8 @@ fn main() -> Result<()> {
         error = rest.iter().fold(error, |most, x| most.max(x.abs()));
     }
     println!("error {error}");
-    let mut seconds = updates.iter().take(3).map(|it| clip_and_noise(old, it)).collect::<Result<Vec<_>>>()?;
+    let mut seconds =
+        updates.iter().take(3).map(|it| clip_and_noise(old, it)).collect::<Result<Vec<_>>>()?;
     seconds.sort_by(f64::total_cmp);
     println!("noise {}", seconds[seconds.len() / 2]);
     Ok(())
