@@ -1,4 +1,4 @@
-"""The CPU seconds of Flower's SecAgg+ and of its clipping and noise: its own functions, no transport."""
+"""Times Flower's own functions for SecAgg+, clipping and noise, in CPU seconds."""
 
 import statistics
 import time
@@ -24,7 +24,7 @@ def timed(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
 
 
 def secure_mean(updates: list[Arrays]) -> dict[str, float]:
-    """A client's masking and the server's unmasking, at the defaults, and the mean's largest error."""
+    """A client's masking, the server's unmasking and the mean's error, at the defaults."""
     ids, defaults = list(range(len(updates))), server.SecAggPlusWorkflow(len(updates), THRESHOLD)
     clip, steps, modulus = (
         defaults.clipping_range,

@@ -35,9 +35,7 @@ def arithmetic(folder: Path) -> None:
     ]:
         figure(name, own[part], "s", f"Flower: {theirs[part]:.2f} s")
         at_least(f"{part}, over Flower", theirs[part] / own[part], "x", target)
-    print(
-        f"  the secure mean's largest error is {own['error']:.1e}; Flower's is {theirs['error']:.1e}"
-    )
+    print(f"  the mean's largest error is {own['error']:.1e}; Flower's is {theirs['error']:.1e}")
 
 
 def main(folder: Path, only: list[str]) -> None:

@@ -33,7 +33,7 @@ def stream(key, words):
 
 
 def transcript(sites=12, words=20_000):
-    """Site i has the secrets [i] * 32, [i + 100] * 32 and [i + 200] * 32, and the words i, 2i, ..."""
+    """Site i has the secrets of 32 bytes i, i + 100 and i + 200, and the words i, 2i, ..."""
     names, secrets, hashes, signatures = [f"site {i:02}" for i in range(sites)], [], [], []
     for i, name in enumerate(names):
         signer = Ed25519PrivateKey.from_private_bytes(bytes([i] * 32))

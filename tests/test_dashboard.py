@@ -1,6 +1,7 @@
 """The page, in a real browser."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 from browser import address, chromium, opened
 from clients import APP, began, held
 from fleets import Fleet
-from helpers import ROOT, command, wait_until, write_history
+from helpers import ROOT, command, history, wait_until, write_history
 from playwright.sync_api import expect
 
 MARKUP = "<img src=x onerror=\"document.title='hacked'\"></script>"
@@ -218,3 +219,18 @@ def test_light_and_dark_and_a_phone(fleet, browser, scheme, width):
         style = page.evaluate("({...getComputedStyle(document.body)})")
         ink, paper = (sum(json.loads(f"[{style[x][4:-1]}]")) for x in ("color", "backgroundColor"))
         assert (paper - ink if scheme == "light" else ink - paper) > 500
+
+
+def test_a_private_run_shows_its_epsilon_and_nothing_of_its_clients(fleet, browser):
+    deed = "--config=in_train=ctx.client == '2' and dict()['no data']"
+    simulate("one", "--privacy=noise=5,clip=1", deed)
+    url = serve(fleet, "runs/one")
+    with opened(browser, url) as page:
+        expect(chart(page, "epsilon")).to_be_visible()
+        expect(page.locator(".chart")).to_have_count(1)
+        expect(page.locator("#clients .client")).to_have_count(0)
+        expect(page.locator("body")).not_to_contain_text("no data")
+        scraped = page.request.get(url.rstrip("/") + "/metrics").text()
+    gauges = dict(re.findall(r"^redpoll_(\w+)\S* (\S+)$", scraped, re.M))
+    assert gauges.keys() == {"run_live", "run_round", "run_epsilon"}
+    assert float(gauges["run_epsilon"]) == history("runs/one")[-1]["epsilon"] > 1

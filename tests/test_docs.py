@@ -57,7 +57,15 @@ def test_the_reference_has_each_public_name():
         re.findall(r"\w+", " ".join(re.findall("`(.*?)`", (ROOT / "docs/api.md").read_text())))
     )
     names = set()
-    for part in ["", ".graph", ".metrics", ".partition", ".strategies", ".compat.flower"]:
+    for part in [
+        "",
+        ".graph",
+        ".metrics",
+        ".partition",
+        ".privacy",
+        ".strategies",
+        ".compat.flower",
+    ]:
         module = importlib.import_module(f"redpoll{part}")
         for name in module.__all__:
             found = getattr(module, name)

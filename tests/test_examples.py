@@ -81,3 +81,13 @@ def test_statistics(tables):
         commands = ([sys.executable, folder / "with_mapper.py", table] for table in tables)
         sites = [stack.enter_context(started(words, stdout=subprocess.PIPE)) for words in commands]
         assert [site.communicate(timeout=60)[0].decode() for site in sites] == [expected] * 3
+
+
+def test_accuracy_against_epsilon():
+    script = ROOT / "examples/fashion/epsilon.py"
+    printed = run([sys.executable, script, "--epsilons", "0.02", "8", "--share=0.1"], timeout=280)
+    rows = re.findall(r"^(\w+),.*epsilon +([\d.]+) +([\d.]+)%", printed, re.M)
+    for unit in ("records", "clients"):
+        strict, loose = ([float(x) for x in row] for name, *row in rows if name == unit)
+        assert strict[0] <= 0.02 and 7.8 < loose[0] <= 8 and strict[1] + 5 < loose[1] > 55
+    assert Path("runs/epsilon.png").read_bytes().startswith(b"\x89PNG")

@@ -342,3 +342,17 @@ def test_a_strategy_with_its_own_start(play, parameters):
 def test_a_config_entry_that_the_project_lacks_is_named(play):
     [warning] = warnings(play(SERVER.format("FedAvg()"), "--config=num_server_rounds=2"))
     assert "'num_server_rounds', which is not among the project's entries (num-server" in warning
+
+
+@pytest.mark.parametrize(
+    ("server", "flag", "other"),
+    [
+        (SERVER.format(PRIVATE), "--privacy=noise=0.001,clip=0.5", "--secure=colluders=0"),
+        (PROTECTED["SecAgg+"], "--secure=colluders=0", "--privacy=noise=1,clip=1"),
+    ],
+    ids=["wrapper", "workflow"],
+)
+def test_our_own_protection_takes_the_place_of_its_like_alone(play, server, flag, other):
+    assert "the ServerApp uses" in play(server, other, status=1)
+    play(server, flag)
+    assert model() == pytest.approx(6 if "secure" in flag else 1, abs=0.01)

@@ -11,7 +11,8 @@ import pytest
 import redpoll
 from fleets import Fleet, token_of
 from helpers import ROOT, bits, history, started, wait_until
-from samples import fleet, make, scaffold, stores, study
+from private_runs import oracle, report
+from samples import fleet, make, private, scaffold, stores, study
 
 
 @pytest.fixture(params=sorted(path.name for path in (ROOT / "tests/samples").glob("v*")))
@@ -124,3 +125,25 @@ def test_a_run_with_a_round_of_its_own():
     restored = redpoll.Aggregator.restore((sample / "snapshot").read_bytes())
     assert restored.snapshot() == scaffold.aggregator().snapshot()
     assert restored.aggregate().metrics == {"n": redpoll.metrics.Sum(3)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", private.TERMS)
+def test_a_secure_round_goes_on_from_its_ledgers_and_journals(name):
+    shutil.copytree(ROOT / "tests/samples/privacy-v1" / name, "study")
+    with Fleet("study", private.APP) as old:
+        private.play(old, name, 3)
+    assert not Path("study/trained.log").exists()
+    models = (redpoll.load(f"study/{x}.safetensors") for x in ("out/model", "round-3"))
+    assert bits(next(models)) == bits(next(models))
+    with Fleet("study", private.APP) as old:
+        private.play(old, name, 4)
+    assert Path("study/trained.log").read_text() == "4 4 4 "
+    if name == "secure":
+        assert redpoll.load("study/out/model.safetensors")["w"].tolist() == [20, 20]
+        return
+    expected = [oracle(4, 1, rounds) for rounds in (1, 2, 3, 4)]
+    assert [x["epsilon"] for x in history("study/out")] == pytest.approx(expected, rel=0.001)
+    for folder in ("out", "a", "c"):
+        [budget] = report(f"study/{folder}")["budgets"]
+        assert budget["releases"] == [{"noise": 4, "rate": 1, "count": 4}]

@@ -1,5 +1,6 @@
-"""Differential privacy for whole clients, in a simulation: the mechanism, the outputs and the ledger."""
+"""Differential privacy for whole clients, simulated: the mechanism, the outputs and the ledger."""
 
+import contextlib
 import hashlib
 import os
 import re
@@ -214,26 +215,29 @@ def test_an_audit_with_canaries_stays_under_epsilon_unless_the_noise_is_removed_
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
     is_member = rng.random(count) < 0.5
 
-    def steps(privacy):
+    def steps(privacy, members):
         def train(model, ctx):
-            return model + 50 * directions[ctx.index] * is_member[ctx.index] * (ctx.round > 1), 1
+            return model + 50 * directions[ctx.index] * members[ctx.index] * (ctx.round > 1), 1
 
         secure = Secure(min=count, group=count) if mode == "secure" else None
-        run = private_run(train, np.zeros(4 * count), count, mode, privacy, secure=secure)
-        first, second = run.rounds(2)
+        settings = {"secure": secure, "privacy_key": "key"}
+        first, second = private_run(
+            train, np.zeros(4 * count), count, mode, privacy, **settings
+        ).rounds(2)
         return first.model, second.model - first.model, second.epsilon
 
-    _, step, epsilon = steps(Privacy(epsilon=1.5, rounds=2, clip=1))
-    assert empirical_epsilon(directions @ step, is_member) < epsilon <= 1.5
-    _, bare, _ = steps(Privacy(noise=0.001, clip=1))
-    assert empirical_epsilon(directions @ bare, is_member) > epsilon
-    # Round 1 has only noise. If round 2 had the same, their difference would show the canaries.
-    noise, step, _ = steps(Privacy(epsilon=1.5, rounds=2, clip=1))
-    assert empirical_epsilon(directions @ (step - noise), is_member) < epsilon
-    assert empirical_epsilon(directions @ ((bare + noise) - noise), is_member) > epsilon
-    assert norm.cdf(np.corrcoef(step, noise)[0, 1] * len(step) ** 0.5) == pytest.approx(
-        0.5, abs=0.499
-    )
+    def audited(seen):
+        return empirical_epsilon(directions @ seen, is_member)
+
+    privacy = Privacy(epsilon=1.5, rounds=2, clip=1)
+    noise, step, epsilon = steps(privacy, is_member)
+    assert audited(step) < epsilon <= 1.5
+    assert audited(steps(Privacy(noise=0.001, clip=1), is_member)[1]) > epsilon
+    # Round 1 has only noise, and so has a run with this key and no members. If either's noise
+    # were used again, a difference would show the canaries.
+    same_noise, without_members, _ = steps(privacy, np.zeros(count))
+    assert (same_noise == noise).all()
+    assert audited(step - noise) < epsilon and audited(step - without_members) < epsilon
 
 
 def start(out="out", clients=20, app=None, privacy=None, **settings):
@@ -281,10 +285,8 @@ def test_a_result_that_a_hook_has_seen_is_charged_once_and_served_again(mode):
         run = private_run(
             train, f32(0), 8, mode, privacy, app=app, out="out", config=config, **settings
         )
-        try:
+        with contextlib.suppress(KeyError):
             list(run.rounds(last))
-        except KeyError:
-            pass
         return report("out")["budgets"][0]["releases"][0]["count"]
 
     assert play_to(1, rate=1) == 1 and play_to(1, rate=2) == 1
@@ -332,7 +334,7 @@ def test_a_backup_keeps_what_has_been_spent_and_a_resume_its_key():
     command("backup", "out", "copy")
     (original,), (restored,) = (start(out).rounds(3) for out in ("out", "copy"))
     assert (restored.epsilon, restored.model) == (original.epsilon, original.model)
-    with pytest.raises(redpoll.BadFile, match="not the key that the run in .* began with"):
+    with pytest.raises(redpoll.BadFile, match=r"not the key that the run in .* began with"):
         start(privacy_key="another")
 
 
@@ -342,7 +344,7 @@ def test_terms_that_differ_on_a_resume():
     changes = [{"epsilon": 3}, {"delta": 1e-4}, {"clip": 2}, {"rounds": 4}, {"local": True}]
     others = [{"privacy": replace(given, **change)} for change in changes]
     for settings in [*others, {"fraction": 0.5}, {"secure": True}]:
-        with pytest.raises(redpoll.CannotResume, match="it has privacy epsilon=2,.* is now given"):
+        with pytest.raises(redpoll.CannotResume, match=r"it has privacy epsilon=2,.* is now given"):
             start(**settings)
     with pytest.raises(redpoll.CannotResume, match="is now given neither secure nor privacy"):
         simulate(print, f32(0), 20, out="out")

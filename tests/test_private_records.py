@@ -1,4 +1,4 @@
-"""`ctx.private.opacus` with the real Opacus: its steps, what stays public, and a worker's budget."""
+"""`ctx.private.opacus` with the real Opacus: its steps, what is public, and a worker's budget."""
 
 import pickle
 import re

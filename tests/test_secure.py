@@ -293,7 +293,7 @@ def test_a_resume_keeps_the_terms():
         next(simulate(lambda *_: 1 / 0, MODEL, 5, out="out", secure=Secure(min=5)).rounds(1))
     next(start(secure=True).rounds(1))
     for other in [False, Secure(min=4), Secure(precision=20)]:
-        with pytest.raises(redpoll.CannotResume, match="it has secure min=3,.* and is now given"):
+        with pytest.raises(redpoll.CannotResume, match=r"it has secure min=3,.* and is now given"):
             start(secure=other)
     assert next(start(9, secure=True).rounds(2)).number == 2
     assert history("out")[0]["settings"]["secure"] == report("out")["secure"]

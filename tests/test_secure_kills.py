@@ -1,4 +1,4 @@
-"""`kill -9` in each phase of a secure round, and at each sync: the same bits, one charge, one opening."""
+"""`kill -9` in each secure phase and at each sync: the same bits, one charge, one opening."""
 
 import re
 import signal
@@ -94,7 +94,7 @@ def durable_state(folder):
 
 
 def kill_at_each_sync(victim, folder, is_done):
-    """Starts `victim` until it `is_done`, and kills it at its first sync after each change of `folder`."""
+    """Restarts `victim` until it `is_done`, killing it at the first sync after `folder` changes."""
     count, states = 1, []
     for _ in range(150):
         victim.options["env"] = preloaded(KILL_AT_SYNC=count)

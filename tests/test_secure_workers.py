@@ -1,4 +1,4 @@
-"""Secure aggregation and noise at real sites: every runner's bits, lost sites, and a site's own terms."""
+"""Masks and noise at real sites: every runner's bits, lost sites, and a site's own terms."""
 
 import json
 import re

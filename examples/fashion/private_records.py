@@ -2,7 +2,8 @@
 
 redpoll run examples/fashion/private_records.py --clients 5 --rounds 10 --secure
 
-`--config epsilon=E` is what `--config rounds=N` rounds may spend. `--config images=N` takes the first N.
+`--config epsilon=E` is what `--config rounds=N` rounds may spend.
+`--config images=N` takes the first N images.
 """
 
 import functools

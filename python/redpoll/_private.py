@@ -61,6 +61,6 @@ class Private:
         )
 
     def _end(self) -> None:
-        """Takes Opacus's hooks off, since a module in `ctx.cache` is wrapped again by the next call."""
+        """Takes Opacus's hooks off, since the next call wraps a module in `ctx.cache` again."""
         while self._modules:
             self._modules.pop().to_standard_module()

@@ -14,6 +14,7 @@ pub mod random;
 pub mod seconds;
 pub mod text;
 pub mod tls;
+pub mod vectors;
 pub mod wait;
 
 pub use error::{Error, IoContext, Result, is_full};

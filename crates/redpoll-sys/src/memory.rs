@@ -51,18 +51,31 @@ pub fn reserved(len: usize) -> Result<Vec<u8>> {
         return Ok(bytes);
     }
     let mut bytes = Vec::new();
-    let too_large = |_| Error::invalid(format!("not enough memory for {len} bytes"));
-    bytes.try_reserve_exact(len).map_err(too_large)?;
-    #[cfg(target_os = "linux")]
-    advise(bytes.spare_capacity_mut(), 2 << 20, rustix::mm::Advice::LinuxHugepage);
+    bytes.try_reserve_exact(len).map_err(|_| too_large(len))?;
+    use_huge_pages(bytes.spare_capacity_mut());
     Ok(bytes)
 }
 
 /// As [`reserved`], and filled with zeros.
 pub fn zeroed(len: usize) -> Result<Vec<u8>> {
-    let mut bytes = reserved(len)?;
-    bytes.resize(len, 0);
+    if let Some(mut bytes) = recycled(len) {
+        bytes.resize(len, 0);
+        return Ok(bytes);
+    }
+    // Fresh pages are zero already, so the allocator does not write to them.
+    let mut bytes = bytemuck::try_zeroed_vec(len).map_err(|()| too_large(len))?;
+    use_huge_pages(&mut bytes);
     Ok(bytes)
+}
+
+fn too_large(len: usize) -> Error {
+    Error::invalid(format!("not enough memory for {len} bytes"))
+}
+
+#[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
+fn use_huge_pages<Byte>(bytes: &mut [Byte]) {
+    #[cfg(target_os = "linux")]
+    advise(bytes, 2 << 20, rustix::mm::Advice::LinuxHugepage);
 }
 
 /// Faults `bytes` in at once, on systems that can.
@@ -74,7 +87,8 @@ pub fn populate(bytes: &mut [MaybeUninit<u8>]) {
 
 /// Gives `advice` on the whole, aligned `unit`s in `bytes`. It is only a hint, so it may fail.
 #[cfg(target_os = "linux")]
-fn advise(bytes: &mut [MaybeUninit<u8>], unit: usize, advice: rustix::mm::Advice) {
+fn advise<Byte>(bytes: &mut [Byte], unit: usize, advice: rustix::mm::Advice) {
+    const { assert!(size_of::<Byte>() == 1) };
     let Some(aligned) = bytes.get_mut(bytes.as_ptr().align_offset(unit)..) else { return };
     let len = aligned.len() / unit * unit;
     if len > 0 {

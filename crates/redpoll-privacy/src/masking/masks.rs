@@ -13,11 +13,11 @@ use crate::bytes::{ByteArray, Digest};
 use crate::error::{Error, Result, invalid};
 use crate::hashing::FieldHasher;
 use crate::keystream::{Keystream, PIECE, StreamKey};
-use crate::words::Word;
+use crate::words::{Word, combine};
 
 const LEAST_NEIGHBOURS: usize = 8;
-/// Words that get all their masks before the next do, so that they stay in a core's cache.
-const BLOCK: usize = 16 << 10;
+/// Words that a thread masks at a time.
+const BLOCK: usize = 64 << 10;
 
 /// The words of a key's stream, to be added or subtracted modulo 2^64.
 #[derive(Clone, Debug)]
@@ -27,20 +27,17 @@ pub struct Mask {
 }
 
 impl Mask {
-    /// Applies the mask to `words`, of which the first is number `start` of its vector.
-    pub(crate) fn apply(&self, start: usize, words: &mut [Word]) {
-        let (mut stream, mut piece) =
-            (Keystream::new(&self.key, 8 * start as u64), [Word::default(); PIECE / 8]);
+    /// Applies `masks` to `words`, of which the first is number `start` of its vector.
+    pub(crate) fn apply_all(masks: &[Self], start: usize, words: &mut [Word]) {
+        let streams = masks.iter().map(|it| (Keystream::new(&it.key, 8 * start as u64), it.adds));
+        let (mut streams, mut piece) = (Vec::from_iter(streams), [Word::default(); PIECE / 8]);
         for words in words.chunks_mut(piece.len()) {
-            stream.fill(piece[..words.len()].as_flattened_mut());
-            let pairs = words.iter_mut().zip(piece.iter().map(|mask| u64::from_le_bytes(*mask)));
-            match self.adds {
-                true => pairs.for_each(|(word, mask)| {
-                    *word = u64::from_le_bytes(*word).wrapping_add(mask).to_le_bytes()
-                }),
-                false => pairs.for_each(|(word, mask)| {
-                    *word = u64::from_le_bytes(*word).wrapping_sub(mask).to_le_bytes()
-                }),
+            for (stream, adds) in &mut streams {
+                stream.fill(piece[..words.len()].as_flattened_mut());
+                match adds {
+                    true => combine(words, &piece, u64::wrapping_add),
+                    false => combine(words, &piece, u64::wrapping_sub),
+                }
             }
         }
     }
@@ -51,7 +48,7 @@ pub fn apply_masks(masks: &[Mask], vector: &mut [u8]) -> Result<()> {
     let threads = threads::count(None, vector.len());
     let blocks = (0..).step_by(BLOCK).zip(vector.as_chunks_mut().0.chunks_mut(BLOCK)).collect();
     threads::run(threads, blocks, |(), (start, words)| {
-        masks.iter().for_each(|mask| mask.apply(start, words));
+        Mask::apply_all(masks, start, words);
         Ok::<_, Error>(())
     })
 }

@@ -10,4 +10,5 @@ mod wide;
 pub use layout::ReplyLayout;
 pub(crate) use model::{BlockScratch, ModelWords};
 pub use reply::{ReplyEncoding, ReplySum};
+pub(crate) use sum::combine;
 pub use sum::{CHECK_WORDS, ListSum, Word, WordSum};

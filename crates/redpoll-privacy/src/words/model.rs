@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use redpoll_aggregate::{elements, threads};
 use redpoll_sys::memory::zeroed;
-use redpoll_sys::text;
+use redpoll_sys::{text, vectors};
 use redpoll_tensor::{DType, Data, Model};
 
 use super::sum::{BLOCK, SumScratch, Word, WordSum};
@@ -57,11 +57,12 @@ impl WordBlock<'_> {
     ) -> Result<&'a [f64]> {
         self.widen(self.old, &mut scratch.bytes, &mut scratch.old)?;
         self.widen(&new[self.index], &mut scratch.bytes, &mut scratch.new)?;
-        let mut are_finite = true;
-        for (new, old) in scratch.new.iter_mut().zip(&scratch.old) {
-            *new = if new == old { 0.0 } else { *new - old };
-            are_finite &= new.abs() < f64::INFINITY;
-        }
+        let are_finite = vectors::on_widest(|| {
+            scratch.new.iter_mut().zip(&scratch.old).fold(true, |are_finite, (new, old)| {
+                *new = if new == old { 0.0 } else { *new - old };
+                are_finite & (new.abs() < f64::INFINITY)
+            })
+        });
         if !are_finite {
             let what = match scratch.new.iter().any(|it| it.is_nan()) {
                 true => "holds a NaN",
@@ -88,12 +89,13 @@ impl WordBlock<'_> {
         self.widen(self.old, &mut scratch.bytes, &mut scratch.old)?;
         // Noise must not make a weight infinite.
         let most = elements::largest(self.dtype);
-        for (x, sum) in scratch.old.iter_mut().zip(sum.read(self.words.clone(), &mut scratch.sum)?)
-        {
-            if x.is_finite() && *sum != 0 {
-                *x = (*x + to_float(*sum) / divisor).clamp(-most, most);
+        let sums = sum.read_floats(self.words.clone(), &mut scratch.sum)?;
+        vectors::on_widest(|| {
+            for (x, sum) in scratch.old.iter_mut().zip(sums) {
+                let moved = (*x + sum / divisor).clamp(-most, most);
+                *x = if x.is_finite() && *sum != 0.0 { moved } else { *x };
             }
-        }
+        });
         elements::round(self.dtype, &scratch.old, out);
         Ok(())
     }
@@ -108,17 +110,6 @@ impl WordBlock<'_> {
         }
         Ok(())
     }
-}
-
-/// The nearest float. Converting an `i64` takes one instruction, and an `i128` a call.
-#[inline(always)]
-pub(super) fn to_float(sum: i128) -> f64 {
-    #[cold]
-    #[inline(never)]
-    fn of_wide(sum: i128) -> f64 {
-        sum as f64
-    }
-    i64::try_from(sum).map_or_else(|_| of_wide(sum), |sum| sum as f64)
 }
 
 impl ModelWords {

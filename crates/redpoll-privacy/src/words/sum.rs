@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use redpoll_aggregate::threads;
 use redpoll_sys::memory::zeroed;
+use redpoll_sys::vectors;
 use redpoll_tensor::Data;
 
 use crate::error::{Error, Result};
@@ -19,6 +20,15 @@ pub const CHECK_WORDS: usize = 2;
 /// Words summed at a time: their sums stay in a core's cache, and the reads are long.
 pub(super) const BLOCK: usize = 16 << 10;
 
+/// Sets each of `words` to `operation` of itself and of its like among `others`.
+pub(crate) fn combine(words: &mut [Word], others: &[Word], operation: impl Fn(u64, u64) -> u64) {
+    vectors::on_widest(|| {
+        for (word, other) in words.iter_mut().zip(others) {
+            *word = operation(u64::from_le_bytes(*word), u64::from_le_bytes(*other)).to_le_bytes();
+        }
+    });
+}
+
 /// Vectors whose sum can't overflow, and the private masks that are on them.
 #[derive(Default)]
 pub struct ListSum {
@@ -31,6 +41,7 @@ pub(super) struct SumScratch {
     read: Vec<u8>,
     list: Vec<Word>,
     total: Vec<i128>,
+    floats: Vec<f64>,
 }
 
 impl ListSum {
@@ -51,12 +62,9 @@ impl ListSum {
     fn read(&self, start: usize, sums: &mut [Word], scratch: &mut Vec<u8>) -> Result<()> {
         for upload in &self.uploads {
             let words = upload.view(8 * start..8 * (start + sums.len()), scratch)?;
-            for (sum, word) in sums.iter_mut().zip(words.as_chunks().0) {
-                *sum =
-                    i64::from_le_bytes(*sum).wrapping_add(i64::from_le_bytes(*word)).to_le_bytes();
-            }
+            combine(sums, words.as_chunks().0, u64::wrapping_add);
         }
-        self.masks.iter().for_each(|mask| mask.apply(start, sums));
+        Mask::apply_all(&self.masks, start, sums);
         Ok(())
     }
 }
@@ -75,7 +83,7 @@ impl WordSum {
         words: Range<usize>,
         scratch: &'a mut SumScratch,
     ) -> Result<&'a [i128]> {
-        let SumScratch { read, list, total } = scratch;
+        let SumScratch { read, list, total, .. } = scratch;
         total.clear();
         total.resize(words.len(), 0);
         for sum in &self.0 {
@@ -87,6 +95,31 @@ impl WordSum {
             }
         }
         Ok(total)
+    }
+
+    /// As [`WordSum::read`], to the nearest floats.
+    pub(super) fn read_floats<'a>(
+        &self,
+        words: Range<usize>,
+        scratch: &'a mut SumScratch,
+    ) -> Result<&'a [f64]> {
+        let SumScratch { read, list, floats, .. } = scratch;
+        floats.clear();
+        // One list's sum fits 64 bits, which convert many at a time.
+        if let [only] = &self.0[..] {
+            list.clear();
+            list.resize(words.len(), Word::default());
+            only.read(words.start, list, read)?;
+            floats.resize(words.len(), 0.0);
+            vectors::on_widest(|| {
+                let pairs = floats.iter_mut().zip(&*list);
+                pairs.for_each(|(float, word)| *float = i64::from_le_bytes(*word) as f64);
+            });
+        } else {
+            self.read(words, scratch)?;
+            scratch.floats.extend(scratch.total.iter().map(|sum| *sum as f64));
+        }
+        Ok(&scratch.floats)
     }
 
     pub(crate) fn read_all(&self, words: Range<usize>) -> Result<Vec<i128>> {

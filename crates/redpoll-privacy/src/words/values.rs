@@ -9,7 +9,6 @@ use redpoll_tensor::codec::MAX_DEPTH;
 use redpoll_tensor::{DType, Dict, Home, Key, Spec, Tensor, Value};
 
 use super::layout::{LayoutItem, ReplyLayout};
-use super::model::to_float;
 use super::sum::{BLOCK, Word, WordSum};
 use super::wide;
 use crate::error::{Error, Result, bad_reply, invalid};
@@ -26,11 +25,14 @@ pub(super) fn write_floats(
 ) -> Result<()> {
     /// Added to a float below 2^51, it leaves the rounded integer in the low bits. That vectorises.
     const ROUNDER: f64 = (3_u64 << 51) as f64;
-    let (scale, mut are_small) = (libm::ldexp(weight, terms.precision as i32), true);
-    for (word, value) in words.iter_mut().zip(values) {
-        are_small &= (value * scale).abs() < (1_u64 << 51) as f64;
-        *word = (value * scale + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()).to_le_bytes();
-    }
+    let scale = libm::ldexp(weight, terms.precision as i32);
+    let are_small = redpoll_sys::vectors::on_widest(|| {
+        words.iter_mut().zip(values).fold(true, |are_small, (word, value)| {
+            let scaled = value * scale;
+            *word = (scaled + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()).to_le_bytes();
+            are_small & (scaled.abs() < (1_u64 << 51) as f64)
+        })
+    });
     if are_small {
         return Ok(());
     }
@@ -291,7 +293,7 @@ impl SumReader<'_> {
             |scratch, (start, out)| {
                 let sums = sum.read(start..start + out.len() / dtype.size(), scratch)?;
                 if dtype.is_float() {
-                    let values: Vec<_> = sums.iter().map(|sum| to_float(*sum) * unit).collect();
+                    let values: Vec<_> = sums.iter().map(|sum| *sum as f64 * unit).collect();
                     elements::round(dtype, &values, out);
                     return if elements::all_finite(dtype, out) {
                         Ok(())

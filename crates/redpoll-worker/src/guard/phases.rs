@@ -12,13 +12,22 @@ use super::site::{Guard, GuardError, refuse};
 use crate::client::protected::{MaskRequest, OpenRequest};
 
 impl Guard {
-    fn ticket_for(&self, id: &CallId) -> Result<(HeldTicket, Data), GuardError> {
+    fn journalled(&self, id: &CallId) -> Result<(HeldTicket, Data), GuardError> {
         self.journal.settle(self.file.ledger.spent.releases)?;
         let entry = self.journal.find(id, &Digest::default())?;
-        let Some((held, words)) = entry.and_then(|entry| entry.ticket.zip(entry.words)) else {
-            return refuse(
+        match entry.and_then(|entry| entry.ticket.zip(entry.words)) {
+            Some(found) => Ok(found),
+            None => refuse(
                 "its journal has no ticket for this call: the worker's --dir was lost or replaced",
-            );
+            ),
+        }
+    }
+
+    /// The ticket for a call, and its words if they are at hand.
+    fn ticket_for(&mut self, id: &CallId) -> Result<(HeldTicket, Option<Data>), GuardError> {
+        let (held, words) = match &mut self.newest {
+            Some((held, words)) if held.ticket.claims.call == *id => (held.clone(), words.take()),
+            _ => self.journalled(id).map(|(held, words)| (held, Some(words)))?,
         };
         // The others rely on the floor that the ticket states, and the owner on the one of today.
         if held.ticket.claims.floor != self.policy.floor()
@@ -44,7 +53,8 @@ impl Guard {
                 self.pin(&list, pinned).map(|()| masks)?
             }
         };
-        let mut upload = words.to_vec()?;
+        let words = words.map_or_else(|| self.journalled(&id).map(|it| it.1), Ok)?;
+        let mut upload = words.into_vec()?;
         apply_masks(&masks, &mut upload)?;
         Ok(Value::Bytes(upload.into()))
     }

@@ -70,7 +70,9 @@ impl Guard {
             (entry.request, entry.answer) = (call.plain_request()?, answer.into_value());
         }
         entry.place = (!spendings.is_empty()).then_some(self.file.ledger.spent.releases);
+        self.newest = None;
         self.record(Some(&entry), &spendings, unnoised)?;
+        self.newest = entry.ticket.clone().map(|held| (held, entry.words.clone()));
         Ok(Released { answer: self.serve(entry, &call)?, is_in_place_of_a_failure: has_failed })
     }
 

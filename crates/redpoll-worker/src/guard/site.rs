@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use redpoll_privacy::Error as PrivacyError;
 use redpoll_privacy::accounting::Spending;
-use redpoll_privacy::masking::{Peers, SigningKey};
+use redpoll_privacy::masking::{HeldTicket, Peers, SigningKey};
 use redpoll_privacy::terms::{PrivacyTerms, SitePolicy, Unit};
 use redpoll_sys::notice::Notify;
 use redpoll_sys::{Error as DataError, atomic, text};
-use redpoll_tensor::Value;
+use redpoll_tensor::{Data, Value};
 
 use super::journal::Journal;
 use super::keys::{SIGNING_KEY, pinned_peers, read_peers, signing_key};
@@ -24,6 +24,8 @@ pub(crate) struct Guard {
     signer: Option<SigningKey>,
     pub(super) file: LedgerFile,
     pub(super) journal: Journal,
+    /// The journal's newest ticket, and its words until they are first uploaded. It spares reading them.
+    pub(super) newest: Option<(HeldTicket, Option<Data>)>,
     pub(super) log: Notify,
 }
 
@@ -118,7 +120,16 @@ impl Guard {
         } else {
             file.ledger = ledger;
         }
-        Ok(Self { name: worker.name.clone(), dir, policy, signer, file, journal, log })
+        Ok(Self {
+            name: worker.name.clone(),
+            dir,
+            policy,
+            signer,
+            file,
+            journal,
+            newest: None,
+            log,
+        })
     }
 
     pub(super) fn signer(&mut self) -> Result<&SigningKey, DataError> {
