@@ -226,7 +226,7 @@ def test_a_private_run_shows_its_epsilon_and_nothing_of_its_clients(fleet, brows
     simulate("one", "--privacy=noise=5,clip=1", deed)
     url = serve(fleet, "runs/one")
     with opened(browser, url) as page:
-        expect(chart(page, "epsilon")).to_be_visible()
+        expect(chart(page, "epsilon spent")).to_be_visible()
         expect(page.locator(".chart")).to_have_count(1)
         expect(page.locator("#clients .client")).to_have_count(0)
         expect(page.locator("body")).not_to_contain_text("no data")

@@ -147,3 +147,9 @@ def test_a_secure_round_goes_on_from_its_ledgers_and_journals(name):
     for folder in ("out", "a", "c"):
         [budget] = report(f"study/{folder}")["budgets"]
         assert budget["releases"] == [{"noise": 4, "rate": 1, "count": 4}]
+
+
+def test_a_run_that_has_only_its_first_id_starts():
+    Path("out/resume").mkdir(parents=True)
+    shutil.copy(ROOT / "tests/samples/privacy-v1/first-id", "out/resume")
+    assert bits(make.play("out", 2).model) == bits(make.play("new", 2).model)

@@ -15,7 +15,7 @@ import redpoll
 from helpers import bits, command, f32, history, python, write
 from private_runs import oracle, report, simulate
 from redpoll import Privacy, Secure
-from scipy.stats import beta, kstest, norm
+from scipy.stats import beta, kstest
 
 MODES = {
     "central": {},
@@ -329,11 +329,14 @@ def test_a_lost_or_damaged_ledger_or_key_is_refused(damage, words):
         start()
 
 
-def test_a_backup_keeps_what_has_been_spent_and_a_resume_its_key():
-    list(start().rounds(2))
-    command("backup", "out", "copy")
-    (original,), (restored,) = (start(out).rounds(3) for out in ("out", "copy"))
-    assert (restored.epsilon, restored.model) == (original.epsilon, original.model)
+def test_a_copy_keeps_what_has_been_spent_and_has_new_noise_unless_it_is_given_the_key():
+    list(start(privacy_key="key").rounds(2))
+    command("backup", "out", "copy"), command("backup", "out", "repeat")
+    (original,), (repeat,) = start().rounds(3), start("repeat", privacy_key="key").rounds(3)
+    with pytest.warns(UserWarning, match="moved or copied"):
+        (copy,) = start("copy").rounds(3)
+    assert original.epsilon == repeat.epsilon == copy.epsilon
+    assert original.model == repeat.model != copy.model
     with pytest.raises(redpoll.BadFile, match=r"not the key that the run in .* began with"):
         start(privacy_key="another")
 
@@ -391,3 +394,9 @@ def test_the_command_calibrates_for_its_rounds_and_keeps_that():
     assert "give them to each `redpoll worker`" in command(
         *flags, "--rounds=3", "--budget=epsilon=1", status=1
     )
+
+
+def test_a_declared_metric_that_train_does_not_give_is_warned_of():
+    privacy = Privacy(noise=1, clip=1, metrics={"los": (0, 10)})
+    with pytest.warns(UserWarning, match="train gives no metric los, .* the middle of its range"):
+        next(simulate(lambda m, _: (m, 1, {"loss": 1}), f32(0), 5, privacy=privacy).rounds(1))

@@ -239,3 +239,32 @@ def test_an_attempt_that_is_not_released_ends_the_apps_process():
         not list(Path(".redpoll/a").glob("state/*/*"))
         and report(".redpoll/a")["budgets"][0]["releases"] == []
     )
+
+
+@pytest.mark.slow
+def test_an_update_that_does_not_fit_the_encoding_is_paid_for_like_any_other():
+    huge = APP.replace('return net.state_dict(), 99, {"loss": 1}', "return big(net), 99")
+    huge += "\n    big = lambda net: {name: x + 1e30 for name, x in net.state_dict().items()}\n"
+    with Fleet(app=huge) as fleet:
+        run = fleet.run("--clients=a,b", "--rounds=1", "--retries=3", "--secure=colluders=0")
+        worker = fleet.worker("a", "--budget=epsilon=1.2,unit=record")
+        fleet.worker("b")
+        assert "BudgetSpent" in run.ends(1)
+    assert worker.log.count("too large for precision") == 2
+    assert report(".redpoll/a")["budgets"][0]["releases"][0]["count"] == 20
+
+
+@pytest.mark.slow
+def test_a_new_version_of_the_app_gets_no_reply_from_the_journal_and_an_extra_is_reported():
+    with Fleet(app=APP) as fleet:
+        Path("dies").touch()
+        run = fleet.run("--clients=a", "--rounds=1")
+        worker = fleet.worker("a", "--budget=epsilon=8,unit=record")
+        run.ends(9)
+        text = Path("app.py").read_text().replace("App()", 'App(version="2")')
+        new = "redpoll.Update(net.state_dict(), 99, extra=len(data))"
+        Path("app.py").write_text(text.replace('net.state_dict(), 99, {"loss": 1}', new))
+        run.start().ends(0)
+    found = report(".redpoll/a")
+    assert worker.log.count("process") == 2 and found["budgets"][0]["releases"][0]["count"] == 20
+    assert found["without_noise"] == ["the extra of train"]

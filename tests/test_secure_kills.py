@@ -88,9 +88,15 @@ def test_five_workers_train_a_network_through_kills_and_no_single_update_is_seen
 
 def durable_state(folder):
     files = (x for x in Path(folder).rglob("*") if x.is_file())
-    kept = (x for x in files if not re.search(r"/\.redpoll-|scratch|manager|\.url|lock", str(x)))
+    kept = (
+        x for x in files if not re.search(r"/\.redpoll-|scratch|clients|manager|\.url|lock", str(x))
+    )
     # Only the ledger's content tells of progress: other files have new secrets with each try.
-    return {x: x.name == "ledger" and x.read_bytes() for x in kept}
+    # So has a ledger, until its key is there.
+    return {
+        x: x.name == "ledger" and x.with_name("privacy.key").exists() and x.read_bytes()
+        for x in kept
+    }
 
 
 def kill_at_each_sync(victim, folder, is_done):

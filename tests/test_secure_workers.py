@@ -128,7 +128,7 @@ def test_below_min_the_round_fails_and_a_resume_trains_nobody_again():
         set_trap("d", "mask")
         study.add("abcd")
         lost = study.lose("d")
-        assert "3 sites are left in its sum, and min is 4" in run.ends(1)
+        assert "its sum has only 3 of the 4 sites that min asks for" in run.ends(1)
         assert "open" not in messages_of("a")
         lost.start(), run.start().ends(0)
         assert study.workers["a"].log.count("training") == 1 and "training" not in lost.log
@@ -181,9 +181,8 @@ def test_an_overflow_fails_its_site_and_only_its_own_log_says_more():
 def with_one_key(names):
     """Gives these workers one new ledger and privacy key, which is also in the file `key`."""
     with Fleet(app=APP) as fleet:
-        fleet.start("worker", "app.py", "--store=none", "--dir=new", "--budget=epsilon=1").says(
-            "joined"
-        )
+        Path("nobody").touch()
+        fleet.start("worker", "app.py", "--store=none", "--dir=new", "--peers=nobody").says("join")
     for name in names:
         Path(".redpoll", name).mkdir(parents=True, exist_ok=True)
         for file in ("ledger", "privacy.key"):
@@ -279,6 +278,7 @@ def test_min_all_with_peers_and_what_it_refuses():
         run.ends(0)
         keys = dict(line.replace("%20", " ").rsplit(maxsplit=1) for line in lines)
         assert report("out")["peers"] == report(".redpoll/a")["peers"] == keys
+        assert report(".redpoll/a")["secure"].startswith("min=all,")
         assert report(".redpoll/a")["without_noise"] == [
             "scores of evaluate, in sums",
             "updates, in sums",
@@ -347,6 +347,10 @@ def test_a_workers_damaged_files_and_flags_are_refused():
         path.write_bytes(bytes([whole[0] ^ 1]) + whole[1:])
         assert re.search(f"{name}: .*{words}", refusal())
         path.write_bytes(whole)
+    with Fleet(app=APP) as fleet:
+        flags = ["--store=store", "--name=a", "--budget=epsilon=2"]
+        fleet.start("worker", "app.py", *flags).says("joined")
+    assert "has the budget epsilon=2,delta=1e-5,unit=client: give --budget again" in refusal()
     Path(".redpoll/a/ledger").unlink()
     assert "ledger: it is missing" in refusal("--budget=epsilon=8")
     assert "ledger: it is missing" in command("report", ".redpoll/a", status=1)

@@ -1,5 +1,6 @@
 """Opacus's per-record gradients, with Redpoll's batches and its exact noise."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -42,6 +43,8 @@ def private_module(module: Any, optimizer: Any, batch_first: bool, loss_reductio
     if any(p not in own for group in optimizer.param_groups for p in group["params"]):
         raise BadValue("the optimizer has parameters that are not the module's")
     ModuleValidator.validate(module, strict=True)
+    # PyTorch says this of every model under Opacus, whose hooks are meant to fire so.
+    warnings.filterwarnings("ignore", "Full backward hook is firing")
     wrapped = GradSampleModule(module, batch_first=batch_first, loss_reduction=loss_reduction)
     wrapped.forbid_grad_accumulation()
     return wrapped

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from fleets import Fleet
-from helpers import command
+from helpers import command, wait_until
 
 APP = """
     import os, numpy as np, redpoll
@@ -57,6 +57,15 @@ def make(sample, name):
         shutil.copytree(folder, sample / name, ignore=shutil.ignore_patterns(*passing))
 
 
+def make_first_id(sample):
+    """A run without terms that has waited in vain for its first worker."""
+    with tempfile.TemporaryDirectory() as folder, Fleet(folder, APP) as fleet:
+        fleet.run("--clients=a", "--rounds=1")
+        wait_until(Path(folder, "out/resume/first-id").exists)
+        shutil.copy(Path(folder, "out/resume/first-id"), sample)
+
+
 if __name__ == "__main__":
     for name in TERMS:
         make(Path(sys.argv[1]), name)
+    make_first_id(Path(sys.argv[1]))

@@ -14,6 +14,7 @@ mod known_answers;
 pub mod masking;
 pub mod noise;
 pub mod terms;
+mod word;
 pub mod words;
 
 pub use bytes::{ByteArray, Digest};

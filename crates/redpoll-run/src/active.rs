@@ -201,6 +201,11 @@ fn begin_under_terms(
         (run.plan.notify)(&format!("round {} is abandoned, and is played anew", ledger.round));
         privacy.drop_calls();
         privacy.save()?;
+    } else if is_under_way {
+        (run.plan.notify)(&format!(
+            "round {} was under way, and goes on with the replies that it had. If a site's app, data or flags have changed since, give --abandon-round (abandon_round=True)",
+            ledger.round
+        ));
     }
     if !checkpoint.is_committed() {
         checkpoint.privacy =

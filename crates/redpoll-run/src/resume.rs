@@ -203,17 +203,27 @@ impl RunState {
     }
 
     /// Checkpoints what must be settled before a client saves its state: the branch of a folder that
-    /// may be a copy, if real workers serve it, and which entries of `reset_state` are no longer given.
+    /// may be a copy, if real workers serve it or it has a secret key, and which entries of `reset_state` are no longer given.
     pub(crate) fn settle_saves(&mut self, folder: &RunFolder) -> Result<()> {
         let (home, mut settled) = (Some(folder.home()?), self.checkpoint.clone());
         settled.reset.retain(|name| self.plan.settings.reset_state.contains(name));
         // Whoever resets state may hold an old copy, whose slots the original still needs.
         let resets =
             self.plan.settings.reset_state.iter().any(|name| !settled.reset.contains(name));
+        // Two histories must not share lots or noise, unless the user asks for that with a key.
+        let needs_own_key = settled.privacy.is_some() && self.plan.settings.privacy_key.is_none();
+        let branches = match self.plan.simulates {
+            true => settled.home != home && needs_own_key,
+            false => settled.home != home || resets,
+        };
         if !settled.is_committed() {
             settled.home = home;
-        } else if (settled.home != home || resets) && !self.plan.simulates {
-            if self.plan.terms.privacy.is_some() && settled.home != home {
+        } else if branches {
+            let spends = settled
+                .privacy
+                .as_ref()
+                .is_some_and(|it| it.terms.privacy.is_some() || !it.records.is_empty());
+            if spends && settled.home != home {
                 (self.plan.notify)(
                     "this folder has been moved or copied. If it is a copy, its epsilon lacks what the original has spent since",
                 );

@@ -86,7 +86,9 @@ impl Worker {
         }
     }
 
-    pub(crate) fn has_privacy_terms(&self) -> bool {
+    /// Whether its owner has given it peers, terms or a budget.
+    #[doc(hidden)]
+    pub fn has_privacy_terms(&self) -> bool {
         self.peers.is_some() || self.require_secure.is_some() || self.budget.is_some()
     }
 

@@ -66,5 +66,9 @@ fn check(worker: &Worker, files: &Files) -> Result<()> {
         let why = "a worker that allows code can neither be train_only, nor have privacy terms, nor run in its own process";
         return Err(Error::Invalid(why.into()));
     }
+    if worker.in_process && worker.has_privacy_terms() {
+        let why = "a worker enforces its privacy terms outside the app's process, so it can't be in_process";
+        return Err(Error::Invalid(why.into()));
+    }
     Ok(worker.save_model.iter().try_for_each(|path| files.check_output(path))?)
 }

@@ -109,7 +109,7 @@ fn check_within(charges: &[Charge], budget: &PrivacyBudget) -> Result<()> {
     }
     match epsilon_of(charges, budget.delta) {
         spent if spent > budget.epsilon => Err(Error::BudgetSpent(format!(
-            "this release would take epsilon to {spent:.4}, and the worker's budget is {budget}"
+            "this release would take epsilon to {spent:.4}, and the worker's budget is {budget}. Only its owner can add another, with a new name"
         ))),
         _ => Ok(()),
     }

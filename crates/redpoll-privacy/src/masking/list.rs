@@ -58,23 +58,21 @@ impl HeldTicket {
             SiteRule::AllPeers.enforce(
                 list.names().eq(known.iter().map(|(name, _)| name)),
                 || {
-                    let names: Vec<_> = list.names().collect();
-                    format!(
-                        "it demands all of its {} peers in each sum, and the list has {}",
-                        known.count(),
-                        text::first_of(&names, 10)
-                    )
+                    let listed: Vec<_> = list.names().collect();
+                    let peers: Vec<_> = known.iter().map(|(name, _)| name).collect();
+                    let (listed, peers) = (text::first_of(&listed, 10), text::first_of(&peers, 10));
+                    format!("it demands all of its --peers ({peers}), and the list has {listed}")
                 },
             )?;
         }
-        tickets.iter().try_for_each(|ticket| self.check_other(ticket, known))
+        // A wrong key in `--peers` also makes all other tickets differ, so keys are named first.
+        tickets.iter().try_for_each(|ticket| self.check_signer(ticket, known))?;
+        tickets.iter().try_for_each(|ticket| self.check_claims(ticket))
     }
 
-    fn check_other(&self, ticket: &Ticket, known: &Peers) -> Result<()> {
+    fn check_signer(&self, ticket: &Ticket, known: &Peers) -> Result<()> {
         let (own, other) = (&self.ticket.claims, &ticket.claims);
-        let enforce = |rule: SiteRule, holds: bool, why: &str| {
-            rule.enforce(holds, || format!("the ticket of {} {why}", text::line(&other.name)))
-        };
+        let enforce = |rule, holds, why| enforce_on(ticket, rule, holds, why);
         let key = known.key_of(&other.name);
         if own.floor.peers == Digest::default() {
             let why = "has another key than before. If that site has a new key, take its line out of this worker's pinned-peers.txt";
@@ -87,7 +85,12 @@ impl HeldTicket {
                 "has another key than --peers gives it",
             )?;
         }
-        enforce(SiteRule::Signatures, ticket.is_signed(), "has a false signature")?;
+        enforce(SiteRule::Signatures, ticket.is_signed(), "has a false signature")
+    }
+
+    fn check_claims(&self, ticket: &Ticket) -> Result<()> {
+        let (own, other) = (&self.ticket.claims, &ticket.claims);
+        let enforce = |rule, holds, why| enforce_on(ticket, rule, holds, why);
         enforce(SiteRule::SameCall, other.call == own.call, "is for another run, round or call")?;
         enforce(
             SiteRule::SameRequest,
@@ -102,13 +105,22 @@ impl HeldTicket {
         if own.floor.all {
             enforce(
                 SiteRule::SameFloor,
+                other.floor.all,
+                "does not demand min=all, as all sites must if one does",
+            )?;
+            enforce(
+                SiteRule::SameFloor,
                 other.floor == own.floor,
-                "does not demand min=all with the same peers",
+                "is of a site with other --peers",
             )?;
             // A coordinator that rolled back one site's state could compare two sums of all sites.
-            let why = "comes from a ctx.state of other rounds. Under min=all, reset the state of all clients or of none";
+            let why = "comes from a ctx.state of other rounds. Under min=all, reset the state of all clients or of none, and give --abandon-round";
             enforce(SiteRule::SameHistory, other.history == own.history, why)?;
         }
         Ok(())
     }
+}
+
+fn enforce_on(ticket: &Ticket, rule: SiteRule, holds: bool, why: &str) -> Result<()> {
+    rule.enforce(holds, || format!("the ticket of {} {why}", text::line(&ticket.claims.name)))
 }

@@ -13,7 +13,7 @@ use crate::bytes::{ByteArray, Digest};
 use crate::error::{Error, Result, invalid};
 use crate::hashing::FieldHasher;
 use crate::keystream::{Keystream, PIECE, StreamKey};
-use crate::words::{Word, combine};
+use crate::word::{Word, combine};
 
 const LEAST_NEIGHBOURS: usize = 8;
 /// Words that a thread masks at a time.

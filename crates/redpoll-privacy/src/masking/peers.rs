@@ -12,8 +12,11 @@ use crate::error::{Result, invalid};
 use crate::hashing::FieldHasher;
 
 const KEY_PREFIX: &str = "ed25519:";
-/// What a name must not show as it is, so that it stays one word and starts no comment.
-const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'#').add(b'%');
+/// What a name must not show as it is, so that it stays one word, and starts no comment, key or quote.
+const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'#').add(b'%').add(b':').add(b'>');
+/// What editors and mail leave in a text unseen. A name has these only in their encoded form.
+const INVISIBLE: [char; 7] =
+    ['\u{200b}', '\u{200c}', '\u{200d}', '\u{200e}', '\u{200f}', '\u{2060}', '\u{feff}'];
 
 /// The key of each site.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -31,11 +34,14 @@ impl Peers {
         format!("{KEY_PREFIX}{}", key.to_hex())
     }
 
-    /// Reads such lines. Empty ones are ignored, and so is what follows a `#`.
+    /// Reads such lines. Empty ones are ignored, and so are what follows a `#` and a mail's `>`.
     pub fn parse(text: &str) -> Result<Self> {
         let mut peers = Self::default();
-        for (number, line) in (1..).zip(text.replace("\r\n", "\n").split(['\n', '\r'])) {
-            let line = line.split('#').next().unwrap_or_default().trim();
+        for (number, line) in
+            (1..).zip(text.replace("\r\n", "\n").replace(INVISIBLE, "").split(['\n', '\r']))
+        {
+            let line = line.split('#').next().unwrap_or_default();
+            let line = line.trim_start_matches(|c: char| c == '>' || c.is_whitespace()).trim_end();
             if !line.is_empty() {
                 let added = parse_line(line).and_then(|(name, key)| peers.add(&name, key));
                 added.or_else(|why| invalid(format!("line {number}: {why}")))?;
@@ -52,6 +58,7 @@ impl Peers {
     /// Adds a site. Fails if its name has another key.
     pub fn add(&mut self, name: &str, key: PublicKey) -> Result<()> {
         let shown = text::line(name);
+        redpoll_sys::names::check_name("a site's name", name).or_else(invalid)?;
         if self.key_of(name).is_some_and(|known| *known != key) {
             return invalid(format!("{shown} has two different keys"));
         }
@@ -114,5 +121,22 @@ fn parse_line(line: &str) -> Result<(String, PublicKey)> {
     match hex::decode_to_slice(digits, &mut key.0) {
         Ok(()) => Ok((name.into(), key)),
         Err(_) => invalid(format!("the key of {} is not 64 hexadecimal digits", text::line(&name))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_name_that_is_added_can_be_read_again() {
+        let mut peers = Peers::default();
+        for name in ["ed25519:c", "> d\u{feff}", " a\n#b%41 ", "\u{a0}é\u{2028}"] {
+            peers.add(name, PublicKey::default()).unwrap();
+        }
+        assert!(peers.add("", PublicKey::default()).is_err());
+        assert_eq!(Peers::parse(&peers.to_text()).unwrap(), peers);
+        let pasted = peers.to_text().replace('\n', "\u{200b}\r\n> > \u{feff}");
+        assert_eq!(Peers::parse(&pasted).unwrap(), peers);
     }
 }

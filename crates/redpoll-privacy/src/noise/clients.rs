@@ -9,8 +9,8 @@ use redpoll_sys::memory::zeroed;
 use redpoll_tensor::Model;
 
 use super::sampler::WIDTH;
-use crate::error::{Result, bad_reply, invalid};
-use crate::terms::NoiseTerms;
+use crate::error::{Result, bad_reply};
+use crate::terms::{CLIPS, NoiseTerms, check_clip};
 use crate::words::{BlockScratch, CHECK_WORDS, ModelWords, Word, WordSum};
 
 /// Where `clip=auto` starts. Andrew et al. 2021, "Differentially Private Learning with Adaptive Clipping".
@@ -18,14 +18,6 @@ pub const FIRST_AUTO_CLIP: f64 = 0.1;
 const AUTO_CLIP_RATE: f64 = 0.2;
 /// The metrics together, and `clip=auto`, each take one part in so many of the squared norm.
 const SIDE_SHARE: u128 = 20;
-const CLIPS: std::ops::RangeInclusive<f64> = 1e-30..=1e30;
-
-pub(crate) fn check_clip(clip: f64) -> Result<()> {
-    if CLIPS.contains(&clip) {
-        return Ok(());
-    }
-    invalid(format!("clip must be from {:e} to {:e}, not {clip}", CLIPS.start(), CLIPS.end()))
-}
 
 /// The mechanism for one call of `train`.
 pub struct ClientMechanism {
@@ -73,6 +65,11 @@ impl ClientMechanism {
             + self.terms.metrics.len()
             + usize::from(self.flag_limit > 0)
             + CHECK_WORDS
+    }
+
+    /// The declared metrics that are not among a client's `metrics`.
+    pub fn lacking<'a>(&'a self, metrics: &Metrics) -> Vec<&'a String> {
+        self.terms.metrics.keys().filter(|name| !metrics.contains_key(*name)).collect()
     }
 
     /// The vector of a client that has no update.

@@ -11,7 +11,6 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use clients::check_clip;
 pub use clients::{ClientMechanism, ClientRelease, FIRST_AUTO_CLIP};
 pub use keys::PrivacyKey;
 pub use records::{DpSgd, PrivateSteps, PrivateTraining, RecordUse};

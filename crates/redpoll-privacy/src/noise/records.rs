@@ -8,7 +8,6 @@ use std::sync::{Arc, Mutex};
 use redpoll_sys::process::lock;
 use serde::{Deserialize, Serialize};
 
-use super::clients::check_clip;
 use super::keys::wins;
 use super::sampler::{WIDTH, add_noise};
 use crate::accounting::Charge;
@@ -16,6 +15,7 @@ use crate::bytes::Digest;
 use crate::error::{Result, invalid};
 use crate::hashing::FieldHasher;
 use crate::keystream::RandomWords;
+use crate::terms::check_clip;
 
 /// The share of the clip that is left for floats: one record more in a batch changes how the others'
 /// gradients are rounded.

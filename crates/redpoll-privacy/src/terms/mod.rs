@@ -9,6 +9,7 @@ mod secure;
 
 pub use budget::{PrivacyBudget, Unit};
 pub use policy::{CallKind, SitePolicy};
+pub(crate) use privacy::{CLIPS, check_clip};
 pub use privacy::{Clip, NoiseTerms, Privacy};
 pub use run::{Participation, PrivacyTerms};
 pub use secure::{MinSites, RequireSecure, Secure, SecureTerms};

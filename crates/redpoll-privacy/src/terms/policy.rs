@@ -55,6 +55,16 @@ impl SitePolicy {
         Some(self.require_secure.as_ref()?.floor(self.peers.as_ref().map_or(0, Peers::count)))
     }
 
+    /// Those terms as `--require-secure` takes them.
+    pub fn demanded_terms(&self) -> Option<String> {
+        let terms = self.least_terms()?;
+        let shown = terms.to_string();
+        Some(match self.floor().all {
+            true => shown.replacen(&format!("min={}", terms.min), "min=all", 1),
+            false => shown,
+        })
+    }
+
     /// What the site's tickets say that it enforces.
     pub fn floor(&self) -> Floor {
         Floor {
@@ -75,7 +85,8 @@ impl SitePolicy {
         if let Some(floor) = self.least_terms() {
             let is_enough = terms.secure.is_some_and(|it| it.meets(&floor));
             SiteRule::StrongEnoughTerms.enforce(is_enough, || {
-                format!("it demands secure {floor}, and the run has {terms}")
+                let why = if self.floor().all { ", as min=all and its --peers give" } else { "" };
+                format!("it demands secure {floor}{why}, and the run has {terms}")
             })?;
         }
         let Some(budget) = &self.budget else { return Ok(()) };
@@ -84,7 +95,9 @@ impl SitePolicy {
                 "leaves the noise to the coordinator: add secure, or local=true"
             }
             _ if budget.unit == Unit::Record => return Ok(()),
-            (None, _) => "adds no noise: give it privacy with secure, or with local=true",
+            (None, _) => {
+                "adds no noise: give it privacy with secure, or with local=true. For ctx.private, the budget needs unit=record"
+            }
             (Some(privacy), _) if privacy.local => return Ok(()),
             _ if self.peers.is_none() => {
                 "relies on other sites' noise, which a worker trusts only with --peers"

@@ -11,6 +11,15 @@ use super::options::split;
 use crate::accounting::{self, Charge, DEFAULT_DELTA};
 use crate::error::{Error, Result, invalid};
 
+pub(crate) const CLIPS: std::ops::RangeInclusive<f64> = 1e-30..=1e30;
+
+pub(crate) fn check_clip(clip: f64) -> Result<()> {
+    if CLIPS.contains(&clip) {
+        return Ok(());
+    }
+    invalid(format!("clip must be from {:e} to {:e}, not {clip}", CLIPS.start(), CLIPS.end()))
+}
+
 const MAX_METRICS: usize = 100;
 
 /// The norm to which an update is clipped.
@@ -141,7 +150,7 @@ impl NoiseTerms {
         self.charge(1).check()?;
         accounting::check_delta(self.delta)?;
         self.epsilon.map(accounting::check_epsilon).transpose()?;
-        self.clip.map(crate::noise::check_clip).transpose()?;
+        self.clip.map(check_clip).transpose()?;
         if self.metrics.len() > MAX_METRICS {
             return invalid(format!("privacy takes at most {MAX_METRICS} metrics"));
         }

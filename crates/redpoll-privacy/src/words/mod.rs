@@ -10,5 +10,6 @@ mod wide;
 pub use layout::ReplyLayout;
 pub(crate) use model::{BlockScratch, ModelWords};
 pub use reply::{ReplyEncoding, ReplySum};
-pub(crate) use sum::combine;
-pub use sum::{CHECK_WORDS, ListSum, Word, WordSum};
+pub use sum::{CHECK_WORDS, ListSum, WordSum};
+
+pub use crate::word::Word;

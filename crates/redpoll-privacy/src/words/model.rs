@@ -7,8 +7,9 @@ use redpoll_sys::memory::zeroed;
 use redpoll_sys::{text, vectors};
 use redpoll_tensor::{DType, Data, Model};
 
-use super::sum::{BLOCK, SumScratch, Word, WordSum};
+use super::sum::{BLOCK, SumScratch, WordSum};
 use crate::error::{Result, bad_reply};
+use crate::word::Word;
 
 /// The tensors of a model that have a word for each element, in the model's order.
 pub(crate) struct ModelWords {

@@ -10,24 +10,13 @@ use redpoll_tensor::Data;
 use crate::error::{Error, Result};
 use crate::keystream::StreamKey;
 use crate::masking::Mask;
-
-/// An integer modulo 2^64, in little-endian bytes.
-pub type Word = [u8; 8];
+use crate::word::{Word, combine};
 
 /// Each vector ends in so many zeros. Their sum is zero only if all masks have cancelled.
 pub const CHECK_WORDS: usize = 2;
 
 /// Words summed at a time: their sums stay in a core's cache, and the reads are long.
 pub(super) const BLOCK: usize = 16 << 10;
-
-/// Sets each of `words` to `operation` of itself and of its like among `others`.
-pub(crate) fn combine(words: &mut [Word], others: &[Word], operation: impl Fn(u64, u64) -> u64) {
-    vectors::on_widest(|| {
-        for (word, other) in words.iter_mut().zip(others) {
-            *word = operation(u64::from_le_bytes(*word), u64::from_le_bytes(*other)).to_le_bytes();
-        }
-    });
-}
 
 /// Vectors whose sum can't overflow, and the private masks that are on them.
 #[derive(Default)]

@@ -9,10 +9,11 @@ use redpoll_tensor::codec::MAX_DEPTH;
 use redpoll_tensor::{DType, Dict, Home, Key, Spec, Tensor, Value};
 
 use super::layout::{LayoutItem, ReplyLayout};
-use super::sum::{BLOCK, Word, WordSum};
+use super::sum::{BLOCK, WordSum};
 use super::wide;
 use crate::error::{Error, Result, bad_reply, invalid};
 use crate::terms::SecureTerms;
+use crate::word::Word;
 
 /// Writes each of `values` times `weight` and 2^precision, to the nearest integer with ties to even.
 /// Errors speak of `what`.

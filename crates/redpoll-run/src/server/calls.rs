@@ -10,7 +10,7 @@ use redpoll_tensor::{Model, Retention, Spool, Value};
 use redpoll_worker::client::details::CallDetails;
 use redpoll_worker::client::protected::BUDGET_SPENT;
 
-use super::delivery::Delivery;
+use super::delivery::CallDelivery;
 use super::input::CallInput;
 use super::request::{ForClients, ServerCall};
 use super::results::CallResults;
@@ -47,7 +47,7 @@ impl ServerCore {
             baseline,
             named,
             waits: true,
-            delivery: Delivery::Plain,
+            delivery: CallDelivery::Plain,
         };
         let goal = self.goal_of(&input);
         let (mut results, collected) = self.make_call(&mut input, goal)?;

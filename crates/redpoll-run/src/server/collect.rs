@@ -17,7 +17,7 @@ use redpoll_worker::client::save::{Save, Stamp};
 use redpoll_worker::{Fault, Outcome};
 
 use super::clock::TimedTry;
-use super::delivery::Delivery;
+use super::delivery::CallDelivery;
 use super::input::{CallInput, ClientShare, TrySettings};
 use super::results::CallResults;
 use super::state::{Occasion, ServerCore};
@@ -76,14 +76,14 @@ impl ServerCore {
                 }
                 (NextStep::ListAvailable, _) => {
                     let is_first = results.policy.failed_tries() == 0;
-                    let is_fixed =
-                        is_first && input.waits || matches!(input.delivery, Delivery::Protected(_));
+                    let is_fixed = is_first && input.waits
+                        || matches!(input.delivery, CallDelivery::Protected(_));
                     let mut available =
                         match input.named.as_ref().or(self.online.as_ref().filter(|_| is_fixed)) {
                             Some(known) => known.clone(),
                             None => self.available(input.waits)?,
                         };
-                    if let Delivery::Protected(call) = &input.delivery {
+                    if let CallDelivery::Protected(call) = &input.delivery {
                         available.retain(|index| *index < call.roster);
                     }
                     results.policy.on_available(available);
@@ -166,11 +166,11 @@ impl ServerCore {
     fn calls_of(&self, input: &CallInput, clients: &[usize], stamp: Stamp) -> Result<Vec<Call>> {
         let plan = &self.start.plan;
         let (function, shares, id) = match &input.delivery {
-            Delivery::Plain => {
+            CallDelivery::Plain => {
                 let names = clients.iter().map(|index| &*plan.names[*index]);
                 (input.function(), input.shares(names, &self.try_settings(input.phase)?)?, None)
             }
-            Delivery::Protected(call) => {
+            CallDelivery::Protected(call) => {
                 // A site's noised vector takes a word for each element.
                 let words =
                     if call.is_at_sites { 8 * call.encoding.words(&<_>::default()) } else { 0 };
@@ -182,7 +182,7 @@ impl ServerCore {
                     call.is_at_sites.then_some(&call.id),
                 )
             }
-            Delivery::Step(step) => {
+            CallDelivery::Step(step) => {
                 let (function, limit) =
                     (step.function, ReplyLimit { sent: step.bytes, max_reply: 0 });
                 let call = |&id: &usize| {
@@ -259,7 +259,7 @@ impl ServerCore {
         let result = match results.policy.on_reply(call.id, outcome, (at, now), held_up_until) {
             None => return Ok(self.tools.session.submit(call)?),
             Some(Err(fault)) => match &attempt.input.delivery {
-                Delivery::Protected(protected) if StateLoss::of_kind(&fault.kind).is_none() => {
+                CallDelivery::Protected(protected) if StateLoss::of_kind(&fault.kind).is_none() => {
                     self.on_protected_failure((protected, results), call.id, fault.detail)?
                 }
                 _ => Err(self.cause_of(attempt, call.id, fault)),
@@ -267,13 +267,13 @@ impl ServerCore {
             Some(Ok(answer)) => {
                 let (index, next) = (call.id, self.next_save(call.id, attempt.stamp));
                 match &attempt.input.delivery {
-                    Delivery::Plain => {
+                    CallDelivery::Plain => {
                         self.accept((attempt.input, results), (index, next, call.limit), answer)?
                     }
-                    Delivery::Protected(call) => {
+                    CallDelivery::Protected(call) => {
                         self.accept_protected((call, results), (index, next), answer)?
                     }
-                    Delivery::Step(step) => results.accept_step(step, index, answer)?,
+                    CallDelivery::Step(step) => results.accept_step(step, index, answer)?,
                 }
             }
         };
@@ -324,8 +324,11 @@ impl ServerCore {
         (self.start.plan.on_progress)(Progress { phase, done, calls });
         let named = unanswered.iter().take(if unanswered.len() <= FEW { FEW } else { 0 });
         let out = named.map(|index| self.start.plan.names[*index].clone()).collect();
-        let phase =
-            if let Delivery::Step(step) = &input.delivery { step.function } else { phase.name() };
+        let phase = if let CallDelivery::Step(step) = &input.delivery {
+            step.function
+        } else {
+            phase.name()
+        };
         let (round, phase, notice) = (self.round.number, phase.into(), String::new());
         let new = Status { round, phase, done, calls, out, notice };
         self.start.plan.status.change(|status| *status = new);

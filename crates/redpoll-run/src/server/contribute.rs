@@ -9,7 +9,7 @@ use redpoll_worker::client::protected::ProtectedAnswer;
 use redpoll_worker::client::save::Save;
 
 use super::accept::refusal;
-use super::delivery::{Contribution, ProtectedCall, StepCall};
+use super::delivery::{ProtectedCall, StepCall, SumPart};
 use super::results::CallResults;
 use super::state::ServerCore;
 use crate::policy::Success;
@@ -20,7 +20,7 @@ type Accepted = Result<Result<Success, String>>;
 
 impl CallResults {
     /// Keeps what the client at `index` adds to the sum.
-    fn contribute(&mut self, index: usize, layout: ReplyLayout, contribution: Contribution) {
+    fn contribute(&mut self, index: usize, layout: ReplyLayout, contribution: SumPart) {
         let sum = self.sum.get_or_insert_default();
         sum.layouts.entry(contribution.form.1.clone()).or_insert(layout);
         sum.contributions.insert(index, contribution);
@@ -35,7 +35,7 @@ impl CallResults {
     ) -> Result<()> {
         let (form, words) =
             ((call.request.clone(), layout.digest()?), self.retention.keep(words.into())?);
-        self.contribute(index, layout, Contribution { form, ticket: None, words });
+        self.contribute(index, layout, SumPart { form, ticket: None, words });
         Ok(())
     }
 
@@ -44,11 +44,8 @@ impl CallResults {
         if !matches!(&answer, Value::Bytes(bytes) if bytes.len() == step.bytes) {
             return Ok(Err(format!("its answer is not {} bytes", step.bytes)));
         }
-        let contribution = Contribution {
-            form: <_>::default(),
-            ticket: None,
-            words: self.retention.keep(answer)?,
-        };
+        let contribution =
+            SumPart { form: <_>::default(), ticket: None, words: self.retention.keep(answer)? };
         self.contribute(index, ReplyLayout::default(), contribution);
         Ok(Ok(Success::default()))
     }
@@ -133,11 +130,7 @@ impl ServerCore {
                     (claims.request.clone(), claims.layout.clone()),
                     results.retention.keep(Value::None)?,
                 );
-                results.contribute(
-                    index,
-                    layout,
-                    Contribution { form, ticket: Some(ticket), words },
-                );
+                results.contribute(index, layout, SumPart { form, ticket: Some(ticket), words });
             }
             _ => return invalid("it is not what the run's terms ask for"),
         }
@@ -155,6 +148,7 @@ impl ServerCore {
         let mut answer = self.read(answer, call.limit).map_err(crate::Error::Invalid)?;
         self.note_answer(results, index, &mut answer).map_err(crate::Error::Invalid)?;
         success.save = answer.save(next);
+        call.encoding.lacking_metrics(&answer).inspect(|why| self.warn_once(why));
         self.add_answer((call, results), index, answer)
     }
 

@@ -13,7 +13,7 @@ use redpoll_worker::stages::CallEncoding;
 
 /// What a call's clients are sent.
 #[derive(Default)]
-pub(super) enum Delivery {
+pub(super) enum CallDelivery {
     /// A hook's input, made anew for each try.
     #[default]
     Plain,
@@ -49,7 +49,7 @@ pub(super) struct StepCall {
     pub(super) bytes: usize,
 }
 
-impl Delivery {
+impl CallDelivery {
     /// Whether the call ends well even if it lacks its quorum.
     pub(super) fn may_fall_short(&self) -> bool {
         match self {
@@ -61,7 +61,7 @@ impl Delivery {
 }
 
 /// One client's part in a sum.
-pub(super) struct Contribution {
+pub(super) struct SumPart {
     /// The hashes of its request and of its layout, which all in the sum must share.
     pub(super) form: (Digest, Digest),
     pub(super) ticket: Option<Ticket>,
@@ -73,7 +73,7 @@ pub(super) struct Contribution {
 #[derive(Default)]
 pub(super) struct CallSum {
     /// By the clients' indices, until they have been added up.
-    pub(super) contributions: BTreeMap<usize, Contribution>,
+    pub(super) contributions: BTreeMap<usize, SumPart>,
     /// Those of the contributions, by their hashes.
     pub(super) layouts: HashMap<Digest, ReplyLayout>,
     /// The mean and the sums, unless there are no replies.

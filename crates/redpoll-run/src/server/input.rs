@@ -9,7 +9,7 @@ use redpoll_tensor::{Dict, Model, Value};
 use redpoll_worker::client::details::{CUSTOM_EVALUATE, CUSTOM_TRAIN, CallDetails, ReplyLimit};
 use redpoll_worker::client::messages::RoundInput;
 
-use super::delivery::Delivery;
+use super::delivery::CallDelivery;
 use super::request::ForClients;
 use crate::{Phase, Result};
 
@@ -27,7 +27,7 @@ pub(super) struct CallInput {
     pub(super) named: Option<Vec<usize>>,
     /// Whether it waits until an open roster has as many workers as the run wants.
     pub(super) waits: bool,
-    pub(super) delivery: Delivery,
+    pub(super) delivery: CallDelivery,
 }
 
 /// What all of a try's clients are told.
@@ -63,7 +63,7 @@ impl CallInput {
     }
 
     /// A further request to the `named` clients of this call.
-    pub(super) fn followed_by(&self, delivery: Delivery, named: Vec<usize>) -> Self {
+    pub(super) fn followed_by(&self, delivery: CallDelivery, named: Vec<usize>) -> Self {
         let (model, value) = (ForClients::All(Arc::default()), ForClients::All(Arc::default()));
         let (phase, details, named) = (self.phase, self.details.clone(), Some(named));
         Self { phase, details, model, value, baseline: None, named, waits: false, delivery }

@@ -44,9 +44,14 @@ pub fn call_digest(function: &str, shared: &Value) -> Result<Digest> {
 }
 
 /// The hash of all that a site's reply may depend on, beside its own name, data and state: the `call`,
-/// the run's `opening` with its seed and terms, and the `roster`.
-pub fn request_digest(call: &Digest, opening: &Value, roster: &[String]) -> Result<Digest> {
-    let hasher = FieldHasher::new("request").bytes(call).value(opening)?;
+/// the app's `version`, the run's `opening` with its seed and terms, and the `roster`.
+pub fn request_digest(
+    call: &Digest,
+    version: &str,
+    opening: &Value,
+    roster: &[String],
+) -> Result<Digest> {
+    let hasher = FieldHasher::new("request").bytes(call).bytes(version).value(opening)?;
     Ok(roster.iter().fold(hasher, FieldHasher::bytes).digest())
 }
 

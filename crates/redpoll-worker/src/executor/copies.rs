@@ -31,7 +31,7 @@ impl AppCopy {
         self.serves.as_ref().is_some_and(|(_, own)| own == coordinator)
     }
 
-    fn is_of_another(&self, run: &str) -> bool {
+    pub(super) fn is_of_another(&self, run: &str) -> bool {
         self.serves.as_ref().is_some_and(|(own, _)| own != run)
     }
 }

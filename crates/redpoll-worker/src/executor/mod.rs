@@ -133,7 +133,10 @@ impl Executor {
         self.admit(run)?;
         self.apps.switch_to(run);
         let copy = &mut self.apps.current;
-        let has_heard = copy.follows(&run.coordinator) && copy.opening.is_identical(&run.opening);
+        // The guard takes the hook to have this run's state and opening, whatever a coordinator claims.
+        let has_heard = copy.follows(&run.coordinator)
+            && !copy.is_of_another(&run.id)
+            && copy.opening.is_identical(&run.opening);
         if has_heard && (copy.app.is_busy() || copy.app.is_idle()) {
             return Ok(());
         }
@@ -223,7 +226,7 @@ impl Executor {
         }
         let released = self.guard.release(*call, self.stages.apply(value, outcome));
         let is_abandoned = !released.as_ref().is_ok_and(|it| !it.is_in_place_of_a_failure);
-        if is_abandoned && self.guard.protects_records() && hook == TRAIN {
+        if is_abandoned && self.guard.counts_steps() && hook == TRAIN {
             // Steps that nobody has paid for may be in its memory.
             self.apps.current.app.stop();
         }

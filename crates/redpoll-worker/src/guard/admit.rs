@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use redpoll_privacy::Digest;
 use redpoll_privacy::masking::CallId;
 use redpoll_privacy::terms::{CallKind, PrivacyTerms};
+use redpoll_privacy::{Digest, FieldHasher};
 use redpoll_tensor::{Dict, Value, record};
 
 use super::journal::JournalEntry;
@@ -35,6 +35,8 @@ pub(crate) struct GuardedCall<'a> {
     pub(super) run: &'a RunInfo,
     pub(super) function: &'a str,
     pub(super) shared: &'a Value,
+    /// What this site alone is sent: its index, the save that it goes on from, and its extra.
+    own_input: Value,
     pub(super) terms: PrivacyTerms,
     pub(super) details: CallDetails,
     pub(super) id: CallId,
@@ -68,7 +70,13 @@ impl GuardedCall<'_> {
 
     /// The hash of the request of a call that is not protected.
     pub(super) fn plain_request(&self) -> Result<Digest, GuardError> {
-        Ok(request_digest(&call_digest(self.function, self.shared)?, &self.run.opening, &[])?)
+        let hasher = FieldHasher::new("plain request").bytes(self.request_with(&[])?);
+        Ok(hasher.value(&self.own_input)?.digest())
+    }
+
+    fn request_with(&self, roster: &[String]) -> Result<Digest, GuardError> {
+        let call = call_digest(self.function, self.shared)?;
+        Ok(request_digest(&call, &self.run.version, &self.run.opening, roster)?)
     }
 }
 
@@ -90,7 +98,12 @@ impl Guard {
         let round = record::from_value(entry(shared, "round").cloned().unwrap_or_default())?;
         let id = CallId { run: run.id.clone(), round, ..CallId::default() };
         let (argument, next, protection) = (Value::None, input.next.clone(), None);
+        let own_input = Value::List(vec![
+            record::to_value(&(input.index, &input.accepted)),
+            input.extra.clone().unwrap_or_default(),
+        ]);
         let mut call = GuardedCall {
+            own_input,
             argument,
             run,
             function,
@@ -146,8 +159,7 @@ impl Guard {
             return refuse("the call's id or its count of clients is not that of its run");
         }
         (input.index, call.id) = (index, id);
-        let request =
-            request_digest(&call_digest(call.function, call.shared)?, &call.run.opening, &roster)?;
+        let request = call.request_with(&roster)?;
         match self.journal.find(&call.id, &request)? {
             Some(entry) if entry.request == request => return Ok(Some(entry)),
             Some(_) => return refuse("it has answered another request under this call's number"),
@@ -168,10 +180,7 @@ impl Guard {
                 .map_err(|lost| GuardError::Failed(Outcome::Raised(lost)))?
                 .unwrap_or_default();
             // A state from before `min=all` has no history, so all sites must have one or lack one.
-            let is_old = input
-                .accepted
-                .is_some()
-                .then(|| redpoll_privacy::FieldHasher::new("old state").digest());
+            let is_old = input.accepted.is_some().then(|| FieldHasher::new("old state").digest());
             (state, history) =
                 (Some(found), needs_history.then(|| its_history.or(is_old).unwrap_or_default()));
         }

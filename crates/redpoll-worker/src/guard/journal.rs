@@ -55,6 +55,10 @@ fn read<T: DeserializeOwned>(format: &Format, path: &Path) -> Result<Option<T>> 
     record::from_value(format.open(path)?).map_err(|error| error.in_file(path))
 }
 
+fn branch_name(id: &CallId) -> String {
+    if id.branch.is_empty() { "original".into() } else { file_name(&id.branch) }
+}
+
 /// Makes `folder`, so that its name survives a power cut too.
 fn make_folder(folder: &Path) -> Result<()> {
     if !folder.is_dir() {
@@ -81,7 +85,7 @@ impl Journal {
 
     /// Each copy of a run counts its own calls.
     fn file_of(&self, id: &CallId, name: &str) -> PathBuf {
-        self.folder_of(&id.run).join(format!("{}.{name}", file_name(&id.branch)))
+        self.folder_of(&id.run).join(format!("{}.{name}", branch_name(id)))
     }
 
     /// A call without a number is told by its request.
@@ -98,7 +102,7 @@ impl Journal {
     /// Adds `entry`, in place of its run's earlier rounds. One that has a place is only pending, until
     /// [`Journal::settle`] sees that the ledger has charged it.
     pub(super) fn add(&self, entry: &JournalEntry) -> Result<()> {
-        let (folder, branch) = (self.folder_of(&entry.id.run), file_name(&entry.id.branch));
+        let (folder, branch) = (self.folder_of(&entry.id.run), branch_name(&entry.id));
         make_folder(&self.0).and_then(|()| make_folder(&folder))?;
         atomic::remove_in(&folder, |name| {
             let round =

@@ -34,7 +34,7 @@ impl Guard {
             || self.policy.least_terms().is_some_and(|it| !held.terms().meets(&it))
         {
             return refuse(
-                "its --peers or --require-secure have changed since its ticket for this call",
+                "its --peers or --require-secure have changed since its ticket for this call, so the run needs --abandon-round",
             );
         }
         Ok((held, words))

@@ -41,6 +41,10 @@ impl Guard {
             failed => return Err(GuardError::Failed(failed)),
         };
         let mut spendings = self.record_spendings(&call, &mut answer)?;
+        // Whether the update fits the encoding tells something of it, so the budget comes first.
+        if protection.is_some() && !spendings.is_empty() {
+            self.file.ledger.spent.after(&spendings, self.policy.budget.as_ref())?;
+        }
         let unnoised =
             self.unnoised_part(&call, &answer, !spendings.is_empty()).filter(|_| !is_clipped);
         let mut entry = JournalEntry {
@@ -54,10 +58,14 @@ impl Guard {
                 .skipped
                 .iter()
                 .for_each(|why| (self.log)(&format!("metrics are left out: {why}")));
+            protection.encoding.lacking_metrics(&answer).inspect(|why| (self.log)(why));
             let encoded = match protection.encoding.encode(answer) {
                 Err(PrivacyError::BadReply(why)) if is_clipped => {
                     (entry.state, has_failed) = (None, true);
                     protection.encoding.encode(self.zero_update(&why))?
+                }
+                Err(misfit) if !spendings.is_empty() => {
+                    return self.record(None, &spendings, None).and(Err(misfit.into()));
                 }
                 other => other?,
             };
@@ -120,7 +128,12 @@ impl Guard {
             answer.score.as_ref().is_some_and(|it| it.metrics.len() + it.pooled.len() > 0);
         let what = match (&call.details.query, call.trains()) {
             _ if answer.score.is_none() && answer.extra.is_none() => return None,
-            (_, true) if has_private_steps => has_metrics.then(|| "the metrics of train".into())?,
+            (_, true) if has_private_steps => match (has_metrics, answer.extra.is_some()) {
+                (false, false) => return None,
+                (true, false) => "the metrics of train".into(),
+                (false, true) => "the extra of train".into(),
+                (true, true) => "the metrics and the extra of train".into(),
+            },
             (_, true) => "updates".into(),
             (Some(name), _) => format!("{} {}", hook_of(call.function), text::line(name)),
             (None, _) => "scores of evaluate".into(),
@@ -188,7 +201,7 @@ impl Guard {
             self.journal.add(entry)?;
         }
         let ledger = StoredLedger { spent, policy: self.file.ledger.policy.clone() };
-        if !self.file.is_stored() {
+        if !self.file.is_stored() && spendings.is_empty() {
             self.file.ledger = ledger;
         } else if is_news || !spendings.is_empty() {
             self.file.replace(ledger)?;

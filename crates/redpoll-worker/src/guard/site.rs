@@ -81,7 +81,7 @@ fn peers_of(worker: &Worker, signer: Option<&SigningKey>) -> Result<Option<Peers
     let mut peers = read_peers(path)?;
     let added = peers.add(&worker.name, signer.public()).map_err(|_| {
         let own = text::path(&worker.dir.join(SIGNING_KEY));
-        format!("it gives {} another key than {own} holds: give `redpoll identity` the worker's own --dir", text::line(&worker.name))
+        format!("it gives {} another key than {own} holds: give `redpoll identity` the worker's own --dir. If its key was lost, all sites need its new line", text::line(&worker.name))
     });
     let checked = added.and_then(|()| peers.check_distinct().map_err(|why| why.to_string()));
     checked.map_err(|why| DataError::invalid(why).in_file(path))?;
@@ -107,14 +107,30 @@ impl Guard {
         journal.settle(file.ledger.spent.releases)?;
 
         let mut ledger = file.ledger.clone();
+        if let (Some(budget), None) = (&ledger.policy.budget, &policy.budget) {
+            return Err(Error::Invalid(format!(
+                "the worker in {} has the budget {budget}: give --budget again. To serve without one, use another --dir",
+                text::path(&dir)
+            )));
+        }
         policy.budget.iter().for_each(|budget| ledger.spent.set_budget(budget));
         ledger.policy = RecordedPolicy {
             name: worker.name.clone(),
             peers: policy.peers.as_ref().map(Peers::to_text),
-            require_secure: policy.least_terms().map(|terms| terms.to_string()),
+            require_secure: policy.demanded_terms(),
             budget: policy.budget.as_ref().map(ToString::to_string),
             allow_unnoised: policy.allow_unnoised,
         };
+        let (then, now) = (&file.ledger.policy, &ledger.policy);
+        for (flag, then, now) in [
+            ("--require-secure", &then.require_secure, &now.require_secure),
+            ("--budget", &then.budget, &now.budget),
+        ] {
+            if let Some(then) = then.as_ref().filter(|_| then != now) {
+                let now = now.as_deref().unwrap_or("not given");
+                log(&format!("note: {flag} was {then}, and is now {now}"));
+            }
+        }
         if ledger.policy != file.ledger.policy && (worker.has_privacy_terms() || file.is_stored()) {
             file.replace(ledger)?;
         } else {
@@ -149,8 +165,13 @@ impl Guard {
         (run.opening != Value::None).then(check)?.err().map(|why| why.to_string())
     }
 
-    /// Whether nothing of a `train` that has not been released may stay in the app's process.
-    pub(crate) fn protects_records(&self) -> bool {
+    /// Whether its ledger has an account for records. Nothing of a `train` that has not been released
+    /// may then stay in the app's process.
+    pub(crate) fn counts_steps(&self) -> bool {
+        self.file.ledger.spent.accounts.iter().any(|it| it.unit == Unit::Record)
+    }
+
+    pub(super) fn protects_records(&self) -> bool {
         self.policy.protects(Unit::Record)
     }
 }

@@ -8,6 +8,7 @@ use redpoll_privacy::noise::ClientMechanism;
 use redpoll_privacy::terms::PrivacyTerms;
 use redpoll_privacy::words::{ReplyEncoding, ReplyLayout};
 use redpoll_privacy::{Error, Result};
+use redpoll_sys::text;
 use redpoll_tensor::{Model, Value, record};
 
 use crate::client::answer::Answer;
@@ -67,6 +68,18 @@ impl CallEncoding {
             EncodingScheme::Exact(encoding) => encoding.words(layout),
             EncodingScheme::Clipped(mechanism) => mechanism.words(),
         }
+    }
+
+    /// What to log if `answer` lacks a metric that privacy is to release, since nobody else can tell.
+    pub fn lacking_metrics(&self, answer: &Answer) -> Option<String> {
+        let EncodingScheme::Clipped(mechanism) = &self.scheme else { return None };
+        let lacking = mechanism.lacking(&answer.score.as_ref()?.metrics);
+        (!lacking.is_empty()).then(|| {
+            format!(
+                "train gives no metric {}, which privacy declares: it counts as the middle of its range",
+                text::first_of(&lacking, 10)
+            )
+        })
     }
 
     /// The layout and the words of `answer`, or `None` if it sits out. Under privacy that is a zero update.

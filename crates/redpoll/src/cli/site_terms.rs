@@ -13,7 +13,8 @@ pub(super) struct SiteTermsFlags {
     /// Refuse every unmasked call, and weaker terms than min=N|all, colluders=1, group=64, precision=28
     #[arg(long, value_name = "KEY=VALUE,...", num_args = 0..=1, default_missing_value = "")]
     require_secure: Option<RequireSecure>,
-    /// Spend at most this over all runs: epsilon=E, delta=1e-5, unit=client|record, name=default
+    /// Spend at most this over all runs: epsilon=E, delta=1e-5, unit=client, name=default.
+    /// For ctx.private, give unit=record
     #[arg(long, value_name = "KEY=VALUE,...")]
     budget: Option<PrivacyBudget>,
     /// Answer evaluate and queries, which get no noise, in spite of --budget

@@ -122,8 +122,10 @@ impl ServerCore {
     fn record_of(&mut self, call: Digest, is_replayed: bool) -> Result<CallRecord> {
         let (plan, round, privacy) = (&self.start.plan, self.start.number, &mut self.tools.privacy);
         let opening = record::to_value(&plan.opening());
-        let request_with =
-            |len: usize| request_digest(&call, &opening, &plan.names[..len.min(plan.names.len())]);
+        let request_with = |len: usize| {
+            let roster = &plan.names[..len.min(plan.names.len())];
+            request_digest(&call, &plan.hooks.app.version, &opening, roster)
+        };
         if is_replayed
             && (privacy.ledger.round != round
                 || !privacy.ledger.calls.iter().any(CallRecord::is_fixed))

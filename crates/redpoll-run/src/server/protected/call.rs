@@ -13,14 +13,14 @@ use redpoll_worker::stages::EncodingScheme;
 
 use crate::error::COORDINATOR;
 use crate::privacy::{CallRecord, SavedLists};
-use crate::server::delivery::{CallSum, Contribution, Delivery, ProtectedCall};
+use crate::server::delivery::{CallDelivery, CallSum, ProtectedCall, SumPart};
 use crate::server::input::CallInput;
 use crate::server::results::CallResults;
 use crate::server::state::ServerCore;
 use crate::{Error, Phase, Result};
 
 /// The sum of words that have no masks, of which any `group` add up without an overflow.
-fn unmasked_sum(contributions: BTreeMap<usize, Contribution>, group: usize) -> Result<WordSum> {
+fn unmasked_sum(contributions: BTreeMap<usize, SumPart>, group: usize) -> Result<WordSum> {
     let mut lists: Vec<ListSum> = Vec::new();
     for (number, contribution) in contributions.into_values().enumerate() {
         lists.resize_with(number / group + 1, ListSum::default);
@@ -45,7 +45,7 @@ impl ServerCore {
                 .filter(|index| key.draws(&plan.names[*index], call.place, rate));
             input.named = Some(drawn.collect());
         }
-        input.delivery = Delivery::Protected(call.clone());
+        input.delivery = CallDelivery::Protected(call.clone());
         Ok((call, record))
     }
 

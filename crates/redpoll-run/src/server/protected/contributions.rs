@@ -9,7 +9,7 @@ use redpoll_worker::client::save::Save;
 
 use crate::policy::Success;
 use crate::server::accept::refusal;
-use crate::server::delivery::{CallSum, Contribution};
+use crate::server::delivery::{CallSum, SumPart};
 use crate::server::input::CallInput;
 use crate::server::results::CallResults;
 use crate::server::state::ServerCore;
@@ -40,7 +40,7 @@ impl ServerCore {
         &mut self,
         input: &CallInput,
         results: &mut CallResults,
-    ) -> Result<(ReplyLayout, BTreeMap<usize, Contribution>)> {
+    ) -> Result<(ReplyLayout, BTreeMap<usize, SumPart>)> {
         while !input.named.as_ref().is_some_and(Vec::is_empty) {
             self.collect(input, results)?;
             let (scores, sum) =

@@ -17,7 +17,7 @@ use crate::Result;
 use crate::error::describe_failures;
 use crate::policy::{CallPolicy, CallRules, Goal};
 use crate::privacy::{CallRecord, SavedLists};
-use crate::server::delivery::{Delivery, ProtectedCall, StepCall};
+use crate::server::delivery::{CallDelivery, ProtectedCall, StepCall};
 use crate::server::input::CallInput;
 use crate::server::results::CallResults;
 use crate::server::state::ServerCore;
@@ -146,7 +146,10 @@ impl ServerCore {
                 continue;
             }
             let reason = match shorter.lists().is_empty() {
-                true => format!("{} sites are left in its sum, and min is {min}", others.len()),
+                true => format!(
+                    "its sum has only {} of the {min} sites that min asks for",
+                    others.len()
+                ),
                 false => format!(
                     "{} sites were lost in masking, and the quorum allows {spare}",
                     failures.len() + others.len()
@@ -204,7 +207,8 @@ impl ServerCore {
             is_open: false,
             ..results.policy.rules().clone()
         };
-        let step = input.followed_by(Delivery::Step(StepCall { function, shared, bytes }), named);
+        let step =
+            input.followed_by(CallDelivery::Step(StepCall { function, shared, bytes }), named);
         // The step has a policy of its own, and shares all else with its call.
         let policy = std::mem::replace(&mut results.policy, CallPolicy::new(rules));
         let collected = self.collect(&step, results);

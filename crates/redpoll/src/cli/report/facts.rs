@@ -95,14 +95,21 @@ impl PrivacyReport {
             let used =
                 || self.budgets.iter().filter(|it| it.unit == unit && !it.releases.is_empty());
             if used().count() > 1 {
-                let (epsilon_spent, delta) =
-                    (used().map(|it| it.epsilon_spent).sum(), used().map(|it| it.delta).sum());
+                let (epsilon_spent, delta) = (
+                    used().map(|it| it.epsilon_spent).sum(),
+                    used().map(|it| it.delta).sum::<f64>(),
+                );
+                // Without the float's stray last digit.
+                let delta = format!("{delta:.12e}").parse().unwrap_or(delta);
                 self.totals.push(BudgetTotal { unit, epsilon_spent, delta });
             }
         }
         let has = |unit| self.budgets.iter().any(|it| it.unit == unit);
         let limits = [
-            (self.budgets.is_empty(), "What the model and the sums reveal: nothing has had noise"),
+            (
+                self.budgets.is_empty(),
+                "What the model and the sums reveal, wherever no noise was added",
+            ),
             (is_masked, "Flaws in the masking protocol, which has had no outside review"),
             (
                 is_masked && self.peers_are_verified != Some(true),
@@ -110,7 +117,7 @@ impl PrivacyReport {
             ),
             (
                 is_masked,
-                "A coordinator that compares two sums, or crafts a model for one site. min=all stops the first; only noise bounds both",
+                "A coordinator that compares two sums, or crafts a model for one site. min=all stops the first, unless the app keeps results in ctx.cache; only noise bounds both",
             ),
             (
                 has(Unit::Client),
@@ -123,7 +130,11 @@ impl PrivacyReport {
             (true, "Poisoning, wrong results and refusal to serve"),
             (
                 true,
-                "Sites' names, metrics' names and timing; and failures, unless whole clients are protected",
+                "Sites' names, timing, and the keys and shapes in replies; and failures, unless whole clients are protected",
+            ),
+            (
+                self.peers_are_verified.is_some(),
+                "What the worker sent before it first had a privacy flag, or served a run with privacy",
             ),
             (true, "A dishonest app, and folders or logs that are stolen or rolled back"),
         ];

@@ -56,7 +56,13 @@ pub(super) fn text(report: &PrivacyReport) -> String {
     let mut shown = section("Secure aggregation", secure);
     shown.extend(report.budgets.iter().map(budget));
     if report.budgets.is_empty() {
-        shown += &section("Differential privacy", ["none".into()]);
+        let none = match report.peers_are_verified {
+            None => {
+                "none that the run knows of. Under --secure, sites don't tell it what they spend through ctx.private: see each worker's report"
+            }
+            Some(_) => "none",
+        };
+        shown += &section("Differential privacy", [none.into()]);
     }
     for total in &report.totals {
         let line =

@@ -72,6 +72,9 @@ impl SiteFlags {
         (worker.audit, worker.send_tracebacks) = (self.audit, self.send_tracebacks);
         worker.secret_seed = self.secret_seed;
         self.terms.apply(&mut worker);
+        if worker.budget.as_ref().is_some_and(|budget| budget.unit == crate::Unit::Record) {
+            return Err("--budget unit=record counts a worker's own steps, and a site (--join) takes none: give it to each of the site's workers".into());
+        }
         worker.save_model = Some(out.join("model.safetensors"));
         if out.join("resume").exists() {
             return Err("--out holds a run of its own, whose model a site would overwrite".into());
