@@ -329,12 +329,12 @@ def test_a_lost_or_damaged_ledger_or_key_is_refused(damage, words):
         start()
 
 
-def test_a_copy_keeps_what_has_been_spent_and_has_new_noise_unless_it_is_given_the_key():
+def test_a_copy_keeps_what_has_been_spent_and_has_new_noise_unless_it_is_given_the_key(caplog):
     list(start(privacy_key="key").rounds(2))
     command("backup", "out", "copy"), command("backup", "out", "repeat")
     (original,), (repeat,) = start().rounds(3), start("repeat", privacy_key="key").rounds(3)
-    with pytest.warns(UserWarning, match="moved or copied"):
-        (copy,) = start("copy").rounds(3)
+    (copy,) = start("copy").rounds(3)
+    assert caplog.text.count("moved or copied") == 1
     assert original.epsilon == repeat.epsilon == copy.epsilon
     assert original.model == repeat.model != copy.model
     with pytest.raises(redpoll.BadFile, match=r"not the key that the run in .* began with"):
@@ -396,7 +396,7 @@ def test_the_command_calibrates_for_its_rounds_and_keeps_that():
     )
 
 
-def test_a_declared_metric_that_train_does_not_give_is_warned_of():
+def test_a_declared_metric_that_train_does_not_give_is_warned_of(caplog):
     privacy = Privacy(noise=1, clip=1, metrics={"los": (0, 10)})
-    with pytest.warns(UserWarning, match="train gives no metric los, .* the middle of its range"):
-        next(simulate(lambda m, _: (m, 1, {"loss": 1}), f32(0), 5, privacy=privacy).rounds(1))
+    next(simulate(lambda m, _: (m, 1, {"loss": 1}), f32(0), 5, privacy=privacy).rounds(1))
+    assert "train gives no metric los, which privacy declares" in caplog.text

@@ -208,7 +208,7 @@ def test_a_workers_budget_for_records():
         assert line["epsilon"] == pytest.approx(oracle(2, 0.1, 10), rel=0.002)
 
         run(2).ends(0)
-        assert "BudgetSpent: this release would take epsilon to 1.3" in run(3).ends(1)
+        assert "BudgetSpent: this release would take epsilon to 1.29" in run(3).ends(1)
         assert "is fixed to noise 2 and the sampling rate 0.1" in run(3, "--config=noise=9").ends(1)
         assert "has taken no step through ctx.private" in run(3, "--config=noise=0").ends(1)
         assert spent() == [("default", steps(20))] and report(".redpoll/a")["without_noise"] == []
