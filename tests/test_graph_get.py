@@ -386,3 +386,13 @@ def test_nodes_of_an_unknown_layout_are_called():
         print((da.ones(8, chunks=2) + 1).sum().compute(scheduler=redpoll.graph.get), bool(calls))
     """)
     assert printed == "16.0 True\n"
+
+
+def test_short_computations_in_a_row_share_their_threads():
+    code = """
+        import threading, redpoll.graph
+        graph = {i: (int, "1") for i in range(10)} | {"x": (sum, list(range(10)))}
+        assert all(redpoll.graph.get(graph, "x", num_workers=2) == 10 for _ in range(5000))
+        print(threading.active_count())
+    """
+    assert int(python(code)) <= 3

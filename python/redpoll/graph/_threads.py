@@ -26,12 +26,23 @@ class ThreadGroup:
 
     def __enter__(self) -> Self:
         self._outer: ThreadGroup | None = getattr(_local, "group", None)
+        self._used: set[_Mailbox] = set()
         self.check()
         _groups.add(self)
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, error_type: object, *_: object) -> None:
         _groups.discard(self)
+        if error_type is None:
+            # No task is left, so the next computation need not wait until each thread has noticed.
+            for mailbox in self._used.copy():
+                self.free(mailbox)
+
+    def free(self, mailbox: _Mailbox) -> None:
+        """Counts a thread as idle, unless that has been done."""
+        with contextlib.suppress(KeyError):
+            self._used.remove(mailbox)
+            _idle.append(mailbox)
 
     def spawn(self, work: Callable[[], None]) -> None:
         try:
@@ -39,6 +50,7 @@ class ThreadGroup:
         except IndexError:
             mailbox = _Mailbox()
             threading.Thread(None, _serve, "redpoll-graph", (mailbox,), daemon=True).start()
+        self._used.add(mailbox)
         mailbox.put((self, work))
 
     def check(self) -> None:
@@ -69,7 +81,7 @@ def _serve(mailbox: _Mailbox) -> None:
         finally:
             del work
             _busy.discard(mailbox)
-        _idle.append(mailbox)
+        _local.group.free(mailbox)
 
 
 @atexit.register
@@ -87,6 +99,8 @@ def _wait_for_tasks() -> None:
 
 def _forget() -> None:
     """Forgets all threads: a forked child has only the one that called `fork`."""
+    for group in _groups:
+        group._used.clear()
     for known in (_idle, _busy, _groups):
         known.clear()
     _local.group = None
