@@ -25,9 +25,11 @@ pub struct ListSum {
     masks: Vec<Mask>,
 }
 
+type ReadScratch = [Vec<u8>; 4];
+
 #[derive(Default)]
 pub(super) struct SumScratch {
-    read: Vec<u8>,
+    read: ReadScratch,
     list: Vec<Word>,
     total: Vec<i128>,
     floats: Vec<f64>,
@@ -43,15 +45,34 @@ impl ListSum {
     /// Whether the check words of vectors of so many `words` add up to zero.
     pub fn is_intact(&self, words: usize) -> Result<bool> {
         let mut checks = [Word::default(); CHECK_WORDS];
-        self.read(words - CHECK_WORDS, &mut checks, &mut Vec::new())?;
+        self.read(words - CHECK_WORDS, &mut checks, &mut <_>::default())?;
         Ok(checks == [Word::default(); CHECK_WORDS])
     }
 
     /// Adds the words from number `start` on to `sums`.
-    fn read(&self, start: usize, sums: &mut [Word], scratch: &mut Vec<u8>) -> Result<()> {
-        for upload in &self.uploads {
-            let words = upload.view(8 * start..8 * (start + sums.len()), scratch)?;
-            combine(sums, words.as_chunks().0, u64::wrapping_add);
+    fn read(&self, start: usize, sums: &mut [Word], scratch: &mut ReadScratch) -> Result<()> {
+        let len = sums.len();
+        let (bytes, [s, t, u, v]) = (|| 8 * start..8 * (start + len), scratch);
+        // Memory delivers several vectors at once more quickly than one after another.
+        let (fours, rest) = self.uploads.as_chunks();
+        for [a, b, c, d] in fours {
+            let four = [
+                a.view(bytes(), s)?,
+                b.view(bytes(), t)?,
+                c.view(bytes(), u)?,
+                d.view(bytes(), v)?,
+            ];
+            let [a, b, c, d] = four.map(|bytes| bytes.as_chunks().0);
+            vectors::on_widest(|| {
+                for ((((sum, a), b), c), d) in sums.iter_mut().zip(a).zip(b).zip(c).zip(d) {
+                    let add =
+                        |total: u64, word: &Word| total.wrapping_add(u64::from_le_bytes(*word));
+                    *sum = add(add(add(add(u64::from_le_bytes(*sum), a), b), c), d).to_le_bytes();
+                }
+            });
+        }
+        for upload in rest {
+            combine(sums, upload.view(bytes(), s)?.as_chunks().0, u64::wrapping_add);
         }
         Mask::apply_all(&self.masks, start, sums);
         Ok(())
