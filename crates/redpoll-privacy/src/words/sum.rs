@@ -25,6 +25,7 @@ pub struct ListSum {
     masks: Vec<Mask>,
 }
 
+/// A buffer for each of the four uploads that are read together, in case they lie on disk.
 type ReadScratch = [Vec<u8>; 4];
 
 #[derive(Default)]
@@ -115,7 +116,7 @@ impl WordSum {
     ) -> Result<&'a [f64]> {
         let SumScratch { read, list, floats, .. } = scratch;
         floats.clear();
-        // One list's sum fits 64 bits, which convert many at a time.
+        // One list's sum fits 64 bits, and vector instructions convert those to floats quickly.
         if let [only] = &self.0[..] {
             list.clear();
             list.resize(words.len(), Word::default());

@@ -133,7 +133,8 @@ impl Executor {
         self.admit(run)?;
         self.apps.switch_to(run);
         let copy = &mut self.apps.current;
-        // The guard takes the hook to have this run's state and opening, whatever a coordinator claims.
+        // The guard signs for this run's state and opening, so the app must have been prepared with
+        // exactly those. A coordinator could give the same name for itself in two runs.
         let has_heard = copy.follows(&run.coordinator)
             && !copy.is_of_another(&run.id)
             && copy.opening.is_identical(&run.opening);
