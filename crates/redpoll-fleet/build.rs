@@ -5,7 +5,15 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut builder = tonic_prost_build::configure().build_transport(false).bytes(".");
     // `grpc/` serves the two calls that carry frames.
     builder = builder.generate_default_stubs(true);
-    for shown in ["Summary", "WorkerStatus", "LeaseStatus", "RequestStatus", "Profile", "Token"] {
+    for shown in [
+        "Summary",
+        "WorkerStatus",
+        "LeaseStatus",
+        "RequestStatus",
+        "Profile",
+        "AppProfile",
+        "Token",
+    ] {
         builder = builder.type_attribute(shown, "#[derive(serde::Serialize)] #[non_exhaustive]");
     }
     builder = builder.field_attribute("WorkerStatus.profile", "#[serde(flatten)]");

@@ -18,6 +18,7 @@ from redpoll._errors import (
     RemoteError,
     RoundFailed,
     RunError,
+    SafeError,
     StoreError,
     Timeout,
     WorkerCrashed,
@@ -27,7 +28,7 @@ from redpoll._files import load, save
 from redpoll._functions import Measurement, get_include
 from redpoll._mapper import Mapper
 from redpoll._round import Round
-from redpoll._run import Online, Run
+from redpoll._run import ClientCheck, Online, Run
 from redpoll._runners import DaskRunner, FleetRunner, LocalRunner, Runner, StoreRunner
 from redpoll._server import Each, Replies, Server
 from redpoll._sessions import (
@@ -52,6 +53,7 @@ __all__ = [
     "BudgetSpent",
     "CannotConnect",
     "CannotResume",
+    "ClientCheck",
     "Context",
     "DaskRunner",
     "Each",
@@ -74,6 +76,7 @@ __all__ = [
     "Run",
     "RunError",
     "Runner",
+    "SafeError",
     "Score",
     "Secure",
     "Server",

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, overload
 from redpoll import _checks, _native
 from redpoll._private import Private
 from redpoll._server import Server, ServerOnDemand
+from redpoll._sources import Files
 
 _Hook = TypeVar("_Hook", bound=Callable[..., Any])
 
@@ -89,15 +90,22 @@ class App:
 
     Before each hook, Python's, NumPy's and PyTorch's global generators are seeded with `ctx.seed`.
     On a worker with `--secret-seed`, a client's hooks get secret entropy in its place.
+
+    Args:
+        version: A worker whose app has another is turned away.
+        name: The study's name. Where a run's app and a worker's both have one, they must match.
     """
 
-    def __init__(self, version: str = "1") -> None:
+    def __init__(self, version: str = "1", *, name: str | None = None) -> None:
         self.version = _checks.text("version", version)
+        self._name = None if name is None else _checks.text("name", name)
         self._hooks: dict[str, Callable[..., Any]] = {}
         self._functions: dict[str, Callable[..., Any]] = {}
         self._queries: dict[str, Callable[..., Any]] = {}
         # The file that `redpoll run` found it in, as FILE:NAME.
         self._source: str | None = None
+        # The files that loading it from there has read.
+        self._files: Files | None = None
 
     def setup(self, hook: _Hook) -> _Hook:
         """`hook(ctx)` runs once in each process, before any other. Its result is `ctx.cache`.

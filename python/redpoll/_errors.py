@@ -76,6 +76,15 @@ class BudgetSpent(RunError):
     __module__ = "redpoll"
 
 
+class SafeError(Error):
+    """Raise it in a hook to tell the run what is wrong: a worker sends its text.
+
+    Of other exceptions a worker sends only the type, since their text may hold private data.
+    """
+
+    __module__ = "redpoll"
+
+
 class StoreError(Error, OSError):
     """A store is down, full, or has lost or damaged a value."""
 
@@ -160,3 +169,13 @@ def describe(error: BaseException) -> str:
         return str(error)
     text = "".join(traceback.format_exception(type(error), error, frames))
     return text.encode(errors="backslashreplace").decode()
+
+
+def public_text(error: BaseException) -> str | None:
+    """What a worker may say of `error` beside its type."""
+    if isinstance(error, SafeError):
+        return str(error).encode(errors="backslashreplace").decode()
+    package = error.name if isinstance(error, ModuleNotFoundError) else None
+    if package and all(part.isidentifier() for part in package.split(".")):
+        return f"{package} is not installed there, and is not among the app's files"
+    return None

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from redpoll import _importing
+from redpoll import _importing, _sources
 from redpoll._app import App
 from redpoll._errors import BadValue
 
@@ -54,6 +54,7 @@ def app(given: str) -> App:
     if name not in apps:
         raise BadValue(f"{path} has no app called {name}, but {', '.join(apps)}: give FILE:NAME")
     apps[name]._source = f"{absolute}:{name}"
+    apps[name]._files = _sources.of_loaded_file(absolute, name)
     return apps[name]
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from redpoll import _checks, _native
+from redpoll import _checks, _native, _sources
 from redpoll._app import App
 from redpoll._config import Config
 from redpoll._errors import BadValue
@@ -29,6 +29,25 @@ class Online:
 
     def __post_init__(self) -> None:
         _checks.count("at_least", self.at_least, least=1)
+
+
+@dataclass(frozen=True)
+class ClientCheck:
+    """What `Run.check` has found of one client. A step is None if the check did not get so far."""
+
+    client: str | None
+    """Its name; None for the places in a roster of so many that no worker has come for."""
+    is_there: bool
+    has_code: bool | None
+    """Whether it has an app that fits the run, or has approved the shipped one."""
+    accepts_terms: bool | None
+    """Whether its policy and its privacy terms allow the run."""
+    sets_up: bool | None
+    """Whether its app loads, and gets through `setup`."""
+    digest: str | None
+    """The digest of that app, on a real worker."""
+    problem: str | None
+    """Why it is not ready; None if it is."""
 
 
 class Run:
@@ -63,6 +82,16 @@ class Run:
         privacy_key: A file of 32 secret bytes for the noise, which is made if it is not there.
             With the same file a simulation has the same bits. By default a run draws its own.
         abandon_round: Gives up the sums of a round that was under way, and plays it anew.
+        ship: Offers the app's files to the workers that have `--apps`.
+        include: Globs of more files in the app's folder, for its digest and for shipping.
+        same_code: Turns away a worker whose app has another digest.
+        identity: The folder of the `redpoll identity` that signs a shipped app; by default this
+            machine's, if it has one.
+        keep_every: The rounds that this divides are kept whole, for `fork`.
+        fork: The kept round from which this run starts, as in `"runs/old:5"`.
+        patience: The run stops after so many evaluations without a new best by `keep_best`.
+        deliver: The model that workers with `--save-model` get: `"last"` or `"best"`.
+        evaluate_first: Scores the first model too, as round 0.
     """
 
     def __init__(
@@ -92,6 +121,15 @@ class Run:
         privacy: Privacy | None = None,
         privacy_key: str | os.PathLike[str] | None = None,
         abandon_round: bool = False,
+        ship: bool = False,
+        include: str | Iterable[str] = (),
+        same_code: bool = False,
+        identity: str | os.PathLike[str] | None = None,
+        keep_every: int | None = None,
+        fork: str | None = None,
+        patience: int | None = None,
+        deliver: str = "last",
+        evaluate_first: bool = False,
     ) -> None:
         runner = LocalRunner() if runner is None else runner
         if not isinstance(app, App):
@@ -127,6 +165,19 @@ class Run:
             "privacy": privacy_fields(privacy),
             "privacy_key": _checks.path("privacy_key", privacy_key),
             "abandon_round": bool(abandon_round),
+            "ship": bool(ship),
+            "include": [
+                _checks.text("include", pattern)
+                for pattern in ([include] if isinstance(include, str) else include)
+            ],
+            "same_code": bool(same_code),
+            "identity": _checks.path("identity", identity),
+            "keep_every": None if keep_every is None else _checks.count("keep_every", keep_every),
+            "fork": None if fork is None else _checks.text("fork", fork),
+            "patience": None if patience is None else _checks.count("patience", patience),
+            "deliver": _checks.text("deliver", deliver),
+            "evaluate_first": bool(evaluate_first),
+            "files": app._files or _sources.of_imported(app),
         }
         self._native = _native.Run(app, settings, runner)
         self._config = Config(self._native.config(), self._native.set_config)
@@ -138,7 +189,7 @@ class Run:
         """Plays the rounds up to number `last`, and gives each once it is committed.
 
         When the loop ends or is left, the workers end and the folder is free. A later call goes on
-        from the last committed round, unless the app's round hook has stopped the run.
+        from the last committed round, unless the app's round hook or `patience` has stopped the run.
 
         Raises:
             RoundFailed: A round ended without a quorum.
@@ -178,6 +229,13 @@ class Run:
         Gives `{"global" or the client that trained: {the client that scored: metrics}}`.
         """
         return self._native.cross_evaluate(self._found(model), self._config)
+
+    def check(self) -> list[ClientCheck]:
+        """Does all that comes before the next round, and says of each client how far it has got.
+
+        Workers get the run's deadline to appear, or else 15 s. It changes no state.
+        """
+        return [ClientCheck(*fields) for fields in self._native.check(self._config)]
 
     def _found(self, model: Any) -> Any:
         """A bare name, such as `best.safetensors`, may be that of a file in the run's folder."""

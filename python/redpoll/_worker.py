@@ -53,6 +53,10 @@ def _start(payload: dict[str, Any] | None, crash_log: Path) -> App:
         # A cluster's worker may not have the run's working folder.
         with contextlib.suppress(OSError):
             os.chdir(payload["folder"])
+    if "shipped" in payload:
+        # The folder is to hold only what has been approved.
+        sys.dont_write_bytecode = True
+        return _loading.app(os.fsdecode(payload["shipped"]))
     if "file" in payload:
         return _loading.app(os.fsdecode(payload["file"]))
     from redpoll._definitions import load

@@ -6,6 +6,7 @@
 //! that this crate exports blocks, but for [`serving`].
 
 mod access;
+mod apps;
 mod body;
 mod checks;
 mod error;
@@ -27,7 +28,7 @@ pub use proxy::Proxy;
 pub use runner::{Caller, FleetRunner};
 pub use session::{LeaseRequest, ManagerSession, RemoteFunction, RemoteModule, WorkerSession};
 pub use url::Endpoint;
-pub use wire::{LeaseStatus, Profile, RequestStatus, Summary, Token, WorkerStatus};
+pub use wire::{AppProfile, LeaseStatus, Profile, RequestStatus, Summary, Token, WorkerStatus};
 pub use worker::Venue;
 
 /// What another server needs, to listen as a manager does.

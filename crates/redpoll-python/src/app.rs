@@ -1,6 +1,7 @@
 //! A Python app as a Rust one, on the coordinator and in workers.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use pyo3::exceptions::PyTypeError;
@@ -9,6 +10,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{IntoPyDict, PyTuple};
 use redpoll::{App, AppRound, Context, Model, Server, UserError, Value};
+use redpoll_worker::apps::AppSource;
 use redpoll_worker::child::{self, Program};
 
 use crate::errors::{BadValue, Raise, users_code};
@@ -115,6 +117,7 @@ pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<App> {
         hooks.get_item(name).ok().map(|function| PyHook { name, function: function.unbind() })
     };
     let mut app = App::new(object.getattr("version")?.extract::<String>()?);
+    app.name = object.getattr("_name")?.extract()?;
     if let Some(hook) = hook("setup") {
         app = app.setup(move |context| {
             hook.call(HookInput::Nothing, context, |cache, ctx, context| {
@@ -198,9 +201,16 @@ pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<App> {
             .own
             .insert(name.extract()?, Arc::new(functions::PyCallable(function.unbind())));
     }
+    app.source = source(&object.getattr("_files")?)?;
     app.functions.importer = Some(functions::import);
     let object = object.clone().unbind();
     Ok(app.started_by(move || Ok(users_code(|py| program(py, object.bind(py)))?)))
+}
+
+/// Reads a `redpoll._sources.Files`, or None.
+pub(crate) fn source(files: &Bound<'_, PyAny>) -> PyResult<Option<AppSource>> {
+    let found: Option<(PathBuf, String, Vec<String>)> = files.extract()?;
+    Ok(found.map(|(root, entry, files)| AppSource { root, entry, files }))
 }
 
 /// How to start a process that serves `app`: an `App`, the path of its file, or none.

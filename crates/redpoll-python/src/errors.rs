@@ -20,6 +20,7 @@ pyo3::import_exception!(redpoll._errors, BudgetSpent);
 pyo3::import_exception!(redpoll._errors, CannotResume);
 pyo3::import_exception!(redpoll._errors, RoundFailed);
 pyo3::import_exception!(redpoll._errors, RunError);
+pyo3::import_exception!(redpoll._errors, SafeError);
 pyo3::import_exception!(redpoll._errors, KeyInUse);
 pyo3::import_exception!(redpoll._errors, StoreError);
 pyo3::import_exception!(redpoll._errors, Timeout);
@@ -190,6 +191,9 @@ fn kind_of(py: Python<'_>, error: &PyErr) -> String {
     if is_torchs || error.is_instance_of::<PyMemoryError>(py) {
         return "MemoryError".into();
     }
+    if error.is_instance_of::<SafeError>(py) {
+        return Fault::SAFE.into();
+    }
     error.get_type(py).name().map(|name| name.to_string()).unwrap_or_default()
 }
 
@@ -239,6 +243,10 @@ pub(crate) fn users_code<T>(code: impl FnOnce(Python<'_>) -> PyResult<T>) -> Res
             let fault =
                 Fault::new(kind_of(py, &error), &described.unwrap_or_else(|_| error.to_string()))
                     .caused_by(full_disk(py, &error).as_ref());
+            let public = py.import("redpoll._errors").and_then(|errors| {
+                errors.call_method1("public_text", (error.clone_ref(py),))?.extract::<String>()
+            });
+            let fault = public.iter().fold(fault, |fault, text| fault.with_public(text));
             Fault { original: Some(error.into()), ..fault }.into()
         })
     })

@@ -7,7 +7,8 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use redpoll::shared_run::SharedRun;
 use redpoll::{
-    AggregateError, App, CrossEvaluation, Model, PrivacyError, Roster, Run, RunError, Settings,
+    AggregateError, App, ClientCheck, CrossEvaluation, Model, PrivacyError, Roster, Run, RunError,
+    Settings,
 };
 use redpoll_run::watch::History;
 use redpoll_run::{Phase, RunOptions};
@@ -54,6 +55,17 @@ struct GivenSettings<'py> {
     privacy: Option<GivenPrivacy>,
     privacy_key: Option<PathBuf>,
     abandon_round: bool,
+    ship: bool,
+    include: Vec<String>,
+    same_code: bool,
+    identity: Option<PathBuf>,
+    keep_every: Option<u64>,
+    fork: Option<String>,
+    patience: Option<u64>,
+    deliver: String,
+    evaluate_first: bool,
+    /// The app's files.
+    files: Bound<'py, PyAny>,
 }
 
 impl GivenSettings<'_> {
@@ -81,9 +93,25 @@ impl GivenSettings<'_> {
         settings.secure =
             self.secure.map(|text| text.parse()).transpose().map_err(PrivacyError::raise)?;
         (settings.privacy, settings.privacy_key) = (self.privacy.map(Into::into), self.privacy_key);
+        (settings.ship, settings.include) = (self.ship, self.include);
+        (settings.same_code, settings.identity) = (self.same_code, self.identity);
+        (settings.keep_every, settings.fork) = (self.keep_every, self.fork);
+        (settings.patience, settings.evaluate_first) = (self.patience, self.evaluate_first);
+        settings.deliver = self.deliver.parse().map_err(RunError::raise)?;
         Ok(settings)
     }
 }
+
+/// The fields of a `redpoll.ClientCheck`, in their order.
+type CheckFields = (
+    Option<String>,
+    bool,
+    Option<bool>,
+    Option<bool>,
+    Option<bool>,
+    Option<String>,
+    Option<String>,
+);
 
 fn warn(py: Python<'_>, message: &str) -> PyResult<()> {
     let logger = py.import("logging")?.call_method1("getLogger", ("redpoll",))?;
@@ -129,7 +157,8 @@ impl PyRun {
         settings: GivenSettings<'_>,
         runner: GivenRunner,
     ) -> PyResult<Self> {
-        let (py, app) = (app.py(), app::from_python(app)?);
+        let (py, mut app) = (app.py(), app::from_python(app)?);
+        app.source = app::source(&settings.files)?;
         let settings = settings.into_settings(&app)?;
         let fleet = runner.fleet();
         let invite = move |_: &Path, is_for_init: bool| {
@@ -191,6 +220,21 @@ impl PyRun {
     ) -> PyResult<CrossEvaluation> {
         let model = model_to_score(model)?;
         self.play(config, |run| run.cross_evaluate(model))
+    }
+
+    fn check(&self, config: &Bound<'_, PyAny>) -> PyResult<Vec<CheckFields>> {
+        let fields = |it: ClientCheck| {
+            (
+                it.client,
+                it.is_there,
+                it.has_code,
+                it.accepts_terms,
+                it.sets_up,
+                it.digest,
+                it.problem,
+            )
+        };
+        Ok(self.play(config, Run::check)?.into_iter().map(fields).collect())
     }
 
     fn pause(&self, py: Python<'_>) -> PyResult<()> {

@@ -7,15 +7,16 @@ use redpoll_runner::Runner;
 use redpoll_sys::random;
 use redpoll_tensor::{Dict, Value};
 
-use crate::folder::RunFolder;
+use crate::evidence::KnownCode;
 use crate::folder::backup::BackedUp;
+use crate::folder::{RunFolder, kept};
 use crate::plan::RunDirs;
 use crate::privacy::{CallRecord, PrivacyProgress, RunPrivacy};
 use crate::resume::RunState;
 use crate::saves::{Saves, Slots};
 use crate::server::{Occasion, RoundEnd, RoundStart, RunStrategies, Server, ServerTools};
 use crate::simulated_time::SimulatedTime;
-use crate::{Error, Result, Round, config};
+use crate::{Error, Result, Round, config, watch};
 
 /// The fields are dropped in their order, so the workers end before the folder is let go.
 pub(crate) struct ActiveRun {
@@ -26,6 +27,9 @@ pub(crate) struct ActiveRun {
     /// The last round, if the app has a round hook.
     pub(crate) last: Option<Arc<Round>>,
     backed_up: BackedUp,
+    /// The saves of the kept rounds, which real workers must not overwrite.
+    pub(crate) kept: Vec<Arc<Saves>>,
+    pub(crate) known_code: KnownCode,
     /// While a round is finished under its saved config: that, and the one that it would have had.
     postponed_config: Option<(Dict, Dict)>,
     /// The saves that the folder had when the run took it.
@@ -55,6 +59,26 @@ pub(crate) fn strategies_of(run: &RunState, folder: Option<&RunFolder>) -> Resul
     Ok(strategies)
 }
 
+/// What the runner of `run`, which has this `id`, is told of its `folder`.
+pub(crate) fn dirs_of(run: &RunState, folder: &RunFolder, id: String) -> RunDirs {
+    let (is_resumed, forked_from) = (run.checkpoint.is_committed(), run.checkpoint.ancestors());
+    RunDirs { id, is_resumed, forked_from, clients: folder.clients(), scratch: folder.scratch() }
+}
+
+/// The saves of the rounds that `run` has kept. One that does not open gets a warning.
+fn kept_saves(run: &mut RunState) -> Vec<Arc<Saves>> {
+    let mut saves = Vec::new();
+    for round in kept::rounds(&run.out) {
+        match kept::checkpoint_in(&kept::folder_of(&run.out, round)) {
+            Ok(checkpoint) => saves.push(checkpoint.saves),
+            Err(error) => run
+                .warnings
+                .push(format!("workers won't keep their state of round {round}: {error}")),
+        }
+    }
+    saves
+}
+
 fn in_use() -> Error {
     Error::Invalid("the run's server is in use".into())
 }
@@ -78,13 +102,13 @@ impl ActiveRun {
         let lacks_a_checkpoint =
             plays && !run.plan.simulates && !run.plan.terms.any() && !run.checkpoint.is_committed();
         let id = if lacks_a_checkpoint { folder.first_id(id)? } else { id };
-        let dirs = RunDirs {
-            id: run.checkpoint.id.insert(id).clone(),
-            is_resumed: run.checkpoint.is_committed(),
-            clients: folder.clients(),
-            scratch: folder.scratch(),
-        };
-        let mut session = run.plan.start(runner, dirs)?;
+        run.checkpoint.id = Some(id.clone());
+        let mut session = run.plan.start(runner, dirs_of(run, &folder, id))?;
+        let (mut kept, mut known_code) = Default::default();
+        if plays && !run.plan.simulates {
+            run.plan.code.keep_in(&run.out)?;
+            (kept, known_code) = (kept_saves(run), watch::known_code(&run.out)?);
+        }
         if plays {
             run.settle_saves(&folder)?;
         }
@@ -103,6 +127,8 @@ impl ActiveRun {
             state: saved.state,
             last: last.transpose()?.map(Arc::new),
             backed_up: BackedUp::default(),
+            kept,
+            known_code,
             postponed_config: None,
             resumed_with: checkpoint.saves.clone(),
             folder,
@@ -125,7 +151,7 @@ impl ActiveRun {
         reset.retain(|_| occasion != Occasion::Aside);
         let mut warnings = self.backed_up.refresh(&self.folder);
         warnings.retain(|warning| plan.is_new(warning));
-        let kept = self.backed_up.saves().chain([&last.saves]).cloned().collect();
+        let kept = self.backed_up.saves().chain(&self.kept).chain([&last.saves]).cloned().collect();
         let interval = plan.settings.interval.filter(|_| last.round > 0);
         let (mut own_plan, mut config) = (plan.clone(), last.config.clone());
         let ledger = &self.privacy()?.ledger;

@@ -5,8 +5,11 @@
 
 mod active;
 mod aside;
+mod check;
+mod code;
 mod config;
 mod error;
+mod evidence;
 mod folder;
 mod init;
 pub mod partition;
@@ -27,11 +30,12 @@ mod site;
 pub mod watch;
 
 pub use aside::CrossEvaluation;
+pub use check::ClientCheck;
 pub use error::{Error, Result, RoundFailed};
 pub use folder::backup::{Backup, back_up};
 pub use phase::{Phase, Progress};
 pub use report::Round;
 pub use run::{Rounds, Run, RunOptions};
 pub use server::{AppRound, Replies, Server, ServerCall};
-pub use settings::{Roster, Settings};
+pub use settings::{Deliver, Roster, Settings};
 pub use site::Site;

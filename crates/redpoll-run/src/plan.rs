@@ -12,10 +12,12 @@ use redpoll_sys::process::lock;
 use redpoll_sys::text;
 use redpoll_sys::wait::Wait;
 use redpoll_tensor::{Dict, Value, record};
+use redpoll_worker::apps::RunHeader;
 use redpoll_worker::client::messages::Opening;
 use redpoll_worker::client::{Hooks, guarded};
 use redpoll_worker::{App, Context, Seeding, ServiceOptions, capabilities, seeds};
 
+use crate::code::RunCode;
 use crate::privacy::{self, TermsContext};
 use crate::saves::Saves;
 use crate::shares::share_of;
@@ -39,6 +41,7 @@ pub(crate) struct Plan {
     /// Whether the roster is open: each round adds to it the workers that have come.
     pub(crate) is_open: bool,
     pub(crate) hooks: Arc<Hooks>,
+    pub(crate) code: Arc<RunCode>,
     pub(crate) on_progress: Arc<dyn Fn(Progress) + Send + Sync>,
     pub(crate) notify: Notify,
     pub(crate) status: StatusFile,
@@ -53,6 +56,8 @@ pub(crate) struct Plan {
 pub(crate) struct RunDirs {
     pub(crate) id: String,
     pub(crate) is_resumed: bool,
+    /// The ids of the runs that it is a fork of, its parent first.
+    pub(crate) forked_from: Vec<String>,
     /// The folder for simulated clients' state.
     pub(crate) clients: PathBuf,
     pub(crate) scratch: PathBuf,
@@ -71,6 +76,7 @@ impl Plan {
         let terms = privacy::settle(&settings, &app, context)?;
         let status = StatusFile::new(terms.privacy.is_some());
         Ok(Self {
+            code: RunCode::of(&app, &settings)?.into(),
             settings: settings.into(),
             terms: terms.into(),
             names: names.into(),
@@ -89,7 +95,12 @@ impl Plan {
     pub(crate) fn start(&self, runner: &dyn Runner, at: RunDirs) -> Result<Box<dyn Session>> {
         let Self { settings, hooks, .. } = self;
         let widest_share = match &hooks.app {
-            app if app.round_hook.is_some() || !app.queries.is_empty() => 1.0,
+            app if app.round_hook.is_some()
+                || app.any_query.is_some()
+                || !app.queries.is_empty() =>
+            {
+                1.0
+            }
             app if app.evaluate.is_some() => settings.fraction.max(settings.evaluate_fraction),
             _ => settings.fraction,
         };
@@ -99,9 +110,21 @@ impl Plan {
         let needs = [
             (capabilities::SECRET_SEED, self.seeding == Seeding::Secret),
             (capabilities::PRIVACY, self.terms.are_applied_at_sites()),
+            (capabilities::SITES, settings.same_code),
         ];
+        let offer = self.code.offer.as_ref().filter(|_| !self.simulates);
+        offer.and_then(|_| self.code.shipping_notice()).inspect(|notice| (self.notify)(notice));
+        let header = RunHeader {
+            app: self.code.identity.clone(),
+            ships: offer.is_some(),
+            same_code: settings.same_code,
+            forked_from: at.forked_from,
+            wants_origin: true,
+        };
         Ok(runner.start(Job {
             hooks: hooks.clone(),
+            header,
+            offer: offer.map(|offer| offer.to_value()),
             opening: record::to_value(&self.opening()),
             needs: needs
                 .into_iter()
@@ -161,7 +184,8 @@ impl Plan {
     ) -> Result<Option<Vec<String>>> {
         let (wait, mut notices) = (Wait::start(), Notices::new(self.notify.clone()));
         let old: HashSet<_> = known.iter().collect();
-        while let Some(Presence { names, address }) = session.presence()? {
+        while let Some(presence) = session.presence()? {
+            let Presence { names, obstacles, address } = &presence;
             let new = names.iter().filter(|name| !old.contains(name));
             let mut roster: Vec<_> = known.iter().chain(new).take(*wanted.end()).cloned().collect();
             let (joined, count) = (roster.len(), *wanted.start());
@@ -169,9 +193,12 @@ impl Plan {
                 roster.sort_by(|a, b| text::name_order(a).cmp(&text::name_order(b)));
                 return Ok(Some(roster));
             }
+            session.expect_newcomers();
             if wait.elapsed() > QUIET {
+                let approval = presence.waiting_for_approval(obstacles.keys().map(String::as_str));
+                let approval = approval.map_or(String::new(), |notice| format!("; {notice}"));
                 notices.say(format!(
-                    "waiting for workers at {address}: {joined} of {count} have joined"
+                    "waiting for workers at {address}: {joined} of {count} have joined{approval}"
                 ));
             }
             wait.pause()?;

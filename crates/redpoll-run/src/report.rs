@@ -9,6 +9,7 @@ use redpoll_sys::text;
 use redpoll_tensor::Model;
 
 use crate::error::{clients_named, describe_failures};
+use crate::evidence::RoundEvidence;
 
 /// A committed round.
 ///
@@ -17,7 +18,7 @@ use crate::error::{clients_named, describe_failures};
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Round {
-    /// Its number, from 1.
+    /// Its number, from 1. With `evaluate_first`, round 0 has the first model and its scores.
     pub number: u64,
     /// The model that it made.
     pub model: Model,
@@ -54,6 +55,7 @@ pub struct Round {
     /// The clients whose metrics were left out, by the hook and the reason.
     pub(crate) skipped: BTreeMap<(&'static str, String), Vec<String>>,
     pub(crate) warnings: Vec<String>,
+    pub(crate) evidence: RoundEvidence,
     /// Each client's calls.
     pub(crate) timeline: BTreeMap<String, Vec<CallTiming>>,
 }

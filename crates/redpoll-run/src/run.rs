@@ -3,16 +3,18 @@
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use redpoll_runner::Runner;
-use redpoll_sys::IoContext;
+use redpoll_runner::{Runner, Session};
 use redpoll_sys::notice::Notify;
 use redpoll_sys::process::lock;
+use redpoll_sys::{IoContext, random};
 use redpoll_tensor::{Dict, Model, Value};
 use redpoll_worker::App;
-use redpoll_worker::client::messages::final_model;
+use redpoll_worker::client::messages::RunEnding;
 use tempfile::TempDir;
 
-use crate::active::{ActiveRun, strategies_of};
+use crate::active::{ActiveRun, dirs_of, strategies_of};
+use crate::check::{ClientCheck, check_clients};
+use crate::folder::fork::ForkSource;
 use crate::folder::{Checkpoint, RunFolder};
 use crate::init::{NewRun, OnAttach};
 use crate::plan::Plan;
@@ -21,7 +23,7 @@ use crate::resume::{RunState, no_model};
 use crate::server::{Occasion, Server};
 use crate::settings::check_can_play;
 use crate::watch::{History, Record};
-use crate::{Error, Progress, Result, Round, Settings, round};
+use crate::{Deliver, Error, Phase, Progress, Result, Round, Settings, round};
 
 /// One training run, which goes on from whatever its folder holds.
 pub struct Run {
@@ -71,6 +73,8 @@ impl Run {
     ) -> Result<Self> {
         let given = settings.model.take();
         let stored = settings.out.as_deref().map(|out| RunFolder::unlocked(out).binding_terms());
+        let fork = settings.fork.as_deref().map(ForkSource::parse).transpose()?;
+        let stored = stored.filter(|it| it.any()).or_else(|| fork.as_ref().map(ForkSource::terms));
         let context =
             TermsContext { stored: stored.unwrap_or_default(), last_round: options.last_round };
         let mut plan = Plan::new(app, settings, &runner, &context)?;
@@ -85,6 +89,7 @@ impl Run {
                 (folder.path().to_owned(), Some(folder))
             }
         };
+        fork.iter().try_for_each(|fork| fork.begin(&plan, &out))?;
         let has_init = RunFolder::unlocked(&out).has_committed_init();
         let on_attach = options.on_attach.unwrap_or_else(|| Box::new(|_, _| ()));
         let mut new = NewRun::new(RunState::new(plan, out), Arc::new(runner), on_attach);
@@ -122,8 +127,8 @@ impl Run {
         })
     }
 
-    /// Plays the rounds up to number `last`, or until a round hook stops the run. When the iterator is dropped or has given an error, the
-    /// workers end and the folder is free; a later call goes on from the last committed round.
+    /// Plays the rounds up to number `last`, or until the run is stopped. When the iterator is dropped or has
+    /// given an error, the workers end and the folder is free; a later call goes on from the last committed round.
     pub fn rounds(&mut self, last: u64) -> Rounds<'_> {
         Rounds { run: self, last }
     }
@@ -138,9 +143,59 @@ impl Run {
         &self.state.model
     }
 
-    /// Whether its round hook has stopped the run, so that it has no more rounds.
+    /// Whether its round hook or its `patience` has stopped the run, so that it has no more rounds.
     pub fn is_stopped(&self) -> bool {
-        self.state.checkpoint.is_last
+        self.state.checkpoint.is_last || self.is_out_of_patience()
+    }
+
+    fn is_out_of_patience(&self) -> bool {
+        let (settings, checkpoint) = (&self.state.plan.settings, &self.state.checkpoint);
+        // A new `keep_best` has had no evaluation yet.
+        let is_same_goal =
+            checkpoint.settings.get("keep_best") == Some(&settings.keep_best.clone().into());
+        is_same_goal && settings.patience.is_some_and(|most| checkpoint.since_best >= most)
+    }
+
+    /// Says why the run ends before round `last`: always for `patience`, and for a round hook only to a
+    /// run that has been started again.
+    fn explain_stop(&self, last: u64) {
+        let (plan, round) = (&self.state.plan, self.round());
+        let notice = match (&self.state.checkpoint.best, self.state.checkpoint.since_best) {
+            _ if round >= last || !self.is_stopped() => return,
+            (best, since) if self.is_out_of_patience() => {
+                let best = best.as_ref().map_or("none".into(), |it| format!("round {}", it.round));
+                format!(
+                    "patience has stopped the run after round {round}: the best is {best}, and {since} evaluations have not beaten it"
+                )
+            }
+            _ if self.active.is_some() => return,
+            _ => format!("the app's round hook has stopped the run after round {round}"),
+        };
+        plan.is_new(&notice).then(|| (plan.notify)(&notice));
+    }
+
+    /// Whether the first model is yet to be scored.
+    fn must_score_first(&self) -> bool {
+        self.state.plan.settings.evaluate_first && !self.state.checkpoint.has_line()
+    }
+
+    /// Does all that comes before the next round, and says of each client how far it has got. It changes
+    /// no state. Workers get the run's deadline to appear, or else 15 s.
+    pub fn check(&mut self) -> Result<Vec<ClientCheck>> {
+        let check = |state: &RunState, session: &mut dyn Session| {
+            let Checkpoint { round, config, roster, .. } = &state.checkpoint;
+            let config = state.plan.config_of(Phase::Train, round + 1, config)?;
+            check_clients(&state.plan, session, roster, config)
+        };
+        if let Some(tools) = self.active.as_mut().and_then(|active| active.tools.as_mut()) {
+            return check(&self.state, tools.session.as_mut());
+        }
+        let folder = self.open()?;
+        self.show_warnings();
+        let id = self.state.checkpoint.id.clone().map_or_else(|| random::hex_digits(32), Ok)?;
+        let mut session =
+            self.state.plan.start(&*self.runner, dirs_of(&self.state, &folder, id))?;
+        check(&self.state, session.as_mut())
     }
 
     /// The run's terms, as they have been settled.
@@ -203,7 +258,7 @@ impl Run {
         let folder = self.open()?;
         self.show_warnings();
         let last = self.end_of(last);
-        if self.round() >= last && !self.must_deliver(last) {
+        if self.round() >= last && !self.must_deliver(last) && !self.must_score_first() {
             return Ok(None);
         }
         ActiveRun::start(&mut self.state, &*self.runner, folder, true).map(Some)
@@ -253,26 +308,25 @@ impl Run {
     pub fn next_round(&mut self, last: u64) -> Result<Option<Round>> {
         self.show_warnings();
         let end = self.end_of(last);
-        if self.round() < end {
+        let has_work = self.round() < end || self.must_score_first();
+        if has_work {
             check_can_play(&self.state.plan.hooks.app)?;
             self.can_play.then_some(()).ok_or_else(no_model)?;
         }
-        if self.active.is_none() && (self.round() < end || self.must_deliver(end)) {
+        if self.active.is_none() && (has_work || self.must_deliver(end)) {
             self.active = self.activate(last)?;
         }
         self.last = self.end_of(last);
         self.state.warn_of_changes(self.last);
-        let stop = format!("the app's round hook has stopped the run after round {}", self.round());
-        if self.last < last && self.state.plan.is_new(&stop) && self.active.is_none() {
-            (self.state.plan.notify)(&stop);
-        }
+        self.explain_stop(last);
         self.show_warnings();
-        if self.round() >= self.last {
+        if self.round() >= self.last && !self.must_score_first() {
             self.pause();
             redpoll_sys::interrupt::check()?;
         }
         let Some(mut active) = self.active.take() else { return Ok(None) };
-        let round = round::play(&mut self.state, &mut active)?;
+        let play = if self.must_score_first() { round::score_first } else { round::play };
+        let round = play(&mut self.state, &mut active)?;
         (self.active, self.last) = (Some(active), self.end_of(last));
         Ok(Some(round))
     }
@@ -281,11 +335,37 @@ impl Run {
     #[doc(hidden)]
     pub fn pause(&mut self) {
         let Some(mut active) = self.active.take() else { return };
+        let delivered = self.runner.delivers().then(|| self.final_model(&active.folder));
         if let Some(tools) = &mut active.tools {
-            let Checkpoint { round, branch, .. } = &self.state.checkpoint;
-            tools.session.finish(&final_model(self.state.model.clone(), *round, self.last, branch));
+            match delivered.transpose() {
+                Ok(result) => tools.session.finish(&result.unwrap_or_default()),
+                Err(error) => {
+                    (self.state.plan.notify)(&format!("the workers get no model: {error}"))
+                }
+            }
         }
         self.finished = self.round();
+    }
+
+    /// What workers hear at the end, with the model that `deliver` names.
+    fn final_model(&self, folder: &RunFolder) -> Result<Value> {
+        let RunState { plan, checkpoint, model, .. } = &self.state;
+        let (round, branch) = (checkpoint.round, checkpoint.branch.clone());
+        let mut ending = RunEnding { round, last: self.last, branch, model_round: None };
+        if plan.settings.deliver == Deliver::Last {
+            return Ok(ending.with_model(model.clone()));
+        }
+        let none = || {
+            Error::Invalid("deliver is best, and no round has had the metric of keep_best".into())
+        };
+        let best = folder.best_model(checkpoint)?.ok_or_else(none)?;
+        ending.model_round = checkpoint.best.as_ref().map(|best| best.round);
+        // A file forgets the model's form, so it gets that of the last one where it can.
+        let in_form = best
+            .paired_with(model.layout())
+            .ok()
+            .filter(|_| best.any_value().or(model.any_value()).is_none());
+        Ok(ending.with_model(in_form.map_or(best, |data| model.with_data(data))))
     }
 
     /// Sets where the run says what it is waiting for; by default, to standard error.

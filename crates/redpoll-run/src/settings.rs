@@ -81,6 +81,49 @@ pub struct Settings {
     pub privacy_key: Option<PathBuf>,
     /// Whether to give up the sums of a round that was under way, and play it anew.
     pub abandon_round: bool,
+    /// Whether workers that take shipped apps are offered the app's files.
+    pub ship: bool,
+    /// Globs of more files in the app's folder, which count towards its digest and are shipped with it.
+    pub include: Vec<String>,
+    /// Whether a worker whose app has another digest is turned away.
+    pub same_code: bool,
+    /// The folder of the `redpoll identity` that signs a shipped app; by default this machine's, if it has one.
+    pub identity: Option<PathBuf>,
+    /// The rounds that this divides are kept whole, so that a run can be forked from them.
+    pub keep_every: Option<u64>,
+    /// The kept round from which a new run starts, as in `runs/old:5`.
+    pub fork: Option<String>,
+    /// The run stops after so many evaluations without a new best by `keep_best`.
+    pub patience: Option<u64>,
+    /// The model that workers get at the end.
+    pub deliver: Deliver,
+    /// Whether the first model is scored too, as round 0.
+    pub evaluate_first: bool,
+}
+
+/// Which model a run gives to the workers that save one.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub enum Deliver {
+    /// That of the last round.
+    #[default]
+    Last,
+    /// The best by `keep_best`.
+    Best,
+}
+
+impl std::str::FromStr for Deliver {
+    type Err = Error;
+
+    fn from_str(given: &str) -> Result<Self> {
+        match given {
+            "last" => Ok(Self::Last),
+            "best" => Ok(Self::Best),
+            other => {
+                Err(Error::Invalid(format!("deliver is last or best, not {}", text::line(other))))
+            }
+        }
+    }
 }
 
 impl Settings {
@@ -109,6 +152,15 @@ impl Settings {
             privacy: None,
             privacy_key: None,
             abandon_round: false,
+            ship: false,
+            include: Vec::new(),
+            same_code: false,
+            identity: None,
+            keep_every: None,
+            fork: None,
+            patience: None,
+            deliver: Deliver::Last,
+            evaluate_first: false,
         }
     }
 
@@ -133,9 +185,15 @@ impl Settings {
         if self.deadline.is_some_and(|deadline| deadline.is_zero()) {
             return Err(Error::Invalid("deadline must be above 0 seconds".into()));
         }
-        if self.max_samples == Some(0) {
-            return Err(Error::Invalid("max_samples must be at least 1".into()));
+        let counts = [
+            ("max_samples", self.max_samples),
+            ("keep_every", self.keep_every),
+            ("patience", self.patience),
+        ];
+        if let Some((name, _)) = counts.iter().find(|(_, count)| *count == Some(0)) {
+            return Err(Error::Invalid(format!("{name} must be at least 1")));
         }
+        self.conflict(app).map_or(Ok(()), |why| Err(Error::Invalid(why.into())))?;
         if app.evaluate.is_none() && app.queries.is_empty() {
             check_can_play(app)?;
         }
@@ -143,6 +201,31 @@ impl Settings {
         let picked = share_of(self.fraction, names.len());
         self.strategy.check_count(picked).map_err(|error| Error::Invalid(error.to_string()))?;
         Ok(names)
+    }
+
+    /// The first setting that lacks what it needs.
+    fn conflict(&self, app: &App) -> Option<&'static str> {
+        let has_no_best = self.keep_best.is_none();
+        let can_score = app.test.is_some() || app.evaluate.is_some() && self.privacy.is_none();
+        let conflicts = [
+            (
+                self.patience.is_some() && has_no_best,
+                "patience needs keep_best, which says what a better model is",
+            ),
+            (
+                self.deliver == Deliver::Best && has_no_best,
+                "deliver is best, which needs keep_best",
+            ),
+            (
+                self.evaluate_first && !can_score,
+                "evaluate_first needs a test hook or, without privacy, an evaluate hook",
+            ),
+            (
+                self.identity.is_some() && !self.ship,
+                "identity signs a shipped app, so it needs ship",
+            ),
+        ];
+        conflicts.into_iter().find_map(|(applies, why)| applies.then_some(why))
     }
 
     /// The metric of `keep_best`, and whether more of it is better.
@@ -194,6 +277,12 @@ impl Settings {
             ("interval", self.interval.map(|interval| interval.as_secs_f64().into())),
             ("max_samples", self.max_samples.map(count)),
             ("max_reply", Some(self.max_reply).filter(|n| *n != DEFAULT_MAX_REPLY).map(count)),
+            ("ship", self.ship.then_some(true.into())),
+            ("include", (!self.include.is_empty()).then(|| list(&self.include))),
+            ("same_code", self.same_code.then_some(true.into())),
+            ("keep_every", self.keep_every.map(count)),
+            ("patience", self.patience.map(count)),
+            ("deliver", (self.deliver == Deliver::Best).then(|| "best".into())),
         ];
         let given = optional.into_iter().filter_map(|(name, value)| Some((name, value?)));
         entries.into_iter().chain(given).map(|(name, value)| (name.into(), value)).collect()

@@ -10,19 +10,23 @@ use std::sync::{Arc, Mutex};
 
 use redpoll_aggregate::{Baseline, Strategy, Update, UserError};
 use redpoll_runner::Runner;
-use redpoll_sys::IoContext;
 use redpoll_sys::notice::Notify;
 use redpoll_sys::process::lock;
+use redpoll_sys::{IoContext, text};
 use redpoll_tensor::{Model, Value, record};
-use redpoll_worker::child::Code;
+use redpoll_worker::child::{Code, Program};
 use redpoll_worker::client::messages::Opening;
 use redpoll_worker::client::{service, state};
 use redpoll_worker::{
-    App, Context, Description, END, Fault, Request, Score, Service, ServiceOptions,
+    App, CHECK, Context, Description, END, Fault, Request, Score, Service, ServiceOptions,
+    ShippedApp, ShippedLoader, WorkerCode,
 };
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
+use crate::check::check_clients;
+use crate::code::RunCode;
+use crate::error::describe_failures;
 use crate::plan::{Plan, RunDirs};
 use crate::privacy::RunPrivacy;
 use crate::saves::{Saves, Slots};
@@ -34,7 +38,8 @@ use crate::{Error, Phase, Result, Roster, Round, RoundFailed, Settings};
 
 /// A site: the settings that it applies to its own clients, and the runner that reaches them.
 pub struct Site {
-    app: App,
+    /// `None` if it serves only shipped apps.
+    app: Option<App>,
     settings: Settings,
     runner: Box<dyn Runner>,
     /// Whether `abandon_round` is yet to be applied.
@@ -48,18 +53,23 @@ pub struct Site {
 impl Site {
     /// Checks the settings. The runner may keep files in `out`.
     pub fn new(
-        mut app: App,
+        mut app: Option<App>,
         settings: Settings,
         runner: Box<dyn Runner>,
         out: &Path,
     ) -> Result<Self> {
         // The larger run has already made each round's config.
-        app.config_hooks = <_>::default();
+        app.iter_mut().for_each(|app| app.config_hooks = <_>::default());
         if settings.privacy.is_some() {
             let why = "a site can't use privacy, which would withhold the samples that weigh its update: give that to the run at the top";
             return Err(Error::Invalid(why.into()));
         }
-        Plan::new(app.clone(), settings.clone(), &runner, &<_>::default())?;
+        match &app {
+            Some(app) => Plan::new(app.clone(), settings.clone(), &runner, &<_>::default())?,
+            None => {
+                Plan::new(unseen_app("", None), for_shipped(&settings), &runner, &<_>::default())?
+            }
+        };
         if settings.strategy.has_state() {
             return Err(Error::Invalid(format!(
                 "a site can't use {}, which keeps state: give that to the run at the top",
@@ -77,13 +87,61 @@ impl Site {
         })
     }
 
-    /// What a worker is to serve. Updates on their way lie in a folder within `scratch`.
-    pub fn into_code(self, scratch: PathBuf) -> Code {
-        let site = Arc::new(self);
-        Code::Here(Arc::new(move || {
+    /// What a worker is to serve. Updates on their way lie in a folder within `scratch`. `load` says how a
+    /// simulated client runs a shipped app.
+    pub fn into_code(self, scratch: PathBuf, load: Option<ShippedLoader>) -> WorkerCode {
+        let (own, site) = (self.app.clone(), Arc::new(self));
+        let code = move |app: App, shipped: Option<Arc<RunCode>>| {
             let (site, scratch) = (site.clone(), scratch.clone());
-            Box::new(SiteService { site, scratch, service: service(App::default()), clients: None })
-        }))
+            Code::Here(Arc::new(move || {
+                let (site, app, shipped, scratch) =
+                    (site.clone(), app.clone(), shipped.clone(), scratch.clone());
+                Box::new(SiteService {
+                    site,
+                    app,
+                    shipped,
+                    scratch,
+                    service: service(App::default()),
+                    clients: None,
+                })
+            }))
+        };
+        let own = own.into_iter().map(|app| code(app, None)).collect();
+        let shipped = load.map(|load| {
+            Arc::new(move |shipped: ShippedApp| {
+                let program = if let Code::Program(program) = load(shipped.clone()) {
+                    Some(program)
+                } else {
+                    None
+                };
+                let app = unseen_app(&shipped.identity.version, program);
+                code(app, Some(RunCode::passed_on(shipped).into()))
+            }) as _
+        });
+        WorkerCode { own, shipped, passes_calls_on: true }
+    }
+}
+
+/// What stands for a shipped app in the site's own process, which never imports it. Simulated clients
+/// run it through `program`.
+fn unseen_app(version: &str, program: Option<Program>) -> App {
+    const ELSEWHERE: &str =
+        "a shipped app does not run in the site's own process: give it --workers 1 or more";
+    let mut app = App::new(version)
+        .train(|_, _| Err(ELSEWHERE.into()))
+        .evaluate(|_, _| Err(ELSEWHERE.into()));
+    app.any_query = Some(Arc::new(|_, _| Err(ELSEWHERE.into())));
+    app.started_by(move || program.clone().ok_or_else(|| Fault::new("Error", ELSEWHERE)))
+}
+
+/// `settings` without those that are about the files of the site's own app.
+fn for_shipped(settings: &Settings) -> Settings {
+    Settings {
+        ship: false,
+        same_code: false,
+        include: Vec::new(),
+        identity: None,
+        ..settings.clone()
     }
 }
 
@@ -107,6 +165,9 @@ impl SiteState {
 /// The service that the site's worker serves.
 struct SiteService {
     site: Arc<Site>,
+    app: App,
+    /// The code that it passes on, if the app is a shipped one.
+    shipped: Option<Arc<RunCode>>,
     scratch: PathBuf,
     service: Box<dyn Service + Send>,
     clients: Option<Arc<Mutex<SiteClients>>>,
@@ -122,6 +183,8 @@ struct SiteClients {
     roster: Option<Vec<String>>,
     /// Where its state is.
     dir: PathBuf,
+    /// For a fork, where its state is for the runs before that.
+    earlier_dirs: Vec<PathBuf>,
     scratch: TempDir,
 }
 
@@ -130,7 +193,12 @@ impl SiteService {
         let (site, mut settings) = (self.site.clone(), self.site.settings.clone());
         (settings.seed, settings.config) = (opening.seed, opening.config);
         settings.config.extend(options.overrides.clone());
-        let mut plan = Plan::new(site.app.clone(), settings, &site.runner, &<_>::default())?;
+        let checked =
+            if self.shipped.is_some() { for_shipped(&settings) } else { settings.clone() };
+        let mut plan = Plan::new(self.app.clone(), checked, &site.runner, &<_>::default())?;
+        if let Some(shipped) = &self.shipped {
+            (plan.code, plan.settings) = (shipped.clone(), settings.into());
+        }
         // The larger run knows the seeds of the clients that this site simulates, too.
         (plan.notify, plan.seeding) = (site.notify.clone(), options.seeding.max(opening.seeding));
         let scratch = TempDir::new_in(&self.scratch).cannot("make a folder in", &self.scratch)?;
@@ -138,6 +206,7 @@ impl SiteService {
             // The folder is named after the larger run.
             id: options.dir.file_name().unwrap_or_default().to_string_lossy().into(),
             is_resumed: true,
+            forked_from: options.forked_from.clone(),
             clients: options.dir.join("clients"),
             scratch: scratch.path().into(),
         };
@@ -149,13 +218,25 @@ impl SiteService {
         let session = plan.start(&site.runner, dirs)?;
         let strategies = RunStrategies::new(&plan.settings);
         let tools = Some(ServerTools { session, strategies, privacy, checked_model: None });
-        Ok(SiteClients { site, plan, tools, roster: None, dir: options.dir.clone(), scratch })
+        let earlier_dirs =
+            options.forked_from.iter().map(|name| options.dir.with_file_name(name)).collect();
+        Ok(SiteClients {
+            site,
+            plan,
+            tools,
+            roster: None,
+            dir: options.dir.clone(),
+            earlier_dirs,
+            scratch,
+        })
     }
 }
 
 impl Service for SiteService {
     fn describe(&self) -> Description {
-        Description { version: self.site.app.version.clone(), functions: Vec::new(), trains: true }
+        let (version, name, source) =
+            (self.app.version.clone(), self.app.name.clone(), self.app.source.clone());
+        Description { version, name, source, functions: Vec::new(), trains: true }
     }
 
     fn passes_calls_on(&self) -> bool {
@@ -166,10 +247,13 @@ impl Service for SiteService {
         let clients = self.start(&options, record::from_value(opening.clone())?).map_err(fault)?;
         let clients = Arc::new(Mutex::new(clients));
         let (trains, evaluates) = (clients.clone(), clients.clone());
-        let mut app = App::new(&self.site.app.version)
+        let mut app = App::new(&self.app.version)
             .train(move |model, ctx| lock(&trains).train(model, ctx))
             .evaluate(move |model, ctx| lock(&evaluates).evaluate(model, ctx));
-        for name in self.site.app.queries.keys() {
+        let asks = self.app.any_query.as_ref().map(|_| clients.clone());
+        app.any_query =
+            asks.map(|it| Arc::new(move |value, ctx: &mut _| lock(&it).ask(value, ctx)) as _);
+        for name in self.app.queries.keys() {
             let clients = clients.clone();
             app = app.query(name, move |value, ctx| lock(&clients).ask(value, ctx));
         }
@@ -178,10 +262,11 @@ impl Service for SiteService {
     }
 
     fn call(&mut self, request: Request<'_>) -> Result<Value, Fault> {
-        if request.function != END {
-            return self.service.call(request);
+        match (request.function, &self.clients) {
+            (END, Some(clients)) => lock(clients).finish(request.shared),
+            (CHECK, Some(clients)) => lock(clients).check()?,
+            _ => return self.service.call(request),
         }
-        self.clients.iter().for_each(|clients| lock(clients).finish(request.shared));
         Ok(Value::None)
     }
 }
@@ -194,6 +279,15 @@ fn fault(error: Error) -> Fault {
         _ => "Error",
     };
     Fault::new(kind, &error.to_string())
+}
+
+/// `fault`, with the refusals and the safe errors of the site's clients in `round`, but not their names.
+fn with_causes(fault: Fault, round: &Round) -> Fault {
+    let causes: Vec<_> = round.evidence.public_causes.iter().collect();
+    match causes.is_empty() {
+        true => fault,
+        false => fault.with_public(&format!("at its own clients, {}", text::some_of(&causes))),
+    }
 }
 
 /// The metrics of a round's one phase, under the names that its clients gave them.
@@ -257,6 +351,26 @@ impl SiteClients {
         Ok(sum)
     }
 
+    /// Fails unless all of its clients are ready. Only the site's own log names them.
+    fn check(&mut self) -> Result<(), Fault> {
+        let Some(tools) = &mut self.tools else { return Ok(()) };
+        let saved = || SiteState::all_in(&self.dir).next().map(|state| state.roster);
+        let roster = self.roster.clone().or_else(saved).unwrap_or_default();
+        let found =
+            check_clients(&self.plan, tools.session.as_mut(), &roster, self.plan.opening().config);
+        let problems = found
+            .map_err(fault)?
+            .into_iter()
+            .filter_map(|it| Some((it.client.unwrap_or_default(), it.problem?)));
+        match describe_failures(&problems.collect()) {
+            none if none.is_empty() => Ok(()),
+            causes => {
+                Err(Fault::new("SiteIsNotReady", &format!("not all clients are ready:{causes}"))
+                    .with_public("not all of its own clients are ready; its log has more"))
+            }
+        }
+    }
+
     fn finish(&mut self, model: &Value) {
         // A site that has had no call since its start still knows who has a right to the model.
         if self.roster.is_none() {
@@ -280,10 +394,10 @@ impl SiteClients {
                 Ok(())
             })
         })?;
-        if let Some(reason) = round.evaluation_shortfall {
-            let (subject, failures) = (format!("round {}", round.number), round.failures);
+        if let Some(reason) = round.evaluation_shortfall.clone() {
+            let (subject, failures) = (format!("round {}", round.number), round.failures.clone());
             let failed = RoundFailed { round: round.number, reason, failures, subject };
-            return Err(fault(failed.into()).into());
+            return Err(with_causes(fault(failed.into()), &round).into());
         }
         Ok(Some(score_of(round)).filter(|score| score.samples > 0))
     }
@@ -300,7 +414,7 @@ impl SiteClients {
         let (RoundEnd { round, saves, roster: grown, .. }, tools) =
             server.close().map_err(fault)?;
         self.tools = Some(tools);
-        let result = played.map_err(fault)?;
+        let result = played.map_err(|error| with_causes(fault(error), &round))?;
         if let Some(grown) = grown {
             (self.plan.names, self.roster) = (grown.clone().into(), Some(grown));
         }
@@ -323,6 +437,12 @@ impl SiteClients {
             self.roster = Some(roster);
         }
         let reset = self.plan.reset_state(Arc::make_mut(&mut saves), &reset)?;
+        for (client, save) in
+            saves.iter().filter(|_| self.plan.simulates && !self.earlier_dirs.is_empty())
+        {
+            let earlier = self.earlier_dirs.iter().map(|dir| dir.join("clients"));
+            state::inherit(&self.dir.join("clients"), earlier, client, save)?;
+        }
         // Each of the site's own states that the larger run keeps needs those of its clients.
         let kept = SiteState::all_in(&self.dir).map(|state| state.saves).collect();
         let start = RoundStart {

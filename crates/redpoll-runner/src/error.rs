@@ -51,6 +51,7 @@ impl From<redpoll_worker::Error> for Error {
             Worker::Start(fault) => Self::Start(fault),
             Worker::InUse(why) => Self::InUse(why),
             Worker::TurnedAway(why) => Self::TurnedAway(why),
+            unapproved @ Worker::Unapproved(_) => Self::TurnedAway(unapproved.to_string()),
             Worker::Call(error) => Self::Call(error),
             Worker::Data(error) => Self::Data(error),
         }

@@ -16,5 +16,5 @@ pub use error::{Error, Result};
 pub use head_start::{HeadStart, Readiness};
 pub use local::{LocalFunctions, LocalRunner};
 pub use runner::{Job, Runner, sealed};
-pub use session::{Call, LONGEST_POLL, Presence, Reply, Session};
+pub use session::{Call, LONGEST_POLL, Presence, Reply, Session, missed_the_end};
 pub use store::{StoreRunner, serve_store};

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use redpoll_sys::notice::Notify;
 use redpoll_tensor::Value;
+use redpoll_worker::apps::RunHeader;
 use redpoll_worker::child::refuse_while_loading;
 use redpoll_worker::client::Hooks;
 
@@ -59,6 +60,10 @@ pub trait Runner: sealed::Sealed + Send + Sync {
 pub struct Job {
     /// The app, whose `setup` a client in this process shares with the coordinator.
     pub hooks: Arc<Hooks>,
+    /// What real workers are told of the app.
+    pub header: RunHeader,
+    /// The app's files, if the run ships them.
+    pub offer: Option<Value>,
     /// What each worker hears before its first call.
     pub opening: Value,
     /// The capabilities without which a real worker must not be called.

@@ -1,12 +1,14 @@
 //! A runner at work: calls go in, and replies come out.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use redpoll_sys::text;
 use redpoll_tensor::Value;
-use redpoll_worker::Outcome;
+use redpoll_worker::apps::{Obstacle, short_digest};
 use redpoll_worker::client::details::ReplyLimit;
+use redpoll_worker::{Origin, Outcome};
 
 use crate::Result;
 
@@ -29,6 +31,14 @@ pub trait Session: Send {
 
     /// Tells the runner who may be called: these, or anyone.
     fn expect(&mut self, _roster: Option<&[String]>) {}
+
+    /// Tells the runner that the roster is still to be filled, so any worker may be offered the app.
+    fn expect_newcomers(&mut self) {}
+
+    /// Why the worker called `target` does not serve the run, if it has come and said so.
+    fn obstacle(&self, _target: &str) -> Option<Obstacle> {
+        None
+    }
 
     /// Whether `calls` would start at once, after waiting up to `wait` for that.
     fn ready(&mut self, calls: &[Call], wait: Duration) -> Result<bool>;
@@ -78,25 +88,61 @@ pub struct Reply {
     pub began: Option<Instant>,
     /// When the runner learned its outcome.
     pub at: Instant,
+    /// What a real worker says of it.
+    pub origin: Origin,
 }
 
 /// The workers that are there.
 pub struct Presence {
     /// The workers that can serve the run, the first to have joined first.
     pub names: Vec<String>,
+    /// Those that can't, with the reasons. Some may have left since.
+    pub obstacles: BTreeMap<String, Obstacle>,
     /// Where others can join.
     pub address: String,
 }
 
 impl Presence {
+    /// The notice for those of `names` whose approval the run lacks, if there are any.
+    pub fn waiting_for_approval<'a>(
+        &self,
+        names: impl IntoIterator<Item = &'a str>,
+    ) -> Option<String> {
+        let unapproved = names.into_iter().filter_map(|name| match self.obstacles.get(name)? {
+            Obstacle::Unapproved(digest) => Some((name, digest)),
+            _ => None,
+        });
+        let (names, digests): (Vec<_>, Vec<_>) = unapproved.unzip();
+        let (names, digest) = (text::first_of(&names, 10), short_digest(digests.first()?));
+        Some(format!("waiting for {names} to approve app {digest}"))
+    }
+
     /// The notice for calls whose `targets` are absent. A misspelt name stands out in it.
     pub fn waiting_for(mut self, mut targets: Vec<&str>) -> String {
         targets.sort_by_key(|name| text::name_order(name));
+        let approval = self.waiting_for_approval(targets.iter().copied());
+        targets.retain(|name| !matches!(self.obstacles.get(*name), Some(Obstacle::Unapproved(_))));
+        let approval = match approval {
+            Some(notice) if targets.is_empty() => return notice,
+            other => other.map_or(String::new(), |notice| notice + "; "),
+        };
         self.names.sort_unstable();
         let joined = match self.names.is_empty() {
             true => String::new(),
             false => format!(" (joined: {})", text::first_of(&self.names, 10)),
         };
-        format!("waiting for {} to join at {}{joined}", text::some_of(&targets), self.address)
+        format!(
+            "{approval}waiting for {} to join at {}{joined}",
+            text::some_of(&targets),
+            self.address
+        )
     }
+}
+
+/// The notice for workers with these `names`, which were not there when their run ended.
+pub fn missed_the_end(names: &[String]) -> String {
+    format!(
+        "{} did not hear the end this time; a worker that lacks the final model gets it when the run is started again",
+        text::some_of(names)
+    )
 }

@@ -30,6 +30,15 @@ pub fn write_private(
     replace(path, true, fill).cannot("write", path)
 }
 
+/// Makes the new `target` a second name for `source` or, where there are no links, a private copy.
+/// Writing either name later replaces only that one. The caller syncs the folder.
+pub fn link_or_copy(source: &Path, target: &Path) -> Result<()> {
+    fs::hard_link(source, target).or_else(|_| {
+        let mut source = File::open(source).cannot("read", source)?;
+        write_private(target, |writer| io::copy(&mut source, writer).map(drop))
+    })
+}
+
 /// Makes the folder `path` and its missing parents, accessible only to their owner.
 pub fn make_private_folder(path: &Path) -> Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(path).cannot("make the folder", path)

@@ -12,6 +12,7 @@ pub mod notice;
 pub mod process;
 pub mod random;
 pub mod seconds;
+pub mod sha256;
 pub mod text;
 pub mod tls;
 pub mod vectors;

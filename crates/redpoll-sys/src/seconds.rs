@@ -1,6 +1,6 @@
 //! Seconds that a user gives, as a `Duration`.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 /// Why a number of seconds is not a valid duration.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -19,4 +19,9 @@ pub fn duration(seconds: f64) -> Result<Duration, BadSeconds> {
         Err(_) if seconds > 0.0 => Err(BadSeconds::TooLong),
         Err(_) => Err(BadSeconds::Negative),
     }
+}
+
+/// The time now, in Unix seconds with three decimals.
+pub fn unix_now() -> f64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as f64 / 1e3
 }

@@ -30,6 +30,19 @@ pub fn block(text: &str) -> String {
     escape(text, |c| c.is_control() && c != '\n' && c != '\t')
 }
 
+/// `text` on one line, for someone who must be sure of what it says. Characters that can't be seen,
+/// or that change the direction of writing, are escaped too.
+pub fn visible(text: &str) -> String {
+    escape(text, |c| c != '\t' && is_hidden(c))
+}
+
+/// Whether a reader can't tell from the screen that `c` is there, or which character it is.
+pub fn is_hidden(c: char) -> bool {
+    // Unicode counts these blanks as letters or as symbols.
+    const BLANKS: [char; 5] = ['\u{115f}', '\u{1160}', '\u{2800}', '\u{3164}', '\u{ffa0}'];
+    c.is_control() || BLANKS.contains(&c) || !c.is_ascii() && c.escape_debug().len() > 1
+}
+
 /// `path` on one line.
 pub fn path(path: &Path) -> String {
     line(&path.to_string_lossy())

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -10,6 +11,7 @@ use redpoll_aggregate::{Metrics, Update, UserError};
 use redpoll_privacy::noise::{DpSgd, PrivateSteps, PrivateTraining};
 use redpoll_tensor::{Dict, Model, Value};
 
+use crate::apps::AppSource;
 use crate::child::Program;
 use crate::client::details::CallDetails;
 use crate::functions::Functions;
@@ -25,6 +27,14 @@ type QueryHook = Arc<dyn Fn(Value, &mut Context) -> Result<Value, UserError> + S
 pub struct App {
     #[doc(hidden)]
     pub version: String,
+    #[doc(hidden)]
+    pub name: Option<String>,
+    /// Where its code is, if that is known.
+    #[doc(hidden)]
+    pub source: Option<AppSource>,
+    /// What answers the queries that `queries` lacks, for a site that passes them on unseen.
+    #[doc(hidden)]
+    pub any_query: Option<QueryHook>,
     pub(crate) setup: Option<Hook<Cache>>,
     #[doc(hidden)]
     pub init: Option<Hook<Model>>,
@@ -53,6 +63,22 @@ impl App {
     /// An app without hooks. A worker whose app has another `version` than the run's is turned away.
     pub fn new(version: impl Into<String>) -> Self {
         Self { version: version.into(), ..Self::default() }
+    }
+
+    /// Names the study. Where a run's app and a worker's both have a name, the two must match.
+    pub fn named(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
+    /// Says that the app's code is `file`, whose bytes then make its digest. A run can ship it if it is
+    /// the Python file that its workers are to run, and calls its app `app`.
+    pub fn source_file(self, file: impl Into<PathBuf>) -> Self {
+        let file = file.into();
+        let name = file.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let root = redpoll_sys::atomic::folder_of(&file);
+        let root = std::path::absolute(root).unwrap_or(root.into());
+        let source = AppSource { root, entry: format!("{name}:app"), files: vec![name] };
+        Self { source: Some(source), ..self }
     }
 
     /// Runs once in each process before any other hook, on the coordinator too if that has hooks. [`Context::cache`] gives its result.

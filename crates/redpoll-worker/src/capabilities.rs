@@ -15,16 +15,22 @@ pub const SECRET_SEED: &str = "secret-seed";
 pub const CUSTOM_CALLS: &str = "custom-calls";
 /// The worker applies a run's privacy terms: it masks its replies, and adds noise to them.
 pub const PRIVACY: &str = "privacy";
+/// The worker says which code it runs, can take shipped apps, and answers `check`.
+pub const SITES: &str = "sites";
 
 /// The capabilities of this release.
 pub fn own() -> Vec<String> {
-    [STATE_SLOTS, SECRET_SEED, CUSTOM_CALLS, PRIVACY].map(String::from).into()
+    [STATE_SLOTS, SECRET_SEED, CUSTOM_CALLS, PRIVACY, SITES].map(String::from).into()
 }
 
 /// The capabilities without which a worker is not sent a call of `function`. It may serve the rest of
 /// the run all the same.
 pub fn needed_for(function: &str) -> &'static [&'static str] {
-    if [CUSTOM_TRAIN, CUSTOM_EVALUATE, QUERY].contains(&function) { &[CUSTOM_CALLS] } else { &[] }
+    match function {
+        CUSTOM_TRAIN | CUSTOM_EVALUATE | QUERY => &[CUSTOM_CALLS],
+        crate::CHECK => &[SITES],
+        _ => &[],
+    }
 }
 
 /// Why a worker that has `announced` these can't serve a run with such `needs`.

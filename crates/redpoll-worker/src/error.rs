@@ -1,5 +1,6 @@
 //! Why a worker can't go on, or can't serve a run.
 
+use crate::apps::{Obstacle, short_digest};
 use crate::{CallError, Fault};
 
 /// Users see it as the `RunnerError` of the same name.
@@ -17,6 +18,9 @@ pub enum Error {
     /// The worker does not match the run.
     #[error("this worker is turned away: {0}")]
     TurnedAway(String),
+    /// The run's shipped app, which has this digest, is not approved.
+    #[error("it has not approved app {}", short_digest(.0))]
+    Unapproved(String),
     /// A function gave no result.
     #[error(transparent)]
     Call(#[from] CallError),
@@ -27,3 +31,12 @@ pub enum Error {
 
 /// A result whose error is this crate's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl From<Obstacle> for Error {
+    fn from(obstacle: Obstacle) -> Self {
+        match obstacle {
+            Obstacle::Unapproved(digest) => Self::Unapproved(digest),
+            Obstacle::Code(why) | Obstacle::Terms(why) => Self::TurnedAway(why),
+        }
+    }
+}

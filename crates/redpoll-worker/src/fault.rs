@@ -21,12 +21,21 @@ pub struct Fault {
     /// The system's error number, if the disk is at fault and not the code. It stays on the machine.
     #[doc(hidden)]
     pub disk_error: Option<i32>,
+    /// What may be said of it beyond the device, since that holds no private data.
+    #[doc(hidden)]
+    pub public: Option<Box<str>>,
     /// What `detail` says beyond the `original`.
     #[doc(hidden)]
     pub note: Option<&'static str>,
 }
 
 impl Fault {
+    /// The type of a site's refusal.
+    #[doc(hidden)]
+    pub const REFUSED: &str = "Refused";
+    /// The type of a [`SafeError`].
+    #[doc(hidden)]
+    pub const SAFE: &str = "SafeError";
     /// Longer texts lose their middle: a traceback's start and end say the most.
     const MAX_DETAIL: usize = 16 << 10;
 
@@ -42,7 +51,27 @@ impl Fault {
         } else {
             detail.to_owned()
         };
-        Self { kind: kind.into(), detail, original: None, disk_error: None, note: None }
+        Self {
+            kind: kind.into(),
+            detail,
+            original: None,
+            disk_error: None,
+            public: None,
+            note: None,
+        }
+    }
+
+    /// The fault with a `text` that may leave the device.
+    #[doc(hidden)]
+    pub fn with_public(self, text: &str) -> Self {
+        Self { public: Some(Self::new("", text).detail.into()), ..self }
+    }
+
+    /// A site's refusal under the rule that `why` names. All of its text leaves.
+    #[doc(hidden)]
+    pub fn refusal(why: &str) -> Self {
+        let text = format!("it refuses: {why}");
+        Self::new(Self::REFUSED, &text).with_public(&text)
     }
 
     /// Marks the fault as the disk's, if `cause` says that the disk is full.
@@ -79,7 +108,10 @@ impl From<Box<dyn Error + Send + Sync>> for Fault {
     fn from(error: Box<dyn Error + Send + Sync>) -> Self {
         error.downcast().map_or_else(
             |error| {
-                let fault = Self::new("Error", &error.to_string()).caused_by(error.downcast_ref());
+                let fault = match error.downcast_ref() {
+                    Some(SafeError(text)) => Self::new(Self::SAFE, text).with_public(text),
+                    None => Self::new("Error", &error.to_string()).caused_by(error.downcast_ref()),
+                };
                 Self { original: Some(error), ..fault }
             },
             |fault| *fault,
@@ -104,6 +136,11 @@ impl fmt::Display for Fault {
 }
 
 impl Error for Fault {}
+
+/// An error of a hook whose text a worker sends to the run. Of other errors it sends only the type.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct SafeError(pub String);
 
 /// Why a function gave no result.
 #[derive(Debug, thiserror::Error)]

@@ -29,7 +29,19 @@ struct OutcomeRecord {
     #[serde(skip_serializing_if = "Option::is_none")]
     disk_error: Option<i32>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    public: Option<Box<str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     crashed: Option<String>,
+}
+
+/// What a real worker says of a reply, for the run's history.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Origin {
+    /// The digest of the app that has made it.
+    pub code: Option<String>,
+    /// Whether the worker's audit has its hash.
+    pub is_audited: bool,
 }
 
 impl Outcome {
@@ -38,9 +50,13 @@ impl Outcome {
         let none = OutcomeRecord::default();
         record::to_value(&match self {
             Self::Returned(value) => OutcomeRecord { returned: Some(value), ..none },
-            Self::Raised(Fault { kind, detail, disk_error, .. }) => {
-                OutcomeRecord { raised: Some(kind), detail: Some(detail), disk_error, ..none }
-            }
+            Self::Raised(Fault { kind, detail, disk_error, public, .. }) => OutcomeRecord {
+                raised: Some(kind),
+                detail: Some(detail),
+                disk_error,
+                public,
+                ..none
+            },
             Self::Crashed(how) => OutcomeRecord { crashed: Some(how), ..none },
         })
     }
@@ -48,8 +64,12 @@ impl Outcome {
     /// Reads what [`Outcome::into_value`] gave. A value of another form is a failure of its call.
     pub fn from_value(value: Value) -> Self {
         match record::from_value(value) {
-            Ok(OutcomeRecord { raised: Some(kind), detail, disk_error, .. }) => {
-                Self::Raised(Fault { disk_error, ..Fault::new(kind, &detail.unwrap_or_default()) })
+            Ok(OutcomeRecord { raised: Some(kind), detail, disk_error, public, .. }) => {
+                Self::Raised(Fault {
+                    disk_error,
+                    public,
+                    ..Fault::new(kind, &detail.unwrap_or_default())
+                })
             }
             Ok(OutcomeRecord { crashed: Some(how), .. }) => {
                 Self::Crashed(Fault::new("", &how).detail)

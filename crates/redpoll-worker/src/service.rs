@@ -6,9 +6,13 @@ use redpoll_tensor::{Dict, Value, record};
 use serde::{Deserialize, Serialize};
 
 use crate::Fault;
+use crate::apps::AppSource;
 
 /// The function with which a service that passes calls on hears that its run has ended.
 pub const END: &str = "end";
+
+/// The function with which a run asks whether a client is ready. It reaches no hook but `setup`.
+pub const CHECK: &str = "check";
 
 /// The functions that a runner calls.
 pub trait Service {
@@ -33,6 +37,10 @@ pub trait Service {
 pub struct Description {
     /// The version of the code. A worker and its run must agree on it.
     pub version: String,
+    /// The name of its study.
+    pub name: Option<String>,
+    /// Where its code is.
+    pub source: Option<AppSource>,
     /// The names of the functions that users may call.
     pub functions: Vec<String>,
     /// Whether it can be a client of a run.
@@ -45,6 +53,8 @@ pub struct ServiceOptions {
     /// Where to keep things from call to call.
     #[serde(with = "record::path")]
     pub dir: PathBuf,
+    /// For a fork, the names of the folders beside `dir` that the runs before it have used.
+    pub forked_from: Vec<String>,
     /// What to compute on.
     pub device: String,
     /// How many threads math libraries may use, unless the process was started with that limit.

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use redpoll_privacy::masking::PublicKey;
 use redpoll_privacy::terms::{PrivacyBudget, RequireSecure};
 use redpoll_sys::names::file_name;
 use redpoll_tensor::{Device, Dict};
@@ -40,9 +41,9 @@ pub struct Worker {
     pub once: bool,
     /// Whether it refuses a fleet's users all but training: no files, and no functions.
     pub train_only: bool,
-    /// A file that gets a line for each message, before that is sent to a fleet.
+    /// A file that gets a line for each message, before that is sent.
     pub audit: Option<PathBuf>,
-    /// Where to write the final model of a fleet's run.
+    /// Where to write a run's final model. The path may have `{run}`, `{app}` and `{round}`.
     pub save_model: Option<PathBuf>,
     /// A file with the line that `redpoll identity` prints at each site. Without one, a site's key is
     /// pinned when it is first seen. This and the next two imply `train_only`.
@@ -53,6 +54,22 @@ pub struct Worker {
     pub budget: Option<PrivacyBudget>,
     /// Whether it answers `evaluate` and queries, which get no noise, although it has a budget.
     pub allow_unnoised: bool,
+    /// The only keys that a run's config may have. This and the next three imply `train_only`.
+    pub allow_config: Option<Vec<String>>,
+    /// The only queries that it answers.
+    pub allow_queries: Option<Vec<String>>,
+    /// It sends no update, score or pooled metric that rests on fewer samples.
+    pub min_samples: Option<u64>,
+    /// How often it trains for one run at most, restarts included.
+    pub max_rounds: Option<u64>,
+    /// Globs of more files in its app's folder that count towards the app's digest.
+    pub include: Vec<String>,
+    /// The folder for shipped apps. Those are Python, so only the command sets it.
+    #[doc(hidden)]
+    pub apps: Option<PathBuf>,
+    /// The keys whose signature approves a shipped app.
+    #[doc(hidden)]
+    pub approve_from: Vec<PublicKey>,
 }
 
 impl Worker {
@@ -83,6 +100,13 @@ impl Worker {
             require_secure: None,
             budget: None,
             allow_unnoised: false,
+            allow_config: None,
+            allow_queries: None,
+            min_samples: None,
+            max_rounds: None,
+            include: Vec::new(),
+            apps: None,
+            approve_from: Vec::new(),
         }
     }
 
@@ -95,7 +119,9 @@ impl Worker {
     /// Whether it serves no files and no functions, through which data could get around its terms.
     #[doc(hidden)]
     pub fn only_trains(&self) -> bool {
-        self.train_only || self.has_privacy_terms()
+        let has_lists = self.allow_config.is_some() || self.allow_queries.is_some();
+        let has_limits = self.min_samples.is_some() || self.max_rounds.is_some();
+        self.train_only || self.has_privacy_terms() || has_lists || has_limits
     }
 
     /// The folder for its temporary files, which is removed when it stops.

@@ -144,8 +144,8 @@ pub mod shared_run;
 pub use redpoll_graph::{Error as GraphError, TaskGraph};
 
 pub use redpoll_fleet::{
-    Endpoint, Error as FleetError, FleetRunner, LeaseRequest, LeaseStatus, Listen, Manager,
-    ManagerSession, Profile, RemoteFunction, RemoteModule, RequestStatus, Summary, Venue,
+    AppProfile, Endpoint, Error as FleetError, FleetRunner, LeaseRequest, LeaseStatus, Listen,
+    Manager, ManagerSession, Profile, RemoteFunction, RemoteModule, RequestStatus, Summary, Venue,
     WorkerSession, WorkerStatus,
 };
 pub use redpoll_worker::CallError;
@@ -181,8 +181,8 @@ pub mod privacy {
 
 pub use redpoll_run::watch::Record;
 pub use redpoll_run::{
-    AppRound, CrossEvaluation, Error as RunError, Replies, Roster, Round, RoundFailed, Rounds, Run,
-    Server, ServerCall, Settings, partition,
+    AppRound, ClientCheck, CrossEvaluation, Deliver, Error as RunError, Replies, Roster, Round,
+    RoundFailed, Rounds, Run, Server, ServerCall, Settings, partition,
 };
 pub use redpoll_runner::{Error as RunnerError, LocalRunner, Runner, StoreRunner};
 pub use redpoll_sys::Error as DataError;
@@ -190,4 +190,4 @@ pub use redpoll_tensor::{
     DType, Data, Device, Dict, Element, Key, Layout, Model, Spec, Tensor, Value,
 };
 pub use redpoll_worker::{App, Context, Score};
-pub use redpoll_worker::{Fault, Worker};
+pub use redpoll_worker::{Fault, SafeError, Worker};

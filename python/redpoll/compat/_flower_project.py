@@ -9,6 +9,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+from redpoll import _sources
 from redpoll._app import App, Context
 from redpoll._errors import BadValue
 
@@ -79,7 +80,7 @@ def _load(folder: Path) -> tuple[App, dict[str, Any], str | None]:
     run_config = _flower_records.flat(settings.get("config", {}))
     version = str(project.get("project", {}).get("version", "1"))
     app = flower.app(_find(client), run_config, version=version)
-    app._source = str(folder)
+    app._source, app._files = str(folder), _sources.of_project(folder)
     return app, run_config, settings["components"].get("serverapp")
 
 

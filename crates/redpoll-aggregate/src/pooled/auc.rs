@@ -8,8 +8,8 @@ use crate::Result;
 /// The area under the ROC curve. Scores in one bin count as tied. Its headline is the area.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Auc {
-    positives: Vec<u64>,
-    negatives: Vec<u64>,
+    pub(super) positives: Vec<u64>,
+    pub(super) negatives: Vec<u64>,
 }
 
 impl Auc {

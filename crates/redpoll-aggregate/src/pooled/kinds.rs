@@ -113,6 +113,22 @@ impl Pooled {
         matches!(self, Self::Counts(counts) if !counts.has_categories)
     }
 
+    /// How many samples it rests on: for a table, in the column that has the fewest but some. A `Sum`
+    /// does not know.
+    #[doc(hidden)]
+    pub fn samples(&self) -> Option<u64> {
+        let total = |counts: &[u64]| counts.iter().fold(0, |sum: u64, n| sum.saturating_add(*n));
+        Some(match self {
+            Self::Sum(_) => return None,
+            Self::Moments(it) => it.count().iter().copied().filter(|n| *n > 0).min().unwrap_or(0),
+            Self::Histogram(it) => total(&[total(it.counts()), it.below(), it.above()]),
+            Self::Counts(it) => it.counts().fold(0, |sum, (_, n)| sum.saturating_add(n)),
+            Self::Confusion(it) => total(it.matrix()),
+            Self::Auc(it) => total(&[total(&it.positives), total(&it.negatives)]),
+            Self::Survival(it) => total(&[total(&it.events), total(&it.censored)]),
+        })
+    }
+
     /// Whether `entries` claim to be a pooled metric.
     #[doc(hidden)]
     pub fn is_marked(entries: &Dict) -> bool {

@@ -11,9 +11,9 @@ use crate::Result;
 pub struct Survival {
     edges: Vec<f64>,
     /// The events at each edge, and then those after the last.
-    events: Vec<u64>,
+    pub(super) events: Vec<u64>,
     /// The same for the times that ended without an event.
-    censored: Vec<u64>,
+    pub(super) censored: Vec<u64>,
 }
 
 impl Survival {

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Instant;
 
-use redpoll_runner::Result;
+use redpoll_runner::{Result, missed_the_end};
 use redpoll_sys::interrupt::{self, TICK};
 use redpoll_sys::process::lock;
 use redpoll_sys::text;
@@ -38,7 +38,7 @@ impl FleetSession {
         loop {
             let view = run.view.borrow();
             let is_new = looked.replace(view.taken) != Some(view.taken);
-            for (name, seen) in view.workers.iter().filter(|(_, seen)| is_new && seen.fits) {
+            for (name, seen) in view.workers.iter().filter(|(_, seen)| is_new && seen.fits()) {
                 let is_member = run.expects(name);
                 if (is_member || run.hook.alone) && told.insert(name.clone()) {
                     let mut pending = PendingCall::new(&run, name, Step::End);
@@ -83,10 +83,7 @@ impl FleetSession {
             .collect();
         missing.sort_unstable();
         if !missing.is_empty() {
-            self.notices.say(format!(
-                "{} did not hear the end this time; a worker that lacks the final model gets it when the run is started again",
-                text::some_of(&missing)
-            ));
+            self.notices.say(missed_the_end(&missing));
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use redpoll_worker::capabilities;
+use redpoll_worker::apps::Obstacle;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
@@ -27,8 +27,8 @@ pub(super) enum Route {
 pub(super) struct ManagerWatch {
     run: Arc<RunShared>,
     view: watch::Sender<FleetView>,
-    /// The workers that have been told of the run: each one's address then, and whether it fitted.
-    announced: HashMap<String, ((String, bool), OwnedTask)>,
+    /// The workers that have been told of the run: each one's address then, and its obstacle.
+    announced: HashMap<String, ((String, Option<Obstacle>), OwnedTask)>,
 }
 
 impl ManagerWatch {
@@ -87,19 +87,14 @@ impl ManagerWatch {
             let workers = workers.into_iter().filter_map(
                 |WorkerStatus { profile, seconds, address, .. }| {
                     let profile = profile?;
-                    let fits = profile.trains && profile.version == self.run.hook.version;
-                    let lacking = capabilities::shortfall(&self.run.needs, &profile.capabilities);
-                    if let Some(why) = lacking.clone().filter(|_| fits) {
-                        self.run.report(RunEvent::TurnedAway(profile.name.clone(), why));
-                    }
-                    let fits = fits && lacking.is_none();
+                    let obstacle = profile.obstacle_to(&self.run.header, &self.run.needs);
                     let before =
                         || self.view.borrow().workers.get(&profile.name)?.leased_by_another;
                     let leased_by_another =
                         leased.contains(&profile.name).then_some(taken).or_else(before);
                     Some((
                         profile.name.clone(),
-                        SeenWorker { profile, fits, leased_by_another, seconds, address },
+                        SeenWorker { profile, obstacle, leased_by_another, seconds, address },
                     ))
                 },
             );
@@ -115,23 +110,38 @@ impl ManagerWatch {
         }
     }
 
-    /// Has each new client start its `setup` before it is picked. A worker of the run's own manager
-    /// whose app does not fit is told so, and looks at the app's file again.
+    /// Has each new client start its `setup` before it is picked, and offers the app to those that lack it.
+    /// A worker whose app does not fit is told so, and looks at the app's file again.
     fn announce_run(&mut self, view: &FleetView) {
         self.announced.retain(|name, (then, _)| {
-            view.workers
-                .get(name)
-                .is_some_and(|seen| (&seen.address, seen.fits) == (&then.0, then.1))
+            let now = view.workers.get(name);
+            now.is_some_and(|seen| (&seen.address, &seen.obstacle) == (&then.0, &then.1))
         });
+        let run = &self.run;
         for (name, seen) in &view.workers {
-            let step = match seen.fits {
+            // Most of a standing manager's workers may be there for other runs.
+            let is_meant = || run.hook.alone || run.names(name);
+            let step = match &seen.obstacle {
                 _ if self.announced.contains_key(name) => continue,
-                true if self.run.expects(name) => Step::Begin,
-                false if self.run.hook.alone && seen.profile.trains => Step::Check,
+                None if run.expects(name) => Step::Begin,
+                Some(Obstacle::Unapproved(_)) if run.invites(name) => Step::Offer,
+                Some(Obstacle::Code(_)) if is_meant() && seen.profile.trains => Step::Check,
+                Some(obstacle @ Obstacle::Code(_)) if is_meant() => {
+                    run.report(RunEvent::TurnedAway(name.clone(), obstacle.clone()));
+                    continue;
+                }
+                Some(obstacle @ Obstacle::Terms(_)) => {
+                    run.report(RunEvent::TurnedAway(name.clone(), obstacle.clone()));
+                    continue;
+                }
                 _ => continue,
             };
-            let task = PendingCall::once(&self.run, name, step);
-            self.announced.insert(name.clone(), ((seen.address.clone(), seen.fits), task));
+            let task = match step {
+                Step::Offer => PendingCall::offer(run, name),
+                _ => PendingCall::once(run, name, step),
+            };
+            self.announced
+                .insert(name.clone(), ((seen.address.clone(), seen.obstacle.clone()), task));
         }
     }
 }

@@ -3,14 +3,18 @@
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use redpoll_runner::Error::TurnedAway;
+use redpoll_sys::notice::QUIET;
 use redpoll_sys::process::lock;
 use redpoll_sys::text;
-use redpoll_tensor::Value;
+use redpoll_tensor::{Value, record};
+use redpoll_worker::apps::Obstacle;
 use redpoll_worker::client::details::ReplyLimit;
-use redpoll_worker::{CallError, Fault, Outcome, capabilities};
+use redpoll_worker::{CallError, Fault, Origin, Outcome, capabilities};
 
 use super::raw_reply::{EXTRA_BYTES, EXTRA_ITEMS, RawReply};
 use super::shared::{RunEvent, RunShared};
+use super::view::{FleetView, SeenWorker};
 use crate::body::Body;
 use crate::runtime::{Backoff, OwnedTask};
 use crate::session::Exchange;
@@ -66,6 +70,32 @@ impl PendingCall {
         OwnedTask::spawn(&run.runtime, async move { drop(pending.attempt().await) })
     }
 
+    /// Offers the app until the worker has stored it or has refused it, and reports which.
+    pub(super) fn offer(run: &Arc<RunShared>, target: &str) -> OwnedTask {
+        let pending = Self {
+            argument: run.offer.clone().unwrap_or_default(),
+            ..Self::new(run, target, Step::Offer)
+        };
+        let unapproved = Obstacle::Unapproved(run.header.app.digest.clone().unwrap_or_default());
+        OwnedTask::spawn(&run.runtime, async move {
+            let mut backoff = Backoff::default();
+            let obstacle = loop {
+                match pending.attempt().await {
+                    Ok(_) => break unapproved,
+                    Err(Error::Lost(_) | Error::Unreachable(_) | Error::Timeout(_)) => {}
+                    Err(Error::Runner(TurnedAway(why))) => break Obstacle::Code(text::line(&why)),
+                    Err(error) => break Obstacle::Code(text::line(&error.to_string())),
+                }
+                tokio::time::sleep(backoff.next()).await;
+            };
+            // A signature may have approved it at once.
+            tokio::time::sleep(QUIET).await;
+            pending.run.look_now.notify_one();
+            tokio::time::sleep(QUIET).await;
+            pending.run.report(RunEvent::TurnedAway(pending.target, obstacle));
+        })
+    }
+
     /// Starts the request. The answer is reported under `number`.
     pub(super) fn send(self, number: u64) -> CallHandle {
         let (target, leased_since) = (self.target.clone(), self.leased_since.clone());
@@ -106,11 +136,23 @@ impl PendingCall {
 
     async fn attempt(&self) -> Result<RawReply> {
         let mut exchange = self.lease().await?;
-        if let Some(why) = capabilities::shortfall(&self.run.needs, &exchange.profile.capabilities)
-            && self.step != Step::End
-        {
-            self.run.report(RunEvent::TurnedAway(self.target.clone(), why.clone()));
-            return Err(redpoll_runner::Error::TurnedAway(why).into());
+        let obstacle = exchange.profile.obstacle_to(&self.run.header, &self.run.needs);
+        // A worker checks its own app, since the file may have changed. An older one checks only the version.
+        let checks_its_app =
+            exchange.profile.capabilities.iter().any(|name| name == capabilities::SITES);
+        match (&obstacle, self.step) {
+            (None | Some(Obstacle::Code(_)), Step::Offer) => {
+                return Err(Error::Lost("it needs no offer".into()));
+            }
+            (None, _) | (_, Step::End) | (Some(Obstacle::Unapproved(_)), Step::Offer) => {}
+            (Some(Obstacle::Code(_)), step) if checks_its_app || step == Step::Check => {}
+            (Some(obstacle), _) => {
+                self.run.look_now.notify_one();
+                if !matches!(obstacle, Obstacle::Unapproved(_)) {
+                    self.run.report(RunEvent::TurnedAway(self.target.clone(), obstacle.clone()));
+                }
+                return Err(TurnedAway(obstacle.to_string()).into());
+            }
         }
         let needs = capabilities::needed_for(self.function);
         if let Some(why) = capabilities::shortfall(needs, &exchange.profile.capabilities) {
@@ -120,7 +162,9 @@ impl PendingCall {
         let RunShared { hook, began, opening, files, .. } = &*self.run;
         // A worker that is not in the run learns nothing of it.
         let opening = self.run.expects(&self.target).then(|| opening.clone());
-        let own = Value::dict([("opening", opening.into()), ("argument", self.argument.clone())]);
+        let (header, argument) = (record::to_value(&self.run.header), self.argument.clone());
+        let own =
+            Value::dict([("header", header), ("opening", opening.into()), ("argument", argument)]);
         let mut body = Body::of(&own)?;
         let hook = Hook {
             age: began.elapsed().as_secs_f64(),
@@ -131,10 +175,17 @@ impl PendingCall {
         };
         body.0.extend(self.shared.0.iter().cloned());
         let asked = exchange.ask(Head::Hook(hook), body).await;
-        if let Err(Error::Runner(redpoll_runner::Error::TurnedAway(why))) = &asked {
-            self.run.report(RunEvent::TurnedAway(self.target.clone(), text::line(why)));
+        if let Err(Error::Runner(TurnedAway(why))) = &asked
+            && self.step != Step::Offer
+        {
+            let why = text::line(why);
+            let obstacle = match obstacle {
+                Some(Obstacle::Code(_)) => Obstacle::Code(why),
+                _ => Obstacle::Terms(why),
+            };
+            self.run.report(RunEvent::TurnedAway(self.target.clone(), obstacle));
         }
-        let (first, most) = (asked?.1, self.limit.bytes().saturating_add(EXTRA_BYTES));
+        let ((done, first), most) = (asked?, self.limit.bytes().saturating_add(EXTRA_BYTES));
         if first.size > most as u64 {
             return Err(Error::Invalid(format!(
                 "its reply is refused: it takes {} bytes, and max_reply allows {most} with all metrics",
@@ -145,12 +196,21 @@ impl PendingCall {
         if self.step == Step::Call {
             tokio::spawn(tokio::time::timeout(SILENCE, exchange.linger()));
         }
-        Ok(RawReply::Body(reply, self.limit.items() + EXTRA_ITEMS))
+        Ok(RawReply::Body(
+            reply,
+            self.limit.items() + EXTRA_ITEMS,
+            Origin { code: done.code, is_audited: done.audited },
+        ))
     }
 
     async fn lease(&self) -> Result<Exchange> {
         let mut view = self.run.view.clone();
-        let access = view.wait_for(|view| view.access.is_some()).await;
+        // A site may take days to approve, and each lease would be a line in its audit.
+        let is_unapproved = |view: &FleetView| {
+            self.step != Step::Offer
+                && view.workers.get(&self.target).is_some_and(SeenWorker::is_unapproved)
+        };
+        let access = view.wait_for(|view| view.access.is_some() && !is_unapproved(view)).await;
         let Some((access, _)) = access.ok().and_then(|view| view.access.clone()) else {
             return std::future::pending().await;
         };

@@ -3,7 +3,7 @@
 use redpoll_runner::Result;
 use redpoll_tensor::Data;
 use redpoll_tensor::codec::decode_at_most;
-use redpoll_worker::{Fault, Outcome};
+use redpoll_worker::{Fault, Origin, Outcome};
 
 /// The bytes that a reply may take beyond its limit, for its metrics.
 pub(super) const EXTRA_BYTES: usize = 1 << 20;
@@ -12,14 +12,18 @@ pub(super) const EXTRA_ITEMS: usize = 1 << 15;
 
 pub(super) enum RawReply {
     /// An encoded value, which may have so many items.
-    Body(Data, usize),
+    Body(Data, usize, Origin),
     Failed(Outcome),
 }
 
 impl RawReply {
+    pub(super) fn origin(&self) -> Origin {
+        if let Self::Body(.., origin) = self { origin.clone() } else { Origin::default() }
+    }
+
     pub(super) fn into_outcome(self) -> Result<Outcome> {
         let decoded = match self {
-            Self::Body(data, most_items) => decode_at_most(&data, most_items),
+            Self::Body(data, most_items, _) => decode_at_most(&data, most_items),
             Self::Failed(outcome) => return Ok(outcome),
         };
         match decoded {

@@ -10,6 +10,7 @@ use redpoll_sys::process::lock;
 use redpoll_sys::{random, text};
 use redpoll_tensor::Value;
 use redpoll_tensor::file_pool::FilePool;
+use redpoll_worker::apps::Obstacle;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
@@ -20,8 +21,8 @@ use super::shared::{ExpectedWorkers, RunEvent, RunShared};
 use super::view::{FleetView, HEAD_START};
 use crate::body::Body;
 use crate::runtime::{OwnedTask, wait};
+use crate::wire::Hook;
 use crate::wire::hook::Step;
-use crate::wire::{Hook, Profile};
 
 /// How long a question for who is there waits for the manager.
 const LOOKING: Duration = Duration::from_secs(1);
@@ -41,8 +42,8 @@ pub(super) struct FleetSession {
     /// The last shared value, and its encoding.
     shared: (Weak<Value>, Body),
     asked_to_prepare: HashSet<String>,
-    /// The workers that can't serve the run, with the last reason for each.
-    turned_away: HashMap<String, String>,
+    /// What workers have last said against the run. They may have left since, or have come to fit.
+    turned_away: HashMap<String, Obstacle>,
     watch: OwnedTask,
 }
 
@@ -68,13 +69,15 @@ impl FleetSession {
         let hook = Hook {
             run: job.run,
             coordinator: hex::encode(random::bytes::<16>()?),
-            version: job.hooks.app.version.clone(),
+            version: job.header.app.version.clone(),
             alone: matches!(route, Route::Own(_)),
             ..Hook::default()
         };
         let run = Arc::new(RunShared {
             runtime,
             hook,
+            header: job.header,
+            offer: job.offer,
             began,
             opening: job.opening,
             needs: job.needs,
@@ -117,10 +120,11 @@ impl FleetSession {
                 RunEvent::Answered(number, answer, at) => {
                     let Some((handle, call)) = self.open.remove(&number) else { continue };
                     self.last_activity = Instant::now();
+                    self.turned_away.remove(&handle.target);
                     return Ok(Some(EndedCall { handle, call, answer, at }));
                 }
                 RunEvent::TurnedAway(name, why) => {
-                    let notice = format!("worker {} is turned away: {why}", text::line(&name));
+                    let notice = why.notice(&name);
                     if self.turned_away.insert(name, why.clone()) != Some(why) {
                         self.notices.say(notice);
                     }
@@ -161,6 +165,32 @@ impl FleetSession {
         handle.map(|handle| handle.leased_since().is_none().then_some(&*handle.target)).collect()
     }
 
+    /// Why the worker called `name` does not serve the run: by its own word, or else by its profile.
+    fn obstacle_in(&self, view: &FleetView, name: &str) -> Option<Obstacle> {
+        let said = self.turned_away.get(name).filter(|it| !matches!(it, Obstacle::Unapproved(_)));
+        match view.workers.get(name).map(|seen| &seen.obstacle) {
+            // Only a worker that has been offered the app can approve it.
+            Some(Some(Obstacle::Unapproved(_))) if !self.run.invites(name) => None,
+            Some(Some(Obstacle::Unapproved(_))) if matches!(said, Some(Obstacle::Code(_))) => {
+                said.cloned()
+            }
+            Some(Some(obstacle)) => Some(obstacle.clone()),
+            Some(None) => said.filter(|it| matches!(it, Obstacle::Terms(_))).cloned(),
+            None => said.cloned(),
+        }
+    }
+
+    fn presence_in(&self, view: &FleetView) -> Presence {
+        let names = view.workers.keys().chain(self.turned_away.keys());
+        let obstacles =
+            names.filter_map(|name| Some((name.clone(), self.obstacle_in(view, name)?)));
+        Presence {
+            names: view.names(),
+            obstacles: obstacles.collect(),
+            address: self.address.clone(),
+        }
+    }
+
     /// Why the open requests wait, if they all do, and have for a while.
     fn reason(&self) -> Option<String> {
         let stuck = self.stuck()?;
@@ -173,9 +203,7 @@ impl FleetSession {
             stuck.into_iter().partition(|name| view.has(name));
         busy.sort_unstable();
         match absent.is_empty() {
-            false => Some(
-                Presence { names: view.names(), address: self.address.clone() }.waiting_for(absent),
-            ),
+            false => Some(self.presence_in(&view).waiting_for(absent)),
             true => (view.taken > self.last_activity + HEAD_START).then(|| {
                 format!(
                     "waiting for {}, which others have leased or which has hung",
@@ -191,19 +219,31 @@ impl Session for FleetSession {
         self.look()?;
         self.next_answer(Duration::ZERO)?;
         let view = self.run.view.borrow();
-        let mut address = self.address.clone();
+        let mut presence = self.presence_in(&view);
         // At the run's own manager, each such worker gets a notice of its own instead.
         let Hook { version, alone, .. } = &self.run.hook;
-        let has_another_app = |profile: &Profile| !profile.trains || profile.version != *version;
-        match view.workers.values().filter(|seen| !alone && has_another_app(&seen.profile)).count()
+        let unfit =
+            view.workers.values().filter(|seen| matches!(seen.obstacle, Some(Obstacle::Code(_))));
+        if let unfit @ 1.. = unfit.count()
+            && !alone
         {
-            0 => {}
-            unfit => {
-                address +=
-                    &format!(" ({unfit} there lack version {:?} of the app)", self.run.hook.version)
-            }
+            let has_more = self.run.header.same_code || self.run.header.app.name.is_some();
+            let more = if has_more { ", or have another name or other code" } else { "" };
+            presence.address +=
+                &format!(" ({unfit} there lack version {version:?} of the app{more})");
         }
-        Ok(Some(Presence { names: view.names(), address }))
+        Ok(Some(presence))
+    }
+
+    fn obstacle(&self, target: &str) -> Option<Obstacle> {
+        self.obstacle_in(&self.run.view.borrow(), target)
+    }
+
+    fn expect_newcomers(&mut self) {
+        let mut roster = lock(&self.run.roster);
+        if let ExpectedWorkers::Unknown = *roster {
+            *roster = ExpectedWorkers::Newcomers;
+        }
     }
 
     fn expect(&mut self, roster: Option<&[String]>) {
@@ -266,7 +306,8 @@ impl Session for FleetSession {
             // The encoding would keep the old model in memory.
             self.shared = <_>::default();
         }
-        Ok(Some(Reply { call, outcome: answer.into_outcome()?, began: handle.leased_since(), at }))
+        let (origin, began) = (answer.origin(), handle.leased_since());
+        Ok(Some(Reply { call, outcome: answer.into_outcome()?, began, at, origin }))
     }
 
     fn held_up_until(&self, target: &str) -> Option<Instant> {

@@ -7,6 +7,7 @@ use std::time::Instant;
 use redpoll_sys::process::lock;
 use redpoll_tensor::Value;
 use redpoll_tensor::file_pool::FilePool;
+use redpoll_worker::apps::{Obstacle, RunHeader};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 
@@ -20,6 +21,9 @@ pub(super) struct RunShared {
     pub(super) runtime: Handle,
     /// The fields that name the run.
     pub(super) hook: Hook,
+    pub(super) header: RunHeader,
+    /// The app's files, if the run ships them.
+    pub(super) offer: Option<Value>,
     pub(super) began: Instant,
     pub(super) opening: Value,
     /// The capabilities without which a worker is not called.
@@ -37,6 +41,8 @@ pub(super) struct RunShared {
 
 pub(super) enum ExpectedWorkers {
     Unknown,
+    /// The roster is being filled with whoever comes.
+    Newcomers,
     Open,
     Of(HashSet<String>),
 }
@@ -45,8 +51,8 @@ pub(super) enum ExpectedWorkers {
 pub(super) enum RunEvent {
     /// The answer to the request with this number, and when it came.
     Answered(u64, RawReply, Instant),
-    /// A worker's name, and why.
-    TurnedAway(String, String),
+    /// A worker's name, and why it does not serve the run.
+    TurnedAway(String, Obstacle),
     Notice(String),
     Fatal(Error),
 }
@@ -60,9 +66,19 @@ impl RunShared {
         matches!(*lock(&self.roster), ExpectedWorkers::Open)
     }
 
+    /// Whether the worker called `name` is in the run, or may come to be.
+    pub(super) fn invites(&self, name: &str) -> bool {
+        self.expects(name) || matches!(*lock(&self.roster), ExpectedWorkers::Newcomers)
+    }
+
+    /// Whether the roster has that very name.
+    pub(super) fn names(&self, name: &str) -> bool {
+        self.expects(name) && !self.has_open_roster()
+    }
+
     pub(super) fn expects(&self, name: &str) -> bool {
         match &*lock(&self.roster) {
-            ExpectedWorkers::Unknown => false,
+            ExpectedWorkers::Unknown | ExpectedWorkers::Newcomers => false,
             ExpectedWorkers::Open => true,
             ExpectedWorkers::Of(names) => names.contains(name),
         }

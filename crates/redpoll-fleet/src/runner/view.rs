@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use redpoll_worker::apps::Obstacle;
+
 use crate::Profile;
 use crate::access::Access;
 
@@ -22,12 +24,22 @@ pub(super) struct FleetView {
 
 pub(super) struct SeenWorker {
     pub(super) profile: Profile,
-    /// Whether it can serve the run: its app has the run's version, and it has what the run needs.
-    pub(super) fits: bool,
+    /// Why it can't serve the run, as far as its profile tells.
+    pub(super) obstacle: Option<Obstacle>,
     /// When another user was last seen to have leased it.
     pub(super) leased_by_another: Option<Instant>,
     pub(super) seconds: f64,
     pub(super) address: String,
+}
+
+impl SeenWorker {
+    pub(super) fn fits(&self) -> bool {
+        self.obstacle.is_none()
+    }
+
+    pub(super) fn is_unapproved(&self) -> bool {
+        matches!(self.obstacle, Some(Obstacle::Unapproved(_)))
+    }
 }
 
 impl FleetView {
@@ -48,7 +60,7 @@ impl FleetView {
     }
 
     pub(super) fn has(&self, name: &str) -> bool {
-        self.workers.get(name).is_some_and(|seen| seen.fits)
+        self.workers.get(name).is_some_and(|seen| seen.fits())
     }
 
     /// Whether workers that are not in the view are away, and not just on their way back to the manager.
@@ -58,7 +70,7 @@ impl FleetView {
 
     /// The names of the workers that fit, the first to have joined first.
     pub(super) fn names(&self) -> Vec<String> {
-        let mut workers: Vec<_> = self.workers.iter().filter(|(_, seen)| seen.fits).collect();
+        let mut workers: Vec<_> = self.workers.iter().filter(|(_, seen)| seen.fits()).collect();
         workers.sort_by(|a, b| b.1.seconds.total_cmp(&a.1.seconds));
         workers.into_iter().map(|(name, _)| name.clone()).collect()
     }

@@ -65,17 +65,18 @@ impl FleetWorker<'_> {
                 JoinRequest { profile: Some(profile.clone()), secret: self.secret.clone().into() };
             let mut summonses = wait(&self.runtime, access.join(request))?;
             (self.log)(&format!("worker {} {notice}", text::line(&self.worker.name)));
-            // The worker joins anew when its app has changed.
+            // The worker joins anew when its apps have changed.
             while profile == self.profile() {
                 let dropped = || Error::Unreachable("the manager has dropped this worker".into());
-                let next = async { Ok(summonses.next().await.ok_or_else(dropped)??) };
-                let (summons, link) = (wait(&self.runtime, next)?, access.attend());
+                let next = async || Ok(summonses.next().await.ok_or_else(dropped)??);
+                let Some(summons) = self.until_changed(&profile, next)? else { break };
+                let link = access.attend();
                 self.audit.record(|| json!({"message": "welcome", "content": profile}))?;
                 for head in [Head::Summons(summons), Head::Welcome(profile.clone())] {
                     // A new link has room for both.
                     let _ = link.out.try_send(head.into());
                 }
-                LeaseSession::new(self, link).serve()?;
+                LeaseSession::new(self, link).serve(&profile)?;
                 if let Some(stop) = self.stop.take() {
                     return stop;
                 }

@@ -1,11 +1,10 @@
 //! The worker's side: where a worker finds its users, and how it serves them.
 
-mod audit;
-mod final_model;
 mod join;
 mod scratch;
 mod session;
 mod state;
+mod subject;
 mod training;
 
 use std::ffi::OsStr;
@@ -13,8 +12,7 @@ use std::ffi::OsStr;
 use redpoll_store::Address;
 use redpoll_sys::notice::Notify;
 use redpoll_tensor::checkpoint::Files;
-use redpoll_worker::child::Code;
-use redpoll_worker::{App, Worker};
+use redpoll_worker::{App, Worker, WorkerCode};
 
 use crate::checks::check_name;
 use crate::{Endpoint, Error, Listen, Result};
@@ -43,32 +41,38 @@ impl Venue {
     /// Call [`App::serve_if_worker`] first.
     pub fn serve(&self, app: &App, worker: &Worker) -> Result<()> {
         let (code, log) = (app.code(worker.in_process)?, redpoll_sys::notice::to_standard_error());
-        self.serve_code(code, worker, Files::default(), log)
+        self.serve_code(code.into(), worker, Files::default(), log)
     }
 
     /// The final model is saved through `files`.
     #[doc(hidden)]
-    pub fn serve_code(&self, code: Code, worker: &Worker, files: Files, log: Notify) -> Result<()> {
-        check(worker, &files)?;
+    pub fn serve_code(
+        &self,
+        code: WorkerCode,
+        worker: &Worker,
+        files: Files,
+        log: Notify,
+    ) -> Result<()> {
+        check(worker)?;
         match self {
             Self::Join(endpoint) => {
                 FleetWorker::start(worker, code, files, log)?.stay_joined(endpoint)
             }
             Self::Listen(listen) => FleetWorker::start(worker, code, files, log)?.listen(listen),
-            Self::Store(store) => Ok(redpoll_runner::serve_store(worker, code, store, log)?),
+            Self::Store(store) => Ok(redpoll_runner::serve_store(worker, code, files, store, log)?),
         }
     }
 }
 
-fn check(worker: &Worker, files: &Files) -> Result<()> {
+fn check(worker: &Worker) -> Result<()> {
     check_name("a worker's kind", &worker.kind)?;
     if worker.allow_code && (worker.in_process || worker.only_trains()) {
-        let why = "a worker that allows code can neither be train_only, nor have privacy terms, nor run in its own process";
+        let why = "a worker that allows code can neither be train_only, nor have privacy terms or a policy, nor run in its own process";
         return Err(Error::Invalid(why.into()));
     }
     if worker.in_process && worker.has_privacy_terms() {
         let why = "a worker enforces its privacy terms outside the app's process, so it can't be in_process";
         return Err(Error::Invalid(why.into()));
     }
-    Ok(worker.save_model.iter().try_for_each(|path| files.check_output(path))?)
+    Ok(())
 }

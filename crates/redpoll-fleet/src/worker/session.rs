@@ -9,13 +9,14 @@ use redpoll_worker::functions::{Action, Arguments, Invocation, Timing};
 
 use super::scratch::Scratch;
 use super::state::FleetWorker;
+use super::subject::subject_of;
 use crate::body::Body;
 use crate::checks::duration;
 use crate::link::Link;
 use crate::runtime::wait;
 use crate::wire::frame::Head;
 use crate::wire::{self, Done, Frame, Function};
-use crate::{Error, Result};
+use crate::{Error, Profile, Result};
 
 const MAX_MODULES: usize = 10_000;
 
@@ -43,12 +44,19 @@ impl<'a, 'w> LeaseSession<'a, 'w> {
     }
 
     /// Serves until the lease ends. Only Ctrl-C makes it fail, or an audit that can't be written.
-    pub(super) fn serve(mut self) -> Result<()> {
-        let runtime = self.state.runtime.clone();
-        while let Ok(mut frame) = wait(&runtime, async { Ok(self.link.inbox.receive().await) })? {
+    pub(super) fn serve(mut self, announced: &Profile) -> Result<()> {
+        // A run's session may linger for long. Its requests stand alone, so ending it loses nothing.
+        let mut is_a_runs = false;
+        loop {
+            let mut next = async || Ok(self.link.inbox.receive().await);
+            let frame = match is_a_runs {
+                true => self.state.until_changed(announced, next)?,
+                false => Some(wait(&self.state.runtime, next())?),
+            };
+            let Some(Ok(mut frame)) = frame else { return Ok(()) };
             // A frame without a head is the rest of a request that was refused.
             let Some(head) = frame.head.take() else { continue };
-            self.subject = self.state.audit.subject(&head);
+            (self.subject, is_a_runs) = (subject_of(&head), matches!(head, Head::Hook(_)));
             let failure = match self.answer(head, &frame) {
                 Ok(Some((done, body))) => self.send(frame.id, Head::Done(done), body)?.err(),
                 other => other.err(),
@@ -61,12 +69,13 @@ impl<'a, 'w> LeaseSession<'a, 'w> {
                 None => {}
             }
         }
-        Ok(())
     }
 
     /// The inner error is that of a body which can't be read.
     fn send(&mut self, id: u64, head: Head, body: Body) -> Result<Result<()>> {
-        self.state.audit.answer(self.subject.clone(), &head, &body)?;
+        let failure =
+            if let Head::Failure(it) = &head { Some((&*it.kind, &*it.message)) } else { None };
+        self.state.audit.answer(self.subject.clone(), &body.0, failure)?;
         Ok(wait(&self.state.runtime, self.link.send(id, head, body, |_| true)))
     }
 
@@ -85,7 +94,7 @@ impl<'a, 'w> LeaseSession<'a, 'w> {
             Head::Cancel(_) => Ok(None),
             Head::Hook(hook) => self.hook(hook, first).map_err(|error| self.without_paths(error)),
             _ if self.state.worker.only_trains() => Err(Error::AccessDenied(format!(
-                "worker {} only trains: it was started with --train-only",
+                "worker {} only trains: it was started with --train-only, privacy terms or a policy",
                 text::line(&self.state.worker.name)
             ))),
             Head::Upload(name) => self.upload(&name, first),
@@ -95,9 +104,9 @@ impl<'a, 'w> LeaseSession<'a, 'w> {
             ))?),
             Head::Remove(name) => self.scratch.remove(&name).and_then(|()| done(Body::default())),
             Head::LoadModule(name) => self.load_module(&name),
-            Head::Find(function) => {
-                Ok(self.find(&function)?.map(|module| (Done { module }, Body::default())))
-            }
+            Head::Find(function) => Ok(self
+                .find(&function)?
+                .map(|module| (Done { module, ..Done::default() }, Body::default()))),
             Head::Call(call) => self.call(call, first),
             _ => Err(Error::Invalid("the worker does not know that request".into())),
         }
@@ -133,7 +142,7 @@ impl<'a, 'w> LeaseSession<'a, 'w> {
         };
         let loaded = self.invoke(search)?;
         self.modules[number - 1] = loaded.is_some().then_some(file);
-        Ok(loaded.map(|_| (Done { module: number as u32 }, Body::default())))
+        Ok(loaded.map(|_| (Done { module: number as u32, ..Done::default() }, Body::default())))
     }
 
     fn module(&self, number: u32) -> Option<PathBuf> {
@@ -143,7 +152,7 @@ impl<'a, 'w> LeaseSession<'a, 'w> {
     /// The number of the module that has `function`, or 0 for the app.
     fn find(&mut self, function: &Function) -> Result<Option<u32>> {
         let Function { name, module } = function;
-        if *module == 0 && self.state.executor.description().functions.contains(name) {
+        if *module == 0 && self.state.executor.functions().contains(name) {
             return Ok(Some(0));
         }
         let numbers = if *module == 0 { 1..=self.modules.len() as u32 } else { *module..=*module };
@@ -162,16 +171,14 @@ impl<'a, 'w> LeaseSession<'a, 'w> {
             }
         }
         let (name, worker) = (text::line(name), text::line(&self.state.worker.name));
-        Err(Error::Invalid(
-            match (module, self.state.executor.description().functions.as_slice()) {
-                (0, []) => format!("worker {worker} has no function {name}, and its app has none"),
-                (0, own) => format!(
-                    "worker {worker} has no function {name}; it has {}",
-                    text::first_of(own, 20)
-                ),
-                _ => format!("the module has no function {name}"),
-            },
-        ))
+        Err(Error::Invalid(match (module, self.state.executor.functions().as_slice()) {
+            (0, []) => format!("worker {worker} has no function {name}, and its app has none"),
+            (0, own) => format!(
+                "worker {worker} has no function {name}; it has {}",
+                text::first_of(own, 20)
+            ),
+            _ => format!("the module has no function {name}"),
+        }))
     }
 
     fn call(&mut self, call: wire::Call, first: &Frame) -> RequestResult {

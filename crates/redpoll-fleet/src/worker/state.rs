@@ -1,15 +1,18 @@
 //! What a fleet's worker keeps from lease to lease.
 
+use std::time::Duration;
+
 use redpoll_sys::notice::{Notices, Notify};
 use redpoll_sys::random;
 use redpoll_tensor::checkpoint::Files;
 use redpoll_tensor::codec::sealed::Format;
 use redpoll_tensor::{Data, Value};
-use redpoll_worker::child::Code;
-use redpoll_worker::{Description, Executor, Worker, capabilities, hardware};
+use redpoll_worker::audit::Audit;
+use redpoll_worker::{Executor, Worker, WorkerCode, capabilities, hardware};
 use tokio::runtime::Handle;
+use tokio::time::timeout;
 
-use super::audit::Audit;
+use crate::runtime::wait;
 use crate::{Profile, Result, runtime};
 
 const IDENTITY: Format = Format { name: "worker's identity", version: 1 };
@@ -21,7 +24,6 @@ pub(super) struct FleetWorker<'a> {
     pub(super) profile: Profile,
     pub(super) secret: Vec<u8>,
     pub(super) runtime: Handle,
-    pub(super) files: Files,
     pub(super) audit: Audit,
     pub(super) log: Notify,
     pub(super) notices: Notices,
@@ -30,8 +32,13 @@ pub(super) struct FleetWorker<'a> {
 }
 
 impl<'a> FleetWorker<'a> {
-    pub(super) fn start(worker: &'a Worker, code: Code, files: Files, log: Notify) -> Result<Self> {
-        let executor = Executor::start(worker, code, log.clone())?;
+    pub(super) fn start(
+        worker: &'a Worker,
+        code: WorkerCode,
+        files: Files,
+        log: Notify,
+    ) -> Result<Self> {
+        let executor = Executor::start(worker, code, files, log.clone())?;
         let profile = Profile {
             name: worker.name.clone(),
             kind: worker.kind.clone(),
@@ -54,8 +61,7 @@ impl<'a> FleetWorker<'a> {
             profile,
             secret,
             runtime,
-            files,
-            audit: Audit::open(worker.audit.as_deref())?,
+            audit: Audit::open(worker)?,
             log: log.clone(),
             notices: Notices::new(log),
             stop: None,
@@ -63,9 +69,31 @@ impl<'a> FleetWorker<'a> {
     }
 
     pub(super) fn profile(&self) -> Profile {
-        let Description { version, functions, trains } = self.executor.description().clone();
-        let functions = if self.worker.only_trains() { Vec::new() } else { functions };
-        Profile { version, trains, functions, ..self.profile.clone() }
+        let functions =
+            if self.worker.only_trains() { Vec::new() } else { self.executor.functions() };
+        let profile =
+            Profile { version: self.executor.version(), functions, ..self.profile.clone() };
+        profile.with_apps(self.executor.served())
+    }
+
+    /// Gives what `next` gives, or `None` if the worker's profile first ceases to be `announced`. A site's
+    /// staff can approve and revoke apps at any time.
+    pub(super) fn until_changed<T>(
+        &self,
+        announced: &Profile,
+        mut next: impl AsyncFnMut() -> Result<T>,
+    ) -> Result<Option<T>> {
+        const LOOK: Duration = Duration::from_secs(1);
+        if self.worker.apps.is_none() {
+            return wait(&self.runtime, next()).map(Some);
+        }
+        loop {
+            match wait(&self.runtime, async { Ok(timeout(LOOK, next()).await) })? {
+                Ok(result) => return result.map(Some),
+                Err(_) if self.profile() != *announced => return Ok(None),
+                Err(_) => {}
+            }
+        }
     }
 }
 

@@ -3,19 +3,18 @@
 use std::time::Instant;
 
 use redpoll_runner::Error as RunnerError;
-use redpoll_tensor::Value;
 use redpoll_tensor::codec::decode;
+use redpoll_tensor::{Value, record};
+use redpoll_worker::apps::RunHeader;
 use redpoll_worker::child::StagedValue;
-use redpoll_worker::client::messages::RoundInput;
-use redpoll_worker::{CallError, Outcome, RunInfo};
+use redpoll_worker::{CallError, Origin, Outcome, RunInfo};
 
-use super::final_model;
-use super::session::{LeaseSession, RequestResult, done};
+use super::session::{LeaseSession, RequestResult};
 use crate::body::Body;
 use crate::checks::duration;
 use crate::runtime::wait;
 use crate::wire::hook::Step;
-use crate::wire::{Frame, Hook};
+use crate::wire::{Done, Frame, Hook};
 use crate::{Error, Result};
 
 /// The part of a request that is kept in memory: the run's config, and little else.
@@ -33,28 +32,28 @@ impl LeaseSession<'_, '_> {
         let mut preamble = decode(&preamble.into())?;
         let shared = (first.size > hook.preamble).then(|| StagedValue::of_parts(&[shared], files));
         let shared = shared.transpose()?;
-        if let Some(shared) = shared.as_ref().filter(|_| self.state.audit.is_kept()) {
-            self.subject["round"] = shared.value()?.clone().take::<Option<u64>>("round")?.into();
-            if let Some(query) = RoundInput::details_in(shared.value()?).query {
-                self.subject["query"] = query.into();
-            }
-        }
         let age = duration(Some(hook.age))?;
+        let header: Option<_> = record::from_value(preamble.take("header")?)?;
         let run = RunInfo {
             id: hook.run.clone(),
             coordinator: hook.coordinator.clone(),
-            version: hook.version.clone(),
+            header: header.unwrap_or_else(|| RunHeader::of_version(&hook.version)),
             began: age.and_then(|age| Instant::now().checked_sub(age)),
             opening: preamble.take("opening")?,
         };
-        let answer = self.step(&hook, &run, &preamble.take("argument")?, shared);
+        let argument = preamble.take("argument")?;
+        if self.state.audit.is_kept() {
+            let shared = shared.as_ref().map(StagedValue::value).transpose()?;
+            self.state.audit.add_request(&mut self.subject, &run, (&argument, shared))?;
+        }
+        let answer = self.step(&hook, &run, argument, shared);
         if hook.step() == Step::End {
             self.state.executor.files().clear();
         }
         match &answer {
             Err(error @ Error::Runner(RunnerError::TurnedAway(why))) => {
-                // No other run will come to that manager.
-                if hook.alone {
+                // No other run will come to that manager, but this one may ship another app.
+                if hook.alone && self.state.worker.apps.is_none() {
                     self.state.stop = Some(Err(RunnerError::TurnedAway(why.clone()).into()));
                 } else {
                     self.state.notices.say(error.to_string());
@@ -76,19 +75,20 @@ impl LeaseSession<'_, '_> {
         &mut self,
         hook: &Hook,
         run: &RunInfo,
-        argument: &Value,
+        argument: Value,
         shared: Option<StagedValue>,
     ) -> RequestResult {
         let (executor, inbox) = (&mut self.state.executor, &mut self.link.inbox);
         let mut is_wanted = || inbox.is_quiet();
         let nothing = |()| Some(Outcome::Returned(Value::None));
         let outcome = match (hook.step(), &shared) {
-            (Step::Check, _) => executor.admit(run).map(nothing)?,
-            (Step::Begin, _) => executor.begin_preparing(run).map(nothing)?,
+            (Step::Check, _) => executor.admit(run).map(drop).map(nothing)?,
+            (Step::Offer, _) => executor.take_offer(run, argument).map(nothing)?,
+            (Step::Begin, _) => executor.begin_preparing(run).map(drop).map(nothing)?,
             (Step::Prepare, _) => executor.prepare(run, &mut is_wanted)?,
             (Step::Call, None) => return Err(Error::garbled("a call has no model")),
             (Step::Call, Some(shared)) => {
-                executor.call_hook(run, &hook.function, argument, shared, &mut is_wanted)?
+                executor.call_hook(run, &hook.function, &argument, shared, &mut is_wanted)?
             }
             (Step::End, _) => {
                 executor.end(run, shared.as_ref(), &mut is_wanted)?;
@@ -97,7 +97,12 @@ impl LeaseSession<'_, '_> {
         };
         match outcome {
             None => Ok(None),
-            Some(Outcome::Returned(value)) => done(Body::of(&value)?),
+            Some(Outcome::Returned(value)) => {
+                let origin = self.state.executor.origin(run).filter(|_| hook.step() == Step::Call);
+                let Origin { code, is_audited: audited } = origin.unwrap_or_default();
+                code.iter().for_each(|code| self.subject["code"] = code.as_str().into());
+                Ok(Some((Done { module: 0, code, audited }, Body::of(&value)?)))
+            }
             Some(Outcome::Crashed(how)) => Err(CallError::Crashed(how).into()),
             Some(Outcome::Raised(fault)) => Err(CallError::from(fault).into()),
         }
@@ -107,15 +112,7 @@ impl LeaseSession<'_, '_> {
         let state = &mut *self.state;
         state.notices.forget();
         (state.log)("the run has ended");
-        let mut saved = Ok(());
-        if let Some((path, result)) = state.worker.save_model.as_ref().zip(result) {
-            let (dir, files) = (&state.worker.dir, &state.files);
-            saved = result
-                .value()
-                .and_then(|result| final_model::save(&run.id, result.clone(), path, dir, files))
-                .map(|report| (state.log)(&report))
-                .inspect_err(|error| (state.log)(&format!("its model is not saved: {error}")));
-        }
+        let saved = result.map_or(Ok(()), |result| state.executor.save_model(run, &result));
         let failed = || Error::Other("the model can't be saved; the worker's log has more".into());
         let has_failed = saved.is_err();
         state.stop = state.worker.once.then(|| Ok(saved?));

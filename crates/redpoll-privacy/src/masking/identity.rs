@@ -1,4 +1,4 @@
-//! The Ed25519 key with which a site signs its tickets.
+//! The Ed25519 key with which a site signs its tickets, and a study's lead the apps that it ships.
 
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 
@@ -21,12 +21,14 @@ impl SigningKey {
         ByteArray(self.0.public_key().as_ref().try_into().expect("a public key has 32 bytes"))
     }
 
-    pub(super) fn sign(&self, message: &[u8]) -> ByteArray<64> {
+    /// The signature of `message`, which must be a hash that is made for one purpose alone.
+    pub fn sign(&self, message: &[u8]) -> ByteArray<64> {
         ByteArray(self.0.sign(message).as_ref().try_into().expect("a signature has 64 bytes"))
     }
 }
 
-pub(super) fn is_signed(signer: &PublicKey, message: &[u8], signature: &ByteArray<64>) -> bool {
+/// Whether `signature` is that of `message` by `signer`.
+pub fn is_signed(signer: &PublicKey, message: &[u8], signature: &ByteArray<64>) -> bool {
     UnparsedPublicKey::new(&ED25519, signer).verify(message, &signature.0).is_ok()
 }
 

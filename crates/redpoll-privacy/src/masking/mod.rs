@@ -17,7 +17,7 @@ mod ticket;
 
 pub use crate::keystream::StreamKey;
 pub use call_lists::CallLists;
-pub use identity::{PublicKey, SigningKey};
+pub use identity::{PublicKey, SigningKey, is_signed};
 pub use list::TicketList;
 pub use masks::{Mask, apply_masks};
 pub use opening::Openings;

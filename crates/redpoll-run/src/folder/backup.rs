@@ -15,7 +15,8 @@ use redpoll_sys::{IoContext, atomic, text};
 use redpoll_worker::client::state;
 use tempfile::TempDir;
 
-use super::{BEST, COMMIT_LOCK, Checkpoint, HISTORY, RESUME, RunFolder, is_read_only};
+use super::{BEST, COMMIT_LOCK, Checkpoint, HISTORY, RESUME, RunFolder, is_read_only, kept};
+use crate::code::SHIPPED;
 use crate::privacy::RunPrivacy;
 use crate::saves::Saves;
 use crate::{Error, Result};
@@ -67,11 +68,9 @@ pub fn back_up(out: &Path, to: &Path) -> Result<Backup> {
         .map(|(client, save)| source.clients().join(state::file_name(client, save)));
     let (simulated, remote): (Vec<_>, Vec<_>) = states.partition(|path| path.exists());
     let mut paths = source.files_of(&checkpoint);
-    paths.extend(
-        simulated
-            .into_iter()
-            .chain([BEST, HISTORY].into_iter().chain(OTHERS).map(|name| out.join(name))),
-    );
+    paths.extend(simulated.into_iter().chain(
+        [BEST, HISTORY, kept::KEPT, SHIPPED].into_iter().chain(OTHERS).map(|name| out.join(name)),
+    ));
     let mut copies = Vec::new();
     if checkpoint.privacy.is_some() {
         RunPrivacy::open(&source.resume, checkpoint.privacy.as_ref(), None)?

@@ -7,6 +7,7 @@ use redpoll_privacy::terms::PrivacyTerms;
 use redpoll_sys::Result;
 use redpoll_tensor::codec::sealed::Format;
 use redpoll_tensor::{Dict, record};
+use redpoll_worker::apps::AppIdentity;
 use serde::{Deserialize, Serialize};
 
 use super::last_round::BeyondTheLine;
@@ -55,6 +56,18 @@ pub(crate) struct Checkpoint {
     #[serde(default)]
     pub(crate) reset: Vec<String>,
     pub(crate) best: Option<Best>,
+    /// How many evaluations there have been since the best.
+    #[serde(default)]
+    pub(crate) since_best: u64,
+    /// Whether the round is to be kept whole.
+    #[serde(default)]
+    pub(crate) is_kept: bool,
+    /// Each app that the coordinator has had, with the first round that it has played.
+    #[serde(default)]
+    pub(crate) apps: Vec<(u64, AppIdentity)>,
+    /// The id of each run that this one is a fork of, and the round; its parent first.
+    #[serde(default)]
+    pub(crate) forked_from: Vec<(String, u64)>,
     /// The form of the model, if that need not be the form of `init`'s.
     pub(crate) form: Option<ModelForm>,
     /// Whether `init` has used its server. It has then been committed as round 0, and is not called again.
@@ -105,7 +118,17 @@ impl Checkpoint {
 
     /// Whether it has been written to a folder, as a round or an `init` that has used its server is.
     pub(crate) fn is_committed(&self) -> bool {
-        self.round > 0 || self.has_init
+        self.has_line() || self.has_init
+    }
+
+    /// Whether its round is in the history. Round 0 is only if it has been scored.
+    pub(crate) fn has_line(&self) -> bool {
+        self.round > 0 || !self.line.is_empty()
+    }
+
+    /// The ids of `forked_from`.
+    pub(crate) fn ancestors(&self) -> Vec<String> {
+        self.forked_from.iter().map(|(id, _)| id.clone()).collect()
     }
 
     /// The terms that it was saved under.
@@ -127,6 +150,8 @@ impl Checkpoint {
             home: self.home.clone(),
             reset: self.reset.clone(),
             best: self.best.clone(),
+            apps: self.apps.clone(),
+            forked_from: self.forked_from.clone(),
             form: self.form.clone(),
             beyond_the_line: self.beyond_the_line.clone(),
             line: self.line.clone(),

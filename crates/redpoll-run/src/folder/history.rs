@@ -44,7 +44,7 @@ pub(super) fn append(path: &Path, round: u64, line: &str) -> Result<Vec<String>>
             File::options().read(true).write(true).create(true).truncate(false).open(path)?;
         let last = last_line(&file)?;
         let follows = last.end == file.metadata()?.len()
-            && round_of(&head(&file, last.clone())?).unwrap_or(0) + 1 == round;
+            && round_of(&head(&file, last.clone())?).map_or(round <= 1, |it| it + 1 == round);
         if follows {
             file.write_all_at(line.as_bytes(), last.end)?;
             atomic::sync(&file)?;
@@ -73,10 +73,7 @@ pub(super) fn mend(path: &Path, round: u64, line: &str) -> Result<Vec<String>> {
     let lacks_last = !found.lines.contains_key(&round);
     if !found.is_tidy {
         atomic::write(path, |writer| {
-            for at in found.lines.values() {
-                (&file).seek(SeekFrom::Start(at.start))?;
-                io::copy(&mut (&file).take(at.end - at.start), writer)?;
-            }
+            found.write_lines(&file, writer)?;
             writer.write_all(if lacks_last { line.as_bytes() } else { b"" })
         })?;
     } else if lacks_last {
@@ -99,6 +96,13 @@ pub(super) fn mend(path: &Path, round: u64, line: &str) -> Result<Vec<String>> {
     Ok(warnings)
 }
 
+/// Writes the lines of the history `from` up to that of `round` as the history `to`.
+pub(super) fn copy_up_to(from: &Path, round: u64, to: &Path) -> Result<()> {
+    let file = File::open(from).cannot("open", from)?;
+    let found = HistoryScan::of(&file, round).cannot("read", from)?;
+    atomic::write(to, |writer| found.write_lines(&file, writer))
+}
+
 /// What a history holds.
 struct HistoryScan {
     /// Where each round's line is.
@@ -110,6 +114,13 @@ struct HistoryScan {
 }
 
 impl HistoryScan {
+    fn write_lines(&self, mut file: &File, writer: &mut impl Write) -> io::Result<()> {
+        self.lines.values().try_for_each(|at| {
+            file.seek(SeekFrom::Start(at.start))?;
+            io::copy(&mut file.take(at.end - at.start), writer).map(drop)
+        })
+    }
+
     fn of(file: &File, last_round: u64) -> io::Result<Self> {
         let mut found = Self { lines: BTreeMap::new(), is_tidy: true, foreign: 0 };
         let (mut reader, mut start) = (BufReader::with_capacity(256 << 10, file), 0);
@@ -126,7 +137,7 @@ impl HistoryScan {
             start += len as u64;
             let at = start - json.len() as u64..start;
             let round = round_of(&json[..json.len().min(HEAD)])
-                .filter(|round| (1..=last_round).contains(round))
+                .filter(|round| *round <= last_round)
                 .filter(|_| serde_json::from_slice::<IgnoredAny>(json).is_ok());
             found.is_tidy &= json.len() == len;
             found.is_tidy &= round > found.lines.last_key_value().map(|(last, _)| *last);

@@ -6,7 +6,9 @@
 pub(crate) mod backup;
 mod checkpoint;
 mod client_table;
+pub(crate) mod fork;
 pub(crate) mod history;
+pub(crate) mod kept;
 mod last_round;
 mod model_form;
 mod server_state;
@@ -25,6 +27,7 @@ use redpoll_sys::{Error as DataError, IoContext, atomic, text};
 use redpoll_tensor::checkpoint::safetensors;
 use redpoll_tensor::codec::sealed::{Checksummed, Format, checksum};
 use redpoll_tensor::{Data, Model, record};
+use redpoll_worker::client::state;
 
 use crate::privacy::{RunLedger, RunPrivacy};
 use crate::{Error, Result};
@@ -35,8 +38,8 @@ pub(crate) use last_round::BeyondTheLine;
 pub(crate) use model_form::ModelForm;
 pub(crate) use server_state::ServerState;
 
-const MODEL: &str = "model.safetensors";
-const BEST: &str = "best.safetensors";
+pub(crate) const MODEL: &str = "model.safetensors";
+pub(crate) const BEST: &str = "best.safetensors";
 pub(crate) const HISTORY: &str = "rounds.jsonl";
 pub(crate) const RESUME: &str = "resume";
 pub(crate) const SCRATCH: &str = "scratch";
@@ -203,16 +206,6 @@ impl RunFolder {
         let _ = fs::set_permissions(&self.resume, fs::Permissions::from_mode(0o700));
     }
 
-    /// The SHA-256 of the file that `write_model` has written.
-    pub(crate) fn model_sha256(&self, round: u64) -> Result<String> {
-        let mut hash = ring::digest::Context::new(&ring::digest::SHA256);
-        Data::open(&self.model_of(round))?.for_each_chunk(|_, chunk| {
-            hash.update(chunk);
-            Ok::<_, Error>(())
-        })?;
-        Ok(hex::encode(hash.finish()))
-    }
-
     pub(crate) fn save(&self, checkpoint: &Checkpoint) -> Result<()> {
         let (path, mut table) = (self.resume.join(CHECKPOINT), self.table.borrow_mut());
         if !ClientTable::is_needed_for(checkpoint) {
@@ -250,17 +243,41 @@ impl RunFolder {
         Ok(safetensors::read(&data).map_err(|error| error.in_file(&path))?)
     }
 
-    /// Writes the model of a round that is yet to be committed, and gives the file's checksum.
-    pub(crate) fn write_model(&self, round: u64, model: &Model) -> Result<u32> {
-        Ok(atomic::write(&self.model_of(round), |writer| {
-            let mut writer = Checksummed::new(writer);
-            safetensors::write(model, &mut writer).map(|()| writer.checksum())
-        })?)
+    /// The best model that `checkpoint` names, if it has one.
+    pub(crate) fn best_model(&self, checkpoint: &Checkpoint) -> Result<Option<Model>> {
+        let Some(best) = &checkpoint.best else { return Ok(None) };
+        let path = Some(self.model_of(best.round)).filter(|it| it.exists());
+        let path = path.unwrap_or(self.out.join(BEST));
+        let data = Data::open(&path)?;
+        if best.checksum.is_some_and(|sum| checksum(&data).is_ok_and(|found| found != sum)) {
+            return Err(DataError::invalid("it is damaged").in_file(&path).into());
+        }
+        Ok(Some(safetensors::read(&data).map_err(|error| error.in_file(&path))?))
+    }
+
+    /// Writes the model of a round that is yet to be committed, and gives the file's checksum and SHA-256.
+    pub(crate) fn write_model(&self, round: u64, model: &Model) -> Result<(u32, String)> {
+        /// Hashing a larger model takes longer than starting a thread for it.
+        const SMALL: usize = 256 << 10;
+        let write = || {
+            atomic::write(&self.model_of(round), |writer| {
+                let mut writer = Checksummed::new(writer);
+                safetensors::write(model, &mut writer).map(|()| writer.checksum())
+            })
+        };
+        let hash = || safetensors::sha256(model);
+        std::thread::scope(|scope| {
+            let is_large = model.layout().bytes() > SMALL;
+            let thread = is_large.then(|| std::thread::Builder::new().spawn_scoped(scope, hash));
+            let checksum = write()?;
+            let hashed = thread.and_then(|thread| thread.ok()?.join().ok());
+            Ok((checksum, hashed.unwrap_or_else(hash)?))
+        })
     }
 
     /// Brings the files that users read up to a `checkpoint` that has just been saved. Gives warnings.
     pub(crate) fn publish(&self, checkpoint: &Checkpoint) -> Result<Vec<String>> {
-        if checkpoint.round == 0 {
+        if !checkpoint.has_line() {
             return self.tidy(checkpoint).map(|()| Vec::new());
         }
         if let Some(Best { round, .. }) = checkpoint.best
@@ -272,13 +289,14 @@ impl RunFolder {
         self.link(checkpoint.round, MODEL)?;
         let warnings =
             history::append(&self.out.join(HISTORY), checkpoint.round, &checkpoint.line)?;
+        self.keep(checkpoint)?;
         self.tidy(checkpoint).map(|()| warnings)
     }
 
     /// Makes the files that users read agree with `checkpoint`, whatever has happened to them. Gives
     /// warnings about what can't be put right. A best model that is lost is taken out of `checkpoint`.
     pub(crate) fn mend(&self, checkpoint: &mut Checkpoint) -> Result<Vec<String>> {
-        if self.lock.is_none() || checkpoint.round == 0 {
+        if self.lock.is_none() || !checkpoint.has_line() {
             return Ok(Vec::new());
         }
         let mut warnings =
@@ -301,6 +319,7 @@ impl RunFolder {
             }
         }
         self.link(checkpoint.round, MODEL)?;
+        self.keep(checkpoint)?;
         self.tidy(checkpoint).map(|()| warnings)
     }
 
@@ -314,6 +333,19 @@ impl RunFolder {
             atomic::write(&aside, |writer| io::copy(&mut source, writer))?;
         }
         Ok(aside)
+    }
+
+    /// Gives `to` the models and the states that `checkpoint` names, and that this folder has.
+    fn share_files(&self, checkpoint: &Checkpoint, to: &Self) -> Result<()> {
+        let states = checkpoint.saves.iter().map(|(client, save)| state::file_name(client, save));
+        let states = states.map(|name| (self.clients().join(&name), to.clients().join(name)));
+        atomic::make_private_folder(&to.clients())?;
+        let own = self.files_of(checkpoint).into_iter().zip(to.files_of(checkpoint));
+        for (source, target) in own.chain(states).filter(|(source, _)| source.exists()) {
+            atomic::remove(&target);
+            atomic::link_or_copy(&source, &target)?;
+        }
+        Ok(atomic::sync_folder(&to.clients()).cannot("write", &to.clients())?)
     }
 
     /// Removes what `checkpoint` doesn't need.
@@ -343,6 +375,30 @@ impl RunFolder {
         let round = checkpoint.round;
         let own = [self.model_of(round), self.strategy_state(round), self.server_state_of(round)];
         own.into_iter().chain(best.map(|round| self.model_of(round))).collect()
+    }
+
+    /// Copies the round of `checkpoint` to `kept/`, if it is to be kept and is not there.
+    fn keep(&self, checkpoint: &Checkpoint) -> Result<()> {
+        let target = kept::folder_of(&self.out, checkpoint.round);
+        let is_the_same = |kept: Checkpoint| kept.line == checkpoint.line;
+        if !checkpoint.is_kept || kept::checkpoint_in(&target).is_ok_and(is_the_same) {
+            return Ok(());
+        }
+        let draft = Self::unlocked(&self.scratch().join(kept::KEPT));
+        let _ = fs::remove_dir_all(&draft.out);
+        fs::create_dir(&draft.out).cannot("make the folder", &draft.out)?;
+        self.share_files(checkpoint, &draft)?;
+        atomic::link_or_copy(&self.model_of(checkpoint.round), &draft.out.join(MODEL))?;
+        checkpoint.save(&draft.resume.join(CHECKPOINT))?;
+        let put_in_place = || {
+            atomic::sync_folder(&draft.out)?;
+            fs::create_dir_all(atomic::folder_of(&target))?;
+            // That of another history, if this folder was restored from an older copy.
+            let _ = fs::remove_dir_all(&target);
+            fs::rename(&draft.out, &target)?;
+            atomic::sync_folder(atomic::folder_of(&target))
+        };
+        Ok(put_in_place().cannot("write", &target)?)
     }
 
     /// Makes `name` the model of `round`: a second name for its file, or a copy where there are no links.

@@ -208,6 +208,15 @@ impl RunPrivacy {
         self.save()
     }
 
+    /// Writes all that has been spent to a fork's `dir`, with a key of the fork's own: the one in the file
+    /// `given_key`, or a new one. Gives the count of releases.
+    pub(crate) fn fork_to(mut self, dir: &Path, given_key: Option<&Path>) -> Result<u64> {
+        self.key = given_key.map_or_else(|| ByteArray::random().map(PrivacyKey), key_in)?;
+        self.ledger.key = self.key.fingerprint();
+        let releases = self.ledger.releases;
+        self.copy_to(dir).map(|()| releases)
+    }
+
     /// The id of a new call in `round`.
     pub(crate) fn next_id(&mut self, round: u64) -> CallId {
         let (last, (run, branch)) = (&mut self.ledger.last_call, self.run.clone());

@@ -6,6 +6,22 @@ use crate::folder::{Best, RunFolder};
 use crate::plan::Plan;
 use crate::{Result, Round};
 
+/// How many evaluations there have been without a new `best`, given that count `before` this `round`.
+pub(super) fn evaluations_since(
+    plan: &Plan,
+    round: &Round,
+    best: Option<&Best>,
+    before: u64,
+) -> Result<u64> {
+    let goal = plan.settings.goal(&plan.hooks.app)?;
+    let is_scored = goal.is_some_and(|(metric, _)| round.metrics.contains_key(metric));
+    Ok(if best.is_some_and(|it| it.round == round.number) {
+        0
+    } else {
+        before + u64::from(is_scored)
+    })
+}
+
 /// The best round so far, given the `checksum` of this round's model. A tie keeps the earlier.
 pub(super) fn after(
     plan: &Plan,

@@ -3,12 +3,14 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use redpoll_privacy::accounting::epsilon_of;
+use redpoll_sys::seconds::unix_now;
 use redpoll_sys::text;
 use redpoll_tensor::Dict;
 use redpoll_tensor::json::{count_items, elements, to_json, to_json_with};
-use serde_json::json;
+use serde_json::{Value as Json, json};
 
 use super::best;
+use crate::evidence::KnownCode;
 use crate::folder::history::{LINE_FORMAT, PRIVATE_LINE_FORMAT};
 use crate::folder::{BeyondTheLine, Checkpoint, ModelForm, RunFolder, ServerState};
 use crate::plan::Plan;
@@ -16,17 +18,28 @@ use crate::resume::RunState;
 use crate::server::{RoundEnd, RunStrategies};
 use crate::{Result, Round, config};
 
-/// Writes the round's files, and then the checkpoint that names them: that is the commit. Round 0 is
-/// an `init` that has used its server, and has no line in the history.
+/// Writes the round's files, and then the checkpoint that names them: that is the commit. An `init` that
+/// has used its server is committed as round 0, and has no line in the history.
 pub(super) fn commit(
     run: &RunState,
-    RoundEnd { mut round, config, next_config, state, clock, saves, privacy, roster, is_last }: RoundEnd,
+    RoundEnd {
+        mut round,
+        config,
+        next_config,
+        state,
+        clock,
+        saves,
+        privacy,
+        roster,
+        is_last,
+        is_init,
+    }: RoundEnd,
     folder: &RunFolder,
-    strategies: &RunStrategies,
+    (strategies, known_code): (&RunStrategies, &KnownCode),
 ) -> Result<(Checkpoint, Round)> {
     let (plan, last, number) = (&run.plan, &run.checkpoint, round.number);
     let settings = plan.settings.record(&plan.hooks.app, &config);
-    let checksum = folder.write_model(number, &round.model)?;
+    let (checksum, sha256) = folder.write_model(number, &round.model)?;
     if plan.settings.strategy.has_state() {
         strategies.own.save_state(&folder.strategy_state(number))?;
     }
@@ -39,12 +52,17 @@ pub(super) fn commit(
         None => privacy.most_spent_on_records().map(|(_, epsilon)| epsilon),
     };
     let best = best::after(plan, folder, &mut round, checksum, last.best.clone())?;
-    let line = match number {
-        0 => String::new(),
-        _ if round.is_private => private_line(&mut round, plan, folder)?,
-        _ => line(&mut round, plan, last, &settings),
+    let since_best = best::evaluations_since(plan, &round, best.as_ref(), last.since_best)?;
+    let mut apps = last.apps.clone();
+    let has_new_app = !is_init && apps.last().is_none_or(|(_, app)| *app != plan.code.identity);
+    apps.extend(has_new_app.then(|| (number, plan.code.identity.clone())));
+    round.evidence.code.retain(|client, digest| known_code.get(client) != Some(digest));
+    let line = match is_init {
+        true => String::new(),
+        _ if round.is_private => private_line(&mut round, plan, &sha256),
+        _ => line(&mut round, (plan, last), &settings, (&sha256, has_new_app)),
     };
-    let has_inits_form = number > 0
+    let has_inits_form = !is_init
         && last.form.is_none()
         && round.model.any_value().is_none()
         && round.model.layout().is_identical_to(run.model.layout())
@@ -53,11 +71,14 @@ pub(super) fn commit(
         round: number,
         checksum,
         best,
+        since_best,
+        is_kept: !is_init && plan.settings.keep_every.is_some_and(|every| number % every == 0),
+        apps,
         line,
         privacy: (!privacy.is_empty()).then_some(privacy),
         beyond_the_line: BeyondTheLine::of(&round),
         form: (!has_inits_form).then(|| ModelForm::of(&round.model)),
-        has_init: last.has_init || number == 0,
+        has_init: last.has_init || is_init,
         has_server_state: !server_state.is_empty(),
         is_last,
         clock,
@@ -73,12 +94,16 @@ pub(super) fn commit(
 }
 
 /// The round's line in the history. The first has the settings; later ones say what has changed.
-fn line(round: &mut Round, plan: &Plan, last: &Checkpoint, settings: &Dict) -> String {
-    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+fn line(
+    round: &mut Round,
+    (plan, last): (&Plan, &Checkpoint),
+    settings: &Dict,
+    (model_sha256, has_new_app): (&str, bool),
+) -> String {
     let mut line = json!({
         "format": LINE_FORMAT,
         "round": round.number,
-        "time": now.as_millis() as f64 / 1e3,
+        "time": unix_now(),
         "seconds": round.seconds,
         "metrics": round.metrics,
         "samples": round.samples,
@@ -86,8 +111,10 @@ fn line(round: &mut Round, plan: &Plan, last: &Checkpoint, settings: &Dict) -> S
         "client_metrics": round.client_metrics,
         "failures": round.failures,
         "distances": round.distances,
+        "run": last.id,
+        "model_sha256": model_sha256,
     });
-    if round.number == 1 {
+    if !last.has_line() {
         line["settings"] = to_json(&settings.clone().into());
         line["settings"]["seed"] = last.seed.into();
         line["settings"]["strategy"] = last.strategy.as_str().into();
@@ -99,6 +126,7 @@ fn line(round: &mut Round, plan: &Plan, last: &Checkpoint, settings: &Dict) -> S
     {
         line["changes"] = changes.into();
     }
+    add_evidence(&mut line, round, (plan, last), has_new_app);
     if let Some(epsilon) = round.epsilon {
         line["epsilon"] = epsilon.into();
     }
@@ -118,23 +146,50 @@ fn line(round: &mut Round, plan: &Plan, last: &Checkpoint, settings: &Dict) -> S
     format!("{text},\"timeline\":{timeline}}}\n")
 }
 
+/// Adds what is new of the code that has made `round`, and of the run that it goes on from.
+fn add_evidence(
+    line: &mut Json,
+    round: &Round,
+    (plan, last): (&Plan, &Checkpoint),
+    has_new_app: bool,
+) {
+    if let Some((id, from)) = last.forked_from.first().filter(|(_, from)| from + 1 == round.number)
+    {
+        line["fork"] =
+            json!({"run": id, "round": from, "seed": last.seed, "strategy": last.strategy});
+    }
+    if has_new_app {
+        line["app"] = json!(plan.code.identity);
+        if let Some(manifest) = &plan.code.manifest {
+            (line["app"]["entry"], line["app"]["files"]) =
+                (json!(manifest.entry), json!(manifest.files));
+        }
+    }
+    if !round.evidence.code.is_empty() {
+        line["code"] = json!(round.evidence.code);
+    }
+    if !round.evidence.updates.is_empty() {
+        line["updates"] = json!(round.evidence.updates);
+    }
+}
+
 /// The line of a round under privacy, which has nothing that the noise does not cover.
-fn private_line(round: &mut Round, plan: &Plan, folder: &RunFolder) -> Result<String> {
+fn private_line(round: &mut Round, plan: &Plan, model_sha256: &str) -> String {
     let mut line = json!({
         "format": PRIVATE_LINE_FORMAT,
         "round": round.number,
-        "model_sha256": folder.model_sha256(round.number)?,
+        "model_sha256": model_sha256,
         "epsilon": round.epsilon,
         "metrics": round.metrics,
     });
     if !round.pooled.is_empty() {
         line["pooled"] = pooled_json(round, plan);
     }
-    Ok(format!("{line}\n"))
+    format!("{line}\n")
 }
 
 /// The round's pooled metrics, as far as a line has room for them. Each that is left out gets a warning.
-fn pooled_json(round: &mut Round, plan: &Plan) -> serde_json::Value {
+fn pooled_json(round: &mut Round, plan: &Plan) -> Json {
     const MOST_ITEMS: usize = 1 << 18;
     let (mut room, mut shown) = (MOST_ITEMS, serde_json::Map::new());
     for (name, metric) in &round.pooled {
@@ -155,7 +210,7 @@ fn pooled_json(round: &mut Round, plan: &Plan) -> serde_json::Value {
 
 /// How long ago the round of `checkpoint` began.
 pub(super) fn age(checkpoint: &Checkpoint) -> Option<Duration> {
-    let line: serde_json::Value = serde_json::from_str(&checkpoint.line).ok()?;
+    let line: Json = serde_json::from_str(&checkpoint.line).ok()?;
     let in_line = || Some(line["time"].as_f64()? - line["seconds"].as_f64()?);
     let began = Duration::try_from_secs_f64(
         in_line().or(checkpoint.privacy.as_ref().and_then(|it| it.began))?,

@@ -46,6 +46,7 @@ pub(crate) fn refuse_none(hook: &str, model: Model) -> Result<Model> {
 pub(crate) fn play(run: &mut RunState, active: &mut ActiveRun) -> Result<Round> {
     let plan = &run.plan;
     if let Some(interval) = plan.settings.interval.filter(|_| !plan.has_simulated_clock())
+        && run.checkpoint.round > 0
         && let Some(age) = commit::age(&run.checkpoint)
     {
         interrupt::sleep(interval.saturating_sub(age))?;
@@ -54,8 +55,7 @@ pub(crate) fn play(run: &mut RunState, active: &mut ActiveRun) -> Result<Round> 
     let played = function(plan, run.model.clone(), &server).and_then(|model| {
         let model = server.end_function(&model)?;
         if server.round().checked_rem(plan.settings.evaluate_every) == Some(0) {
-            server.evaluate_round(model.clone().into())?;
-            server.record(|round, config| test(plan, config, &model, round))?;
+            score(plan, &server, &model)?;
         }
         Ok(model)
     });
@@ -64,6 +64,19 @@ pub(crate) fn play(run: &mut RunState, active: &mut ActiveRun) -> Result<Round> 
     let round = commit(run, active, model, end)?;
     active.last = run.plan.hooks.app.round_hook.is_some().then(|| Arc::new(round.clone()));
     Ok(round)
+}
+
+/// Scores the run's first model, and commits that as round 0.
+pub(crate) fn score_first(run: &mut RunState, active: &mut ActiveRun) -> Result<Round> {
+    let server = active.open_server(run, Occasion::Round, 0)?;
+    let scored = score(&run.plan, &server, &run.model);
+    let end = active.close_server(server);
+    scored.and_then(|()| commit(run, active, run.model.clone(), end?))
+}
+
+fn score(plan: &Plan, server: &Server, model: &Model) -> Result<()> {
+    server.evaluate_round(model.clone().into())?;
+    server.record(|round, config| test(plan, config, model, round))
 }
 
 /// Commits the round that has made `model`, and moves the run on to it.
@@ -78,10 +91,17 @@ pub(crate) fn commit(
     }
     let (folder, mut notices) = (&active.folder, Notices::new(run.plan.notify.clone()));
     let _no_backup = folder.lock_commits(|| notices.say("waiting for a backup to end".into()))?;
-    let state = end.state.clone();
+    let (state, is_init) = (end.state.clone(), end.is_init);
     end.round.model = model.clone();
-    let (checkpoint, mut round) = commit::commit(run, end, folder, active.strategies()?)?;
+    let (checkpoint, mut round) =
+        commit::commit(run, end, folder, (active.strategies()?, &active.known_code))?;
     (run.checkpoint, run.model, active.state) = (checkpoint, model, state);
+    if !is_init {
+        active.known_code.extend(round.evidence.code.clone());
+    }
+    if run.checkpoint.is_kept && !run.plan.simulates {
+        active.kept.push(run.checkpoint.saves.clone());
+    }
     if run.plan.is_open {
         run.plan.names = run.checkpoint.roster.clone().into();
     }

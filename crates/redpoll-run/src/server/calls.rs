@@ -143,7 +143,7 @@ impl ServerCore {
         let lack = match (phase, query) {
             (Phase::Train, _) if app.train.is_none() => "train hook".into(),
             (Phase::Evaluate, _) if app.evaluate.is_none() => "evaluate hook".into(),
-            (_, Some(name)) if !app.queries.contains_key(name) => {
+            (_, Some(name)) if !app.queries.contains_key(name) && app.any_query.is_none() => {
                 let known: Vec<_> = app.queries.keys().collect();
                 let known =
                     if known.is_empty() { "none".into() } else { text::first_of(&known, 10) };

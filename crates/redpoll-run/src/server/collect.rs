@@ -59,13 +59,9 @@ impl ServerCore {
                 (NextStep::CutOff(clients, cause), Some(attempt)) => {
                     self.tools.session.cancel(&|call| attempt.unanswered.contains(&call.id))?;
                     for client in clients {
-                        self.settle(
-                            results,
-                            attempt,
-                            client,
-                            attempt.began..now,
-                            Err(cause.clone()),
-                        );
+                        let obstacle = self.tools.session.obstacle(&self.start.plan.names[client]);
+                        let cause = obstacle.map_or(cause.clone(), |why| why.to_string());
+                        self.settle(results, attempt, client, attempt.began..now, Err(cause));
                     }
                 }
                 (_, Some(Attempt { lost, .. })) if !lost.is_empty() => {
@@ -242,7 +238,7 @@ impl ServerCore {
         let reply = self.tools.session.poll(most.min(TICK))?;
         interrupt::check()?;
         let (now, session, names) = (Instant::now(), &*self.tools.session, &self.start.plan.names);
-        let Reply { call, outcome, began, at } = match reply {
+        let Reply { call, outcome, began, at, origin } = match reply {
             None => {
                 let held_up_until = |index: usize| session.held_up_until(&names[index]);
                 results.policy.on_silence((since, now), || session.are_all_absent(), held_up_until);
@@ -255,6 +251,7 @@ impl ServerCore {
             }
             Some(reply) => reply,
         };
+        self.round.evidence.add(&call.target, attempt.input.phase, &outcome, origin)?;
         let held_up_until = session.held_up_until(&call.target);
         let result = match results.policy.on_reply(call.id, outcome, (at, now), held_up_until) {
             None => return Ok(self.tools.session.submit(call)?),

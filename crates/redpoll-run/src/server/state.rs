@@ -76,6 +76,8 @@ pub(crate) struct RoundEnd {
     pub(crate) roster: Option<Vec<String>>,
     /// Whether it is to be the run's last.
     pub(crate) is_last: bool,
+    /// Whether it is no round, but an `init`.
+    pub(crate) is_init: bool,
 }
 
 /// A call's results, until their round ends. Whoever needs the core too takes that first.
@@ -303,11 +305,15 @@ impl ServerCore {
 
     pub(super) fn finish(mut self) -> (RoundEnd, ServerTools) {
         self.close_replies();
-        let (mut round, RoundStart { plan, config, state, clock, saves, mut privacy, .. }) =
-            (self.round, self.start);
+        let (
+            mut round,
+            RoundStart { plan, occasion, config, state, clock, saves, mut privacy, .. },
+        ) = (self.round, self.start);
         (round.seconds, round.clock) =
             (seconds(self.began.elapsed()), clock.map(|clock| clock.now));
         round.add_warnings(|warning| plan.is_new(warning));
+        let own = plan.code.identity.digest.as_deref();
+        round.warnings.extend(round.evidence.differences(own, |digest| plan.is_new(digest)));
         privacy.releases = self.tools.privacy.ledger.releases;
         if plan.terms.privacy.is_some() {
             let began = SystemTime::now().checked_sub(self.began.elapsed());
@@ -326,6 +332,7 @@ impl ServerCore {
                 privacy,
                 roster,
                 is_last: self.is_last,
+                is_init: occasion == Occasion::Init,
             },
             self.tools,
         )

@@ -1,5 +1,6 @@
 //! Reads a run's folder from outside, while the run may be playing. Nothing here changes it.
 
+mod evidence;
 mod history;
 mod privacy;
 mod status;
@@ -9,6 +10,8 @@ use std::path::Path;
 
 use crate::folder::{HISTORY, RESUME};
 
+pub(crate) use evidence::known_code;
+pub use evidence::{EvidenceLine, RunEvidence};
 pub use history::{History, Record};
 pub use privacy::SpentPrivacy;
 pub(crate) use status::StatusFile;

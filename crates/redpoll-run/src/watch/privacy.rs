@@ -12,8 +12,6 @@ use crate::privacy::RunLedger;
 
 /// A run's terms, and what it has spent under them.
 pub struct SpentPrivacy {
-    /// The last committed round.
-    pub round: u64,
     #[allow(missing_docs)]
     pub terms: PrivacyTerms,
     /// How many noised results there have been, those of rounds that were never committed included.
@@ -36,7 +34,6 @@ impl SpentPrivacy {
         let most = progress.most_spent_on_records();
         let records = most.map(|(it, _)| (it.charges.clone(), it.clip));
         Ok(Some(Self {
-            round: checkpoint.round,
             terms: progress.terms.clone(),
             releases,
             clip: progress.clip,

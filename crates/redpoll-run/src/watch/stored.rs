@@ -21,6 +21,7 @@ pub struct StoredSettings {
     /// The config that the run was given.
     pub config: Dict,
     pub terms: PrivacyTerms,
+    pub include: Vec<String>,
 }
 
 impl StoredSettings {
@@ -31,8 +32,20 @@ impl StoredSettings {
         let (fraction, evaluate_fraction) = (share("fraction")?, share("evaluate_fraction")?);
         let clients = Roster::from_record(saved.settings.get("clients")?)?;
         let terms = saved.terms();
-        let buffers = Value::Dict(saved.settings).take("buffers").ok()?;
+        let mut settings = Value::Dict(saved.settings);
+        let (buffers, include) =
+            (settings.take("buffers").ok()?, settings.take("include").unwrap_or_default());
         let (strategy, seed, config) = (saved.strategy, saved.seed, saved.given);
-        Some(Self { strategy, fraction, evaluate_fraction, seed, clients, buffers, config, terms })
+        Some(Self {
+            strategy,
+            fraction,
+            evaluate_fraction,
+            seed,
+            clients,
+            buffers,
+            config,
+            terms,
+            include,
+        })
     }
 }

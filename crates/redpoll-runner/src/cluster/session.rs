@@ -351,7 +351,7 @@ impl ClusterSession {
             atomic::write(&self.dir.join(state_files(&call)?.1), |file| content.write_to(file))?;
         }
         let (outcome, began) = (Outcome::from_value(answer.outcome), at.checked_sub(answer.took));
-        self.replies.push_back(Reply { call, outcome, began, at });
+        self.replies.push_back(Reply { call, outcome, began, at, origin: <_>::default() });
         Ok(())
     }
 

@@ -55,7 +55,7 @@ impl Session for Inline {
                 Some(deadline) => Outcome::Raised(Fault::missed(deadline)),
                 None => self.stages.apply(shared, result.into()),
             };
-            Reply { call, outcome, began: Some(began), at: Instant::now() }
+            Reply { call, outcome, began: Some(began), at: Instant::now(), origin: <_>::default() }
         }))
     }
 

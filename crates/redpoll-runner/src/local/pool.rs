@@ -123,6 +123,7 @@ impl Pool {
                         outcome,
                         began,
                         at,
+                        origin: <_>::default(),
                     }));
                 }
                 None => {}

@@ -4,11 +4,13 @@
 //! id. A worker executes a call while it is there and its reply is not, so either side can be
 //! restarted, and a late reply answers nothing.
 
+mod finish;
 mod messages;
 mod session;
 mod spaces;
 mod worker;
 mod worker_claims;
+mod worker_link;
 
 use std::ffi::OsStr;
 
@@ -35,6 +37,10 @@ impl StoreRunner {
 impl Sealed for StoreRunner {}
 
 impl Runner for StoreRunner {
+    fn delivers(&self) -> bool {
+        true
+    }
+
     fn start(&self, job: Job) -> Result<Box<dyn Session>> {
         Ok(Box::new(session::StoreSession::start(&self.address, job)?))
     }

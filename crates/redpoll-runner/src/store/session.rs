@@ -10,9 +10,11 @@ use redpoll_sys::notice::{Notices, Notify, QUIET};
 use redpoll_sys::wait::Wait;
 use redpoll_sys::{Error as DataError, text};
 use redpoll_tensor::{Spool, Value, record};
-use redpoll_worker::{Fault, Outcome, capabilities};
+use redpoll_worker::apps::Obstacle;
+use redpoll_worker::{Fault, Origin, Outcome, capabilities};
 
-use super::messages::{ClaimDetails, PostedCall, PostedOpening};
+use super::finish;
+use super::messages::{ClaimDetails, ORIGIN, PostedCall, PostedOpening};
 use super::spaces::{self, COORDINATOR, ENDED, RunSpaces};
 use super::worker_claims::WorkerClaims;
 use crate::{Call, Error, HeadStart, Job, Presence, Readiness, Reply, Result, Session};
@@ -34,6 +36,9 @@ type StoreResult<T = ()> = redpoll_store::Result<T>;
 pub(super) struct StoreSession {
     spaces: RunSpaces,
     details: ClaimDetails,
+    /// Who gets the final model; `None` for anyone.
+    members: Option<HashSet<String>>,
+    deadline: Option<Duration>,
     needs: Vec<&'static str>,
     notify: Notify,
     /// The calls that have no reply yet, by the key that it will have.
@@ -68,8 +73,10 @@ struct StoreCall {
 
 impl StoreSession {
     pub(super) fn start(address: &Address, job: Job) -> Result<Self> {
-        let (spaces, details) =
-            (RunSpaces::at(address), ClaimDetails::new(&job.hooks.app.version, None));
+        let (spaces, mut details) =
+            (RunSpaces::at(address), ClaimDetails::new(&job.header.app.version));
+        (details.header, details.offer) =
+            (Some(job.header), job.offer.is_some().then(Id::new).transpose()?);
         let claim = Claim::take(&spaces.run, COORDINATOR, details.to_value(), false).map_err(
             |error| match error {
                 StoreError::KeyInUse { holder, .. } => Error::InUse(format!(
@@ -81,13 +88,16 @@ impl StoreSession {
         )?;
         spaces.clear()?;
         let opening = record::to_value(&PostedOpening { run: job.run, content: job.opening });
+        let lasting = [(claim.token(), opening)].into_iter().chain(details.offer.zip(job.offer));
         Ok(Self {
             spaces,
             details,
+            members: Some(HashSet::new()),
+            deadline: job.deadline,
             needs: job.needs,
             notify: job.notify.clone(),
             open: HashMap::new(),
-            shared: HashMap::from([(claim.token(), (opening.into(), false))]),
+            shared: lasting.map(|(id, value)| (id, (value.into(), false))).collect(),
             arrived: VecDeque::new(),
             spool: Spool::new(job.scratch.clone()),
             scratch: job.scratch,
@@ -105,7 +115,8 @@ impl StoreSession {
     }
 
     fn last_presence(&self) -> Presence {
-        Presence { names: self.workers.names(), address: self.spaces.address.to_string() }
+        let (names, obstacles) = (self.workers.names(), self.workers.obstacles());
+        Presence { names, obstacles, address: self.spaces.address.to_string() }
     }
 
     /// Does `work`. A store that is away or full for now is no error, and gives `None`.
@@ -172,7 +183,7 @@ impl StoreSession {
             self.find_losses()?;
             match self.workers.refresh(
                 &self.spaces.workers,
-                &self.details,
+                (self.claim.token(), &self.details),
                 &self.needs,
                 &self.notify,
             ) {
@@ -182,9 +193,9 @@ impl StoreSession {
             }
             self.checked = Some(Instant::now());
         }
-        let used: HashSet<_> = self.open.values().map(|open| open.message.shared).collect();
-        let unused =
-            self.shared.extract_if(|id, _| *id != self.claim.token() && !used.contains(id));
+        let mut used: HashSet<_> = self.open.values().map(|open| open.message.shared).collect();
+        used.extend(self.details.offer.into_iter().chain([self.claim.token()]));
+        let unused = self.shared.extract_if(|id, _| !used.contains(id));
         for (id, _) in unused.collect::<Vec<_>>() {
             self.spaces.shared.remove(&id.to_string(), Condition::Always)?;
         }
@@ -238,7 +249,8 @@ impl StoreSession {
         let (key, why) = waiting
             .find_map(|(key, open)| Some((key.clone(), self.workers.shortfall_for(&open.call)?)))?;
         let outcome = Outcome::Raised(Fault::new("Error", &why));
-        Some(Reply { call: self.open.remove(&key)?.call, outcome, began: None, at: Instant::now() })
+        let (call, origin) = (self.open.remove(&key)?.call, Origin::default());
+        Some(Reply { call, outcome, began: None, at: Instant::now(), origin })
     }
 
     fn next_reply(&mut self) -> StoreResult<Option<Reply>> {
@@ -268,12 +280,13 @@ impl StoreSession {
         // If the reply is damaged, its worker does the call again.
         let download = |replies: &Space| replies.download(&key, &mut self.spool);
         let reply = spaces::read_or_discard(&self.spaces.replies, &key, download)?;
-        let Some((reply, open)) = reply.zip(self.open.get(&key)) else { return Ok(None) };
+        let Some((mut reply, open)) = reply.zip(self.open.get(&key)) else { return Ok(None) };
         // In this order, a worker never finds the call without its reply.
         self.spaces.calls.remove(&open.call.target, Condition::Always)?;
         self.spaces.replies.remove(&key, Condition::Always)?;
-        let outcome = Outcome::from_value(reply);
-        Ok(self.open.remove(&key).map(|open| Reply { call: open.call, outcome, began: None, at }))
+        let origin = reply.take(ORIGIN).and_then(record::from_value).unwrap_or_default();
+        let (outcome, began) = (Outcome::from_value(reply), None);
+        Ok(self.open.remove(&key).map(|open| Reply { call: open.call, outcome, began, at, origin }))
     }
 }
 
@@ -290,6 +303,14 @@ impl Session for StoreSession {
         self.checked = None;
         self.attempt(Self::synchronise)?;
         Ok(Some(self.last_presence()))
+    }
+
+    fn expect(&mut self, roster: Option<&[String]>) {
+        self.members = roster.map(|names| names.iter().cloned().collect());
+    }
+
+    fn obstacle(&self, target: &str) -> Option<Obstacle> {
+        self.workers.obstacle(target)
     }
 
     fn ready(&mut self, calls: &[Call], wait: Duration) -> Result<bool> {
@@ -368,12 +389,25 @@ impl Session for StoreSession {
         self.attempt(Self::synchronise).map(drop)
     }
 
-    fn finish(&mut self, _: &Value) {
+    fn finish(&mut self, result: &Value) {
+        if std::process::id() != self.process {
+            return;
+        }
+        // Without a round there has been no time for workers to come.
+        let to_appear = if self.head_start.is_first() { HEAD_START } else { Duration::ZERO };
+        let wants = |this: &Self, name: &String| {
+            this.workers.saves_model(name)
+                && this.members.as_ref().is_none_or(|it| it.contains(name))
+        };
+        let (waits, notify) = ((to_appear, self.deadline), self.notify.clone());
+        if let Err(error) = finish::deliver(self, wants, result, waits, &notify)
+            && redpoll_sys::interrupt::check().is_ok()
+        {
+            notify(&format!("the workers can't be given the final model: {error}"));
+        }
         let terms =
             Terms { ttl: Some(Duration::from_secs(24 * 60 * 60)), vital: true, ..Terms::default() };
-        if std::process::id() == self.process {
-            let _ = self.spaces.run.put(ENDED, &Value::None, terms);
-        }
+        let _ = self.spaces.run.put(ENDED, &Value::None, terms);
     }
 }
 

@@ -2,59 +2,63 @@
 
 use std::time::{Duration, Instant};
 
-use redpoll_store::{
-    Address, Claim, Entry, Error as StoreError, Holder, Id, RENEWAL, Space, Terms,
-};
+use redpoll_store::{Address, Holder, Id, RENEWAL};
 use redpoll_sys::notice::Notify;
 use redpoll_sys::wait::Wait;
 use redpoll_sys::{interrupt, text};
+use redpoll_tensor::checkpoint::Files;
 use redpoll_tensor::{Value, record};
-use redpoll_worker::child::{Code, StagedValue};
-use redpoll_worker::{Executor, Fault, Outcome, RunInfo, Worker};
+use redpoll_worker::apps::Obstacle;
+use redpoll_worker::child::StagedValue;
+use redpoll_worker::client::details::hook_of;
+use redpoll_worker::{
+    END, Error as WorkerError, Executor, Fault, Outcome, RunInfo, Worker, WorkerCode,
+};
+use serde_json::{Value as Json, json};
 
 use super::messages::{ClaimDetails, PostedCall, PostedOpening};
-use super::spaces::{self, COORDINATOR, ENDED, RunSpaces};
+use super::spaces::{COORDINATOR, RunSpaces};
+use super::worker_link::{StoreLink, name_in_use};
 use crate::{Error, Result};
 
 /// How often an idle worker looks for another coordinator.
 const LOOK: Duration = Duration::from_millis(250);
-/// How long a call may be missing before it counts as cancelled. One that was lost is back by then.
-const GRACE: Duration = Duration::from_secs(2);
 /// How long a coordinator's claim may be missing before its run counts as over. A claim that the
 /// store has lost is renewed by then.
 const LONGEST_ABSENCE: Duration = RENEWAL.saturating_mul(3);
-/// The time between tries to put a reply into a full store.
-const FULL_PAUSE: Duration = Duration::from_millis(500);
-
 /// How long a worker that is turned away stays, so that the coordinator sees it and tells its own user.
 const LAST_WORD: Duration = Duration::from_secs(1);
 
-/// Has `worker` serve the hooks of `code` to the runs that use `store`.
-pub fn serve_store(worker: &Worker, code: Code, store: &Address, log: Notify) -> Result<()> {
-    if worker.audit.is_some() || worker.save_model.is_some() {
-        return Err(Error::Invalid("audit and save_model need a fleet, not a store".into()));
+/// Has `worker` serve the hooks of `code` to the runs that use `store`. A final model is saved through `files`.
+pub fn serve_store(
+    worker: &Worker,
+    code: WorkerCode,
+    files: Files,
+    store: &Address,
+    log: Notify,
+) -> Result<()> {
+    let executor = Executor::start(worker, code, files, log.clone())?;
+    let mut details = ClaimDetails::new(&executor.version());
+    (details.apps, details.saves_model) = (Some(executor.served()), worker.save_model.is_some());
+    let link = StoreLink::open(worker, RunSpaces::at(store), details, log)?;
+    (link.log)(&format!(
+        "worker {} has joined at {}",
+        text::line(&worker.name),
+        link.spaces.address
+    ));
+    let (run, shared, loaded_for, offered_by, looked, absent_since, unsaved) = Default::default();
+    StoreWorker {
+        link,
+        executor,
+        run,
+        shared,
+        loaded_for,
+        offered_by,
+        looked,
+        absent_since,
+        unsaved,
     }
-    let spaces = RunSpaces::at(store);
-    let executor = Executor::start(worker, code, log.clone())?;
-    let details = ClaimDetails::new(&executor.description().version, None).to_value();
-    let claim = Claim::take(&spaces.workers, &worker.name, details, false).map_err(name_in_use)?;
-    log(&format!("worker {} has joined at {}", text::line(&worker.name), spaces.address));
-    let link = StoreLink { worker, spaces, claim, log };
-    let (run, shared, loaded_for, looked, absent_since) = Default::default();
-    StoreWorker { link, executor, run, shared, loaded_for, looked, absent_since }.serve()
-}
-
-fn name_in_use(error: StoreError) -> Error {
-    match error {
-        StoreError::KeyInUse { .. } => {
-            Error::InUse(format!("the name {error}: give this worker another"))
-        }
-        other => other.into(),
-    }
-}
-
-fn fetch(space: &Space, key: &str) -> Result<Option<Value>> {
-    Ok(spaces::read_or_discard(space, key, |space| space.get(key))?.map(|(_, value)| value))
+    .serve()
 }
 
 struct StoreWorker<'a> {
@@ -66,93 +70,19 @@ struct StoreWorker<'a> {
     shared: Option<(Id, StagedValue)>,
     /// The coordinator for which the program was last loaded.
     loaded_for: Option<Id>,
+    /// The last coordinator whose offer it has stored.
+    offered_by: Option<Id>,
     looked: Option<Instant>,
     /// Since when the store has had no coordinator.
     absent_since: Option<Instant>,
-}
-
-/// The worker's requests to the store.
-struct StoreLink<'a> {
-    worker: &'a Worker,
-    spaces: RunSpaces,
-    claim: Claim,
-    log: Notify,
+    /// Why the last final model could not be saved, which is how `--once` then ends.
+    unsaved: Option<WorkerError>,
 }
 
 enum StepOutcome {
     Idle,
     Worked,
     Done,
-}
-
-impl StoreLink<'_> {
-    fn has_ended(&self) -> bool {
-        let is_new = |ended: Entry| ended.written >= self.claim.since();
-        self.worker.once
-            && self.spaces.run.entry(ENDED).is_ok_and(|ended| ended.is_some_and(is_new))
-    }
-
-    /// Whether it is worth going on with the `setup` for this coordinator, whatever its deadlines.
-    fn still_follows(&self, coordinator: Id) -> bool {
-        let holder = Holder::of(&self.spaces.run, COORDINATOR);
-        !self.has_ended() && !matches!(holder, Ok(Some(other)) if other.token != coordinator)
-    }
-
-    fn call(&self) -> Result<Option<PostedCall>> {
-        Ok(fetch(&self.spaces.calls, &self.worker.name)?.map(record::from_value).transpose()?)
-    }
-
-    /// Whether `call` is still to be executed, and since when it has been `missing`.
-    fn still_wants(&self, call: &PostedCall, missing: &mut Option<Instant>) -> bool {
-        match self.call() {
-            Ok(None) => missing.get_or_insert_with(Instant::now).elapsed() < GRACE,
-            found => {
-                *missing = None;
-                self.claim.check().is_ok()
-                    && !matches!(found, Ok(Some(other)) if other.id != call.id)
-            }
-        }
-    }
-
-    fn shared(&self, key: Id) -> Result<Option<Value>> {
-        fetch(&self.spaces.shared, &key.to_string())
-    }
-
-    /// Puts the reply. A store that is away or full is waited for, since the work would be lost.
-    fn reply(&self, call: &PostedCall, outcome: Outcome, version: &str) -> Result<()> {
-        let (key, wait, mut missing) = (call.id.to_string(), Wait::start(), None);
-        let (mut reply, mut terms) = (outcome.into_value(), Terms::default());
-        let announce = |no_room_for| {
-            let mut details = ClaimDetails::new(version, Some(call.from));
-            details.no_room_for = no_room_for;
-            self.claim.announce(details.to_value());
-        };
-        let mut was_full = false;
-        while let Err(error) = self.spaces.replies.put(&key, &reply, terms) {
-            interrupt::check()?;
-            if error.is_full() {
-                if !std::mem::replace(&mut was_full, true) {
-                    (self.log)(&format!("the store is full: {error}; keeping the reply"));
-                    announce(Some(call.id));
-                }
-                // Each try fills what room there is, which others need for their claims.
-                interrupt::sleep(FULL_PAUSE)?;
-            } else if !spaces::is_passing(&error) && !terms.vital {
-                let cause = format!("its reply could not be sent: {error}");
-                (self.log)(&cause);
-                reply = Outcome::Raised(Fault::new("Error", &cause)).into_value();
-                terms.vital = true;
-            }
-            if !self.still_wants(call, &mut missing) {
-                break;
-            }
-            wait.pause()?;
-        }
-        if was_full {
-            announce(None);
-        }
-        Ok(())
-    }
 }
 
 impl StoreWorker<'_> {
@@ -185,7 +115,10 @@ impl StoreWorker<'_> {
         if self.looked.is_none_or(|at| at.elapsed() > LOOK) {
             if self.link.has_ended() {
                 (self.link.log)("the run has ended");
-                return Ok(StepOutcome::Done);
+                return self
+                    .unsaved
+                    .take()
+                    .map_or(Ok(StepOutcome::Done), |error| Err(error.into()));
             }
             let has_prepared = self.follow()?;
             self.looked = Some(Instant::now());
@@ -203,27 +136,33 @@ impl StoreWorker<'_> {
         {
             return Ok(StepOutcome::Idle);
         }
-        match self.execute(&call) {
-            Ok(Some(outcome)) => {
-                self.link.reply(&call, outcome, &self.executor.description().version)?
-            }
+        let (mut subject, coordinator) =
+            (json!({"message": hook_of(&call.function)}), *coordinator);
+        let outcome = match self.execute(&call, &mut subject) {
+            Ok(Some(outcome)) => outcome,
             Ok(None) => return Ok(StepOutcome::Idle),
             // Trouble with the worker's own folder fails the call, and the worker serves on.
-            Err(Error::Data(error)) => {
-                let fault = Fault::new("Error", &self.executor.file_trouble(&error).ok_or(error)?);
-                self.link.reply(
-                    &call,
-                    Outcome::Raised(fault),
-                    &self.executor.description().version,
-                )?;
+            Err(Error::Data(error)) => Outcome::Raised(Fault::new(
+                "Error",
+                &self.executor.file_trouble(&error).ok_or(error)?,
+            )),
+            Err(Error::TurnedAway(why)) => {
+                // Its app may have been revoked. The call stays, and the next look says why it waits.
+                (self.link.log)(&format!("the run's call is not answered: {why}"));
+                (self.run, self.looked) = (None, None);
+                self.link.announce(|it| _ = it.prepared_for.take_if(|id| *id == coordinator))?;
+                return Ok(StepOutcome::Idle);
             }
             Err(error) => return Err(error),
-        }
-        Ok(StepOutcome::Worked)
+        };
+        let run = self.run.as_ref().filter(|_| call.function != END);
+        let origin = run.and_then(|(_, run)| self.executor.origin(run));
+        self.link.reply(&call, subject, (outcome, origin)).map(|()| StepOutcome::Worked)
     }
 
-    /// What came of `call`, unless it was called off or its shared value is not there yet.
-    fn execute(&mut self, call: &PostedCall) -> Result<Option<Outcome>> {
+    /// What came of `call`, unless it was called off or its shared value is not there yet. What was asked
+    /// is added to the `subject` of its line in the audit.
+    fn execute(&mut self, call: &PostedCall, subject: &mut Json) -> Result<Option<Outcome>> {
         let Some((coordinator, run)) = &self.run else { return Ok(None) };
         self.shared.take_if(|(id, _)| *id != call.shared);
         let (_, shared) = match &mut self.shared {
@@ -235,86 +174,135 @@ impl StoreWorker<'_> {
                 None => return Ok(None),
             },
         };
-        let (link, mut missing) = (&self.link, None);
+        let (link, mut missing) = (&mut self.link, None);
         let (PostedCall { function, argument, .. }, executor) = (call, &mut self.executor);
+        if link.audit.is_kept() {
+            link.audit.add_request(subject, run, (argument, Some(shared.value()?)))?;
+        }
+        if function == END {
+            self.unsaved = executor.save_model(run, shared).err();
+            let failed =
+                |_| Fault::new("Error", "the model can't be saved; the worker's log has more");
+            return Ok(Some(self.unsaved.as_ref().map(failed).map_or(Ok(Value::None), Err).into()));
+        }
         let mut is_wanted = || link.still_wants(call, &mut missing);
         let outcome = executor.call_hook(run, function, argument, shared, &mut is_wanted)?;
         if outcome.is_none() {
             // The run waits until the app is prepared again, so that `setup` costs no call's time.
-            let version = executor.description().version.clone();
-            link.claim.announce(ClaimDetails::new(&version, None).to_value());
+            link.announce(|details| details.prepared_for = None)?;
             let prepared = executor.prepare(run, &mut || link.still_follows(*coordinator));
-            link.claim.announce(ClaimDetails::new(&version, Some(*coordinator)).to_value());
+            link.announce(|details| details.prepared_for = Some(*coordinator))?;
             prepared?;
         }
         Ok(outcome)
     }
 
+    /// Has the claim say which apps the worker can serve now.
+    fn announce_apps(&mut self) -> Result<()> {
+        let (version, apps) = (self.executor.version(), Some(self.executor.served()));
+        self.link.announce(|details| (details.version, details.apps) = (version, apps))
+    }
+
     /// Prepares for the coordinator that is there, unless that is the one that it follows.
     fn follow(&mut self) -> Result<bool> {
-        let link = &self.link;
-        let Some(coordinator) = Holder::of(&link.spaces.run, COORDINATOR)? else {
+        self.announce_apps()?;
+        let Some(coordinator) = Holder::of(&self.link.spaces.run, COORDINATOR)? else {
             return self.on_no_coordinator().map(|()| false);
         };
         self.absent_since = None;
-        let token = coordinator.token;
+        let (token, theirs) = (coordinator.token, ClaimDetails::read(coordinator.details.clone()));
         // A claim that has not been renewed since this worker came may be what a killed run has left.
+        let may_be_dead = coordinator.entry.written < self.link.claim.since();
         if self.run.as_ref().is_some_and(|(followed, _)| *followed == token)
-            || coordinator.entry.written < link.claim.since()
-                && self.mismatch(&coordinator).is_some()
+            || self.link.details.objects_to == Some(token)
+            || may_be_dead && self.link.details.mismatch_with(&theirs).is_some()
         {
             return Ok(false);
         }
-        // The app's file may have changed, unless it was first loaded after this run began.
-        let is_fresh = self
-            .loaded_for
-            .replace(token)
-            .map_or(coordinator.since <= link.claim.since(), |last| last == token);
-        if !is_fresh {
-            match self.executor.reload().map_err(Error::from) {
-                Err(error @ (Error::Start(_) | Error::Data(_))) => {
-                    interrupt::check()?;
-                    (link.log)(&format!("loading the app failed: {error}"));
-                }
-                other => other?,
-            }
+        self.reload_for(&coordinator)?;
+        let mismatch = self.link.details.mismatch_with(&theirs);
+        if let Some(obstacle @ (Obstacle::Code(_) | Obstacle::Terms(_))) = mismatch {
+            return self.object_to(token, obstacle);
         }
-        if let Some(why) = self.mismatch(&coordinator) {
-            std::thread::sleep(LAST_WORD);
-            return Err(Error::TurnedAway(why));
+        let Some(opening) = self.link.shared(token)? else { return Ok(false) };
+        let PostedOpening { run: id, content: opening } = record::from_value(opening)?;
+        let (coordinator, header) = (token.to_string(), theirs.run_header());
+        let run = RunInfo { id, coordinator, header, began: None, opening };
+        if mismatch.is_some() {
+            return self.take_offer(token, &run, theirs.offer);
         }
-        let Some(opening) =
-            link.shared(token)?.map(record::from_value::<PostedOpening>).transpose()?
-        else {
-            return Ok(false);
-        };
-        let run = RunInfo {
-            id: opening.run,
-            coordinator: token.to_string(),
-            version: self.executor.description().version.clone(),
-            began: None,
-            opening: opening.content,
-        };
-        let mut is_wanted = || link.still_follows(token);
+        let mut subject = json!({"message": "begin"});
+        self.link.audit.add_request(&mut subject, &run, (&Value::None, None))?;
+        let mut is_wanted = || self.link.still_follows(token);
         // If this fails it is tried again with each call, whose reply then gives the cause.
-        match self.executor.prepare(&run, &mut is_wanted).map_err(Error::from) {
-            Ok(None) => return Ok(false),
-            Err(Error::Data(error)) => drop(self.executor.file_trouble(&error).ok_or(error)?),
-            Err(Error::TurnedAway(why)) => {
-                let mut details = ClaimDetails::new(&run.version, None);
-                details.objection = Some(why.clone());
-                link.claim.announce(details.to_value());
-                std::thread::sleep(LAST_WORD);
-                return Err(Error::TurnedAway(why));
+        match self.executor.prepare(&run, &mut is_wanted) {
+            Ok(None) | Err(WorkerError::Unapproved(_)) => return Ok(false),
+            Err(WorkerError::Data(error)) => drop(self.executor.file_trouble(&error).ok_or(error)?),
+            Err(WorkerError::TurnedAway(why)) => {
+                self.announce_apps()?;
+                let obstacle = self.link.details.mismatch_with(&theirs);
+                return self.object_to(token, obstacle.unwrap_or(Obstacle::Terms(why)));
             }
             other => drop(other?),
         }
-        link.claim.announce(
-            ClaimDetails::new(&self.executor.description().version, Some(token)).to_value(),
-        );
-        (link.log)("serving a run");
+        self.link.audit.record(|| subject)?;
+        self.announce_apps()?;
+        self.link.announce(|it| {
+            (it.prepared_for, it.objection, it.objects_to) = (Some(token), None, None)
+        })?;
+        (self.link.log)("serving a run");
         self.run = Some((token, run));
         Ok(true)
+    }
+
+    /// Loads the worker's own apps again, unless they were first loaded after this run began.
+    fn reload_for(&mut self, coordinator: &Holder) -> Result<()> {
+        let last = self.loaded_for.replace(coordinator.token);
+        if last.map_or(coordinator.since <= self.link.claim.since(), |it| it == coordinator.token) {
+            return Ok(());
+        }
+        match self.executor.reload().map_err(Error::from) {
+            Err(error @ (Error::Start(_) | Error::Data(_))) => {
+                interrupt::check()?;
+                (self.link.log)(&format!("loading the app failed: {error}"));
+            }
+            other => other?,
+        }
+        self.announce_apps()
+    }
+
+    /// Stores the files that are under the key `offer`, unless it has.
+    fn take_offer(&mut self, token: Id, run: &RunInfo, offer: Option<Id>) -> Result<bool> {
+        let offer = offer.filter(|_| self.offered_by != Some(token));
+        let Some(offer) = offer.map(|key| self.link.shared(key)).transpose()?.flatten() else {
+            return Ok(false);
+        };
+        let mut subject = json!({"message": "offer"});
+        self.link.audit.add_request(&mut subject, run, (&Value::None, None))?;
+        self.link.audit.record(|| subject)?;
+        let why = match self.executor.take_offer(run, offer) {
+            Err(WorkerError::TurnedAway(why)) => why,
+            Err(WorkerError::Data(error)) => self.executor.file_trouble(&error).ok_or(error)?,
+            other => return Ok(other.map(|()| self.offered_by = Some(token)).map(|()| false)?),
+        };
+        self.object_to(token, Obstacle::Code(why))
+    }
+
+    /// Tells the coordinator with `token` why the worker won't serve it. One that takes offers stays for
+    /// the next run, and any other ends.
+    fn object_to(&mut self, token: Id, obstacle: Obstacle) -> Result<bool> {
+        let (error, is_code) =
+            (Error::TurnedAway(obstacle.to_string()), matches!(obstacle, Obstacle::Code(_)));
+        self.link.announce(|details| {
+            (details.objection, details.objects_to) = (Some(obstacle.to_string()), Some(token));
+            (details.objects_to_code, details.prepared_for) = (is_code, None);
+        })?;
+        if self.link.worker.apps.is_some() {
+            (self.link.log)(&error.to_string());
+            return Ok(false);
+        }
+        std::thread::sleep(LAST_WORD);
+        Err(error)
     }
 
     /// Ends the app's process once its run is over, which frees its memory and its GPU.
@@ -323,15 +311,9 @@ impl StoreWorker<'_> {
             self.absent_since.get_or_insert_with(Instant::now).elapsed() > LONGEST_ABSENCE;
         let Some((_, run)) = self.run.take_if(|_| is_over) else { return Ok(()) };
         self.shared = None;
-        let details = ClaimDetails::new(&self.executor.description().version, None);
-        self.link.claim.announce(details.to_value());
+        self.link.announce(|details| details.prepared_for = None)?;
         self.executor.end(&run, None, &mut || true)?;
         self.executor.files().clear();
         Ok(())
-    }
-
-    fn mismatch(&self, coordinator: &Holder) -> Option<String> {
-        ClaimDetails::new(&self.executor.description().version, None)
-            .mismatch_with(&ClaimDetails::read(coordinator.details.clone()))
     }
 }

@@ -1,10 +1,11 @@
 //! Which workers are there, as the coordinator last saw it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 
 use redpoll_store::{Holder, Id, Result, Space};
 use redpoll_sys::notice::Notify;
 use redpoll_sys::text;
+use redpoll_worker::apps::Obstacle;
 use redpoll_worker::capabilities;
 
 use super::messages::ClaimDetails;
@@ -13,8 +14,8 @@ use crate::{Call, Readiness};
 #[derive(Default)]
 pub(super) struct WorkerClaims {
     workers: HashMap<String, WorkerClaim>,
-    /// The claims of those that are there but can't serve.
-    turned_away: HashSet<Id>,
+    /// Why workers can't serve, with their claims. One that is turned away may have left since.
+    turned_away: BTreeMap<String, (Id, Obstacle)>,
 }
 
 struct WorkerClaim {
@@ -23,30 +24,47 @@ struct WorkerClaim {
 }
 
 impl WorkerClaims {
-    /// Reads the claims again, for a run that has the details `run` and these `needs`.
+    /// Reads the claims again, for a run that has this token, these details and these `needs`.
     pub(super) fn refresh(
         &mut self,
         workers: &Space,
-        run: &ClaimDetails,
+        (coordinator, run): (Id, &ClaimDetails),
         needs: &[&str],
         notify: &Notify,
     ) -> Result<()> {
-        let mut found = Self::default();
-        for Holder { entry, token, since, details, .. } in Holder::all(workers)? {
+        let holders = Holder::all(workers)?;
+        let is_there = |name: &String| holders.iter().any(|holder| holder.entry.key == *name);
+        self.turned_away
+            .retain(|name, (_, why)| !matches!(why, Obstacle::Unapproved(_)) || is_there(name));
+        self.workers.clear();
+        for Holder { entry, token, since, details, .. } in holders {
             let theirs = ClaimDetails::read(details);
-            let lacking = || capabilities::shortfall(needs, &theirs.capabilities);
-            let objection = theirs.objection.as_deref().map(text::line);
-            if let Some(why) = theirs.mismatch_with(run).or_else(lacking).or(objection) {
-                found.turned_away.insert(token);
-                if !self.turned_away.contains(&token) {
-                    notify(&format!("worker {} is turned away: {why}", text::line(&entry.key)));
+            let lacking =
+                || capabilities::shortfall(needs, &theirs.capabilities).map(Obstacle::Terms);
+            let obstacle = theirs.objection_to(coordinator).or_else(|| theirs.mismatch_with(run));
+            if let Some(why) = obstacle.or_else(lacking) {
+                let notice = why.notice(&entry.key);
+                if self.turned_away.insert(entry.key, (token, why.clone())) != Some((token, why)) {
+                    notify(&notice);
                 }
             } else {
-                found.workers.insert(entry.key, WorkerClaim { since, details: theirs });
+                self.turned_away.remove(&entry.key);
+                self.workers.insert(entry.key, WorkerClaim { since, details: theirs });
             }
         }
-        *self = found;
         Ok(())
+    }
+
+    pub(super) fn obstacles(&self) -> BTreeMap<String, Obstacle> {
+        self.turned_away.iter().map(|(name, (_, why))| (name.clone(), why.clone())).collect()
+    }
+
+    pub(super) fn obstacle(&self, name: &str) -> Option<Obstacle> {
+        self.turned_away.get(name).map(|(_, why)| why.clone())
+    }
+
+    pub(super) fn saves_model(&self, name: &str) -> bool {
+        self.workers.get(name).is_some_and(|worker| worker.details.saves_model)
     }
 
     pub(super) fn has(&self, name: &str) -> bool {

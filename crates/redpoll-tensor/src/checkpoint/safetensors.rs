@@ -173,3 +173,9 @@ pub fn write(model: &Model, writer: &mut impl Write) -> io::Result<()> {
     writer.write_all(&json)?;
     order.into_iter().try_for_each(|index| tensors[index].1.data().write_to(writer))
 }
+
+/// The SHA-256 of the file that [`write()`] makes of `model`.
+pub fn sha256(model: &Model) -> Result<String> {
+    use redpoll_sys::IoContext;
+    redpoll_sys::sha256::of_written(|hash| write(model, hash)).cannot("read", "the model".as_ref())
+}

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use redpoll_sys::{Error, Result};
+use redpoll_sys::{Error, IoContext, Result, sha256};
 
 use super::{Budget, MAGIC, PREFIX, VERSION, check_structure, tag};
 use crate::{Data, Home, Key, Value};
@@ -49,6 +49,11 @@ impl<'a> Encoded<'a> {
     pub fn write_to(&self, writer: &mut (impl Write + ?Sized)) -> io::Result<()> {
         writer.write_all(&self.head)?;
         self.blobs.iter().try_for_each(|blob| blob.write_to(writer))
+    }
+
+    /// The SHA-256 of the encoding.
+    pub fn sha256(&self) -> Result<String> {
+        sha256::of_written(|hash| self.write_to(hash)).cannot("read", "a value".as_ref())
     }
 
     /// Hands `visit` the encoding, piece by piece.

@@ -14,7 +14,9 @@ use super::hooks::{Hooks, guarded, overridden};
 use super::messages::{ClientInput, RoundInput};
 use super::state;
 use crate::functions::Functions;
-use crate::{App, Context, Description, Fault, Request, Score, Service, ServiceOptions, seeds};
+use crate::{
+    App, CHECK, Context, Description, Fault, Request, Score, Service, ServiceOptions, seeds,
+};
 
 /// The service through which a run calls `app`.
 pub fn service(app: App) -> Box<dyn Service + Send> {
@@ -43,6 +45,8 @@ impl Service for ClientService {
         let app = &self.hooks.app;
         Description {
             version: app.version.clone(),
+            name: app.name.clone(),
+            source: app.source.clone(),
             functions: self.functions.own.keys().cloned().collect(),
             trains: app.train.is_some() || app.evaluate.is_some() || !app.queries.is_empty(),
         }
@@ -57,6 +61,9 @@ impl Service for ClientService {
     fn call(&mut self, request: Request<'_>) -> Result<Value, Fault> {
         if Functions::is_invocation(&request) {
             return self.functions.serve(request);
+        }
+        if request.function == CHECK {
+            return Ok(Answer::default().into_value());
         }
         // The model is read into memory, since a hook may keep it after its file has been reused.
         let RoundInput { round, model, extra, config, clients, call, .. } =
@@ -113,7 +120,7 @@ impl Service for ClientService {
             (QUERY, ..) => {
                 let name = context.call.query.clone().unwrap_or_default();
                 let value = std::mem::take(&mut context.extra);
-                match app.queries.get(&name) {
+                match app.queries.get(&name).or(app.any_query.as_ref()) {
                     Some(query) => {
                         answer.extra = unless_none(guarded(|| query(value, &mut context))?)
                     }

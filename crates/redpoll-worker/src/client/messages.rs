@@ -109,15 +109,30 @@ fn on_the_cpu(mut value: Value) -> Value {
     value
 }
 
-/// What workers hear at the end: the `model` of `round`, in a loop that was to reach round `last`.
-pub fn final_model(model: Model, round: u64, last: u64, branch: &str) -> Value {
-    let mut result = on_the_cpu(model.to_record());
-    if let Value::Dict(entries) = &mut result {
-        let [round, last] = [round, last].map(|count| record::to_value(&count));
-        let more = [("round", round), ("last", last), ("branch", branch.into())];
-        entries.extend(more.map(|(name, value)| (name.into(), value)));
+/// What workers hear at a run's end, beside the model.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RunEnding {
+    /// The run's last committed round. The first release sends only the model.
+    pub round: u64,
+    /// The round that the loop was to reach.
+    pub last: u64,
+    /// Which copy of the run it is.
+    pub branch: String,
+    /// The round of the model, if that is an earlier one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model_round: Option<u64>,
+}
+
+impl RunEnding {
+    /// The form in which it travels with `model`.
+    pub fn with_model(&self, model: Model) -> Value {
+        let mut result = on_the_cpu(model.to_record());
+        if let (Value::Dict(entries), Value::Dict(own)) = (&mut result, record::to_value(self)) {
+            entries.extend(own);
+        }
+        result
     }
-    result
 }
 
 /// The argument of one client's call.

@@ -1,10 +1,10 @@
 //! The files in which a client keeps its state between rounds. The run chooses the file of each save.
 
 use std::io::ErrorKind;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use redpoll_privacy::Digest;
-use redpoll_sys::{Error, IoContext, Result, text};
+use redpoll_sys::{Error, IoContext, Result, atomic, text};
 use redpoll_tensor::codec::sealed::Format;
 use redpoll_tensor::{Dict, Value, record};
 use serde::{Deserialize, Serialize};
@@ -77,6 +77,24 @@ fn is_older(found: &Save, wanted: &Save) -> bool {
         (Some(_), None) => false,
         (None, _) => found.number < wanted.number,
     }
+}
+
+/// For a fork: gives `dir` the file of the client's `save`, from the first of `earlier` that has one.
+pub fn inherit(
+    dir: &Path,
+    earlier: impl IntoIterator<Item = PathBuf>,
+    client: &str,
+    save: &Save,
+) -> Result<()> {
+    let name = file_name(client, save);
+    let is_the_one = |folder: &PathBuf| load(folder, client, save, true).is_ok();
+    if !dir.join(&name).exists()
+        && let Some(folder) = earlier.into_iter().find(is_the_one)
+    {
+        std::fs::create_dir_all(dir).cannot("make", dir)?;
+        atomic::link_or_copy(&folder.join(&name), &dir.join(name))?;
+    }
+    Ok(())
 }
 
 /// The states in `dir` that can be read, accepted or not.

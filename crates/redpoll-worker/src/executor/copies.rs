@@ -9,6 +9,7 @@ use std::time::Instant;
 use redpoll_tensor::Value;
 
 use crate::RunInfo;
+use crate::apps::AppIdentity;
 use crate::child::Supervisor;
 
 const MAX_COPIES: usize = 4;
@@ -20,11 +21,16 @@ pub(super) struct AppCopy {
     pub(super) serves: Option<(String, String)>,
     /// That opening. A call's hash covers the one that comes with it, so the two must be the same.
     pub(super) opening: Value,
+    /// What it was when it was loaded. Another copy may have been loaded from other files since.
+    pub(super) identity: AppIdentity,
+    /// Whether the worker's record of the run has this copy.
+    pub(super) is_recorded: bool,
 }
 
 impl AppCopy {
     pub(super) fn of(app: Supervisor) -> Self {
-        Self { app, loaded: Instant::now(), serves: None, opening: Value::None }
+        let (serves, opening, identity, is_recorded) = Default::default();
+        Self { app, loaded: Instant::now(), serves, opening, identity, is_recorded }
     }
 
     pub(super) fn follows(&self, coordinator: &str) -> bool {

@@ -76,7 +76,7 @@ impl GuardedCall<'_> {
 
     fn request_with(&self, roster: &[String]) -> Result<Digest, GuardError> {
         let call = call_digest(self.function, self.shared)?;
-        Ok(request_digest(&call, &self.run.version, &self.run.opening, roster)?)
+        Ok(request_digest(&call, &self.run.header.app.version, &self.run.opening, roster)?)
     }
 }
 

@@ -58,7 +58,7 @@ impl From<PrivacyError> for GuardError {
             PrivacyError::BudgetSpent(why) => {
                 Self::Refused(Fault::new(BUDGET_SPENT, &format!("{BUDGET_SPENT}: {why}")))
             }
-            other => Self::Refused(Fault::new("Refused", &format!("it refuses: {other}"))),
+            other => Self::Refused(Fault::refusal(&other.to_string())),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The last step on a real worker: a failure goes to its log, and only the failure's type leaves.
+//! The last step on a real worker: a failure goes to its log, and only its type and any public text leave.
 
 use redpoll_sys::notice::Notify;
 use redpoll_sys::{Error, text};
@@ -19,11 +19,15 @@ impl Redaction {
             Outcome::Returned(_) => outcome,
             Outcome::Raised(fault) => {
                 (self.log)(&format!("{what} failed: {fault}"));
-                let Fault { kind, detail, .. } = fault;
-                let detail = if self.send_tracebacks {
-                    detail
-                } else {
-                    format!("{what} raised {kind}; {MORE}")
+                let Fault { kind, detail, public, .. } = fault;
+                let detail = match public {
+                    Some(text) if kind == Fault::REFUSED => text.into(),
+                    // A site may pass a safe error on to a larger run, so it has no traceback.
+                    Some(text) if kind == Fault::SAFE || !self.send_tracebacks => {
+                        format!("{what} raised {kind}: {text}")
+                    }
+                    _ if self.send_tracebacks => detail,
+                    _ => format!("{what} raised {kind}; {MORE}"),
                 };
                 Outcome::Raised(Fault::new(kind, &detail))
             }

@@ -1,6 +1,7 @@
 //! The `redpoll` command, which the binary and the Python package share.
 
 mod aggregate;
+mod apps;
 mod backup;
 mod client_list;
 mod dashboard;
@@ -18,6 +19,7 @@ mod report;
 mod result;
 mod run;
 mod samples;
+mod settings_file;
 mod site_terms;
 mod spelling;
 mod status;
@@ -29,6 +31,7 @@ mod values;
 mod worker;
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 use redpoll_sys::{interrupt, text};
@@ -57,12 +60,18 @@ struct CommandLine {
         help_heading = "Options"
     )]
     log_format: log::LogFormat,
+    /// Take flags from this TOML file, as in min-samples = 20. A flag that is given here overrides it
+    #[arg(long, global = true, value_name = "FILE", display_order = 997, help_heading = "Options")]
+    settings: Option<PathBuf>,
 }
 
 #[derive(clap::Subcommand)]
 enum Command {
     /// Combine checkpoints into one
     Aggregate(aggregate::AggregateArguments),
+    /// Read, approve and revoke the apps that runs have shipped to this site
+    #[command(subcommand)]
+    Apps(apps::AppsCommand),
     /// Ask an app's clients one of its queries, and add up their answers
     Ask(Box<study::AskArguments>),
     /// Copy a run's folder whole, even while the run is playing
@@ -88,7 +97,7 @@ enum Command {
     Proxy(proxy::ProxyArguments),
     /// Let another device take a worker's name
     Release(token::ReleaseArguments),
-    /// Say what privacy a run or a worker has promised, and what it has spent
+    /// Say which code, settings, sites and privacy terms made which model, for a run or a worker
     Report(report::ReportArguments),
     /// Train an app, or go on with its run
     Run(Box<run::RunArguments>),
@@ -116,6 +125,7 @@ impl Command {
     fn run(self, host: &dyn CommandHost) -> Result {
         match self {
             Self::Aggregate(arguments) => aggregate::run(arguments, host),
+            Self::Apps(command) => apps::run(command),
             Self::Ask(arguments) => study::ask(*arguments, host),
             Self::Backup(arguments) => backup::run(arguments),
             Self::Completions { shell } => completions(shell),
@@ -144,17 +154,28 @@ fn completions(shell: clap_complete::Shell) -> Result {
     Ok(())
 }
 
+/// The exit status for arguments that make no sense, as clap has it.
+const USAGE: u8 = 2;
+
 /// The exit status of a command that was asked to stop.
 pub const STOPPED: u8 = 130;
 
 /// Runs the command with `arguments`, which leave out its name, and gives its exit status.
 pub fn run(arguments: impl IntoIterator<Item = OsString>, host: &dyn CommandHost) -> u8 {
-    let arguments: Vec<_> = ["redpoll".into()].into_iter().chain(arguments).collect();
+    let given: Vec<_> = ["redpoll".into()].into_iter().chain(arguments).collect();
+    let arguments = match settings_file::expand(CommandLine::command(), &given) {
+        Ok(arguments) => arguments,
+        Err(error) => {
+            eprintln!("error: {}", text::block(&error.to_string()));
+            return USAGE;
+        }
+    };
+    let has_file = arguments != given;
     let matches = CommandLine::command().try_get_matches_from(&arguments);
     let result = match matches
         .and_then(|matches| Ok((CommandLine::from_arg_matches(&matches)?, matches)))
     {
-        Ok((CommandLine { command, log_format }, matches)) => {
+        Ok((CommandLine { command, log_format, .. }, matches)) => {
             log::start(log_format);
             spelling::warn_of_entries(&matches);
             command.run(host)
@@ -165,6 +186,9 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, host: &dyn CommandHost
                 .err()
                 .unwrap_or(usage);
             let _ = usage.print();
+            if has_file && usage.use_stderr() {
+                eprintln!("The keys of the --settings file count as flags here.");
+            }
             return usage.exit_code() as u8;
         }
     };

@@ -102,3 +102,9 @@ pub(super) fn time(seconds: f64) -> String {
     let time = Duration::try_from_secs_f64(seconds.min(1e10)).unwrap_or_default();
     format!("{:#}", indicatif::HumanDuration(time))
 }
+
+/// The date and the minute of a time in Unix seconds.
+pub(super) fn date(seconds: f64) -> String {
+    let time = jiff::Timestamp::from_second(seconds as i64).unwrap_or_default();
+    time.strftime("%Y-%m-%d %H:%M UTC").to_string()
+}

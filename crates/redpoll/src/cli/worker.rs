@@ -5,20 +5,25 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use redpoll_tensor::checkpoint::Files;
+use redpoll_worker::WorkerCode;
 use redpoll_worker::child::Code;
 use tracing::info;
 
 use super::network::{ConnectFlags, ListenFlags};
-use super::site_terms::SiteTermsFlags;
+use super::site_terms::{SiteTermsFlags, shipped_loader};
 use super::values::{bytes, config};
 use super::{CommandHost, Result};
 use crate::{Device, Dict, Venue, Worker};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("venue").required(true).args(["join", "listen", "store"]))]
+#[command(group = clap::ArgGroup::new("code").multiple(true).args(["app", "apps"]))]
 pub(super) struct WorkerArguments {
-    /// The Python file of the app, FILE:NAME if it has several, or a Flower project's folder. Without one it serves only files and modules
-    app: Option<OsString>,
+    /// The Python file of an app, FILE:NAME if it has several, or a Flower project's folder. Several apps need names. Without one it serves only shipped apps, files and modules
+    app: Vec<OsString>,
+    /// Count these files in the app's folder towards its digest, as the run's --include does
+    #[arg(long, value_name = "GLOB", requires = "app")]
+    include: Vec<String>,
     /// Join a manager: its join.url, or that file's text
     #[arg(long, value_name = "URL")]
     join: Option<OsString>,
@@ -26,7 +31,7 @@ pub(super) struct WorkerArguments {
     #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["ca", "via"])]
     listen: Option<String>,
     /// Train for the runs that use this directory or Redis
-    #[arg(long, value_name = "URL", requires = "app", conflicts_with_all = ["kind", "hardware", "allow_code", "max_upload", "ca", "via", "audit", "save_model"])]
+    #[arg(long, value_name = "URL", requires = "code", conflicts_with_all = ["kind", "hardware", "allow_code", "max_upload", "ca", "via"])]
     store: Option<OsString>,
     /// What it is called, as a worker and as a client [default: the machine's name]
     #[arg(long)]
@@ -59,19 +64,19 @@ pub(super) struct WorkerArguments {
     #[arg(long)]
     send_tracebacks: bool,
     /// Fill the global random generators from secret entropy, so that the run can't cancel the app's noise
-    #[arg(long, requires = "app")]
+    #[arg(long, requires = "code")]
     secret_seed: bool,
     /// Stop once a run has ended
     #[arg(long)]
     once: bool,
     /// Refuse all but training: no files, and no functions
-    #[arg(long, requires = "app", conflicts_with = "allow_code")]
+    #[arg(long, requires = "code", conflicts_with = "allow_code")]
     train_only: bool,
     /// Add a line to this file for each message, before it is sent
     #[arg(long, value_name = "FILE")]
     audit: Option<PathBuf>,
-    /// Write the final model of a run here
-    #[arg(long, value_name = "PATH", requires = "app")]
+    /// Write the final model of a run here. The path may have {run}, {app} and {round}
+    #[arg(long, value_name = "PATH", requires = "code")]
     save_model: Option<PathBuf>,
     #[command(flatten)]
     terms: SiteTermsFlags,
@@ -92,9 +97,13 @@ pub(super) fn run(arguments: WorkerArguments, host: &dyn CommandHost) -> Result 
     (worker.send_tracebacks, worker.once) = (arguments.send_tracebacks, arguments.once);
     (worker.train_only, worker.audit) = (arguments.train_only, arguments.audit);
     (worker.save_model, worker.secret_seed) = (arguments.save_model, arguments.secret_seed);
-    arguments.terms.apply(&mut worker);
+    worker.include = arguments.include;
+    arguments.terms.apply(&mut worker)?;
 
-    let code = Code::Program(host.program(arguments.app.as_deref())?);
+    let apps = arguments.app.iter().map(|app| Some(app.as_os_str()));
+    let own = apps.chain(arguments.app.is_empty().then_some(None));
+    let own = own.map(|app| host.program(app).map(Code::Program)).collect::<Result<_>>()?;
+    let code = WorkerCode { own, shipped: shipped_loader(&worker, host)?, passes_calls_on: false };
     let log = Arc::new(|line: &str| info!("{line}"));
     let venue = match (arguments.join, arguments.listener.listen_if_given(arguments.listen)?) {
         (Some(url), _) => Venue::Join(arguments.connect.endpoint(url)?),

@@ -80,6 +80,17 @@ impl ServerCore {
         let (shared, limit) = input.shared_by_all(&self.try_settings(phase)?)?;
         let shared =
             with_entry(Arc::unwrap_or_clone(shared), "encoding", record::to_value(&settings));
+        // A reply that one shipped app has made must not be taken for another's.
+        let shared = match plan
+            .code
+            .identity
+            .digest
+            .as_deref()
+            .filter(|_| is_at_sites && plan.code.offer.is_some())
+        {
+            Some(digest) => with_entry(shared, "code", digest.into()),
+            None => shared,
+        };
         let encoding = CallEncoding::new(&plan.terms, function, &shared)?;
 
         // Without masks and noise, a simulated call leaves nothing that a replay would need.
@@ -148,7 +159,7 @@ impl ServerCore {
         }
         if earlier.clone().any(|it| it.is_opening() && !it.is_done) {
             return Err(Error::Invalid(format!(
-                "round {round} had begun to open a sum, and now makes another call: its model, its settings or its hook have changed. Undo that, or give up the sum with --abandon-round (abandon_round=True)"
+                "round {round} had begun to open a sum, and now makes another call: its model, its settings or its code have changed. Undo that, or give up the sum with --abandon-round (abandon_round=True)"
             )));
         }
         let (request, roster) = (request_with(plan.names.len())?, plan.names.len());

@@ -9,8 +9,8 @@ use super::facts::{BudgetReport, PrivacyReport};
 use crate::Unit;
 use crate::cli::Result;
 
-/// The last round of the run in `out` and its privacy, if there is one.
-pub(super) fn report(out: &Path) -> Result<Option<(u64, PrivacyReport)>> {
+/// That of the run in `out`, if there is one.
+pub(super) fn report(out: &Path) -> Result<Option<PrivacyReport>> {
     let Some(spent) = is_a_run(out).then(|| SpentPrivacy::of(out)).transpose()?.flatten() else {
         return Ok(None);
     };
@@ -60,5 +60,5 @@ pub(super) fn report(out: &Path) -> Result<Option<(u64, PrivacyReport)>> {
         ""
     };
     report.without_noise.extend(unnoised.map(|what| format!("{what}{but_for_records}")));
-    Ok(Some((spent.round, report.complete(terms.secure.is_some()))))
+    Ok(Some(report.complete(terms.secure.is_some())))
 }

@@ -12,9 +12,10 @@ pub(in crate::cli) fn rounded_up(epsilon: f64) -> String {
     format!("{:.4}", (epsilon * 1e4).ceil() / 1e4)
 }
 
-fn section(title: &str, lines: impl IntoIterator<Item = String>) -> String {
+/// A heading, and its `lines` with their control characters escaped.
+pub(super) fn section(title: &str, lines: impl IntoIterator<Item = String>) -> String {
     let lines: String =
-        lines.into_iter().map(|line| format!("\n  {}", text::line(&line))).collect();
+        lines.into_iter().map(|line| format!("\n  {}", text::visible(&line))).collect();
     format!("\n{title}{}\n", if lines.is_empty() { "\n  nothing" } else { &lines })
 }
 

@@ -1,5 +1,6 @@
 //! `redpoll run`: trains an app, or resumes its run.
 
+mod check;
 mod report;
 pub(super) mod runner;
 pub(super) mod server;
@@ -20,11 +21,15 @@ use crate::Run;
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
 pub(super) struct RunArguments {
-    /// The Python file of the app, FILE:NAME if it has several, or a Flower project's folder
-    app: OsString,
+    /// The Python file of the app, FILE:NAME if it has several, or a Flower project's folder. A site with --apps needs none
+    #[arg(required_unless_present = "apps")]
+    app: Option<OsString>,
     /// The last round to play
-    #[arg(long, value_name = "N", required_unless_present = "join")]
+    #[arg(long, value_name = "N", required_unless_present_any = ["join", "check"])]
     rounds: Option<u64>,
+    /// Play no round, but say of each client whether it is there, has the code, accepts the terms and gets through setup
+    #[arg(long)]
+    check: bool,
     /// The run's folder; the run goes on from what it holds [default: runs/APP]
     #[arg(short, long, value_name = "DIR")]
     out: Option<PathBuf>,
@@ -49,20 +54,28 @@ pub(super) fn default_out(app: &OsStr) -> PathBuf {
 }
 
 pub(super) fn run(arguments: RunArguments, host: &dyn CommandHost) -> Result {
-    if arguments.rounds.is_some() {
+    let is_a_site = arguments.rounds.is_none() && !arguments.check;
+    if !is_a_site {
         arguments.site.check_unused()?;
     }
     // The app comes first, since it may register the strategy.
-    let (app, server) = match arguments.rounds {
-        Some(last) => host.app_and_server(&arguments.app, arguments.settings.for_server(last))?,
+    let (app, server) = match &arguments.app {
         // A site takes its plan from the upstream run, not from a `ServerApp`.
-        None => (host.app(&arguments.app)?, None),
+        Some(app) if is_a_site => (Some(host.app(app)?), None),
+        Some(app) => {
+            let inputs = arguments.settings.for_server(arguments.rounds.unwrap_or(1));
+            host.app_and_server(app, inputs).map(|(app, server)| (Some(app), server))?
+        }
+        None => (None, None),
     };
-    let out = arguments.out.unwrap_or_else(|| default_out(&arguments.app));
+    let out = arguments
+        .out
+        .unwrap_or_else(|| default_out(arguments.app.as_deref().unwrap_or("site".as_ref())));
     let given = arguments.settings.given();
     let mut settings = arguments.settings.into_settings(host)?;
     settings.out = Some(out.clone());
-    if let Some((server, last)) = server.zip(arguments.rounds) {
+    if let Some(server) = server {
+        let last = arguments.rounds.or(server.rounds).unwrap_or(1);
         server.check_privacy(arguments.without_privacy, &settings)?;
         server.apply(&mut settings, given, last)?;
     }
@@ -71,20 +84,31 @@ pub(super) fn run(arguments: RunArguments, host: &dyn CommandHost) -> Result {
     // Which workers are leased would show who has drawn a lot.
     let shown_fleet = fleet.clone().filter(|_| settings.privacy.is_none());
     let show = |out: &Path| arguments.dashboard.start(dashboard::sources(out, shown_fleet), out);
-    let Some(last) = arguments.rounds else {
-        let site =
-            redpoll_run::Site::new(app, settings.clone(), runner, &std::path::absolute(&out)?)?;
-        fleet.iter().try_for_each(|fleet| runner::print_join_command(fleet, &arguments.app))?;
-        let _dashboard = show(&out)?;
-        return arguments.site.serve(site, connect, settings.config, &out);
+    let own_copy = arguments.app.filter(|_| !settings.ship);
+    let app = match app {
+        Some(app) if !is_a_site => app,
+        app => {
+            let site =
+                redpoll_run::Site::new(app, settings.clone(), runner, &std::path::absolute(&out)?)?;
+            fleet
+                .iter()
+                .try_for_each(|fleet| runner::print_join_command(fleet, own_copy.as_deref()))?;
+            let _dashboard = show(&out)?;
+            return arguments.site.serve(site, connect, (settings, &out), host);
+        }
     };
 
     let options = RunOptions {
         plays_at_once: true,
-        last_round: Some(last),
-        ..runner::run_options(fleet.clone(), arguments.app)
+        never_plays: arguments.check,
+        last_round: arguments.rounds,
+        ..runner::run_options(fleet.clone(), own_copy)
     };
     let mut run = Run::with_options(app, settings, runner, options)?;
+    let Some(last) = arguments.rounds.filter(|_| !arguments.check) else {
+        report::show_terms(&run);
+        return check::show(&run.check()?);
+    };
     let dashboard = show(run.out())?;
     report::show_terms(&run);
     match run.round() {

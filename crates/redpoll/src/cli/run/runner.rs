@@ -83,24 +83,30 @@ impl RunnerFlags {
     }
 }
 
-/// Prints the line to paste on each device.
-pub(super) fn print_join_command(fleet: &FleetRunner, app: &OsStr) -> Result {
+/// Prints the line to paste on each device: for its own copy of `app`, or else for a shipped one.
+pub(super) fn print_join_command(fleet: &FleetRunner, app: Option<&OsStr>) -> Result {
     let Some((address, dir)) = fleet.listening() else { return Ok(()) };
     let file = dir.join("join.url");
-    let (url, how) = match is_interactive() {
-        true => (std::fs::read_to_string(&file).cannot("read", &file)?, "the app"),
-        false => (file.to_string_lossy().into(), "the app and of join.url"),
+    let url = match is_interactive() {
+        true => std::fs::read_to_string(&file).cannot("read", &file)?,
+        false => file.to_string_lossy().into(),
     };
-    let app = Path::new(app).to_string_lossy();
-    info!("the run is listening at {address}. On each device, with a copy of {how}:");
-    info!("  redpoll worker {} --join {}", shell_quoted(&app), shell_quoted(url.trim()));
+    let copies = match (app.is_some(), is_interactive()) {
+        (true, true) => ", with a copy of the app",
+        (true, false) => ", with a copy of the app and of join.url",
+        (false, true) => "",
+        (false, false) => ", with a copy of join.url",
+    };
+    let code = app.map_or("--apps apps".into(), |app| shell_quoted(&app.to_string_lossy()));
+    info!("the run is listening at {address}. On each device{copies}:");
+    info!("  redpoll worker {code} --join {}", shell_quoted(url.trim()));
     Ok(())
 }
 
 /// The options with which a run's notices and its invitation reach the log, even from within `init`.
-pub(in crate::cli) fn run_options(fleet: Option<FleetRunner>, app: OsString) -> RunOptions {
+pub(in crate::cli) fn run_options(fleet: Option<FleetRunner>, app: Option<OsString>) -> RunOptions {
     let invite = move |_: &Path, _| {
-        let printed = fleet.iter().try_for_each(|fleet| print_join_command(fleet, &app));
+        let printed = fleet.iter().try_for_each(|fleet| print_join_command(fleet, app.as_deref()));
         printed.unwrap_or_else(|error| warn!("{error}"));
     };
     RunOptions {

@@ -10,7 +10,7 @@ use super::server::{GivenFlags, ServerInputs};
 use crate::cli::strategy::StrategyFlags;
 use crate::cli::values::{bytes, config, seconds};
 use crate::cli::{CommandHost, Result};
-use crate::{Dict, Model, Privacy, Roster, Secure, Settings};
+use crate::{Deliver, Dict, Model, Privacy, Roster, Secure, Settings};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -43,6 +43,23 @@ pub(super) struct SettingsFlags {
     /// Keep the best model as best.safetensors, as in test.accuracy:max
     #[arg(long, value_name = "METRIC:max|min")]
     keep_best: Option<String>,
+    /// Stop after so many evaluations without a new best
+    #[arg(long, value_name = "N", requires = "keep_best")]
+    patience: Option<u64>,
+    /// The model that workers with --save-model get [default: last]
+    #[arg(long, value_name = "last|best")]
+    deliver: Option<Deliver>,
+    /// Score the first model too, as round 0
+    #[arg(long)]
+    evaluate_first: bool,
+    /// Keep every Nth round whole, with its clients' state, for --fork
+    #[arg(long, value_name = "N")]
+    keep_every: Option<u64>,
+    /// Start this run from a round that another has kept, as in runs/old:5
+    #[arg(long, value_name = "RUN:ROUND")]
+    fork: Option<String>,
+    #[command(flatten)]
+    code: CodeFlags,
     /// The first model, in place of the app's init
     #[arg(long, value_name = "FILE")]
     model: Option<PathBuf>,
@@ -61,6 +78,34 @@ pub(super) struct SettingsFlags {
     /// Give up the sums of the round under way, as when a site that must open one is gone for good
     #[arg(long)]
     abandon_round: bool,
+}
+
+/// The flags about the app's code.
+#[derive(clap::Args)]
+#[group(skip)]
+pub(in crate::cli) struct CodeFlags {
+    /// Offer the app's files to the workers that have --apps. Each runs them once its site has approved them
+    #[arg(long)]
+    ship: bool,
+    /// More files in the app's folder, which count towards its digest and are shipped with it
+    #[arg(long, value_name = "GLOB")]
+    include: Vec<String>,
+    /// Turn away a worker whose app has another digest
+    #[arg(long)]
+    same_code: bool,
+    /// Sign the shipped app with the `redpoll identity` in this folder [default: this machine's, if it has one]
+    #[arg(long, value_name = "DIR", requires = "ship")]
+    identity: Option<PathBuf>,
+}
+
+impl CodeFlags {
+    pub(in crate::cli) fn apply(self, settings: &mut Settings) {
+        (settings.ship, settings.same_code, settings.identity) =
+            (self.ship, self.same_code, self.identity);
+        if !self.include.is_empty() {
+            settings.include = self.include;
+        }
+    }
 }
 
 /// The flags that apply to each call of clients, in a round or outside of one.
@@ -146,7 +191,11 @@ impl SettingsFlags {
         (settings.interval, settings.keep_best) = (self.interval, self.keep_best);
         settings.reset_state = self.reset_state.iter().map(|name| name.trim().to_owned()).collect();
         (settings.privacy, settings.privacy_key) = (self.privacy, self.privacy_key);
-        settings.abandon_round = self.abandon_round;
+        (settings.abandon_round, settings.evaluate_first) =
+            (self.abandon_round, self.evaluate_first);
+        (settings.keep_every, settings.fork) = (self.keep_every, self.fork);
+        (settings.patience, settings.deliver) = (self.patience, self.deliver.unwrap_or_default());
+        self.code.apply(&mut settings);
         settings.evaluate_every = self.evaluate_every;
         settings.evaluate_fraction = self.evaluate_fraction.unwrap_or(1.0);
         let open = |path: PathBuf| open_model(&path, self.framework.as_deref(), host);

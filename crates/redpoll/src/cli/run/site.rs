@@ -9,18 +9,18 @@ use redpoll_tensor::checkpoint::Files;
 use tracing::{info, warn};
 
 use super::report;
-use crate::cli::Result;
 use crate::cli::log::note;
 use crate::cli::network::ConnectFlags;
-use crate::cli::site_terms::SiteTermsFlags;
-use crate::{Dict, Venue, Worker};
+use crate::cli::site_terms::{SiteTermsFlags, shipped_loader};
+use crate::cli::{CommandHost, Result};
+use crate::{Settings, Venue, Worker};
 
 #[derive(clap::Args)]
 #[group(skip)]
 #[command(next_help_heading = "As one site of a larger run")]
 pub(super) struct SiteFlags {
     /// Pass the model of the run at this join.url down to the clients, and their mean up, until it ends
-    #[arg(long, value_name = "URL", conflicts_with_all = ["rounds", "seed", "interval", "evaluate_every", "keep_best", "model"])]
+    #[arg(long, value_name = "URL", conflicts_with_all = ["rounds", "seed", "interval", "evaluate_every", "keep_best", "model", "keep_every", "fork", "patience", "deliver", "evaluate_first", "check"])]
     join: Option<OsString>,
     /// The client that this site is there [default: the machine's name]
     #[arg(long, requires = "join")]
@@ -45,8 +45,11 @@ impl SiteFlags {
         if self.secret_seed {
             return Err("--secret-seed hides a client's seed from this run, so the run can't set it: give it to each `redpoll worker`, or to a site (--join)".into());
         }
-        if self.terms.are_given() {
+        if self.terms.has_privacy_terms() {
             return Err("--peers, --require-secure, --budget and --allow-unnoised are a site's demands of its run: give them to each `redpoll worker`, or to a site (--join). A run has --secure and --privacy".into());
+        }
+        if let Some(flag) = self.terms.other_given() {
+            return Err(format!("{flag} is a site's rule for its runs: give it to each `redpoll worker`, or to a site (--join)").into());
         }
         let given = [
             ("--name", self.name.is_some()),
@@ -63,15 +66,17 @@ impl SiteFlags {
         self,
         mut site: Site,
         connect: ConnectFlags,
-        config: Dict,
-        out: &Path,
+        (settings, out): (Settings, &Path),
+        host: &dyn CommandHost,
     ) -> Result {
         let mut worker = Worker::new(self.name.unwrap_or_else(redpoll_sys::process::host_name));
-        (worker.kind, worker.dir, worker.set) = ("redpoll-site".into(), out.join("site"), config);
+        (worker.kind, worker.dir, worker.set) =
+            ("redpoll-site".into(), out.join("site"), settings.config);
+        worker.include = settings.include;
         (worker.train_only, worker.once) = (true, true);
         (worker.audit, worker.send_tracebacks) = (self.audit, self.send_tracebacks);
         worker.secret_seed = self.secret_seed;
-        self.terms.apply(&mut worker);
+        self.terms.apply(&mut worker)?;
         if worker.budget.as_ref().is_some_and(|budget| budget.unit == crate::Unit::Record) {
             return Err("--budget unit=record counts a worker's own steps, and a site (--join) takes none: give it to each of the site's workers".into());
         }
@@ -84,7 +89,7 @@ impl SiteFlags {
         site.report = |phase, round| report::show(round, &format!(" {}", phase.name()));
         let (venue, code) = (
             Venue::Join(connect.endpoint(self.join.unwrap_or_default())?),
-            site.into_code(worker.scratch()),
+            site.into_code(worker.scratch(), shipped_loader(&worker, host)?),
         );
         Ok(venue.serve_code(code, &worker, Files::default(), Arc::new(|line| info!("{line}")))?)
     }

@@ -11,7 +11,7 @@ use tracing::warn;
 use crate::cli::log::{self, note};
 use crate::cli::run::default_out;
 use crate::cli::run::runner::{RunnerFlags, run_options};
-use crate::cli::run::settings::{CallFlags, roster};
+use crate::cli::run::settings::{CallFlags, CodeFlags, roster};
 use crate::cli::values::config;
 use crate::cli::{CommandHost, Result};
 use crate::{Dict, Roster, Run, RunError, Settings};
@@ -33,6 +33,8 @@ pub(super) struct StudyFlags {
     config: Vec<Dict>,
     #[command(flatten)]
     calls: CallFlags,
+    #[command(flatten)]
+    code: CodeFlags,
     /// Print the whole result as JSON
     #[arg(long)]
     pub(super) json: bool,
@@ -70,7 +72,8 @@ impl StudyFlags {
                     "that run has other --clients. State goes by name, and ctx.index by the place in --clients, so a client may see other data than in the run"
                 );
             }
-            (settings.seed, settings.config) = (stored.seed, stored.config);
+            (settings.seed, settings.config, settings.include) =
+                (stored.seed, stored.config, stored.include);
             (settings.strategy, settings.buffers) = (stored.strategy.parse()?, stored.buffers);
             settings.fraction = stored.terms.privacy.as_ref().map_or(1.0, |privacy| privacy.rate);
             (settings.secure, settings.privacy) =
@@ -80,11 +83,12 @@ impl StudyFlags {
         settings.seed = self.seed.unwrap_or(settings.seed);
         settings.config.extend(self.config.into_iter().flatten());
         self.calls.apply(&mut settings);
+        self.code.apply(&mut settings);
         let (runner, fleet) = self.runner.into_runner(host)?;
         let options = RunOptions {
             skips_init: !needs_model || loaded.init.is_none(),
             never_plays: true,
-            ..run_options(fleet, app.into())
+            ..run_options(fleet, (!settings.ship).then(|| app.into()))
         };
         let mut run = Run::with_options(loaded, settings, runner, options)?;
         run.on_warning(|warning| warn!("{warning}"));

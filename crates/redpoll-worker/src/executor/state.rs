@@ -1,0 +1,125 @@
+//! What a real worker keeps from call to call, and how it loads its own apps.
+
+use std::time::Instant;
+
+use redpoll_sys::names::check_name;
+use redpoll_sys::notice::Notify;
+use redpoll_tensor::Value;
+use redpoll_tensor::checkpoint::Files;
+use redpoll_tensor::file_pool::FilePool;
+
+use super::final_model;
+use super::folder::WorkerFolder;
+use super::served::{AppList, WorkerCode};
+use crate::apps::ServedApps;
+use crate::child::{Code, IsWanted, Launch, Program, Supervisor, check_threads};
+use crate::guard::Guard;
+use crate::stages::{Redaction, Stages};
+use crate::{Error, Outcome, Result, Worker, WorkerPolicy};
+
+pub(super) const LOADING: &str = "loading the app";
+
+/// Runs the code that a worker serves. An answer is `None` if it was no longer wanted.
+pub struct Executor {
+    pub(super) worker: Worker,
+    pub(super) apps: AppList,
+    pub(super) passes_calls_on: bool,
+    /// Uploaded modules have a child of their own, so that none outlasts its sender's lease.
+    pub(super) modules: Option<Supervisor>,
+    /// The last coordinator whose app made it look at its own apps' files again.
+    pub(super) checked_for: String,
+    /// The digest of the app that has answered the last call, if an app has.
+    pub(super) last_code: Option<String>,
+    pub(super) stages: Stages,
+    pub(super) policy: WorkerPolicy,
+    pub(super) guard: Guard,
+    pub(super) redaction: Redaction,
+    pub(super) log: Notify,
+    /// What the final model is saved through.
+    pub(super) model_files: Files,
+    files: FilePool,
+    pub(super) folder: WorkerFolder,
+}
+
+impl Executor {
+    /// Takes the worker's folder, and loads its own apps.
+    pub fn start(
+        worker: &Worker,
+        code: WorkerCode,
+        model_files: Files,
+        log: Notify,
+    ) -> Result<Self> {
+        check_name("a worker's name", &worker.name).map_err(Error::Invalid)?;
+        worker.threads.map(check_threads).transpose()?;
+        worker.save_model.iter().try_for_each(|path| final_model::check(path, &model_files))?;
+        let folder = WorkerFolder::take(worker)?;
+        let files = FilePool::new(&folder.scratch);
+        let modules = code.own.first().and_then(|code| {
+            let Code::Program(Program { command, .. }) = code else { return None };
+            let code = Code::Program(Program { command: command.clone(), payload: Value::None });
+            Some(Supervisor::new(Launch::new(code, files.clone(), worker.threads)))
+        });
+        let mut this = Self {
+            worker: worker.clone(),
+            passes_calls_on: code.passes_calls_on,
+            apps: AppList::new(worker, code, files.clone())?,
+            modules,
+            checked_for: String::new(),
+            last_code: None,
+            stages: Stages::default(),
+            policy: WorkerPolicy::of(worker),
+            guard: Guard::start(worker, folder.dir.clone(), log.clone())?,
+            redaction: Redaction { send_tracebacks: worker.send_tracebacks, log: log.clone() },
+            log,
+            model_files,
+            files,
+            folder,
+        };
+        this.reload()?;
+        this.apps.check_own().map(|()| this)
+    }
+
+    /// The apps that it can serve now. With `--apps`, this reads that folder.
+    pub fn served(&self) -> ServedApps {
+        self.apps.announced()
+    }
+
+    /// The version of its first app, which is all that a run of the first release knows of it.
+    pub fn version(&self) -> String {
+        self.apps.own().first().map(|app| app.identity.version.clone()).unwrap_or_default()
+    }
+
+    /// The worker's temporary files.
+    pub fn files(&self) -> &FilePool {
+        &self.files
+    }
+
+    /// Loads its own apps anew. One that fails does not keep the others from that.
+    pub fn reload(&mut self) -> Result<()> {
+        let count = self.apps.own_count;
+        let reload = |index| self.load(index, &mut || true)?.map(Outcome::into_started).transpose();
+        let results: Vec<_> = (0..count).map(reload).collect();
+        results.into_iter().try_for_each(|result| result.map(drop))
+    }
+
+    pub(super) fn load(
+        &mut self,
+        index: usize,
+        is_wanted: IsWanted<'_>,
+    ) -> Result<Option<Outcome>> {
+        let copy = &mut self.apps.all[index].copies.current;
+        (copy.serves, copy.loaded) = (None, Instant::now());
+        let loaded = copy.app.load(is_wanted)?;
+        self.apps.describe_current(index, loaded.as_ref()).map(|()| loaded)
+    }
+
+    /// Logs trouble with the worker's own files, and gives as much of it as may leave the device.
+    /// `None` if `error` is of another kind.
+    pub fn file_trouble(&self, error: &redpoll_sys::Error) -> Option<String> {
+        self.redaction.file_trouble(error)
+    }
+
+    pub(super) fn redact(&self, what: &str, outcome: Option<Outcome>) -> Option<Outcome> {
+        outcome.map(|outcome| self.redaction.apply(what, outcome))
+    }
+}
