@@ -117,3 +117,16 @@ def test_an_old_worker_is_not_sent_an_extra_but_serves_a_plain_round(released, w
         fleet.start("worker", "app.py", joins, "--name=a", program=released)
         assert "client a: the run needs custom-calls, which its Redpoll lacks" in run.ends(1)
     assert len(history("out")) == 1 and not Path("a-2.began").exists()
+
+
+@pytest.mark.parametrize("way", ["--listen=127.0.0.1:0", "--store=store"])
+def test_an_old_worker_serves_a_run_that_ships_but_not_one_with_same_code(released, way):
+    with Fleet(app=APP) as fleet:
+        flags = ["run", "app.py", "--clients=a", "--out=out", "--ship", way]
+        run = fleet.start(*flags, "--rounds=1")
+        run.says("shipping app")
+        joins = "--join=out/join.url" if "listen" in way else way
+        fleet.start("worker", "app.py", joins, "--name=a", program=released)
+        run.ends(0)
+        fleet.start(*flags, "--rounds=2", "--same-code").says("worker a is turned away")
+    assert "code" not in history("out")[0] and not Path("a-2.began").exists()

@@ -49,7 +49,11 @@ def test_the_reference_has_each_commands_flags():
         name = " ".join(words)
         section = re.search(rf"^## `redpoll {name}`\n[^#]*(#[^#]+)*", page, re.M)
         text = (section or re.search(rf"^\| `{name}\b.*", page, re.M))[0]
-        assert set(re.findall(r"--\w[\w-]+", text)) == flags - {"--help", "--log-format", "--settings"}, name
+        assert set(re.findall(r"--\w[\w-]+", text)) == flags - {
+            "--help",
+            "--log-format",
+            "--settings",
+        }, name
 
 
 def test_the_reference_has_each_public_name():

@@ -62,7 +62,7 @@ def test_the_report_says_which_code_settings_and_sites_made_which_model():
         f"{sha256('study/helper.py')}  helper.py",
         "in round 3, config.target went from 1 to 2",
         "a: in 3 rounds, 3 audited; from round 1 the run's code",
-        f"b: in 3 rounds; from round 1 code of its own, {first['code']['b'][:16]}",
+        f"b: in 3 rounds; from round 1 other code than the run's, {first['code']['b'][:16]}",
         f"model.safetensors: round 3, sha256 {sha256('out/model.safetensors')}",
         "it checks against the run\n  matched    its updates of 3 rounds, and 3 models",
     ]:
@@ -73,6 +73,30 @@ def test_the_report_says_which_code_settings_and_sites_made_which_model():
     assert '{"target":2}' in own and "--min-samples 3" in own
     Path("out/model.safetensors").unlink(), Path("out/model.safetensors").write_text("other")
     assert "model.safetensors: the model of NO round" in command("report", "out")
+
+
+def test_the_report_says_when_a_site_has_kept_code_that_the_run_has_left():
+    with Study("store") as study:
+        study.site("c", write_app("c"))
+        study.play("--clients=c", "--rounds=1", out="stale").ends(0)
+        study.play("--clients=c", "--rounds=2", out="stale", app=write_app(step=2)).ends(0)
+    code = report_of("stale")["run"]["sites"]["c"]["code"]
+    assert [(x["from_round"], x["is_the_runs"]) for x in code] == [(1, True), (2, False)]
+
+
+def test_a_site_checks_its_audit_against_three_files_of_a_secure_fork():
+    flags = ["--clients=x,y,z", "--rounds=3", "--secure", "--keep-every=1"]
+    with Study("store") as study:
+        for name in "xyz":
+            study.site(name, "study/app.py", f"--audit={name}.jsonl")
+        study.play(*flags, out="parent").ends(0)
+        study.play(*flags, "--fork=parent:1", "--seed=5", out="fork").ends(0)
+    Path("record/resume").mkdir(parents=True)
+    for name in ("rounds.jsonl", "resume/checkpoint", "resume/ledger"):
+        shutil.copy(Path("fork", name), Path("record", name))
+    report = report_of("record", "--audit=x.jsonl")
+    assert report["audits"][0]["matched_rounds"] == [2, 3]
+    assert report["run"]["changes"] == {"2": {"seed": {"from": 0, "to": 5}}}
 
 
 def without(message, number):
@@ -90,7 +114,7 @@ def with_fields(number, **fields):
         ("a.jsonl", lambda lines: [x | {"run": "other"} for x in lines], "no line about run"),
         ("a.jsonl", lambda lines: [*lines, lines[-1] | {"worker": "b"}], "several workers"),
         ("a.jsonl", lambda lines: [*lines, {"format": 2}], "has version 2: upgrade"),
-        ("a.jsonl", lambda lines: history("out")[:1] + [7], "is not a line of an audit"),
+        ("a.jsonl", lambda lines: [history("out")[0], 7], "is not a line of an audit"),
         ("out/rounds.jsonl", with_fields(2, updates={"a": ["0" * 64]}), "which the audit lacks"),
         ("out/rounds.jsonl", with_fields(2, updates={}), "but not the hash that the audit has"),
         ("out/rounds.jsonl", with_fields(3, code={"a": "0" * 64}), "in round 3 the site has run"),

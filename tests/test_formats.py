@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import redpoll
 from fleets import Fleet, token_of
-from helpers import ROOT, bits, history, started, wait_until
+from helpers import ROOT, bits, command, history, started, wait_until
 from private_runs import oracle, report
-from samples import fleet, make, private, scaffold, stores, study
+from samples import fleet, make, private, scaffold, sites, stores, study
 
 
 @pytest.fixture(params=sorted(path.name for path in (ROOT / "tests/samples").glob("v*")))
@@ -24,9 +24,9 @@ def test_a_run(sample):
     assert make.play(sample / "run", 0).round == 3
     assert bits(make.play(sample / "run", 6).model) == bits(make.play("new", 6).model)
     for old, new in zip(history(sample / "run"), history("new"), strict=True):
-        assert all(
-            new[key] == old[key] for key in old.keys() - {"format", "time", "seconds", "timeline"}
-        )
+        # The old run records its app in the first round that this release plays.
+        keys = old.keys() - {"format", "time", "seconds", "timeline", "run", "app"}
+        assert all(new[key] == old[key] for key in keys)
     assert bits(redpoll.load(sample / "run/best.safetensors")) == bits(
         redpoll.load("new/best.safetensors")
     )
@@ -153,3 +153,17 @@ def test_a_run_that_has_only_its_first_id_starts():
     Path("out/resume").mkdir(parents=True)
     shutil.copy(ROOT / "tests/samples/privacy-v1/first-id", "out/resume")
     assert bits(make.play("out", 2).model) == bits(make.play("new", 2).model)
+
+
+@pytest.mark.slow
+def test_a_study_goes_on_from_its_approvals_its_kept_rounds_and_its_counts(monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/samples/sites-v1", "study"))
+    found = json.loads(command("report", "out", "--json", "--audit=a.jsonl", "--audit=b.jsonl"))
+    assert [audit["matched_rounds"] for audit in found["audits"]] == [[1, 2, 3]] * 2
+    assert json.loads(command("report", "a", "--json"))["runs"][0]["delivered"]["round"] == 3
+    with Fleet(app=sites.APP) as old:
+        sites.start(old, "--rounds=4", "--fork=out:2", out="fork").ends(0)
+        refusal = old.start("run", "app.py", *sites.RUN, "--store=store", "-o=out", "--rounds=5")
+        assert "round 5 failed" in refusal.ends(1) and "--max-rounds 4" in refusal.log
+    for out in ("out", "fork"):
+        assert redpoll.load(f"{out}/model.safetensors")["w"].tolist() == [20, 20]

@@ -52,6 +52,19 @@ def test_one_worker_serves_several_apps_by_their_names(study):
     study.play("--clients=a", "--rounds=1").says(words)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["listen", "store"])
+def test_a_worker_outlasts_another_study_and_a_check_of_other_code(way):
+    with Study(way) as study:
+        run = study.play(
+            "--clients=a", "--rounds=1", app=write_app("2", app=APP.replace("sepsis", "stroke"))
+        )
+        worker = study.site("a", write_app("a", step=2))
+        worker.says("turned away"), run.kill()
+        assert "--same-code" in study.play("--clients=a", "--same-code", "--check").ends(1)
+        study.play("--clients=a", "--rounds=1").ends(0)
+
+
 def test_apps_that_no_run_could_tell_apart_are_refused():
     flags = ["worker", "--store=store", write_app("a")]
     assert "two of the apps have sepsis" in command(*flags, write_app("b"), status=1)

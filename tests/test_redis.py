@@ -56,8 +56,9 @@ def test_a_password_is_never_shown():
             shown += command("run", "app.py", "--clients=1", "--rounds=1", "--store", url, status=1)
             assert "s3cr" not in shown
     shown = repr(Mapper("m", urls[0])) + repr(redpoll.StoreRunner(urls[0]))
-    shown += command("worker", "app.py", urls[0], status=2) + command("store", urls[0], status=2)
-    assert "s3cr" not in shown and shown.count("127.0.0.1") == 4
+    shown += command("worker", "app.py", urls[0], "--store=store", status=1)
+    shown += command("store", urls[0], status=2)
+    assert "s3cr" not in shown and shown.count("127.0.0.1") == 3
 
 
 def test_tls_with_certificates_on_both_sides(tmp_path):

@@ -17,7 +17,7 @@ from test_run import INLINE, app_of, noisy
 
 def files(out):
     lines = [
-        {k: v for k, v in line.items() if k not in ("time", "seconds", "timeline")}
+        {k: v for k, v in line.items() if k not in ("time", "seconds", "timeline", "run")}
         for line in history(out)
     ]
     return lines, [Path(out, f"{name}.safetensors").read_bytes() for name in ("model", "best")]

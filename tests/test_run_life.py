@@ -211,3 +211,24 @@ def test_a_runs_text_stays_within_the_path_of_the_delivered_model(way):
     run = history("out")[0]["run"]
     found = {str(path): redpoll.load(path)["w"][0] for path in Path().rglob("*.npz")}
     assert found == {f"models/____round_/{run}.{n}.npz": w for n, w in [(2, 3), (3, 6)]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("terms", [[], ["--secure"]])
+def test_the_first_score_is_not_lost_to_sites_that_fail_at_first(terms):
+    flags = ["--clients=a,b,c", "--rounds=1", "--evaluate-first", *terms]
+    with Study("store") as study:
+        for name in "abc":
+            reads = [] if name == "a" else ["--set=in_setup=open('data')"]
+            study.site(name, "study/app.py", *reads)
+        assert "round 0 (evaluate_first) failed" in study.play(*flags).ends(1)
+        run = study.play(*flags, "--retries=inf")
+        run.says(r"round 0 \(evaluate_first\) is tried again"), Path("data").touch()
+        run.ends(0)
+    assert [line["metrics"]["evaluate.error"] for line in history("out")] == [0, 1]
+
+
+def test_evaluate_first_says_when_it_comes_too_late(caplog):
+    list(new_run("out").rounds(1))
+    list(new_run("out", evaluate_first=True).rounds(2))
+    assert "evaluate_first does nothing" in caplog.text

@@ -70,8 +70,10 @@ def test_every_command_takes_one():
         ("minsamples = 20", "did you mean min-samples?"),
         ("zzz = 1", "has no setting zzz"),
         ("[worker]\nmin-samples = 20", "its keys go at the top of the file"),
-        ("[set]\ndata = 'x'\nmin-samples = 20", "set holds min-samples, which is a setting"),
-        ("[budget]\nepsilon = 1\naudit = 'x'", "budget holds audit, which is a setting"),
+        ("[set]\ndata = 'x'\nmin-samples = 20", "set holds min-samples, which looks like the"),
+        ("[set]\nMin_sample = 20", "holds Min_sample, which looks like the setting min-samples"),
+        ('dir = "C:\\Users"', "Put a path with \\ in single quotes"),
+        ("[budget]\nepsilon = 1\naudit = 'x'", "budget holds audit, which looks like"),
         ("min-samples = 20\nmin_samples = 2", "min-samples comes twice"),
         ("min-samples = 20\nmin-samples = 2", "line 2 is not TOML"),
         ("\njoin = redpoll://token@host", "line 2 is not TOML"),
@@ -89,6 +91,21 @@ def test_a_mistake_is_named(text, words):
     write("site.toml", text)
     said = command("worker", "--store=store", "--apps=apps", "--settings=site.toml", status=2)
     assert words in said and "token@" not in said and not Path("store").exists()
+
+
+def test_ask_and_evaluate_take_a_runs_file():
+    write_app(), write("run.toml", RUN.replace("rounds = 2", "rounds = 2\nout = 'out'"))
+    command("run", "--settings=run.toml")
+    assert '"sum": 3' in command("ask", "--settings", "run.toml", "count", "--json")
+    assert "error" in command("evaluate", "model.safetensors", "--settings=run.toml")
+    write("run.toml", "privacy = 'epsilon=1'")
+    said = command("ask", "study/app.py", "count", "--settings=run.toml", status=2)
+    assert "`redpoll ask` has no setting privacy" in said
+
+
+def test_a_second_file_is_refused():
+    write("a.toml", "min-samples = 20"), write("b.toml", "store = 's'")
+    assert "given twice" in command("--settings=a.toml", "worker", "--settings=b.toml", status=2)
 
 
 def test_a_missing_file_is_named():

@@ -126,8 +126,95 @@ def test_a_coordinator_cannot_fill_a_sites_disk(study):
     run = study.play(*ONE)
     run.says("worker a is turned away: it refuses the shipped app: 16 offers wait there already")
     assert len(offers("a")) == 16
-    run.kill(), command("apps", "revoke", "a-apps", digests[0])
-    assert offered(study) == shipped_by(run)
+    command("apps", "revoke", "a-apps", digests[0])
+    approve("a", shipped_by(run)), run.ends(0)
+
+
+@pytest.mark.parametrize("way", ["listen", "store"])
+def test_a_long_name_does_not_fill_a_sites_disk(way):
+    with Study(way) as study:
+        run = study.play(*ONE, app=write_app(app=APP.replace('"sepsis"', '"x" * 500_000')))
+        study.receiver("a", "--audit=a.jsonl"), approve("a", shipped_by(run)), run.ends(0)
+    kept = [Path("a.jsonl"), *Path("a-apps").rglob("offer"), *Path(".redpoll/a/runs").iterdir()]
+    assert len(kept) == 3 and sum(path.stat().st_size for path in kept) < 20_000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["listen", "store"])
+def test_a_removed_app_is_offered_again_and_has_lost_its_approval(way):
+    with Study(way) as study:
+        hold, run = held("a-1"), study.play(*ONE)
+        worker, digest = study.receiver("a"), shipped_by(run)
+        run.says("waiting for a to approve")
+        shutil.rmtree(Path("a-apps", digest))
+        approve("a", digest), wait_until(lambda: "train 1 1" in ran("a"))
+        shutil.rmtree(Path("a-apps", digest)), hold.unlink()
+        wait_until(lambda: worker.log.count("which waits for approval") == 3)
+        assert [x["state"] for x in offers("a")] == ["waiting"]
+        assert not Path("out/rounds.jsonl").exists()
+        approve("a", digest), run.ends(0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["listen", "store"])
+def test_revoking_between_calls_ends_the_apps_process(way):
+    flags = ["--ship", "--clients=a,b", "--rounds=1"]
+    with Study(way) as study:
+        hold, run = held("b-1"), study.play(*flags)
+        pid = "--set=in_train=Path('pid').write_text(str(os.getpid()))"
+        worker, digest = study.receiver("a", pid), shipped_by(run)
+        study.site("b", "study/app.py"), approve("a", digest)
+        worker.says("train took")
+        process = Path("/proc", Path("pid").read_text())
+        assert process.exists()
+        command("apps", "revoke", "a-apps", digest)
+        wait_until(lambda: not process.exists())
+        run.kill(), hold.unlink(), study.play(*flags)
+        worker.says("a run offers app .*, which has been revoked")
+
+
+@pytest.mark.slow
+def test_a_revoked_apps_reply_stays_where_an_app_of_the_sites_own_takes_over(study):
+    study.receiver("a", write_app("own", step=5))
+    digest = offered(study)
+    approve("a", digest)
+    hold, run = held("a-1"), study.play("--clients=a", "--rounds=1", "--retries=1")
+    wait_until(lambda: "train 1 1" in ran("a"))
+    command("apps", "revoke", "a-apps", digest), hold.unlink()
+    assert "client a: it refuses: it has revoked the app" in run.ends(0)
+    assert redpoll.load("out/model.safetensors")["w"].tolist() == [5] * 3
+
+
+@pytest.mark.slow
+def test_what_a_revoked_app_has_journalled_does_not_leave(study):
+    flags, hold = ["--clients=a,b,c", "--rounds=1", "--secure"], held("c-1")
+    worker = study.receiver("a", write_app("own", step=4))
+    digest = offered(study)
+    approve("a", digest)
+    study.site("b", "study/app.py"), study.site("c", "study/app.py")
+    run = study.play(*flags)
+    worker.says("train took"), command("apps", "revoke", "a-apps", digest), hold.unlink()
+    assert "it refuses: it has revoked the app that made its reply" in run.ends(1)
+    study.play(*flags, "--abandon-round").ends(0)
+    assert redpoll.load("out/model.safetensors")["w"].tolist() == pytest.approx([2] * 3)
+
+
+@pytest.mark.slow
+def test_a_secure_round_is_trained_anew_by_a_new_shipped_app(study):
+    flags, hold = ["--ship", "--clients=a,b,c", "--rounds=1", "--secure"], held("c-1")
+    run, worker = study.play(*flags), study.receiver("a")
+    study.site("b", "study/app.py"), study.site("c", "study/app.py"), approve("a", shipped_by(run))
+    worker.says("train took"), run.kill(), hold.unlink()
+    run = study.play(*flags, app=write_app(step=2))
+    approve("a", shipped_by(run)), run.ends(0)
+    assert redpoll.load("out/model.safetensors")["w"].tolist() == pytest.approx([2] * 3)
+
+
+def test_a_worker_that_takes_apps_serves_no_files():
+    with Study("manager") as study:
+        study.receiver("a").says("has joined")
+        with pytest.raises(redpoll.AccessDenied), study.connect().request("a") as worker:
+            worker.listdir()
 
 
 def test_show_hides_nothing(study):
@@ -142,7 +229,7 @@ def test_show_hides_nothing(study):
     assert "| == helper.py: unchanged\n| «\\xff»" in shown and "| STEP = 1" in shown
     assert "declares another encoding" in shown and "blob: 2 bytes\n!! This file is not" in shown
     assert "at least the first 4" in command("apps", "approve", "a-apps", digest[:3], status=1)
-    assert "has no app" in command("apps", "approve", "a-apps", "../..", status=1)
+    assert "has no app" in command("apps", "approve", "a-apps", "../../a", status=1)
     shutil.copytree(Path("a-apps", digest), Path("a-apps", digest[:8] + "0" * 56))
     assert "give more digits" in command("apps", "approve", "a-apps", digest[:8], status=1)
 
@@ -187,10 +274,11 @@ def test_what_must_not_be_shipped_is_refused_with_its_name():
     flags = ["run", write_app(), *ONE, "--store=store"]
     Path("study/big.bin").write_bytes(bytes(33 << 20))
     write("study/north.url", ""), write("study/Helper.PY", ""), write("secret.txt", "")
-    os.symlink("../secret.txt", "study/link.txt")
+    os.symlink("../secret.txt", "study/link.txt"), write("study/app.abi3.so", "")
     for pattern, words in {
         "big.bin": "past the limit of 32 MiB",
         "*.url": "north.url looks like a key or a token",
+        "*.so": "Python would run app.abi3.so in place of app.py",
         "link.txt": "link.txt is a link",
         "Helper.PY": "Helper.PY and helper.py would have one name",
         "../secret.txt": "within the app's folder",
@@ -223,7 +311,8 @@ def test_a_script_ships_a_package_with_its_included_file(study):
         import other, redpoll
         from trial.app import app
         runner = redpoll.StoreRunner("store")
-        list(redpoll.Run(app, ["a"], runner=runner, out="out", ship=True, include="*.txt").rounds(1))
+        run = redpoll.Run(app, ["a"], runner=runner, out="out", ship=True, include="*.txt")
+        list(run.rounds(1))
     """
     run = study.start(write("src/main.py", script), program=[sys.executable])
     study.receiver("a"), approve("a", shipped_by(run)), run.ends(0)

@@ -79,6 +79,17 @@ def test_no_update_score_or_pooled_metric_rests_on_too_few_samples():
 
 
 @pytest.mark.slow
+def test_a_secure_run_hears_which_rule_has_refused_a_metric():
+    with Study() as study:
+        run = study.play("--clients=a,b,c", "--rounds=1", "--secure")
+        for name, count in {"a": 9, "b": 9, "c": 3}.items():
+            metrics = f"--set=metrics=dict(age=redpoll.metrics.Moments(range({count})))"
+            study.site(name, "study/app.py", "--min-samples=5", metrics)
+        said = run.ends(1)
+    assert "client c: it refuses: age rests on fewer samples than its --min-samples 5" in said
+
+
+@pytest.mark.slow
 def test_max_rounds_outlasts_restarts_and_counts_a_round_that_is_asked_again(study):
     worker = study.site("a", write_app("a"), "--max-rounds=3")
     study.play("--clients=a", "--rounds=1").ends(0)

@@ -1,7 +1,9 @@
-"""A study at three sites, from its invitations to its report, as the docs for both sides tell it."""
+"""A study at three sites, from its invitations to its report, as the docs tell it."""
 
 import hashlib
 import re
+import shutil
+import socket
 from pathlib import Path
 
 import pytest
@@ -96,9 +98,30 @@ def test_a_study_at_three_sites():
     assert Path("out", code["shipped"], "helper.py").read_text().startswith("STEP = 2")
     assert report["privacy"]["secure"] and found["settings"]["patience"] == 2
     for name, audit in zip(SITES, report["audits"], strict=True):
-        assert found["sites"][name] == {"rounds": 5, "audited_rounds": 5, "code": {"1": second}}
+        code = [{"from_round": 1, "digest": second, "is_the_runs": True}]
+        assert found["sites"][name] == {"rounds": 5, "audited_rounds": 5, "code": code}
         assert (audit["site"], audit["problems"]) == (name, [])
         assert (audit["matched_rounds"], audit["matched_models"]) == ([1, 2, 3, 4, 5], 5)
         [served] = [x for x in report_of(f".redpoll/{name}")["runs"] if x["id"] == found["id"]]
         assert served["delivered"]["sha256"] == sha256
-        assert [(x["app"]["digest"], x["shipped"]) for x in served["served"]] == [(second, True)]
+        last = served["served"][-1]
+        assert (last["app"]["digest"], last["shipped"]) == (second, True)
+
+
+@pytest.mark.slow
+def test_the_coordinator_moves_and_a_fork_keeps_the_sites_urls():
+    flags = ["--ship", "--clients=north", "--keep-every=2"]
+    with Study() as study:
+        run, old_port = study.play(*flags, "--rounds=3"), study.port
+        command("token", "issue", "out/admin.url", "north", "--worker=north", "-o", "north.url")
+        study.join = "north.url"
+        worker = study.receiver("north")
+        approve("north", shipped_by(run)), run.ends(0)
+        command("backup", "out", "moved"), shutil.rmtree("out"), worker.kill()
+        with socket.create_server(("127.0.0.1", old_port)):
+            run = study.play(*flags, "--rounds=4", out="moved", app=write_app("elsewhere"))
+        study.join = "north.url"
+        study.receiver("north", f"--via=127.0.0.1:{study.port}"), run.ends(0)
+        study.play(*flags, "--rounds=4", "--fork=moved:2", out="fork").ends(0)
+    for out in ("moved", "fork"):
+        assert [line["metrics"]["train.calls"] for line in history(out)] == [1, 2, 3, 4]

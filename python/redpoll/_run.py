@@ -189,7 +189,7 @@ class Run:
         """Plays the rounds up to number `last`, and gives each once it is committed.
 
         When the loop ends or is left, the workers end and the folder is free. A later call goes on
-        from the last committed round, unless the app's round hook or `patience` has stopped the run.
+        from the last committed round, unless a round hook or `patience` has stopped the run.
 
         Raises:
             RoundFailed: A round ended without a quorum.

@@ -20,7 +20,7 @@ class Files(NamedTuple):
 
 
 def of_loaded_file(path: Path, name: str) -> Files:
-    """Those of the app `name` in `path`, in a process that has imported nothing else of the user's."""
+    """Those of the app `name` in `path`, in a process with no other module of the user's."""
     folder, root = _folders(path, ast.parse(path.read_bytes()))
     return _files(root, path, name, _modules_in(folder))
 
@@ -37,7 +37,7 @@ def of_imported(app: object) -> Files | None:
     The script may have imported other modules from the same folder. So a module counts only if the
     app's file names it, or a module that counts does.
     """
-    # A module moves to the end of `sys.modules` once it has run, so the one that made the app comes first.
+    # A module moves to the end of `sys.modules` once it has run, so the app's maker comes first.
     modules = sorted(list(sys.modules.items()), key=lambda item: item[0] == "__main__")
     for _, module in modules:
         variables = _variables(module)
@@ -52,7 +52,8 @@ def _named_from(path: Path, name: str) -> Files | None:
     try:
         tree = ast.parse(path.read_bytes())
         folder, root = _folders(path, tree)
-        others, found, words = _modules_in(folder) - {path}, set(), _names_in(tree)
+        others, words = _modules_in(folder) - {path}, _names_in(tree)
+        found: set[Path] = set()
         while new := {it for it in others - found if _is_named(it, words, [path, *found])}:
             found |= new
             sources = [it.read_bytes() for it in new if it.suffix == ".py"]
@@ -81,7 +82,7 @@ def _names_in(tree: ast.Module) -> set[str]:
 
 
 def _folders(path: Path, tree: ast.Module) -> tuple[Path, Path]:
-    """The folder whose modules belong to the app in `path`, and the one that its names start from."""
+    """The folder whose modules belong to the app in `path`, and where their names start."""
     top = _importing.top_package(path, tree)
     folder = top or Path(os.path.normpath(path.parent))
     return folder, folder.parent if top else folder
@@ -99,7 +100,7 @@ def _text(path: Path) -> str:
 def _variables(module: object) -> dict[str, Any]:
     # Any ordinary look at a lazy module would run it.
     is_a_module = issubclass(type(module), ModuleType)
-    return ModuleType.__getattribute__(module, "__dict__") if is_a_module else {}  # type: ignore[arg-type]
+    return ModuleType.__getattribute__(module, "__dict__") if is_a_module else {}
 
 
 def _modules_in(folder: Path) -> set[Path]:

@@ -6,13 +6,21 @@ use redpoll_worker::capabilities;
 use crate::wire::{AppProfile, Profile};
 
 impl Profile {
-    pub(crate) fn with_apps(self, ServedApps { own, takes_offers, approved }: ServedApps) -> Self {
+    pub(crate) fn with_apps(self, served: ServedApps) -> Self {
+        let ServedApps { own, takes_offers, approved, waiting: waiting_offers } = served;
         let apps = own.into_iter().map(|AppIdentity { name, version, digest }| AppProfile {
             name,
             version,
             digest,
         });
-        Self { trains: apps.len() > 0, apps: apps.collect(), takes_offers, approved, ..self }
+        Self {
+            trains: apps.len() > 0,
+            apps: apps.collect(),
+            takes_offers,
+            approved,
+            waiting_offers,
+            ..self
+        }
     }
 
     /// Why its worker can't serve a run with this `header` and these `needs`.
@@ -26,6 +34,7 @@ impl Profile {
                 own: own.collect(),
                 takes_offers: self.takes_offers,
                 approved: self.approved.clone(),
+                waiting: self.waiting_offers,
             },
         };
         let lacking = || capabilities::shortfall(needs, &self.capabilities).map(Obstacle::Terms);

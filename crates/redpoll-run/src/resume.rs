@@ -138,6 +138,11 @@ impl RunState {
             self.changed_settings = self.changed_settings(&saved);
         }
         self.warnings.extend(folder.mend(&mut saved)?);
+        if settings.evaluate_first && saved.has_line() && !folder.has_scored_first() {
+            let why =
+                "evaluate_first does nothing: the run has had rounds, and its first model is gone";
+            self.warnings.push(why.into());
+        }
         saved.config = config::resumed(saved.config, &saved.given, &settings.config);
         saved.given = settings.config.clone();
         self.checkpoint = saved;

@@ -12,6 +12,7 @@ use redpoll_tensor::json::{count_items, to_json};
 use redpoll_tensor::{Data, Model, Value};
 use serde_json::{Value as Json, json};
 
+use crate::apps::shortened;
 use crate::client::messages::{RoundInput, entry};
 use crate::{RunInfo, Worker};
 
@@ -67,7 +68,8 @@ impl Audit {
         &self,
         subject: &mut Json,
         run: &RunInfo,
-        (argument, shared): (&Value, Option<&Value>),
+        argument: &Value,
+        shared: Option<&Value>,
     ) -> Result<()> {
         if !self.is_kept() {
             return Ok(());
@@ -87,11 +89,12 @@ impl Audit {
                 safetensors::sha256(&Model::from_record(model.clone())?)?.into();
         }
         if shared.is_none() {
-            asked["app"] = json!(run.header.app);
+            asked["app"] = json!(run.header.app.shortened());
         }
-        (subject["run"], subject["worker"]) = (run.id.as_str().into(), self.worker.as_str().into());
+        (subject["run"], subject["worker"]) =
+            (shortened(&run.id).into(), self.worker.as_str().into());
         given(holder, "round").into_iter().for_each(|round| subject["round"] = bounded_json(round));
-        query.into_iter().for_each(|query| subject["query"] = query.into());
+        query.into_iter().for_each(|query| subject["query"] = shortened(&query).into());
         subject["asked"] = asked;
         Ok(())
     }

@@ -5,6 +5,7 @@ use redpoll_sys::text;
 use redpoll_tensor::Value;
 use serde::{Deserialize, Serialize};
 
+use crate::apps::shortened;
 use crate::client::answer::Answer;
 use crate::client::details::{QUERY, hook_of};
 use crate::client::messages::{RoundInput, entry};
@@ -48,7 +49,8 @@ impl WorkerPolicy {
             return Ok(());
         };
         let keys = config.keys().map(ToString::to_string);
-        match &keys.filter(|key| !allowed.contains(key)).collect::<Vec<_>>()[..] {
+        let others = keys.filter(|key| !allowed.contains(key)).map(|key| shortened(&key));
+        match &others.collect::<Vec<_>>()[..] {
             [] => Ok(()),
             others => Err(Fault::refusal(&format!(
                 "the config has {}, and its --allow-config {}",
@@ -64,7 +66,7 @@ impl WorkerPolicy {
         let name = RoundInput::details_in(shared).query.unwrap_or_default();
         match &self.allow_queries {
             Some(allowed) if hook_of(function) == QUERY && !allowed.contains(&name) => {
-                let (name, allows) = (text::line(&name), allows(allowed));
+                let (name, allows) = (text::line(&shortened(&name)), allows(allowed));
                 Err(Fault::refusal(&format!(
                     "the query is {name}, and its --allow-queries {allows}"
                 )))
@@ -74,7 +76,8 @@ impl WorkerPolicy {
     }
 
     /// A hook's `outcome`, without what rests on too few samples. No text here gives their true count.
-    pub(crate) fn limit(&self, outcome: Outcome) -> Outcome {
+    /// A reply that `must_keep_layout` is refused whole.
+    pub(crate) fn limit(&self, outcome: Outcome, must_keep_layout: bool) -> Outcome {
         let (Some(least), Outcome::Returned(value)) = (self.min_samples, &outcome) else {
             return outcome;
         };
@@ -95,7 +98,11 @@ impl WorkerPolicy {
             }
             for pooled in answer.score.iter_mut().map(|score| &mut score.pooled) {
                 let small = pooled.iter().filter(|(_, metric)| is_small(metric));
-                answer.skipped.extend(small.map(|(name, _)| too_few(&text::line(name))));
+                let reasons: Vec<_> = small.map(|(name, _)| too_few(&text::line(name))).collect();
+                if let Some(why) = reasons.first().filter(|_| must_keep_layout) {
+                    return Err(Fault::refusal(why));
+                }
+                answer.skipped.extend(reasons);
                 pooled.retain(|_, metric| !is_small(metric));
             }
             Ok(answer.into_value())

@@ -64,7 +64,7 @@ pub struct Worker {
     pub max_rounds: Option<u64>,
     /// Globs of more files in its app's folder that count towards the app's digest.
     pub include: Vec<String>,
-    /// The folder for shipped apps. Those are Python, so only the command sets it.
+    /// The folder for shipped apps, which implies `train_only`. Those are Python, so only the command sets it.
     #[doc(hidden)]
     pub apps: Option<PathBuf>,
     /// The keys whose signature approves a shipped app.
@@ -121,7 +121,8 @@ impl Worker {
     pub fn only_trains(&self) -> bool {
         let has_lists = self.allow_config.is_some() || self.allow_queries.is_some();
         let has_limits = self.min_samples.is_some() || self.max_rounds.is_some();
-        self.train_only || self.has_privacy_terms() || has_lists || has_limits
+        let has_a_policy = has_lists || has_limits || self.apps.is_some();
+        self.train_only || self.has_privacy_terms() || has_a_policy
     }
 
     /// The folder for its temporary files, which is removed when it stops.

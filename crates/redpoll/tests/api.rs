@@ -105,3 +105,48 @@ fn a_round_of_ones_own_sends_each_client_its_own_and_keeps_any_value_as_the_mode
     let late = kept.lock().unwrap().take().unwrap().clients().unwrap_err();
     assert!(late.to_string().contains("after their round"));
 }
+
+#[test]
+fn a_site_applies_its_policy_and_gets_the_best_model() {
+    use redpoll::{Deliver, SafeError, StoreRunner, Venue, Worker};
+
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name: &str| folder.path().join(name);
+    std::fs::write(path("study.rs"), "the code").unwrap();
+    let app = App::new("1").named("study").source_file(path("study.rs"));
+    let app = app
+        .init(|_| Ok(scalar(0.0)))
+        .train(|model, ctx| match ctx.config.contains_key("column") {
+            true => Err(SafeError("that column is missing".into()).into()),
+            false => Ok(Some(Update::new(scalar(read(&model) + 1.0), 1))),
+        })
+        .test(|model, _| Ok([("off".into(), (f64::from(read(&model)) - 2.0).abs())].into()));
+
+    let (mut worker, venue) = (Worker::new("north"), Venue::store(path("store")).unwrap());
+    (worker.dir, worker.in_process) = (path("north"), true);
+    (worker.allow_config, worker.save_model) = (Some(vec!["column".into()]), Some(path("got")));
+    let served = app.clone();
+    std::thread::spawn(move || venue.serve(&served, &worker));
+
+    let run_with = |key: Option<&str>| {
+        let mut settings = Settings::new(Roster::Names(vec!["north".into()]));
+        settings.config.extend(key.map(|key| (key.into(), Value::Int(1))));
+        (settings.same_code, settings.keep_best) = (true, Some("test.off:min".into()));
+        (settings.patience, settings.deliver) = (Some(2), Deliver::Best);
+        Run::new(app.clone(), settings, StoreRunner::new(path("store")).unwrap()).unwrap()
+    };
+    let [found] = &run_with(Some("rows")).check().unwrap()[..] else { panic!("not one client") };
+    assert_eq!((found.has_code, found.accepts_terms), (Some(true), Some(false)));
+    assert!(found.problem.as_ref().unwrap().contains("--allow-config"));
+
+    let failure = run_with(Some("column")).rounds(1).next().unwrap().unwrap_err();
+    assert!(failure.to_string().contains("that column is missing"));
+
+    assert_eq!(run_with(None).rounds(9).map(|it| it.unwrap().number).last(), Some(4));
+    let is_saved = |_| {
+        std::thread::sleep(std::time::Duration::from_millis(50));
+        path("got").exists()
+    };
+    assert!((0..600).any(is_saved));
+    assert_eq!(Model::load(path("got")).unwrap(), scalar(2.0));
+}

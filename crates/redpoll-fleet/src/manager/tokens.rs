@@ -124,7 +124,10 @@ impl Tokens {
         let is_taken =
             ["join", "admin"].contains(&&*token.name) || self.named(&token.name).is_some();
         Err(Error::Invalid(if is_taken {
-            format!("the name {} is taken: give the token another", text::line(&token.name))
+            format!(
+                "the name {} is taken: give the token another, or first revoke the one that has it",
+                text::line(&token.name)
+            )
         } else if token.worker.is_some() && Role::called(&token.role)? != Role::Join {
             "only a join token can be bound to a worker's name".into()
         } else if self.credentials.len() >= MAX_TOKENS {

@@ -27,8 +27,25 @@ pub(super) enum Route {
 pub(super) struct ManagerWatch {
     run: Arc<RunShared>,
     view: watch::Sender<FleetView>,
-    /// The workers that have been told of the run: each one's address then, and its obstacle.
-    announced: HashMap<String, ((String, Option<Obstacle>), OwnedTask)>,
+    /// The workers that have been told of the run.
+    announced: HashMap<String, Announcement>,
+}
+
+/// How things stood at a worker when it was told of the run.
+struct Announcement {
+    address: String,
+    obstacle: Option<Obstacle>,
+    /// This one is kept up to date.
+    waiting_offers: u32,
+    _task: OwnedTask,
+}
+
+impl Announcement {
+    fn still_holds(&mut self, seen: &SeenWorker) -> bool {
+        let before = std::mem::replace(&mut self.waiting_offers, seen.profile.waiting_offers);
+        let may_lack_the_offer = seen.is_unapproved() && self.waiting_offers < before;
+        self.address == seen.address && self.obstacle == seen.obstacle && !may_lack_the_offer
+    }
 }
 
 impl ManagerWatch {
@@ -113,10 +130,8 @@ impl ManagerWatch {
     /// Has each new client start its `setup` before it is picked, and offers the app to those that lack it.
     /// A worker whose app does not fit is told so, and looks at the app's file again.
     fn announce_run(&mut self, view: &FleetView) {
-        self.announced.retain(|name, (then, _)| {
-            let now = view.workers.get(name);
-            now.is_some_and(|seen| (&seen.address, &seen.obstacle) == (&then.0, &then.1))
-        });
+        self.announced
+            .retain(|name, told| view.workers.get(name).is_some_and(|seen| told.still_holds(seen)));
         let run = &self.run;
         for (name, seen) in &view.workers {
             // Most of a standing manager's workers may be there for other runs.
@@ -140,8 +155,13 @@ impl ManagerWatch {
                 Step::Offer => PendingCall::offer(run, name),
                 _ => PendingCall::once(run, name, step),
             };
-            self.announced
-                .insert(name.clone(), ((seen.address.clone(), seen.obstacle.clone()), task));
+            let announcement = Announcement {
+                address: seen.address.clone(),
+                obstacle: seen.obstacle.clone(),
+                waiting_offers: seen.profile.waiting_offers,
+                _task: task,
+            };
+            self.announced.insert(name.clone(), announcement);
         }
     }
 }

@@ -136,10 +136,15 @@ impl PendingCall {
 
     async fn attempt(&self) -> Result<RawReply> {
         let mut exchange = self.lease().await?;
-        let obstacle = exchange.profile.obstacle_to(&self.run.header, &self.run.needs);
-        // A worker checks its own app, since the file may have changed. An older one checks only the version.
+        let (profile, header) = (&exchange.profile, &self.run.header);
+        let lacking = capabilities::shortfall(&self.run.needs, &profile.capabilities);
+        let obstacle = match profile.obstacle_to(header, &self.run.needs) {
+            Some(Obstacle::Code(_)) if lacking.is_some() => lacking.map(Obstacle::Terms),
+            other => other,
+        };
+        // A worker checks its own app, since the file may have changed. An older one knows no digests.
         let checks_its_app =
-            exchange.profile.capabilities.iter().any(|name| name == capabilities::SITES);
+            !header.same_code || profile.capabilities.iter().any(|it| it == capabilities::SITES);
         match (&obstacle, self.step) {
             (None | Some(Obstacle::Code(_)), Step::Offer) => {
                 return Err(Error::Lost("it needs no offer".into()));

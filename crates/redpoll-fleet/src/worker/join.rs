@@ -52,6 +52,7 @@ impl FleetWorker<'_> {
                 (self.log)(&notice);
                 last_notice = notice;
             }
+            self.executor.unload_revoked();
             pause(&self.runtime, backoff.next())?;
         }
     }

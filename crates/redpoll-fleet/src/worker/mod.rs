@@ -67,7 +67,7 @@ impl Venue {
 fn check(worker: &Worker) -> Result<()> {
     check_name("a worker's kind", &worker.kind)?;
     if worker.allow_code && (worker.in_process || worker.only_trains()) {
-        let why = "a worker that allows code can neither be train_only, nor have privacy terms or a policy, nor run in its own process";
+        let why = "a worker that allows code can neither be train_only, nor have privacy terms, a policy or --apps, nor run in its own process";
         return Err(Error::Invalid(why.into()));
     }
     if worker.in_process && worker.has_privacy_terms() {

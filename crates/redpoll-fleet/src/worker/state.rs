@@ -79,7 +79,7 @@ impl<'a> FleetWorker<'a> {
     /// Gives what `next` gives, or `None` if the worker's profile first ceases to be `announced`. A site's
     /// staff can approve and revoke apps at any time.
     pub(super) fn until_changed<T>(
-        &self,
+        &mut self,
         announced: &Profile,
         mut next: impl AsyncFnMut() -> Result<T>,
     ) -> Result<Option<T>> {
@@ -90,8 +90,10 @@ impl<'a> FleetWorker<'a> {
         loop {
             match wait(&self.runtime, async { Ok(timeout(LOOK, next()).await) })? {
                 Ok(result) => return result.map(Some),
-                Err(_) if self.profile() != *announced => return Ok(None),
-                Err(_) => {}
+                Err(_) => self.executor.unload_revoked(),
+            }
+            if self.profile() != *announced {
+                return Ok(None);
             }
         }
     }

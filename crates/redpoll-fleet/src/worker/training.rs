@@ -44,7 +44,7 @@ impl LeaseSession<'_, '_> {
         let argument = preamble.take("argument")?;
         if self.state.audit.is_kept() {
             let shared = shared.as_ref().map(StagedValue::value).transpose()?;
-            self.state.audit.add_request(&mut self.subject, &run, (&argument, shared))?;
+            self.state.audit.add_request(&mut self.subject, &run, &argument, shared)?;
         }
         let answer = self.step(&hook, &run, argument, shared);
         if hook.step() == Step::End {
@@ -52,8 +52,8 @@ impl LeaseSession<'_, '_> {
         }
         match &answer {
             Err(error @ Error::Runner(RunnerError::TurnedAway(why))) => {
-                // No other run will come to that manager, but this one may ship another app.
-                if hook.alone && self.state.worker.apps.is_none() {
+                // No other run will come to that manager, though this one may be started with another app.
+                if hook.alone && !self.state.executor.served().waits_after(&run.header) {
                     self.state.stop = Some(Err(RunnerError::TurnedAway(why.clone()).into()));
                 } else {
                     self.state.notices.say(error.to_string());

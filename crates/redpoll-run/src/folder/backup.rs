@@ -119,7 +119,7 @@ pub fn back_up(out: &Path, to: &Path) -> Result<Backup> {
 }
 
 /// Copies a file or a folder, if it is there, for no more readers than the original has.
-fn copy(from: &Path, to: &Path, copies: &mut Vec<PathBuf>) -> Result<()> {
+pub(super) fn copy(from: &Path, to: &Path, copies: &mut Vec<PathBuf>) -> Result<()> {
     let found = match fs::metadata(from) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
         other => other.cannot("read", from)?,

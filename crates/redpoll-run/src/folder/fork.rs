@@ -1,12 +1,13 @@
 //! Starts a new run's folder from a round that another run has kept. That run stays as it is.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use redpoll_aggregate::Combiner;
 use redpoll_privacy::terms::PrivacyTerms;
-use redpoll_sys::{random, text};
+use redpoll_sys::{IoContext, atomic, random, text};
 
-use super::{Checkpoint, HISTORY, RunFolder, history, kept};
+use super::{Checkpoint, HISTORY, RunFolder, backup, history, kept};
 use crate::plan::Plan;
 use crate::privacy::PrivacyProgress;
 use crate::{Error, Result, Settings};
@@ -94,6 +95,9 @@ impl ForkSource {
         let (folder, settings) = (RunFolder::lock(out)?, &plan.settings);
         source.share_files(&kept, &folder)?;
         adopt_strategy(&folder, &kept, settings)?;
+        if !plan.simulates {
+            self.copy_access(&folder)?;
+        }
         let privacy = latest.privacy.as_ref().map(|spent| {
             let ledger = parent.privacy(&latest, None)?;
             let releases = ledger.fork_to(&folder.resume, settings.privacy_key.as_deref())?;
@@ -119,6 +123,25 @@ impl ForkSource {
         };
         folder.save(&checkpoint).map(|()| checkpoint)
     }
+
+    /// Gives the fork the certificate and the tokens of a parent that listens, so that the sites' URLs hold.
+    fn copy_access(&self, fork: &RunFolder) -> Result<()> {
+        if fork.out.join("manager").exists() {
+            return Ok(());
+        }
+        for name in ["join.url", "admin.url", "manager"] {
+            let (draft, target) = (fork.scratch().join(name), fork.out.join(name));
+            let mut copies = Vec::new();
+            backup::copy(&self.parent.join(name), &draft, &mut copies)?;
+            for path in &copies {
+                File::open(path).and_then(|file| atomic::sync(&file)).cannot("write", path)?;
+            }
+            if !copies.is_empty() {
+                std::fs::rename(&draft, &target).cannot("write", &target)?;
+            }
+        }
+        Ok(())
+    }
 }
 
 /// Gives the fork's strategy its state: the parent's if only the options differ, or else a new one.
@@ -133,6 +156,6 @@ fn adopt_strategy(folder: &RunFolder, kept: &Checkpoint, settings: &Settings) ->
         parents.load_state(&path)?;
         own.take_over(parents.state())?;
     }
-    redpoll_sys::atomic::remove(&path);
+    atomic::remove(&path);
     Ok(if strategy.has_state() { own.save_state(&path) } else { Ok(()) }?)
 }

@@ -36,6 +36,12 @@ fn head(file: &File, line: Range<u64>) -> io::Result<Vec<u8>> {
     file.read_exact_at(&mut head, line.start).map(|()| head)
 }
 
+/// The round of the first line at `path`, if that can be read.
+pub(super) fn first_round(path: &Path) -> Option<u64> {
+    let file = File::open(path).ok()?;
+    round_of(&head(&file, 0..file.metadata().ok()?.len()).ok()?)
+}
+
 /// Adds `line`, which is that of `round`. A file that does not end with the round before is mended,
 /// and this gives the warnings.
 pub(super) fn append(path: &Path, round: u64, line: &str) -> Result<Vec<String>> {

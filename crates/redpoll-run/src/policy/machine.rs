@@ -211,7 +211,7 @@ impl CallPolicy {
 }
 
 /// Clients that fail at once, and for long, must not keep the run spinning.
-fn pause_after(tries: u64) -> Duration {
+pub(crate) fn pause_after(tries: u64) -> Duration {
     match tries {
         0..2 => Duration::ZERO,
         _ => Duration::from_millis(250 << (tries - 2).min(7)),

@@ -9,6 +9,6 @@ mod selection;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use machine::{CallPolicy, CallRules, NextStep};
+pub(crate) use machine::{CallPolicy, CallRules, NextStep, pause_after};
 pub(crate) use quorum::{Goal, Success};
 pub(crate) use selection::pick;

@@ -213,6 +213,8 @@ impl RunPrivacy {
     pub(crate) fn fork_to(mut self, dir: &Path, given_key: Option<&Path>) -> Result<u64> {
         self.key = given_key.map_or_else(|| ByteArray::random().map(PrivacyKey), key_in)?;
         self.ledger.key = self.key.fingerprint();
+        // The fork has an id of its own, and goes on from an earlier round.
+        (self.ledger.last_call, self.ledger.round) = ((0, 0), 0);
         let releases = self.ledger.releases;
         self.copy_to(dir).map(|()| releases)
     }

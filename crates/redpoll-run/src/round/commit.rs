@@ -35,7 +35,8 @@ pub(super) fn commit(
         is_init,
     }: RoundEnd,
     folder: &RunFolder,
-    (strategies, known_code): (&RunStrategies, &KnownCode),
+    strategies: &RunStrategies,
+    known_code: &KnownCode,
 ) -> Result<(Checkpoint, Round)> {
     let (plan, last, number) = (&run.plan, &run.checkpoint, round.number);
     let settings = plan.settings.record(&plan.hooks.app, &config);
@@ -60,7 +61,7 @@ pub(super) fn commit(
     let line = match is_init {
         true => String::new(),
         _ if round.is_private => private_line(&mut round, plan, &sha256),
-        _ => line(&mut round, (plan, last), &settings, (&sha256, has_new_app)),
+        _ => line(&mut round, run, &settings, &sha256, has_new_app),
     };
     let has_inits_form = !is_init
         && last.form.is_none()
@@ -96,10 +97,12 @@ pub(super) fn commit(
 /// The round's line in the history. The first has the settings; later ones say what has changed.
 fn line(
     round: &mut Round,
-    (plan, last): (&Plan, &Checkpoint),
+    run: &RunState,
     settings: &Dict,
-    (model_sha256, has_new_app): (&str, bool),
+    model_sha256: &str,
+    has_new_app: bool,
 ) -> String {
+    let (plan, last) = (&run.plan, &run.checkpoint);
     let mut line = json!({
         "format": LINE_FORMAT,
         "round": round.number,
@@ -126,7 +129,7 @@ fn line(
     {
         line["changes"] = changes.into();
     }
-    add_evidence(&mut line, round, (plan, last), has_new_app);
+    add_evidence(&mut line, round, run, has_new_app);
     if let Some(epsilon) = round.epsilon {
         line["epsilon"] = epsilon.into();
     }
@@ -147,12 +150,8 @@ fn line(
 }
 
 /// Adds what is new of the code that has made `round`, and of the run that it goes on from.
-fn add_evidence(
-    line: &mut Json,
-    round: &Round,
-    (plan, last): (&Plan, &Checkpoint),
-    has_new_app: bool,
-) {
+fn add_evidence(line: &mut Json, round: &Round, run: &RunState, has_new_app: bool) {
+    let (plan, last) = (&run.plan, &run.checkpoint);
     if let Some((id, from)) = last.forked_from.first().filter(|(_, from)| from + 1 == round.number)
     {
         line["fork"] =

@@ -13,11 +13,12 @@ use redpoll_worker::seeds;
 use redpoll_worker::stages::limit_metrics;
 
 use crate::active::ActiveRun;
-use crate::error::COORDINATOR;
+use crate::error::{COORDINATOR, describe_failures};
 use crate::plan::Plan;
+use crate::policy::pause_after;
 use crate::resume::RunState;
 use crate::server::{Occasion, RoundEnd, RoundHook, Server};
-use crate::{Error, Result, Round};
+use crate::{Error, Result, Round, RoundFailed};
 
 /// The built-in round.
 fn built_in(model: Model, server: &Server) -> Result<Model> {
@@ -66,12 +67,37 @@ pub(crate) fn play(run: &mut RunState, active: &mut ActiveRun) -> Result<Round> 
     Ok(round)
 }
 
-/// Scores the run's first model, and commits that as round 0.
+/// Scores the run's first model, and commits that as round 0. There is no later chance of that score, so
+/// clients that fail it count as they do in training.
 pub(crate) fn score_first(run: &mut RunState, active: &mut ActiveRun) -> Result<Round> {
-    let server = active.open_server(run, Occasion::Round, 0)?;
-    let scored = score(&run.plan, &server, &run.model);
-    let end = active.close_server(server);
-    scored.and_then(|()| commit(run, active, run.model.clone(), end?))
+    let (mut notices, mut tries) = (Notices::new(run.plan.notify.clone()), 0);
+    loop {
+        let server = active.open_server(run, Occasion::Round, 0)?;
+        let scored = score(&run.plan, &server, &run.model);
+        let end = active.close_server(server);
+        let end = scored.and(end)?;
+        // A second sum, over more sites, would give those sites' scores away.
+        let has_a_sum = run.plan.terms.secure.is_some()
+            && end.round.metrics.keys().any(|name| name.starts_with("evaluate."));
+        let mut failures = end.round.failures.clone();
+        failures.remove(COORDINATOR);
+        let shortfall = end.round.evaluation_shortfall.clone();
+        let Some(reason) = shortfall.filter(|_| !has_a_sum && !failures.is_empty()) else {
+            return commit(run, active, run.model.clone(), end);
+        };
+        if run.plan.terms.secure.is_some() {
+            let privacy = active.privacy()?;
+            privacy.drop_calls();
+            privacy.save()?;
+        }
+        let subject = "round 0 (evaluate_first)".to_owned();
+        if tries >= run.plan.settings.retries {
+            return Err(RoundFailed { round: 0, reason, failures, subject }.into());
+        }
+        notices.say(format!("{subject} is tried again: {reason}{}", describe_failures(&failures)));
+        interrupt::sleep(pause_after(tries))?;
+        tries += 1;
+    }
 }
 
 fn score(plan: &Plan, server: &Server, model: &Model) -> Result<()> {
@@ -94,7 +120,7 @@ pub(crate) fn commit(
     let (state, is_init) = (end.state.clone(), end.is_init);
     end.round.model = model.clone();
     let (checkpoint, mut round) =
-        commit::commit(run, end, folder, (active.strategies()?, &active.known_code))?;
+        commit::commit(run, end, folder, active.strategies()?, &active.known_code)?;
     (run.checkpoint, run.model, active.state) = (checkpoint, model, state);
     if !is_init {
         active.known_code.extend(round.evidence.code.clone());

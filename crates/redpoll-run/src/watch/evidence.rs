@@ -28,6 +28,7 @@ pub struct EvidenceLine {
     pub clients: Vec<String>,
     pub settings: Map<String, Json>,
     pub changes: Map<String, Json>,
+    pub fork: Map<String, Json>,
     pub app: Map<String, Json>,
     pub code: BTreeMap<String, String>,
     pub updates: BTreeMap<String, Vec<String>>,

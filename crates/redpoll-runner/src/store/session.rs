@@ -354,7 +354,7 @@ impl Session for StoreSession {
     }
 
     fn poll(&mut self, wait: Duration) -> Result<Option<Reply>> {
-        if self.are_all_absent() && self.wait.elapsed() > QUIET {
+        if !self.open.is_empty() && self.are_all_absent() && self.wait.elapsed() > QUIET {
             let targets = self.open.values().map(|open| open.call.target.as_str()).collect();
             self.notices.say(self.last_presence().waiting_for(targets));
         }

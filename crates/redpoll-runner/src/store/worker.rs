@@ -8,7 +8,7 @@ use redpoll_sys::wait::Wait;
 use redpoll_sys::{interrupt, text};
 use redpoll_tensor::checkpoint::Files;
 use redpoll_tensor::{Value, record};
-use redpoll_worker::apps::Obstacle;
+use redpoll_worker::apps::{Obstacle, RunHeader};
 use redpoll_worker::child::StagedValue;
 use redpoll_worker::client::details::hook_of;
 use redpoll_worker::{
@@ -157,7 +157,7 @@ impl StoreWorker<'_> {
         };
         let run = self.run.as_ref().filter(|_| call.function != END);
         let origin = run.and_then(|(_, run)| self.executor.origin(run));
-        self.link.reply(&call, subject, (outcome, origin)).map(|()| StepOutcome::Worked)
+        self.link.reply(&call, subject, outcome, origin).map(|()| StepOutcome::Worked)
     }
 
     /// What came of `call`, unless it was called off or its shared value is not there yet. What was asked
@@ -177,7 +177,7 @@ impl StoreWorker<'_> {
         let (link, mut missing) = (&mut self.link, None);
         let (PostedCall { function, argument, .. }, executor) = (call, &mut self.executor);
         if link.audit.is_kept() {
-            link.audit.add_request(subject, run, (argument, Some(shared.value()?)))?;
+            link.audit.add_request(subject, run, argument, Some(shared.value()?))?;
         }
         if function == END {
             self.unsaved = executor.save_model(run, shared).err();
@@ -199,12 +199,22 @@ impl StoreWorker<'_> {
 
     /// Has the claim say which apps the worker can serve now.
     fn announce_apps(&mut self) -> Result<()> {
-        let (version, apps) = (self.executor.version(), Some(self.executor.served()));
-        self.link.announce(|details| (details.version, details.apps) = (version, apps))
+        let (version, apps) = (self.executor.version(), self.executor.served());
+        let before = self.link.details.apps.as_ref().map_or(0, |it| it.waiting);
+        // The run's offer may have been removed, or there may now be room for it.
+        let takes_it_again = apps.waiting < before;
+        self.offered_by.take_if(|_| takes_it_again);
+        self.link.announce(|details| {
+            (details.version, details.apps) = (version, Some(apps));
+            if takes_it_again {
+                (details.objection, details.objects_to) = (None, None);
+            }
+        })
     }
 
     /// Prepares for the coordinator that is there, unless that is the one that it follows.
     fn follow(&mut self) -> Result<bool> {
+        self.executor.unload_revoked();
         self.announce_apps()?;
         let Some(coordinator) = Holder::of(&self.link.spaces.run, COORDINATOR)? else {
             return self.on_no_coordinator().map(|()| false);
@@ -222,7 +232,7 @@ impl StoreWorker<'_> {
         self.reload_for(&coordinator)?;
         let mismatch = self.link.details.mismatch_with(&theirs);
         if let Some(obstacle @ (Obstacle::Code(_) | Obstacle::Terms(_))) = mismatch {
-            return self.object_to(token, obstacle);
+            return self.object_to(token, &theirs.run_header(), obstacle);
         }
         let Some(opening) = self.link.shared(token)? else { return Ok(false) };
         let PostedOpening { run: id, content: opening } = record::from_value(opening)?;
@@ -232,7 +242,7 @@ impl StoreWorker<'_> {
             return self.take_offer(token, &run, theirs.offer);
         }
         let mut subject = json!({"message": "begin"});
-        self.link.audit.add_request(&mut subject, &run, (&Value::None, None))?;
+        self.link.audit.add_request(&mut subject, &run, &Value::None, None)?;
         let mut is_wanted = || self.link.still_follows(token);
         // If this fails it is tried again with each call, whose reply then gives the cause.
         match self.executor.prepare(&run, &mut is_wanted) {
@@ -241,7 +251,11 @@ impl StoreWorker<'_> {
             Err(WorkerError::TurnedAway(why)) => {
                 self.announce_apps()?;
                 let obstacle = self.link.details.mismatch_with(&theirs);
-                return self.object_to(token, obstacle.unwrap_or(Obstacle::Terms(why)));
+                return self.object_to(
+                    token,
+                    &run.header,
+                    obstacle.unwrap_or(Obstacle::Terms(why)),
+                );
             }
             other => drop(other?),
         }
@@ -251,7 +265,8 @@ impl StoreWorker<'_> {
             (it.prepared_for, it.objection, it.objects_to) = (Some(token), None, None)
         })?;
         (self.link.log)("serving a run");
-        self.run = Some((token, run));
+        // If the app is removed from now on, its offer is needed again.
+        (self.run, self.offered_by) = (Some((token, run)), None);
         Ok(true)
     }
 
@@ -278,26 +293,26 @@ impl StoreWorker<'_> {
             return Ok(false);
         };
         let mut subject = json!({"message": "offer"});
-        self.link.audit.add_request(&mut subject, run, (&Value::None, None))?;
+        self.link.audit.add_request(&mut subject, run, &Value::None, None)?;
         self.link.audit.record(|| subject)?;
         let why = match self.executor.take_offer(run, offer) {
             Err(WorkerError::TurnedAway(why)) => why,
             Err(WorkerError::Data(error)) => self.executor.file_trouble(&error).ok_or(error)?,
             other => return Ok(other.map(|()| self.offered_by = Some(token)).map(|()| false)?),
         };
-        self.object_to(token, Obstacle::Code(why))
+        self.object_to(token, &run.header, Obstacle::Code(why))
     }
 
-    /// Tells the coordinator with `token` why the worker won't serve it. One that takes offers stays for
-    /// the next run, and any other ends.
-    fn object_to(&mut self, token: Id, obstacle: Obstacle) -> Result<bool> {
+    /// Tells the coordinator with `token` why the worker won't serve it. Fails unless the worker is to
+    /// wait for the next run.
+    fn object_to(&mut self, token: Id, run: &RunHeader, obstacle: Obstacle) -> Result<bool> {
         let (error, is_code) =
             (Error::TurnedAway(obstacle.to_string()), matches!(obstacle, Obstacle::Code(_)));
         self.link.announce(|details| {
             (details.objection, details.objects_to) = (Some(obstacle.to_string()), Some(token));
             (details.objects_to_code, details.prepared_for) = (is_code, None);
         })?;
-        if self.link.worker.apps.is_some() {
+        if self.executor.served().waits_after(run) {
             (self.link.log)(&error.to_string());
             return Ok(false);
         }

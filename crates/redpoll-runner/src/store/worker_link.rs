@@ -132,7 +132,8 @@ impl<'a> StoreLink<'a> {
         &mut self,
         call: &PostedCall,
         mut subject: Json,
-        (outcome, origin): (Outcome, Option<Origin>),
+        outcome: Outcome,
+        origin: Option<Origin>,
     ) -> Result<()> {
         let (key, wait, mut missing) = (call.id.to_string(), Wait::start(), None);
         if let Some(code) = origin.as_ref().and_then(|it| it.code.as_deref()) {

@@ -25,8 +25,6 @@ const FILES: &str = "files";
 const DECISIONS: &str = "decisions";
 /// The most offers that nobody has approved. As many again may be there for their signatures.
 const MAX_UNAPPROVED: usize = 16;
-/// The most characters of a name or a version that are kept, since the run chooses them.
-const MAX_LABEL: usize = 200;
 /// How many approved apps a worker announces, of those that it was last offered.
 const MAX_ANNOUNCED: usize = 32;
 
@@ -64,6 +62,11 @@ impl StoredApp {
         let is_signed =
             || self.signature.as_ref().is_some_and(|it| it.is_by(signers, &self.digest));
         self.approval.map_or_else(is_signed, |approval| approval.is_approved)
+    }
+
+    /// As `may_run`, but `None` while it waits for a decision.
+    fn verdict(&self, signers: &[PublicKey]) -> Option<bool> {
+        Some(self.may_run(signers)).filter(|may_run| *may_run || self.approval.is_some())
     }
 }
 
@@ -109,7 +112,8 @@ impl AppsFolder {
 
     /// The one offer whose digest begins with `start`.
     pub fn find(&self, start: &str) -> Result<StoredApp> {
-        let (start, folder) = (start.trim().to_lowercase(), text::path(&self.0));
+        let (start, folder) =
+            (start.trim().trim_end_matches(['.', ':']).to_lowercase(), text::path(&self.0));
         if start.len() < 4 {
             return Err(Error::invalid("give at least the first 4 digits of the app's digest"));
         }
@@ -165,39 +169,43 @@ impl AppsFolder {
         Ok(self.get(digest)?.filter(|app| app.may_run(signers)))
     }
 
-    /// The digests that such a worker announces as approved, in order.
-    pub(crate) fn announced(&self, signers: &[PublicKey]) -> Vec<String> {
-        let newest_first = self.list().unwrap_or_default().0.into_iter().rev();
-        let runnable = newest_first.filter(|app| app.may_run(signers)).take(MAX_ANNOUNCED);
-        let mut digests: Vec<_> = runnable.map(|app| app.digest).collect();
+    /// The digests that such a worker announces as approved, in order, and how many offers wait.
+    pub(crate) fn announced(&self, signers: &[PublicKey]) -> (Vec<String>, u32) {
+        let apps = self.list().unwrap_or_default().0;
+        let waiting = apps.iter().filter(|app| app.verdict(signers).is_none()).count();
+        let runnable = apps.into_iter().rev().filter(|app| app.may_run(signers));
+        let mut digests: Vec<_> = runnable.take(MAX_ANNOUNCED).map(|app| app.digest).collect();
         digests.sort_unstable();
-        digests
+        (digests, waiting as u32)
     }
 
     /// Stores `offer`, which a run has called `app`, for a worker that trusts `signers`. Gives whether
-    /// that worker may run it.
+    /// that worker may run it, or `None` if it waits for a decision.
     pub(crate) fn add(
         &self,
         offer: &Offer,
         app: &AppIdentity,
         signers: &[PublicKey],
-    ) -> Result<bool> {
+    ) -> Result<Option<bool>> {
         let (manifest, digest) = (offer.manifest().clone(), offer.manifest().digest());
         let signature = offer.signature.clone().filter(|it| it.is_by(signers, &digest));
         let (known, folder) = (self.get(&digest)?, self.0.join(&digest));
-        let approval: Option<Approval> = open(&DECISION, &self.decision_of(&digest))?;
         if let Some(mut known) = known {
             // What the site's staff have read stays as it is.
             (known.offered, known.signature) = (unix_now(), signature.or(known.signature));
             OFFER.save(record::to_value(&known), &folder.join(OFFER.name))?;
-            return Ok(known.may_run(signers));
+            return Ok(known.verdict(signers));
+        }
+        // The folder of this app may have been removed. An approval goes with it, and a revocation stays.
+        let decision = self.decision_of(&digest);
+        let mut approval: Option<Approval> = open(&DECISION, &decision)?;
+        if approval.take_if(|it| it.is_approved).is_some() {
+            fs::remove_file(&decision).cannot("remove", &decision)?;
         }
         if approval.is_none() {
             self.make_room(signature.is_some())?;
         }
-        let cut = |label: &String| label.chars().take(MAX_LABEL).collect::<String>();
-        let (name, version) = (app.name.as_ref().map(cut), cut(&app.version));
-        let identity = AppIdentity { name, version, digest: Some(digest.clone()) };
+        let identity = AppIdentity { digest: Some(digest.clone()), ..app.shortened() };
         let app =
             StoredApp { identity, manifest, offered: unix_now(), signature, digest, approval };
         let draft = TempDir::with_prefix_in(atomic::DRAFT, &self.0).cannot("write in", &self.0)?;
@@ -209,7 +217,7 @@ impl AppsFolder {
             Err(_) if self.get(&app.digest)?.is_some() => {}
             other => other.cannot("write", &folder)?,
         }
-        Ok(app.may_run(signers))
+        Ok(app.verdict(signers))
     }
 
     /// Fails if too many offers wait. One that `is_signed` takes the place of the oldest such.

@@ -19,6 +19,19 @@ pub struct AppIdentity {
     pub digest: Option<String>,
 }
 
+impl AppIdentity {
+    /// As much of it as a site keeps.
+    pub(crate) fn shortened(&self) -> Self {
+        let [name, digest] = [&self.name, &self.digest].map(|it| it.as_deref().map(shortened));
+        Self { name, version: shortened(&self.version), digest }
+    }
+}
+
+/// The start of a `label` that a run has chosen, so that a long one can't fill a site's disk.
+pub(crate) fn shortened(label: &str) -> String {
+    label.chars().take(200).collect()
+}
+
 /// What a run says of itself with each request.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -53,6 +66,9 @@ pub struct ServedApps {
     pub takes_offers: bool,
     /// The digests of the shipped apps that it may run.
     pub approved: Vec<String>,
+    /// How many offers wait. When that falls, a run makes its offer again: it may have been removed, or
+    /// refused for lack of room.
+    pub waiting: u32,
 }
 
 /// The app that is to serve a run.
@@ -123,13 +139,25 @@ impl ServedApps {
         self.choose_by_name(run).map(AppChoice::Own).map_err(Obstacle::Code)
     }
 
+    /// Whether its worker should wait for another run, once it has been turned away from `run`. One that has
+    /// only the wrong version of the run's app, or refuses the run's terms, has nothing to wait for.
+    pub fn waits_after(&self, run: &RunHeader) -> bool {
+        let has_its_version = |index: usize| self.own[index].version == run.app.version;
+        let is_for_other_runs = self.by_name(&run.app).is_none_or(has_its_version);
+        self.takes_offers || !self.own.is_empty() && self.choose(run).is_err() && is_for_other_runs
+    }
+
+    fn by_name(&self, wanted: &AppIdentity) -> Option<usize> {
+        let named = |name: &Option<String>| self.own.iter().position(|own| own.name == *name);
+        let only = || (self.own.len() == 1 && wanted.name.is_none()).then_some(0);
+        named(&wanted.name).or_else(|| named(&None)).or_else(only)
+    }
+
     fn choose_by_name(
         &self,
         RunHeader { app: wanted, same_code, .. }: &RunHeader,
     ) -> Result<usize, String> {
-        let named = |name: &Option<String>| self.own.iter().position(|own| own.name == *name);
-        let only = || (self.own.len() == 1 && wanted.name.is_none()).then_some(0);
-        let Some(index) = named(&wanted.name).or_else(|| named(&None)).or_else(only) else {
+        let Some(index) = self.by_name(wanted) else {
             let names: Vec<_> = self.own.iter().filter_map(|own| own.name.as_ref()).collect();
             return Err(match (&wanted.name, text::some_of(&names)) {
                 _ if names.is_empty() && self.takes_offers => {

@@ -11,6 +11,7 @@ mod names;
 mod offer;
 
 pub use folder::{Approval, AppsFolder, StoredApp};
+pub(crate) use identity::shortened;
 pub use identity::{AppChoice, AppIdentity, Obstacle, RunHeader, ServedApps, short_digest};
 pub use manifest::{AppSource, Manifest};
 pub use offer::{AppSignature, Offer};

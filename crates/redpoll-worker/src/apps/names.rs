@@ -15,6 +15,9 @@ pub(super) fn check(manifest: &Manifest) -> Result<(), String> {
     let mut seen = HashMap::new();
     for name in manifest.files.keys() {
         check_name(name).map_err(|why| format!("the name {} {why}", shown(name)))?;
+        if let Some(source) = source_hidden_by(name).filter(|it| manifest.files.contains_key(it)) {
+            return Err(format!("Python would run {} in place of {}", shown(name), shown(&source)));
+        }
         let folders = name.match_indices('/').map(|(at, _)| (&name[..at], false));
         for found in folders.chain([(name.as_str(), true)]) {
             let first = *seen.entry(found.0.to_uppercase().to_lowercase()).or_insert(found);
@@ -36,6 +39,13 @@ pub(super) fn check(manifest: &Manifest) -> Result<(), String> {
         true => Ok(()),
         false => Err(format!("its entry {} is not FILE:NAME of its files", shown(&manifest.entry))),
     }
+}
+
+/// `helper.py` for an extension module such as `helper.abi3.so`.
+fn source_hidden_by(name: &str) -> Option<String> {
+    let start = name.rfind('/').map_or(0, |slash| slash + 1);
+    let stem = &name[..start + name[start..].find('.')?];
+    name.to_lowercase().ends_with(".so").then(|| format!("{stem}.py"))
 }
 
 fn shown(name: &str) -> String {

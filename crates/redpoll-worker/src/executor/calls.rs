@@ -17,6 +17,10 @@ use crate::guard::{Admission, GuardError};
 use crate::served_runs::ServedRun;
 use crate::{CHECK, END, Error, Fault, Origin, Outcome, Result, RunInfo, functions};
 
+// A call is refused for these where another app can serve the run. Otherwise it waits for an approval.
+const REVOKED: &str = "it has revoked the app that was to answer this call";
+const MADE_BY_A_REVOKED_APP: &str = "it has revoked the app that made its reply to this round: give a secure run --abandon-round, and another a new version";
+
 impl Executor {
     /// Answers a call of `run`: by one of the app's hooks, whose answer passes through the stages, the
     /// policy and the guard, or by the guard alone.
@@ -38,6 +42,8 @@ impl Executor {
             // These reach no app, but send what one has made.
             if let Err(unapproved @ Obstacle::Unapproved(_)) = self.apps.choose(run)? {
                 return Err(unapproved.into());
+            } else if self.was_last_served_by_a_revoked_app(run)? {
+                return self.refuse(&hook, MADE_BY_A_REVOKED_APP);
             }
             let answer =
                 if function == MASK { self.guard.mask(value) } else { self.guard.open(value) };
@@ -56,6 +62,9 @@ impl Executor {
             match self.guard.admit((run, self.folder.state_of(&run.id)), function, argument, value)
             {
                 Ok(Admission::Admitted(call)) => call,
+                Ok(Admission::Answered(_)) if self.was_last_served_by_a_revoked_app(run)? => {
+                    return self.refuse(&hook, MADE_BY_A_REVOKED_APP);
+                }
                 Ok(Admission::Answered(answer)) => return Ok(Some(Outcome::Returned(answer))),
                 Err(error) => return self.outcome_of(&hook, Err(error)).map(Some),
             };
@@ -68,7 +77,10 @@ impl Executor {
             unprepared => return Ok(unprepared),
         }
         // The loading and `setup` may have taken long, and the app may have been revoked meanwhile.
-        self.admit(run)?;
+        let is_shipped = self.apps.all[index].is_shipped();
+        if self.admit(run)? != index {
+            return self.refuse(&hook, REVOKED);
+        }
         self.record_serving(index, run)?;
         if hook == TRAIN
             && let Err(error) = self.count_training(run)
@@ -91,8 +103,8 @@ impl Executor {
         if let Outcome::Returned(_) = outcome {
             (self.log)(&format!("{hook} took {:.2} s", start.elapsed().as_secs_f64()));
         }
-        let released =
-            self.guard.release(*call, self.policy.limit(self.stages.apply(value, outcome)));
+        let outcome = self.policy.limit(self.stages.apply(value, outcome), call.must_keep_layout());
+        let released = self.guard.release(*call, outcome);
         let is_abandoned = !released.as_ref().is_ok_and(|it| !it.is_in_place_of_a_failure);
         if is_abandoned && self.guard.counts_steps() && hook == TRAIN {
             // Steps that nobody has paid for may be in its memory.
@@ -101,7 +113,22 @@ impl Executor {
         let outcome = self.outcome_of(&hook, released.map(|it| it.answer))?;
         // If the app's process is gone, the next one starts now, and not in the next call's time. If the
         // app has been revoked during the call, its reply stays here.
-        self.begin_preparing(run).map(|_| Some(outcome))
+        if self.begin_preparing(run)? != index && is_shipped {
+            return self.refuse(&hook, REVOKED);
+        }
+        Ok(Some(outcome))
+    }
+
+    fn was_last_served_by_a_revoked_app(&self, run: &RunInfo) -> Result<bool> {
+        if self.worker.apps.is_none() {
+            return Ok(false);
+        }
+        let last = ServedRun::of(&self.folder.dir, &run.id)?.served_with.pop();
+        Ok(last.is_some_and(|(_, it)| it.is_shipped && !self.apps.may_run(&it.app)))
+    }
+
+    fn refuse(&self, hook: &str, why: &str) -> Result<Option<Outcome>> {
+        self.outcome_of(hook, Err(GuardError::Refused(Fault::refusal(why)))).map(Some)
     }
 
     /// What `run` is told of the answer that `call_hook` has last given, if it asks.
@@ -207,9 +234,16 @@ impl Executor {
     /// Saves the model in the `result` of `run`, if the worker has a place for it. Logs how that went.
     pub fn save_model(&self, run: &RunInfo, result: &StagedValue) -> Result<()> {
         let Some(path) = &self.worker.save_model else { return Ok(()) };
-        let place = (path.as_path(), &self.model_files);
-        let saved =
-            result.value().and_then(|it| final_model::save(run, it, place, &self.folder.dir));
+        // A run whose code is not approved must not be able to leave files at the site either.
+        if self.worker.apps.is_some()
+            && let Err(obstacle) = self.apps.choose(run)?
+        {
+            (self.log)(&format!("its model is not saved: {obstacle}"));
+            return Err(obstacle.into());
+        }
+        let save =
+            |result| final_model::save(run, result, path, &self.model_files, &self.folder.dir);
+        let saved = result.value().and_then(save);
         let saved =
             saved.inspect_err(|error| (self.log)(&format!("its model is not saved: {error}")));
         saved.map(|report| (self.log)(&report)).map_err(Error::from)

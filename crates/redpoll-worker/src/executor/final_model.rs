@@ -57,11 +57,21 @@ pub(super) fn check(template: &Path, files: &Files) -> Result<()> {
     files.check_output(&folder.join(template.file_name().unwrap_or_default()))
 }
 
+/// A warning if `template` seems to have a misspelt field. Such a name may be meant as it is.
+pub(super) fn unknown_field(template: &Path) -> Option<String> {
+    let warning = format!(
+        "{} keeps its braces: the only fields are {{run}}, {{app}} and {{round}}",
+        text::path(template)
+    );
+    fill(template, "", "", 0).to_string_lossy().contains('{').then_some(warning)
+}
+
 /// Saves the model in the `result` of `run`, for the worker whose folder is `dir`. Gives a line for the log.
 pub(super) fn save(
     run: &RunInfo,
     result: &Value,
-    (template, files): (&Path, &Files),
+    template: &Path,
+    files: &Files,
     dir: &Path,
 ) -> Result<String> {
     let RunEnding { round, last, branch, model_round } = record::from_value(result.clone())?;
@@ -78,7 +88,7 @@ pub(super) fn save(
         finished: round >= last,
         checksum: 0,
     };
-    let (path, report) = replace(&model, (origin, last), &path, dir, files)?;
+    let (path, report) = replace(&model, origin, last, &path, dir, files)?;
     let mut served = ServedRun::of(dir, &run.id)?;
     let (sha256, path) = (safetensors::sha256(&model)?, text::path(&path));
     served.delivered = Some(DeliveredModel { round: model_round, sha256, path });
@@ -88,7 +98,8 @@ pub(super) fn save(
 /// Writes `model` at `path`, or beside it. Gives where, and a line for the log.
 fn replace(
     model: &Model,
-    (origin, last): (ModelOrigin, u64),
+    origin: ModelOrigin,
+    last: u64,
     path: &Path,
     dir: &Path,
     files: &Files,

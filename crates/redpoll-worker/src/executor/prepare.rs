@@ -25,8 +25,9 @@ impl Executor {
             text::path(folder),
         );
         (self.log)(&match may_run {
-            true => format!("a run offers app {digest}, which is approved"),
-            false => format!(
+            Some(true) => format!("a run offers app {digest}, which is approved"),
+            Some(false) => format!("a run offers app {digest}, which has been revoked"),
+            None => format!(
                 "a run offers app {digest}, which waits for approval:\n  redpoll apps show {folder} {digest}\n  redpoll apps approve {folder} {digest}"
             ),
         });
@@ -57,7 +58,10 @@ impl Executor {
             choice = self.apps.choose(run)?;
         }
         match choice {
-            Ok(AppChoice::Own(index)) => Ok(index),
+            Ok(AppChoice::Own(index)) => {
+                self.apps.unload_shipped(run);
+                Ok(index)
+            }
             Ok(AppChoice::Shipped(digest)) => self.apps.shipped(run, &digest),
             Err(obstacle) => {
                 self.apps.unload_shipped(run);
@@ -158,7 +162,7 @@ impl Executor {
             let mut served = ServedRun::of(&self.folder.dir, &run.id)?;
             let (is_shipped, policy) = (app.is_shipped(), self.policy.clone());
             if served.note(ServedWith {
-                app: app.copies.current.identity.clone(),
+                app: app.copies.current.identity.shortened(),
                 is_shipped,
                 config: config.to_string(),
                 policy,

@@ -1,7 +1,6 @@
 //! The apps that a worker serves: its own, and the shipped ones that it may run.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use redpoll_privacy::masking::PublicKey;
 use redpoll_sys::{Error as DataError, IoContext, text};
@@ -29,7 +28,7 @@ pub struct ShippedApp {
 }
 
 /// Says how to run a shipped app.
-pub type ShippedLoader = Arc<dyn Fn(ShippedApp) -> Code>;
+pub type ShippedLoader = Box<dyn Fn(ShippedApp) -> Code>;
 
 /// What a worker can run.
 pub struct WorkerCode {
@@ -52,8 +51,14 @@ pub(super) struct ServedApp {
     /// What it said of itself when it was last loaded.
     pub(super) description: Description,
     pub(super) identity: AppIdentity,
-    /// For a shipped app: the run and the coordinator that it is loaded for, and the copy of its files.
-    shipped: Option<(String, String, TempDir)>,
+    shipped: Option<ShippedCopy>,
+}
+
+/// A copy of a shipped app's files, and the start of a run that it is loaded for.
+struct ShippedCopy {
+    run: String,
+    coordinator: String,
+    _files: TempDir,
 }
 
 impl ServedApp {
@@ -97,12 +102,7 @@ impl AppList {
         Ok(list)
     }
 
-    fn add(
-        &mut self,
-        code: Code,
-        identity: AppIdentity,
-        shipped: Option<(String, String, TempDir)>,
-    ) {
+    fn add(&mut self, code: Code, identity: AppIdentity, shipped: Option<ShippedCopy>) {
         let copies =
             AppCopies::new(Supervisor::new(Launch::new(code, self.files.clone(), self.threads)));
         self.all.push(ServedApp { copies, description: Description::default(), identity, shipped });
@@ -165,13 +165,14 @@ impl AppList {
     fn served(&self) -> ServedApps {
         let own = self.own().iter().filter(|app| app.description.trains);
         let own = own.map(|app| app.identity.clone()).collect();
-        ServedApps { own, takes_offers: self.shipping.is_some(), approved: Vec::new() }
+        ServedApps { own, takes_offers: self.shipping.is_some(), ..ServedApps::default() }
     }
 
     /// What the worker announces.
     pub(super) fn announced(&self) -> ServedApps {
-        let approved = self.shipping.as_ref().map(|(folder, _)| folder.announced(&self.signers));
-        ServedApps { approved: approved.unwrap_or_default(), ..self.served() }
+        let offers = self.shipping.as_ref().map(|(folder, _)| folder.announced(&self.signers));
+        let (approved, waiting) = offers.unwrap_or_default();
+        ServedApps { approved, waiting, ..self.served() }
     }
 
     /// Which app is to serve `run`, by the approvals as they are now.
@@ -195,7 +196,7 @@ impl AppList {
     /// The index of the shipped app with `digest`, in a copy of its files that `run` has to itself.
     pub(super) fn shipped(&mut self, run: &RunInfo, digest: &str) -> Result<usize> {
         let is_loaded = |app: &ServedApp| {
-            app.shipped.as_ref().is_some_and(|(_, coordinator, _)| *coordinator == run.coordinator)
+            app.shipped.as_ref().is_some_and(|copy| copy.coordinator == run.coordinator)
                 && app.identity.digest.as_deref() == Some(digest)
         };
         if let Some(index) = self.all.iter().position(is_loaded) {
@@ -214,17 +215,33 @@ impl AppList {
         let code = loader(ShippedApp { path, identity: identity.clone(), offer });
         let excess = (self.all.len() - self.own_count).saturating_sub(MAX_SHIPPED - 1);
         self.all.drain(self.own_count..self.own_count + excess);
-        self.add(code, identity, Some((run.id.clone(), run.coordinator.clone(), copy)));
+        let (run, coordinator) = (run.id.clone(), run.coordinator.clone());
+        self.add(code, identity, Some(ShippedCopy { run, coordinator, _files: copy }));
         Ok(self.all.len() - 1)
     }
 
     /// Ends the shipped apps that serve `run`, or an earlier start of it.
     pub(super) fn unload_shipped(&mut self, run: &RunInfo) {
-        self.all.retain(|app| app.shipped.as_ref().is_none_or(|(id, ..)| *id != run.id));
+        self.all.retain(|app| app.shipped.as_ref().is_none_or(|copy| copy.run != run.id));
     }
 
-    /// Stores what `run` offers. Gives whether it may run, and the folder that has it.
-    pub(super) fn take_offer(&self, run: &RunInfo, offer: Value) -> Result<(bool, &Path)> {
+    /// Whether the shipped app with this `identity` may run now. Not if its approval can't be read.
+    pub(super) fn may_run(&self, identity: &AppIdentity) -> bool {
+        let found = self.shipping.as_ref().zip(identity.digest.as_ref());
+        found.is_some_and(|((folder, _), digest)| {
+            folder.runnable(digest, &self.signers).is_ok_and(|app| app.is_some())
+        })
+    }
+
+    /// Ends the shipped apps that may no longer run.
+    pub(super) fn unload_revoked(&mut self) {
+        let mut all = std::mem::take(&mut self.all);
+        all.retain(|app| !app.is_shipped() || self.may_run(&app.identity));
+        self.all = all;
+    }
+
+    /// Stores what `run` offers. Gives whether it may run (`None` while it waits), and its folder.
+    pub(super) fn take_offer(&self, run: &RunInfo, offer: Value) -> Result<(Option<bool>, &Path)> {
         let refuse = |why: &str| Error::TurnedAway(format!("it refuses the shipped app: {why}"));
         let (folder, _) = self.shipping.as_ref().ok_or_else(|| refuse("it has no --apps"))?;
         let store = || {

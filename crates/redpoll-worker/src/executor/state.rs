@@ -52,6 +52,11 @@ impl Executor {
         check_name("a worker's name", &worker.name).map_err(Error::Invalid)?;
         worker.threads.map(check_threads).transpose()?;
         worker.save_model.iter().try_for_each(|path| final_model::check(path, &model_files))?;
+        worker
+            .save_model
+            .iter()
+            .flat_map(|it| final_model::unknown_field(it))
+            .for_each(|it| log(&it));
         let folder = WorkerFolder::take(worker)?;
         let files = FilePool::new(&folder.scratch);
         let modules = code.own.first().and_then(|code| {
@@ -82,6 +87,11 @@ impl Executor {
     /// The apps that it can serve now. With `--apps`, this reads that folder.
     pub fn served(&self) -> ServedApps {
         self.apps.announced()
+    }
+
+    /// Ends the processes of the shipped apps that have been revoked. A run makes no more calls that would.
+    pub fn unload_revoked(&mut self) {
+        self.apps.unload_revoked();
     }
 
     /// The version of its first app, which is all that a run of the first release knows of it.

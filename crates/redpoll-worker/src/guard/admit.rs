@@ -68,6 +68,11 @@ impl GuardedCall<'_> {
         self.protection.as_ref().is_some_and(|it| it.encoding.is_clipped())
     }
 
+    /// Whether its metrics are added to those of other sites unseen, so that none can be left out.
+    pub(crate) fn must_keep_layout(&self) -> bool {
+        self.protection.is_some() && !self.hides_failures()
+    }
+
     /// The hash of the request of a call that is not protected.
     pub(super) fn plain_request(&self) -> Result<Digest, GuardError> {
         let hasher = FieldHasher::new("plain request").bytes(self.request_with(&[])?);

@@ -18,12 +18,35 @@ const MAX_BYTES: usize = 1 << 20;
 const CONFIGS: [&str; 2] = ["config", "set"];
 /// The flags of one word that protect a site.
 const PROTECTIVE: [&str; 6] = ["apps", "audit", "budget", "peers", "privacy", "secure"];
+/// The commands that can use a run's file.
+const BESIDE_A_RUN: [&str; 2] = ["ask", "evaluate"];
+/// The keys of that file which they pass over. None of them protects anyone.
+const ONLY_FOR_ROUNDS: [&str; 16] = [
+    "buffers",
+    "dashboard",
+    "deliver",
+    "evaluate-every",
+    "evaluate-first",
+    "evaluate-fraction",
+    "fork",
+    "fraction",
+    "framework",
+    "interval",
+    "keep-best",
+    "keep-every",
+    "model",
+    "patience",
+    "rounds",
+    "strategy",
+];
 
 /// `arguments` with the flags of their `--settings` file, if they name one.
 pub(super) fn expand(mut root: Command, arguments: &[OsString]) -> Result<Vec<OsString>> {
-    let is_the_flag = |it: &OsString| it.as_encoded_bytes().starts_with(b"--settings");
-    if !arguments.iter().any(is_the_flag) {
-        return Ok(arguments.to_vec());
+    let is_the_flag = |it: &&OsString| it.as_encoded_bytes().starts_with(b"--settings");
+    match arguments.iter().take_while(|it| *it != "--").filter(is_the_flag).count() {
+        0 => return Ok(arguments.to_vec()),
+        1 => {}
+        _ => return Err(Error::invalid("--settings takes one file, and is given twice").into()),
     }
     // What is required may be in the file. Any other mistake is found when all is parsed again.
     let Ok(matches) = root.clone().ignore_errors(true).try_get_matches_from(arguments) else {
@@ -71,7 +94,9 @@ fn read(path: &Path) -> Result<Table> {
     Ok(content.parse().map_err(|error: toml::de::Error| {
         let before = content.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
         let line = before.matches('\n').count() + 1;
-        invalid(format!("line {line} is not TOML: {}", error.message()))
+        let has_a_backslash = content.lines().nth(line - 1).is_some_and(|it| it.contains('\\'));
+        let advice = if has_a_backslash { ". Put a path with \\ in single quotes" } else { "" };
+        invalid(format!("line {line} is not TOML: {}{advice}", error.message()))
     })?)
 }
 
@@ -86,19 +111,30 @@ fn flags_of(table: &Table, command: &Command, given: &ArgMatches) -> Result<File
         command.get_arguments().filter(|arg| !["help", FLAG].contains(&key_of(arg))).collect();
     let (mut flags, mut last, mut positionals, mut seen) =
         (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let is_given =
+        |arg: &Arg| given.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine);
+    // In `redpoll ask --settings FILE describe`, the file has the first argument, and `describe` is the second.
+    let lacks_one = command
+        .get_positionals()
+        .any(|arg| arg.is_required_set() && !is_given(arg) && !table.contains_key(key_of(arg)));
+    let is_leading = |arg: &Arg| lacks_one && arg.get_index() == Some(1) && is_given(arg);
     for (spelling, value) in table {
         let key = spelling.replace('_', "-");
-        let arg = known
-            .iter()
-            .find(|arg| key_of(arg) == key)
-            .ok_or_else(|| unknown(&key, value, command, &known))?;
+        let is_for_a_run =
+            BESIDE_A_RUN.contains(&command.get_name()) && ONLY_FOR_ROUNDS.contains(&&*key);
+        let arg = match known.iter().find(|arg| key_of(arg) == key) {
+            Some(arg) => arg,
+            None if is_for_a_run => continue,
+            None => return Err(unknown(&key, value, command, &known)),
+        };
         if seen.contains(&key) {
             return Err(format!("{key} comes twice"));
         }
         let values = values_of(arg, value, &known).map_err(|why| format!("{key} {why}"))?;
-        let is_given = given.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine);
-        for value in values.into_iter().filter(|_| !is_given || CONFIGS.contains(&&*key)) {
+        let is_overridden = is_given(arg) && !CONFIGS.contains(&&*key);
+        for value in values.into_iter().filter(|_| !is_overridden || is_leading(arg)) {
             match (arg.get_index(), value) {
+                (_, value) if is_leading(arg) => flags.insert(0, value.unwrap_or_default().into()),
                 (Some(index), value) => positionals.push((index, value.unwrap_or_default())),
                 (None, Some(value)) => flags.push(format!("--{key}={value}").into()),
                 (None, None) if arg.get_action().takes_values() => {
@@ -124,7 +160,8 @@ fn unknown(key: &str, value: &Toml, command: &Command, known: &[&Arg]) -> String
         Some(arg) => format!("did you mean {}?", key_of(arg)),
         None => "a key is a flag without its dashes, as --help lists them".into(),
     };
-    format!("`redpoll {}` has no setting {}: {advice}", command.get_name(), text::visible(key))
+    let name = command.get_bin_name().unwrap_or_default();
+    format!("`{name}` has no setting {}: {advice}", text::visible(key))
 }
 
 /// The value of each time that `arg` is to be given; `None` for the flag alone.
@@ -174,12 +211,17 @@ fn values_of(arg: &Arg, value: &Toml, known: &[&Arg]) -> Result<Vec<Option<Strin
 /// In TOML, all that follows `[set]` belongs to that table. A rule that is added at the file's end would
 /// then be off, without a word.
 fn check_not_misplaced(entries: &Table, known: &[&Arg]) -> Result<(), String> {
-    let is_a_rule = |key: &str| key.contains('-') || PROTECTIVE.contains(&key);
-    let keys = entries.keys().map(|key| key.replace('_', "-"));
-    match keys.into_iter().find(|key| is_a_rule(key) && known.iter().any(|arg| key_of(arg) == key))
-    {
-        Some(key) => Err(format!(
-            "holds {key}, which is a setting: move that line above the first [section]. If an entry is meant, write the entries as a list of \"KEY=VALUE\""
+    let rules = known.iter().map(|arg| key_of(arg));
+    let rules: Vec<_> = rules.filter(|it| it.contains('-') || PROTECTIVE.contains(it)).collect();
+    let misplaced = entries.keys().find_map(|key| {
+        let plain = key.replace('_', "-").to_lowercase();
+        // The line may be misspelt too: by one letter for every five, and two at most.
+        let is_meant = |rule: &&&str| strsim::osa_distance(&plain, rule) <= (rule.len() / 5).min(2);
+        Some((text::visible(key), rules.iter().find(is_meant)?))
+    });
+    match misplaced {
+        Some((key, rule)) => Err(format!(
+            "holds {key}, which looks like the setting {rule}: move that line above the first [section]. If an entry is meant, write the entries as a list of \"KEY=VALUE\""
         )),
         None => Ok(()),
     }

@@ -1,7 +1,6 @@
 //! The flags with which a site's owner says which code it runs, and on what terms.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use redpoll_privacy::masking::{Peers, PublicKey};
 use redpoll_worker::child::{Code, Program};
@@ -74,7 +73,7 @@ pub(super) fn shipped_loader(
     }
     // The command is the same for every Python file.
     let Program { command, .. } = host.program(Some("".as_ref()))?;
-    Ok(Some(Arc::new(move |app: ShippedApp| {
+    Ok(Some(Box::new(move |app: ShippedApp| {
         let path = Value::Bytes(app.path.into_os_string().into_encoded_bytes().into());
         Code::Program(Program {
             command: command.clone(),

@@ -82,6 +82,9 @@ fn list(folder: &AppsFolder, as_json: bool) -> Result {
         });
         return output::json(&entries.collect::<Vec<_>>());
     }
+    if apps.is_empty() {
+        info!("{} holds no offer. It should be a worker's --apps", text::path(&folder.0));
+    }
     let rows = apps.iter().map(|app| {
         let [name, version, entry] = [
             app.identity.name.as_deref().unwrap_or("-"),

@@ -278,6 +278,8 @@ impl AuditCheck {
             format!("matched    its updates of {rounds}, and {models} that it was sent"),
         ];
         lines.extend(self.problems.iter().take(20).map(|it| format!("problem    {it}")));
+        let more = self.problems.get(20..).filter(|rest| !rest.is_empty());
+        lines.extend(more.map(|it| format!("problem    and {} more, which --json has", it.len())));
         lines.extend(self.notes.iter().map(|it| format!("note       {it}")));
         let site =
             self.site.as_deref().map_or(String::new(), |it| format!(" of {}", text::visible(it)));

@@ -127,6 +127,10 @@ impl PrivacyReport {
                 has(Unit::Record),
                 "An app that uses its records other than through ctx.private, or a person with several records",
             ),
+            (
+                !self.budgets.is_empty() && self.peers_are_verified.is_none(),
+                "What other runs on the same data release, such as other forks of a run, or its rounds after a fork. A worker's --budget counts them all",
+            ),
             (true, "Poisoning, wrong results and refusal to serve"),
             (
                 true,

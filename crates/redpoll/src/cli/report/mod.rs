@@ -41,7 +41,7 @@ pub(super) fn run(ReportArguments { folder, audit, json }: ReportArguments) -> R
     if let Some(privacy) = run::report(&folder)?
         && let Some(evidence) = RunEvidence::of(&folder)?
     {
-        return of_a_run(&folder, (evidence, privacy), &audit, json);
+        return of_a_run(&folder, evidence, privacy, &audit, json);
     }
     // A site's run keeps its worker's files in a folder of their own.
     let dir =
@@ -71,7 +71,8 @@ pub(super) fn run(ReportArguments { folder, audit, json }: ReportArguments) -> R
 
 fn of_a_run(
     folder: &Path,
-    (evidence, privacy): (RunEvidence, facts::PrivacyReport),
+    evidence: RunEvidence,
+    privacy: facts::PrivacyReport,
     audits: &[PathBuf],
     as_json: bool,
 ) -> Result {

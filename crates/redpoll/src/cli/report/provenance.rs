@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use redpoll_run::watch::{EvidenceLine, RunEvidence};
-use redpoll_worker::apps::AppIdentity;
+use redpoll_worker::apps::{AppIdentity, short_digest};
 use serde::Serialize;
 use serde_json::{Map, Value as Json, json};
 
@@ -31,6 +31,9 @@ pub(super) struct Provenance {
     files: Vec<ModelFile>,
     best: Option<u64>,
     kept: Vec<u64>,
+    /// The seed and the strategy so far, which only a fork changes.
+    #[serde(skip)]
+    fixed: Map<String, Json>,
 }
 
 #[derive(Serialize)]
@@ -50,8 +53,40 @@ struct SiteReport {
     rounds: u64,
     /// In how many rounds the history has the hashes of its audit.
     audited_rounds: u64,
-    /// Its app's digest, by the round from which it has had that.
-    code: BTreeMap<u64, String>,
+    code: Vec<SiteCode>,
+}
+
+/// What a site has run from some round on.
+#[derive(Serialize)]
+struct SiteCode {
+    from_round: u64,
+    digest: String,
+    /// Whether the run had that digest too.
+    is_the_runs: bool,
+}
+
+impl SiteReport {
+    /// Notes that the site has run `new` in `round`, or else what it ran before, while the run had `runs`.
+    fn note_code(&mut self, round: u64, new: Option<String>, runs: Option<&String>) {
+        let last = self.code.last();
+        let Some(digest) = new.or_else(|| last.map(|it| it.digest.clone())) else { return };
+        let is_the_runs = runs == Some(&digest);
+        if last.is_none_or(|it| (&it.digest, it.is_the_runs) != (&digest, is_the_runs)) {
+            self.code.push(SiteCode { from_round: round, digest, is_the_runs });
+        }
+    }
+
+    fn describe(&self, name: &str) -> String {
+        let mut line = format!("{name}: in {}", counted(self.rounds, "round"));
+        if self.audited_rounds > 0 {
+            line += &format!(", {} audited", self.audited_rounds);
+        }
+        for SiteCode { from_round, digest, is_the_runs } in &self.code {
+            let whose = if *is_the_runs { "the run's code" } else { "other code than the run's" };
+            line += &format!("; from round {from_round} {whose}, {}", short_digest(digest));
+        }
+        line
+    }
 }
 
 #[derive(Serialize)]
@@ -88,6 +123,7 @@ impl Provenance {
             files: Vec::new(),
             best: evidence.best,
             kept: evidence.kept.clone(),
+            fixed: Map::new(),
         };
         // The files come first: a live run writes a round's line just after its model.
         let files = evidence.model_files()?;
@@ -105,18 +141,31 @@ impl Provenance {
     fn add(&mut self, mut line: EvidenceLine) {
         let round = line.round;
         self.models.extend(line.model_sha256.map(|hash| (round, hash)));
+        for name in ["seed", "strategy"] {
+            let Some(new) = line.settings.get(name).or(line.fork.get(name)) else { continue };
+            if let Some(old) = self.fixed.insert(name.into(), new.clone()).filter(|old| old != new)
+            {
+                line.changes.insert(name.into(), json!({"from": old, "to": new}));
+            }
+        }
         self.changes.extend((!line.changes.is_empty()).then_some((round, line.changes)));
         if let Some(code) = self.code.iter_mut().find(|code| code.from_round == round) {
             code.files = line.app.remove("files");
         }
         let Some(sites) = &mut self.sites else { return };
-        line.clients.into_iter().for_each(|name| sites.entry(name).or_default().rounds += 1);
+        let runs = self.code.iter().rfind(|code| code.from_round <= round);
+        let runs = runs.and_then(|code| code.app.digest.as_ref());
+        for (name, digest) in line.code {
+            sites.entry(name).or_default().note_code(round, Some(digest), runs);
+        }
+        for name in line.clients {
+            let site = sites.entry(name).or_default();
+            site.rounds += 1;
+            site.note_code(round, None, runs);
+        }
         line.updates
             .into_keys()
             .for_each(|name| sites.entry(name).or_default().audited_rounds += 1);
-        line.code
-            .into_iter()
-            .for_each(|(name, code)| _ = sites.entry(name).or_default().code.insert(round, code));
     }
 
     pub(super) fn text(&self) -> String {
@@ -138,9 +187,7 @@ impl Provenance {
             })
         });
         let sites = match &self.sites {
-            Some(sites) => {
-                first_of(sites.iter().map(|(name, site)| self.describe_site(name, site)))
-            }
+            Some(sites) => first_of(sites.iter().map(|(name, site)| site.describe(name))),
             None => vec!["withheld, since the run protects whole clients".into()],
         };
         [
@@ -151,26 +198,6 @@ impl Provenance {
             section("Models", self.model_lines()),
         ]
         .concat()
-    }
-
-    fn describe_site(&self, name: &str, site: &SiteReport) -> String {
-        let mut line = format!("{name}: in {}", counted(site.rounds, "round"));
-        if site.audited_rounds > 0 {
-            line += &format!(", {} audited", site.audited_rounds);
-        }
-        for (round, digest) in &site.code {
-            let runs = self
-                .code
-                .iter()
-                .rfind(|code| code.from_round <= *round)
-                .and_then(|it| it.app.digest.as_ref());
-            let whose = if runs == Some(digest) { "the run's code" } else { "code of its own" };
-            line += &format!(
-                "; from round {round} {whose}, {}",
-                redpoll_worker::apps::short_digest(digest)
-            );
-        }
-        line
     }
 
     fn model_lines(&self) -> Vec<String> {

@@ -1,0 +1,168 @@
+//! A run's loop of rounds: when it stops, and what workers get at its end.
+
+use redpoll_tensor::Value;
+use redpoll_worker::client::messages::RunEnding;
+
+use super::Run;
+use crate::active::ActiveRun;
+use crate::folder::RunFolder;
+use crate::resume::{RunState, no_model};
+use crate::settings::check_can_play;
+use crate::{Deliver, Error, Result, Round, round};
+
+impl Run {
+    /// Plays the rounds up to number `last`, or until the run is stopped. When the iterator is dropped or has
+    /// given an error, the workers end and the folder is free; a later call goes on from the last committed round.
+    pub fn rounds(&mut self, last: u64) -> Rounds<'_> {
+        Rounds { run: self, last }
+    }
+
+    /// Whether its round hook or its `patience` has stopped the run, so that it has no more rounds.
+    pub fn is_stopped(&self) -> bool {
+        self.state.checkpoint.is_last || self.is_out_of_patience()
+    }
+
+    fn is_out_of_patience(&self) -> bool {
+        let (settings, checkpoint) = (&self.state.plan.settings, &self.state.checkpoint);
+        // A new `keep_best` has had no evaluation yet.
+        let is_same_goal =
+            checkpoint.settings.get("keep_best") == Some(&settings.keep_best.clone().into());
+        is_same_goal && settings.patience.is_some_and(|most| checkpoint.since_best >= most)
+    }
+
+    /// Says why the run ends before round `last`: always for `patience`, and for a round hook only to a
+    /// run that has been started again.
+    fn explain_stop(&self, last: u64) {
+        let (plan, round) = (&self.state.plan, self.round());
+        let notice = match (&self.state.checkpoint.best, self.state.checkpoint.since_best) {
+            _ if round >= last || !self.is_stopped() => return,
+            (best, since) if self.is_out_of_patience() => {
+                let best = best.as_ref().map_or("none".into(), |it| format!("round {}", it.round));
+                format!(
+                    "patience has stopped the run after round {round}: the best is {best}, and {since} evaluations have not beaten it"
+                )
+            }
+            _ if self.active.is_some() => return,
+            _ => format!("the app's round hook has stopped the run after round {round}"),
+        };
+        plan.is_new(&notice).then(|| (plan.notify)(&notice));
+    }
+
+    /// Whether the first model is yet to be scored.
+    fn must_score_first(&self) -> bool {
+        self.state.plan.settings.evaluate_first && !self.state.checkpoint.has_line()
+    }
+
+    /// The round at which a loop up to `last` ends.
+    fn end_of(&self, last: u64) -> u64 {
+        if self.is_stopped() { last.min(self.round()) } else { last }
+    }
+
+    /// Whether the workers may lack the model of round `last`, as after a kill at the very end.
+    fn must_deliver(&self, last: u64) -> bool {
+        self.runner.delivers() && self.round() == last && self.finished != last
+    }
+
+    /// Takes the folder and starts the workers, unless nothing is left to do up to round `last`.
+    fn activate(&mut self, last: u64) -> Result<Option<ActiveRun>> {
+        let folder = self.open()?;
+        self.show_warnings();
+        let last = self.end_of(last);
+        if self.round() >= last && !self.must_deliver(last) && !self.must_score_first() {
+            return Ok(None);
+        }
+        ActiveRun::start(&mut self.state, &*self.runner, folder, true).map(Some)
+    }
+
+    /// Plays one round, unless round `last` has been played. The run stays active after a round.
+    #[doc(hidden)]
+    pub fn next_round(&mut self, last: u64) -> Result<Option<Round>> {
+        self.show_warnings();
+        let end = self.end_of(last);
+        let has_work = self.round() < end || self.must_score_first();
+        if has_work {
+            check_can_play(&self.state.plan.hooks.app)?;
+            self.can_play.then_some(()).ok_or_else(no_model)?;
+        }
+        if self.active.is_none() && (has_work || self.must_deliver(end)) {
+            self.active = self.activate(last)?;
+        }
+        self.last = self.end_of(last);
+        self.state.warn_of_changes(self.last);
+        self.explain_stop(last);
+        self.show_warnings();
+        if self.round() >= self.last && !self.must_score_first() {
+            self.pause();
+            redpoll_sys::interrupt::check()?;
+        }
+        let Some(mut active) = self.active.take() else { return Ok(None) };
+        let play = if self.must_score_first() { round::score_first } else { round::play };
+        let round = play(&mut self.state, &mut active)?;
+        (self.active, self.last) = (Some(active), self.end_of(last));
+        Ok(Some(round))
+    }
+
+    /// Ends the workers and frees the folder.
+    #[doc(hidden)]
+    pub fn pause(&mut self) {
+        let Some(mut active) = self.active.take() else { return };
+        let delivered = self.runner.delivers().then(|| self.final_model(&active.folder));
+        if let Some(tools) = &mut active.tools {
+            match delivered.transpose() {
+                Ok(result) => tools.session.finish(&result.unwrap_or_default()),
+                Err(error) => {
+                    (self.state.plan.notify)(&format!("the workers get no model: {error}"))
+                }
+            }
+        }
+        self.finished = self.round();
+    }
+
+    /// What workers hear at the end, with the model that `deliver` names.
+    fn final_model(&self, folder: &RunFolder) -> Result<Value> {
+        let RunState { plan, checkpoint, model, .. } = &self.state;
+        let (round, branch) = (checkpoint.round, checkpoint.branch.clone());
+        let mut ending = RunEnding { round, last: self.last, branch, model_round: None };
+        if plan.settings.deliver == Deliver::Last {
+            return Ok(ending.with_model(model.clone()));
+        }
+        let none = || {
+            Error::Invalid("deliver is best, and no round has had the metric of keep_best".into())
+        };
+        let best = folder.best_model(checkpoint)?.ok_or_else(none)?;
+        ending.model_round = checkpoint.best.as_ref().map(|best| best.round);
+        // A file forgets the model's form, so it gets that of the last one where it can.
+        let in_form = best
+            .paired_with(model.layout())
+            .ok()
+            .filter(|_| best.any_value().or(model.any_value()).is_none());
+        Ok(ending.with_model(in_form.map_or(best, |data| model.with_data(data))))
+    }
+}
+
+/// The rounds of a [`Run`], each given once it is committed.
+pub struct Rounds<'a> {
+    run: &'a mut Run,
+    last: u64,
+}
+
+impl Rounds<'_> {
+    /// The run, for setting its config between rounds.
+    pub fn run(&mut self) -> &mut Run {
+        self.run
+    }
+}
+
+impl Iterator for Rounds<'_> {
+    type Item = Result<Round>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.run.next_round(self.last).inspect_err(|_| self.last = 0).transpose()
+    }
+}
+
+impl Drop for Rounds<'_> {
+    fn drop(&mut self) {
+        self.run.pause();
+    }
+}
