@@ -77,6 +77,14 @@ def test_runs_share_a_chart(fleet, browser):
         expect(lines).to_have_text(["round2", "one7"])
 
 
+def test_the_first_models_score_starts_its_curve(fleet, browser):
+    simulate("one", "--evaluate-first")
+    [title] = history("runs/one")[0]["metrics"]
+    with opened(browser, serve(fleet)) as page:
+        chart(page, title).locator(".u-over").hover(position={"x": 2, "y": 30})
+        expect(chart(page, title).locator(".u-series").first).to_have_text("round0")
+
+
 def test_stragglers_failures_and_poison_stand_out(fleet, browser):
     deeds = "{'1': 'time.sleep(1.5)', '2': 'dict()[\"no data\"]', '4': 'model[\"w\"] += 1000'}"
     flags = ["--quorum=0.5", "--strategy=median", "--workers=3"]

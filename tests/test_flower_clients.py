@@ -12,6 +12,7 @@ from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
 from helpers import command, history, write
 from redpoll.compat import flower
+from studies import approve, shipped_by
 
 
 def play(client_app, rounds=2, workers=0, run_config=None, **settings):
@@ -161,9 +162,10 @@ def test_a_project_on_a_fleet():
         ["--clients=2", "--rounds=2", "--config=learning-rate=2"],
     )
     with Fleet() as fleet:
-        run = fleet.run(*flags, app=folder)
-        for name in "01":
-            fleet.worker(name, app=folder, waits=False)
+        # One site has a copy of the project, and the other is shipped it.
+        run = fleet.run(*flags, "--ship", "--same-code", app=folder)
+        fleet.worker("0", app=folder, waits=False)
+        fleet.worker("1", app="--apps=1-apps", waits=False), approve("1", shipped_by(run))
         assert "code after its rounds (server_app.py, line 18) does not run" in run.ends(0)
     assert history("out")[1]["metrics"] == {"evaluate.k": 7, "test.mean": 16}
     assert is_as_simulated(*flags, app=folder)

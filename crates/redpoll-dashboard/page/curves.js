@@ -16,7 +16,7 @@ let drawn = "";
 async function catchUp(run) {
   const old = fetched.get(run.name);
   if (old?.stamp === run.stamp) return;
-  const more = await ask("curves", { run: run.name, after: old?.rounds.at(-1) ?? 0 });
+  const more = await ask("curves", { run: run.name, after: old?.rounds.at(-1) ?? "" });
   if (fetched.get(run.name) !== old) return;
   if (old && old.began !== more.began) {
     fetched.delete(run.name);

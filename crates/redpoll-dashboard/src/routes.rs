@@ -109,7 +109,7 @@ impl Routes {
     fn data(&self, uri: &http::Uri) -> RouteResult {
         let query = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
         let query: HashMap<_, _> = query.collect();
-        let number = |name| query.get(name).and_then(|text| text.parse().ok()).unwrap_or(0);
+        let number = |name| query.get(name).and_then(|text| text.parse().ok());
         let run = || {
             let named = self.runs.as_ref().zip(query.get("run"));
             named.and_then(|(runs, name)| runs.get(name)).ok_or(HttpError::missing("run"))
@@ -128,7 +128,7 @@ impl Routes {
                 json!({"runs": runs, "has_fleet": self.sources.fleet.is_some()}).to_string()
             }
             "/api/curves" => run()?.curves(number("after"))?.to_string(),
-            "/api/round" => run()?.round(number("round"))?,
+            "/api/round" => run()?.round(number("round").unwrap_or(0))?,
             "/api/fleet" => match self.fleet().ok_or(HttpError::missing("fleet"))? {
                 Ok(summary) => serde_json::to_string(&summary)?,
                 Err(why) => json!({"error": why.to_string()}).to_string(),

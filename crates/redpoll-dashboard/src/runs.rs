@@ -120,12 +120,12 @@ impl Runs {
 }
 
 impl WatchedRun {
-    /// The rounds after number `after`, as columns. `began` lets the page notice that a new run has
+    /// The rounds after number `after`, or else all, as columns. `began` lets the page notice that a new run has
     /// replaced the one in the folder.
-    pub(crate) fn curves(&self, after: u64) -> Result<Json, HttpError> {
+    pub(crate) fn curves(&self, after: Option<u64>) -> Result<Json, HttpError> {
         let mut history = lock(&self.history);
         let all = history.records()?;
-        let new = &all[all.partition_point(|record| record.round <= after)..];
+        let new = &all[all.partition_point(|record| Some(record.round) <= after)..];
         let mut metrics = BTreeMap::<&str, Vec<Option<f64>>>::new();
         for (row, record) in new.iter().enumerate() {
             for (name, value) in first_metrics(&record.metrics, MAX_METRICS) {

@@ -124,9 +124,9 @@ fn a_site_applies_its_policy_and_gets_the_best_model() {
 
     let (mut worker, venue) = (Worker::new("north"), Venue::store(path("store")).unwrap());
     (worker.dir, worker.in_process) = (path("north"), true);
-    (worker.allow_config, worker.save_model) = (Some(vec!["column".into()]), Some(path("got")));
+    (worker.allow_config, worker.save_model) = (Some(vec!["column".into()]), Some(path("got.npz")));
     let served = app.clone();
-    std::thread::spawn(move || venue.serve(&served, &worker));
+    std::thread::spawn(move || venue.serve(&served, &worker).unwrap());
 
     let run_with = |key: Option<&str>| {
         let mut settings = Settings::new(Roster::Names(vec!["north".into()]));
@@ -145,8 +145,8 @@ fn a_site_applies_its_policy_and_gets_the_best_model() {
     assert_eq!(run_with(None).rounds(9).map(|it| it.unwrap().number).last(), Some(4));
     let is_saved = |_| {
         std::thread::sleep(std::time::Duration::from_millis(50));
-        path("got").exists()
+        path("got.npz").exists()
     };
     assert!((0..600).any(is_saved));
-    assert_eq!(Model::load(path("got")).unwrap(), scalar(2.0));
+    assert_eq!(Model::load(path("got.npz")).unwrap(), scalar(2.0));
 }
