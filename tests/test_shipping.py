@@ -23,6 +23,8 @@ from studies import (
     write_app,
 )
 
+pytestmark = pytest.mark.slow
+
 ONE = ["--ship", "--clients=a", "--rounds=1"]
 
 
@@ -41,7 +43,6 @@ def offered(study, *flags):
     return digest
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("way", ["listen", "manager", "store"])
 def test_an_app_runs_only_while_it_is_approved(way):
     with Study(way) as study:
@@ -115,7 +116,6 @@ def test_the_machines_own_identity_signs_without_a_flag():
         assert "yet to approve" not in run.ends(0)
 
 
-@pytest.mark.slow
 def test_a_coordinator_cannot_fill_a_sites_disk(study):
     study.receiver("a")
     digests = []
@@ -139,7 +139,6 @@ def test_a_long_name_does_not_fill_a_sites_disk(way):
     assert len(kept) == 3 and sum(path.stat().st_size for path in kept) < 20_000
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("way", ["listen", "store"])
 def test_a_removed_app_is_offered_again_and_has_lost_its_approval(way):
     with Study(way) as study:
@@ -155,7 +154,6 @@ def test_a_removed_app_is_offered_again_and_has_lost_its_approval(way):
         approve("a", digest), run.ends(0)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("way", ["listen", "store"])
 def test_revoking_between_calls_ends_the_apps_process(way):
     flags = ["--ship", "--clients=a,b", "--rounds=1"]
@@ -173,7 +171,6 @@ def test_revoking_between_calls_ends_the_apps_process(way):
         worker.says("a run offers app .*, which has been revoked")
 
 
-@pytest.mark.slow
 def test_a_revoked_apps_reply_stays_where_an_app_of_the_sites_own_takes_over(study):
     study.receiver("a", write_app("own", step=5))
     digest = offered(study)
@@ -185,7 +182,6 @@ def test_a_revoked_apps_reply_stays_where_an_app_of_the_sites_own_takes_over(stu
     assert redpoll.load("out/model.safetensors")["w"].tolist() == [5] * 3
 
 
-@pytest.mark.slow
 def test_what_a_revoked_app_has_journalled_does_not_leave(study):
     flags, hold = ["--clients=a,b,c", "--rounds=1", "--secure"], held("c-1")
     worker = study.receiver("a", write_app("own", step=4))
@@ -199,7 +195,6 @@ def test_what_a_revoked_app_has_journalled_does_not_leave(study):
     assert redpoll.load("out/model.safetensors")["w"].tolist() == pytest.approx([2] * 3)
 
 
-@pytest.mark.slow
 def test_a_secure_round_is_trained_anew_by_a_new_shipped_app(study):
     flags, hold = ["--ship", "--clients=a,b,c", "--rounds=1", "--secure"], held("c-1")
     run, worker = study.play(*flags), study.receiver("a")
@@ -321,7 +316,6 @@ def test_a_script_ships_a_package_with_its_included_file(study):
     assert history("out")[0]["app"] == digest_of("src/trial/app.py", "--include=*.txt")
 
 
-@pytest.mark.slow
 def test_a_site_passes_an_approved_app_on_to_its_own_clients():
     with Study() as study:
         run = study.play("--ship", "--clients=plant,lab", "--rounds=2")
