@@ -58,7 +58,7 @@ def test_a_study_at_three_sites():
         run = study.play(*flags, "--config=export_to=lead")
         second = shipped_by(run)
         run.says(f"waiting for east, north, south to approve app {second[:16]}")
-        wait_until(lambda: len(offers("north")) == 2)
+        wait_until(lambda: all(len(offers(name)) == 2 for name in SITES))
         assert [x["state"] for x in offers("north")] == ["approved", "waiting"]
         shown = command("apps", "show", "north-apps", second[:6])
         assert "- STEP = 1" in shown and "+ STEP = 2" in shown and "app.py: unchanged" in shown
@@ -69,7 +69,8 @@ def test_a_study_at_three_sites():
         for name in SITES:
             approve(name, second)
         refusal = "it refuses: the config has export_to, and its --allow-config allows only target"
-        assert re.search(f"north.*: {refusal}", run.ends(1))
+        # The first refusal puts the quorum out of reach, so the run may not hear the others.
+        assert re.search(f"(north|south|east).*: {refusal}", run.ends(1))
         assert [ran(name).count("setup") for name in SITES] == setups
         ready = rows_of(study.play(*flags, "--check").ends(0))
         assert ready == dict.fromkeys(SITES, "yes yes yes yes")
