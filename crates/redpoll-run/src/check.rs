@@ -20,7 +20,8 @@ use crate::{Result, Roster};
 
 /// How long workers get to appear, unless the run has a deadline.
 const TO_APPEAR: Duration = Duration::from_secs(15);
-/// How long a worker's reason must last. It may yet read its app's file again, or trust a signature.
+/// How long a worker must stay unable to serve before the check reports that. In this time it may read its
+/// app's file again, or approve the app by its signature.
 const TO_SETTLE: Duration = Duration::from_secs(3);
 
 /// What a check has found of one client. A step is `None` if the check did not get so far.

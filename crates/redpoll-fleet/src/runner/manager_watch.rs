@@ -35,7 +35,7 @@ pub(super) struct ManagerWatch {
 struct Announcement {
     address: String,
     obstacle: Option<Obstacle>,
-    /// This one is kept up to date.
+    /// The count at the latest look, and not at the time of telling. When it falls, the app is offered again.
     waiting_offers: u32,
     _task: OwnedTask,
 }
@@ -141,11 +141,8 @@ impl ManagerWatch {
                 None if run.expects(name) => Step::Begin,
                 Some(Obstacle::Unapproved(_)) if run.invites(name) => Step::Offer,
                 Some(Obstacle::Code(_)) if is_meant() && seen.profile.trains => Step::Check,
-                Some(obstacle @ Obstacle::Code(_)) if is_meant() => {
-                    run.report(RunEvent::TurnedAway(name.clone(), obstacle.clone()));
-                    continue;
-                }
-                Some(obstacle @ Obstacle::Terms(_)) => {
+                Some(Obstacle::Code(_)) if !is_meant() => continue,
+                Some(obstacle @ (Obstacle::Code(_) | Obstacle::Terms(_))) => {
                     run.report(RunEvent::TurnedAway(name.clone(), obstacle.clone()));
                     continue;
                 }

@@ -46,17 +46,17 @@ impl<'a, 'w> LeaseSession<'a, 'w> {
     /// Serves until the lease ends. Only Ctrl-C makes it fail, or an audit that can't be written.
     pub(super) fn serve(mut self, announced: &Profile) -> Result<()> {
         // A run's session may linger for long. Its requests stand alone, so ending it loses nothing.
-        let mut is_a_runs = false;
+        let mut serves_a_run = false;
         loop {
             let mut next = async || Ok(self.link.inbox.receive().await);
-            let frame = match is_a_runs {
+            let frame = match serves_a_run {
                 true => self.state.until_changed(announced, next)?,
                 false => Some(wait(&self.state.runtime, next())?),
             };
             let Some(Ok(mut frame)) = frame else { return Ok(()) };
             // A frame without a head is the rest of a request that was refused.
             let Some(head) = frame.head.take() else { continue };
-            (self.subject, is_a_runs) = (subject_of(&head), matches!(head, Head::Hook(_)));
+            (self.subject, serves_a_run) = (subject_of(&head), matches!(head, Head::Hook(_)));
             let failure = match self.answer(head, &frame) {
                 Ok(Some((done, body))) => self.send(frame.id, Head::Done(done), body)?.err(),
                 other => other.err(),

@@ -15,7 +15,7 @@ mod publish;
 mod server_state;
 
 use std::cell::RefCell;
-use std::fs::{self};
+use std::fs;
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};

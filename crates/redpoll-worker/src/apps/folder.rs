@@ -23,7 +23,8 @@ const OFFER: Format = Format { name: "offer", version: 1 };
 const DECISION: Format = Format { name: "decision", version: 1 };
 const FILES: &str = "files";
 const DECISIONS: &str = "decisions";
-/// The most offers that nobody has approved. As many again may be there for their signatures.
+/// The most unsigned offers that may wait for a decision. Offers with a trusted signature have a limit of
+/// the same size, which is counted apart.
 const MAX_UNAPPROVED: usize = 16;
 /// How many approved apps a worker announces, of those that it was last offered.
 const MAX_ANNOUNCED: usize = 32;

@@ -17,7 +17,8 @@ use crate::guard::{Admission, GuardError};
 use crate::served_runs::ServedRun;
 use crate::{CHECK, END, Error, Fault, Origin, Outcome, Result, RunInfo, functions};
 
-// A call is refused for these where another app can serve the run. Otherwise it waits for an approval.
+// After a revocation, a call normally waits for a new approval. If one of the worker's other apps can serve
+// the run instead, nothing would end that wait, so the call is refused with one of these reasons.
 const REVOKED: &str = "it has revoked the app that was to answer this call";
 const MADE_BY_A_REVOKED_APP: &str = "it has revoked the app that made its reply to this round: give a secure run --abandon-round, and another a new version";
 

@@ -120,7 +120,7 @@ impl AppList {
         app.description = record::from_value(description.clone())?;
         let Description { name, version, source, .. } = app.description.clone();
         if !app.is_shipped() {
-            // Of several apps, each has the files of only some globs.
+            // A worker may have several apps, and a glob of `include` may be meant for only one of them.
             let manifest = source.and_then(|source| {
                 let own = self.include.iter().filter(|pattern| source.has_match(pattern));
                 source.manifest(&own.cloned().collect::<Vec<_>>()).ok()
@@ -161,7 +161,7 @@ impl AppList {
         Ok(())
     }
 
-    /// Its own apps that train, without the approved ones, which take a look at the folder.
+    /// Its own apps that train. The approved apps are left out, so that this does not read their folder.
     fn served(&self) -> ServedApps {
         let own = self.own().iter().filter(|app| app.description.trains);
         let own = own.map(|app| app.identity.clone()).collect();

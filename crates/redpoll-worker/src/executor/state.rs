@@ -89,7 +89,8 @@ impl Executor {
         self.apps.announced()
     }
 
-    /// Ends the processes of the shipped apps that have been revoked. A run makes no more calls that would.
+    /// Ends the processes of the shipped apps that have been revoked. An idle worker must call this
+    /// regularly: a run stops calling a worker that has revoked its app, so no call would end the process.
     pub fn unload_revoked(&mut self) {
         self.apps.unload_revoked();
     }

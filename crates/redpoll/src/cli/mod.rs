@@ -163,7 +163,7 @@ pub const STOPPED: u8 = 130;
 /// Runs the command with `arguments`, which leave out its name, and gives its exit status.
 pub fn run(arguments: impl IntoIterator<Item = OsString>, host: &dyn CommandHost) -> u8 {
     let given: Vec<_> = ["redpoll".into()].into_iter().chain(arguments).collect();
-    let arguments = match settings_file::expand(CommandLine::command(), &given) {
+    let arguments = match settings_file::expand(CommandLine::command, &given) {
         Ok(arguments) => arguments,
         Err(error) => {
             eprintln!("error: {}", text::block(&error.to_string()));

@@ -40,14 +40,16 @@ const ONLY_FOR_ROUNDS: [&str; 16] = [
     "strategy",
 ];
 
-/// `arguments` with the flags of their `--settings` file, if they name one.
-pub(super) fn expand(mut root: Command, arguments: &[OsString]) -> Result<Vec<OsString>> {
+/// `arguments` with the flags of their `--settings` file, if they name one. Only then is `define`
+/// called, which builds the definition of all commands.
+pub(super) fn expand(define: fn() -> Command, arguments: &[OsString]) -> Result<Vec<OsString>> {
     let is_the_flag = |it: &&OsString| it.as_encoded_bytes().starts_with(b"--settings");
     match arguments.iter().take_while(|it| *it != "--").filter(is_the_flag).count() {
         0 => return Ok(arguments.to_vec()),
         1 => {}
         _ => return Err(Error::invalid("--settings takes one file, and is given twice").into()),
     }
+    let mut root = define();
     // What is required may be in the file. Any other mistake is found when all is parsed again.
     let Ok(matches) = root.clone().ignore_errors(true).try_get_matches_from(arguments) else {
         return Ok(arguments.to_vec());
