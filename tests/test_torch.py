@@ -1,15 +1,12 @@
-"""PyTorch's tensors and files."""
+"""PyTorch's tensors."""
 
-import argparse
 import collections
-import os
-import zipfile
 
 import numpy as np
 import pytest
 import redpoll
 import torch
-from helpers import DTYPES, command, python
+from helpers import DTYPES, python
 from torch import nn
 
 
@@ -53,7 +50,6 @@ class Marked(torch.Tensor):
         lambda x: x.T.contiguous().T,
         lambda x: torch.cat([x + 9, x])[2:],
         lambda x: torch.complex(x, -x).conj().imag,
-        lambda x: x.to_sparse(),
         lambda x: x.as_subclass(Marked),
     ],
 )
@@ -79,8 +75,7 @@ def test_a_tensor_on_another_device_goes_back_to_it():
     ("model", "cause"),
     [
         (torch.ones(1, device="meta"), "meta tensor"),
-        (torch.ones(1, dtype=torch.complex64), "complex64"),
-        (torch.ones(1).to(torch.float8_e5m2), "float8"),
+        (torch.ones(1, dtype=torch.complex128), "complex128"),
         (nn.Linear(1, 1), r"give its state_dict\(\)"),
         (dict(nn.LazyLinear(1).named_parameters()), "lazy"),
     ],
@@ -98,86 +93,3 @@ def test_flushing_denormals_does_not_change_the_bits():
     finally:
         torch.set_flush_denormal(False)
     assert out.tobytes() == tiny.tobytes()
-
-
-@pytest.mark.parametrize("name", ["a.pt", "a.PTH", "pytorch_model.bin", "a.ckpt", "a.tar"])
-@pytest.mark.parametrize(
-    "wrap",
-    [
-        lambda weights: weights,
-        lambda weights: {"state_dict": weights, "epoch": 3, "best": np.float64(0.9)},
-        lambda weights: {"model": weights, "args": argparse.Namespace(lr=0.1), "ids": np.arange(3)},
-        lambda weights: {
-            "model": "resnet",
-            "model_state_dict": weights,
-            "optimizer": {"state": {}},
-        },
-    ],
-)
-def test_checkpoints_as_training_scripts_save_them(name, wrap):
-    weights = network(1).to(torch.bfloat16).state_dict()
-    torch.save(wrap(weights), name)
-    assert_same(redpoll.load(name), weights)
-
-
-def test_the_format_from_before_zip_files_needs_converting():
-    torch.save(network(1).state_dict(), "old.pt", _use_new_zipfile_serialization=False)
-    with pytest.raises(redpoll.BadFile, match="If you trust the file, convert it"):
-        redpoll.load("old.pt")
-
-
-@pytest.mark.slow
-def test_the_command_reads_and_writes_them():
-    torch.save({"model": network(2).state_dict()}, "a.pt")
-    redpoll.save(network(4).state_dict(), "b.safetensors")
-    command("aggregate", "b.safetensors:1", "a.pt:3", "-o", "out.pth")
-    expected = redpoll.aggregate([(network(4).state_dict(), 1), (network(2).state_dict(), 3)])
-    assert_same(torch.load("out.pth", weights_only=True), expected.model)
-
-
-class Trap:
-    def __reduce__(self):
-        return os.mkdir, ("sprung",)
-
-
-class Net(nn.Linear):
-    pass
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        (network(0), "whole pickled module"),
-        ({"model": Net(1, 1)}, "whole pickled module"),
-        (Trap(), "never loaded"),
-        ({"generator": {"w": torch.ones(1)}, "critic": {}}, "generator, critic"),
-        ({"w": torch.ones(1), "epoch": 3}, "epoch is an int"),
-    ],
-)
-def test_files_that_hold_no_plain_weights(content, cause):
-    torch.save(content, "a.pt")
-    with pytest.raises(redpoll.BadFile, match=f"a.pt: .*{cause}"):
-        redpoll.load("a.pt")
-    assert not os.path.exists("sprung")
-
-
-def test_a_truncated_file():
-    torch.save(network(0).state_dict(), "a.pt")
-    os.truncate("a.pt", os.path.getsize("a.pt") - 40)
-    with pytest.raises(redpoll.BadFile, match="truncated"):
-        redpoll.load("a.pt")
-
-
-def test_a_file_that_was_zipped_again_with_compression():
-    weights = {"w": torch.arange(5000.0) % 7, "v": torch.ones(5000)}
-    torch.save(weights, "a.pt")
-    with zipfile.ZipFile("a.pt") as old, zipfile.ZipFile("b.pt", "w", zipfile.ZIP_DEFLATED) as new:
-        for name in old.namelist():
-            new.writestr(name, old.read(name))
-    assert_same(redpoll.load("b.pt"), weights)
-
-
-def test_without_pytorch_the_error_says_how_to_convert():
-    torch.save(network(0).state_dict(), "a.pt")
-    code = "import sys, redpoll; sys.modules['torch'] = None; redpoll.load('a.pt')"
-    assert "safetensors.torch.save_file" in python(code, status=1)

@@ -130,6 +130,14 @@ class App:
         """`hook(model, ctx)` runs on the coordinator with the new model, and gives metrics."""
         return self._set("test", hook)
 
+    def export(self, hook: _Hook) -> _Hook:
+        """`hook(model, folder, ctx)` writes the final model in its native form, into a new folder.
+
+        That becomes `export` in the run's folder when a loop of rounds has ended, and a worker's
+        `--save-model` if that has no checkpoint's extension.
+        """
+        return self._set("export", hook)
+
     def round(self, hook: _Hook) -> _Hook:
         """`hook(model, server)` runs on the coordinator, and gives the round's model.
 

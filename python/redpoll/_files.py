@@ -7,12 +7,18 @@ from typing import Any, Literal
 from redpoll import _native
 
 
-def load(path: str | PathLike[str], *, framework: Literal["numpy", "torch"] | None = None) -> Any:
+def load(
+    path: str | PathLike[str],
+    *,
+    framework: Literal["numpy", "torch", "jax"] | None = None,
+    entry: str | None = None,
+) -> Any:
     """Reads a safetensors, npz, npy or PyTorch file, or a Hugging Face folder or index.
 
     Without `framework`, PyTorch's files give its tensors and the others give NumPy's arrays.
+    `entry` names where in a PyTorch file the weights are, such as `"ema"`. So does `FILE#ENTRY`.
     """
-    return _native.load(path, framework)
+    return _native.load(path, framework, entry)
 
 
 def save(

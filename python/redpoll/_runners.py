@@ -97,6 +97,8 @@ class LocalRunner(Runner):
     """The threads of each worker's math libraries, whose sums depend on it."""
     devices: Sequence[str] | None = None
     """Dealt out to the workers as `ctx.device`, such as `["cuda:0", "cuda:1"]`."""
+    processes: int = field(default=1, kw_only=True)
+    """How many processes each worker is. Several get the environment that `torchrun` gives."""
 
     app: App | None = field(default=None, kw_only=True, repr=False)
     """Whose functions it calls; by default the app that was last given one of that name."""
@@ -105,9 +107,10 @@ class LocalRunner(Runner):
     def __post_init__(self) -> None:
         if self.workers is not None:
             _checks.count("workers", self.workers)
+        _checks.count("processes", self.processes, least=1)
         if not isinstance(self.app, App | None):
             raise TypeError(f"app must be a redpoll.App, not {self.app!r}")
-        _check_processes(self)
+        _check_threads_and_devices(self)
 
     def _caller(self, name: str) -> _native.Caller:
         app = self.app or _app.owners.get(_checks.text("a function's name", name))
@@ -123,7 +126,8 @@ class LocalRunner(Runner):
         return caller
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return LocalRunner, (self.workers, self.threads, self.devices), {"app": self.app}
+        named = {"app": self.app, "processes": self.processes}
+        return LocalRunner, (self.workers, self.threads, self.devices), named
 
 
 @dataclass(frozen=True)
@@ -146,10 +150,10 @@ class DaskRunner(Runner):
             )
         elif self.client.asynchronous:
             raise TypeError("client must be a blocking one, not one made with asynchronous=True")
-        _check_processes(self)
+        _check_threads_and_devices(self)
 
 
-def _check_processes(runner: LocalRunner | DaskRunner) -> None:
+def _check_threads_and_devices(runner: LocalRunner | DaskRunner) -> None:
     _checks.count("threads", runner.threads, least=1)
     if runner.devices is not None:
         devices = [runner.devices] if isinstance(runner.devices, str) else runner.devices

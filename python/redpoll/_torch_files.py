@@ -1,100 +1,169 @@
-"""The files of `torch.save`, read with `weights_only=True`, so that none of their code runs."""
+"""Finds the weights in a file of `torch.save`, and writes a model as one."""
 
-import pickle
-import re
+import collections
 import warnings
-import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 
+from redpoll._torch_pickle import Inert, NotWeights, Unmade, opened
+
 # Where training scripts put the weights, beside such things as the epoch and the optimiser.
 _WRAPPERS = ("state_dict", "model", "model_state_dict", "model_state", "net", "module")
-_OLD_FORMAT = b"\x80\x02\x8a\x0a"
 _SAVE_WEIGHTS = "save its weights with torch.save(model.state_dict(), PATH)"
+# A pickle can hold itself, or name one list a billion times in a few bytes.
+_MAX_DEPTH, _MAX_ITEMS = 32, 1 << 21
 
 
-class _Inert:
-    """Stands in for any class or function that a file names, such as `argparse.Namespace`."""
+def load(path: Path, entry: str | None) -> Any:
+    try:
+        with opened(path) as found, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sparse")
+            weights = _weights(found, path) if entry is None else _named(found, entry)
+            return _made(weights, (), iter(range(_MAX_ITEMS)))
+    except NotWeights as error:
+        raise ValueError(str(error)) from None
+    except (OSError, Warning):
+        raise
+    except Exception as error:
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        raise ValueError(f"truncated or damaged: {cause}") from None
 
-    def __new__(cls, *args: object, **kwargs: object) -> Self:
-        return super().__new__(cls)
 
-    def __setstate__(self, state: object) -> None:
-        pass
+def _entries(value: Any) -> dict[Any, Any] | None:
+    """The entries of a dict, or of an object of one of its subclasses."""
+    if isinstance(value, dict):
+        return value
+    return vars(value).get("entries") if isinstance(value, Inert) else None
 
 
-def load(path: Path) -> Any:
-    found = _unpickle(path)
-    for _ in range(3):
-        wrapped = [key for key in _WRAPPERS if isinstance(found, Mapping) and key in found]
-        inner = [
-            key for key in wrapped if isinstance(found[key], Mapping | _Inert | torch.nn.Module)
+def _tensor_names(value: Any) -> set[str]:
+    """The paths of the tensors in `value`, unless it is an optimiser's state."""
+    names, waiting, seen = set(), [("", value)], set()
+    while waiting:
+        path, value = waiting.pop()
+        entries = dict(enumerate(value)) if isinstance(value, list | tuple) else _entries(value)
+        if isinstance(value, Unmade):
+            names.add(path)
+        elif entries and id(value) not in seen and "param_groups" not in entries:
+            seen.add(id(value))
+            waiting.extend((f"{path[-200:]}.{key}", item) for key, item in dict.items(entries))
+    return names
+
+
+def _weights(found: Any, path: Path) -> Any:
+    """The entry of `found` that is the model: one with a usual name, or the only one with tensors."""
+    prefix = ""
+    for _ in range(_MAX_DEPTH):
+        if not (entries := _entries(found)):
+            break
+        held = {
+            key: names
+            for key, value in dict.items(entries)
+            # A module's own extra state, and the states of generators, are no models.
+            if not str(key).endswith("_extra_state") and "rng" not in str(key).lower()
+            if (names := _tensor_names(value))
+        }
+        inner = [key for key in held if _entries(entries[key])]
+        usual = [key for key in _WRAPPERS if key in inner]
+        whole = [
+            key for key in _WRAPPERS if isinstance(entries.get(key), Inert) and key not in held
         ]
+        if whole and not usual and not inner:
+            return entries[whole[0]]
         if not inner:
             break
-        found = found[inner[0]]
-    if isinstance(found, _Inert | torch.nn.Module):
-        name = type(found).__name__
-        raise ValueError(
-            f"a whole pickled module or object ({name}), never loaded: {_SAVE_WEIGHTS}"
-        )
-    if isinstance(found, Mapping) and (
-        nested := [k for k in found if isinstance(found[k], Mapping)]
-    ):
-        raise ValueError(
-            f"it holds dicts ({', '.join(map(str, nested[:5]))}), and none is called "
-            f"state_dict or model: {_SAVE_WEIGHTS}"
-        )
+        if not usual and len(held) > 1:
+            names = ", ".join(f"{prefix}{key}" for key in list(held)[:8])
+            raise NotWeights(
+                f"several entries hold tensors ({names}): name the one with the weights, as in "
+                f"{path.name}#{prefix}{inner[0]}, or take them all with {path.name}#{prefix[:-1]}"
+            )
+        key = (usual or inner)[0]
+        if twins := [other for other in inner if other != key and held[other] == held[key]]:
+            warnings.warn(
+                f"{path} has weights in {prefix}{key}, which are read, and in {prefix}{twins[0]}: "
+                f"name one, as in {path.name}#{prefix}{twins[0]}",
+                stacklevel=4,
+            )
+        found, prefix = entries[key], f"{prefix}{key}."
     return found
 
 
-def _unpickle(path: Path) -> Any:
-    is_zip = zipfile.is_zipfile(path)
-    try:
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
-        stand_ins = [(type(name, (_Inert,), {}), name) for name in names]
-        mapped = is_zip and _is_uncompressed(path)
-        with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
-    except Exception as error:
-        raise ValueError(_reason(error, path)) from None
+def _named(found: Any, entry: str) -> Any:
+    """What `entry` leads to. A key may itself have dots."""
+    rest = entry
+    while rest:
+        listed = dict(enumerate(found)) if isinstance(found, list | tuple) else _entries(found)
+        entries = {str(key): value for key, value in dict.items(listed or {})}
+        fitting = [key for key in entries if f"{rest}.".startswith(f"{key}.")]
+        if not fitting:
+            raise NotWeights(
+                f"it has no entry {entry}, but {', '.join(list(entries)[:8]) or 'none'}"
+            )
+        key = max(fitting, key=len)
+        found, rest = entries[key], rest[len(key) + 1 :]
+    return found
 
 
-def _is_uncompressed(path: Path) -> bool:
-    """PyTorch would map compressed bytes as if they were the elements."""
-    with zipfile.ZipFile(path) as archive:
-        entries = [entry for entry in archive.infolist() if "/data/" in entry.filename]
-    return all(entry.compress_type == zipfile.ZIP_STORED for entry in entries)
+def _made(value: Any, path: tuple[Any, ...], room: Iterator[int]) -> Any:
+    """`value` with its tensors read."""
+    if len(path) > _MAX_DEPTH or next(room, None) is None:
+        raise NotWeights(f"it is nested over {_MAX_DEPTH} deep, or has over {_MAX_ITEMS} items")
+    if isinstance(value, list | tuple):
+        items = (_made(item, (*path, index), room) for index, item in enumerate(value))
+        return list(items) if isinstance(value, list) else tuple(items)
+    if (entries := _entries(value)) is not None:
+        made = {key: _made(item, (*path, key), room) for key, item in dict.items(entries)}
+        if not isinstance(value, collections.OrderedDict):
+            return made
+        ordered = collections.OrderedDict((key, made[key]) for key in value)
+        if "_metadata" in vars(value):
+            vars(ordered)["_metadata"] = vars(value)["_metadata"]
+        return ordered
+    name = ".".join(map(str, path))
+    if isinstance(value, Unmade):
+        try:
+            return value.make()
+        except NotWeights as error:
+            raise NotWeights(f"tensor {name or 0} is {error}") from None
+    if isinstance(value, Inert | type):
+        kind = (value if isinstance(value, type) else type(value)).__name__
+        what = f"{name} is a pickled object" if path else "a whole pickled module or object"
+        raise NotWeights(f"{what} ({kind}), never loaded: {_SAVE_WEIGHTS}")
+    return value
 
 
-def _reason(error: Exception, path: Path) -> str:
-    text = str(error)
-    if name := re.search(r"GLOBAL (\S+)", text):
-        return f"a whole pickled module or object ({name[1]}), never loaded: {_SAVE_WEIGHTS}"
-    if "torchscript" in text.lower():
-        return f"a TorchScript program, never loaded: {_SAVE_WEIGHTS}"
-    with path.open("rb") as file:
-        start = file.read(4)
-    if start == _OLD_FORMAT and "zipfile format" in text:
-        return (
-            "the format from before PyTorch 1.6, which this PyTorch can't read safely. If you "
-            "trust the file, convert it:\n  torch.save(torch.load(PATH, weights_only=False), PATH)"
-        )
-    if start != _OLD_FORMAT and not start.startswith(b"PK"):
-        return "not a file of torch.save"
-    if isinstance(error, pickle.UnpicklingError):
-        return f"it is damaged, or holds objects that are never loaded: {_SAVE_WEIGHTS}"
-    return "truncated or damaged; PyTorch says: " + (text.partition("\n")[0] or repr(error))
-
-
-def save(model: Any, descriptor: int) -> None:
+def save(model: Any, ties: list[tuple[int, int]], descriptor: int) -> None:
+    """`ties` has the index of each tensor that is to share the memory of another, and that one's."""
+    tensors = list(_tensors(model))
+    for later, first in ties:
+        if tensors[later].layout == tensors[first].layout == torch.strided:
+            tensors[later].set_(tensors[first])
     with open(descriptor, "wb", closefd=False) as file:
         try:
-            torch.save(model, file)
+            torch.save(_without_named_tuples(model), file)
         except RuntimeError as error:
             # PyTorch wraps the `OSError` of a failed write in an error of its own.
             raise error.__context__ or error from None
+
+
+def _tensors(value: Any) -> Iterator[Any]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)
+
+
+def _without_named_tuples(value: Any) -> Any:
+    """`value` with dicts in their place, since `torch.load` refuses a class that it doesn't know."""
+    if hasattr(value, "_fields"):
+        value = dict(zip(value._fields, value, strict=True))
+    if isinstance(value, list | tuple):
+        return type(value)(map(_without_named_tuples, value))
+    if isinstance(value, dict):
+        value.update({key: _without_named_tuples(item) for key, item in value.items()})
+    return value

@@ -10,7 +10,7 @@ class Update:
     """A model, and the weight that it carries."""
 
     model: Any
-    """A mapping of names to NumPy arrays or PyTorch tensors, a list of them, one, or a path."""
+    """Arrays of NumPy, PyTorch or JAX, in any dicts, lists and tuples; or a checkpoint's path."""
     samples: int
     """How many samples it was trained on: a positive integer."""
     metrics: Mapping[str, Any] = field(default_factory=dict)

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from redpoll import _calls, _loading, _native
+from redpoll import _calls, _loading, _native, _rendezvous
 from redpoll._app import App
 
 _CLIENT_HOOKS = ("setup", "train", "evaluate")
@@ -75,4 +75,5 @@ def _start(payload: dict[str, Any] | None, crash_log: Path) -> App:
 def main() -> None:
     _calls.in_worker = True
     _calls.print_by_line()
+    _rendezvous.prepare()
     _native.serve(_start)

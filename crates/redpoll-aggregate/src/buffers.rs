@@ -10,13 +10,22 @@ use crate::{Error, Result};
 
 const SUFFIXES: [&str; 4] = ["running_mean", "running_var", "moving_mean", "moving_variance"];
 
+/// Whether `name` is that of a batch statistic in Flax, with either of its APIs.
+fn is_of_flax(name: &str) -> bool {
+    name.split('.').any(|part| part == "batch_stats")
+        || name.ends_with(".mean")
+        || name.ends_with(".var")
+}
+
 /// For each tensor whether it is a buffer, and what the user should hear about `patterns`.
 pub fn find(layout: &Layout, patterns: &[String]) -> Result<(Vec<bool>, Vec<String>)> {
     let is_list = matches!(layout.container(), Container::List | Container::Tuple);
     let mut buffers: Vec<_> = layout
         .iter()
         .map(|(name, spec)| {
-            !spec.dtype().is_float() || SUFFIXES.iter().any(|end| name.ends_with(end))
+            !spec.dtype().is_float()
+                || SUFFIXES.iter().any(|end| name.ends_with(end))
+                || layout.is_nested() && is_of_flax(name)
         })
         .collect();
     let mut warnings = Vec::new();

@@ -62,6 +62,7 @@ pub struct Combiner {
     threads: Option<NonZero<usize>>,
     buffers: Vec<bool>,
     warnings: Vec<String>,
+    doubts: Vec<String>,
     /// How many rounds have ended.
     rounds: u64,
     state: Dict,
@@ -107,6 +108,7 @@ impl Combiner {
             threads: None,
             buffers: Vec::new(),
             warnings: Vec::new(),
+            doubts: Vec::new(),
             rounds: 0,
             state: Dict::new(),
             spare: Dict::new(),
@@ -149,6 +151,11 @@ impl Combiner {
         &self.warnings
     }
 
+    /// What the user should hear about the updates that [`Combiner::combine`] was last given.
+    pub fn doubts(&self) -> &[String] {
+        &self.doubts
+    }
+
     /// Ends a round with `updates`, whose values are checked in the pass that combines them.
     pub fn combine<'a>(
         &mut self,
@@ -157,8 +164,26 @@ impl Combiner {
         let mut updates = updates.into_iter().peekable();
         let first =
             updates.peek().map(|(label, first)| Reference::new(label.clone(), first.model.clone()));
-        let reference = self.reference.clone().or(first).ok_or_else(empty_round)?;
-        let peers = updates.map(|(label, update)| reference.pair(label, update));
+        let mut reference = self.reference.clone().or(first).ok_or_else(empty_round)?;
+        reference.is_for_a_choice =
+            self.strategy.name() == "krum" && self.strategy.option("keep") == Some(1.0);
+        let updates: Vec<_> = updates.collect();
+        // The reference may be a bare file, so folders are also held against the first of them.
+        let folders = updates.iter().filter(|(_, update)| update.model.is_from_a_folder());
+        let first =
+            folders.map(|(label, it)| Reference::new(label.clone(), it.model.clone())).next();
+        let first =
+            first.filter(|_| !reference.model.is_from_a_folder() && !reference.is_for_a_choice);
+        let known = &first.as_ref().unwrap_or(&reference).model;
+        let doubt = |(label, update): &(Label, &Update)| {
+            Some(format!("{label} {}", update.model.doubt_about(known)?))
+        };
+        self.doubts = updates.iter().filter_map(doubt).collect();
+        let peers = updates.into_iter().map(|(label, update)| {
+            let first = first.as_ref().filter(|_| update.model.is_from_a_folder());
+            first.map(|first| first.pair(label.clone(), update)).transpose()?;
+            reference.pair(label, update)
+        });
         let peers = peers.collect::<Result<Vec<_>>>()?;
         self.end_round(&reference, &peers.iter().collect::<Vec<_>>(), false)
     }
@@ -250,7 +275,7 @@ impl Combiner {
         if self.strategy.is_optimiser() {
             self.spare = old;
         }
-        Ok(reference.model.with_data(data))
+        Ok(reference.model.with_data(data).sharing_ties())
     }
 
     /// What the next round needs beside the model.

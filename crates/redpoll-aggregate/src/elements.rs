@@ -1,7 +1,7 @@
 //! The kernels' conversions of tensors' elements, for the other crates of the workspace.
 
 use half::{bf16, f16};
-use redpoll_tensor::DType;
+use redpoll_tensor::{DType, float8};
 
 pub use crate::integers::{integer, rounded_quotient};
 use crate::kernel;
@@ -27,6 +27,7 @@ pub fn largest(dtype: DType) -> f64 {
         DType::F16 => f16::MAX.to_f64(),
         DType::BF16 => bf16::MAX.to_f64(),
         DType::F32 => f32::MAX.into(),
+        _ if dtype.is_float8() => float8::largest(dtype),
         _ => f64::MAX,
     }
 }

@@ -56,8 +56,13 @@ impl BadUpdate {
     }
 
     pub(crate) fn mismatch(peer: &Label, reference: &Label, mismatch: &Mismatch) -> Self {
-        let headline = format!("{peer} does not match {reference}");
-        Self { tensor: Some(mismatch.tensor().to_owned()), headline, ..Self::new(peer, mismatch) }
+        let tensor = Some(mismatch.tensor().to_owned());
+        Self { tensor, ..Self::new(peer, mismatch) }.beside(peer, reference)
+    }
+
+    /// The same refusal, with a headline that names the reference too.
+    pub(crate) fn beside(self, peer: &Label, reference: &Label) -> Self {
+        Self { headline: format!("{peer} does not match {reference}"), ..self }
     }
 
     /// Who sent it: a peer's name, a file's path, or an index in a list.

@@ -9,7 +9,7 @@ use crate::distances::DistanceTable;
 use crate::kernel::Backend;
 use crate::output::{ModelOutput, Unwritten};
 use crate::reader::BlockReader;
-use crate::reference::{Reference, first_fault, position};
+use crate::reference::{Reference, position};
 use crate::survey::SEGMENT;
 use crate::update::Peer;
 use crate::{Error, Label, Result, threads};
@@ -280,7 +280,7 @@ impl<'a> Pass<'a> {
         if !self.checked {
             self.check(block, buffers)?;
         }
-        match first_fault(block.dtype(), self.expected(block, buffers)?, result) {
+        match self.reference.first_fault(block.dtype(), self.expected(block, buffers)?, result) {
             None => Ok(()),
             Some((index, _, found)) => Err(Error::Round(format!(
                 "the result would hold {found}{} in tensor {}: the updates are too large for {}",

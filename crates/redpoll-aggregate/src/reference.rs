@@ -19,16 +19,18 @@ pub(crate) struct Reference {
     pub(crate) model: Model,
     /// Which tensors hold infinities. Known once the model has been scanned.
     masks: Option<Vec<bool>>,
+    /// Whether the strategy takes one update whole, so that it does no harm to quantised weights.
+    pub(crate) is_for_a_choice: bool,
 }
 
 impl Reference {
     pub(crate) fn new(label: Label, model: Model) -> Self {
-        Self { label, model, masks: None }
+        Self { label, model, masks: None, is_for_a_choice: false }
     }
 
-    /// The reference over a copy of its tensors, or over others with the same infinities.
+    /// The reference over a copy of its tensors, or over others with no new infinities.
     pub(crate) fn with_model(&self, model: Model) -> Self {
-        Self { label: self.label.clone(), model, masks: self.masks.clone() }
+        Self { label: self.label.clone(), model, masks: self.masks.clone(), ..*self }
     }
 
     /// Looks at every value, so that a NaN is found now and each later check is quick.
@@ -56,6 +58,16 @@ impl Reference {
         update.model.check_tensors().map_err(|cause| BadUpdate::new(&label, cause))?;
         let data = update.model.paired_with(self.model.layout());
         let data = data.map_err(|mismatch| BadUpdate::mismatch(&label, &self.label, &mismatch))?;
+        match self.model.obstacle_to_a_mean(&update.model, &data).filter(|_| !self.is_for_a_choice)
+        {
+            Some((Some(tensor), fault)) => {
+                return Err(BadUpdate::in_tensor(&label, tensor, &fault).into());
+            }
+            Some((None, cause)) => {
+                return Err(BadUpdate::new(&label, cause).beside(&label, &self.label).into());
+            }
+            None => {}
+        }
         let client = match &label {
             Label::Peer(name) => Some(name.clone()),
             _ => update.client.clone(),
@@ -103,8 +115,7 @@ impl Reference {
         Ok(self.model.data()[index].view(bytes, scratch)?)
     }
 
-    /// Fails if `found`, which is `label`'s bytes from `start`, has a NaN or other infinities than
-    /// `expected`.
+    /// Fails if `found`, which is `label`'s bytes from `start`, has a [fault](Reference::first_fault).
     pub(crate) fn compare(
         &self,
         label: &Label,
@@ -113,7 +124,7 @@ impl Reference {
         expected: &[u8],
         found: &[u8],
     ) -> Result<()> {
-        let Some((index, expected, found)) = first_fault(spec.dtype(), expected, found) else {
+        let Some((index, expected, found)) = self.first_fault(spec.dtype(), expected, found) else {
             return Ok(());
         };
         let at = position(spec, start / spec.dtype().size() + index);
@@ -128,20 +139,28 @@ impl Reference {
             _ => BadUpdate::in_tensor(label, name, &fault).into(),
         })
     }
-}
 
-/// The first index where either value is not finite and they are not the same infinity.
-pub(crate) fn first_fault(
-    dtype: DType,
-    expected: &[u8],
-    found: &[u8],
-) -> Option<(usize, f64, f64)> {
-    with_element!(dtype, T => {
-        let values = |bytes| <[u8]>::chunks_exact(bytes, size_of::<T>()).map(|x| T::read(x).widen());
-        let mut pairs = values(expected).zip(values(found)).enumerate();
-        let fault = pairs.find(|(_, (a, b))| !(a.is_finite() && b.is_finite()) && a != b);
-        fault.map(|(index, (expected, found))| (index, expected, found))
-    })
+    /// The first index at which `found` has a NaN, or an infinity that `expected` lacks.
+    ///
+    /// A model's infinity may become finite, as the range of an observer does in training. One of a first
+    /// update may not, or the order of arrival would decide whether a round is accepted.
+    pub(crate) fn first_fault(
+        &self,
+        dtype: DType,
+        expected: &[u8],
+        found: &[u8],
+    ) -> Option<(usize, f64, f64)> {
+        let is_a_model = matches!(self.label, Label::Model);
+        let fits = |a: f64, b: f64| {
+            a == b || b.is_finite() && (a.is_finite() || is_a_model && a.is_infinite())
+        };
+        with_element!(dtype, T => {
+            let values = |bytes| <[u8]>::chunks_exact(bytes, size_of::<T>()).map(|x| T::read(x).widen());
+            let mut pairs = values(expected).zip(values(found)).enumerate();
+            let fault = pairs.find(|(_, (a, b))| !fits(*a, *b));
+            fault.map(|(index, (expected, found))| (index, expected, found))
+        })
+    }
 }
 
 /// " at [2, 7]", or nothing for a scalar.

@@ -32,7 +32,8 @@ impl GivenOptions<'_> {
         let mut options = Options::default();
         options.strategy = self.strategy.parse().map_err(AggregateError::raise)?;
         let mut files = files(self.spill_dir.clone());
-        options.model = self.model.map(|model| models::given(&model, &mut files)).transpose()?;
+        options.model =
+            self.model.map(|model| models::given_to_combine(&model, &mut files)).transpose()?;
         (options.buffers, options.threads, options.spill_dir) =
             (self.buffers, self.threads, self.spill_dir);
         options.memory = self.memory.unwrap_or(options.memory);
@@ -60,9 +61,12 @@ pub(crate) fn aggregate<'py>(
     let mut warnings = combiner.warnings().to_vec();
     warnings.extend(labelled.iter().filter_map(|(update, label)| updates::warning(label, update)));
     // The combiner ends with the work, so that the result is not shared and need not be copied.
-    let result = detached(py, move || {
-        combiner.combine(labelled.iter().map(|(update, label)| (label.clone(), update)))
+    let (result, doubts) = detached(py, move || {
+        let result =
+            combiner.combine(labelled.iter().map(|(update, label)| (label.clone(), update)));
+        result.map(|result| (result, combiner.doubts().to_vec()))
     })?;
+    warnings.extend(doubts);
     Ok((updates::to_python(py, result)?, warnings))
 }
 

@@ -30,6 +30,7 @@ enum HookInput {
     Nothing,
     Model(Model),
     Value(Value),
+    ModelAndFolder(Model, PathBuf),
 }
 
 impl PyHook {
@@ -44,9 +45,12 @@ impl PyHook {
         users_code(|py| {
             let ctx = context_to_python(py, context)?;
             let input = match input {
-                HookInput::Nothing => None,
-                HookInput::Model(model) => Some(models::to_python(py, model)?),
-                HookInput::Value(value) => Some(values::to_python(py, value)?),
+                HookInput::Nothing => vec![],
+                HookInput::Model(model) => vec![models::to_python(py, model)?],
+                HookInput::Value(value) => vec![values::to_python(py, value)?],
+                HookInput::ModelAndFolder(model, folder) => {
+                    vec![models::to_python(py, model)?, folder.into_pyobject(py)?]
+                }
             };
             let call = CALL.import(py, "redpoll._calls", "call")?;
             let result = call.call1((
@@ -85,7 +89,7 @@ impl PyHook {
 fn context_to_python<'py>(py: Python<'py>, context: &mut Context) -> PyResult<Bound<'py, PyAny>> {
     static CLASS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let config = values::plain_dict(py, std::mem::take(&mut context.config))?;
-    let state = values::plain_dict(py, std::mem::take(&mut context.state))?;
+    let state = values::own_state(py, std::mem::take(&mut context.state))?;
     let extra = values::to_python(py, std::mem::take(&mut context.extra))?;
     let Context { client, index, clients, round, run_seed, seed, device, .. } = &*context;
     let cache = context.cache::<Py<PyAny>>();
@@ -149,7 +153,7 @@ pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<App> {
         let hook = PyHook { name: "the query", function: function.unbind() };
         app = app.query(name.extract::<String>()?, move |value, context| {
             hook.call(HookInput::Value(value), context, |it, _, _| {
-                values::from_python(it, "its value")
+                values::with_named_tuples(it, "its value")
             })
         });
     }
@@ -157,7 +161,7 @@ pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<App> {
         app = app.train(move |model, context| {
             hook.call(HookInput::Model(model), context, |update, ctx, context| {
                 let state = ctx.getattr(intern!(ctx.py(), "state"))?;
-                context.state = values::dict_from_python(&state, "ctx.state")?;
+                context.state = values::state_from_python(&state, "ctx.state")?;
                 if update.is_none() {
                     return Ok(None);
                 }
@@ -186,6 +190,11 @@ pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<App> {
                 context.test_pooled = pooled;
                 Ok(metrics)
             })
+        });
+    }
+    if let Some(hook) = hook("export") {
+        app = app.export(move |model, folder, context| {
+            hook.call(HookInput::ModelAndFolder(model, folder.into()), context, |_, _, _| Ok(()))
         });
     }
     app.config_hooks = ["instruct_train", "instruct_evaluate"].map(|name| {

@@ -51,15 +51,17 @@ impl Torch for TorchFiles {
         })
     }
 
-    fn load(&self, path: &Path) -> io::Result<Option<Model>> {
-        with_torch(|helpers| models::from_python(&helpers.call_method1("load", (path,))?))
+    fn load(&self, path: &Path, entry: Option<&str>) -> io::Result<Option<Model>> {
+        with_torch(|helpers| models::from_python(&helpers.call_method1("load", (path, entry))?))
     }
 
     fn save(&self, model: &Model, file: &File) -> io::Result<Option<()>> {
         with_torch(|helpers| {
+            // `torch.save` keeps the ties of tensors that share their memory.
+            let ties: Vec<_> = model.ties().into_iter().collect();
             let model = model.clone().rehomed(|_, _| Home::Torch(None));
             let model = models::to_python(helpers.py(), model)?;
-            helpers.call_method1("save", (model, file.as_raw_fd())).map(drop)
+            helpers.call_method1("save", (model, ties, file.as_raw_fd())).map(drop)
         })
     }
 }
@@ -73,12 +75,14 @@ pub(crate) fn load<'py>(
     py: Python<'py>,
     path: PathBuf,
     framework: Option<&str>,
+    entry: Option<String>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let unknown =
-        |name| BadValue::new_err(format!("framework is \"numpy\" or \"torch\", not {name:?}"));
+    let unknown = |name| {
+        BadValue::new_err(format!("framework is \"numpy\", \"torch\" or \"jax\", not {name:?}"))
+    };
     let home =
         framework.map(|name| Home::of_framework(name).ok_or_else(|| unknown(name))).transpose()?;
-    let model = detached(py, || files(None).open(&path)?.copied())?;
+    let model = detached(py, || files(None).with_entry(entry).open(&path)?.copied())?;
     models::to_python(py, model.rehomed(|_, own| home.as_ref().unwrap_or(own).clone()))
 }
 

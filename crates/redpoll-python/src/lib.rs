@@ -15,6 +15,7 @@ mod metrics;
 mod models;
 mod partition;
 mod privacy;
+mod python_types;
 mod round;
 mod run;
 mod runners;

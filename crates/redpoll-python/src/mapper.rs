@@ -63,7 +63,7 @@ impl PyMapper {
     fn map(&self, value: &Bound<'_, PyAny>, key: &str, ttl: Option<f64>) -> PyResult<()> {
         // An infinite `ttl` overrides the Mapper's, where `None` does not.
         let ttl = ttl.map(|ttl| duration("ttl", Some(ttl))).transpose()?;
-        let (py, value) = (value.py(), values::from_python(value, "value")?);
+        let (py, value) = (value.py(), values::with_named_tuples(value, "value")?);
         detached(py, || self.0.map_as(key, &value, ttl.map(|ttl| ttl.unwrap_or(Duration::MAX))))
     }
 
@@ -88,8 +88,9 @@ impl PyMapper {
         without: Option<&str>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, op) = (initial.py(), op(name)?);
-        let initial =
-            (!initial.is_none()).then(|| values::from_python(initial, "initial")).transpose()?;
+        let initial = (!initial.is_none())
+            .then(|| values::with_named_tuples(initial, "initial"))
+            .transpose()?;
         values::to_python(
             py,
             detached(py, || self.0.reduce_without(without, op, initial.as_ref()))?,
@@ -105,7 +106,7 @@ impl PyMapper {
         timeout: Option<f64>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, op, timeout) = (value.py(), op(name)?, duration("timeout", timeout)?);
-        let value = values::from_python(value, "value")?;
+        let value = values::with_named_tuples(value, "value")?;
         values::to_python(py, detached(py, || self.0.all_reduce(&value, op, peers, step, timeout))?)
     }
 
@@ -114,7 +115,7 @@ impl PyMapper {
     }
 
     fn reset_all(&self, value: &Bound<'_, PyAny>) -> PyResult<Vec<String>> {
-        let (py, value) = (value.py(), values::from_python(value, "value")?);
+        let (py, value) = (value.py(), values::with_named_tuples(value, "value")?);
         detached(py, || self.0.reset_all(&value))
     }
 

@@ -23,11 +23,15 @@ pub(crate) struct GivenLocalRunner {
     workers: Option<usize>,
     threads: usize,
     devices: Option<Vec<String>>,
+    processes: usize,
 }
 
 impl From<GivenLocalRunner> for LocalRunner {
-    fn from(GivenLocalRunner { workers, threads, devices }: GivenLocalRunner) -> Self {
-        let runner = Self::default().threads(threads).devices(devices.unwrap_or_default());
+    fn from(GivenLocalRunner { workers, threads, devices, processes }: GivenLocalRunner) -> Self {
+        let runner = Self::default()
+            .threads(threads)
+            .devices(devices.unwrap_or_default())
+            .processes(processes);
         workers.into_iter().fold(runner, Self::workers)
     }
 }

@@ -43,7 +43,7 @@ fn each<'py, T>(
 impl<'py> GivenCall<'py> {
     pub(crate) fn into_call(self, phase: Phase) -> PyResult<ServerCall> {
         let name = if phase == Phase::Query { "the value" } else { "the extra" };
-        let value = |object: &Bound<'py, PyAny>| values::from_python(object, name);
+        let value = |object: &Bound<'py, PyAny>| values::with_named_tuples(object, name);
         let call = match self.each_model {
             Some(models) => ServerCall::each_model(each(models, models::of_any_shape)?),
             None if phase == Phase::Query => ServerCall::default(),
@@ -99,7 +99,7 @@ impl PyServer {
     }
 
     fn set_state(&self, state: &Bound<'_, PyAny>) -> PyResult<()> {
-        let entries = values::dict_from_python(state, "server.state")?;
+        let entries = values::state_from_python(state, "server.state")?;
         detached(state.py(), || self.0.set_state(entries))
     }
 

@@ -55,6 +55,6 @@ fn call(function: &Bound<'_, PyAny>, step: Step<'_>) -> PyResult<Model> {
     let result =
         function.call1((model, HeldUpdates(step.updates.to_vec()), &state, step.round, options))?;
     *step.state =
-        Value::copied_dict(values::dict_from_python(&state, "state")?).map_err(Raise::raise)?;
+        Value::copied_dict(values::state_from_python(&state, "state")?).map_err(Raise::raise)?;
     models::from_python(&result)
 }

@@ -1,5 +1,6 @@
-//! NumPy's arrays and PyTorch's tensors, borrowed on the way in and handed over on the way out.
+//! The arrays of NumPy, PyTorch and JAX, borrowed on the way in and handed over on the way out.
 
+use std::collections::HashMap;
 use std::ffi::c_int;
 use std::ptr;
 
@@ -9,7 +10,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyTuple, PyType};
+use pyo3::types::{PyDict, PyFloat, PyString, PyTuple, PyType};
 use redpoll::{DType, Data, Spec, Tensor};
 use redpoll_tensor::Home;
 
@@ -44,43 +45,118 @@ unsafe fn borrow(owner: &Bound<'_, PyAny>, spec: Spec, address: usize) -> PyResu
     Tensor::from_data(spec, data).map_err(Raise::raise)
 }
 
-/// The tensor that `object` is, if it is one. For an unsupported tensor, the `TypeError` holds a
-/// noun phrase that the caller puts in a sentence.
-pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<Option<Tensor>> {
-    static SCALAR: PyOnceLock<Py<PyType>> = PyOnceLock::new();
-    let py = object.py();
-    if let Ok(array) = object.cast::<PyUntypedArray>() {
-        return from_array(array, Home::NumPy).map(Some);
+/// Reads the tensors of one value.
+#[derive(Default)]
+pub(crate) struct TensorReader {
+    /// The copies of tensors that are on a device, by where they are there. Tied ones so share one copy. The
+    /// original is kept, so that no later one can take its place.
+    copies: HashMap<String, (Tensor, Py<PyAny>)>,
+}
+
+impl TensorReader {
+    /// The tensor that `object` is, if it is one, and its layout if it is sparse. For an unsupported tensor,
+    /// the `TypeError` holds a noun phrase that the caller puts in a sentence.
+    pub(crate) fn read(
+        &mut self,
+        object: &Bound<'_, PyAny>,
+    ) -> PyResult<Option<(Tensor, Option<String>)>> {
+        static SCALAR: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+        let py = object.py();
+        let tensor = if let Ok(array) = object.cast::<PyUntypedArray>() {
+            from_array(array, Home::NumPy)?
+        } else if object.is_exact_instance_of::<PyFloat>() {
+            return Ok(None);
+        } else if object.get_type().is_subclass(SCALAR.import(py, "numpy", "generic")?)? {
+            from_array(&plain_array(object, None)?, Home::NumPyScalar)?
+        } else if let Some(torch) = TorchTypes::loaded(py)?
+            && object.is_instance(torch.tensor.bind(py))?
+        {
+            return match torch.is_plain(object)? {
+                true => Ok(Some((torch.borrow(object, None)?, None))),
+                false => self.copy(torch, object).map(Some),
+            };
+        } else if let Some(jax) = loaded_module(intern!(py, "jax"))?
+            && let Some(class) = jax.getattr_opt(intern!(py, "Array"))?
+            && object.is_instance(&class)?
+        {
+            static PLAIN: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+            from_array(
+                PLAIN.import(py, "redpoll._jax", "plain")?.call1((object,))?.cast()?,
+                Home::Jax,
+            )?
+        } else {
+            return Ok(None);
+        };
+        Ok(Some((tensor, None)))
     }
-    if object.get_type().is_subclass(SCALAR.import(py, "numpy", "generic")?)? {
-        return from_array(&plain_array(object, None)?, Home::NumPyScalar).map(Some);
-    }
-    match TorchTypes::loaded(py)? {
-        Some(torch) if object.is_instance(torch.tensor.bind(py))? => torch.borrow(object).map(Some),
-        _ => Ok(None),
+
+    /// Reads a tensor of PyTorch's whose elements can't be borrowed as they are.
+    fn copy(
+        &mut self,
+        torch: &TorchTypes,
+        tensor: &Bound<'_, PyAny>,
+    ) -> PyResult<(Tensor, Option<String>)> {
+        let helpers = tensor.py().import("redpoll._torch")?;
+        let place: Option<String> = helpers.call_method1("place", (tensor,))?.extract()?;
+        if let Some((copy, _)) = place.as_ref().and_then(|place| self.copies.get(place)) {
+            return Ok((copy.clone(), None));
+        }
+        let (plain, device, sparse): (Bound<'_, PyAny>, Option<String>, _) =
+            helpers.call_method1("plain", (tensor,))?.extract()?;
+        if !torch.is_plain(&plain)? {
+            let class = tensor.get_type().name()?;
+            return Err(PyTypeError::new_err(format!("a {class}, which is no plain tensor")));
+        }
+        let copy = torch.borrow(&plain, device)?;
+        self.copies.extend(place.map(|place| (place, (copy.clone(), tensor.clone().unbind()))));
+        Ok((copy, sparse))
     }
 }
 
+/// The module called `name`, if the user has imported it.
+fn loaded_module<'py>(name: &Bound<'py, PyString>) -> PyResult<Option<Bound<'py, PyAny>>> {
+    static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
+    Ok(MODULES.import(name.py(), "sys", "modules")?.get_item(name)?.filter(|it| !it.is_none()))
+}
+
+/// `object` in order, and in the byte order of `like` if that is given.
 fn plain_array<'py>(
     object: &Bound<'py, PyAny>,
-    dtype: Option<DType>,
+    like: Option<&Spec>,
 ) -> PyResult<Bound<'py, PyUntypedArray>> {
     static AS_ARRAY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let py = object.py();
-    let dtype = dtype.map(|dtype| descriptor(py, dtype)).transpose()?;
+    let dtype = like.map(|spec| descriptor(py, spec)).transpose()?;
     Ok(AS_ARRAY.import(py, "numpy", "asarray")?.call1((object, dtype, "C"))?.cast_into()?)
+}
+
+/// Whether NumPy has `dtype` only through `ml_dtypes`.
+fn is_of_ml_dtypes(dtype: DType) -> bool {
+    dtype.numpy_kind() == b'V'
 }
 
 fn from_array(array: &Bound<'_, PyUntypedArray>, home: Home) -> PyResult<Tensor> {
     let (py, found) = (array.py(), array.dtype());
-    // NumPy's own types have numbers below 256; bf16 is the only other one that we know.
+    // NumPy's own types have numbers below 256.
     let dtype = match found.num() {
-        ..256 => DType::from_numpy(found.kind(), found.itemsize()).filter(|d| *d != DType::BF16),
-        _ => (found.typeobj().name()? == DType::BF16.name()).then_some(DType::BF16),
+        ..256 => {
+            DType::from_numpy(found.kind(), found.itemsize()).filter(|it| !is_of_ml_dtypes(*it))
+        }
+        _ => {
+            let name = found.typeobj().name()?;
+            DType::ALL.iter().copied().find(|it| is_of_ml_dtypes(*it) && name == it.name())
+        }
     };
-    let Some(dtype) = dtype.filter(|dtype| dtype.size() == found.itemsize()) else {
-        return Err(PyTypeError::new_err(format!("an array of the unsupported dtype {found}")));
+    let spec = match dtype.filter(|dtype| dtype.size() == found.itemsize()) {
+        Some(dtype) => Spec::new(dtype, array.shape()),
+        None if (found.kind(), found.itemsize()) == (b'c', 8) && found.num() < 256 => {
+            Spec::complex(array.shape())
+        }
+        None => {
+            return Err(PyTypeError::new_err(format!("an array of the unsupported dtype {found}")));
+        }
     };
+    let spec = spec.map_err(Raise::raise)?.at_home(home);
     if !array.is_exact_instance_of::<PyUntypedArray>()
         && array.is_instance(&py.import("numpy.ma")?.getattr("MaskedArray")?)?
     {
@@ -88,9 +164,8 @@ fn from_array(array: &Bound<'_, PyUntypedArray>, home: Home) -> PyResult<Tensor>
     }
     let array = match array.is_c_contiguous() && found.is_native_byteorder() != Some(false) {
         true => array.clone(),
-        false => plain_array(array, Some(dtype))?,
+        false => plain_array(array, Some(&spec))?,
     };
-    let spec = Spec::new(dtype, array.shape()).map_err(Raise::raise)?.at_home(home);
     // SAFETY: the array is contiguous, and `spec` has its shape and the size of its elements.
     unsafe { borrow(&array, spec, (*array.as_array_ptr()).fields.data as usize) }
 }
@@ -100,6 +175,7 @@ struct TorchTypes {
     tensor: Py<PyAny>,
     parameter: Py<PyAny>,
     strided: Py<PyAny>,
+    complex: Py<PyAny>,
     dtypes: Vec<(Py<PyAny>, DType)>,
 }
 
@@ -107,17 +183,16 @@ impl TorchTypes {
     /// `None` unless the user has imported it.
     fn loaded(py: Python<'_>) -> PyResult<Option<&Self>> {
         static TORCH: PyOnceLock<TorchTypes> = PyOnceLock::new();
-        static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
         if let Some(torch) = TORCH.get(py) {
             return Ok(Some(torch));
         }
-        let torch = MODULES.import(py, "sys", "modules")?.get_item(intern!(py, "torch"))?;
-        let Some(torch) = torch.filter(|torch| !torch.is_none()) else { return Ok(None) };
+        let Some(torch) = loaded_module(intern!(py, "torch"))? else { return Ok(None) };
         let dtype = |dtype: &DType| Some((torch.getattr(dtype.name()).ok()?.unbind(), *dtype));
         let found = Self {
             tensor: torch.getattr("Tensor")?.unbind(),
             parameter: torch.getattr("nn")?.getattr("Parameter")?.unbind(),
             strided: torch.getattr("strided")?.unbind(),
+            complex: torch.getattr("complex64")?.unbind(),
             dtypes: DType::ALL.iter().filter_map(dtype).collect(),
         };
         Ok(Some(TORCH.get_or_init(py, || found)))
@@ -130,45 +205,40 @@ impl TorchTypes {
             && tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()?
             && tensor.getattr(intern!(py, "layout"))?.is(&self.strided)
             && tensor.call_method0(intern!(py, "is_contiguous"))?.is_truthy()?
-            && !tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?)
+            && !tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?
+            && !tensor.call_method0(intern!(py, "is_conj"))?.is_truthy()?)
     }
 
-    fn borrow(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Tensor> {
+    /// Borrows a `tensor` that is plain, and that stands for one on `device`.
+    fn borrow(&self, tensor: &Bound<'_, PyAny>, device: Option<String>) -> PyResult<Tensor> {
         let py = tensor.py();
-        let (tensor, device) = match self.is_plain(tensor)? {
-            true => (tensor.clone(), None),
-            false => {
-                let plain = py.import("redpoll._torch")?.call_method1("plain", (tensor,))?;
-                let (plain, device): (Bound<'_, PyAny>, Option<String>) = plain.extract()?;
-                if !self.is_plain(&plain)? {
-                    let class = tensor.get_type().name()?;
-                    return Err(PyTypeError::new_err(format!(
-                        "a {class}, which is no plain tensor"
-                    )));
-                }
-                (plain, device.map(Into::into))
+        let found = tensor.getattr(intern!(py, "dtype"))?;
+        let shape: Vec<usize> = tensor.getattr(intern!(py, "shape"))?.extract()?;
+        let spec = match self.dtypes.iter().find(|(known, _)| found.is(known)) {
+            Some((_, dtype)) => Spec::new(*dtype, &shape),
+            None if found.is(&self.complex) => Spec::complex(&shape),
+            None => {
+                return Err(PyTypeError::new_err(format!(
+                    "a tensor of the unsupported dtype {found}"
+                )));
             }
         };
-        let found = tensor.getattr(intern!(py, "dtype"))?;
-        let Some((_, dtype)) = self.dtypes.iter().find(|(known, _)| found.is(known)) else {
-            return Err(PyTypeError::new_err(format!("a tensor of the unsupported dtype {found}")));
-        };
-        let shape: Vec<usize> = tensor.getattr(intern!(py, "shape"))?.extract()?;
-        let spec = Spec::new(*dtype, &shape).map_err(Raise::raise)?.at_home(Home::Torch(device));
+        let spec = spec.map_err(Raise::raise)?.at_home(Home::Torch(device.map(Into::into)));
         let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
         // SAFETY: the tensor is plain, and `spec` has its shape and dtype.
-        unsafe { borrow(&tensor, spec, address) }
+        unsafe { borrow(tensor, spec, address) }
     }
 }
 
-fn descriptor(py: Python<'_>, dtype: DType) -> PyResult<Bound<'_, PyArrayDescr>> {
-    static KNOWN: [PyOnceLock<Py<PyArrayDescr>>; DType::ALL.len()] =
+fn descriptor<'py>(py: Python<'py>, spec: &Spec) -> PyResult<Bound<'py, PyArrayDescr>> {
+    static KNOWN: [PyOnceLock<Py<PyArrayDescr>>; DType::ALL.len() + 1] =
         [const { PyOnceLock::new() }; _];
-    let known = KNOWN[dtype as usize].get_or_try_init(py, || {
-        if dtype == DType::BF16 {
+    let index = if spec.is_complex() { DType::ALL.len() } else { spec.dtype() as usize };
+    let known = KNOWN[index].get_or_try_init(py, || {
+        if is_of_ml_dtypes(spec.dtype()) {
             py.import("ml_dtypes")?;
         }
-        PyArrayDescr::new(py, dtype.name()).map(Bound::unbind)
+        PyArrayDescr::new(py, spec.outer_dtype()).map(Bound::unbind)
     })?;
     Ok(known.bind(py).clone())
 }
@@ -186,14 +256,10 @@ impl Drop for ArrayBuffer {
 }
 
 /// An array that shares its elements with nothing else. Those of `data` are moved if they can be.
-fn new_array<'py>(
-    py: Python<'py>,
-    dtype: DType,
-    shape: &[usize],
-    data: Data,
-) -> PyResult<Bound<'py, PyAny>> {
-    let mut dimensions: Vec<_> = shape.iter().map(|n| *n as npyffi::npy_intp).collect();
-    let (len, descriptor) = (data.len(), descriptor(py, dtype)?);
+fn new_array<'py>(py: Python<'py>, spec: &Spec, data: Data) -> PyResult<Bound<'py, PyAny>> {
+    let mut dimensions: Vec<_> =
+        spec.outer_shape().iter().map(|n| *n as npyffi::npy_intp).collect();
+    let (len, descriptor) = (data.len(), descriptor(py, spec)?);
     let (mut moved, copied) = match len < SMALL {
         true => (None, Some(data)),
         false => (Some(data.into_vec().map_err(Raise::raise)?), None),
@@ -235,17 +301,27 @@ fn new_array<'py>(
 /// `tensor` as an object of the library that it came from.
 pub(crate) fn to_python(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
     static ADOPT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    static ADOPT_IN_JAX: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let (spec, data) = tensor.into_parts();
     match spec.home() {
-        Home::NumPy => new_array(py, spec.dtype(), spec.shape(), data),
-        Home::NumPyScalar => {
-            new_array(py, spec.dtype(), spec.shape(), data)?.get_item(PyTuple::empty(py))
-        }
+        Home::NumPy => new_array(py, &spec, data),
+        Home::NumPyScalar => new_array(py, &spec, data)?.get_item(PyTuple::empty(py)),
         Home::Torch(device) => {
-            let adopt = ADOPT.import(py, "redpoll._torch", "adopt")?;
-            let is_bf16 = spec.dtype() == DType::BF16;
-            let dtype = if is_bf16 { DType::I16 } else { spec.dtype() };
-            adopt.call1((new_array(py, dtype, spec.shape(), data)?, is_bf16, device.as_deref()))
+            // PyTorch takes the dtypes of `ml_dtypes` only as integers of their size.
+            let (dtype, adopt) = (spec.dtype(), ADOPT.import(py, "redpoll._torch", "adopt")?);
+            if !is_of_ml_dtypes(dtype) {
+                return adopt.call1((new_array(py, &spec, data)?, py.None(), device.as_deref()));
+            }
+            let raw =
+                Spec::new(if dtype.is_float8() { DType::I8 } else { DType::I16 }, spec.shape());
+            adopt.call1((
+                new_array(py, &raw.map_err(Raise::raise)?, data)?,
+                dtype.name(),
+                device.as_deref(),
+            ))
+        }
+        Home::Jax => {
+            ADOPT_IN_JAX.import(py, "redpoll._jax", "adopt")?.call1((new_array(py, &spec, data)?,))
         }
     }
 }

@@ -69,7 +69,7 @@ pub(crate) fn read(
         (update.metrics, update.pooled) = metrics(given, skipped)?;
     }
     if let Some(extra) = parts.extra.as_ref().filter(|extra| !extra.is_none()) {
-        update.extra = values::from_python(extra, "the extra")?;
+        update.extra = values::with_named_tuples(extra, "the extra")?;
     }
     update.client.clone_from(&parts.client);
     Ok(update)
@@ -78,7 +78,7 @@ pub(crate) fn read(
 /// As [`read`], but a metric that is not a number is an error, since this caller can correct it.
 pub(crate) fn from_parts(parts: &UpdateParts<'_>, files: &mut Files) -> PyResult<Update> {
     let mut skipped = Vec::new();
-    let update = read(parts, models::given(&parts.model, files)?, &mut skipped)?;
+    let update = read(parts, models::given_to_combine(&parts.model, files)?, &mut skipped)?;
     skipped.into_iter().next().map_or(Ok(update), |why| Err(PyTypeError::new_err(why)))
 }
 

@@ -12,9 +12,13 @@ use pyo3::types::{
 use redpoll::metrics::Pooled;
 use redpoll::{Dict, Key, Value};
 use redpoll_sys::seconds::{self, BadSeconds};
+use redpoll_sys::text;
 use redpoll_tensor::codec::{Budget, MAX_DEPTH};
+use redpoll_tensor::{Home, Typed};
 
 use crate::errors::{BadValue, Raise};
+use crate::python_types::{self, KeptTypes};
+use crate::tensors::TensorReader;
 use crate::{held_metric, tensors};
 
 const KINDS: &str = "only arrays, tensors, numbers, strings, bytes and None can be kept or sent, \
@@ -42,22 +46,65 @@ pub(crate) fn entries<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Vec<Ma
     object.cast::<PyMapping>().ok().map(|mapping| mapping.items()?.extract()).transpose()
 }
 
-/// The value that `object` is, borrowing its arrays. Errors call it `name`.
+/// The plain value that `object` is, borrowing its arrays. Errors call it `name`.
 pub(crate) fn from_python(object: &Bound<'_, PyAny>, name: &str) -> PyResult<Value> {
-    let (mut path, mut budget) = (Vec::new(), Budget::default());
-    measure(object, 0, &mut budget)?;
-    convert(object, &mut path, &mut budget).map_err(|error| {
-        let py = object.py();
-        if !error.is_instance_of::<PyTypeError>(py) {
-            return error;
+    keeping(KeptTypes::None, object, name)
+}
+
+/// As [`from_python`], and named tuples come back as such.
+pub(crate) fn with_named_tuples(object: &Bound<'_, PyAny>, name: &str) -> PyResult<Value> {
+    keeping(KeptTypes::NamedTuples, object, name)
+}
+
+fn keeping(kept: KeptTypes, object: &Bound<'_, PyAny>, name: &str) -> PyResult<Value> {
+    read(object, kept, |path, found| format!("{name}{} is {found}: {KINDS}", Key::path(path)))
+}
+
+/// The value of a model, with all of its types.
+pub(crate) fn model_from_python(object: &Bound<'_, PyAny>) -> PyResult<Value> {
+    read(object, KeptTypes::All, |path, found| {
+        let name = path.iter().map(Key::to_string).collect::<Vec<_>>().join(".");
+        match path {
+            [] if object.hasattr("state_dict").unwrap_or(false) => {
+                format!("the model is {found}: give its state_dict()")
+            }
+            [] => format!("the model is {found}: {KINDS}"),
+            _ => format!("tensor {} is {found}: {KINDS}", text::line(&name)),
         }
-        let path = Key::path(&path);
-        PyTypeError::new_err(format!("{name}{path} is {}: {KINDS}", error.value(py)))
+    })
+}
+
+/// `refusal` makes the `TypeError` for what is found at a path, and is no value.
+fn read(
+    object: &Bound<'_, PyAny>,
+    kept: KeptTypes,
+    refusal: impl FnOnce(&[Key], String) -> String,
+) -> PyResult<Value> {
+    let (path, budget, tensors) = Default::default();
+    let mut reader = ValueReader { kept, path, budget, tensors };
+    measure(object, 0, &mut reader.budget)?;
+    reader.convert(object, 0).map_err(|error| {
+        match error.is_instance_of::<PyTypeError>(object.py()) {
+            true => {
+                PyTypeError::new_err(refusal(&reader.path, error.value(object.py()).to_string()))
+            }
+            false => error,
+        }
     })
 }
 
 pub(crate) fn dict_from_python(object: &Bound<'_, PyAny>, name: &str) -> PyResult<Dict> {
-    match from_python(object, name)? {
+    as_dict(from_python(object, name)?, name)
+}
+
+/// As [`dict_from_python`], and the entries keep all of their types.
+pub(crate) fn state_from_python(object: &Bound<'_, PyAny>, name: &str) -> PyResult<Dict> {
+    let value = keeping(KeptTypes::All, object, name)?;
+    as_dict(Typed::of(&value).map(|typed| typed.to_plain()).unwrap_or(value), name)
+}
+
+fn as_dict(value: Value, name: &str) -> PyResult<Dict> {
+    match value {
         Value::Dict(entries) => Ok(entries),
         other => Err(PyTypeError::new_err(format!("{name} must be a dict, not {}", other.kind()))),
     }
@@ -130,59 +177,101 @@ fn copied(bytes: &[u8]) -> PyResult<Value> {
     Ok(Value::Bytes(copy.into()))
 }
 
-/// `object` has been measured in `budget`. After an error, `path` leads to the object at fault.
-fn convert(object: &Bound<'_, PyAny>, path: &mut Vec<Key>, budget: &mut Budget) -> PyResult<Value> {
-    let depth = path.len();
-    check_depth(depth)?;
-    let mut inner = |key: Key, item: &Bound<'_, PyAny>, budget: &mut Budget| {
-        path.push(key);
-        convert(item, path, budget).map(|value| (path.pop().unwrap_or(Key::Int(0)), value))
-    };
-    Ok(if object.is_none() {
-        Value::None
-    } else if let Ok(value) = object.cast::<PyBool>() {
-        value.is_true().into()
-    } else if let Ok(value) = object.cast::<PyString>() {
-        value.to_str()?.into()
-    } else if let Ok(value) = object.cast::<PyInt>() {
-        value.extract().map(Value::Int).or_else(|_| big_int(value))?
-    } else if let Ok(value) = object.cast::<PyBytes>() {
-        copied(value.as_bytes())?
-    } else if let Ok(value) = object.cast::<PyByteArray>() {
-        // SAFETY: this thread is attached, and runs no Python code that could resize it meanwhile.
-        copied(unsafe { value.as_bytes() })?
-    } else if let Some(tensor) = tensors::from_python(object)? {
-        // Before floats, since NumPy's float64 is one.
-        tensor.into()
-    } else if let Ok(value) = object.cast::<PyFloat>() {
-        value.value().into()
-    } else if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() {
-        let mut items = reserved(object.len()?)?;
-        for (index, item) in (0..).zip(object.try_iter()?) {
-            items.push(inner(Key::Int(index), &item?, budget)?.1);
+struct ValueReader {
+    kept: KeptTypes,
+    /// After an error, it leads to the object at fault.
+    path: Vec<Key>,
+    budget: Budget,
+    tensors: TensorReader,
+}
+
+impl ValueReader {
+    /// `object` has been measured, and lies in `depth` containers of the value.
+    fn convert(&mut self, object: &Bound<'_, PyAny>, depth: usize) -> PyResult<Value> {
+        check_depth(depth)?;
+        Ok(if object.is_none() {
+            Value::None
+        } else if let Ok(value) = object.cast::<PyBool>() {
+            value.is_true().into()
+        } else if let Ok(value) = object.cast::<PyString>() {
+            value.to_str()?.into()
+        } else if let Ok(value) = object.cast::<PyInt>() {
+            value.extract().map(Value::Int).or_else(|_| big_int(value))?
+        } else if let Ok(value) = object.cast::<PyBytes>() {
+            copied(value.as_bytes())?
+        } else if let Ok(value) = object.cast::<PyByteArray>() {
+            // SAFETY: this thread is attached, and runs no Python code that could resize it meanwhile.
+            copied(unsafe { value.as_bytes() })?
+        } else if object.is_instance_of::<PyList>() {
+            Value::List(self.items(object, depth + 1)?)
+        } else if object.is_instance_of::<PyTuple>() {
+            let keeps = self.kept >= KeptTypes::NamedTuples;
+            match keeps.then(|| python_types::describe_tuple(object)).transpose()?.flatten() {
+                Some((class, fields)) => {
+                    Typed::named_tuple(&class, &fields, self.items(object, depth + 2)?)
+                }
+                None => Value::Tuple(self.items(object, depth + 1)?),
+            }
+        } else if object.is_instance_of::<PyDict>() {
+            self.mapping(object, depth)?
+        } else if let Some((tensor, sparse)) = self.tensors.read(object)? {
+            // Before floats, since NumPy's float64 is one.
+            match sparse.filter(|_| self.kept == KeptTypes::All) {
+                Some(layout) => Typed::sparse(&layout, tensor),
+                None => tensor.into(),
+            }
+        } else if let Ok(value) = object.cast::<PyFloat>() {
+            value.value().into()
+        } else if object.cast::<PyMapping>().is_ok() {
+            self.mapping(object, depth)?
+        } else if let Some(metric) = held_metric::from_python(object) {
+            metric.to_value()
+        } else {
+            return Err(PyTypeError::new_err(kind(object)));
+        })
+    }
+
+    fn inner(&mut self, key: Key, item: &Bound<'_, PyAny>, depth: usize) -> PyResult<(Key, Value)> {
+        self.path.push(key);
+        let value = self.convert(item, depth)?;
+        Ok((self.path.pop().unwrap_or(Key::Int(0)), value))
+    }
+
+    fn items(&mut self, sequence: &Bound<'_, PyAny>, depth: usize) -> PyResult<Vec<Value>> {
+        let mut items = reserved(sequence.len()?)?;
+        for (index, item) in (0..).zip(sequence.try_iter()?) {
+            items.push(self.inner(Key::Int(index), &item?, depth)?.1);
         }
-        if object.is_instance_of::<PyList>() { Value::List(items) } else { Value::Tuple(items) }
-    } else if object.cast::<PyMapping>().is_ok() {
+        Ok(items)
+    }
+
+    fn mapping(&mut self, object: &Bound<'_, PyAny>, depth: usize) -> PyResult<Value> {
+        let keeps = self.kept == KeptTypes::All;
+        let metadata = keeps.then(|| python_types::metadata_of(object)).transpose()?.flatten();
+        let depth = depth + if metadata.is_some() { 3 } else { 1 };
         let is_measured = object.is_instance_of::<PyDict>();
         if !is_measured {
-            budget.check_room(object.len()?).map_err(Raise::raise)?;
+            self.budget.check_room(object.len()?).map_err(Raise::raise)?;
         }
         let entries = entries(object)?.unwrap_or_default();
         if !is_measured {
-            entries.iter().try_for_each(|entry| measure_entry(entry, depth + 1, budget))?;
+            entries.iter().try_for_each(|entry| measure_entry(entry, depth, &mut self.budget))?;
         }
         let mut dict = Dict::new();
         dict.try_reserve_exact(entries.len()).map_err(|_| no_memory())?;
         for (name, item) in &entries {
-            let (key, value) = inner(key(name)?, item, budget)?;
+            let (key, value) = self.inner(key(name)?, item, depth)?;
             dict.insert(key, value);
         }
-        Value::Dict(dict)
-    } else if let Some(metric) = held_metric::from_python(object) {
-        metric.to_value()
-    } else {
-        return Err(PyTypeError::new_err(kind(object)));
-    })
+        let Some(metadata) = metadata else { return Ok(dict.into()) };
+        // Some modules keep objects of their own there. A state dict must not be refused for those.
+        let metadata =
+            from_python(&metadata, "_metadata").ok().filter(|it| !it.has_tensors()).map_or_else(
+                || from_python(&python_types::plain_metadata(&metadata)?, "_metadata"),
+                Ok,
+            )?;
+        Ok(Typed::ordered_dict(dict, metadata))
+    }
 }
 
 fn key(object: &Bound<'_, PyAny>) -> PyResult<Key> {
@@ -210,9 +299,56 @@ fn big_int(value: &Bound<'_, PyInt>) -> PyResult<Value> {
 
 /// `value` as objects that share nothing with it.
 pub(crate) fn to_python(py: Python<'_>, value: Value) -> PyResult<Bound<'_, PyAny>> {
-    let all = |items: Vec<Value>| {
-        items.into_iter().map(|item| to_python(py, item)).collect::<PyResult<Vec<_>>>()
+    write(py, value, false)
+}
+
+/// A client's own `ctx.state`, which no peer and no file can have written.
+pub(crate) fn own_state(py: Python<'_>, entries: Dict) -> PyResult<Bound<'_, PyAny>> {
+    write_dict(py, entries, true)
+}
+
+/// `entries` as a dict, even if they stand for a pooled metric.
+pub(crate) fn plain_dict(py: Python<'_>, entries: Dict) -> PyResult<Bound<'_, PyAny>> {
+    write_dict(py, entries, false)
+}
+
+/// The object for a value that is [`Typed`].
+fn write_typed(py: Python<'_>, mut value: Value, is_own: bool) -> PyResult<Bound<'_, PyAny>> {
+    // The content is moved, so that its tensors need no copy.
+    let take = |value: &mut Value| match value {
+        Value::Dict(entries) => entries.pop().map(|(_, content)| content).unwrap_or_default(),
+        _ => Value::None,
     };
+    match Typed::of(&value) {
+        Some(Typed::NamedTuple { class, fields, .. }) => {
+            let (class, fields) = (class.to_owned(), fields.to_owned());
+            python_types::named_tuple(
+                (&class, &fields),
+                write(py, take(&mut value), is_own)?,
+                is_own,
+            )
+        }
+        Some(Typed::Sparse { layout, tensor })
+            if matches!(tensor.spec().home(), Home::Torch(_)) =>
+        {
+            let layout = layout.to_owned();
+            python_types::sparse(write(py, take(&mut value), is_own)?, &layout)
+        }
+        Some(Typed::OrderedDict { .. }) => {
+            let (entries, metadata) = write(py, take(&mut value), is_own)?.extract()?;
+            python_types::state_dict(entries, metadata)
+        }
+        _ => write(py, take(&mut value), is_own),
+    }
+}
+
+fn write(py: Python<'_>, value: Value, is_own: bool) -> PyResult<Bound<'_, PyAny>> {
+    let all = |items: Vec<Value>| {
+        items.into_iter().map(|item| write(py, item, is_own)).collect::<PyResult<Vec<_>>>()
+    };
+    if Typed::of(&value).is_some() {
+        return write_typed(py, value, is_own);
+    }
     match value {
         Value::None => Ok(py.None().into_bound(py)),
         Value::Bool(value) => value.into_bound_py_any(py),
@@ -235,20 +371,19 @@ pub(crate) fn to_python(py: Python<'_>, value: Value) -> PyResult<Bound<'_, PyAn
                 Pooled::is_marked(&entries).then(|| Pooled::from_value(entries.clone().into()));
             match metric {
                 Some(Ok(metric)) => held_metric::to_python(py, metric),
-                _ => plain_dict(py, entries),
+                _ => write_dict(py, entries, is_own),
             }
         }
         other => Err(BadValue::new_err(format!("{} has no form in Python", other.kind()))),
     }
 }
 
-/// `entries` as a dict, even if they stand for a pooled metric.
-pub(crate) fn plain_dict(py: Python<'_>, entries: Dict) -> PyResult<Bound<'_, PyAny>> {
+fn write_dict(py: Python<'_>, entries: Dict, is_own: bool) -> PyResult<Bound<'_, PyAny>> {
     let dict = PyDict::new(py);
     for (key, value) in entries {
         match key {
-            Key::Str(key) => dict.set_item(key, to_python(py, value)?)?,
-            Key::Int(key) => dict.set_item(key, to_python(py, value)?)?,
+            Key::Str(key) => dict.set_item(key, write(py, value, is_own)?)?,
+            Key::Int(key) => dict.set_item(key, write(py, value, is_own)?)?,
         }
     }
     Ok(dict.into_any())

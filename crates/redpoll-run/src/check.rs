@@ -156,8 +156,9 @@ fn ask(
 ) -> Result<HashMap<String, ClientCheck>> {
     let (model, extra, clients, call, limit) =
         (Model::default(), Value::None, None, <_>::default(), None);
-    let shared =
-        Arc::new(RoundInput { round: 0, model, extra, config, clients, call, limit }.into_value());
+    let shared = Arc::new(
+        RoundInput { round: 0, model, extra, config, clients, call, limit }.into_value(false),
+    );
     let ready = names.iter().enumerate().filter(|(_, (_, is_ready))| *is_ready);
     let mut open: BTreeMap<_, _> = ready.map(|(id, (name, _))| (id, name.clone())).collect();
     let calls = open.iter().map(|(&id, name)| {

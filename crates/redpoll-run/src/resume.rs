@@ -81,7 +81,8 @@ impl RunState {
             model.check_tensors().map_err(|why| Error::Invalid(format!("{why}\n  {hint}")))?;
             Baseline::new(model.clone())?;
         }
-        (self.checkpoint.first_model, self.model) = (Some(fingerprint(&model)?), model);
+        (self.checkpoint.first_model, self.model) =
+            (Some(fingerprint(&model)?), model.sharing_ties());
         Ok(())
     }
 
@@ -124,7 +125,7 @@ impl RunState {
         if (saved.round, saved.checksum) != (self.round(), self.checkpoint.checksum) {
             let stored = folder.model(&saved)?;
             let model = match &saved.form {
-                Some(form) => form.apply(stored),
+                Some(form) => form.apply(stored)?,
                 None if !self.has_model() => stored,
                 None => {
                     let layout = |how| mismatch(format!("its model has another layout\n  {how}"));
@@ -133,7 +134,7 @@ impl RunState {
                     self.model.with_data(data.map_err(|how| layout(how.to_string()))?)
                 }
             };
-            self.model = model.copied()?;
+            self.model = model.copied()?.sharing_ties();
             self.warnings.extend(self.unused_model(&saved));
             self.changed_settings = self.changed_settings(&saved);
         }

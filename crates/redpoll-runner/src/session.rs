@@ -40,6 +40,11 @@ pub trait Session: Send {
         None
     }
 
+    /// Whether the worker called `target` is known to have `capability`.
+    fn has_capability(&self, _target: &str, _capability: &str) -> bool {
+        true
+    }
+
     /// Whether `calls` would start at once, after waiting up to `wait` for that.
     fn ready(&mut self, calls: &[Call], wait: Duration) -> Result<bool>;
 

@@ -4,6 +4,7 @@ pub mod atomic;
 mod eager_writer;
 mod error;
 pub mod exclusive;
+pub mod folder;
 pub mod interrupt;
 pub mod lock;
 pub mod memory;

@@ -2,7 +2,7 @@
 
 use serde_json::Value as Json;
 
-use crate::{DType, Key, Value};
+use crate::{DType, Key, Typed, Value};
 
 /// `value` for a log, in which tensors and bytes are only described. NaN and infinities become null.
 pub fn to_json(value: &Value) -> Json {
@@ -14,6 +14,9 @@ pub fn to_json_with(value: &Value, special: &dyn Fn(&Value) -> Option<Json>) -> 
     let to_json = |part| to_json_with(part, special);
     if let Some(json) = special(value) {
         return json;
+    }
+    if let Some(typed) = Typed::of(value) {
+        return to_json_with(&typed.to_plain(), special);
     }
     match value {
         Value::None => Json::Null,
@@ -31,7 +34,7 @@ pub fn to_json_with(value: &Value, special: &dyn Fn(&Value) -> Option<Json>) -> 
         }
         Value::Bytes(data) => format!("<{} bytes>", data.len()).into(),
         Value::Tensor(tensor) if value.as_f64().is_none() => {
-            format!("<{} {:?}>", tensor.spec().dtype(), tensor.spec().shape()).into()
+            format!("<{} {:?}>", tensor.spec().outer_dtype(), tensor.spec().outer_shape()).into()
         }
         other => other.as_f64().map_or_else(|| format!("<{}>", other.kind()).into(), Json::from),
     }

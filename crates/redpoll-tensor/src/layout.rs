@@ -1,19 +1,14 @@
-//! A model's names, dtypes and shapes, and how two layouts differ.
+//! A model's names, dtypes and shapes, and the form that holds its tensors.
 
-use std::collections::BTreeSet;
-use std::fmt;
+use std::collections::BTreeMap;
 
 use indexmap::IndexMap;
-use redpoll_sys::text;
 
-use crate::Spec;
-
-/// What PyTorch's wrappers add to the names of a module's tensors, and who adds it.
-const WRAPPERS: &[(&str, &str)] =
-    &[("module", "DataParallel"), ("_orig_mod", "torch.compile"), ("_module", "Opacus")];
+use crate::tree::Tree;
+use crate::{Spec, Tensor, Value};
 
 /// The Python type that holds a model's tensors. A list's tensors are named `0`, `1`, ..., and a
-/// single tensor `0`.
+/// single tensor `0`. A nested model counts as a dict, whose names are paths joined with dots.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[allow(missing_docs)]
 pub enum Container {
@@ -30,6 +25,10 @@ pub enum Container {
 pub struct Layout {
     pub(crate) container: Container,
     pub(crate) specs: IndexMap<String, Spec>,
+    /// What `container` does not say of the model's form.
+    pub(crate) tree: Option<Tree>,
+    /// By the index of a tensor that was tied with an earlier one, the index of the first.
+    pub(crate) ties: BTreeMap<usize, usize>,
 }
 
 impl Layout {
@@ -51,84 +50,47 @@ impl Layout {
     /// Whether the two are equal, and have their tensors in the same order.
     #[doc(hidden)]
     pub fn is_identical_to(&self, other: &Self) -> bool {
-        self.container == other.container && self.specs.iter().eq(&other.specs)
+        let are_trees_identical = match (self.tree(), other.tree()) {
+            (Some(own), Some(other)) => own.is_identical(other),
+            (own, other) => own.or(other).is_none(),
+        };
+        (self.container, &self.ties) == (other.container, &other.ties)
+            && self.specs.iter().eq(&other.specs)
+            && are_trees_identical
     }
 
-    /// For each tensor of `reference`, its index in this layout.
+    /// Whether the model is more than one container of tensors.
     #[doc(hidden)]
-    pub fn pair_with(&self, reference: &Self) -> Result<Vec<usize>, Mismatch> {
-        let mut indices = Vec::with_capacity(self.specs.len());
-        let mut faults = Vec::new();
-        for (name, expected) in &reference.specs {
-            let Some((index, _, spec)) = self.specs.get_full(name) else {
-                faults.push((name.clone(), "is missing".to_owned()));
-                continue;
-            };
-            faults.extend(spec.difference_from(expected).map(|cause| (name.clone(), cause)));
-            indices.push(index);
-        }
-        if indices.len() < self.specs.len() {
-            let extra = self.specs.keys().filter(|name| !reference.specs.contains_key(*name));
-            faults.extend(extra.map(|name| (name.clone(), "is not expected".to_owned())));
-        }
-        match faults.is_empty() {
-            true => Ok(indices),
-            false => Err(Mismatch { faults, wrapper: self.wrapper_against(reference) }),
+    pub fn is_nested(&self) -> bool {
+        self.tree.as_ref().is_some_and(|tree| tree.is_nested)
+    }
+
+    /// The model's value with empty tensors, if its container does not say all.
+    #[doc(hidden)]
+    pub fn tree(&self) -> Option<&Value> {
+        self.tree.as_ref().map(|tree| &tree.value)
+    }
+
+    /// The leaves that are not tensors, by their names.
+    #[doc(hidden)]
+    pub fn constants(&self) -> &[(String, Value)] {
+        self.tree.as_ref().map_or(&[], |tree| &tree.constants)
+    }
+
+    /// `tensors`, which are of this layout, in its container.
+    pub(crate) fn flat_value(&self, tensors: impl Iterator<Item = Tensor>) -> Value {
+        let mut tensors = tensors.map(Value::Tensor);
+        match self.container {
+            Container::Dict | Container::OrderedDict => {
+                Value::dict(self.specs.keys().map(String::as_str).zip(tensors))
+            }
+            Container::List => Value::List(tensors.collect()),
+            Container::Tuple => Value::Tuple(tensors.collect()),
+            Container::Single => tensors.next().unwrap_or_default(),
         }
     }
 
-    /// The wrapper that the names differ by, if that is all that they differ by.
-    fn wrapper_against(&self, reference: &Self) -> Option<&'static (&'static str, &'static str)> {
-        let is_wrapper = |part: &str| WRAPPERS.iter().any(|(wrapper, _)| part == *wrapper);
-        let bare = |layout: &Self| -> BTreeSet<String> {
-            let bare = |name: &String| {
-                name.split('.').filter(|part| !is_wrapper(part)).collect::<Vec<_>>().join(".")
-            };
-            layout.specs.keys().map(bare).collect()
-        };
-        let uses = |layout: &Self, wrapper: &str| {
-            layout
-                .specs
-                .keys()
-                .flat_map(|name| name.split('.'))
-                .filter(|part| *part == wrapper)
-                .count()
-        };
-        let differing =
-            WRAPPERS.iter().find(|(wrapper, _)| uses(self, wrapper) != uses(reference, wrapper));
-        differing.filter(|_| bare(self) == bare(reference))
-    }
-}
-
-/// How a layout differs from its reference.
-#[derive(Clone, Debug)]
-pub struct Mismatch {
-    /// Each tensor at fault, with its cause. Never empty.
-    faults: Vec<(String, String)>,
-    wrapper: Option<&'static (&'static str, &'static str)>,
-}
-
-impl Mismatch {
-    /// The first tensor at fault.
-    pub fn tensor(&self) -> &str {
-        &self.faults[0].0
-    }
-}
-
-impl fmt::Display for Mismatch {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "tensor {} {}", text::line(self.tensor()), self.faults[0].1)?;
-        let others: Vec<_> = self.faults[1..].iter().map(|(name, _)| name).collect();
-        if !others.is_empty() {
-            write!(f, "\n  (and {} more: {})", others.len(), text::some_of(&others))?;
-        }
-        if let Some((wrapper, source)) = self.wrapper {
-            write!(
-                f,
-                "\n  The names differ only by the prefix \"{wrapper}.\", which {source} adds: "
-            )?;
-            write!(f, "save model.{wrapper}.state_dict() instead.")?;
-        }
-        Ok(())
+    pub(crate) fn name(&self, index: usize) -> &str {
+        self.specs.get_index(index).map_or("", |(name, _)| name)
     }
 }

@@ -5,18 +5,23 @@ use std::sync::Arc;
 
 use redpoll_sys::{Error, Result, text};
 
-use crate::{Container, Data, Home, Key, Layout, Tensor, Value};
+use crate::checkpoint::settings::FolderSettings;
+use crate::tree::{self, Tree, flat_container};
+use crate::{Container, Data, Home, Layout, Tensor, Typed, Value, quantised};
 
 /// Named tensors, in order. Clones share the elements.
 ///
-/// A model can also be [any value](Model::of_value), which has no named tensors. No strategy combines those.
+/// A [nested](Model::of_value) model's tensors are named by their paths, joined with dots. A model can also
+/// be a value without tensors, such as the bytes of trees. No strategy combines those.
 #[derive(Clone, Debug, Default)]
 pub struct Model {
-    layout: Arc<Layout>,
-    data: Vec<Data>,
-    metadata: BTreeMap<String, String>,
+    pub(crate) layout: Arc<Layout>,
+    pub(crate) data: Vec<Data>,
+    pub(crate) metadata: BTreeMap<String, String>,
     /// The whole model, if it is not named tensors.
     any_value: Option<Arc<Value>>,
+    /// What its Hugging Face folder says, if it has been opened as an update.
+    pub(crate) settings: Option<Arc<FolderSettings>>,
 }
 
 /// Equal models have the same tensors, bit for bit, in the same order.
@@ -31,12 +36,20 @@ impl PartialEq for Model {
 impl Model {
     /// A model of `tensors`. Fails if a name comes twice.
     pub fn new<N: Into<String>>(tensors: impl IntoIterator<Item = (N, Tensor)>) -> Result<Self> {
-        let mut layout = Layout::default();
+        let tensors = tensors.into_iter().map(|(name, tensor)| match tensor.spec.home {
+            Home::NumPyScalar => (name, tensor.at_home(Home::NumPy)),
+            _ => (name, tensor),
+        });
+        Self::with_layout(Layout::default(), tensors)
+    }
+
+    /// A model of `tensors`, whose specs are added to `layout`.
+    fn with_layout<N: Into<String>>(
+        mut layout: Layout,
+        tensors: impl IntoIterator<Item = (N, Tensor)>,
+    ) -> Result<Self> {
         let mut data = Vec::new();
-        for (name, mut tensor) in tensors {
-            if tensor.spec.home == Home::NumPyScalar {
-                tensor.spec.home = Home::NumPy;
-            }
+        for (name, tensor) in tensors {
             let entry = layout.specs.entry(name.into());
             if let indexmap::map::Entry::Occupied(entry) = entry {
                 let name = text::line(entry.key());
@@ -48,32 +61,20 @@ impl Model {
         Ok(Self { layout: Arc::new(layout), data, ..Self::default() })
     }
 
-    /// The model that `value` is. A dict or a list of tensors, or one tensor, gives named tensors.
-    /// Any other value, such as the bytes of trees, is kept as it is.
+    /// The model that `value` is. Tensors in any nesting of dicts, lists and tuples give named tensors, and
+    /// the other leaves are carried along. Any other value, such as the bytes of trees, is kept as it is.
     pub fn of_value(value: Value) -> Self {
-        let is_tensor = |item: &Value| matches!(item, Value::Tensor(_));
-        let is_flat = match &value {
-            Value::Dict(entries) => entries.values().all(is_tensor),
-            Value::List(items) | Value::Tuple(items) => items.iter().all(is_tensor),
-            other => is_tensor(other),
-        };
-        let named = is_flat.then(|| Self::from_value(value.clone()).ok()).flatten();
+        let may_be_named = value.has_tensors() || flat_container(&value, is_tensor).is_some();
+        let named = may_be_named.then(|| Self::from_value(value.clone()).ok()).flatten();
         named.unwrap_or_else(|| Self { any_value: Some(value.into()), ..Self::default() })
     }
 
-    /// The model as a dict, a list or a tensor, or the value that it was made of. It has no metadata.
+    /// The model as the value that it was made of, or else as a dict. It has no metadata.
     pub fn to_value(&self) -> Value {
-        if let Some(value) = self.any_value() {
-            return value.clone();
-        }
-        let mut tensors = self.iter().map(|(_, tensor)| Value::Tensor(tensor));
-        match self.layout.container {
-            Container::Dict | Container::OrderedDict => {
-                Value::dict(self.layout.specs.keys().map(String::as_str).zip(tensors))
-            }
-            Container::List => Value::List(tensors.collect()),
-            Container::Tuple => Value::Tuple(tensors.collect()),
-            Container::Single => tensors.next().unwrap_or_default(),
+        match (self.any_value(), &self.layout.tree) {
+            (Some(value), _) => value.clone(),
+            (_, Some(tree)) if tree.is_nested => tree.filled(self.iter().map(|(_, tensor)| tensor)),
+            _ => self.layout.flat_value(self.iter().map(|(_, tensor)| tensor)),
         }
     }
 
@@ -131,81 +132,132 @@ impl Model {
         &self.data
     }
 
-    /// Each tensor's bytes, in the order of `reference`.
-    pub fn paired_with(&self, reference: &Layout) -> Result<Vec<Data>, crate::Mismatch> {
-        let indices = self.layout.pair_with(reference)?;
-        Ok(indices.into_iter().map(|index| self.data[index].clone()).collect())
-    }
-
     /// A model like this one, with other bytes of the same lengths.
     pub fn with_data(&self, data: Vec<Data>) -> Self {
         assert!(data.iter().map(Data::len).eq(self.data.iter().map(Data::len)));
         let (metadata, any_value) = (self.metadata.clone(), self.any_value.clone());
-        Self { layout: self.layout.clone(), data, metadata, any_value }
+        let (layout, settings) = (self.layout.clone(), self.settings.clone());
+        Self { layout, data, metadata, any_value, settings }
     }
 
-    pub fn into_tensors(self) -> impl ExactSizeIterator<Item = (String, Tensor)> {
-        let specs = Arc::unwrap_or_clone(self.layout).specs.into_iter();
-        specs.zip(self.data).map(|((name, spec), data)| (name, Tensor { spec, data }))
+    /// As [`Model::to_value`], with all the [`Typed`] forms of a flat model too. A tensor that nothing else
+    /// shares stays so.
+    pub fn into_typed_value(self) -> Value {
+        if let Some(value) = self.any_value {
+            return Arc::unwrap_or_clone(value);
+        }
+        let specs = self.layout.specs.values().cloned();
+        let tensors = specs.zip(self.data).map(|(spec, data)| Tensor { spec, data });
+        match (&self.layout.tree, self.layout.container) {
+            (Some(tree), _) => tree.filled(tensors),
+            (None, container) => match self.layout.flat_value(tensors) {
+                Value::Dict(entries) if container == Container::OrderedDict => {
+                    Typed::ordered_dict(entries, Value::None)
+                }
+                other => other,
+            },
+        }
+    }
+
+    /// Whether a worker of the first release, which knows only flat models and its own dtypes, can take it.
+    pub fn is_of_version_1(&self) -> bool {
+        self.any_value.is_none()
+            && !self.layout.is_nested()
+            && self.layout.specs.values().all(|spec| spec.is_of_version_1())
+    }
+
+    /// The model with the form of `tree`, which is what [`Layout::tree`] gave. Fails if that has other names.
+    pub fn in_tree(&self, tree: Value) -> Result<Self> {
+        let (tree, container, places) = Tree::split(tree)?;
+        let tensors = places.into_iter().map(|(name, _)| match self.get(&name) {
+            Some(tensor) => Ok((name, tensor)),
+            None => Err(Error::invalid(format!("tensor {} is missing", text::line(&name)))),
+        });
+        let layout = Layout { container, tree: Some(tree), ..Layout::default() };
+        let model = Self::with_layout(layout, tensors.collect::<Result<Vec<_>>>()?)?;
+        if let Some(name) =
+            self.layout.specs.keys().find(|it| !model.layout.specs.contains_key(*it))
+        {
+            return Err(Error::invalid(format!("tensor {} has no place in it", text::line(name))));
+        }
+        Ok(model.with_metadata(self.metadata.clone()).with_tied_names(&self.layout.tied_names()))
+    }
+
+    /// Why the mean of this model and an `update`, whose tensors are paired as `data`, would be
+    /// meaningless, and the tensor that shows it.
+    pub fn obstacle_to_a_mean(
+        &self,
+        update: &Self,
+        data: &[Data],
+    ) -> Option<(Option<&str>, String)> {
+        let both = self.settings.as_ref().zip(update.settings.as_ref());
+        if let Some(cause) = both.and_then(|(expected, found)| found.difference_from(expected)) {
+            return Some((None, cause));
+        }
+        let says_so = self.settings.iter().chain(&update.settings).any(|it| it.is_quantised());
+        let mut fixed = quantised::fixed_tensors(&self.layout, says_so).into_iter();
+        let index = fixed.find(|index| self.data[*index] != data[*index])?;
+        let cause = "belongs to quantised weights and differs from the reference's, so a mean would be meaningless: combine the models before they are quantised, or only their adapters";
+        Some((Some(self.layout.name(index)), cause.into()))
+    }
+
+    /// Whether it has been opened as an update from a Hugging Face folder.
+    pub fn is_from_a_folder(&self) -> bool {
+        self.settings.is_some()
+    }
+
+    /// What a user should hear before this model is combined with `reference`. It lacks its subject.
+    pub fn doubt_about(&self, reference: &Self) -> Option<String> {
+        self.settings.as_ref()?.doubt_about(reference.settings.as_ref()?)
+    }
+
+    pub(crate) fn layout_mut(&mut self) -> &mut Layout {
+        Arc::make_mut(&mut self.layout)
     }
 
     pub fn in_container(mut self, container: Container) -> Self {
-        Arc::make_mut(&mut self.layout).container = container;
+        self.layout_mut().container = container;
         self
     }
 
     /// The model with each tensor's [`Home`] replaced by `home(index, old)`.
     pub fn rehomed(mut self, home: impl Fn(usize, &Home) -> Home) -> Self {
-        for (index, spec) in Arc::make_mut(&mut self.layout).specs.values_mut().enumerate() {
+        for (index, spec) in self.layout_mut().specs.values_mut().enumerate() {
             spec.home = home(index, &spec.home);
         }
         self
     }
 
-    /// All of the model as a value, for formats that give it back as it was.
-    pub fn to_record(&self) -> Value {
-        let metadata = self.metadata.iter().map(|(key, text)| (key.as_str(), text.as_str().into()));
-        Value::dict([
-            ("tensors", self.to_value()),
-            ("ordered", (self.layout.container == Container::OrderedDict).into()),
-            ("metadata", Value::dict(metadata)),
-        ])
-    }
-
-    /// The inverse of [`Model::to_record`].
-    pub fn from_record(mut record: Value) -> Result<Self> {
-        let mut model = Self::of_value(record.take("tensors")?);
-        if record.take("ordered")? {
-            model = model.in_container(Container::OrderedDict);
-        }
-        Ok(model.with_metadata(record.take("metadata")?))
-    }
-
     /// As [`Model::of_value`], but fails unless that gives named tensors.
     pub fn from_value(value: Value) -> Result<Self> {
-        let numbered =
-            |items: Vec<Value>| (0..).map(|n: u64| Key::from(n.to_string())).zip(items).collect();
-        let (container, entries): (_, Vec<_>) = match value {
-            Value::Dict(entries) => (Container::Dict, entries.into_iter().collect()),
-            Value::List(items) => (Container::List, numbered(items)),
-            Value::Tuple(items) => (Container::Tuple, numbered(items)),
-            Value::Tensor(_) => (Container::Single, numbered(vec![value])),
-            other => {
-                return Err(Error::invalid(format!(
-                    "a model is a mapping of names to arrays, a list of arrays or one array, not {}",
-                    other.kind()
-                )));
+        let (value, container) = match (flat_container(&value, is_tensor), Typed::of(&value)) {
+            (Some(container), None) => (value, container),
+            (Some(container), Some(typed @ Typed::OrderedDict { metadata: Value::None, .. })) => {
+                (typed.to_plain(), container)
+            }
+            (None, _) if !value.has_tensors() => return Err(tree::without_tensors(&value)),
+            _ => {
+                let (tree, container, tensors) = Tree::split(value)?;
+                let layout = Layout { container, tree: Some(tree), ..Layout::default() };
+                return Self::with_layout(layout, tensors);
             }
         };
-        let tensors = entries.into_iter().map(|entry| match entry {
-            (Key::Str(name), Value::Tensor(tensor)) => Ok((name, tensor)),
-            (Key::Str(name), other) => Err(Error::invalid(format!(
-                "tensor {} is {}, not an array",
-                text::line(&name),
-                other.kind()
-            ))),
-            (Key::Int(name), _) => Err(Error::invalid(format!("the name {name} is not a string"))),
+        let numbered = |items: Vec<Value>| (0..).map(|n: u64| n.to_string()).zip(items).collect();
+        let entries: Vec<_> = match value {
+            Value::Dict(entries) => {
+                entries.into_iter().map(|(key, it)| (key.to_string(), it)).collect()
+            }
+            Value::List(items) | Value::Tuple(items) => numbered(items),
+            tensor => numbered(vec![tensor]),
+        };
+        let tensors = entries.into_iter().filter_map(|entry| match entry {
+            (name, Value::Tensor(tensor)) => Some((name, tensor)),
+            _ => None,
         });
-        Ok(Self::new(tensors.collect::<Result<Vec<_>>>()?)?.in_container(container))
+        Ok(Self::new(tensors)?.in_container(container))
     }
+}
+
+fn is_tensor(value: &Value) -> bool {
+    matches!(value, Value::Tensor(_))
 }

@@ -19,14 +19,17 @@ pub enum Home {
     NumPyScalar,
     /// A PyTorch tensor, with its device unless that is the CPU. Devices are never stored or sent.
     Torch(Option<Arc<str>>),
+    /// A JAX array, which comes back on JAX's default device.
+    Jax,
 }
 
 impl Home {
-    /// The variant for the framework `numpy` or `torch`.
+    /// The variant for the framework `numpy`, `torch` or `jax`.
     pub fn of_framework(name: &str) -> Option<Self> {
         match name {
             "numpy" => Some(Self::NumPy),
             "torch" => Some(Self::Torch(None)),
+            "jax" => Some(Self::Jax),
             _ => None,
         }
     }
@@ -37,6 +40,7 @@ impl Home {
 pub struct Spec {
     dtype: DType,
     shape: Box<[usize]>,
+    is_complex: bool,
     pub(crate) home: Home,
 }
 
@@ -54,7 +58,44 @@ impl Spec {
         if bytes.is_none_or(|bytes| bytes > isize::MAX as usize) {
             return Err(Error::invalid(format!("shape {shape:?} is too large")));
         }
-        Ok(Self { dtype, shape: shape.into(), home: Home::default() })
+        Ok(Self { dtype, shape: shape.into(), is_complex: false, home: Home::default() })
+    }
+
+    /// The spec of a complex64 tensor of `shape`. Its dtype is `F32`, and it has a further last dimension
+    /// for the real and the imaginary part, so that it is combined as any other.
+    pub fn complex(shape: &[usize]) -> Result<Self> {
+        Ok(Self { is_complex: true, ..Self::new(DType::F32, &[shape, &[2]].concat())? })
+    }
+
+    /// Whether it is [complex](Spec::complex).
+    pub fn is_complex(&self) -> bool {
+        self.is_complex
+    }
+
+    /// The name of the dtype as files and Python have it.
+    #[doc(hidden)]
+    pub fn outer_dtype(&self) -> &'static str {
+        if self.is_complex { "complex64" } else { self.dtype.name() }
+    }
+
+    /// The shape as files and Python have it.
+    #[doc(hidden)]
+    pub fn outer_shape(&self) -> &[usize] {
+        &self.shape[..self.shape.len() - usize::from(self.is_complex)]
+    }
+
+    /// The spec of a sum of such tensors: that of integers is `int64`.
+    #[doc(hidden)]
+    pub fn of_sums(&self) -> Result<Self> {
+        match self.dtype.is_float() {
+            true => Ok(self.clone()),
+            false => Ok(Self::new(DType::I64, &self.shape)?.at_home(self.home.clone())),
+        }
+    }
+
+    /// Whether the first release can decode such a tensor.
+    pub(crate) fn is_of_version_1(&self) -> bool {
+        !self.is_complex && !self.dtype.is_float8() && self.home != Home::Jax
     }
 
     /// The elements' type.
@@ -80,10 +121,14 @@ impl Spec {
     /// How this spec differs from `expected`, in the words of an error.
     #[doc(hidden)]
     pub fn difference_from(&self, expected: &Self) -> Option<String> {
-        if self.shape != expected.shape {
-            Some(format!("has shape {:?}, expected {:?}", self.shape, expected.shape))
-        } else if self.dtype != expected.dtype {
-            Some(format!("has dtype {}, expected {}", self.dtype, expected.dtype))
+        if self.outer_shape() != expected.outer_shape() {
+            Some(format!(
+                "has shape {:?}, expected {:?}",
+                self.outer_shape(),
+                expected.outer_shape()
+            ))
+        } else if (self.dtype, self.is_complex) != (expected.dtype, expected.is_complex) {
+            Some(format!("has dtype {}, expected {}", self.outer_dtype(), expected.outer_dtype()))
         } else {
             None
         }

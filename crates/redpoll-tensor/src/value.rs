@@ -27,6 +27,9 @@ pub enum Value {
     Dict(Dict),
 }
 
+/// The start of the key by which a dict stands for a [named tuple](crate::Typed).
+pub(crate) const NAMED_TUPLE: &str = "redpoll.named_tuple ";
+
 /// Values by key, in the order of insertion.
 pub type Dict = IndexMap<Key, Value>;
 
@@ -58,6 +61,7 @@ impl Key {
     #[doc(hidden)]
     pub fn path(keys: &[Self]) -> String {
         let step = |key: &Self| match key {
+            Self::Str(key) if key.starts_with(NAMED_TUPLE) => String::new(),
             Self::Str(key) => format!("[{key:?}]"),
             Self::Int(key) => format!("[{key}]"),
         };
@@ -152,6 +156,23 @@ impl Value {
             }
         }
         leaves
+    }
+
+    /// Its tensors, in the order of the encoding.
+    #[doc(hidden)]
+    pub fn tensors_mut(&mut self) -> impl Iterator<Item = &mut Tensor> {
+        let leaves = self.leaves_mut().into_iter();
+        leaves.filter_map(|leaf| if let Self::Tensor(tensor) = leaf { Some(tensor) } else { None })
+    }
+
+    /// Whether it is or holds a tensor.
+    #[doc(hidden)]
+    pub fn has_tensors(&self) -> bool {
+        match self {
+            Self::List(items) | Self::Tuple(items) => items.iter().any(Self::has_tensors),
+            Self::Dict(entries) => entries.values().any(Self::has_tensors),
+            other => matches!(other, Self::Tensor(_)),
+        }
     }
 
     /// The contents of its bytes and tensors. A replacement must have the same length.

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -20,6 +20,7 @@ use crate::{Fault, Seeding};
 pub(crate) type Cache = Arc<dyn Any + Send + Sync>;
 type Hook<T> = Arc<dyn Fn(&mut Context) -> Result<T, UserError> + Send + Sync>;
 type ModelHook<T> = Arc<dyn Fn(Model, &mut Context) -> Result<T, UserError> + Send + Sync>;
+type ExportHook = Arc<dyn Fn(Model, &Path, &mut Context) -> Result<(), UserError> + Send + Sync>;
 type QueryHook = Arc<dyn Fn(Value, &mut Context) -> Result<Value, UserError> + Send + Sync>;
 
 /// The hooks that a run calls, of which it needs only `train`, and the functions that a worker serves.
@@ -44,6 +45,8 @@ pub struct App {
     pub evaluate: Option<ModelHook<Option<Score>>>,
     #[doc(hidden)]
     pub test: Option<ModelHook<Metrics>>,
+    #[doc(hidden)]
+    pub export: Option<ExportHook>,
     #[doc(hidden)]
     pub queries: BTreeMap<String, QueryHook>,
     #[doc(hidden)]
@@ -119,6 +122,15 @@ impl App {
         hook: impl Fn(Model, &mut Context) -> Result<Metrics, UserError> + Send + Sync + 'static,
     ) -> Self {
         Self { test: Some(Arc::new(hook)), ..self }
+    }
+
+    /// Writes a run's final model in its native form, into an empty folder. That becomes `export` in the
+    /// run's folder, or a worker's `save_model` if that has no checkpoint's extension.
+    pub fn export(
+        self,
+        hook: impl Fn(Model, &Path, &mut Context) -> Result<(), UserError> + Send + Sync + 'static,
+    ) -> Self {
+        Self { export: Some(Arc::new(hook)), ..self }
     }
 
     /// Answers the query `name` on a client, given the value that came with it. [`Value::None`] sits
@@ -217,6 +229,7 @@ pub struct Context {
     pub state: Dict,
     /// What the round has sent beside the model.
     pub extra: Value,
+    pub(crate) rank: usize,
     #[doc(hidden)]
     pub call: CallDetails,
     /// In `init`, what `Server::of` starts the server from.

@@ -11,7 +11,7 @@ use crate::client::details::{CUSTOM_EVALUATE, CUSTOM_TRAIN, QUERY};
 pub const STATE_SLOTS: &str = "state-slots";
 /// The worker seeds the hooks' generators from secret entropy when the run's opening asks for that.
 pub const SECRET_SEED: &str = "secret-seed";
-/// The worker answers queries, and takes extras, models of any shape and several calls in a round.
+/// The worker answers queries, and takes extras, models of any shape or form, and several calls in a round.
 pub const CUSTOM_CALLS: &str = "custom-calls";
 /// The worker applies a run's privacy terms: it masks its replies, and adds noise to them.
 pub const PRIVACY: &str = "privacy";

@@ -9,6 +9,8 @@ pub const SETUP: &str = "setup";
 pub const INIT: &str = "init";
 /// The name of a hook, and the purpose of its seed.
 pub const TEST: &str = "test";
+#[allow(missing_docs)]
+pub const EXPORT: &str = "export";
 /// The name of a hook, and the purpose of its seed.
 pub const ROUND: &str = "round";
 /// The name of a hook, and the start of its seed's purpose.

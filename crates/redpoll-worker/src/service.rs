@@ -14,6 +14,9 @@ pub const END: &str = "end";
 /// The function with which a run asks whether a client is ready. It reaches no hook but `setup`.
 pub const CHECK: &str = "check";
 
+/// The function with which a worker has its own app export a run's final model.
+pub(crate) const EXPORT: &str = "export";
+
 /// The functions that a runner calls.
 pub trait Service {
     /// What it says of itself, once it is loaded.
@@ -45,6 +48,8 @@ pub struct Description {
     pub functions: Vec<String>,
     /// Whether it can be a client of a run.
     pub trains: bool,
+    /// Whether it has an `export` hook.
+    pub exports: bool,
 }
 
 /// What the worker decides for its service, and no run can change.
@@ -55,7 +60,7 @@ pub struct ServiceOptions {
     pub dir: PathBuf,
     /// For a fork, the names of the folders beside `dir` that the runs before it have used.
     pub forked_from: Vec<String>,
-    /// What to compute on.
+    /// What to compute on. Several processes may each have their own, with commas between them.
     pub device: String,
     /// How many threads math libraries may use, unless the process was started with that limit.
     pub threads: Option<usize>,
@@ -64,6 +69,22 @@ pub struct ServiceOptions {
     pub overrides: Dict,
     /// What fills the global random generators.
     pub seeding: Seeding,
+    /// Which of its client's processes it is. Only the result and the state of the first count.
+    pub rank: usize,
+    /// Whether its client has other processes too.
+    pub has_peers: bool,
+}
+
+impl ServiceOptions {
+    /// The options of the process `rank`, of so many `processes`.
+    pub(crate) fn for_rank(&self, rank: usize, processes: usize) -> Self {
+        let device = match self.device.split(',').nth(rank) {
+            _ if processes == 1 => self.device.clone(),
+            _ if self.device == "cuda" => format!("cuda:{rank}"),
+            own => own.unwrap_or(&self.device).trim().into(),
+        };
+        Self { rank, has_peers: processes > 1, device, ..self.clone() }
+    }
 }
 
 /// What fills the global random generators before a client's hook, from the least secret to the most.

@@ -26,10 +26,12 @@ pub struct Worker {
     pub in_process: bool,
     /// Where it keeps its identity and that client's state; by default `.redpoll/NAME`.
     pub dir: PathBuf,
-    /// What it computes on.
+    /// What it computes on. Several processes may each have their own, as in `cuda:0,cuda:1`.
     pub device: String,
     /// The threads of its math libraries, whose sums depend on it; by default all.
     pub threads: Option<usize>,
+    /// How many processes its client is. Several get the environment that `torchrun` gives, and each runs the hooks.
+    pub processes: usize,
     /// Entries that override the run's config, and never leave the device.
     pub set: Dict,
     /// Whether the coordinator hears a failure's text, which may hold private data, or only its type.
@@ -43,7 +45,7 @@ pub struct Worker {
     pub train_only: bool,
     /// A file that gets a line for each message, before that is sent.
     pub audit: Option<PathBuf>,
-    /// Where to write a run's final model. The path may have `{run}`, `{app}` and `{round}`.
+    /// Where to write a run's final model: a checkpoint, or else a folder for the app's `export`. The path may have `{run}`, `{app}` and `{round}`.
     pub save_model: Option<PathBuf>,
     /// A file with the line that `redpoll identity` prints at each site. Without one, a site's key is
     /// pinned when it is first seen. This and the next two imply `train_only`.
@@ -89,6 +91,7 @@ impl Worker {
             in_process: false,
             device: "cpu".into(),
             threads: None,
+            processes: 1,
             set: Dict::new(),
             send_tracebacks: false,
             secret_seed: false,

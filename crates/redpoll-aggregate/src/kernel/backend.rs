@@ -27,11 +27,12 @@ pub(crate) enum Rule {
 }
 
 impl Rule {
-    /// Moves `x` towards `mean`, and the moments `m` and `v` with it. An infinite `x` stays.
+    /// Moves `x` towards `mean`, and the moments `m` and `v` with it. An infinite `x` becomes the mean.
     #[inline(always)]
     pub(super) fn apply(self, mean: f64, x: &mut f64, m: &mut f64, v: &mut f64) {
         let delta = if x.is_finite() { mean - *x } else { 0.0 };
         let square = delta * delta;
+        *x = if x.is_finite() { *x } else { mean };
         match self {
             Self::Momentum { lr, momentum } => {
                 *m = momentum * *m - delta;

@@ -3,6 +3,7 @@
 use bytemuck::Pod;
 use half::{bf16, f16};
 use redpoll_tensor::Element;
+use redpoll_tensor::float8::{self, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz};
 
 /// Elements converted at once.
 pub(super) const LANES: usize = 8;
@@ -137,6 +138,31 @@ macro_rules! float {
         }
     };
 }
+
+macro_rules! floats_of_8_bits {
+    ($($type:ident),*) => {$(
+        impl Lane for $type {
+            type Key = i8;
+
+            #[inline(always)]
+            fn flip(bits: i8) -> i8 {
+                bits ^ ((bits >> 7) & i8::MAX)
+            }
+
+            #[inline(always)]
+            fn is_finite(bits: i8) -> bool {
+                Self(bits as u8).widen().is_finite()
+            }
+
+            #[inline(always)]
+            fn narrow(value: f64) -> Self {
+                Self(float8::nearest(Self::DTYPE, value))
+            }
+        }
+    )*};
+}
+
+floats_of_8_bits!(F8E4M3, F8E5M2, F8E4M3Fnuz, F8E5M2Fnuz);
 
 impl Lane for f64 {
     float!(i64, 0x7ff << 52);

@@ -1,7 +1,7 @@
 //! The kernels as plainly as they can be written: what the vector code is held to.
 
 use half::{bf16, f16};
-use redpoll_tensor::{DType, Element, with_element};
+use redpoll_tensor::{DType, Element, float8, with_element};
 
 use super::{Backend, Ends, Network, Rule, TILE, TileRow, moment_dtype, pair};
 
@@ -62,6 +62,7 @@ impl Backend for Scalar {
                     bytes
                         .copy_from_slice(&bf16::from_f32(nearest(x, 7, -126) as f32).to_le_bytes());
                 }
+                _ if dtype.is_float8() => bytes[0] = float8::nearest(dtype, x),
                 _ => bytes
                     .copy_from_slice(&(x.round_ties_even() as i128).to_le_bytes()[..dtype.size()]),
             }

@@ -2,6 +2,7 @@
 
 use bytemuck::Zeroable;
 use half::{bf16, f16};
+use redpoll_tensor::float8::{F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz};
 use redpoll_tensor::{DType, with_element};
 
 #[cfg(target_arch = "x86_64")]
@@ -46,7 +47,11 @@ macro_rules! backend {
                     DType::F64 => optimise::<$isa, f64, f64>(rule, mean, old, new),
                     DType::F32 => optimise::<$isa, f32, f32>(rule, mean, old, new),
                     DType::F16 => optimise::<$isa, f16, f32>(rule, mean, old, new),
-                    _ => optimise::<$isa, bf16, f32>(rule, mean, old, new),
+                    DType::BF16 => optimise::<$isa, bf16, f32>(rule, mean, old, new),
+                    DType::F8E4M3 => optimise::<$isa, F8E4M3, f32>(rule, mean, old, new),
+                    DType::F8E5M2 => optimise::<$isa, F8E5M2, f32>(rule, mean, old, new),
+                    DType::F8E4M3Fnuz => optimise::<$isa, F8E4M3Fnuz, f32>(rule, mean, old, new),
+                    _ => optimise::<$isa, F8E5M2Fnuz, f32>(rule, mean, old, new),
                 }
             });
             backend!(@one $attribute sort(dtype: DType, network: &Network, tile: &mut [TileRow]) -> () {

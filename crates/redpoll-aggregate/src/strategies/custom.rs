@@ -87,9 +87,9 @@ fn refusal(cause: &str) -> String {
 fn to_dtypes(pass: &Pass<'_>, model: &Model) -> Result<Model> {
     let tensors = model.iter().map(|(name, tensor)| {
         let wanted = pass.reference.model.get(name).map(|expected| expected.spec().dtype());
-        let Some(dtype) = wanted.filter(|dtype| *dtype != tensor.spec().dtype()) else {
-            return Ok((name, tensor));
-        };
+        let is_other =
+            |dtype: &DType| *dtype != tensor.spec().dtype() && !tensor.spec().is_complex();
+        let Some(dtype) = wanted.filter(is_other) else { return Ok((name, tensor)) };
         let values = tensor.to_f64()?;
         let mut bytes = zeroed(values.len() * dtype.size())?;
         pass.backend.round(dtype, &values, &mut bytes);
@@ -105,5 +105,6 @@ fn to_dtypes(pass: &Pass<'_>, model: &Model) -> Result<Model> {
         }
         Ok((name, rounded))
     });
-    Ok(Model::new(tensors.collect::<Result<Vec<_>>>()?)?)
+    let rounded = Model::new(tensors.collect::<Result<Vec<_>>>()?)?;
+    Ok(model.layout().tree().map_or(Ok(rounded.clone()), |tree| rounded.in_tree(tree.clone()))?)
 }

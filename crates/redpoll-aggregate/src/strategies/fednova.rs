@@ -45,7 +45,7 @@ pub(super) fn step(pass: Pass<'_>, is_buffer: &[bool]) -> Result<Vec<Data>> {
         })?;
         backend.widen(dtype, pass.expected(block, buffers)?, x);
         for (sum, x) in sums.iter_mut().zip(x.iter()) {
-            *sum = if x.is_finite() { x + (*sum - total * x) } else { *x };
+            *sum = if x.is_finite() { x + (*sum - total * x) } else { *sum / total };
         }
         backend.round(dtype, sums, out);
         pass.check_inputs_by_result(block, out, backend.all_finite(dtype, out), buffers)

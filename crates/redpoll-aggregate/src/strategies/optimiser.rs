@@ -170,8 +170,6 @@ fn step_block(
         let old = [pass.expected(&part, buffers)?, moment()?, moment()?];
         let [m, v] = split_off(new, &part).map(|new| new.map(Unwritten::zero).unwrap_or_default());
         backend.optimise(rule, dtype, mean, old, [x, m, v]);
-        // Where the model is infinite the step ignores the mean, which may be bad all the same; but
-        // then the result is infinite too, and the peers get a look.
         pass.check_inputs_by_result(&part, x, backend.all_finite(dtype, x), buffers)?;
         state_is_finite &= backend.all_finite(kept_as, m) && backend.all_finite(kept_as, v);
     }

@@ -33,7 +33,7 @@ impl ControlState {
         let read = || {
             let mut state = Value::Dict(state.clone());
             let control = Model::from_value(state.take("control").ok()?).ok()?;
-            let control = control.paired_with(model.layout()).ok()?;
+            let control = control.tensors_paired_with(model.layout()).ok()?;
             Some(Self {
                 control,
                 clients: state.take("clients").ok()?,

@@ -1,7 +1,7 @@
 //! Adds arrays side by side, a block at a time, so that memory follows one array and not their count.
 
 use redpoll_sys::memory::zeroed;
-use redpoll_tensor::{DType, Spec, Tensor};
+use redpoll_tensor::{Spec, Tensor};
 
 use crate::fold::{Fold, Op};
 use crate::reader::BlockReader;
@@ -14,8 +14,8 @@ const BLOCK: usize = 16 << 10;
 /// which the sum is rounded once, or any of integers and bools, whose sum is `int64`. An
 /// [`Error::Round`] says that the sum is not finite, or does not fit.
 pub(crate) fn sum_arrays(spec: &Spec, arrays: &[Tensor]) -> Result<Tensor> {
-    let dtype = if spec.dtype().is_float() { spec.dtype() } else { DType::I64 };
-    let result = Spec::new(dtype, spec.shape())?.at_home(spec.home().clone());
+    let result = spec.of_sums()?;
+    let dtype = result.dtype();
     let mut bytes = zeroed(result.bytes())?;
     let blocks = bytes.chunks_mut(BLOCK * dtype.size()).enumerate().collect();
     let threads = threads::count(None, spec.bytes().saturating_mul(arrays.len()));

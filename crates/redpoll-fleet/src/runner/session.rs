@@ -239,6 +239,13 @@ impl Session for FleetSession {
         self.obstacle_in(&self.run.view.borrow(), target)
     }
 
+    fn has_capability(&self, target: &str, capability: &str) -> bool {
+        let view = self.run.view.borrow();
+        view.workers
+            .get(target)
+            .is_some_and(|it| it.profile.capabilities.iter().any(|own| own == capability))
+    }
+
     fn expect_newcomers(&mut self) {
         let mut roster = lock(&self.run.roster);
         if let ExpectedWorkers::Unknown = *roster {

@@ -91,8 +91,11 @@ impl LeaseSession<'_, '_> {
                 executor.call_hook(run, &hook.function, &argument, shared, &mut is_wanted)?
             }
             (Step::End, _) => {
+                (self.state.log)("the run has ended");
+                // An export needs the app's process, which the end frees.
+                let saved = shared.iter().try_for_each(|result| executor.save_model(run, result));
                 executor.end(run, shared.as_ref(), &mut is_wanted)?;
-                self.end(run, shared).map(nothing)?
+                self.end(saved).map(nothing)?
             }
         };
         match outcome {
@@ -108,11 +111,9 @@ impl LeaseSession<'_, '_> {
         }
     }
 
-    fn end(&mut self, run: &RunInfo, result: Option<StagedValue>) -> Result<()> {
+    fn end(&mut self, saved: redpoll_worker::Result<()>) -> Result<()> {
         let state = &mut *self.state;
         state.notices.forget();
-        (state.log)("the run has ended");
-        let saved = result.map_or(Ok(()), |result| state.executor.save_model(run, &result));
         let failed = || Error::Other("the model can't be saved; the worker's log has more".into());
         let has_failed = saved.is_err();
         state.stop = state.worker.once.then(|| Ok(saved?));

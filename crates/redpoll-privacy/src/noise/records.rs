@@ -74,7 +74,11 @@ impl PrivateTraining {
 
     /// Starts one optimiser's steps.
     pub fn start(&self, settings: DpSgd) -> Result<PrivateSteps> {
-        let Some(log) = &self.0 else { return invalid("only train can take private steps") };
+        let Some(log) = &self.0 else {
+            return invalid(
+                "only train can take private steps, and only in a client that is one process",
+            );
+        };
         if settings.records == 0 || settings.batch == 0 || settings.records > 1 << 53 {
             return invalid("records and the size of a batch must be from 1 to 2^53");
         }

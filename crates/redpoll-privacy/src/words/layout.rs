@@ -38,6 +38,8 @@ struct LayoutRecord {
     shape: Vec<usize>,
     dtype: String,
     torch: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    jax: bool,
     /// What is fixed, or a dict's keys as a dict.
     #[serde(with = "record::raw")]
     value: Value,
@@ -56,8 +58,9 @@ impl LayoutItem {
     fn to_record(&self) -> LayoutRecord {
         let of = |kind: &str| LayoutRecord { kind: kind.into(), ..LayoutRecord::default() };
         let array = |kind, spec: &Spec| LayoutRecord {
-            shape: spec.shape().into(),
-            dtype: spec.dtype().name().into(),
+            shape: spec.outer_shape().into(),
+            dtype: spec.outer_dtype().into(),
+            jax: *spec.home() == Home::Jax,
             torch: matches!(spec.home(), Home::Torch(_)),
             ..of(kind)
         };
@@ -76,14 +79,23 @@ impl LayoutItem {
     }
 
     fn from_record(
-        LayoutRecord { kind, shape, dtype, torch, value }: LayoutRecord,
+        LayoutRecord { kind, shape, dtype: name, torch, jax, value }: LayoutRecord,
     ) -> Result<Self> {
-        let dtype = DType::ALL.iter().copied().find(|it| it.name() == dtype);
-        let home = if torch { Home::Torch(None) } else { Home::NumPy };
+        let dtype = DType::ALL.iter().copied().find(|it| it.name() == name);
+        let home = if torch {
+            Home::Torch(None)
+        } else if jax {
+            Home::Jax
+        } else {
+            Home::NumPy
+        };
         Ok(match (kind.as_str(), shape.as_slice(), dtype, value) {
             ("number", ..) => Self::Number,
             ("array", _, Some(dtype), _) if dtype.is_float() || dtype == DType::I64 => {
                 Self::Array(Spec::new(dtype, &shape)?.at_home(home))
+            }
+            ("array", ..) if name == "complex64" => {
+                Self::Array(Spec::complex(&shape)?.at_home(home))
             }
             ("sums", [.., 2], ..) => Self::Sums(Spec::new(DType::F64, &shape)?),
             ("fixed", .., value) => Self::Fixed(value.copied()?),
@@ -97,7 +109,9 @@ impl LayoutItem {
     fn describe(&self) -> String {
         match self {
             Self::Number => "a number".into(),
-            Self::Array(spec) | Self::Sums(spec) => format!("{} {:?}", spec.dtype(), spec.shape()),
+            Self::Array(spec) | Self::Sums(spec) => {
+                format!("{} {:?}", spec.outer_dtype(), spec.outer_shape())
+            }
             Self::Fixed(Value::None) => "None".into(),
             Self::Fixed(Value::Str(kind)) => text::line(kind),
             Self::Fixed(_) => "a metric's own bins or labels".into(),

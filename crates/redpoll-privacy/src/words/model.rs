@@ -1,5 +1,6 @@
 //! Goes through a model block by block: from its update to words, and from their sum to the next model.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use redpoll_aggregate::{elements, threads};
@@ -16,6 +17,8 @@ pub(crate) struct ModelWords {
     model: Model,
     /// Each such tensor's index, its name and its dtype.
     tensors: Vec<(usize, String, DType)>,
+    /// By its index, each tensor that has no words because it is tied to another, and that one's index.
+    ties: BTreeMap<usize, usize>,
 }
 
 /// Some elements of one tensor.
@@ -67,7 +70,9 @@ impl WordBlock<'_> {
         if !are_finite {
             let what = match scratch.new.iter().any(|it| it.is_nan()) {
                 true => "holds a NaN",
-                false => "differs infinitely from the model's",
+                false => {
+                    "differs infinitely from the model's. Under secure and privacy only changes are summed, so an infinity must stay as it is: start from finite values"
+                }
             };
             return bad_reply(format!("tensor {} {what}", text::line(self.name)));
         }
@@ -116,9 +121,12 @@ impl WordBlock<'_> {
 impl ModelWords {
     /// The tensors of `model` whose index `has_words`.
     pub(crate) fn new(model: &Model, has_words: impl Fn(usize) -> bool) -> Self {
-        let tensors = model.layout().iter().enumerate().filter(|(index, _)| has_words(*index));
+        let mut ties = model.ties();
+        ties.retain(|later, first| has_words(*later) && has_words(*first));
+        let tensors = model.layout().iter().enumerate();
+        let tensors = tensors.filter(|(index, _)| has_words(*index) && !ties.contains_key(index));
         let tensors = tensors.map(|(index, (name, spec))| (index, name.into(), spec.dtype()));
-        Self { model: model.clone(), tensors: tensors.collect() }
+        Self { model: model.clone(), tensors: tensors.collect(), ties }
     }
 
     pub(crate) fn words(&self) -> usize {
@@ -131,7 +139,19 @@ impl ModelWords {
     /// The tensors of `update`, in the model's order.
     pub(crate) fn pair(&self, update: &Model) -> Result<Vec<Data>> {
         update.check_tensors().or_else(|why| bad_reply(why.to_string()))?;
-        update.paired_with(self.model.layout()).or_else(|how| bad_reply(how.to_string()))
+        let data =
+            update.paired_with(self.model.layout()).or_else(|how| bad_reply(how.to_string()))?;
+        let Some((later, first)) =
+            self.ties.iter().find(|(later, first)| data[**later] != data[**first])
+        else {
+            return Ok(data);
+        };
+        let name =
+            |index: usize| self.model.layout().iter().nth(index).map(|(name, _)| text::line(name));
+        let [later, first] = [*later, *first].map(|index| name(index).unwrap_or_default());
+        bad_reply(format!(
+            "tensor {later} differs from {first}, and in the first model the two share their memory: secure and privacy keep such tensors tied"
+        ))
     }
 
     fn blocks(&self) -> Vec<WordBlock<'_>> {
@@ -191,6 +211,7 @@ impl ModelWords {
             .iter()
             .zip(buffers)
             .for_each(|((index, ..), bytes)| data[*index] = bytes.into());
+        self.ties.iter().for_each(|(later, first)| data[*later] = data[*first].clone());
         Ok(self.model.with_data(data))
     }
 }

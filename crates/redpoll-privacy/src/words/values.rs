@@ -103,13 +103,12 @@ impl FlatValue {
             }
             Value::Tensor(ref tensor) => {
                 let spec = tensor.spec();
-                let dtype = if spec.dtype().is_float() { spec.dtype() } else { DType::I64 };
+                let array = |home| spec.of_sums().map(|sums| LayoutItem::Array(sums.at_home(home)));
                 let item = match spec.home() {
                     Home::NumPyScalar if spec.shape().is_empty() => LayoutItem::Number,
-                    Home::Torch(_) => LayoutItem::Array(
-                        Spec::new(dtype, spec.shape())?.at_home(Home::Torch(None)),
-                    ),
-                    _ => LayoutItem::Array(Spec::new(dtype, spec.shape())?),
+                    Home::Torch(_) => array(Home::Torch(None))?,
+                    Home::Jax => array(Home::Jax)?,
+                    _ => array(Home::NumPy)?,
                 };
                 self.push(item, path, value);
             }

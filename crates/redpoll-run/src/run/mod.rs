@@ -1,5 +1,6 @@
 //! A run: its start, and what can be asked of it between rounds.
 
+mod export;
 mod rounds;
 
 use std::path::Path;

@@ -1,6 +1,6 @@
 //! A run's loop of rounds: when it stops, and what workers get at its end.
 
-use redpoll_tensor::Value;
+use redpoll_tensor::{Model, Value};
 use redpoll_worker::client::messages::RunEnding;
 
 use super::Run;
@@ -94,6 +94,7 @@ impl Run {
         if self.round() >= self.last && !self.must_score_first() {
             self.pause();
             redpoll_sys::interrupt::check()?;
+            self.export()?;
         }
         let Some(mut active) = self.active.take() else { return Ok(None) };
         let play = if self.must_score_first() { round::score_first } else { round::play };
@@ -120,23 +121,30 @@ impl Run {
 
     /// What workers hear at the end, with the model that `deliver` names.
     fn final_model(&self, folder: &RunFolder) -> Result<Value> {
+        let (model, model_round) = self.model_to_deliver(folder)?;
+        let (round, branch) = (self.round(), self.state.checkpoint.branch.clone());
+        let model_round =
+            Some(model_round).filter(|_| self.state.plan.settings.deliver == Deliver::Best);
+        Ok(RunEnding { round, last: self.last, branch, model_round }.with_model(model))
+    }
+
+    /// The model that `deliver` names, and its round.
+    pub(super) fn model_to_deliver(&self, folder: &RunFolder) -> Result<(Model, u64)> {
         let RunState { plan, checkpoint, model, .. } = &self.state;
-        let (round, branch) = (checkpoint.round, checkpoint.branch.clone());
-        let mut ending = RunEnding { round, last: self.last, branch, model_round: None };
         if plan.settings.deliver == Deliver::Last {
-            return Ok(ending.with_model(model.clone()));
+            return Ok((model.clone(), checkpoint.round));
         }
         let none = || {
             Error::Invalid("deliver is best, and no round has had the metric of keep_best".into())
         };
         let best = folder.best_model(checkpoint)?.ok_or_else(none)?;
-        ending.model_round = checkpoint.best.as_ref().map(|best| best.round);
+        let round = checkpoint.best.as_ref().map_or(checkpoint.round, |best| best.round);
         // A file forgets the model's form, so it gets that of the last one where it can.
         let in_form = best
             .paired_with(model.layout())
             .ok()
             .filter(|_| best.any_value().or(model.any_value()).is_none());
-        Ok(ending.with_model(in_form.map_or(best, |data| model.with_data(data))))
+        Ok((in_form.map_or(best, |data| model.with_data(data)), round))
     }
 }
 

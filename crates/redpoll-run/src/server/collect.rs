@@ -10,6 +10,7 @@ use redpoll_runner::{Call, Error as RunnerError, Reply};
 use redpoll_sys::interrupt::{self, TICK};
 use redpoll_sys::notice::Notices;
 use redpoll_tensor::Value;
+use redpoll_worker::capabilities::CUSTOM_CALLS;
 use redpoll_worker::client::details::ReplyLimit;
 use redpoll_worker::client::loss::StateLoss;
 use redpoll_worker::client::messages::ClientInput;
@@ -149,13 +150,14 @@ impl ServerCore {
         Ok(attempt)
     }
 
-    pub(super) fn try_settings(&self, phase: Phase) -> Result<TrySettings> {
+    pub(super) fn try_settings(&self, phase: Phase, sends_ties_once: bool) -> Result<TrySettings> {
         let (plan, round) = (&self.start.plan, self.start.number);
         Ok(TrySettings {
             round,
             config: plan.config_of(phase, round, &self.start.config)?,
             clients: plan.is_open.then_some(plan.names.len()),
             max_reply: plan.settings.max_reply.try_into().unwrap_or(usize::MAX),
+            sends_ties_once,
         })
     }
 
@@ -164,7 +166,9 @@ impl ServerCore {
         let (function, shares, id) = match &input.delivery {
             CallDelivery::Plain => {
                 let names = clients.iter().map(|index| &*plan.names[*index]);
-                (input.function(), input.shares(names, &self.try_settings(input.phase)?)?, None)
+                let takes_ties = |name| self.tools.session.has_capability(name, CUSTOM_CALLS);
+                let settings = self.try_settings(input.phase, names.clone().all(takes_ties))?;
+                (input.function(&settings), input.shares(names, &settings)?, None)
             }
             CallDelivery::Protected(call) => {
                 // A site's noised vector takes a word for each element.

@@ -77,7 +77,7 @@ fn baseline_for(
     let Some(first) = updates.first() else {
         return invalid("there is no update to aggregate, and Each has sent no one model");
     };
-    match updates.iter().find(|it| it.model.layout().pair_with(first.model.layout()).is_err()) {
+    match updates.iter().find(|it| it.model.paired_with(first.model.layout()).is_err()) {
         Some(other) => {
             let [one, other] =
                 [first, other].map(|it| text::line(it.client.as_deref().unwrap_or("")));

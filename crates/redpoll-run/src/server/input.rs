@@ -36,6 +36,8 @@ pub(super) struct TrySettings {
     pub(super) config: Dict,
     pub(super) clients: Option<usize>,
     pub(super) max_reply: usize,
+    /// Whether all of them are known to take a model whose tied tensors are sent once.
+    pub(super) sends_ties_once: bool,
 }
 
 /// One client's part of a call.
@@ -47,13 +49,16 @@ pub(super) struct ClientShare {
 
 impl CallInput {
     /// The name under which workers are called: the hook's own, if a released worker can serve it.
-    pub(super) fn function(&self) -> &'static str {
-        let has_tensors = |model: &Arc<Model>| model.any_value().is_none();
+    pub(super) fn function(&self, settings: &TrySettings) -> &'static str {
+        let is_plain_model = |model: &Arc<Model>| {
+            model.is_of_version_1()
+                && (!settings.sends_ties_once || model.layout().tied_names().is_empty())
+        };
         let is_plain = self.details.can_be_ignored()
             && self.value.for_all().is_some_and(|value| matches!(**value, Value::None))
             && match &self.model {
-                ForClients::All(model) => has_tensors(model),
-                ForClients::Each(models) => models.values().all(has_tensors),
+                ForClients::All(model) => is_plain_model(model),
+                ForClients::Each(models) => models.values().all(is_plain_model),
             };
         match self.phase {
             Phase::Train if !is_plain => CUSTOM_TRAIN,
@@ -119,6 +124,6 @@ impl CallInput {
             call: self.details.clone(),
             limit: Some(limit),
         };
-        Ok((Arc::new(input.into_value()), limit))
+        Ok((Arc::new(input.into_value(settings.sends_ties_once)), limit))
     }
 }

@@ -137,16 +137,19 @@ impl ServerCore {
         }
     }
 
-    /// `model`, checked and independent of its sender's arrays. Without metadata, it gets the last one's.
+    /// `model`, checked and independent of its sender's arrays. Without metadata or ties, it gets the last one's.
     pub(super) fn baseline_of(&self, model: &Model) -> Result<Baseline> {
         let known = self.tools.checked_model.as_ref();
         let mut model = model.clone();
         if let Some(known) = known.filter(|_| model.metadata().is_empty()) {
             model = model.with_metadata(known.model().metadata().clone());
         }
+        if let Some(known) = known.filter(|_| model.layout().tied_names().is_empty()) {
+            model = model.with_tied_names(&known.model().layout().tied_names());
+        }
         match known {
             Some(known) if copies::are_equal(known.model(), &model)? => Ok(known.clone()),
-            _ => Ok(Baseline::new(copies::copied(&model)?)?),
+            _ => Ok(Baseline::new(copies::copied(&model)?.sharing_ties())?),
         }
     }
 

@@ -63,7 +63,7 @@ impl Service for SiteService {
             self.served.app.name.clone(),
             self.served.app.source.clone(),
         );
-        Description { version, name, source, functions: Vec::new(), trains: true }
+        Description { version, name, source, functions: Vec::new(), trains: true, exports: false }
     }
 
     fn passes_calls_on(&self) -> bool {

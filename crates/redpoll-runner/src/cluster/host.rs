@@ -61,7 +61,8 @@ impl Host {
             Some(process) => process,
             none => {
                 let (code, files) = (Code::Program(self.program.clone()), self.files.clone());
-                let launch = Launch { code, files, threads: Some(threads), hash_seed };
+                let launch =
+                    Launch { code, files, threads: Some(threads), hash_seed, processes: 1 };
                 none.insert(ClientProcess::start(launch, options, opening, deadline)?)
             }
         };

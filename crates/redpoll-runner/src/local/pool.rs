@@ -50,11 +50,19 @@ impl PoolWorker {
 }
 
 impl Pool {
-    pub(super) fn start(job: Job, devices: Vec<String>, threads: usize) -> Result<Self> {
+    pub(super) fn start(
+        job: Job,
+        devices: Vec<String>,
+        threads: usize,
+        processes: usize,
+    ) -> Result<Self> {
         let program = job.hooks.app.program().map_err(Error::Start)?;
         let scratch = TempDir::new_in(&job.scratch).cannot("make a folder in", &job.scratch)?;
         let files = FilePool::new(scratch.path());
-        let launch = Launch::new(Code::Program(program), files.clone(), Some(threads));
+        let launch = Launch {
+            processes,
+            ..Launch::new(Code::Program(program), files.clone(), Some(threads))
+        };
         let workers = devices.into_iter().map(|device| {
             let options = ServiceOptions { dir: job.dir.clone(), device, ..<_>::default() };
             let process =

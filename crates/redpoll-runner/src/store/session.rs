@@ -313,6 +313,10 @@ impl Session for StoreSession {
         self.workers.obstacle(target)
     }
 
+    fn has_capability(&self, target: &str, capability: &str) -> bool {
+        self.workers.has_capability(target, capability)
+    }
+
     fn ready(&mut self, calls: &[Call], wait: Duration) -> Result<bool> {
         let Some(targets) = self.head_start.targets(calls) else { return Ok(true) };
         self.presence()?;

@@ -71,6 +71,12 @@ impl WorkerClaims {
         self.workers.contains_key(name)
     }
 
+    pub(super) fn has_capability(&self, name: &str, capability: &str) -> bool {
+        self.workers
+            .get(name)
+            .is_some_and(|it| it.details.capabilities.iter().any(|own| own == capability))
+    }
+
     /// Why the worker of `call` can't serve it, if that worker is there.
     pub(super) fn shortfall_for(&self, call: &Call) -> Option<String> {
         let announced = &self.workers.get(&call.target)?.details.capabilities;

@@ -1,7 +1,7 @@
 //! Pairs the numbers and arrays of values: by key in dicts, and by index in lists and tuples.
 
 use redpoll_sys::text;
-use redpoll_tensor::{Data, Key, Spec, Tensor, Value};
+use redpoll_tensor::{Data, Key, Spec, Tensor, Typed, Value};
 
 use super::numbers::Number;
 use crate::Misfit;
@@ -84,7 +84,9 @@ fn pair(
     value: &Value,
     on_array: impl FnMut(&Spec, &[Key]),
 ) -> Result<Leaves, String> {
-    let mut pairing = LeafPairing { leaves: Leaves::default(), path: Vec::new(), on_array };
+    let has_arrays = expected.has_tensors();
+    let mut pairing =
+        LeafPairing { leaves: Leaves::default(), path: Vec::new(), has_arrays, on_array };
     match pairing.pair(expected, value) {
         Ok(()) => Ok(pairing.leaves),
         Err(fault) => Err(format!("{} {fault}", path_text(&pairing.path))),
@@ -95,14 +97,26 @@ struct LeafPairing<F> {
     leaves: Leaves,
     /// After an error, the path of the item at fault.
     path: Vec<Key>,
+    has_arrays: bool,
     on_array: F,
 }
 
 impl<F: FnMut(&Spec, &[Key])> LeafPairing<F> {
     fn pair(&mut self, expected: &Value, value: &Value) -> Result<(), String> {
         use Value::{Dict, List, Tuple};
+        // A named tuple pairs with any other tuple, by index.
+        let [plain_expected, plain] =
+            [expected, value].map(|it| Typed::of(it).map(|it| it.to_plain()));
+        let (expected, value) =
+            (plain_expected.as_ref().unwrap_or(expected), plain.as_ref().unwrap_or(value));
         match (expected, value) {
             (Value::None, Value::None) => {}
+            // A model's entries that are not arrays are carried through, if all values agree.
+            (Value::Str(text), Value::Str(other)) if self.has_arrays => {
+                if text != other {
+                    return Err("is a string, and not the same in all values".into());
+                }
+            }
             (_, Value::Str(_) | Value::Bytes(_)) => {
                 return Err(format!("is {}, not a number or an array", value.kind()));
             }
@@ -150,7 +164,14 @@ impl<F: FnMut(&Spec, &[Key])> LeafPairing<F> {
 /// `result` with the containers, the order of keys and the kinds of array that `own` has.
 pub(crate) fn arranged_like(result: Value, own: &Value) -> Value {
     use Value::{Dict, List, Tuple};
-    match (result, own) {
+    if let Some(Typed::NamedTuple { class, fields, items }) = Typed::of(own) {
+        let fields: Vec<_> = fields.split_terminator(',').map(Into::into).collect();
+        return match arranged_like(result, &Tuple(items.to_vec())) {
+            Tuple(items) => Typed::named_tuple(class, &fields, items),
+            other => other,
+        };
+    }
+    match (Typed::of(&result).map(|typed| typed.to_plain()).unwrap_or(result), own) {
         (Value::Tensor(tensor), Value::Tensor(own)) => {
             Tensor::at_home(tensor, own.spec().home().clone()).into()
         }

@@ -80,6 +80,14 @@ impl Totals {
         elements: std::ops::Range<usize>,
     ) -> Result<()> {
         let dtype = self.shape.spec(array).dtype();
+        let is_linear = matches!(self.op, Op::Sum | Op::Mean)
+            && !matches!(self.start, InitialValue::Number(number) if number.float() != 0.0);
+        if self.shape.spec(array).is_complex() && !is_linear {
+            return Err(Error::Reduce(format!(
+                "{} is complex, so it has only a sum and a mean, and no bare initial number but 0",
+                self.shape.path(array)
+            )));
+        }
         fold.start(self.op, dtype, elements.len());
         match &self.start {
             InitialValue::Nothing => {}

@@ -39,7 +39,8 @@ impl FileFormat {
             }
             [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Ok(Self::Safetensors),
             // A pickle, as PyTorch wrote before 1.6.
-            [0x80, 2, 0x8a, 0x0a, ..] => Ok(Self::Torch),
+            [0x80, 2 | 3, 0x8a, 0x0a, ..]
+            | [0x80, 4 | 5, 0x95, _, _, _, _, _, _, _, _, 0x8a, 0x0a, ..] => Ok(Self::Torch),
             start if start.starts_with(b"version https://git-lfs") => Err(Error::invalid(
                 "a Git LFS pointer, not the checkpoint itself: run `git lfs pull` in its repository",
             )),

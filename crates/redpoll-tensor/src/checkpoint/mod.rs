@@ -2,28 +2,36 @@
 
 mod any_value;
 mod errors;
+mod form;
 mod format;
 mod npy;
 mod npy_header;
 mod npz;
+mod pretrained;
 pub mod safetensors;
+pub(crate) mod settings;
 mod sharded;
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use redpoll_sys::{Error, IoContext, Result, atomic};
 
 use crate::{Data, Model, Spool};
 use format::FileFormat;
+pub use pretrained::PretrainedFolder;
+use settings::FolderSettings;
 
 /// PyTorch, which alone reads and writes its files.
 pub trait Torch: Sync {
     /// Whether PyTorch is installed. This does not import it.
     fn is_installed(&self) -> bool;
-    /// The tensors in the file at `path`, or `None` if PyTorch is not installed.
-    fn load(&self, path: &Path) -> io::Result<Option<Model>>;
+    /// The model in the file at `path`, or `None` if PyTorch is not installed. `entry` says where in the
+    /// file it is, by keys with dots between them. With none, the reader looks for the weights.
+    fn load(&self, path: &Path, entry: Option<&str>) -> io::Result<Option<Model>>;
 
     /// Writes `model` into `file`, or gives `None` if PyTorch is not installed.
     fn save(&self, model: &Model, file: &File) -> io::Result<Option<()>>;
@@ -37,6 +45,24 @@ pub trait Torch: Sync {
 pub struct Files {
     spool: Spool,
     torch: Option<&'static dyn Torch>,
+    /// The entry to read from PyTorch's files whose paths name none.
+    entry: Option<String>,
+}
+
+/// Whether `path` ends in the extension of a format that can be written.
+pub fn names_a_file(path: &Path) -> bool {
+    FileFormat::for_output(path).is_ok()
+}
+
+/// Splits `FILE#ENTRY`. A path may contain a `#`, so a file with the whole name wins.
+pub fn split_entry(path: &Path) -> (&Path, Option<&str>) {
+    let bytes = path.as_os_str().as_bytes();
+    let split = bytes.iter().rposition(|byte| *byte == b'#').and_then(|at| {
+        let file = Path::new(OsStr::from_bytes(&bytes[..at]));
+        let entry = str::from_utf8(&bytes[at + 1..]).ok()?;
+        (!path.exists() && file.is_file()).then_some((file, Some(entry)))
+    });
+    split.unwrap_or((path, None))
 }
 
 const NO_TORCH: &str =
@@ -49,22 +75,40 @@ fn cannot_write_torch() -> Error {
 impl Files {
     /// Files that use `torch`, and convert into `spill_dir` or the system's temporary folder.
     pub fn new(torch: Option<&'static dyn Torch>, spill_dir: Option<PathBuf>) -> Self {
-        Self { spool: spill_dir.map_or_else(Spool::default, Spool::new), torch }
+        Self { spool: spill_dir.map_or_else(Spool::default, Spool::new), torch, entry: None }
     }
 
-    /// Opens the checkpoint at `path`: a file, or a Hugging Face folder or index.
+    /// Has it read this `entry` of PyTorch's files, unless their paths name another.
+    pub fn with_entry(self, entry: Option<String>) -> Self {
+        Self { entry, ..self }
+    }
+
+    /// Opens the checkpoint at `path`: a file, `FILE#ENTRY`, or a Hugging Face folder or index.
     pub fn open(&mut self, path: &Path) -> Result<Model> {
         let path = &if path.is_dir() { sharded::find_in(path)? } else { path.to_owned() };
         self.read(path, true)
     }
 
+    /// As [`Files::open`], with what the config beside the weights says about combining them.
+    pub fn open_update(&mut self, path: &Path) -> Result<Model> {
+        let path = &if path.is_dir() { sharded::find_in(path)? } else { path.to_owned() };
+        let mut model = self.read(path, true)?;
+        let folder = pretrained::folder_and_stem(path).map(|(folder, _)| folder);
+        model.settings = folder.map(FolderSettings::read).transpose()?.map(Into::into);
+        Ok(model)
+    }
+
     fn read(&mut self, path: &Path, may_be_index: bool) -> Result<Model> {
+        let (path, entry) = split_entry(path);
         let data = Data::open(path)?;
         let model = FileFormat::of_file(&data, path).and_then(|format| match format {
+            FileFormat::Torch => self.read_torch(path, entry, npz::form_in(&data)),
+            _ if entry.is_some() => {
+                Err(Error::invalid("only PyTorch's files have entries to name"))
+            }
             FileFormat::Safetensors => safetensors::read(&data),
             FileFormat::Npz => npz::read(&data, &mut self.spool),
             FileFormat::Npy => Model::from_value(npy::read(&data, &mut self.spool)?.into()),
-            FileFormat::Torch => self.read_torch(path),
             FileFormat::Index if may_be_index => {
                 sharded::read(&data, atomic::folder_of(path), |shard| self.read(shard, false))
             }
@@ -73,15 +117,26 @@ impl Files {
         model.map_err(|error| error.in_file(path))
     }
 
-    fn read_torch(&mut self, path: &Path) -> Result<Model> {
-        let loaded = self.torch.map(|torch| torch.load(path)).transpose().cannot("read", path)?;
+    fn read_torch(
+        &mut self,
+        path: &Path,
+        entry: Option<&str>,
+        form: Option<Vec<u8>>,
+    ) -> Result<Model> {
+        let entry = entry.or(self.entry.as_deref());
+        // A nested model that Redpoll has written is the whole file, whatever its keys are called.
+        let form = form.filter(|_| entry.is_none_or(str::is_empty));
+        let entry = if form.is_some() { Some("") } else { entry };
+        let loaded = self.torch.map(|torch| torch.load(path, entry));
+        let loaded = loaded.transpose().cannot("read", path)?;
         let Some(model) = loaded.flatten() else {
             return Err(Error::invalid(format!(
                 "{NO_TORCH}. Or convert it where PyTorch is:\n  \
                  safetensors.torch.save_file(torch.load(PATH, weights_only=True), \"model.safetensors\")"
             )));
         };
-        Ok(model.with_data(self.spool.append_all(model.data())?))
+        let model = model.with_data(self.spool.append_all(model.data())?);
+        form.into_iter().try_fold(model, |model, text| form::restore(model, &text))
     }
 
     /// Fails if a checkpoint can't be saved at `path`, so that a caller can say so before its work.
@@ -105,16 +160,19 @@ impl Files {
             FileFormat::Safetensors | FileFormat::Index => safetensors::write(model, writer),
             FileFormat::Npz => npz::write(model, writer),
             FileFormat::Npy => match model.iter().collect::<Vec<_>>().as_slice() {
-                [(_, tensor)] => npy::write(tensor, writer),
+                [(_, tensor)] if model.layout().constants().is_empty() => {
+                    npy::write(tensor, writer)
+                }
                 tensors => Err(Error::invalid(format!(
                     "an npy file holds one array, and the model has {}: use .safetensors or .npz",
-                    tensors.len()
+                    tensors.len() + model.layout().constants().len()
                 ))
                 .into()),
             },
             FileFormat::Torch => {
                 let saved = self.torch.map(|torch| torch.save(model, writer.get_ref().file));
-                saved.transpose()?.flatten().ok_or_else(|| cannot_write_torch().into())
+                saved.transpose()?.flatten().ok_or_else(cannot_write_torch)?;
+                form::add_comment(model, writer)
             }
         });
         saved.map_err(|error| error.in_file(path))

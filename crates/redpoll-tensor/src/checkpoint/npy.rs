@@ -31,7 +31,7 @@ pub(super) fn check_length(header: &NpyHeader, len: u64) -> Result<()> {
 /// The tensor whose `elements` are stored as `header` says.
 pub(super) fn tensor(header: NpyHeader, mut elements: Data, spool: &mut Spool) -> Result<Tensor> {
     let NpyHeader { spec, big_endian, fortran_order, .. } = header;
-    let transposed = fortran_order && spec.shape().len() > 1;
+    let transposed = fortran_order && spec.outer_shape().len() > 1;
     if big_endian || transposed {
         let mut bytes = elements.to_vec()?;
         if big_endian {
@@ -46,7 +46,7 @@ pub(super) fn tensor(header: NpyHeader, mut elements: Data, spool: &mut Spool) -
 }
 
 fn to_row_major(column_major: &[u8], spec: &Spec) -> Result<Vec<u8>> {
-    let (shape, size) = (spec.shape(), spec.dtype().size());
+    let (shape, size) = (spec.outer_shape(), spec.dtype().size() << u8::from(spec.is_complex()));
     let strides: Vec<usize> =
         (0..shape.len()).map(|axis| size * shape[..axis].iter().product::<usize>()).collect();
     let mut row_major = zeroed(column_major.len())?;
@@ -68,6 +68,11 @@ fn to_row_major(column_major: &[u8], spec: &Spec) -> Result<Vec<u8>> {
 }
 
 pub(super) fn write(tensor: &Tensor, writer: &mut impl Write) -> io::Result<()> {
+    let dtype = tensor.spec().dtype();
+    if dtype.is_float8() {
+        let reason = format!("NumPy's files have no dtype for {dtype}: use .safetensors");
+        return Err(Error::invalid(reason).into());
+    }
     writer.write_all(&NpyHeader::render(tensor.spec()))?;
     tensor.data().write_to(writer)
 }

@@ -73,15 +73,21 @@ impl NpyHeader {
         let (Some(descr), Some(fortran_order), Some(shape)) = (descr, fortran_order, shape) else {
             return Err(damaged());
         };
-        let spec = Spec::new(dtype(descr)?, &shape)?;
+        let spec = match descr {
+            "<c8" | ">c8" => Spec::complex(&shape)?,
+            _ => Spec::new(dtype(descr)?, &shape)?,
+        };
         Ok(Self { spec, big_endian: descr.starts_with('>'), fortran_order, len })
     }
 
     /// The header for `spec`, padded so that the elements are aligned.
     pub(super) fn render(spec: &Spec) -> Vec<u8> {
-        let (kind, size) = (char::from(spec.dtype().numpy_kind()), spec.dtype().size());
+        let (kind, size) = match spec.is_complex() {
+            true => ('c', 8),
+            false => (char::from(spec.dtype().numpy_kind()), spec.dtype().size()),
+        };
         let order = if size == 1 { '|' } else { '<' };
-        let shape: String = spec.shape().iter().map(|n| format!("{n}, ")).collect();
+        let shape: String = spec.outer_shape().iter().map(|n| format!("{n}, ")).collect();
         let literal = format!(
             "{{'descr': '{order}{kind}{size}', 'fortran_order': False, 'shape': ({shape}), }}"
         );

@@ -8,8 +8,8 @@ use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use super::errors::{damaged_archive, in_tensor, unreadable};
-use super::npy;
 use super::npy_header::NpyHeader;
+use super::{form, npy};
 use crate::codec::sealed::checksum;
 use crate::{Data, Model, Spool, Tensor};
 
@@ -20,6 +20,11 @@ const MAX_RATIO: u64 = 1032;
 pub(super) fn is_of_torch(data: &Data) -> Result<bool> {
     let archive = ZipArchive::new(BufReader::new(data.reader())).map_err(damaged_archive)?;
     Ok(archive.file_names().flatten().any(|name| name.ends_with("/data.pkl")))
+}
+
+/// The form of a nested model in the zip file `data`, if it is one and has that.
+pub(super) fn form_in(data: &Data) -> Option<Vec<u8>> {
+    form::in_comment(ZipArchive::new(BufReader::new(data.reader())).ok()?.comment()).map(Into::into)
 }
 
 pub(super) fn read(data: &Data, spool: &mut Spool) -> Result<Model> {
@@ -45,7 +50,11 @@ pub(super) fn read(data: &Data, spool: &mut Spool) -> Result<Model> {
         };
         tensors.push((name.to_owned(), tensor.map_err(in_tensor(name))?));
     }
-    Model::new(tensors)
+    let model = Model::new(tensors)?;
+    match form::in_comment(archive.comment()) {
+        Some(text) => form::restore(model, text),
+        None => Ok(model),
+    }
 }
 
 fn stored(entry: &ZipFile<'_, impl Read>, data: &Data, spool: &mut Spool) -> Result<Tensor> {
@@ -96,6 +105,5 @@ pub(super) fn write(model: &Model, writer: &mut (impl Write + Seek)) -> io::Resu
         archive.start_file(format!("{name}.npy"), options.large_file(true))?;
         npy::write(&tensor, &mut archive)?;
     }
-    archive.finish()?;
-    Ok(())
+    form::add_comment(model, archive.finish()?)
 }

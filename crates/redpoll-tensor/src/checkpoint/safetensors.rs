@@ -12,10 +12,11 @@ use redpoll_sys::{Error, Result, text};
 use serde::de::{self, MapAccess};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::any_value;
 use super::errors::{in_tensor, truncated};
+use super::{any_value, form};
 use crate::{DType, Data, Home, Model, Spec, Tensor};
 
+const COMPLEX: &str = "C64";
 const METADATA: &str = "__metadata__";
 /// The format's own limit.
 const MAX_HEADER: u64 = 100_000_000;
@@ -69,6 +70,10 @@ fn dtype_name(dtype: DType) -> &'static str {
         DType::BF16 => "BF16",
         DType::F32 => "F32",
         DType::F64 => "F64",
+        DType::F8E4M3 => "F8_E4M3",
+        DType::F8E5M2 => "F8_E5M2",
+        DType::F8E4M3Fnuz => "F8_E4M3FNUZ",
+        DType::F8E5M2Fnuz => "F8_E5M2FNUZ",
     }
 }
 
@@ -98,7 +103,11 @@ pub fn read(data: &Data) -> Result<Model> {
         Ok((name.as_str(), tensor(entry, start, data).map_err(in_tensor(name))?))
     });
     let model = Model::new(tensors.collect::<Result<Vec<_>>>()?)?;
-    any_value::unwrap(model.with_metadata(header.metadata))
+    let mut metadata = header.metadata;
+    match metadata.remove(form::KEY) {
+        Some(text) => form::restore(model.with_metadata(metadata), text.as_bytes()),
+        None => any_value::unwrap(model.with_metadata(metadata)),
+    }
 }
 
 /// The format asks that the tensors cover the rest of the file, with no gap and no overlap.
@@ -124,7 +133,10 @@ fn check_tiling(entries: &[(String, TensorEntry)], start: usize, data: &Data) ->
 fn tensor(entry: &TensorEntry, start: usize, data: &Data) -> Result<Tensor> {
     let dtype = DType::ALL.iter().find(|dtype| dtype_name(**dtype) == entry.dtype);
     let unknown = || Error::invalid(format!("dtype {} is not supported", text::line(&entry.dtype)));
-    let spec = Spec::new(*dtype.ok_or_else(unknown)?, &entry.shape)?;
+    let spec = match entry.dtype.as_str() {
+        COMPLEX => Spec::complex(&entry.shape)?,
+        _ => Spec::new(*dtype.ok_or_else(unknown)?, &entry.shape)?,
+    };
     let (begin, end) = entry.data_offsets;
     let bytes =
         data.slice(start + begin, end - begin).ok_or_else(|| truncated(start + end, data.len()))?;
@@ -139,7 +151,8 @@ pub fn write(model: &Model, writer: &mut impl Write) -> io::Result<()> {
     let tensors: Vec<_> = model.iter().collect();
     // The widest elements go first, which leaves every tensor aligned.
     let mut order: Vec<_> = (0..tensors.len()).collect();
-    order.sort_by_key(|index| Reverse(tensors[*index].1.spec().dtype().size()));
+    let width = |spec: &Spec| spec.dtype().size() << u8::from(spec.is_complex());
+    order.sort_by_key(|index| Reverse(width(tensors[*index].1.spec())));
     let mut offsets = vec![(0, 0); tensors.len()];
     let mut end = 0;
     for &index in &order {
@@ -153,6 +166,7 @@ pub fn write(model: &Model, writer: &mut impl Write) -> io::Result<()> {
         // The mark by which Hugging Face's libraries know a PyTorch checkpoint.
         metadata.entry("format".into()).or_insert("pt".into());
     }
+    metadata.extend(form::of(model)?.map(|text| (form::KEY.into(), text)));
     if !metadata.is_empty() {
         header.insert(METADATA.into(), serde_json::to_value(metadata)?);
     }
@@ -160,8 +174,9 @@ pub fn write(model: &Model, writer: &mut impl Write) -> io::Result<()> {
         if *name == METADATA {
             return Err(Error::invalid(format!("safetensors reserves the name {METADATA}")).into());
         }
-        let dtype = dtype_name(tensor.spec().dtype()).to_owned();
-        let entry = TensorEntry { dtype, shape: tensor.spec().shape().to_vec(), data_offsets };
+        let spec = tensor.spec();
+        let dtype = if spec.is_complex() { COMPLEX } else { dtype_name(spec.dtype()) }.to_owned();
+        let entry = TensorEntry { dtype, shape: spec.outer_shape().to_vec(), data_offsets };
         header.insert((*name).to_owned(), serde_json::to_value(entry)?);
     }
     let mut json = serde_json::to_vec(&header)?;

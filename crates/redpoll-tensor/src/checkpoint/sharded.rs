@@ -87,7 +87,7 @@ pub(super) fn read(
         };
         tensors.push((name, shards[shard].get(name).ok_or_else(missing)?));
     }
-    let mut metadata = BTreeMap::new();
+    let (mut metadata, mut ties) = (BTreeMap::new(), BTreeMap::new());
     for (shard, model) in shards {
         if let Some((name, _)) =
             model.layout().iter().find(|(name, _)| !index.weight_map.contains_key(*name))
@@ -98,6 +98,7 @@ pub(super) fn read(
             )));
         }
         metadata.extend(model.metadata().clone());
+        ties.extend(model.layout().tied_names());
     }
-    Ok(Model::new(tensors)?.with_metadata(metadata))
+    Ok(Model::new(tensors)?.with_metadata(metadata).with_tied_names(&ties))
 }

@@ -2,7 +2,7 @@
 
 use redpoll_sys::{Error, Result};
 
-use super::{Budget, MAGIC, MAX_ITEMS, PREFIX, VERSION, check_structure, tag};
+use super::{Budget, COMPLEX, MAGIC, MAX_ITEMS, PREFIX, VERSION, check_structure, tag};
 use crate::{DType, Data, Dict, Home, Key, Spec, Tensor, Value};
 
 /// Decodes `data`, which may come from anyone. The value's bytes and tensors are slices of it.
@@ -32,7 +32,7 @@ pub fn head_len(start: &[u8]) -> Result<usize> {
     if magic != *MAGIC {
         return Err(Error::invalid("not a Redpoll value"));
     }
-    if version != VERSION {
+    if !(1..=VERSION).contains(&version) {
         return Err(Error::invalid(format!(
             "the value's encoding has version {version}, and this Redpoll reads {VERSION}: upgrade it"
         )));
@@ -85,6 +85,7 @@ impl Decoder<'_> {
             tag::ARRAY => self.tensor(Home::NumPy)?,
             tag::SCALAR => self.tensor(Home::NumPyScalar)?,
             tag::TORCH => self.tensor(Home::Torch(None))?,
+            tag::JAX => self.tensor(Home::Jax)?,
             tag::LIST => Value::List(self.items(depth)?),
             tag::TUPLE => Value::Tuple(self.items(depth)?),
             tag::DICT => Value::Dict(self.entries(depth)?),
@@ -114,10 +115,13 @@ impl Decoder<'_> {
 
     fn tensor(&mut self, home: Home) -> Result<Value> {
         let code = self.byte()?;
-        let dtype = DType::ALL.iter().find(|dtype| **dtype as u8 == code);
-        let dtype = *dtype.ok_or_else(|| damaged("an unknown dtype"))?;
         let shape = (0..self.byte()?).map(|_| self.size()).collect::<Result<Vec<_>>>()?;
-        let spec = Spec::new(dtype, &shape)?.at_home(home);
+        let spec = match DType::ALL.iter().find(|dtype| **dtype as u8 == code) {
+            Some(dtype) => Spec::new(*dtype, &shape)?,
+            None if code == COMPLEX => Spec::complex(&shape)?,
+            None => return Err(damaged("an unknown dtype")),
+        };
+        let spec = spec.at_home(home);
         let data = self.blob(spec.bytes())?;
         Ok(Value::Tensor(Tensor { spec, data }))
     }

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use redpoll_sys::{Error, IoContext, Result, sha256};
 
-use super::{Budget, MAGIC, PREFIX, VERSION, check_structure, tag};
+use super::{Budget, COMPLEX, MAGIC, PREFIX, VERSION, check_structure, tag};
 use crate::{Data, Home, Key, Value};
 
 /// A value that is ready to be written. It borrows the value's tensors.
@@ -19,7 +19,7 @@ impl<'a> Encoded<'a> {
     pub fn new(value: &'a Value) -> Result<Self> {
         let mut head = Vec::with_capacity(256);
         head.extend(MAGIC);
-        head.extend([VERSION, 0, 0, 0, 0]);
+        head.extend([1, 0, 0, 0, 0]);
         let mut encoded = Self { head, blobs: Vec::new(), budget: Budget::default() };
         encoded.value(value, 0)?;
         let len = encoded.head.len() - PREFIX;
@@ -96,9 +96,14 @@ impl<'a> Encoded<'a> {
                     Home::NumPy => tag::ARRAY,
                     Home::NumPyScalar => tag::SCALAR,
                     Home::Torch(_) => tag::TORCH,
+                    Home::Jax => tag::JAX,
                 };
-                self.head.extend([tag, spec.dtype() as u8, spec.shape().len() as u8]);
-                self.head.extend(spec.shape().iter().flat_map(|n| (*n as u64).to_le_bytes()));
+                if !spec.is_of_version_1() {
+                    self.head[MAGIC.len()] = VERSION;
+                }
+                let dtype = if spec.is_complex() { COMPLEX } else { spec.dtype() as u8 };
+                self.head.extend([tag, dtype, spec.outer_shape().len() as u8]);
+                self.head.extend(spec.outer_shape().iter().flat_map(|n| (*n as u64).to_le_bytes()));
                 self.blobs.push(tensor.data());
             }
             Value::List(items) | Value::Tuple(items) => {

@@ -18,7 +18,10 @@ const MAX_ITEMS: usize = 1 << 24;
 const MAX_STRUCTURE: usize = 1 << 28;
 
 const MAGIC: &[u8; 3] = b"RPV";
-const VERSION: u8 = 1;
+/// Version 2 adds JAX's arrays, complex64 and the 8-bit floats. A value without them is written as version 1.
+const VERSION: u8 = 2;
+/// The dtype's byte for complex64.
+const COMPLEX: u8 = 17;
 /// The magic, the version and the structure's length.
 const PREFIX: usize = 8;
 
@@ -37,6 +40,7 @@ mod tag {
     pub(super) const LIST: u8 = 11;
     pub(super) const TUPLE: u8 = 12;
     pub(super) const DICT: u8 = 13;
+    pub(super) const JAX: u8 = 14;
 }
 
 /// Counts a value against the limits, the same way wherever one is encoded, decoded or built.

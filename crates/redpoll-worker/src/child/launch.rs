@@ -54,12 +54,14 @@ pub struct Launch {
     pub threads: Option<usize>,
     /// See [`hash_seed`].
     pub hash_seed: String,
+    /// How many processes make up the service.
+    pub processes: usize,
 }
 
 impl Launch {
     /// A launch whose children get this process's hash seed.
     pub fn new(code: Code, files: FilePool, threads: Option<usize>) -> Self {
-        Self { code, files, threads, hash_seed: hash_seed() }
+        Self { code, files, threads, hash_seed: hash_seed(), processes: 1 }
     }
 
     /// Sets the environment of a child that has `folder` to itself.
@@ -76,6 +78,21 @@ impl Launch {
 pub fn hash_seed() -> String {
     // 6640 is not the user's choice: Dask sets it in the process that starts its workers.
     std::env::var("PYTHONHASHSEED").ok().filter(|seed| seed != "6640").unwrap_or("0".into())
+}
+
+/// Fails unless a client can be so many `processes`, with these `devices` to share out.
+pub fn check_processes(processes: usize, devices: usize) -> Result<()> {
+    const MOST: usize = 256;
+    if !(1..=MOST).contains(&processes) {
+        return Err(Error::Invalid(format!("processes must be from 1 to {MOST}, not {processes}")));
+    }
+    if devices > 1 && devices < processes {
+        let why = format!(
+            "{processes} processes need one device each, or one name for all, not {devices}"
+        );
+        return Err(Error::Invalid(why));
+    }
+    Ok(())
 }
 
 /// Fails unless `threads` can be a limit for math libraries.

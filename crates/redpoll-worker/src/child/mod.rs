@@ -6,12 +6,13 @@ mod channel;
 mod launch;
 mod messages;
 mod process;
+mod ranks;
 mod serve;
 mod staged;
 mod supervisor;
 mod tree;
 
-pub use launch::{Code, Launch, Program, check_threads, hash_seed};
+pub use launch::{Code, Launch, Program, check_processes, check_threads, hash_seed};
 pub use messages::ChildInput;
 pub use serve::{is_unprepared_child, refuse_while_loading, serve};
 pub use staged::StagedValue;

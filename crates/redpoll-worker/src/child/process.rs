@@ -35,8 +35,6 @@ pub(super) struct Child {
     files: FilePool,
     /// For each message that has no answer yet: the file for its answer, and its own if it has one.
     unanswered: VecDeque<(PooledFile, Option<PooledFile>)>,
-    /// The serial number of the shared value that it has; 0 for none.
-    pub(super) shared: u64,
     folder: TempDir,
     /// What it had started when it was dismissed. After its exit, not all of that can be traced to it.
     descendants: Vec<Descendant>,
@@ -45,7 +43,11 @@ pub(super) struct Child {
 
 impl Child {
     /// Starts `program`, whose first answer is its service's description.
-    pub(super) fn spawn(program: &Program, launch: &Launch) -> Result<Self> {
+    pub(super) fn spawn(
+        program: &Program,
+        launch: &Launch,
+        environment: Vec<(&str, String)>,
+    ) -> Result<Self> {
         let [executable, arguments @ ..] = program.command.as_slice() else {
             return Err(Error::Invalid("the app has no program to start".into()));
         };
@@ -61,6 +63,7 @@ impl Child {
             command.args(arguments).stdin(OwnedFd::from(theirs));
             // A group of its own: Ctrl-C reaches the parent alone, and one signal ends the whole tree.
             command.process_group(0);
+            command.envs(environment);
             launch.set_environment(&mut command, folder.path());
             Ok((command.spawn()?, ours))
         };
@@ -70,7 +73,6 @@ impl Child {
             channel: Channel::new(socket),
             files: launch.files.clone(),
             unanswered: VecDeque::new(),
-            shared: 0,
             folder,
             descendants: Vec::new(),
             killed: false,
@@ -157,7 +159,7 @@ impl Child {
     }
 
     /// Ends what is left of the child, and says how it went.
-    fn end(&mut self) -> Outcome {
+    pub(super) fn end(&mut self) -> Outcome {
         // A process closes its socket a moment before it has a status.
         self.wait_for_exit(Instant::now() + Duration::from_secs(1));
         self.kill();
@@ -194,7 +196,7 @@ impl Child {
     }
 
     /// Ends the child and all that it has started, even if the child itself has exited.
-    fn kill(&mut self) {
+    pub(super) fn kill(&mut self) {
         if self.killed {
             return;
         }

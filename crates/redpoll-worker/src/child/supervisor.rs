@@ -15,9 +15,9 @@ use redpoll_tensor::{Value, record};
 
 use super::launch::{Code, Launch};
 use super::messages::{ChildCall, Preparation, ToChild};
-use super::process::Child;
+use super::ranks::Ranks;
 use super::staged::StagedValue;
-use crate::{Outcome, Request, Result, Service, ServiceOptions};
+use crate::{CHECK, Outcome, Request, Result, Service, ServiceOptions, functions};
 
 /// How often a wait for the service asks whether its answer is still wanted.
 pub const LOOK: Duration = Duration::from_millis(200);
@@ -41,7 +41,7 @@ pub enum Activity {
 /// down again. A method's answer is `None` if it was no longer wanted.
 pub struct Supervisor {
     launch: Launch,
-    child: Option<Child>,
+    child: Option<Ranks>,
     here: Option<Box<dyn Service + Send>>,
     /// What has been begun, and whose answer has not been given out. A service in this process has
     /// answered already.
@@ -69,7 +69,7 @@ impl Supervisor {
     /// Whether the service can take a call.
     pub fn is_idle(&mut self) -> bool {
         if !self.is_busy() {
-            self.child.take_if(|child| child.has_exited());
+            self.child.take_if(|child| child.has_any_exited());
         }
         !self.is_busy() && (self.child.is_some() || self.here.is_some())
     }
@@ -81,7 +81,7 @@ impl Supervisor {
 
     /// The socket that becomes readable when there is something to poll for.
     pub fn socket(&self) -> Option<BorrowedFd<'_>> {
-        self.child.as_ref().map(Child::socket)
+        self.child.as_ref().map(Ranks::socket)
     }
 
     /// Ends the service at once, with all that it has started.
@@ -107,7 +107,7 @@ impl Supervisor {
         let answer = match &self.launch.code {
             Code::Here(make) => Some(record::to_value(&self.here.insert(make()).describe())),
             Code::Program(program) => {
-                self.child = Some(Child::spawn(program, &self.launch)?);
+                self.child = Some(Ranks::spawn(program, &self.launch)?);
                 None
             }
         };
@@ -123,12 +123,17 @@ impl Supervisor {
 
     /// Has the service get ready for a run, as soon as it has been loaded.
     pub fn begin_preparing(&mut self, options: &ServiceOptions, opening: &Value) -> Result<()> {
-        let (options, opening, mut answer) = (options.clone(), opening.clone(), None);
+        let mut answer = None;
         if let Some(here) = &mut self.here {
-            answer = Some(here.prepare(options, opening).map(|()| Value::None).into());
+            answer =
+                Some(here.prepare(options.clone(), opening.clone()).map(|()| Value::None).into());
         } else if let Some(child) = &mut self.child {
-            let prepare = Some(Preparation { options, opening });
-            child.send(ToChild { prepare, ..ToChild::default() }, false)?;
+            let message = |rank| {
+                let (options, opening) =
+                    (options.for_rank(rank, self.launch.processes), opening.clone());
+                ToChild { prepare: Some(Preparation { options, opening }), ..ToChild::default() }
+            };
+            child.send(message, false)?;
         }
         self.begun.push_back((Activity::Preparing, answer));
         Ok(())
@@ -145,10 +150,18 @@ impl Supervisor {
         if let Some(child) = &mut self.child {
             let serial = shared.map_or(0, |shared| shared.serial);
             let bytes = || shared.map(StagedValue::for_child).unwrap_or_default();
-            let (target, function) = (target.into(), function.into());
-            let new = (serial != child.shared).then(bytes);
-            let call = Some(ChildCall { target, function, argument, shared: new });
-            child.send(ToChild { call, ..ToChild::default() }, shared.is_some())?;
+            let is_new = serial != child.shared;
+            let message = |rank| {
+                // A function is no hook, and runs once.
+                let function =
+                    if rank > 0 && function == functions::VERB { CHECK } else { function };
+                let (target, function, argument) =
+                    (target.into(), function.into(), argument.clone());
+                let call =
+                    Some(ChildCall { target, function, argument, shared: is_new.then(bytes) });
+                ToChild { call, ..ToChild::default() }
+            };
+            child.send(message, shared.is_some())?;
             child.shared = serial;
         }
         self.begun.push_back((Activity::Calling, None));
@@ -187,7 +200,7 @@ impl Supervisor {
         let activity = self.begun.pop_front().map_or(Activity::Idle, |(activity, _)| activity);
         let has_failed_to_start =
             activity != Activity::Calling && !matches!(outcome, Outcome::Returned(_));
-        if has_failed_to_start || self.child.as_ref().is_some_and(Child::is_killed) {
+        if has_failed_to_start || self.child.as_ref().is_some_and(Ranks::are_killed) {
             self.stop();
         }
         Some((activity, outcome))

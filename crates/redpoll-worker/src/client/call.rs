@@ -5,15 +5,18 @@
 use std::sync::Arc;
 
 use redpoll_privacy::noise::PrivateTraining;
-use redpoll_sys::text;
-use redpoll_tensor::{Value, record};
+use redpoll_sys::folder::DraftFolder;
+use redpoll_sys::{atomic, text};
+use redpoll_tensor::{Dict, Model, Value, record};
 
 use super::answer::Answer;
 use super::details::{EVALUATE, QUERY, TRAIN, hook_of, is_protected};
+use super::export::{ExportInput, export};
 use super::hooks::{Hooks, guarded, overridden};
 use super::messages::{ClientInput, RoundInput};
 use super::state;
 use crate::functions::Functions;
+use crate::service::EXPORT;
 use crate::{
     App, CHECK, Context, Description, Fault, Request, Score, Service, ServiceOptions, seeds,
 };
@@ -29,6 +32,8 @@ pub struct ClientService {
     options: ServiceOptions,
     /// What all calls' contexts have in common.
     context: Context,
+    /// The config that the run was given, with the worker's overrides.
+    config: Dict,
     functions: Functions,
 }
 
@@ -36,7 +41,28 @@ impl ClientService {
     /// The service of `hooks`, which the coordinator may share.
     pub fn new(hooks: Arc<Hooks>) -> Self {
         let functions = hooks.app.functions.clone();
-        Self { hooks, options: <_>::default(), context: Context::default(), functions }
+        let (options, context, config) = Default::default();
+        Self { hooks, options, context, config, functions }
+    }
+
+    fn export(&self, request: Request<'_>) -> Result<(), Fault> {
+        let ExportInput { folder, round } = record::from_value(request.argument)?;
+        let model = Model::from_record(request.shared.clone().loaded()?)?;
+        let mut context = Context {
+            client: Some(request.target.to_owned()),
+            round,
+            config: self.config.clone(),
+            seed: seeds::for_call(self.context.run_seed, round, seeds::EXPORT, ""),
+            ..self.context.clone()
+        };
+        let discarded = (context.rank > 0).then(|| DraftFolder::within(atomic::folder_of(&folder)));
+        let discarded = discarded.transpose()?;
+        export(
+            &self.hooks.app,
+            model,
+            discarded.as_ref().map_or(&folder, DraftFolder::path),
+            &mut context,
+        )
     }
 }
 
@@ -49,11 +75,14 @@ impl Service for ClientService {
             source: app.source.clone(),
             functions: self.functions.own.keys().cloned().collect(),
             trains: app.train.is_some() || app.evaluate.is_some() || !app.queries.is_empty(),
+            exports: app.export.is_some(),
         }
     }
 
     fn prepare(&mut self, options: ServiceOptions, opening: Value) -> Result<(), Fault> {
-        self.context = self.hooks.context(&record::from_value(opening)?, &options, false)?;
+        let opening = record::from_value(opening)?;
+        self.context = self.hooks.context(&opening, &options, false)?;
+        self.config = overridden(opening.config, &options);
         self.options = options;
         Ok(())
     }
@@ -64,6 +93,9 @@ impl Service for ClientService {
         }
         if request.function == CHECK {
             return Ok(Answer::default().into_value());
+        }
+        if request.function == EXPORT {
+            return self.export(request).map(|()| Value::None);
         }
         // The model is read into memory, since a hook may keep it after its file has been reused.
         let RoundInput { round, model, extra, config, clients, call, .. } =
@@ -88,6 +120,9 @@ impl Service for ClientService {
         let (app, mut answer) = (&self.hooks.app, Answer::default());
         match (hook_of(request.function), &app.train, &app.evaluate) {
             (TRAIN, Some(train), _) => {
+                let tied_names = model.layout().tied_names();
+                // Each process would take steps of its own, and only the first one's would be charged.
+                let steps_key = steps_key.filter(|_| !self.options.has_peers);
                 let private = steps_key.map(PrivateTraining::new).unwrap_or_default();
                 context.private = private.clone();
                 let update = guarded(|| train(model, &mut context));
@@ -98,12 +133,16 @@ impl Service for ClientService {
                     let (samples, metrics, pooled) =
                         (declared.unwrap_or(update.samples), update.metrics, update.pooled);
                     answer.score = Some(Score { samples, metrics, pooled });
-                    answer.model = Some(update.model.to_value());
+                    answer.model = Some(match context.call.unchecked {
+                        true => update.model.into_typed_value(),
+                        false => update.model.to_value_without(&tied_names),
+                    });
                     answer.extra = unless_none(update.extra);
                     answer.site_clients =
                         Some(update.site_clients).filter(|n| *n > 1 && answer.extra.is_some());
                 }
                 let has_changed = !context.call.discards_state
+                    && context.rank == 0
                     && !Value::are_identical_dicts(&before, &context.state);
                 let is_journalled = is_guarded
                     && (is_protected(request.function) || !answer.record_uses.is_empty());
@@ -133,6 +172,9 @@ impl Service for ClientService {
             (other, ..) => {
                 return Err(Fault::new("Error", &format!("the app has no {other} hook")));
             }
+        }
+        if context.rank > 0 {
+            return Ok(Value::None);
         }
         Ok(Answer { skipped: context.skipped_metrics, ..answer }.into_value())
     }

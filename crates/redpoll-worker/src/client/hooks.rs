@@ -38,6 +38,7 @@ impl Hooks {
             run_seed: opening.seed,
             device: options.device.clone(),
             threads: options.threads,
+            rank: options.rank,
             seeding: if is_coordinator {
                 Seeding::Public
             } else {

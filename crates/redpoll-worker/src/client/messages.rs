@@ -62,10 +62,11 @@ struct RoundRecord {
 }
 
 impl RoundInput {
-    /// The form in which it travels.
-    pub fn into_value(self) -> Value {
+    /// The form in which it travels. The first release can't read one that `has_ties_once`.
+    pub fn into_value(self, has_ties_once: bool) -> Value {
         let Self { round, model, extra, config, clients, call, limit } = self;
-        let (model, extra) = (on_the_cpu(model.to_record()), on_the_cpu(extra));
+        let model = if has_ties_once { model.to_short_record() } else { model.to_record() };
+        let (model, extra) = (on_the_cpu(model), on_the_cpu(extra));
         let call = (call != CallDetails::default()).then_some(call);
         record::to_value(&RoundRecord { round, model, clients, config, extra, call, limit })
     }
@@ -75,11 +76,6 @@ impl RoundInput {
             record::from_value(value)?;
         let (model, call) = (Model::from_record(model)?, call.unwrap_or_default());
         Ok(Self { round, model, extra, config, clients, call, limit })
-    }
-
-    /// The tensors of the model in the `shared` value of a call.
-    pub(crate) fn tensors_in(shared: &Value) -> Option<&Value> {
-        entry(entry(shared, "model")?, "tensors")
     }
 
     /// The details in the `shared` value of a call.

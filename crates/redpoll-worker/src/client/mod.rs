@@ -3,6 +3,7 @@
 pub mod answer;
 mod call;
 pub mod details;
+pub mod export;
 mod hooks;
 pub mod loss;
 pub mod messages;

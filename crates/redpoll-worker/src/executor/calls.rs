@@ -5,7 +5,6 @@ use std::time::Instant;
 use redpoll_sys::text;
 use redpoll_tensor::Value;
 
-use super::final_model;
 use super::prepare::ancestors_of;
 use super::state::Executor;
 use crate::apps::Obstacle;
@@ -15,7 +14,8 @@ use crate::client::messages::ClientInput;
 use crate::client::state;
 use crate::guard::{Admission, GuardError};
 use crate::served_runs::ServedRun;
-use crate::{CHECK, END, Error, Fault, Origin, Outcome, Result, RunInfo, functions};
+use crate::service::EXPORT;
+use crate::{CHECK, END, Fault, Origin, Outcome, Result, RunInfo, functions};
 
 // After a revocation, a call normally waits for a new approval. If one of the worker's other apps can serve
 // the run instead, nothing would end that wait, so the call is refused with one of these reasons.
@@ -34,7 +34,7 @@ impl Executor {
         is_wanted: IsWanted<'_>,
     ) -> Result<Option<Outcome>> {
         self.last_code = None;
-        if [functions::VERB, END].contains(&function) {
+        if [functions::VERB, END, EXPORT].contains(&function) {
             // A run must not get at functions, or at modules, by way of a hook's name.
             return Ok(Some(Outcome::Raised(Fault::new("Error", "that is no hook"))));
         }
@@ -230,23 +230,5 @@ impl Executor {
         self.apps.all.iter_mut().for_each(|app| app.copies.end(&run.coordinator));
         self.apps.unload_shipped(run);
         Ok(())
-    }
-
-    /// Saves the model in the `result` of `run`, if the worker has a place for it. Logs how that went.
-    pub fn save_model(&self, run: &RunInfo, result: &StagedValue) -> Result<()> {
-        let Some(path) = &self.worker.save_model else { return Ok(()) };
-        // A run whose code is not approved must not be able to leave files at the site either.
-        if self.worker.apps.is_some()
-            && let Err(obstacle) = self.apps.choose(run)?
-        {
-            (self.log)(&format!("its model is not saved: {obstacle}"));
-            return Err(obstacle.into());
-        }
-        let save =
-            |result| final_model::save(run, result, path, &self.model_files, &self.folder.dir);
-        let saved = result.value().and_then(save);
-        let saved =
-            saved.inspect_err(|error| (self.log)(&format!("its model is not saved: {error}")));
-        saved.map(|report| (self.log)(&report)).map_err(Error::from)
     }
 }

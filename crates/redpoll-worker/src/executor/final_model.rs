@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use redpoll_sys::{IoContext, Result, atomic, sha256, text};
-use redpoll_tensor::checkpoint::{Files, safetensors};
+use redpoll_sys::folder::{DraftFolder, files_in};
+use redpoll_sys::{Error, IoContext, Result, atomic, sha256, text};
+use redpoll_tensor::checkpoint::{Files, names_a_file, safetensors};
 use redpoll_tensor::codec::sealed::{Format, checksum};
 use redpoll_tensor::{Data, Model, Value, record};
 use serde::{Deserialize, Serialize};
@@ -24,7 +25,7 @@ struct ModelOrigin {
     run: String,
     round: u64,
     finished: bool,
-    /// The checksum of the file that the model was saved as.
+    /// The checksum of the file or the folder that the model was saved as.
     checksum: u32,
 }
 
@@ -54,7 +55,20 @@ fn fill(template: &Path, run: &str, app: &str, round: u64) -> PathBuf {
 pub(super) fn check(template: &Path, files: &Files) -> Result<()> {
     let has_no_field = |folder: &&Path| fill(folder, "", "", 0) == *folder;
     let folder = atomic::folder_of(template).ancestors().find(has_no_field).unwrap_or("".as_ref());
-    files.check_output(&folder.join(template.file_name().unwrap_or_default()))
+    let path = folder.join(template.file_name().unwrap_or_default());
+    match template.file_name() {
+        _ if names_a_file(template) => files.check_output(&path),
+        Some(_) if !template.is_file() => {
+            fs::metadata(atomic::folder_of(&path)).map(drop).cannot("write", &path)
+        }
+        _ => Err(Error::invalid("an export needs a folder of its own").in_file(template)),
+    }
+}
+
+/// Fails unless `template` names a checkpoint, for a worker whose apps can't export.
+pub(super) fn check_is_a_file(template: &Path) -> Result<()> {
+    let reason = "cannot tell which format to write: end the name in .safetensors, .npz, .npy or .pt. A folder needs an app with an export hook";
+    if names_a_file(template) { Ok(()) } else { Err(Error::invalid(reason).in_file(template)) }
 }
 
 /// A warning if `template` seems to have a misspelt field. Such a name may be meant as it is.
@@ -66,87 +80,137 @@ pub(super) fn unknown_field(template: &Path) -> Option<String> {
     fill(template, "", "", 0).to_string_lossy().contains('{').then_some(warning)
 }
 
-/// Saves the model in the `result` of `run`, for the worker whose folder is `dir`. Gives a line for the log.
-pub(super) fn save(
-    run: &RunInfo,
-    result: &Value,
-    template: &Path,
-    files: &Files,
-    dir: &Path,
-) -> Result<String> {
-    let RunEnding { round, last, branch, model_round } = record::from_value(result.clone())?;
-    let (model, model_round) = (Model::from_record(result.clone())?, model_round.unwrap_or(round));
-    let app = run.header.app.name.as_deref().unwrap_or("app");
-    let path = fill(template, &run.id, app, model_round);
-    let folder = atomic::folder_of(&path);
-    if folder != atomic::folder_of(template) {
-        fs::create_dir_all(folder).cannot("make the folder", folder)?;
-    }
-    let origin = ModelOrigin {
-        run: format!("{}{branch}", run.id),
-        round,
-        finished: round >= last,
-        checksum: 0,
-    };
-    let (path, report) = replace(&model, origin, last, &path, dir, files)?;
-    let mut served = ServedRun::of(dir, &run.id)?;
-    let (sha256, path) = (safetensors::sha256(&model)?, text::path(&path));
-    served.delivered = Some(DeliveredModel { round: model_round, sha256, path });
-    served.save(dir).map(|()| report)
+/// How the model gets to its place.
+pub(super) enum ModelOutput<'a> {
+    File(&'a Files),
+    /// An export has filled it.
+    Folder(DraftFolder),
 }
 
-/// Writes `model` at `path`, or beside it. Gives where, and a line for the log.
-fn replace(
-    model: &Model,
-    origin: ModelOrigin,
-    last: u64,
-    path: &Path,
-    dir: &Path,
-    files: &Files,
-) -> Result<(PathBuf, String)> {
-    let round = origin.round;
-    let is_in = |path: &Path| match origin.finished {
-        true => format!("its model is in {}", text::path(path)),
-        false => format!(
-            "it stopped after round {round} of {last}; its unfinished model is in {}",
-            text::path(path)
-        ),
-    };
+/// A run's final model, and where it is to go.
+pub(super) struct FinalModel<'a> {
+    run: &'a RunInfo,
+    model: Model,
+    ending: RunEnding,
+    path: PathBuf,
+}
 
-    let old = path.exists().then(|| checksum_of(path)).transpose()?;
-    let old_origin = old.and_then(|old| ModelOrigin::recorded(dir, old));
-    if !origin.finished && old.is_some() && old_origin.as_ref().is_none_or(|it| it.finished) {
-        let beside = tagged(path, &format!("unfinished-{}", short_hash(&origin.run)));
-        return files.save(model, &beside).map(|()| (beside.clone(), is_in(&beside)));
-    }
-    // Only a run's own earlier model is replaced.
-    let is_earlier = old_origin.is_some_and(|old| old.run == origin.run && old.round <= round);
-    let kept = old.filter(|_| !is_earlier).map(|old| tagged(path, &format!("{old:08x}")));
-    if let Some(kept) = &kept {
-        atomic::write(kept, |writer| io::copy(&mut fs::File::open(path)?, writer))?;
-    }
-    files.save(model, path)?;
-    let new = checksum_of(path)?;
-    FORMAT.save(
-        record::to_value(&ModelOrigin { checksum: new, run: origin.run.clone(), ..origin }),
-        &dir.join(RECORD),
-    )?;
-    match kept {
-        Some(kept) if old == Some(new) => fs::remove_file(&kept).cannot("remove", &kept)?,
-        Some(kept) => {
-            let kept = text::path(&kept);
-            return Ok((
-                path.into(),
-                format!("{}, and the one that was there in {kept}", is_in(path)),
-            ));
+impl<'a> FinalModel<'a> {
+    /// Reads the `result` of `run`, and makes the folders that the fields of `template` stand for.
+    pub(super) fn new(run: &'a RunInfo, result: &Value, template: &Path) -> Result<Self> {
+        let ending: RunEnding = record::from_value(result.clone())?;
+        let app = run.header.app.name.as_deref().unwrap_or("app");
+        let path = fill(template, &run.id, app, ending.model_round.unwrap_or(ending.round));
+        let folder = atomic::folder_of(&path);
+        if folder != atomic::folder_of(template) {
+            fs::create_dir_all(folder).cannot("make the folder", folder)?;
         }
-        None => {}
+        // Without a slash at its end, so that a name beside it can be made.
+        let path = path.components().collect();
+        Ok(Self { run, model: Model::from_record(result.clone())?, ending, path })
     }
-    Ok((path.into(), is_in(path)))
+
+    pub(super) fn tensors(&self) -> &Model {
+        &self.model
+    }
+
+    pub(super) fn round(&self) -> u64 {
+        self.ending.model_round.unwrap_or(self.ending.round)
+    }
+
+    /// A folder for the export, unless the path names a checkpoint.
+    pub(super) fn draft_folder(&self) -> Result<Option<DraftFolder>> {
+        (!names_a_file(&self.path))
+            .then(|| DraftFolder::within(atomic::folder_of(&self.path)))
+            .transpose()
+    }
+
+    /// Saves the model for the worker whose folder is `dir`. Gives a line for the log.
+    pub(super) fn save(&self, output: ModelOutput<'_>, dir: &Path) -> Result<String> {
+        let (path, report) = self.replace(output, dir)?;
+        let mut served = ServedRun::of(dir, &self.run.id)?;
+        let (sha256, path) = (safetensors::sha256(&self.model)?, text::path(&path));
+        served.delivered = Some(DeliveredModel { round: self.round(), sha256, path });
+        served.save(dir).map(|()| report)
+    }
+
+    fn write(&self, output: ModelOutput<'_>, path: &Path) -> Result<()> {
+        match output {
+            ModelOutput::File(files) => files.save(&self.model, path),
+            ModelOutput::Folder(draft) => draft.replace(path),
+        }
+    }
+
+    /// Writes the model at its path, or beside it. Gives where, and a line for the log.
+    fn replace(&self, output: ModelOutput<'_>, dir: &Path) -> Result<(PathBuf, String)> {
+        let (RunEnding { round, last, branch, .. }, path) = (&self.ending, &self.path);
+        let (run, finished) = (format!("{}{branch}", self.run.id), round >= last);
+        let is_in = |path: &Path| match finished {
+            true => format!("its model is in {}", text::path(path)),
+            false => format!(
+                "it stopped after round {round} of {last}; its unfinished model is in {}",
+                text::path(path)
+            ),
+        };
+
+        let is_empty = path.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+        let old = (path.exists() && !is_empty).then(|| checksum_of(path)).transpose()?;
+        let old_origin = old.and_then(|old| ModelOrigin::recorded(dir, old));
+        if !finished && old.is_some() && old_origin.as_ref().is_none_or(|it| it.finished) {
+            let beside = tagged(path, &format!("unfinished-{}", short_hash(&run)));
+            return self.write(output, &beside).map(|()| (beside.clone(), is_in(&beside)));
+        }
+        if let (ModelOutput::Folder(draft), Some(_), None) = (&output, old, &old_origin) {
+            // The folder may be anything, such as the site's data, so it is not even renamed.
+            let beside = tagged(path, &format!("{:08x}", checksum_of(draft.path())?));
+            let report =
+                format!("{}, since {} holds other files", is_in(&beside), text::path(path));
+            return self.write(output, &beside).map(|()| (beside, report));
+        }
+        // Only a run's own earlier model is replaced.
+        let is_earlier = old_origin.is_some_and(|old| old.run == run && old.round <= *round);
+        let kept = old.filter(|_| !is_earlier).map(|old| tagged(path, &format!("{old:08x}")));
+        match &kept {
+            Some(kept) if path.is_dir() && kept.exists() => {}
+            Some(kept) if path.is_dir() => fs::rename(path, kept).cannot("write", kept)?,
+            Some(kept) => {
+                atomic::write(kept, |to| io::copy(&mut fs::File::open(path)?, to).map(drop))?
+            }
+            None => {}
+        }
+        self.write(output, path)?;
+        let new = checksum_of(path)?;
+        let origin = ModelOrigin { run, round: *round, finished, checksum: new };
+        FORMAT.save(record::to_value(&origin), &dir.join(RECORD))?;
+        match kept {
+            Some(kept) if old == Some(new) => {
+                let remove = if kept.is_dir() { fs::remove_dir_all } else { fs::remove_file };
+                remove(kept.clone()).cannot("remove", &kept)?;
+            }
+            Some(kept) => {
+                let kept = text::path(&kept);
+                return Ok((
+                    path.into(),
+                    format!("{}, and the one that was there in {kept}", is_in(path)),
+                ));
+            }
+            None => {}
+        }
+        Ok((path.into(), is_in(path)))
+    }
 }
 
+/// The checksum of a file, or of the names and contents of a folder's files.
 fn checksum_of(path: &Path) -> Result<u32> {
-    checksum(&Data::open(path)?)
+    if !path.is_dir() {
+        return checksum(&Data::open(path)?);
+    }
+    let mut listing = Vec::new();
+    for file in files_in(path)? {
+        listing.extend(file.as_os_str().as_encoded_bytes());
+        listing.extend(checksum_of(&path.join(file))?.to_le_bytes());
+    }
+    checksum(&listing.into())
 }
 
 /// Eight hexadecimal digits that stand for `text`, which a coordinator has chosen.
@@ -154,7 +218,12 @@ fn short_hash(text: &str) -> String {
     sha256::of(text.as_bytes())[..8].into()
 }
 
-/// `final.TAG.pt` for `final.pt`.
+/// `final.TAG.pt` for `final.pt`, and `final.TAG` for the folder `final`.
 fn tagged(path: &Path, tag: &str) -> PathBuf {
-    path.with_extension(format!("{tag}.{}", path.extension().unwrap_or_default().display()))
+    match path.extension().filter(|_| names_a_file(path)) {
+        Some(extension) => path.with_extension(format!("{tag}.{}", extension.display())),
+        None => {
+            path.with_file_name(format!("{}.{tag}", path.file_name().unwrap_or_default().display()))
+        }
+    }
 }

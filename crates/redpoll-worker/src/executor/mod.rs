@@ -5,6 +5,7 @@
 
 mod calls;
 mod copies;
+mod delivery;
 mod final_model;
 mod folder;
 mod functions;

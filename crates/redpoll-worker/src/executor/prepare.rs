@@ -101,6 +101,7 @@ impl Executor {
             threads: None,
             overrides: self.worker.set.clone(),
             seeding: Seeding::on_a_device(self.worker.secret_seed),
+            ..ServiceOptions::default()
         };
         // The app's last process may have been ended as it saved its state.
         atomic::remove_drafts(&options.dir);

@@ -11,6 +11,7 @@ use tempfile::TempDir;
 use super::copies::AppCopies;
 use crate::apps::{AppChoice, AppIdentity, AppsFolder, Obstacle, Offer, ServedApps};
 use crate::child::{Code, Launch, Supervisor};
+use crate::hardware::cores;
 use crate::{Description, Error, Outcome, Result, RunInfo, Worker};
 
 /// How many runs' shipped apps stay loaded.
@@ -76,6 +77,7 @@ pub(super) struct AppList {
     signers: Vec<PublicKey>,
     files: FilePool,
     threads: Option<usize>,
+    processes: usize,
 }
 
 impl AppList {
@@ -96,15 +98,20 @@ impl AppList {
             shipping,
             signers: worker.approve_from.clone(),
             files,
-            threads: worker.threads,
+            // Each process would otherwise take all cores.
+            threads: worker
+                .threads
+                .or((worker.processes > 1).then(|| (cores() / worker.processes).max(1))),
+            processes: worker.processes,
         };
         code.own.into_iter().for_each(|code| list.add(code, AppIdentity::default(), None));
         Ok(list)
     }
 
     fn add(&mut self, code: Code, identity: AppIdentity, shipped: Option<ShippedCopy>) {
+        let launch = Launch::new(code, self.files.clone(), self.threads);
         let copies =
-            AppCopies::new(Supervisor::new(Launch::new(code, self.files.clone(), self.threads)));
+            AppCopies::new(Supervisor::new(Launch { processes: self.processes, ..launch }));
         self.all.push(ServedApp { copies, description: Description::default(), identity, shipped });
     }
 

@@ -12,7 +12,7 @@ use super::final_model;
 use super::folder::WorkerFolder;
 use super::served::{AppList, WorkerCode};
 use crate::apps::ServedApps;
-use crate::child::{Code, IsWanted, Launch, Program, Supervisor, check_threads};
+use crate::child::{Code, IsWanted, Launch, Program, Supervisor, check_processes, check_threads};
 use crate::guard::Guard;
 use crate::stages::{Redaction, Stages};
 use crate::{Error, Outcome, Result, Worker, WorkerPolicy};
@@ -51,6 +51,12 @@ impl Executor {
     ) -> Result<Self> {
         check_name("a worker's name", &worker.name).map_err(Error::Invalid)?;
         worker.threads.map(check_threads).transpose()?;
+        check_processes(worker.processes, worker.device.split(',').count())?;
+        if worker.processes > 1 && code.own.iter().any(|code| matches!(code, Code::Here(_))) {
+            return Err(Error::Invalid(
+                "an app that runs in this process can't have several processes".into(),
+            ));
+        }
         worker.save_model.iter().try_for_each(|path| final_model::check(path, &model_files))?;
         worker
             .save_model
@@ -81,6 +87,14 @@ impl Executor {
             folder,
         };
         this.reload()?;
+        // Whether a shipped app has the hook is known only at the end of its run.
+        let may_export =
+            worker.apps.is_some() || this.apps.own().iter().any(|it| it.description.exports);
+        if let Some(path) =
+            worker.save_model.as_ref().filter(|_| !may_export || this.passes_calls_on)
+        {
+            final_model::check_is_a_file(path)?;
+        }
         this.apps.check_own().map(|()| this)
     }
 

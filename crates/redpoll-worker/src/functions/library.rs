@@ -173,11 +173,15 @@ unsafe extern "C" fn result(
 }
 
 fn in_dlpack(dtype: DType) -> DLDataType {
-    let code = match dtype.numpy_kind() {
-        b'i' => 0,
-        b'u' => 1,
-        b'f' => 2,
-        b'b' => 6,
+    let code = match (dtype.numpy_kind(), dtype) {
+        (b'i', _) => 0,
+        (b'u', _) => 1,
+        (b'f', _) => 2,
+        (b'b', _) => 6,
+        (_, DType::F8E4M3) => 10,
+        (_, DType::F8E4M3Fnuz) => 11,
+        (_, DType::F8E5M2) => 12,
+        (_, DType::F8E5M2Fnuz) => 13,
         _ => 4,
     };
     DLDataType { code, bits: dtype.size() as u8 * 8, lanes: 1 }
@@ -202,6 +206,13 @@ impl Buffer {
 
     fn of_argument((index, value): (usize, Value)) -> Result<Self, Fault> {
         let (spec, data) = match value {
+            Value::Tensor(tensor) if tensor.spec().is_complex() => {
+                let why = format!(
+                    "argument {} is complex: give a library its two parts as float32",
+                    index + 1
+                );
+                return Err(Fault::new("TypeError", &why));
+            }
             Value::Tensor(tensor) => tensor.into_parts(),
             Value::Int(number) => Tensor::new(&[], vec![number])?.into_parts(),
             Value::Float(number) => Tensor::new(&[], vec![number])?.into_parts(),

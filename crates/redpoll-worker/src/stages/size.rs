@@ -7,19 +7,19 @@ use redpoll_tensor::{Model, Value};
 use super::stage::Stage;
 use crate::Fault;
 use crate::client::answer::Answer;
-use crate::client::messages::RoundInput;
+use crate::client::messages::{RoundInput, entry};
 
 pub(super) struct SizeLimit;
 
 impl Stage for SizeLimit {
     fn apply(&mut self, shared: &Value, answer: &mut Answer) -> Result<(), Fault> {
-        let Some((update, sent)) = answer.model.as_ref().zip(RoundInput::tensors_in(shared)) else {
+        let Some((update, sent)) = answer.model.as_ref().zip(entry(shared, "model")) else {
             return Ok(());
         };
         if tensor_bytes(update) > tensor_bytes(sent)
             && !RoundInput::details_in(shared).unchecked
-            && let [update, sent] = [update, sent].map(|model| Model::from_value(model.clone()))
-            && let Err(how) = update?.paired_with(sent?.layout())
+            && let sent = Model::from_record(sent.clone())?
+            && let Err(how) = Model::from_value(update.clone())?.paired_with(sent.layout())
         {
             answer.withhold(how.to_string());
         }

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use redpoll_aggregate::{Combiner, Label};
 use redpoll_sys::{IoContext, atomic, text};
-use redpoll_tensor::checkpoint::Files;
+use redpoll_tensor::checkpoint::{Files, PretrainedFolder, names_a_file};
 use tracing::{info, warn};
 
 use super::inputs::Inputs;
@@ -20,8 +20,8 @@ use crate::{Options, Update};
 pub(super) struct AggregateArguments {
     #[command(flatten)]
     inputs: Inputs,
-    /// The file to write: .safetensors, .npz, .npy or .pt
-    #[arg(short, long, value_name = "FILE")]
+    /// The file to write: .safetensors, .npz, .npy or .pt. For Hugging Face folders, also a folder
+    #[arg(short, long, value_name = "PATH")]
     out: PathBuf,
     #[command(flatten)]
     strategy_flags: StrategyFlags,
@@ -55,8 +55,10 @@ pub(super) fn run(arguments: AggregateArguments, host: &dyn CommandHost) -> Resu
     } = arguments;
     import.iter().try_for_each(|file| host.import(file))?;
     let strategy = strategy_flags.parse_strategy()?;
-    let mut files = Files::new(host.torch(), spill_dir);
-    files.check_output(&out)?;
+    let mut files = Files::new(host.torch(), spill_dir).with_entry(inputs.entry.clone());
+    if names_a_file(&out) {
+        files.check_output(&out)?;
+    }
     if state
         .as_ref()
         .is_some_and(|state| std::path::absolute(state).ok() == std::path::absolute(&out).ok())
@@ -75,9 +77,18 @@ pub(super) fn run(arguments: AggregateArguments, host: &dyn CommandHost) -> Resu
         .into());
     }
     strategy.check_count(inputs.len())?;
+    // The config and the tokenizer are the reference's, or the first input's if that has none.
+    let folder = match inputs.first().filter(|_| !names_a_file(&out)) {
+        Some(first) => {
+            let of_model =
+                model.as_ref().and_then(|model| PretrainedFolder::plan(&out, model).ok());
+            Some(of_model.map_or_else(|| PretrainedFolder::plan(&out, &first.path), Ok)?)
+        }
+        None => None,
+    };
 
     let mut options = Options::from(strategy.clone());
-    options.model = model.map(|path| files.open(&path)).transpose()?;
+    options.model = model.map(|path| files.open_update(&path)).transpose()?;
     (options.buffers, options.threads) = (strategy_flags.buffers, threads);
     let mut combiner = Combiner::new(options)?;
     combiner.warnings().iter().for_each(|warning| warn!("{warning}"));
@@ -91,10 +102,13 @@ pub(super) fn run(arguments: AggregateArguments, host: &dyn CommandHost) -> Resu
 
     let updates = inputs
         .iter()
-        .map(|input| Ok(Update::new(files.open(&input.path)?, input.samples.unwrap_or(1))));
+        .map(|input| Ok(Update::new(files.open_update(&input.path)?, input.samples.unwrap_or(1))));
     let updates = updates.collect::<Result<Vec<_>>>()?;
+    let save =
+        |model| folder.as_ref().map_or_else(|| files.save(model, &out), |it| it.write(model));
     let result = combiner
         .combine(inputs.iter().map(|input| Label::File(input.path.clone())).zip(&updates))?;
+    combiner.doubts().iter().for_each(|doubt| warn!("{doubt}"));
     match &state {
         // The state file is renamed into place after the model is written, so a failure leaves both
         // files as they were.
@@ -102,9 +116,9 @@ pub(super) fn run(arguments: AggregateArguments, host: &dyn CommandHost) -> Resu
             combiner.write_state(writer)?;
             writer.flush()?;
             atomic::sync(writer.get_ref().file)?;
-            Ok(files.save(&result.model, &out)?)
+            Ok(save(&result.model)?)
         })?,
-        None => files.save(&result.model, &out)?,
+        None => save(&result.model)?,
     }
     let samples =
         counted_one.map(|_| format!(", {}", counted(result.samples, "sample"))).unwrap_or_default();

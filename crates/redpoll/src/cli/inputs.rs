@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use redpoll_sys::text;
+use redpoll_tensor::checkpoint::split_entry;
 
 use super::samples::{Input, samples};
 use super::{Result, client_list};
@@ -17,6 +18,9 @@ pub(super) struct Inputs {
     /// A CSV file with the columns path and samples; paths start from its folder
     #[arg(long, value_name = "CSV")]
     from: Option<PathBuf>,
+    /// Where the weights are in PyTorch's files, as in ema or model.generator. FILE#ENTRY says it for one
+    #[arg(long, value_name = "ENTRY")]
+    pub(super) entry: Option<String>,
 }
 
 impl Inputs {
@@ -42,7 +46,7 @@ fn parse(argument: &OsStr) -> Result<Input> {
         Path::new(OsStr::from_bytes(&bytes[..colon])),
         String::from_utf8_lossy(&bytes[colon + 1..]),
     );
-    if !path.exists() && count.parse::<f64>().is_err() {
+    if !split_entry(path).0.exists() && count.parse::<f64>().is_err() {
         return Ok(whole);
     }
     let samples = samples(&count).map_err(|cause| format!("{}: {cause}", text::path(path)))?;

@@ -42,7 +42,7 @@ pub(super) struct WorkerArguments {
     /// Where it keeps its identity and the client's state [default: .redpoll/NAME]
     #[arg(long)]
     dir: Option<PathBuf>,
-    /// What to compute on, as ctx.device
+    /// What to compute on, as ctx.device. With --processes, cuda gives each its own, as does a list
     #[arg(long, default_value = "cpu")]
     device: String,
     /// Hardware to report beside what it finds itself, as in opencl:0,vulkan:0
@@ -51,6 +51,9 @@ pub(super) struct WorkerArguments {
     /// Threads for math libraries, whose sums depend on it [default: all]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
+    /// Make the client this many processes, with the environment that torchrun gives
+    #[arg(long, default_value_t = 1, value_name = "N", requires = "code")]
+    processes: usize,
     /// Override an entry of ctx.config, as JSON or text. It never leaves the device
     #[arg(long, value_name = "KEY=VALUE", value_parser = config)]
     set: Vec<Dict>,
@@ -75,7 +78,7 @@ pub(super) struct WorkerArguments {
     /// Add a line to this file for each message, before it is sent
     #[arg(long, value_name = "FILE")]
     audit: Option<PathBuf>,
-    /// Write the final model of a run here. The path may have {run}, {app} and {round}
+    /// Write the final model of a run here: a checkpoint, or a folder for the app's export. The path may have {run}, {app} and {round}
     #[arg(long, value_name = "PATH", requires = "code")]
     save_model: Option<PathBuf>,
     #[command(flatten)]
@@ -97,7 +100,7 @@ pub(super) fn run(arguments: WorkerArguments, host: &dyn CommandHost) -> Result 
     (worker.send_tracebacks, worker.once) = (arguments.send_tracebacks, arguments.once);
     (worker.train_only, worker.audit) = (arguments.train_only, arguments.audit);
     (worker.save_model, worker.secret_seed) = (arguments.save_model, arguments.secret_seed);
-    worker.include = arguments.include;
+    (worker.include, worker.processes) = (arguments.include, arguments.processes);
     arguments.terms.apply(&mut worker)?;
 
     let apps = arguments.app.iter().map(|app| Some(app.as_os_str()));

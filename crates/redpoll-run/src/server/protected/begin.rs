@@ -67,8 +67,10 @@ impl ServerCore {
         }
         let (plan, phase) = (self.start.plan.clone(), input.phase);
         let is_at_sites = plan.terms.are_applied_at_sites() && !plan.simulates;
+        // A replay must make the same request, so this can't depend on which workers are there.
+        let try_settings = self.try_settings(phase, is_at_sites || plan.simulates)?;
         let function = match phase {
-            _ if !is_at_sites => input.function(),
+            _ if !is_at_sites => input.function(&try_settings),
             Phase::Train => PROTECTED_TRAIN,
             Phase::Evaluate => PROTECTED_EVALUATE,
             Phase::Query => PROTECTED_QUERY,
@@ -77,7 +79,7 @@ impl ServerCore {
         let (max_samples, buffers) = (plan.settings.max_samples, plan.settings.buffers.clone());
         let settings =
             EncodingSettings { max_samples, buffers, clip: clip.unwrap_or(FIRST_AUTO_CLIP) };
-        let (shared, limit) = input.shared_by_all(&self.try_settings(phase)?)?;
+        let (shared, limit) = input.shared_by_all(&try_settings)?;
         let shared =
             with_entry(Arc::unwrap_or_clone(shared), "encoding", record::to_value(&settings));
         // A reply that one shipped app has made must not be taken for another's.

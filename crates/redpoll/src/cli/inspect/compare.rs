@@ -19,7 +19,7 @@ impl InspectedFile {
         let tensors = self.model.layout().iter().zip(&self.non_finite);
         tensors
             .map(|((name, spec), (_, infinities))| {
-                (name, (spec.dtype().name(), spec.shape(), *infinities))
+                (name, (spec.outer_dtype(), spec.outer_shape(), *infinities))
             })
             .collect()
     }
@@ -52,13 +52,16 @@ pub(super) fn compare(files: &mut [InspectedFile]) -> Result<(usize, Vec<String>
     let (usual, usual_name) = (files[most[0]].model.clone(), files[most[0]].name.clone());
     let (mut alike, mut findings) = (Vec::new(), Vec::new());
     for (index, file) in files.iter_mut().enumerate() {
-        if let Err(mismatch) = file.model.layout().pair_with(usual.layout()) {
+        if let Err(mismatch) = file.model.paired_with(usual.layout()) {
             file.note = "other layout".into();
             findings.push(format!("{} does not match {usual_name}\n  {mismatch}", file.name));
         } else if let Some(tensor) = file.tensor_with_nan() {
             file.note = format!("NaN in {}", text::line(tensor));
         } else if most.binary_search(&index).is_err() {
-            file.note = "other infinities".into();
+            let has_other_names = file.model.layout().iter().len() != usual.layout().iter().len()
+                || file.model.layout().iter().any(|(name, _)| usual.get(name).is_none());
+            file.note =
+                if has_other_names { "other names, which pair" } else { "other infinities" }.into();
         } else {
             alike.push(file);
         }

@@ -29,8 +29,8 @@ impl InspectedFile {
             |((name, spec), (nans, infinities))| {
                 json!({
                     "name": name,
-                    "dtype": spec.dtype().name(),
-                    "shape": spec.shape(),
+                    "dtype": spec.outer_dtype(),
+                    "shape": spec.outer_shape(),
                     "bytes": spec.bytes(),
                     "nans": nans,
                     "infinities": infinities,
@@ -48,6 +48,10 @@ impl InspectedFile {
     }
 
     pub(super) fn elements(&self) -> usize {
-        self.model.layout().iter().map(|(_, spec)| spec.elements()).sum()
+        self.model
+            .layout()
+            .iter()
+            .map(|(_, spec)| spec.outer_shape().iter().product::<usize>())
+            .sum()
     }
 }

@@ -24,7 +24,7 @@ pub(super) struct InspectArguments {
 
 pub(super) fn run(arguments: InspectArguments, host: &dyn CommandHost) -> Result {
     let inputs = arguments.inputs.read()?;
-    let mut opener = Files::new(host.torch(), None);
+    let mut opener = Files::new(host.torch(), None).with_entry(arguments.inputs.entry.clone());
     let mut files = Vec::new();
     for input in &inputs {
         match opener.open(&input.path) {
@@ -67,8 +67,8 @@ fn describe(file: &InspectedFile) {
         let notes: Vec<_> = notes.map(|(count, what)| format!("{count} {what}")).collect();
         [
             text::line(name),
-            spec.dtype().to_string(),
-            format!("{:?}", spec.shape()),
+            spec.outer_dtype().to_string(),
+            format!("{:?}", spec.outer_shape()),
             size(spec.bytes()),
             notes.join(", "),
         ]

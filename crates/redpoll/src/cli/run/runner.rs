@@ -16,7 +16,7 @@ use crate::cli::output::shell_quoted;
 use crate::cli::{CommandHost, Result};
 use crate::{FleetRunner, LocalRunner, Runner, StoreRunner};
 
-const SIMULATING: [&str; 4] = ["workers", "threads", "devices", "dask"];
+const SIMULATING: [&str; 5] = ["workers", "threads", "devices", "processes", "dask"];
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -47,6 +47,9 @@ pub(in crate::cli) struct RunnerFlags {
     /// The devices to deal out to the workers, as in cuda:0,cuda:1
     #[arg(long, value_name = "DEVICE,...", value_delimiter = ',')]
     devices: Vec<String>,
+    /// Make each worker this many processes, with the environment that torchrun gives
+    #[arg(long, default_value_t = 1, value_name = "N", conflicts_with = "dask")]
+    processes: usize,
 }
 
 impl RunnerFlags {
@@ -60,7 +63,7 @@ impl RunnerFlags {
         self,
         host: &dyn CommandHost,
     ) -> Result<(Box<dyn Runner>, Option<FleetRunner>)> {
-        let Self { threads, devices, .. } = self;
+        let Self { threads, devices, processes, .. } = self;
         let fleet = match (self.listener.listen_if_given(self.listen)?, self.manager) {
             (Some(listen), _) => {
                 Some(FleetRunner::listen_with_log(listen, Arc::new(|line| info!("{line}"))))
@@ -75,7 +78,8 @@ impl RunnerFlags {
                 Box::new(ClusterRunner { cluster: host.dask(&address)?, threads, devices })
             }
             _ => {
-                let runner = LocalRunner::default().threads(threads).devices(devices);
+                let runner =
+                    LocalRunner::default().threads(threads).devices(devices).processes(processes);
                 Box::new(self.workers.into_iter().fold(runner, LocalRunner::workers))
             }
         };

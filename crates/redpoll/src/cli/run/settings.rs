@@ -64,7 +64,7 @@ pub(super) struct SettingsFlags {
     #[arg(long, value_name = "FILE")]
     model: Option<PathBuf>,
     /// Whose tensors the hooks get from --model [default: torch for its own files, else numpy]
-    #[arg(long, value_parser = ["numpy", "torch"], requires = "model")]
+    #[arg(long, value_parser = ["numpy", "torch", "jax"], requires = "model")]
     framework: Option<String>,
     /// Let these clients go on with an empty ctx.state, once; * for all
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]

@@ -27,7 +27,7 @@ pub(in crate::cli) struct EvaluateArguments {
     #[arg(long)]
     cross: bool,
     /// Whose tensors the hooks get [default: as the app's init gives them, or as the file has them]
-    #[arg(long, value_parser = ["numpy", "torch"])]
+    #[arg(long, value_parser = ["numpy", "torch", "jax"])]
     framework: Option<String>,
     #[command(flatten)]
     flags: StudyFlags,

@@ -1,0 +1,108 @@
+//! Writes a model as a folder that `from_pretrained` loads, with another folder's config and tokenizer.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use redpoll_sys::{Error, IoContext, Result, atomic, text};
+
+use super::{safetensors, sharded};
+use crate::Model;
+
+/// The extensions of configs, tokenizers, chat templates and a model's own code.
+const COPIED: [&str; 8] = ["json", "txt", "model", "jinja", "py", "tiktoken", "spm", "codes"];
+/// What describes the old weights, or one site's training.
+const LEFT_OUT: [&str; 3] = [".index.json", "trainer_state.json", "_results.json"];
+const ADAPTER_CONFIG: &str = "adapter_config.json";
+
+/// The folder and the stem of the checkpoint at `path`, if Hugging Face's libraries have named it.
+pub(super) fn folder_and_stem(path: &Path) -> Option<(&Path, &str)> {
+    let stem = match path.file_name()?.to_str()?.split('.').next()? {
+        "pytorch_model" => "model",
+        stem @ ("model" | "adapter_model" | "diffusion_pytorch_model") => stem,
+        _ => return None,
+    };
+    Some((atomic::folder_of(path), stem))
+}
+
+/// A folder that is about to be written.
+pub struct PretrainedFolder {
+    out: PathBuf,
+    weights: String,
+    source: PathBuf,
+    /// Paths within `source`.
+    copied: Vec<PathBuf>,
+}
+
+impl PretrainedFolder {
+    /// The folder `out`, modelled on the checkpoint `like`. Nothing is written yet.
+    pub fn plan(out: &Path, like: &Path) -> Result<Self> {
+        let file = if like.is_dir() { sharded::find_in(like)? } else { like.into() };
+        let has_config = |(folder, _): &(&Path, &str)| {
+            ["config.json", ADAPTER_CONFIG].iter().any(|name| folder.join(name).is_file())
+        };
+        let Some((source, stem)) = folder_and_stem(&file).filter(has_config) else {
+            return Err(Error::invalid(format!(
+                "cannot tell which format to write: end the name in .safetensors, .npz, .npy or .pt. A folder gets its config from {}, which is no Hugging Face folder with one",
+                text::path(like)
+            ))
+            .in_file(out));
+        };
+        let mut copied = files_in(source, "".as_ref())?;
+        let is_adapter = stem == "adapter_model";
+        // With an adapter's config, `from_pretrained` would load an adapter that is not there, or an old one.
+        copied.retain(|path| is_adapter || path != ADAPTER_CONFIG);
+        let other_kind = if is_adapter { "model.safetensors" } else { ADAPTER_CONFIG };
+        if out.join(other_kind).exists() {
+            let reason = format!("it holds another model's {other_kind}: choose another folder");
+            return Err(Error::invalid(reason).in_file(out));
+        }
+        if out.exists() && !out.is_dir() {
+            return Err(Error::invalid("it is a file, not a folder").in_file(out));
+        }
+        fs::metadata(atomic::folder_of(out)).cannot("write", out)?;
+        Ok(Self {
+            out: out.into(),
+            weights: format!("{stem}.safetensors"),
+            source: source.into(),
+            copied,
+        })
+    }
+
+    /// Writes each file atomically, and the weights last. Other files in the folder stay.
+    pub fn write(&self, model: &Model) -> Result<()> {
+        fs::create_dir_all(&self.out).cannot("make the folder", &self.out)?;
+        for path in &self.copied {
+            let (source, target) = (self.source.join(path), self.out.join(path));
+            let mut file = fs::File::open(&source).cannot("open", &source)?;
+            let folder = atomic::folder_of(&target);
+            fs::create_dir_all(folder).cannot("make the folder", folder)?;
+            atomic::write(&target, |writer| std::io::copy(&mut file, writer))?;
+        }
+        let mut metadata = model.metadata().clone();
+        metadata.entry("format".into()).or_insert("pt".into());
+        let model = model.clone().with_metadata(metadata);
+        atomic::write(&self.out.join(&self.weights), |writer| safetensors::write(&model, writer))
+    }
+}
+
+/// The files to copy from the folder `inner` of `source`.
+fn files_in(source: &Path, inner: &Path) -> Result<Vec<PathBuf>> {
+    let (folder, mut files) = (source.join(inner), Vec::new());
+    for entry in folder.read_dir().cannot("open", &folder)? {
+        let name = entry.cannot("open", &folder)?.file_name().to_string_lossy().into_owned();
+        let (path, extension) = (inner.join(&name), name.rsplit('.').next().unwrap_or_default());
+        // Sentence Transformers keeps its further modules in folders such as `1_Pooling`.
+        let is_a_module = name.split_once('_').is_some_and(|(n, _)| n.parse::<u8>().is_ok());
+        if source.join(&path).is_file() {
+            let is_left_out = name.starts_with('.') || LEFT_OUT.iter().any(|it| name.ends_with(it));
+            files.extend((COPIED.contains(&extension) && !is_left_out).then_some(path));
+        } else if inner == "" && (is_a_module || name == "additional_chat_templates") {
+            if sharded::find_in(&source.join(&path)).is_ok() {
+                let reason = "it has weights of its own, which would be left out: combine each part into a file";
+                return Err(Error::invalid(reason).in_file(&source.join(path)));
+            }
+            files.extend(files_in(source, &path)?);
+        }
+    }
+    Ok(files)
+}

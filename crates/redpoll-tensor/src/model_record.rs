@@ -1,0 +1,78 @@
+//! A model as one value, as calls, snapshots and ledgers hold it.
+
+use std::collections::BTreeMap;
+
+use redpoll_sys::{Error, Result};
+
+use crate::{Container, Model, Value, tree};
+
+/// How many times as large as its short record a model can be. Each name gets a copy in a hook.
+const MAX_REPEATS: usize = 64;
+
+#[doc(hidden)]
+impl Model {
+    /// All of the model as a value, for formats that give it back as it was. The first release reads that of
+    /// a flat model, and ignores its `tree` and `ties`.
+    pub fn to_record(&self) -> Value {
+        self.record_without(&BTreeMap::new())
+    }
+
+    /// As [`Model::to_record`], with the bytes of tied tensors only once. The first release would misread it.
+    pub fn to_short_record(&self) -> Value {
+        let mut ties = self.ties();
+        if self.layout.bytes() / MAX_REPEATS > self.bytes_without(&ties) {
+            ties.clear();
+        }
+        self.record_without(&ties)
+    }
+
+    fn bytes_without(&self, repeated: &BTreeMap<usize, usize>) -> usize {
+        self.layout.bytes() - repeated.keys().map(|index| self.data[*index].len()).sum::<usize>()
+    }
+
+    fn record_without(&self, repeated: &BTreeMap<usize, usize>) -> Value {
+        let metadata = self.metadata.iter().map(|(key, text)| (key.as_str(), text.as_str().into()));
+        let mut tensors = self.to_value();
+        if !repeated.is_empty() {
+            let places =
+                tensors.tensors_mut().enumerate().filter(|(at, _)| repeated.contains_key(at));
+            places.for_each(|(_, tensor)| *tensor = tree::placeholder());
+        }
+        let always = [
+            ("tensors", tensors),
+            ("ordered", (self.layout.container == Container::OrderedDict).into()),
+            ("metadata", Value::dict(metadata)),
+        ];
+        let tree = self.layout.tree().filter(|_| !self.layout.is_nested());
+        let ties = self.layout.tied_names().into_iter().map(|(later, first)| (later, first.into()));
+        let ties = (!self.layout.ties.is_empty()).then(|| ("ties", Value::dict(ties)));
+        Value::dict(always.into_iter().chain(tree.map(|it| ("tree", it.clone()))).chain(ties))
+    }
+
+    /// The inverse of [`Model::to_record`] and [`Model::to_short_record`].
+    pub fn from_record(mut record: Value) -> Result<Self> {
+        let mut model = Self::of_value(record.take("tensors")?);
+        if record.take("ordered")? {
+            model = model.in_container(Container::OrderedDict);
+        }
+        if let Some(tree) = record.take::<Option<Value>>("tree")? {
+            model = model.in_tree(tree)?;
+        }
+        let ties = record.take::<Option<BTreeMap<String, String>>>("ties")?.unwrap_or_default();
+        let sent = model.layout.bytes();
+        for (later, first) in &ties {
+            let index = model.layout.specs.get_index_of(later);
+            if let Some((index, first)) = index.zip(model.get(first))
+                && model.data[index].is_empty()
+            {
+                (model.layout_mut().specs[index], model.data[index]) = first.into_parts();
+            }
+        }
+        if model.data.iter().fold(0, |sum, it| it.len().saturating_add(sum)) / MAX_REPEATS > sent {
+            return Err(Error::invalid(format!(
+                "the model's ties make it over {MAX_REPEATS} times as large"
+            )));
+        }
+        Ok(model.with_tied_names(&ties).with_metadata(record.take("metadata")?))
+    }
+}

@@ -1,0 +1,64 @@
+//! Takes a run's final model: as a checkpoint, or through the app's `export`.
+
+use std::path::Path;
+
+use redpoll_sys::Error as DataError;
+use redpoll_tensor::record;
+
+use super::final_model::{FinalModel, ModelOutput};
+use super::state::Executor;
+use crate::child::StagedValue;
+use crate::client::export::ExportInput;
+use crate::service::EXPORT;
+use crate::{Outcome, Result, RunInfo};
+
+impl Executor {
+    /// Saves the model in the `result` of `run`, if the worker has a place for it. Logs how that went.
+    pub fn save_model(&mut self, run: &RunInfo, result: &StagedValue) -> Result<()> {
+        let Some(template) = self.worker.save_model.clone() else { return Ok(()) };
+        let saved = self.save_at(&template, run, result);
+        let saved =
+            saved.inspect_err(|error| (self.log)(&format!("its model is not saved: {error}")));
+        saved.map(|report| (self.log)(&report))
+    }
+
+    fn save_at(&mut self, template: &Path, run: &RunInfo, result: &StagedValue) -> Result<String> {
+        // A run whose code is not approved must not be able to leave files at the site either.
+        if self.worker.apps.is_some() {
+            self.apps.choose(run)??;
+        }
+        let model = FinalModel::new(run, result.value()?, template)?;
+        let Some(draft) = model.draft_folder()? else {
+            return Ok(model.save(ModelOutput::File(&self.model_files), &self.folder.dir)?);
+        };
+        let index = self.begin_preparing(run)?;
+        let outcome = match self.finish_preparing(index, run, &mut || true)? {
+            Some(Outcome::Returned(_)) if !self.apps.all[index].description.exports => {
+                // A shipped app without the hook must not cost the site its model.
+                model.tensors().save(draft.path().join("model.safetensors"))?;
+                Some(Outcome::Returned(<_>::default()))
+            }
+            Some(Outcome::Returned(_)) => {
+                let input = ExportInput { folder: draft.path().into(), round: model.round() };
+                let app = &mut self.apps.all[index].copies.current.app;
+                app.call(
+                    &self.worker.name,
+                    EXPORT,
+                    record::to_value(&input),
+                    Some(result),
+                    &mut || true,
+                )?
+            }
+            failed => failed,
+        };
+        let cause = match outcome {
+            Some(Outcome::Returned(_)) => {
+                return Ok(model.save(ModelOutput::Folder(draft), &self.folder.dir)?);
+            }
+            Some(Outcome::Raised(fault)) => fault.detail,
+            Some(Outcome::Crashed(how)) => format!("its process ended: {how}"),
+            None => "its process is gone".into(),
+        };
+        Err(DataError::Invalid(format!("the app's export has failed: {cause}")).into())
+    }
+}

@@ -1,0 +1,27 @@
+"""JAX's arrays. This module is imported only when one is met."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+_KEY_HINT = "keep jax.random.key_data(key), and give that to jax.random.wrap_key_data"
+
+
+def plain(array: Any) -> Any:
+    """`array` as NumPy's, which on the CPU shares its memory."""
+    if isinstance(array, jax.core.Tracer):
+        raise TypeError("a tracer, which has no data outside of its jit")
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        raise TypeError(f"a random key of JAX's ({_KEY_HINT})")
+    if array.is_deleted():
+        raise TypeError("a JAX array that has been deleted or donated")
+    return np.asarray(array)
+
+
+def adopt(array: Any) -> Any:
+    """`array` on JAX's default device."""
+    # Without `jax_enable_x64`, JAX would round it to 32 bits without a word.
+    if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+        return array
+    return jax.device_put(array)

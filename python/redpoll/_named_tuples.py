@@ -1,0 +1,71 @@
+"""Finds the class of a named tuple again, so that an optax state comes back as it was.
+
+A value only names the class. No module is imported for a file or a peer, and none of the class's
+code runs. A class that this process lacks gets a stand-in with the same name and fields.
+"""
+
+import collections
+import contextlib
+import functools
+import importlib
+from typing import Any
+
+# The class that this process last used under each name and list of fields.
+_known: dict[tuple[str, str], type] = {}
+
+
+def _name(kind: type) -> str:
+    # An app's file is a module of another name in each way to start it.
+    return f"{kind.__module__}:{kind.__name__}" if "." in kind.__module__ else kind.__name__
+
+
+def describe(value: tuple[Any, ...]) -> tuple[str, tuple[str, ...]] | None:
+    """The name of its class and its fields, if it has those."""
+    kind = type(value)
+    fields = getattr(kind, "_fields", None)
+    if not isinstance(fields, tuple) or len(fields) != len(value):
+        return None
+    if (name := vars(kind).get("_stands_for")) is None:
+        name = _name(kind)
+        _known[name, ",".join(fields)] = kind
+    return name, fields
+
+
+def make(name: str, fields: str, items: tuple[Any, ...], may_import: bool) -> tuple[Any, ...]:
+    kind = _known.get((name, fields)) or _find(name, fields)
+    if kind is None and may_import and ":" in name:
+        # A hook may import optax itself, after its state has been read.
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name.partition(":")[0])
+        kind = _find(name, fields)
+    kind = kind or _stand_in(name, fields)
+    return items if kind is None else tuple.__new__(kind, items)
+
+
+def _find(name: str, fields: str) -> type | None:
+    """The latest class with that name and those fields, from that module if there is one."""
+    kinds: list[type] = [tuple]
+    for kind in kinds:
+        kinds.extend(type.__subclasses__(kind))
+    fitting = [
+        kind
+        for kind in reversed(kinds)
+        if kind.__name__ == name.rpartition(":")[2]
+        and getattr(kind, "_fields", None) == tuple(filter(None, fields.split(",")))
+        and "_stands_for" not in vars(kind)
+    ]
+    if exact := [kind for kind in fitting if _name(kind) == name]:
+        _known[name, fields] = exact[0]
+    return next(iter(exact or fitting), None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _stand_in(name: str, fields: str) -> type | None:
+    names = [field for field in fields.split(",") if field]
+    try:
+        kind: Any = collections.namedtuple(name.rpartition(":")[2], names, rename=True)  # type: ignore[misc]
+    except (ValueError, SyntaxError):
+        return None
+    kind._stands_for = name
+    kind.__reduce__ = lambda self: (make, (name, fields, tuple(self), False))
+    return kind  # type: ignore[no-any-return]

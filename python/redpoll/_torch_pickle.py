@@ -1,0 +1,238 @@
+"""Reads a file of `torch.save` without running any of its code.
+
+PyTorch's own `weights_only` reader refuses sound files: newer pickle protocols, and subclasses of
+dict or list anywhere in them. Here no name in the file is ever looked up. Each stands for one of
+this module's few functions, which only take notes, or else for an inert object. Tensors are made
+from those notes afterwards, and only for the entry that is wanted.
+"""
+
+import collections
+import contextlib
+import functools
+import io
+import mmap
+import pickle
+import struct
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple, Self
+
+import torch
+
+_OLD_MAGIC = 0x1950A86A20F9469CFC6C
+# Deflate can't shrink anything by more than this factor.
+_MAX_RATIO = 1032
+# How much larger than its storage a view may be, as after `expand`.
+_MAX_EXPANDED = 1 << 30
+_STORAGES = {
+    "Double": "float64",
+    "Float": "float32",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "Bool": "bool",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+    "QInt32": "int32",
+}
+
+
+class NotWeights(Exception):
+    """The file may be sound, but what it holds is no model that can be read."""
+
+
+class Inert:
+    """Stands in for any other class or function that a file names, and for what that makes."""
+
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
+        return super().__new__(cls)
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+    def __call__(self, *args: object) -> Self:
+        return self
+
+    # A subclass of dict, list or set is filled through these. Its items may be the weights.
+    def __setitem__(self, key: object, value: object) -> None:
+        vars(self).setdefault("entries", {})[key] = value
+
+    def append(self, item: object) -> None:
+        pass
+
+    add = append
+
+
+class _Storage(NamedTuple):
+    key: str
+    dtype: Any
+
+
+class Unmade:
+    """A tensor that has only been noted. `make` reads it."""
+
+    __slots__ = ("make",)
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self.make = make
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+def _refused(what: str) -> Callable[..., Unmade]:
+    def make() -> Any:
+        raise NotWeights(what)
+
+    return lambda *_: Unmade(make)
+
+
+# The Python implementation, since the one in C allocates as much as a file's memo indices ask for.
+class _Unpickler(pickle._Unpickler):
+    def __init__(self, file: IO[bytes], read: Callable[[str], Any]) -> None:
+        super().__init__(file, encoding="utf-8", errors="replace")
+        self._bytes_of = functools.cache(read)
+        self.storages: dict[str, _Storage] = {}
+
+    def persistent_load(self, saved: Any) -> Any:
+        if saved[0] != "storage":
+            # The old format has each class of a whole module here.
+            return saved[1]
+        if len(saved) > 5 and saved[5] is not None:
+            raise NotWeights("it has views of storages, from before PyTorch 0.4")
+        name = saved[1].__name__.rpartition(".")[2].removesuffix("Storage")
+        storage = _Storage(str(saved[2]), getattr(torch, _STORAGES.get(name, "uint8")))
+        return self.storages.setdefault(storage.key, storage)
+
+    def find_class(self, module: str, name: str) -> Any:
+        """Gives a new object each time, since a pickle can set the attributes of what it gets."""
+        known: dict[str, Callable[..., Any]] = {
+            "collections.OrderedDict": collections.OrderedDict,
+            "collections.defaultdict": lambda *_: {},
+            "_codecs.encode": lambda text, _: text.encode("latin-1"),
+            "torch.Size": tuple,
+            "torch.serialization._get_layout": str.lower,
+            "torch._tensor._rebuild_from_type_v2": lambda make, _, args, __: make(*args),
+            "torch._utils._rebuild_tensor": self._dense,
+            "torch._utils._rebuild_tensor_v2": self._dense,
+            "torch._utils._rebuild_tensor_v3": self._dense_of_dtype,
+            "torch._utils._rebuild_sparse_tensor": _sparse,
+            "torch._utils._rebuild_parameter": lambda data, *_: data,
+            "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
+            "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda data, *_: data,
+            "torch._utils._rebuild_qtensor": _refused(
+                "a quantised tensor, whose mean would be meaningless"
+            ),
+            "torch._utils._rebuild_meta_tensor_no_storage": _refused("a meta tensor, without data"),
+            "torch._utils._rebuild_nested_tensor": _refused("a nested tensor"),
+            "torch._utils._rebuild_wrapper_subclass": _refused(
+                "a subclass of tensor, such as a quantised or a sharded one"
+            ),
+        }
+        if function := known.get(f"{module}.{name}"):
+            return lambda *args: function(*args)
+        if (module, name) in (("__builtin__", "bytes"), ("builtins", "bytes")):
+            return lambda: b""
+        return type(f"{module}.{name}", (Inert,), {})
+
+    def _dense_of_dtype(self, storage: _Storage, *args: Any) -> Unmade:
+        dtype = vars(torch).get(args[5].__name__.removeprefix("torch."))
+        if not isinstance(dtype, torch.dtype):
+            return _refused(f"a tensor of the unknown dtype {args[5].__name__}")()
+        return self._dense(storage._replace(dtype=dtype), *args[:5], *args[6:])
+
+    def _dense(
+        self, storage: _Storage, offset: int, shape: Any, strides: Any, *rest: Any
+    ) -> Unmade:
+        flags = rest[2] if len(rest) > 2 and rest[2] else {}
+
+        def make() -> Any:
+            if 0 in shape:
+                return torch.empty(shape, dtype=storage.dtype)
+            raw = self._bytes_of(storage.key)
+            # This checks that the view lies within the storage.
+            tensor = torch.frombuffer(raw, dtype=storage.dtype).as_strided(shape, strides, offset)
+            if tensor.numel() * tensor.element_size() > len(raw) + _MAX_EXPANDED:
+                raise NotWeights("a view that is over 1 GiB larger than its storage")
+            tensor = tensor.conj() if flags.get("conj") else tensor
+            return -tensor if flags.get("neg") else tensor
+
+        return Unmade(make)
+
+
+def _sparse(layout: str, parts: Any) -> Unmade:
+    def make() -> Any:
+        made = [part.make() if isinstance(part, Unmade) else part for part in parts]
+        if layout == "torch.sparse_coo":
+            return torch.sparse_coo_tensor(*made[:3], check_invariants=True)
+        kinds = torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc
+        kind = {str(kind): kind for kind in kinds}[layout]
+        return torch.sparse_compressed_tensor(*made[:4], layout=kind, check_invariants=True)
+
+    return Unmade(make)
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    """What the file holds, with `Unmade` tensors. Those can be made until the block ends."""
+    with path.open("rb") as file:
+        # The tensors keep the mapping open. PyTorch wants it writable, so it is a private one.
+        mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        if mapped[:2] != b"PK":
+            yield _read_old(file, mapped)
+            return
+        with zipfile.ZipFile(file) as archive:
+            yield _read_zip(archive, mapped)
+
+
+def _read_zip(archive: zipfile.ZipFile, mapped: memoryview) -> Any:
+    folder = archive.namelist()[0].partition("/")[0]
+    names = set(archive.namelist())
+
+    def read(name: str) -> Any:
+        entry = archive.getinfo(f"{folder}/{name}")
+        if entry.compress_type != zipfile.ZIP_STORED:
+            if entry.file_size // _MAX_RATIO > len(mapped):
+                raise ValueError("an entry claims more than it can hold")
+            return bytearray(archive.read(entry))
+        start = entry.header_offset + 30
+        start += sum(struct.unpack("<HH", mapped[start - 4 : start]))
+        return mapped[start : start + entry.file_size]
+
+    if f"{folder}/constants.pkl" in names:
+        raise NotWeights("a TorchScript program, never loaded: save its state_dict() instead")
+    if f"{folder}/byteorder" in names and bytes(read("byteorder")) != b"little":
+        raise NotWeights("it is from a big-endian machine: load and save it again with PyTorch")
+    pickled = io.BytesIO(read("data.pkl"))
+    return _Unpickler(pickled, lambda key: read(f"data/{key}")).load()
+
+
+def _read_old(file: IO[bytes], mapped: memoryview) -> Any:
+    """The format from before PyTorch 1.6: five pickles, and then each storage after its length."""
+    places: dict[str, slice] = {}
+
+    def unpickler() -> _Unpickler:
+        return _Unpickler(file, lambda key: mapped[places[key]])
+
+    try:
+        magic = unpickler().load()
+    except Exception:
+        magic = None
+    if magic != _OLD_MAGIC:
+        raise NotWeights("not a file of torch.save")
+    _version, _system = unpickler().load(), unpickler().load()
+    found = (main := unpickler()).load()
+    keys, start = unpickler().load(), file.tell()
+    for key in keys:
+        (count,) = struct.unpack("<Q", mapped[start : start + 8])
+        places[key] = slice(
+            start + 8, start := start + 8 + count * main.storages[key].dtype.itemsize
+        )
+    if start > len(mapped):
+        raise EOFError("a storage ends beyond the file")
+    return found
