@@ -10,6 +10,7 @@ NAMES = [
     "robust",
     "optimisers",
     "files",
+    "models",
     "rounds",
     "algorithms",
     "mapper",

@@ -140,7 +140,7 @@ def test_contiguous_arrays_are_not_copied():
         (({"w": np.ones(3, object)}, 1), None, "dtype object"),
         (({"w": np.zeros(3, "V2")}, 1), None, "unsupported dtype"),
         (({"w": np.ma.masked_array(f32(1, 1, 1))}, 1), None, "masked"),
-        (({0: f32(1, 1, 1)}, 1), None, "not a string"),
+        (({0: f32(1, 1, 1)}, 1), "w", "w is missing"),
         (({"w": f32(1, 1, 1)}, 1, {"loss": "low"}), None, "metric loss is a string"),
         ({"w": f32(1, 1, 1)}, None, "a pair (model, samples), not a dict"),
     ],
@@ -163,8 +163,10 @@ def test_infinities_must_match_the_reference(dtype):
     for other in (masked(np.inf, 1), masked(0, 1), masked(1, -np.inf)):
         with pytest.raises(redpoll.BadUpdate, match="update 1"):
             mean(masked(-np.inf, 1), other)
+    for other in (masked(np.inf, 1), masked(1, -np.inf)):
         with pytest.raises(redpoll.BadUpdate, match="update 0"):
             mean(other, model=masked(-np.inf, 1))
+    assert mean(masked(0, 1), model=masked(-np.inf, 1)).tolist() == [0, 1]
 
 
 def test_an_empty_round_and_an_overflow_are_errors():

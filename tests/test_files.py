@@ -116,7 +116,7 @@ HUGE = b"{'descr': '<f4', 'fortran_order': False, 'shape': (1000000000000,)}"
             header({"w": {"dtype": "F32", "shape": [2**38], "data_offsets": [0, 2**40]}}),
             "truncated",
         ),
-        (header({"w": {"dtype": "F8_E4M3", "shape": [0], "data_offsets": [0, 0]}}), "F8_E4M3"),
+        (header({"w": {"dtype": "F8_E8M0", "shape": [0], "data_offsets": [0, 0]}}), "F8_E8M0"),
         (b"\x93NUMPY\x01\x00" + struct.pack("<H", len(HUGE)) + HUGE, "truncated"),
     ],
 )

@@ -167,3 +167,21 @@ def test_a_study_goes_on_from_its_approvals_its_kept_rounds_and_its_counts(monke
         assert "round 5 failed" in refusal.ends(1) and "--max-rounds 4" in refusal.log
     for out in ("out", "fork"):
         assert redpoll.load(f"{out}/model.safetensors")["w"].tolist() == [20, 20]
+
+
+def test_nested_models_state_dicts_and_an_export():
+    from samples import forms
+    from test_nested import spelt
+
+    sample = Path(shutil.copytree(ROOT / "tests/samples/forms-v1", "sample"))
+    for name in forms.FILES:
+        assert spelt(redpoll.load(sample / name, framework="numpy")) == spelt(forms.nested())
+    assert spelt(redpoll.Mapper("forms", sample / "store").get("a")) == spelt(forms.value())
+    # The record says that the export is up to date.
+    (sample / "run/export/round").write_text("as it was")
+    assert forms.play(sample / "run", 2).round == 2
+    assert (sample / "run/export/round").read_text() == "as it was"
+    redpoll.save(forms.play(sample / "run", 3).model, "tied.pt")
+    first, second, _ = sorted(redpoll.load("tied.pt").items())
+    assert first[1].unique().tolist() == second[1].unique().tolist() == [6]
+    assert (sample / "run/export/round").read_text() == "3"

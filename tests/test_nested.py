@@ -156,7 +156,7 @@ def test_a_form_that_does_not_fit_its_file_is_refused():
     safetensors.numpy.save_file(tensors, "sorted.safetensors", metadata)
     assert spelt(redpoll.load("sorted.safetensors")) == spelt(nested(1))
     safetensors.numpy.save_file(tensors | {"new": f32(1)}, "b.safetensors", metadata)
-    with pytest.raises(redpoll.BadFile, match="redpoll.form.*tensor new has no place"):
+    with pytest.raises(redpoll.BadFile, match=r"redpoll.form.*tensor new has no place"):
         redpoll.load("b.safetensors")
 
 
@@ -260,7 +260,7 @@ APP = """
 
     Layer = collections.namedtuple("Layer", "kernel turn")
     app = redpoll.App()
-    app.init(lambda ctx: {"layers": [Layer(np.zeros(3, "f"), np.complex64([1j])), None], "name": "x"})
+    app.init(lambda ctx: {"layers": [Layer(np.zeros(3, "f"), np.complex64([1j])), None], "x": 1})
 
     @app.train
     def train(model, ctx):

@@ -88,11 +88,11 @@ def test_if_one_fails_all_are_replaced(trouble, cause):
 
 
 def test_what_cannot_have_several_processes_says_so():
-    with pytest.raises(redpoll.BadValue, match="0 workers.*several processes"):
+    with pytest.raises(redpoll.BadValue, match=r"0 workers.*several processes"):
         new_run(runner=redpoll.LocalRunner(0, processes=2))
     with pytest.raises(redpoll.BadValue, match="3 processes need one device each"):
         new_run(runner=redpoll.LocalRunner(devices=["cuda:0", "cuda:1"], processes=3))
-    with pytest.raises(redpoll.RoundFailed, match="private steps.*one process"):
+    with pytest.raises(redpoll.RoundFailed, match=r"private steps.*one process"):
         list(new_run(config={"private": True}, retries=0).rounds(1))
     assert "from 1 to 256" in command("worker", "app.py", "--store=s", "--processes=0", status=1)
 
@@ -115,7 +115,7 @@ DDP = """
 
     app = redpoll.App()
     app.init(lambda ctx: torch.nn.Linear(3, 1).double().state_dict())
-    app.export(lambda model, folder, ctx: torch.save(model, folder / os.environ.get("RANK", "none")))
+    app.export(lambda model, folder, ctx: torch.save(model, folder / os.getenv("RANK", "none")))
 
     @app.train
     def train(model, ctx):

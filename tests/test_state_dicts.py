@@ -1,4 +1,4 @@
-"""What a state dict has beside plain tensors: metadata, ties, extra state, sparse and rare dtypes."""
+"""More than plain tensors: metadata, ties, extra state, sparse, rare dtypes."""
 
 import warnings
 from pathlib import Path
@@ -146,7 +146,7 @@ def test_tied_tensors_pair_with_a_file_that_has_one_of_them():
     embed, head = torch.load("mean.pt", weights_only=True).values()
     assert embed.data_ptr() == head.data_ptr() and head.unique().tolist() == [2]
     redpoll.save(tied(1), "both.safetensors")
-    with pytest.raises(redpoll.BadUpdate, match="head.weight is missing\n.*tied to embed.weight"):
+    with pytest.raises(redpoll.BadUpdate, match=r"head.weight is missing\n.*tied to embed.weight"):
         redpoll.aggregate([("both.safetensors", 1), ("b.safetensors", 1)])
 
 
@@ -160,7 +160,7 @@ def test_tensors_that_only_start_as_one_go_their_own_ways():
 
     [*_, r] = redpoll.Run(app, 2, model=tied(0), runner=INLINE).rounds(2)
     assert [x.unique().tolist() for x in r.model.values()] == [[0], [2]]
-    with pytest.raises(redpoll.RoundFailed, match="head.weight differs from embed.weight"):
+    with pytest.raises(redpoll.RoundFailed, match=r"head.weight differs from embed.weight"):
         list(redpoll.Run(app, 3, model=tied(0), runner=INLINE, secure=True, retries=0).rounds(1))
 
 
@@ -299,5 +299,5 @@ def test_an_infinity_stays_if_any_client_keeps_it_and_none_may_be_new():
 
 def test_secure_says_that_it_cannot_replace_infinities():
     run = redpoll.Run(observing_app(), 3, runner=INLINE, secure=True, retries=0)
-    with pytest.raises(redpoll.RoundFailed, match="Under secure.*an infinity must stay"):
+    with pytest.raises(redpoll.RoundFailed, match=r"Under secure.*an infinity must stay"):
         list(run.rounds(1))

@@ -137,7 +137,7 @@ def quantised():
         (lambda: {"model": Net(1, 1), "epoch": 3}, "whole pickled module"),
         (Trap, "never loaded"),
         (lambda: {"w": torch.ones(1), "_extra_state": Trap()}, "_extra_state is a pickled object"),
-        (lambda: {"epoch": 3}, "holds no array: epoch is an int"),
+        (lambda: {"epoch": 3}, "epoch is an int, not an array"),
         (lambda: {"w": torch.ones(1, device="meta")}, "tensor w is a meta tensor"),
         (lambda: {"w": torch.ones(1).expand(1 << 40)}, "larger than its storage"),
         (quantised, "tensor fc.w is a quantised tensor"),

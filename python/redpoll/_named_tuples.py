@@ -8,10 +8,12 @@ import collections
 import contextlib
 import functools
 import importlib
-from typing import Any
+from typing import Any, cast
 
 # The class that this process last used under each name and list of fields.
 _known: dict[tuple[str, str], type] = {}
+# Type checkers take `namedtuple` only with fields that are spelt out.
+_make_class: Any = collections.namedtuple
 
 
 def _name(kind: type) -> str:
@@ -63,9 +65,9 @@ def _find(name: str, fields: str) -> type | None:
 def _stand_in(name: str, fields: str) -> type | None:
     names = [field for field in fields.split(",") if field]
     try:
-        kind: Any = collections.namedtuple(name.rpartition(":")[2], names, rename=True)  # type: ignore[misc]
+        kind = _make_class(name.rpartition(":")[2], names, rename=True)
     except (ValueError, SyntaxError):
         return None
     kind._stands_for = name
     kind.__reduce__ = lambda self: (make, (name, fields, tuple(self), False))
-    return kind  # type: ignore[no-any-return]
+    return cast(type, kind)

@@ -23,7 +23,8 @@ def prepare() -> None:
 def _replace_store(rendezvous: ModuleType) -> None:
     make, port = rendezvous.TCPStore, int(os.environ["MASTER_PORT"])
     # All ranks start the same groups, since they are replaced together if one fails.
-    groups, shared = itertools.count(), []
+    groups = itertools.count()
+    shared: list[Any] = []
 
     def store(*positional: Any, **named: Any) -> Any:
         from torch.distributed import PrefixStore

@@ -20,7 +20,7 @@ def place(tensor: Any) -> str | None:
 
 
 def plain(tensor: Any) -> tuple[Any, str | None, str | None]:
-    """`tensor` in this process's memory and in order, its device, and its layout if it is sparse."""
+    """`tensor` in this process's memory and in order, its device, and any sparse layout."""
     if tensor.is_meta:
         raise TypeError("a meta tensor, which has no data")
     if torch.nn.parameter.is_lazy(tensor):

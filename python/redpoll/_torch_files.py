@@ -54,7 +54,7 @@ def _tensor_names(value: Any) -> set[str]:
 
 
 def _weights(found: Any, path: Path) -> Any:
-    """The entry of `found` that is the model: one with a usual name, or the only one with tensors."""
+    """The entry that is the model: one with a usual name, or the only one with tensors."""
     prefix = ""
     for _ in range(_MAX_DEPTH):
         if not (entries := _entries(found)):
@@ -76,9 +76,9 @@ def _weights(found: Any, path: Path) -> Any:
         if not inner:
             break
         if not usual and len(held) > 1:
-            names = ", ".join(f"{prefix}{key}" for key in list(held)[:8])
+            listed = ", ".join(f"{prefix}{key}" for key in list(held)[:8])
             raise NotWeights(
-                f"several entries hold tensors ({names}): name the one with the weights, as in "
+                f"several entries hold tensors ({listed}): name the one with the weights, as in "
                 f"{path.name}#{prefix}{inner[0]}, or take them all with {path.name}#{prefix[:-1]}"
             )
         key = (usual or inner)[0]
@@ -137,7 +137,7 @@ def _made(value: Any, path: tuple[Any, ...], room: Iterator[int]) -> Any:
 
 
 def save(model: Any, ties: list[tuple[int, int]], descriptor: int) -> None:
-    """`ties` has the index of each tensor that is to share the memory of another, and that one's."""
+    """`ties` has pairs of tensors, by their indices, that are to share their memory."""
     tensors = list(_tensors(model))
     for later, first in ties:
         if tensors[later].layout == tensors[first].layout == torch.strided:
@@ -159,7 +159,7 @@ def _tensors(value: Any) -> Iterator[Any]:
 
 
 def _without_named_tuples(value: Any) -> Any:
-    """`value` with dicts in their place, since `torch.load` refuses a class that it doesn't know."""
+    """`value` with dicts in their place, since `torch.load` refuses unknown classes."""
     if hasattr(value, "_fields"):
         value = dict(zip(value._fields, value, strict=True))
     if isinstance(value, list | tuple):

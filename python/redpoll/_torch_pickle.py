@@ -183,7 +183,7 @@ def opened(path: Path) -> Iterator[Any]:
     with path.open("rb") as file:
         # The tensors keep the mapping open. PyTorch wants it writable, so it is a private one.
         mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
-        if mapped[:2] != b"PK":
+        if bytes(mapped[:2]) != b"PK":
             yield _read_old(file, mapped)
             return
         with zipfile.ZipFile(file) as archive:

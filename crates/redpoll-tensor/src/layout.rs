@@ -5,20 +5,7 @@ use std::collections::BTreeMap;
 use indexmap::IndexMap;
 
 use crate::tree::Tree;
-use crate::{Spec, Tensor, Value};
-
-/// The Python type that holds a model's tensors. A list's tensors are named `0`, `1`, ..., and a
-/// single tensor `0`. A nested model counts as a dict, whose names are paths joined with dots.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[allow(missing_docs)]
-pub enum Container {
-    #[default]
-    Dict,
-    OrderedDict,
-    List,
-    Tuple,
-    Single,
-}
+use crate::{Container, Spec, Tensor, Value};
 
 /// A model's names, dtypes and shapes, in order.
 #[derive(Clone, Debug, Default, PartialEq)]

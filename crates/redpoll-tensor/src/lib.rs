@@ -8,6 +8,7 @@ compile_error!("Redpoll lends little-endian tensors without converting them");
 
 pub mod checkpoint;
 pub mod codec;
+mod container;
 mod data;
 mod device;
 mod dtype;
@@ -29,10 +30,11 @@ mod tree;
 mod typed;
 mod value;
 
+pub use container::Container;
 pub use data::Data;
 pub use device::Device;
 pub use dtype::{DType, Element};
-pub use layout::{Container, Layout};
+pub use layout::Layout;
 pub use model::Model;
 pub use pairing::Mismatch;
 pub use retention::{KeptValue, Retention};

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use redpoll_sys::{Error, Result, text};
 
 use crate::checkpoint::settings::FolderSettings;
-use crate::tree::{self, Tree, flat_container};
+use crate::container::flat_container;
+use crate::tree::{self, Tree};
 use crate::{Container, Data, Home, Layout, Tensor, Typed, Value, quantised};
 
 /// Named tensors, in order. Clones share the elements.

@@ -5,12 +5,15 @@ use std::fmt::{Display, Write};
 use redpoll_sys::{Error, Result, text};
 
 use crate::codec::Encoded;
-use crate::{Container, DType, Dict, Key, Spec, Tensor, Typed, Value};
+use crate::container::flat_container;
+use crate::{Container, DType, Spec, Tensor, Typed, Value};
 
 /// The most bytes of a tree's encoding, and of all its leaves' names.
 const MAX_BYTES: usize = 32 << 20;
 /// The most leaves that are not tensors.
 const MAX_CONSTANTS: usize = 100_000;
+
+type NamedTensors = Vec<(String, Tensor)>;
 
 /// A model's containers, with an empty tensor in the place of each of its own.
 #[derive(Clone, Debug, PartialEq)]
@@ -27,23 +30,6 @@ pub(crate) struct Tree {
 pub(crate) fn placeholder() -> Tensor {
     let spec = Spec::new(DType::U8, &[0]).expect("the shape is small");
     Tensor { spec, data: Vec::new().into() }
-}
-
-/// The container that `value` is, if all that it holds is what `is_tensor` accepts.
-pub(crate) fn flat_container(value: &Value, is_tensor: fn(&Value) -> bool) -> Option<Container> {
-    let is_flat = |entries: &Dict| {
-        entries.iter().all(|(key, item)| matches!(key, Key::Str(_)) && is_tensor(item))
-    };
-    match (value, Typed::of(value)) {
-        _ if is_tensor(value) => Some(Container::Single),
-        (_, Some(Typed::OrderedDict { entries, .. })) => {
-            is_flat(entries).then_some(Container::OrderedDict)
-        }
-        (Value::Dict(entries), None) => is_flat(entries).then_some(Container::Dict),
-        (Value::List(items), _) => items.iter().all(is_tensor).then_some(Container::List),
-        (Value::Tuple(items), _) => items.iter().all(is_tensor).then_some(Container::Tuple),
-        _ => None,
-    }
 }
 
 /// Finds the leaves of a value, and names each by its path, joined with dots.
@@ -108,7 +94,7 @@ fn check_size(bytes: usize) -> Result<()> {
 
 impl Tree {
     /// The tree of `value`, its container if it is flat, and its tensors with their names.
-    pub(crate) fn split(mut value: Value) -> Result<(Self, Container, Vec<(String, Tensor)>)> {
+    pub(crate) fn split(mut value: Value) -> Result<(Self, Container, NamedTensors)> {
         let container = flat_container(&value, |item| {
             matches!(item, Value::Tensor(_))
                 || matches!(Typed::of(item), Some(Typed::Sparse { .. }))
@@ -143,10 +129,13 @@ pub(crate) fn without_tensors(value: &Value) -> Error {
     };
     Error::invalid(match first {
         Some((name, item)) => format!(
-            "the model holds no array: {} is {}, not an array",
+            "tensor {} is {}, not an array, and the model holds no other",
             text::line(&name),
             item.kind()
         ),
-        None => format!("a model is arrays, in dicts, lists or tuples, not {}", value.kind()),
+        None => format!(
+            "a model is a mapping of names to arrays, any other nesting of them, or one array, not {}",
+            value.kind()
+        ),
     })
 }

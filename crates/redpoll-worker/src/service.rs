@@ -17,6 +17,9 @@ pub const CHECK: &str = "check";
 /// The function with which a worker has its own app export a run's final model.
 pub(crate) const EXPORT: &str = "export";
 
+/// The name under which a service is called with an invocation of one of its functions.
+pub(crate) const VERB: &str = "invoke";
+
 /// The functions that a runner calls.
 pub trait Service {
     /// What it says of itself, once it is loaded.

@@ -17,7 +17,8 @@ use super::launch::{Code, Launch};
 use super::messages::{ChildCall, Preparation, ToChild};
 use super::ranks::Ranks;
 use super::staged::StagedValue;
-use crate::{CHECK, Outcome, Request, Result, Service, ServiceOptions, functions};
+use crate::service::VERB;
+use crate::{CHECK, Outcome, Request, Result, Service, ServiceOptions};
 
 /// How often a wait for the service asks whether its answer is still wanted.
 pub const LOOK: Duration = Duration::from_millis(200);
@@ -153,8 +154,7 @@ impl Supervisor {
             let is_new = serial != child.shared;
             let message = |rank| {
                 // A function is no hook, and runs once.
-                let function =
-                    if rank > 0 && function == functions::VERB { CHECK } else { function };
+                let function = if rank > 0 && function == VERB { CHECK } else { function };
                 let (target, function, argument) =
                     (target.into(), function.into(), argument.clone());
                 let call =

@@ -14,8 +14,8 @@ use crate::client::messages::ClientInput;
 use crate::client::state;
 use crate::guard::{Admission, GuardError};
 use crate::served_runs::ServedRun;
-use crate::service::EXPORT;
-use crate::{CHECK, END, Fault, Origin, Outcome, Result, RunInfo, functions};
+use crate::service::{EXPORT, VERB};
+use crate::{CHECK, END, Fault, Origin, Outcome, Result, RunInfo};
 
 // After a revocation, a call normally waits for a new approval. If one of the worker's other apps can serve
 // the run instead, nothing would end that wait, so the call is refused with one of these reasons.
@@ -34,7 +34,7 @@ impl Executor {
         is_wanted: IsWanted<'_>,
     ) -> Result<Option<Outcome>> {
         self.last_code = None;
-        if [functions::VERB, END, EXPORT].contains(&function) {
+        if [VERB, END, EXPORT].contains(&function) {
             // A run must not get at functions, or at modules, by way of a hook's name.
             return Ok(Some(Outcome::Raised(Fault::new("Error", "that is no hook"))));
         }

@@ -5,7 +5,7 @@ use std::path::Path;
 use redpoll_sys::Error as DataError;
 use redpoll_tensor::record;
 
-use super::final_model::{FinalModel, ModelOutput};
+use super::final_model::{FinalModel, ModelWriter};
 use super::state::Executor;
 use crate::child::StagedValue;
 use crate::client::export::ExportInput;
@@ -29,7 +29,7 @@ impl Executor {
         }
         let model = FinalModel::new(run, result.value()?, template)?;
         let Some(draft) = model.draft_folder()? else {
-            return Ok(model.save(ModelOutput::File(&self.model_files), &self.folder.dir)?);
+            return Ok(model.save(ModelWriter::File(&self.model_files), &self.folder.dir)?);
         };
         let index = self.begin_preparing(run)?;
         let outcome = match self.finish_preparing(index, run, &mut || true)? {
@@ -53,7 +53,7 @@ impl Executor {
         };
         let cause = match outcome {
             Some(Outcome::Returned(_)) => {
-                return Ok(model.save(ModelOutput::Folder(draft), &self.folder.dir)?);
+                return Ok(model.save(ModelWriter::Folder(draft), &self.folder.dir)?);
             }
             Some(Outcome::Raised(fault)) => fault.detail,
             Some(Outcome::Crashed(how)) => format!("its process ended: {how}"),

@@ -81,7 +81,7 @@ pub(super) fn unknown_field(template: &Path) -> Option<String> {
 }
 
 /// How the model gets to its place.
-pub(super) enum ModelOutput<'a> {
+pub(super) enum ModelWriter<'a> {
     File(&'a Files),
     /// An export has filled it.
     Folder(DraftFolder),
@@ -126,7 +126,7 @@ impl<'a> FinalModel<'a> {
     }
 
     /// Saves the model for the worker whose folder is `dir`. Gives a line for the log.
-    pub(super) fn save(&self, output: ModelOutput<'_>, dir: &Path) -> Result<String> {
+    pub(super) fn save(&self, output: ModelWriter<'_>, dir: &Path) -> Result<String> {
         let (path, report) = self.replace(output, dir)?;
         let mut served = ServedRun::of(dir, &self.run.id)?;
         let (sha256, path) = (safetensors::sha256(&self.model)?, text::path(&path));
@@ -134,15 +134,15 @@ impl<'a> FinalModel<'a> {
         served.save(dir).map(|()| report)
     }
 
-    fn write(&self, output: ModelOutput<'_>, path: &Path) -> Result<()> {
+    fn write(&self, output: ModelWriter<'_>, path: &Path) -> Result<()> {
         match output {
-            ModelOutput::File(files) => files.save(&self.model, path),
-            ModelOutput::Folder(draft) => draft.replace(path),
+            ModelWriter::File(files) => files.save(&self.model, path),
+            ModelWriter::Folder(draft) => draft.replace(path),
         }
     }
 
     /// Writes the model at its path, or beside it. Gives where, and a line for the log.
-    fn replace(&self, output: ModelOutput<'_>, dir: &Path) -> Result<(PathBuf, String)> {
+    fn replace(&self, output: ModelWriter<'_>, dir: &Path) -> Result<(PathBuf, String)> {
         let (RunEnding { round, last, branch, .. }, path) = (&self.ending, &self.path);
         let (run, finished) = (format!("{}{branch}", self.run.id), round >= last);
         let is_in = |path: &Path| match finished {
@@ -160,7 +160,7 @@ impl<'a> FinalModel<'a> {
             let beside = tagged(path, &format!("unfinished-{}", short_hash(&run)));
             return self.write(output, &beside).map(|()| (beside.clone(), is_in(&beside)));
         }
-        if let (ModelOutput::Folder(draft), Some(_), None) = (&output, old, &old_origin) {
+        if let (ModelWriter::Folder(draft), Some(_), None) = (&output, old, &old_origin) {
             // The folder may be anything, such as the site's data, so it is not even renamed.
             let beside = tagged(path, &format!("{:08x}", checksum_of(draft.path())?));
             let report =

@@ -9,10 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Timing;
 use crate::child::{IsWanted, Supervisor};
+use crate::service::VERB;
 use crate::{CallError, Fault, Outcome};
-
-/// The name under which a service is called with an invocation.
-pub(crate) const VERB: &str = "invoke";
 
 /// What a function is called with.
 #[derive(Clone, Debug, Default)]

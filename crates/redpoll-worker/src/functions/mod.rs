@@ -8,7 +8,6 @@ mod spread;
 mod timing;
 
 pub use function::{Closure, Function, Module};
-pub(crate) use invocation::VERB;
 pub use invocation::{Action, Arguments, Invocation};
 pub use registry::{Functions, Importer, current_device};
 pub use spread::spread;

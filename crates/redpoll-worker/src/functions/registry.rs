@@ -8,7 +8,8 @@ use redpoll_sys::process::lock;
 use redpoll_sys::{IoContext, text};
 use redpoll_tensor::{Device, Value};
 
-use super::{Action, Function, Invocation, Module, VERB, library};
+use super::{Action, Function, Invocation, Module, library};
+use crate::service::VERB;
 use crate::{Fault, Request};
 
 /// Runs a Python file.
