@@ -1,15 +1,14 @@
 """What a project's ServerApp gives to a run, and what the run says of the rest."""
 
 import re
-import sys
 import textwrap
 from pathlib import Path
 
 import numpy as np
 import pytest
 import redpoll
-from helpers import history, write
-from redpoll import _native
+from flower_runs import small_project, under_redpoll, warnings
+from helpers import history
 
 # It adds 1, and FedProx's mu, and reports the numbers of its configs.
 CLIENT = """
@@ -76,39 +75,13 @@ def main(grid, context):
 
 
 @pytest.fixture
-def play(capfd, monkeypatch):
-    """Runs the command on a project in this process, since importing Flower takes seconds."""
-    monkeypatch.setattr(sys, "path", sys.path.copy())
-    monkeypatch.setattr(sys, "argv", sys.argv.copy())
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-
+def play(capfd):
     def play(server, *flags, clients=2, rounds=2, status=0):
-        Path("project").mkdir(exist_ok=True)
-        write("project/its_client.py", OLDER_CLIENT if OLDER_HEAD in server else CLIENT)
-        write("project/its_server.py", server)
-        settings = """
-            [tool.flwr.app.components]
-            serverapp = "its_server:app"
-            clientapp = "its_client:app"
-            [tool.flwr.app.config]
-            num-server-rounds = 30
-            private = true
-        """
-        write("project/pyproject.toml", settings)
-        flags = [f"--clients={clients}", f"--rounds={rounds}", "--workers=0", *flags]
-        try:
-            found = _native.cli(["run", "project", "--out=out", *flags])
-        finally:
-            sys.modules.pop("its_client", None), sys.modules.pop("its_server", None)
-        printed = "".join(capfd.readouterr())
-        assert found == status, printed
-        return printed
+        folder = small_project(OLDER_CLIENT if OLDER_HEAD in server else CLIENT, server)
+        flags = [f"--clients={clients}", f"--rounds={rounds}", "--out=out", *flags]
+        return under_redpoll(capfd, "run", folder, *flags, status=status)
 
     return play
-
-
-def warnings(printed):
-    return re.findall("^warning: (.*)", printed, re.M)
 
 
 def model():
@@ -285,8 +258,6 @@ class Own(FedProx):
 @pytest.mark.parametrize(
     ("server", "lost"),
     [
-        (SERVER.format("Own(proximal_mu=1)") + OWN, "Own.aggregate_evaluate, Own.configure_train"),
-        (SERVER.format("QFedAvg(0.1)"), "QFedAvg does not run"),
         (SERVER.format("FedAvg(train_metrics_aggr_fn=max)"), "train_metrics_aggr_fn"),
         (SERVER.format("FedAvg(fraction_train=0)"), "trains no client"),
         (SERVER.format("FedAvg()").replace("rounds, train", "rounds, 60, train"), "timeout of 60"),
@@ -302,12 +273,32 @@ def test_a_warning_names_what_is_dropped(play, server, lost):
     assert lost in warning
 
 
-def test_a_main_function_that_uses_the_grid_itself(play):
-    server = SERVER.format("grid.get_node_ids() and FedAvg()")
-    assert "give --model" in play(server, status=1)
-    np.save("first.npy", np.zeros(1))
-    [warning] = warnings(play(server, "--model=first.npy"))
-    assert "uses the Grid" in warning and model() == 2
+@pytest.mark.parametrize(
+    "flag", ["--strategy=fedprox:mu=1", "--secure=colluders=0", "--privacy=noise=0.001,clip=5"]
+)
+def test_flags_that_need_the_built_in_round_name_what_they_replace(play, flag):
+    replaced, methods, *_ = warnings(play(SERVER.format("Own(proximal_mu=1)") + OWN, flag))
+    assert replaced.startswith(f"with {flag.partition('=')[0]}, ") and replaced.endswith("'s Own")
+    assert "Own.aggregate_evaluate, Own.configure_train do not run" in methods
+    assert model() == pytest.approx(4, abs=0.05)
+
+
+def test_a_main_function_without_a_model_is_refused_under_such_a_flag(play):
+    printed = play(
+        SERVER.format("grid.get_node_ids() and FedAvg()"), "--secure", clients=3, status=1
+    )
+    assert "with --secure, " in printed and "ServerApp's main function" in printed
+    assert "give --model" in printed and not Path("out/rounds.jsonl").exists()
+
+
+def test_a_folder_that_has_had_the_built_in_round_keeps_it(play):
+    # The first release has played this for every project, and stored the same.
+    play(SERVER.format("FedAvg()"), rounds=1)
+    for rounds in (2, 3):
+        printed = play(SERVER.format("Own(proximal_mu=1)") + OWN, rounds=rounds)
+        assert "built-in round and keeps it, so the ServerApp's Own does not run" in printed
+    assert model() == 3
+    assert history("out")[2]["metrics"] == {"train.lr": 3, "train.rounds": 3, "evaluate.one": 1}
 
 
 def test_an_option_that_we_do_not_take_asks_for_a_strategy(play):
@@ -326,7 +317,7 @@ def test_an_option_that_we_do_not_take_asks_for_a_strategy(play):
         "grid, weights, rounds, **options",
     ],
 )
-def test_a_strategy_with_its_own_start(play, parameters):
+def test_the_built_in_round_takes_the_arguments_of_an_own_start(play, parameters):
     own = f"""
         class Own(FedProx):
             def start(self, {parameters}):
@@ -334,7 +325,8 @@ def test_a_strategy_with_its_own_start(play, parameters):
     """
     inside_main = textwrap.indent(textwrap.dedent(own), "    ") + "    rounds ="
     server = SERVER.format("Own(proximal_mu=0.5)").replace("    rounds =", inside_main)
-    assert warnings(play(server)) == ["the ServerApp's own Own.start does not run"]
+    printed = play(server, "--strategy=fedprox:mu=0.5")
+    assert warnings(printed)[1:] == ["the ServerApp's own Own.start does not run"]
     assert model() == 2 * 1.5 and history("out")[0]["metrics"]["train.lr"] == 2
     assert not Path("has run").exists()
 

@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -58,10 +58,12 @@ def app(given: str) -> App:
     return apps[name]
 
 
-def app_and_server(given: str, config: dict[str, Any], rounds: int, seed: int) -> tuple[App, Any]:
+def app_and_server(
+    given: str, config: dict[str, Any], rounds: int, seed: int, flags: Collection[str] = ()
+) -> tuple[App, Any]:
     """The app for `redpoll run`, and the plan of its ServerApp if it is a Flower project."""
     if not Path(given).is_dir():
         return app(given), None
     from redpoll.compat._flower_project import load_with_server
 
-    return load_with_server(Path(given).absolute(), config, rounds, seed)
+    return load_with_server(Path(given).absolute(), config, rounds, seed, flags)

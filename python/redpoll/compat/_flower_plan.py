@@ -1,6 +1,6 @@
 """Translates the strategy and settings of a ServerApp into ours, and names what is left out."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,9 @@ _FUNCTIONS = {
 }
 
 _DEFAULT_TIMEOUT = 3600
+_TRAIN_FRACTION, _TRAIN_LEAST = "fraction_train fraction_fit", "min_train_nodes min_fit_clients"
+# The first asks for one of our strategies. The others hide each client's reply.
+_NEED_BUILT_IN_ROUND = ("--strategy", "--secure", "--privacy")
 
 
 @dataclass
@@ -55,32 +58,91 @@ class Plan:
     timeout: float | None
     dropped: list[str]
     privacy: list[str]
+    plays_rounds: bool = False
+    """Whether the ServerApp's own code plays the rounds. The command does not need this one."""
 
 
-def make(server_app: Any, reading: Reading, project: Path) -> Plan:
+def make(server_app: Any, reading: Reading, project: Path, flags: Collection[str]) -> Plan:
+    """`flags` are those of the command that bear on who plays the rounds."""
     inner = unwrapped(reading.strategy)
-    train = _sampling(inner, "fraction_train fraction_fit", "min_train_nodes min_fit_clients")
+    train = train_sampling(inner)
     evaluate = _sampling(inner, "fraction_evaluate", "min_evaluate_nodes min_evaluate_clients")
-    dropped = [*_dropped_of_strategy(reading.strategy), *_dropped_of_app(server_app, reading)]
-    if train is not None and train[0] <= 0:
-        train = None
-        dropped.append("the ServerApp trains no client, but here they train: --fraction decides")
     if reading.arguments is None:
         rounds = getattr(reading.config, "num_rounds", None)
         timeout = getattr(reading.config, "round_timeout", None)
     else:
         rounds, timeout = reading.arguments.get("num_rounds"), reading.arguments.get("timeout")
         timeout = None if timeout == _DEFAULT_TIMEOUT else timeout
-    would_run = [reading.strategy, reading.server, reading.workflow, *reading.skipped]
-    return Plan(
+    would_run = [reading.strategy, reading.server, reading.workflow, *reading.later]
+    plan = Plan(
         _spec(inner),
-        train,
+        train if train is not None and train[0] > 0 else None,
         evaluate,
         rounds if isinstance(rounds, int) and rounds >= 0 else None,
         timeout if isinstance(timeout, int | float) else None,
-        dropped,
+        [],
         _flower_privacy.find(would_run, project),
     )
+    has_own_rounds = _has_own_rounds(reading) and not plan.privacy
+    overriding = [flag for flag in _NEED_BUILT_IN_ROUND if flag in flags]
+    if has_own_rounds and not overriding:
+        return _for_own_rounds(plan, reading, flags)
+    if has_own_rounds:
+        plan.dropped.append(
+            f"with {' and '.join(overriding)}, Redpoll's built-in round takes the place of the "
+            f"ServerApp's {name_of(reading)}"
+        )
+    plan.dropped += [*_dropped_of_strategy(reading.strategy), *_dropped_of_app(server_app, reading)]
+    if train is not None and plan.train is None:
+        plan.dropped.append(
+            "the ServerApp trains no client, but here they train: --fraction decides"
+        )
+    return plan
+
+
+def _has_own_rounds(reading: Reading) -> bool:
+    """Whether the ServerApp's rounds differ from the built-in round with one of our strategies."""
+    strategy = reading.strategy
+    if strategy is None or reading.has_own_loop:
+        return reading.has_own_loop
+    return _spec(strategy) is None or bool(_own_methods(strategy))
+
+
+def _for_own_rounds(plan: Plan, reading: Reading, flags: Collection[str]) -> Plan:
+    plan.plays_rounds, plan.strategy = True, None
+    plan.rounds = plan.rounds if reading.follows_rounds else None
+    # The strategy evaluates within its round, so a second evaluation is made only for these.
+    if not any(flag in flags for flag in ("--evaluate-first", "--keep-best evaluate")):
+        plan.evaluate = 0.0, 0
+    name = name_of(reading)
+    plan.dropped += [
+        f"{flag} applies only to Redpoll's evaluation after a round, and not to what the "
+        f"ServerApp's {name} evaluates"
+        for flag in ("--evaluate-fraction", "--evaluate-every")
+        if flag in flags
+    ]
+    if "--patience" in flags:
+        plan.dropped.append("if --patience stops the run, the code after its rounds does not run")
+    if reading.server is not None and not _is_flowers(reading.server):
+        plan.dropped.append("the ServerApp's own server does not run")
+    return plan
+
+
+def name_of(reading: Reading) -> str:
+    """What messages call the code that would play the rounds."""
+    return "main function" if reading.has_own_loop else type(reading.strategy).__name__
+
+
+def train_sampling(strategy: Any) -> tuple[float, int] | None:
+    return _sampling(strategy, _TRAIN_FRACTION, _TRAIN_LEAST)
+
+
+def set_train_count(strategy: Any, count: int) -> None:
+    """Flower picks its minimum, wherever its fraction gives fewer."""
+    for names, value in ((_TRAIN_FRACTION, 1e-12), (_TRAIN_LEAST, count)):
+        for name in names.split():
+            if hasattr(strategy, name):
+                setattr(strategy, name, value)
 
 
 def unwrapped(strategy: Any) -> Any:
@@ -168,9 +230,9 @@ def _dropped_of_app(server_app: Any, reading: Reading) -> Iterator[str]:
             "the ServerApp's main function starts no strategy before it uses the Grid or ends, so "
             "none of its choices apply: --strategy, --fraction and --config decide"
         )
-    if reading.skipped_at is not None:
+    if reading.later_at is not None:
         yield (
-            f"the ServerApp's code after its rounds ({reading.skipped_at}) does not run: the model "
+            f"the ServerApp's code after its rounds ({reading.later_at}) does not run: the model "
             "and the metrics are in --out"
         )
     parts = {

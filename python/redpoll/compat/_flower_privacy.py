@@ -52,14 +52,14 @@ def _parts(value: Any, project: Path) -> Iterator[Any]:
         yield value.__func__
     elif isinstance(value, FunctionType):
         yield getattr(value, "__wrapped__", None)
-        if _is_own(value, project):
+        if is_own(value, project):
             yield from _used_by(value)
     elif isinstance(value, type):
-        yield from (dict(vars(kind)) for kind in value.__mro__ if _is_own(kind, project))
+        yield from (dict(vars(kind)) for kind in value.__mro__ if is_own(kind, project))
     else:
         yield type(value)
         holds_more = isinstance(value, Strategy | legacy.Strategy | Server | DefaultWorkflow)
-        if holds_more or _is_own(type(value), project):
+        if holds_more or is_own(type(value), project):
             yield getattr(value, "__dict__", None)
 
 
@@ -80,6 +80,9 @@ def _used_by(function: FunctionType) -> Iterator[Any]:
             continue
 
 
-def _is_own(definition: Any, project: Path) -> bool:
-    file = getattr(sys.modules.get(definition.__module__), "__file__", None)
+def is_own(definition: Any, project: Path) -> bool:
+    """Whether a module, a class or a function is the project's."""
+    is_module = isinstance(definition, ModuleType)
+    module = definition if is_module else sys.modules.get(definition.__module__)
+    file = getattr(module, "__file__", None)
     return bool(file and Path(file).is_relative_to(project) and "site-packages" not in file)

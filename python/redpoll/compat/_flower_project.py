@@ -6,14 +6,13 @@ import importlib
 import importlib.util
 import sys
 import tomllib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from redpoll import _sources
 from redpoll._app import App, Context
 from redpoll._errors import BadValue
-
-_ROUNDS = "num-server-rounds"
 
 
 def load(folder: Path) -> App:
@@ -22,18 +21,19 @@ def load(folder: Path) -> App:
 
 
 def load_with_server(
-    folder: Path, config: dict[str, Any], rounds: int, seed: int
+    folder: Path, config: dict[str, Any], rounds: int, seed: int, flags: Collection[str]
 ) -> tuple[App, Any]:
     """The app for a run with that config and last round, and its ServerApp's plan if it has one."""
     app, defaults, server = _load(folder)
     from redpoll.compat import _flower_records, _flower_server
+    from redpoll.compat._flower_messages import ROUNDS
 
     given = _flower_records.flat(config)
-    more = {_ROUNDS: rounds} if _ROUNDS in defaults and _ROUNDS not in given else {}
+    more = {ROUNDS: rounds} if ROUNDS in defaults and ROUNDS not in given else {}
     plan = None
     if server:
-        run_config = defaults | more | given
-        plan = _flower_server.follow(app, lambda: _find(server), run_config, seed, folder)
+        command = _flower_server.Command(defaults | more | given, rounds, bool(more), seed, flags)
+        plan = _flower_server.follow(app, lambda: _find(server), command, folder)
         known = ", ".join(defaults) or "none"
         plan.dropped += [
             f"--config sets {key!r}, which is not among the project's entries ({known})"

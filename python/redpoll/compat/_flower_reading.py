@@ -1,19 +1,15 @@
-"""Runs a ServerApp up to where it would start its rounds, and gives what it starts them with."""
+"""What a ServerApp starts its rounds with, and which of its statements come after them."""
 
 import ast
-import contextlib
 import inspect
 import linecache
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
-from typing import Any, NoReturn
-from unittest import mock
+from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord
-from flwr.server import strategy as legacy
-from flwr.server.workflow import DefaultWorkflow
 from flwr.serverapp.strategy import Strategy
 
 _START_PARAMETERS = list(inspect.signature(Strategy.start).parameters)[1:]
@@ -31,75 +27,17 @@ class Reading:
     server: Any = None
     client_manager: Any = None
     workflow: Any = None
-    skipped_at: str | None = None
-    """The file and line of the first statement that does not run."""
-    skipped: list[Any] = field(default_factory=list)
-    """The names that the statements that don't run use, and the values of those names."""
+    later_at: str | None = None
+    """The file and line of the first statement after the rounds."""
+    later: list[Any] = field(default_factory=list)
+    """The names that those statements use, and the values of those names."""
+    has_own_loop: bool = False
+    """Whether the main function uses the `Grid` before or after its first strategy."""
+    follows_rounds: bool = False
+    """Whether that strategy can be told to play `--rounds`."""
 
 
-class _Stop(BaseException):
-    """Ends a ServerApp's main function."""
-
-
-class _NoGrid:
-    def __getattr__(self, name: str) -> NoReturn:
-        raise _Stop
-
-
-def read(server_app: Any, context: Any) -> Reading:
-    if server_app._main is not None:
-        return _read_main(server_app, context)
-    names = "server", "config", "strategy", "client_manager"
-    with server_app._lifespan(context):
-        parts = server_app._server_fn(context) if server_app._server_fn else None
-    server, config, strategy, manager = (
-        getattr(server_app, f"_{name}") if parts is None else getattr(parts, name) for name in names
-    )
-    if server is not None:
-        strategy, manager = server.strategy, server.client_manager()
-    return Reading(strategy or legacy.FedAvg(), None, config, server, manager)
-
-
-def _read_main(server_app: Any, context: Any) -> Reading:
-    found: list[Reading] = []
-    here = inspect.currentframe()
-
-    def stop(reading: Reading) -> NoReturn:
-        frame = inspect.currentframe()
-        while frame is not None and frame is not here:
-            if frame.f_globals.get("__name__", "").partition(".")[0] != "flwr":
-                _note_skipped(frame, reading)
-            frame = frame.f_back
-        found.append(reading)
-        raise _Stop
-
-    def start(self: Any, *positional: Any, **named: Any) -> NoReturn:
-        stop(Reading(self, _arguments(original.__get__(self), positional, named)))
-
-    def attribute(self: Any, name: str) -> Any:
-        """Catches `start` in every subclass, even in one that the main function defines."""
-        value = object.__getattribute__(self, name)
-        if name != "start" or getattr(value, "__func__", None) is start:
-            return value
-        return lambda *positional, **named: stop(
-            Reading(self, _arguments(value, positional, named))
-        )
-
-    def workflow(self: Any, grid: Any, context: Any) -> NoReturn:
-        stop(Reading(context.strategy, None, context.config, None, context.client_manager, self))
-
-    original = Strategy.start
-    with (
-        mock.patch.object(Strategy, "start", start),
-        mock.patch.object(Strategy, "__getattribute__", attribute),
-        mock.patch.object(DefaultWorkflow, "__call__", workflow),
-        contextlib.suppress(_Stop),
-    ):
-        server_app(_NoGrid(), context)
-    return found[0] if found else Reading(skipped=[server_app._main])
-
-
-def _arguments(
+def arguments(
     start: Callable[..., Any], positional: tuple[Any, ...], named: dict[str, Any]
 ) -> dict[str, Any]:
     """The arguments of a `start` that may be the project's own, under Flower's names for them."""
@@ -121,21 +59,50 @@ def _arguments(
     return given
 
 
-def _note_skipped(frame: FrameType, reading: Reading) -> None:
-    """Adds the statements that `frame` would have gone on to."""
+def with_rounds(
+    start: Callable[..., Any], positional: tuple[Any, ...], named: dict[str, Any], rounds: int
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """The arguments with `rounds` as their `num_rounds`, unless `start` has no such parameter."""
+    signature = inspect.signature(start)
+    bound = signature.bind(*positional, **named)
+    if "num_rounds" in signature.parameters:
+        bound.apply_defaults()
+        bound.arguments["num_rounds"] = rounds
+        return bound.args, bound.kwargs
+    if "num_rounds" in named:
+        return positional, {**named, "num_rounds": rounds}
+    kinds = [parameter.kind for parameter in signature.parameters.values()]
+    at = _START_PARAMETERS.index("num_rounds")
+    if inspect.Parameter.VAR_POSITIONAL not in kinds[: at + 1]:
+        return None
+    if len(positional) > at:
+        return (*positional[:at], rounds, *positional[at + 1 :]), named
+    takes_names = inspect.Parameter.VAR_KEYWORD in kinds
+    return (positional, {**named, "num_rounds": rounds}) if takes_names else None
+
+
+def note_later(reading: Reading) -> None:
+    """Adds the statements that the project's code goes on to, once the calling function returns."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("flwr", "redpoll", "threading"):
+            _note_later_in(frame, reading)
+        frame = frame.f_back
+
+
+def _note_later_in(frame: FrameType, reading: Reading) -> None:
     file = frame.f_code.co_filename
-    if file == __file__:
-        return
     tree = ast.parse("".join(linecache.getlines(file, frame.f_globals)))
     later = [node for node in _after(tree, frame.f_lineno) if not _only_reports(node)]
-    if later and reading.skipped_at is None:
-        reading.skipped_at = f"{Path(file).name}, line {later[0].lineno}"
+    if later and reading.later_at is None:
+        reading.later_at = f"{Path(file).name}, line {later[0].lineno}"
     values = {**frame.f_globals, **frame.f_locals}
     for node in (node for statement in later for node in ast.walk(statement)):
         if isinstance(node, ast.Name):
-            reading.skipped += [node.id, values.get(node.id)]
+            reading.later += [node.id, values.get(node.id)]
         elif isinstance(node, ast.Attribute | ast.alias):
-            reading.skipped.append(node.attr if isinstance(node, ast.Attribute) else node.name)
+            reading.later.append(node.attr if isinstance(node, ast.Attribute) else node.name)
 
 
 def _after(node: ast.AST, line: int) -> list[ast.stmt]:

@@ -7,6 +7,7 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
 _SCALARS = (bool, int, float, str, bytes)
+_NPY = b"\x93NUMPY"
 
 
 def _named(model: Any) -> dict[str, Any]:
@@ -63,25 +64,39 @@ def flat(config: Mapping[str, Any], with_lists: bool = False) -> dict[str, Any]:
     return found
 
 
-def state_from_flower(state: RecordDict) -> dict[str, Any]:
-    saved: dict[str, Any] = {}
-    for name, record in state.items():
-        if isinstance(record, ArrayRecord):
-            arrays = {k: (a.dtype, tuple(a.shape), a.stype, a.data) for k, a in record.items()}
-            saved[name] = ("arrays", arrays)
-        else:
-            saved[name] = (
-                "metrics" if isinstance(record, MetricRecord) else "config",
-                dict(record),
-            )
-    return saved
+def model_of(record: ArrayRecord) -> dict[str, Any]:
+    """A strategy's arrays as a run's model: tensors if all of them are, and otherwise bytes."""
+    arrays = {name: array for name, array in record.items() if array.data}
+    # The older style may label any bytes as NumPy's.
+    if all(a.stype == "numpy.ndarray" and a.data.startswith(_NPY) for a in arrays.values()):
+        model = {name: array.numpy() for name, array in arrays.items()}
+        if all(array.dtype.kind in "biuf" for array in model.values()):
+            return model
+    return {name: array.data for name, array in arrays.items()}
 
 
-def state_to_flower(saved: Mapping[str, Any]) -> RecordDict:
-    state = RecordDict()
-    for name, (kind, entries) in saved.items():
-        if kind == "arrays":
-            state[name] = ArrayRecord({key: Array(*fields) for key, fields in entries.items()})
-        else:
-            state[name] = (MetricRecord if kind == "metrics" else ConfigRecord)(entries)
-    return state
+def encode(record: Any) -> tuple[str, dict[str, Any]]:
+    """A record as plain values: its kind, and its entries."""
+    if isinstance(record, ArrayRecord):
+        return "arrays", {k: (a.dtype, tuple(a.shape), a.stype, a.data) for k, a in record.items()}
+    kind = "metrics" if isinstance(record, MetricRecord) else "config"
+    return kind, _with_own_lists(record)
+
+
+def decode(kind: str, entries: Mapping[str, Any]) -> Any:
+    if kind == "arrays":
+        return ArrayRecord({key: Array(*fields) for key, fields in entries.items()})
+    return (MetricRecord if kind == "metrics" else ConfigRecord)(_with_own_lists(entries))
+
+
+def _with_own_lists(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """A project may change a record's lists in place, which must not reach what was stored."""
+    return {key: list(it) if isinstance(it, list) else it for key, it in entries.items()}
+
+
+def encode_all(records: RecordDict) -> dict[str, Any]:
+    return {name: encode(record) for name, record in records.items()}
+
+
+def decode_all(encoded: Mapping[str, Any]) -> RecordDict:
+    return RecordDict({name: decode(*record) for name, record in encoded.items()})

@@ -1,6 +1,8 @@
-"""Gives a project's app what its clients rely on from the server: a first model, config, a test."""
+"""Gives a project's app its server's side: the first model, config, a test, or whole rounds."""
 
-from collections.abc import Callable
+import atexit
+import contextlib
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,13 +10,17 @@ from typing import Any
 from flwr.app import Context, RecordDict
 from flwr.common import parameters_to_ndarrays
 
-from redpoll import _calls
 from redpoll._app import App
 from redpoll._app import Context as HookContext
 from redpoll._errors import BadValue
-from redpoll.compat import _flower_plan, _flower_reading
+from redpoll.compat import _flower_plan
 from redpoll.compat import _flower_records as records
+from redpoll.compat._flower_program import ServerProgram
+from redpoll.compat._flower_rounds import OwnRounds
 from redpoll.compat.flower import _SERVER
+
+# A run needs a model, also if its ServerApp only asks queries.
+_NO_MODEL = b""
 
 
 @dataclass
@@ -26,24 +32,43 @@ class _Hooks:
     keys: dict[str, str] = field(default_factory=dict)
 
 
+@dataclass
+class Command:
+    """What `redpoll run` has been given."""
+
+    run_config: dict[str, Any]
+    rounds: int
+    has_rounds_entry: bool
+    """Whether `num-server-rounds` follows `rounds`."""
+    seed: int
+    """That of the run's `init`."""
+    flags: Collection[str]
+
+
 def follow(
-    app: App,
-    find_server: Callable[[], Any],
-    run_config: dict[str, Any],
-    seed: int,
-    project: Path,
+    app: App, find_server: Callable[[], Any], command: Command, project: Path
 ) -> _flower_plan.Plan:
-    """Reads the ServerApp, and gives `app` its hooks. `seed` is that of the run's `init`."""
-
-    def read(ctx: HookContext) -> tuple[Any, _flower_reading.Reading]:
-        # Importing it may make the first model too.
-        server_app = find_server()
-        context = Context(1, 1, {}, RecordDict(), run_config)
-        return server_app, _flower_reading.read(server_app, context)
-
-    server_app, reading = _calls.call(read, (), HookContext(seed=seed), None)
+    """Runs the ServerApp up to its rounds, and gives `app` its hooks."""
+    context = Context(1, 1, {}, RecordDict(), command.run_config)
+    program = ServerProgram(context, command.rounds, command.seed, project)
+    program.read(find_server)
+    reading = program.reading
+    plan = _flower_plan.make(program.server_app, reading, project, command.flags)
     strategy, given = _flower_plan.unwrapped(reading.strategy), reading.arguments
     hooks = _of_legacy(strategy) if given is None else _of_start(strategy, given)
+    ask_a_client = app._hooks.get("init")
+    _add_built_in(app, hooks)
+    if plan.plays_rounds:
+        rounds = OwnRounds(program, set(app._queries), command.has_rounds_entry)
+        _add_own(app, rounds, hooks.model, ask_a_client)
+        # The run may end before the ServerApp does, whose lifespan must still be closed.
+        atexit.register(program.thread.stop)
+    else:
+        program.thread.stop()
+    return plan
+
+
+def _add_built_in(app: App, hooks: _Hooks) -> None:
     ask_a_client = app._hooks.get("init")
 
     @app.init
@@ -61,14 +86,37 @@ def follow(
 
     app._hooks["instruct_train"] = lambda ctx: instruct(ctx, True)
     app._hooks["instruct_evaluate"] = lambda ctx: instruct(ctx, False)
-    return _flower_plan.make(server_app, reading, project)
+
+
+def _add_own(app: App, rounds: OwnRounds, first_model: Any, ask_a_client: Any) -> None:
+    """The built-in round's hooks stay behind these, for a folder that has had that round."""
+    built_in = dict(app._hooks)
+    app.round(rounds.play)
+
+    @app.init
+    def init(ctx: HookContext) -> Any:
+        rounds.has_run_init = True
+        if not first_model and ask_a_client is not None:
+            # If this fails, the first round asks a real client, as Flower does.
+            with contextlib.suppress(Exception):
+                rounds.clients_model = ask_a_client(ctx)
+        return first_model or rounds.clients_model or _NO_MODEL
+
+    @app.test
+    def test(model: Any, ctx: HookContext) -> Any:
+        is_own = ctx.round > 0 and not rounds.is_built_in
+        return rounds.tested if is_own else built_in["test"](model, ctx)
+
+    app._hooks["instruct_train"] = lambda ctx: (
+        built_in["instruct_train"](ctx) if rounds.is_built_in else {}
+    )
 
 
 def _of_start(strategy: Any, given: dict[str, Any]) -> _Hooks:
     model, evaluate = given.get("initial_arrays"), given.get("evaluate_fn")
     keys = {"arrays": "arrayrecord_key", "configs": "configrecord_key", "weight": "weighted_by_key"}
     return _Hooks(
-        None if model is None else records.to_model(model),
+        None if model is None else records.model_of(model),
         lambda round, trains: given.get("train_config" if trains else "evaluate_config"),
         lambda round, record: evaluate and evaluate(round, record),
         {ours: getattr(strategy, key) for ours, key in keys.items() if hasattr(strategy, key)},
@@ -86,4 +134,9 @@ def _of_legacy(strategy: Any) -> _Hooks:
         return result and {**result[1], "loss": float(result[0])}
 
     parameters = getattr(strategy, "initial_parameters", None)
-    return _Hooks(parameters and parameters_to_ndarrays(parameters), config, test)
+    try:
+        model = parameters and parameters_to_ndarrays(parameters)
+    except (ValueError, EOFError):
+        # Such as XGBoost's trees, which only the ServerApp's own rounds can send.
+        model = None
+    return _Hooks(model, config, test)

@@ -1,13 +1,13 @@
 """Runs Flower's clients unchanged. It needs the package `flwr`."""
 
-import hashlib
+import functools
 import importlib
 import sys
 import time
 from collections.abc import Mapping
 from typing import Any
 
-from flwr.app import ConfigRecord, Context, Message, Metadata, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, Metadata, RecordDict
 from flwr.clientapp import ClientApp
 
 from redpoll import _checks
@@ -15,6 +15,7 @@ from redpoll._app import App
 from redpoll._app import Context as HookContext
 from redpoll._errors import BadValue
 from redpoll._update import Score, Update
+from redpoll.compat import _flower_messages as messages
 from redpoll.compat import _flower_records as records
 
 __all__ = ["app"]
@@ -29,7 +30,8 @@ def app(
     """The app whose `train` and `evaluate` call `client_app`, in either of Flower's styles.
 
     With a `client_fn`, `init` makes a client on the coordinator, and takes its parameters.
-    Otherwise give the run a `model=`, or the app an `init`.
+    Otherwise give the run a `model=`, or the app an `init`. Each `@client_app.query(NAME)` is the
+    query NAME, and the one without a name is `default`.
 
     Args:
         run_config: The defaults of `context.run_config`, which the run's config overrides.
@@ -43,6 +45,10 @@ def app(
         made.init(client.init)
     if client.is_legacy or "evaluate.default" in client_app._registered_funcs:
         made.evaluate(client.evaluate)
+    kinds = messages.LEGACY_TYPES if client.is_legacy else client_app._registered_funcs
+    for kind in kinds:
+        if (name := messages.query_for(kind)) is not None:
+            made.query(functools.partial(client.query, name), name=name)
     return made
 
 
@@ -66,6 +72,10 @@ class _Client:
         return model
 
     def train(self, model: Any, ctx: HookContext) -> Update | None:
+        if messages.is_message(ctx.extra):
+            content = self._answer(messages.join_arrays(ctx.extra, model), None, ctx)
+            samples, metrics = messages.summary(content, ctx.extra["weight"])
+            return Update({"content": content}, samples or 1, metrics)
         reply = self._ask("train", self._content("fitins", model, ctx), ctx)
         if not self.is_legacy:
             arrays, (samples, metrics) = _only(reply.array_records, "Array"), _score(reply, ctx)
@@ -88,36 +98,71 @@ class _Client:
             metrics = records.numbers({**reply["evaluateres.metrics"], **reply["evaluateres.loss"]})
         return Score(samples, metrics) if samples else None
 
+    def query(self, name: str, value: Any, ctx: HookContext) -> Any:
+        if messages.is_message(value):
+            before = ctx.state
+            content = self._answer(value, name, ctx)
+            return messages.query_reply(content, value, has_changed_state=ctx.state != before)
+        if not name.isidentifier():
+            raise BadValue(f"the query {name} takes only the messages of a ServerApp")
+        if not isinstance(value, dict | None):
+            raise BadValue(f"a Flower query takes a dict, as its config, and not {value!r}")
+        config = ConfigRecord(value or {})
+        kind = "query" if name == "default" else f"query.{name}"
+        return {
+            key: records.to_model(record) if isinstance(record, ArrayRecord) else dict(record)
+            for key, record in self._ask(kind, RecordDict({"config": config}), ctx).items()
+        }
+
+    def _answer(self, message: dict[str, Any], query: str | None, ctx: HookContext) -> Any:
+        """The reply to a ServerApp's own message, which came in `query`, or else in `train`."""
+        # A worker's policy goes by the call, so the message must not reach another handler.
+        if messages.query_for(kind := message["type"]) != query:
+            raise BadValue(f"a message of the type {kind} can't come as {query or 'train'}")
+        if message["rounds"] is not None and messages.ROUNDS in self.run_config:
+            ctx.config.setdefault(messages.ROUNDS, int(message["rounds"]))
+        content = records.decode_all(message["content"])
+        configs = list(content.config_records.values())
+        if len(configs) == 1 and query in (None, messages.EVALUATE):
+            configs[0].update(self._users_own(records.flat(ctx.config, not self.is_legacy)))
+        return records.encode_all(self._ask(kind, content, ctx, message))
+
+    def _users_own(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The ServerApp's config overrides the project's entries, but not these other ones."""
+        return {key: value for key, value in given.items() if key not in self.run_config}
+
     def _content(self, legacy_name: str, model: Any, ctx: HookContext) -> RecordDict:
         server, given = ctx.config.get(_SERVER, {}), records.flat(ctx.config, not self.is_legacy)
         if "proximal_mu" in given:
             given["proximal-mu"] = given["proximal_mu"]
-        # The ServerApp's config overrides the project's entries, but not the user's other ones.
-        own = {key: value for key, value in given.items() if key not in self.run_config}
+        own = self._users_own(given)
         config = {**given, **server.get("config", {}), **own, "server-round": ctx.round}
         names = server.get("arrays", "arrays"), server.get("configs", "config")
         if self.is_legacy:
             names = f"{legacy_name}.parameters", f"{legacy_name}.config"
         return RecordDict({names[0]: records.to_record(model), names[1]: ConfigRecord(config)})
 
-    def _ask(self, kind: str, content: RecordDict, ctx: HookContext) -> RecordDict:
+    def _ask(
+        self, kind: str, content: RecordDict, ctx: HookContext, sent: dict[str, Any] | None = None
+    ) -> RecordDict:
         if self.has_torch:
             importlib.import_module("torch")
         given = records.flat(ctx.config)
-        node = int.from_bytes(hashlib.sha256((ctx.client or "").encode()).digest()[:7])
+        node = messages.node_id(ctx.client or "")
         partition = {"partition-id": ctx.index or 0, "num-partitions": ctx.clients}
         context = Context(
             run_id=1,
             node_id=node,
             node_config=partition | given,
-            state=records.state_to_flower(ctx.state),
+            state=records.decode_all(ctx.state),
             run_config=self.run_config | given,
         )
-        metadata = Metadata(1, "1", 1, node, "", str(ctx.round), time.time(), 1e9, kind)
+        group = str(ctx.round) if sent is None else sent["group"]
+        metadata = Metadata(1, "1", 1, node, "", group, time.time(), 1e9, kind)
         reply = self.client_app(Message(content=content, metadata=metadata), context)
         if reply.has_error():
             raise RuntimeError(f"the client has replied with an error: {reply.error.reason}")
-        ctx.state = records.state_from_flower(context.state)
+        ctx.state = records.encode_all(context.state)
         return reply.content
 
 
