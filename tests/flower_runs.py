@@ -44,6 +44,8 @@ def imported_anew(folder):
         mock.patch.object(sys, "dont_write_bytecode", True),
         # Flower's handler holds the stream that an earlier test has captured.
         mock.patch.object(logging.getLogger("flwr"), "disabled", True),
+        # Flower collects garbage when it empties a record, which is slow in a process this large.
+        mock.patch("gc.collect"),
     ):
         importlib.invalidate_caches()
         try:

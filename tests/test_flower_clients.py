@@ -1,6 +1,8 @@
 """Flower's clients and projects, with the real `flwr`."""
 
+import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,8 +17,12 @@ from redpoll.compat import flower
 from studies import approve, shipped_by
 
 
-def play(client_app, rounds=2, workers=0, run_config=None, **settings):
-    app = flower.app(client_app, run_config)
+def play(client_app, rounds=2, workers=0, run_config=None, needs_torch=False, **settings):
+    with mock.patch.dict(sys.modules):
+        # An app that is made beside PyTorch has each worker import that, which takes seconds.
+        if not needs_torch:
+            sys.modules.pop("torch", None)
+        app = flower.app(client_app, run_config)
     return list(redpoll.Run(app, 2, runner=redpoll.LocalRunner(workers), **settings).rounds(rounds))
 
 
@@ -82,7 +88,9 @@ def test_the_message_api(workers):
         content = RecordDict({"out": ArrayRecord(state), "metrics": MetricRecord(metrics)})
         return Message(content, reply_to=message)
 
-    *_, last = play(client_app, 3, workers, model={"w": np.zeros(1)}, strategy="fedprox")
+    *_, last = play(
+        client_app, 3, workers, model={"w": np.zeros(1)}, strategy="fedprox", needs_torch=True
+    )
     assert (last.model["w"], last.samples, last.failures) == (3, 8, {})
     assert last.metrics == {"train.mu": 0.01, "train.each.0": 1, "train.each.1": 2}
 

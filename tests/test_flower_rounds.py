@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import redpoll
+from fleets import Fleet
 from flower_runs import small_project, under_flower, under_redpoll, warnings
 from helpers import history
 from redpoll.compat import _flower_journal
@@ -82,6 +83,7 @@ def main(grid, context):
     rounds = context.run_config["num-server-rounds"]
     random.seed(1), np.random.seed(1)
 """
+SEND = "grid.send_and_receive([Message(RecordDict(), grid.get_node_ids()[0], {!r})]{})"
 START = "save(numbers({}.start(grid, first(), rounds).arrays))"
 
 
@@ -322,6 +324,30 @@ def test_flags_that_apply_to_an_own_strategy(play):
     assert model() == pytest.approx([4 + np.mean([1 + int(x) for x in line["clients"]])] * 2)
 
 
+def test_a_given_model_that_has_been_committed_as_round_0_is_the_first(play):
+    np.save("first.npy", np.full(2, 8.0))
+    play(START.format("Stepping()"), "--model=first.npy", "--evaluate-first", rounds=0)
+    play(START.format("Stepping()"), rounds=1)
+    assert model() == pytest.approx([4 + 14 / 6] * 2)
+
+
+def test_a_given_model_outlasts_a_resume_before_its_strategy_starts(play):
+    np.save("first.npy", np.full(2, 8.0))
+    main = f"for _ in 'ab': {SEND.format('evaluate', '')}\nFedAvg().start(grid, first(), 1)"
+    for rounds in (1, 2):
+        play(main, "--model=first.npy", "--config=num-server-rounds=0", rounds=rounds)
+    assert model() == pytest.approx([4 + 14 / 6] * 2)
+
+
+@pytest.mark.slow
+def test_a_site_is_refused_with_what_to_do():
+    folder = small_project(CLIENT, server(STRATEGIES["from scratch"]))
+    with Fleet() as fleet:
+        run = fleet.run("--clients=1", "--rounds=1", app=folder)
+        fleet.start("run", folder, "--join", fleet.join, "--clients=2", "--workers=0", "--out=site")
+        assert "a site gives only their aggregate. Give --strategy" in run.ends(1)
+
+
 def test_the_sample_follows_from_the_runs_seed(play):
     main = server(START.format("Stepping(fraction_train=0.3)")).replace("random.seed(1), ", "")
 
@@ -337,9 +363,6 @@ def test_keep_best_still_has_redpolls_evaluation(play):
     play(START.format("Stepping()"), "--keep-best=evaluate.train_loss:min", rounds=1)
     assert history("out")[0]["metrics"]["evaluate.train_loss"] == pytest.approx(0.5)
     assert Path("out/best.safetensors").exists()
-
-
-SEND = "grid.send_and_receive([Message(RecordDict(), grid.get_node_ids()[0], {!r})]{})"
 
 
 @pytest.mark.parametrize(

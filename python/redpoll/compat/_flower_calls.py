@@ -53,10 +53,13 @@ class Sender:
         replies: dict[int, Reply] = dict.fromkeys(range(len(outgoing)), absent)
         for query, indices in _batches(outgoing, names):
             sent = {name: self._message(outgoing[index]) for name, index in indices.items()}
-            if query is None:
-                found = self._train(server, sent, digests)
-            else:
-                found = self._ask(server, query, sent, digests)
+            try:
+                if query is None:
+                    found = self._train(server, sent, digests)
+                else:
+                    found = self._ask(server, query, sent, digests)
+            except RoundFailed as failed:
+                raise _explained(failed) from None
             replies |= {indices[name]: reply for name, reply in found.items()}
         order = {node: index for index, node in enumerate(names)}
         return sorted(replies.items(), key=lambda it: order.get(outgoing[it[0]].node, len(order)))
@@ -74,18 +77,7 @@ class Sender:
             messages.limit_samples(update.model["content"], self.weight, update.samples)
             return update.model["content"]
 
-        try:
-            replies = server.train(models, extra=extras, check=False)
-        except RoundFailed as failed:
-            if not any("a site can't combine" in cause for cause in failed.failures.values()):
-                raise
-            raise RoundFailed(
-                f"{failed}\n  The ServerApp's own strategy needs each client's reply, and a site "
-                "gives only their aggregate. Give --strategy, to train without that strategy.",
-                failed.round,
-                failed.failures,
-            ) from None
-        return self._read(replies, list(sent), read)
+        return self._read(server.train(models, extra=extras, check=False), list(sent), read)
 
     def _ask(
         self, server: Server, query: str, sent: dict[str, Any], digests: Digests
@@ -126,6 +118,16 @@ class Sender:
                 self.warn(f"the reply of client {name} is no Flower message, so it gets an error")
                 found[name] = _failure("its reply is no Flower message")
         return found
+
+
+def _explained(failed: RoundFailed) -> RoundFailed:
+    if not any("SiteCannotCombine" in cause for cause in failed.failures.values()):
+        return failed
+    why = (
+        "The ServerApp's own code needs each client's reply, and a site gives only their "
+        "aggregate. Give --strategy to train without that code, or let those clients join directly."
+    )
+    return RoundFailed(f"{failed}\n  {why}", failed.round, failed.failures)
 
 
 def _failure(cause: str) -> Reply:

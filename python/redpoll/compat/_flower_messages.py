@@ -89,7 +89,8 @@ def query_reply(
 ) -> dict[str, Any]:
     reply = {"content": content, "has changed state": has_changed_state}
     samples, _ = summary(content, sent["weight"])
-    if samples is not None or query_for(sent["type"]) == EVALUATE:
+    # Scores and models rest on samples, also if they don't say on how many.
+    if samples is not None or query_for(sent["type"]) in (EVALUATE, "flower.get_parameters"):
         # A worker's --min-samples finds a query's count only in a pooled metric. This is the stored
         # form of one, which needs no list with an item for each sample.
         counts = {"labels": ["samples"], "counts": np.array([samples or 1], np.int64), "missing": 0}

@@ -40,9 +40,11 @@ class ServerProgram:
         """The latest model, until the run takes it."""
         self.metrics: dict[str, dict[str, float]] = {}
         """The latest of `train`, `evaluate` and `test`, until the run takes them."""
+        self.has_first_model = False
+        """Whether a strategy has taken the run's first model."""
         self.has_new_model = False
         """Whether any model has been seen since the first."""
-        self._has_paused = self._has_first_model = False
+        self._has_paused = False
         # The strategy's number for the round under way; 0 before a later strategy's first.
         self._round: int | None = None
         self._is_in_start = self._is_in_strategy = False
@@ -183,9 +185,9 @@ class ServerProgram:
 
     def first_model(self, own: ArrayRecord | None) -> ArrayRecord | None:
         """The model that a strategy starts from. Only the first strategy's can be replaced."""
-        if self._has_first_model:
+        if self.has_first_model:
             return own
-        self._has_first_model, encoded = True, None if own is None else records.encode(own)
+        self.has_first_model, encoded = True, None if own is None else records.encode(own)
         first = self.thread.ask("first model", encoded)
         self.arrays = first and records.decode(*first)
         return own if first == encoded else records.decode(*first)

@@ -10,14 +10,14 @@ _SCALARS = (bool, int, float, str, bytes)
 _NPY = b"\x93NUMPY"
 
 
-def _named(model: Any) -> dict[str, Any]:
+def named(model: Any) -> dict[str, Any]:
     if not isinstance(model, Mapping):
         model = dict(enumerate(model if isinstance(model, list | tuple) else [model]))
     return {str(name): np.asarray(tensor) for name, tensor in model.items()}
 
 
 def to_record(model: Any) -> ArrayRecord:
-    return ArrayRecord({name: Array(array) for name, array in _named(model).items()})
+    return ArrayRecord({name: Array(array) for name, array in named(model).items()})
 
 
 def to_model(record: ArrayRecord) -> dict[str, Any]:
@@ -31,11 +31,11 @@ def to_list(record: ArrayRecord) -> list[Any]:
 
 def like(model: Any, record: ArrayRecord, by_place: bool) -> dict[str, Any]:
     """A reply's arrays, with the names and dtypes of `model` where Flower would not mind."""
-    named, arrays = _named(model), to_model(record)
-    if by_place and len(arrays) == len(named):
-        arrays = dict(zip(named, arrays.values(), strict=True))
-    for name in named.keys() & arrays.keys():
-        array, dtype = arrays[name], named[name].dtype
+    sent, arrays = named(model), to_model(record)
+    if by_place and len(arrays) == len(sent):
+        arrays = dict(zip(sent, arrays.values(), strict=True))
+    for name in sent.keys() & arrays.keys():
+        array, dtype = arrays[name], sent[name].dtype
         if dtype.kind == "f" or np.array_equal(array, np.rint(array)):
             arrays[name] = array.astype(dtype, copy=False)
     return arrays

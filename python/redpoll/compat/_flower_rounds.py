@@ -28,8 +28,8 @@ class OwnRounds:
         """Whether the run's folder holds rounds that the ServerApp has not played."""
         self.tested: dict[str, float] = {}
         """What the ServerApp's own test has given in this round."""
-        self.has_run_init = False
-        """If not, the run was given a model."""
+        self.init_model: Any = None
+        """What `init` has given. Any other first model is from `--model`."""
         self.clients_model: Any = None
         """In the older style, the model of a client that `init` has made."""
         self._program, self._thread = program, program.thread
@@ -58,9 +58,14 @@ class OwnRounds:
             raise
 
     def _begin(self, model: Any, server: Server) -> None:
-        if server.round == 1:
-            self._given_model = None if self.has_run_init else model
-            return
+        if server.round > 1:
+            self._resume(server)
+        # Rounds of queries may come before the strategy that takes the first model.
+        is_first = not (self.is_built_in or self._program.has_first_model or self._has_trained)
+        if is_first and _contents(model) != _contents(self.init_model):
+            self._given_model = model
+
+    def _resume(self, server: Server) -> None:
         saved = server.state.get(_STATE, {})
         if saved.get("version", _VERSION) != _VERSION:
             raise BadValue("a later version of Redpoll has played this run's rounds: upgrade")
@@ -189,3 +194,10 @@ class OwnRounds:
         if message not in self._warnings:
             self._warnings.add(message)
             _log.warning("warning: %s", message)
+
+
+def _contents(model: Any) -> Any:
+    """A model in a form that == compares."""
+    if model is None or isinstance(model, bytes):
+        return model
+    return {k: (str(x.dtype), x.shape, x.tobytes()) for k, x in records.named(model).items()}

@@ -95,12 +95,12 @@ def _add_own(app: App, rounds: OwnRounds, first_model: Any, ask_a_client: Any) -
 
     @app.init
     def init(ctx: HookContext) -> Any:
-        rounds.has_run_init = True
         if not first_model and ask_a_client is not None:
             # If this fails, the first round asks a real client, as Flower does.
             with contextlib.suppress(Exception):
                 rounds.clients_model = ask_a_client(ctx)
-        return first_model or rounds.clients_model or _NO_MODEL
+        rounds.init_model = first_model or rounds.clients_model or _NO_MODEL
+        return rounds.init_model
 
     @app.test
     def test(model: Any, ctx: HookContext) -> Any:
