@@ -130,9 +130,7 @@ def test_every_strategy_takes_every_dtype_and_copies_masks_through(strategy):
 
 
 @pytest.mark.parametrize("strategy", ALL)
-@pytest.mark.parametrize(
-    "bad", [(np.nan, 1), (np.inf, 1), (-np.inf, np.nan), (-np.inf, np.inf)]
-)
+@pytest.mark.parametrize("bad", [(np.nan, 1), (np.inf, 1), (-np.inf, np.nan), (-np.inf, np.inf)])
 def test_every_strategy_finds_a_bad_value(strategy, bad):
     updates = [(f32(-np.inf, 1), 1)] * 6 + [(f32(*bad), 1)]
     with pytest.raises(redpoll.BadUpdate, match="update 6"):

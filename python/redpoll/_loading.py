@@ -59,7 +59,7 @@ def app(given: str) -> App:
 
 
 def app_and_server(
-    given: str, config: dict[str, Any], rounds: int, seed: int, flags: Collection[str] = ()
+    given: str, config: dict[str, Any], rounds: int, seed: int, flags: Collection[str]
 ) -> tuple[App, Any]:
     """The app for `redpoll run`, and the plan of its ServerApp if it is a Flower project."""
     if not Path(given).is_dir():

@@ -32,10 +32,10 @@ impl CommandHost for Interpreter {
     fn app_and_server(
         &self,
         path: &OsStr,
-        ServerInputs { config, rounds, init_seed }: ServerInputs,
+        ServerInputs { config, rounds, init_seed, flags }: ServerInputs,
     ) -> Result<(App, Option<ServerPlan>), UserError> {
         users_code(|py| {
-            let inputs = (path, values::to_python(py, config.into())?, rounds, init_seed);
+            let inputs = (path, values::to_python(py, config.into())?, rounds, init_seed, flags);
             let (app, plan): (Bound<'_, PyAny>, Option<Bound<'_, PyAny>>) =
                 py.import("redpoll._loading")?.call_method1("app_and_server", inputs)?.extract()?;
             Ok((app::from_python(&app)?, plan.as_ref().map(server_plan).transpose()?))
@@ -70,6 +70,7 @@ fn server_plan(plan: &Bound<'_, PyAny>) -> PyResult<ServerPlan> {
         timeout: plan.getattr("timeout")?.extract()?,
         dropped: plan.getattr("dropped")?.extract()?,
         privacy: plan.getattr("privacy")?.extract()?,
+        plays_rounds: plan.getattr("plays_rounds")?.extract()?,
     })
 }
 

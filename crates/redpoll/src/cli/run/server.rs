@@ -19,6 +19,8 @@ pub struct ServerInputs {
     pub rounds: u64,
     /// The seed of the run's `init`, since the `ServerApp` makes the first model.
     pub init_seed: u32,
+    /// The given flags that bear on whether its own code can play the rounds.
+    pub flags: Vec<&'static str>,
 }
 
 /// What a `ServerApp` would do under Flower.
@@ -37,6 +39,8 @@ pub struct ServerPlan {
     pub dropped: Vec<String>,
     /// Its wrappers for differential privacy, and its workflows for secure aggregation.
     pub privacy: Vec<String>,
+    /// Whether its own code plays the rounds, and so does the evaluating.
+    pub plays_rounds: bool,
 }
 
 /// Flower picks `fraction` of the clients, rounded down, but at least `least`.
@@ -137,6 +141,16 @@ impl ServerPlan {
         };
         settings.fraction =
             share("--fraction", given.fraction, settings.fraction, train, self.train);
+        let evaluates_itself =
+            self.evaluate.is_some_and(|it| it.fraction == 0.0) && self.plays_rounds;
+        if evaluates_itself
+            && !given.evaluate_fraction
+            && evaluate.is_none_or(|stored| stored == 0.0)
+        {
+            // Redpoll's evaluation is off, which is not the ServerApp's choice and needs no note.
+            settings.evaluate_fraction = 0.0;
+            return Ok(());
+        }
         settings.evaluate_fraction = share(
             "--evaluate-fraction",
             given.evaluate_fraction,

@@ -170,7 +170,26 @@ fn retries(given: &str) -> Result<u64, &'static str> {
 impl SettingsFlags {
     pub(super) fn for_server(&self, rounds: u64) -> ServerInputs {
         let config = self.config.iter().flat_map(Clone::clone).collect();
-        ServerInputs { config, rounds, init_seed: redpoll_worker::seeds::init_seed(self.seed) }
+        let keeps_best_score =
+            self.keep_best.as_ref().is_some_and(|it| it.starts_with("evaluate."));
+        let flags = [
+            ("--strategy", self.strategy_flags.strategy.is_some()),
+            ("--secure", self.calls.secure.is_some()),
+            ("--privacy", self.privacy.is_some()),
+            ("--evaluate-fraction", self.evaluate_fraction.is_some()),
+            ("--evaluate-every", self.evaluate_every != 1),
+            ("--evaluate-first", self.evaluate_first),
+            ("--keep-best evaluate", keeps_best_score),
+            ("--patience", self.patience.is_some()),
+        ];
+        let flags =
+            flags.into_iter().filter_map(|(flag, is_given)| is_given.then_some(flag)).collect();
+        ServerInputs {
+            config,
+            rounds,
+            init_seed: redpoll_worker::seeds::init_seed(self.seed),
+            flags,
+        }
     }
 
     pub(super) fn given(&self) -> GivenFlags {

@@ -16,7 +16,7 @@ use crate::{RunError, Value};
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
 pub(in crate::cli) struct AskArguments {
-    /// The Python file of the app, or FILE:NAME if it has several
+    /// The Python file of the app, FILE:NAME if it has several, or a Flower project's folder
     app: OsString,
     /// The query
     name: String,
