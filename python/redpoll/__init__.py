@@ -1,6 +1,6 @@
 """Federated learning and computing for fleets of devices."""
 
-from redpoll import _native, device, graph, metrics, partition, privacy, strategies
+from redpoll import _native, compat, device, graph, metrics, partition, privacy, strategies
 from redpoll._aggregate import Aggregator, aggregate
 from redpoll._app import App, Context
 from redpoll._errors import (
@@ -88,6 +88,7 @@ __all__ = [
     "WorkerLost",
     "WorkerSession",
     "aggregate",
+    "compat",
     "connect_manager",
     "connect_worker",
     "device",

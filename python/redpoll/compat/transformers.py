@@ -1,0 +1,190 @@
+"""Makes an app of a Hugging Face `Trainer`."""
+
+import contextlib
+import copy
+import functools
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from redpoll._app import App, Context
+from redpoll._errors import BadValue
+from redpoll._update import Score, Update
+from redpoll.compat import _adapter
+from redpoll.compat._adapter import STATE_KEY, Make
+from redpoll.compat._transformers_round import TrainerRound
+from redpoll.compat._transformers_weights import TrainerWeights
+
+__all__ = ["app"]
+
+# Timings differ from run to run, and say nothing about the model.
+_TIMINGS = ("_runtime", "_per_second", "_model_preparation_time", "_jit_compilation_time")
+
+
+def app(make: Callable[[Context], Any], *, version: str = "1", name: str | None = None) -> App:
+    """An app that trains for the config's `steps` or `epochs` a round; by default, one epoch.
+
+    Args:
+        make: `make(ctx)` gives a new `Trainer` for each call, also on the coordinator. Its
+            `max_steps` or `num_train_epochs` is the length of the schedule over all rounds. Of a
+            PEFT model, only the adapter is sent.
+        version: As for `App`.
+        name: As for `App`.
+    """
+    return _adapter.app(
+        make, version, name, init=_init, train=_train, evaluate=_evaluate, export=_export
+    )
+
+
+def _init(make: Make, ctx: Context) -> Any:
+    with _trainer(make, ctx) as trainer:
+        _adapter.round_length(ctx)
+        return TrainerWeights(trainer.model).shared()
+
+
+def _train(make: Make, model: Any, ctx: Context) -> Update | None:
+    with _trainer(make, ctx) as trainer:
+        weights, saved = TrainerWeights(trainer.model), ctx.state.get(STATE_KEY, {})
+        weights.load(model)
+        base = weights.checked_base(saved.get("base"))
+        training = TrainerRound(trainer, ctx, saved)
+        samples, metrics = _adapter.pooled(*training.run())
+        if not samples:
+            return None
+        ctx.state[STATE_KEY] = training.save() | {
+            "base": base,
+            "round_without_evaluation": ctx.round if trainer.eval_dataset is None else None,
+        }
+        return Update(weights.shared(), samples, metrics)
+
+
+def _evaluate(make: Make, model: Any, ctx: Context) -> Score | None:
+    saved = ctx.state.get(STATE_KEY, {})
+    if saved.get("round_without_evaluation") == ctx.round:
+        return None
+    with _trainer(make, ctx) as trainer:
+        if trainer.eval_dataset is None:
+            return None
+        weights = TrainerWeights(trainer.model)
+        weights.load(model)
+        weights.checked_base(saved.get("base"))
+        counts, loop = [], trainer.evaluation_loop
+
+        def counting_loop(*arguments: Any, **options: Any) -> Any:
+            output = loop(*arguments, **options)
+            counts.append(output.num_samples)
+            return output
+
+        trainer.evaluation_loop = counting_loop
+        _adapter.seed_for_training(ctx)
+        metrics = {
+            name.removeprefix("eval_"): value
+            for name, value in trainer.evaluate().items()
+            if name.startswith("eval_") and not name.endswith(_TIMINGS)
+        }
+        return Score(sum(counts), metrics) if sum(counts) else None
+
+
+def _export(make: Make, model: Any, folder: Path, ctx: Context) -> None:
+    with _trainer(make, ctx) as trainer:
+        weights = TrainerWeights(trainer.model)
+        weights.load(model)
+        weights.export(folder)
+        tokenizer = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+
+
+@contextlib.contextmanager
+def _trainer(make: Make, ctx: Context) -> Iterator[Any]:
+    """The Trainer from `make`, which writes, prints and reports nothing."""
+    import torch
+    import transformers
+
+    if not hasattr(transformers.Trainer, "_run_epoch"):
+        raise BadValue(f"the adapter does not know transformers {transformers.__version__}")
+    _adapter.old_trainers.free()
+    with contextlib.ExitStack() as undo:
+        if transformers.logging.is_progress_bar_enabled():
+            transformers.logging.disable_progress_bar()
+            undo.callback(transformers.logging.enable_progress_bar)
+        if _adapter.process_count() > 1 and not torch.accelerator.is_available():
+            # Accelerate would otherwise ignore the other processes, and train each one alone.
+            undo.enter_context(_adapter.environment_restored("ACCELERATE_USE_CPU"))
+            os.environ["ACCELERATE_USE_CPU"] = "true"
+        made: list[Any] = []
+        constructor = _quiet_constructor(transformers.Trainer.__init__, made, ctx)
+        with _adapter.replaced(transformers.Trainer, "__init__", constructor):
+            trainer = _adapter.call_make(make, ctx)
+        if not isinstance(trainer, transformers.Trainer):
+            raise BadValue(f"make(ctx) must give a Trainer, not {type(trainer).__name__}")
+        if trainer not in made:
+            raise BadValue("make(ctx) must make a new Trainer each time: keep none in ctx.cache")
+        _adapter.old_trainers.add(trainer.model)
+        _check_supported(trainer, ctx)
+        unwanted = (
+            transformers.EarlyStoppingCallback,
+            transformers.PrinterCallback,
+            transformers.ProgressCallback,
+        )
+        callbacks = trainer.callback_handler.callbacks
+        callbacks[:] = [
+            it
+            for it in callbacks
+            if not isinstance(it, unwanted)
+            and not type(it).__module__.startswith(
+                ("transformers.integrations", "transformers.utils.notebook")
+            )
+        ]
+        # Otherwise `train` would make the model again, in place of the round's.
+        trainer.model_init = None
+        try:
+            yield trainer
+        finally:
+            # The model may be in `ctx.cache`. If it stayed marked as prepared, the next Trainer
+            # would give it neither mixed precision nor the other processes' gradients.
+            trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+            vars(trainer.model).pop("_is_accelerate_prepared", None)
+
+
+def _quiet_constructor(construct: Any, made: list[Any], ctx: Context) -> Any:
+    """`Trainer.__init__` itself makes a folder and reaches the Hub, so it needs other arguments."""
+    import transformers
+
+    @functools.wraps(construct)
+    def quietly(
+        trainer: Any, model: Any = None, args: Any = None, *more: Any, **named: Any
+    ) -> None:
+        args = transformers.TrainingArguments() if args is None else copy.copy(args)
+        args.report_to, args.push_to_hub, args.disable_tqdm = [], False, True
+        args.save_strategy = type(args.save_strategy).NO
+        args.load_best_model_at_end = args.enable_jit_checkpoint = False
+        args.dataloader_pin_memory &= args.device.type != "cpu"
+        with _adapter.replaced(args, "output_dir", os.curdir):
+            construct(trainer, model, args, *more, **named)
+        if _adapter.is_secret(ctx):
+            # The constructor has seeded every generator, and the rest of `make` may draw noise.
+            _adapter.seed_for_training(ctx)
+        made.append(trainer)
+
+    return quietly
+
+
+def _check_supported(trainer: Any, ctx: Context) -> None:
+    args = trainer.args
+    is_sharded = getattr(trainer, "is_distributed_loading_by_transformers", False)
+    if args.deepspeed or args.fsdp or is_sharded:
+        raise BadValue(
+            "DeepSpeed, FSDP and sharded models are not supported: each process must hold the "
+            "whole model and optimiser"
+        )
+    if args.auto_find_batch_size:
+        raise BadValue("auto_find_batch_size is not supported: it would restart a round half-way")
+    if ctx.client is not None and args.world_size != _adapter.process_count():
+        raise BadValue(
+            f"this client is {_adapter.process_count()} processes, but its Trainer counts "
+            f"{args.world_size}: make the TrainingArguments in make, with use_cpu=True if the "
+            "device can't be shared"
+        )
+    _adapter.check_device(args.device, ctx, "a Trainer takes the first of CUDA_VISIBLE_DEVICES")

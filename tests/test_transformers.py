@@ -1,0 +1,268 @@
+"""The adapter for Hugging Face's Trainer."""
+
+import functools
+import os
+from pathlib import Path
+
+import peft
+import pytest
+import redpoll
+import torch
+import transformers
+from adapters import (
+    alone,
+    assert_differ,
+    assert_same,
+    called,
+    first_model,
+    played,
+    trained_secretly,
+)
+from helpers import python
+from redpoll.compat import _adapter
+from redpoll.compat.transformers import app
+
+
+def network(dropout=0.0):
+    config = transformers.LlamaConfig(
+        vocab_size=64,
+        hidden_size=8,
+        intermediate_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=1,
+        attention_dropout=dropout,
+        tie_word_embeddings=True,
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+def with_lora(net, **options):
+    return peft.get_peft_model(net, peft.LoraConfig(r=2, target_modules=["v_proj"], **options))
+
+
+def texts(count):
+    """Each starts with its own index."""
+    rows = (torch.arange(count)[:, None] * torch.arange(1, 7)) % 64
+    return [{"input_ids": row, "labels": row} for row in rows]
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(texts(13))
+
+
+def make(ctx, net=network, data=lambda: texts(13), evaluates=False, seen=None, **arguments):
+    def collate(rows):
+        return transformers.default_data_collator(rows)
+
+    model = net()
+    if seen is not None:
+        model.register_forward_pre_hook(
+            lambda _, __, inputs: seen.extend(inputs["input_ids"][:, 0].tolist()), with_kwargs=True
+        )
+    defaults = {
+        "per_device_train_batch_size": 2,
+        "learning_rate": ctx.config.get("lr", 0.02),
+        "max_steps": 9,
+        "train_sampling_strategy": "sequential",
+        "report_to": [],
+    }
+    args = transformers.TrainingArguments(**defaults | arguments)
+    return transformers.Trainer(model, args, collate, data(), texts(5) if evaluates else None)
+
+
+def trained_alone(make):
+    def train():
+        trainer = make(redpoll.Context())
+        trainer.args.save_strategy, trainer.args.dataloader_pin_memory = "no", False
+        trainer.accelerator.free_memory = lambda: None
+        trainer.train()
+        is_peft = isinstance(trainer.model, peft.PeftModel)
+        return (
+            peft.get_peft_model_state_dict(trainer.model) if is_peft else trainer.model.state_dict()
+        )
+
+    return alone(train)
+
+
+# An epoch is 7 batches, or 4 steps of two batches.
+SCHEDULE = {
+    "gradient_accumulation_steps": 2,
+    "warmup_steps": 2,
+    "max_grad_norm": 0.05,
+    "weight_decay": 0.1,
+}
+PLATEAU = {
+    "lr_scheduler_type": "reduce_lr_on_plateau",
+    "lr_scheduler_kwargs": {"patience": 0, "threshold": 0.9},
+    "metric_for_best_model": "loss",
+    "eval_strategy": "epoch",
+    "evaluates": True,
+    "per_device_train_batch_size": 7,
+}
+
+
+@pytest.mark.parametrize(
+    ("options", "config"),
+    [
+        (SCHEDULE, {"steps": 3}),
+        (SCHEDULE | {"net": lambda: with_lora(network(), modules_to_save=["norm"])}, {"steps": 3}),
+        (SCHEDULE | {"max_steps": -1, "lr_scheduler_type": "cosine"}, {"epochs": 1}),
+        (SCHEDULE | {"data": Stream}, {"steps": 3}),
+        ({"data": Stream, "max_steps": 6, "per_device_train_batch_size": 7}, {"steps": 2}),
+        ({"train_sampling_strategy": "random", "data_seed": 5}, {"steps": 3}),
+        (PLATEAU, {"steps": 3}),
+    ],
+    ids=["steps", "lora", "epochs", "stream", "stream's end", "shuffled", "plateau"],
+)
+def test_rounds_equal_the_trainer_alone(options, config):
+    made = functools.partial(make, **options)
+    assert_same(played(app(made), 3, config=config)[-1].model, trained_alone(made))
+
+
+@pytest.mark.parametrize("strategy", ["random", "group_by_length"])
+def test_each_client_and_epoch_has_an_order_of_its_own_across_rounds(strategy):
+    seen = {"0": [], "1": [], None: None}
+    options = {"train_sampling_strategy": strategy, "max_steps": 20}
+    made = app(lambda ctx: make(ctx, seen=seen[ctx.client], **options))
+    played(made, 3, clients=2, config={"steps": 5})
+    epochs = [tuple(seen[client][start : start + 13]) for client in "01" for start in (0, 13)]
+    assert all(sorted(epoch) == list(range(13)) for epoch in epochs) and len(set(epochs)) == 4
+
+
+def test_samples_and_metrics_and_nothing_else(capfd):
+    noisy = {"push_to_hub": True, "save_steps": 1, "logging_steps": 1, "output_dir": "stray"}
+    made = app(functools.partial(make, evaluates=True, gradient_accumulation_steps=2, **noisy))
+    first, second = played(made, 2, config={"steps": 3})
+    assert (first.samples, second.samples) == (12, 1 + 8)
+    assert first.metrics.keys() == {"train.loss", "train.learning_rate", "evaluate.loss"}
+    assert first.metrics["train.loss"] == pytest.approx(4.16, abs=0.1)
+    assert called(made, "evaluate", first.model).samples == 5
+    assert capfd.readouterr() == ("", "") and not os.listdir()
+    [whole] = played(app(make), 1)
+    assert whole.samples == 13 and "evaluate.loss" not in whole.metrics and not whole.failures
+
+
+def test_training_goes_on_past_the_schedule_with_a_warning(caplog):
+    _adapter.warn_of_ended_schedule.cache_clear()
+    constant = functools.partial(make, lr_scheduler_type="constant")
+    rounds = played(app(functools.partial(constant, max_steps=2)), 3, config={"steps": 3})
+    assert not caplog.records
+    assert_same(rounds[-1].model, trained_alone(constant))
+    played(app(functools.partial(make, max_steps=2)), 1, config={"steps": 3})
+    assert "past the trainer's max_steps" in caplog.text
+
+
+def test_a_new_learning_rate_applies_at_the_same_point_of_the_schedule():
+    runner = redpoll.LocalRunner(workers=0)
+    run, rates = redpoll.Run(app(make), clients=1, config={"steps": 1}, runner=runner), []
+    for r in run.rounds(3):
+        rates.append(r.metrics["train.learning_rate"])
+        run.config = {"steps": 1, "lr": 0.9}
+    assert rates == pytest.approx([0.02, 0.8, 0.7])
+
+
+def test_dropout_follows_the_seed_unless_that_is_secret(monkeypatch, caplog):
+    noise = []
+
+    def noisy(ctx):
+        before, trainer = torch.rand(1).item(), make(ctx, lambda: network(0.5))
+        noise.extend([before, torch.rand(1).item()])
+        return trainer
+
+    made = app(noisy)
+    model, config = first_model(made), {"steps": 2}
+    a, again, b = (called(made, "train", model, seed=s, config=config).model for s in (1, 1, 2))
+    assert_same(a, again)
+    assert_differ(a, b)
+    noise.clear()
+    a, b = (trained_secretly(made, model, monkeypatch, config=config).model for _ in range(2))
+    assert_differ(a, b)
+    assert len(set(noise)) == 4 and not caplog.records
+
+
+def test_a_random_base_is_the_same_for_all_or_else_refused(monkeypatch):
+    bases = []
+
+    def net():
+        bases.append(network())
+        return with_lora(bases[-1])
+
+    made = app(functools.partial(make, net=net))
+    *_, last = played(made, 2, clients=2, config={"steps": 1})
+    assert all("lora_" in name for name in last.model)
+    assert all(torch.equal(base.lm_head.weight, bases[0].lm_head.weight) for base in bases)
+    state = {}
+    trained_secretly(made, last.model, monkeypatch, state=state)
+    with pytest.raises(redpoll.BadValue, match="frozen base model differs"):
+        trained_secretly(made, last.model, monkeypatch, state=state)
+
+
+def test_a_model_that_clients_share_carries_nothing_between_them():
+    def net():
+        torch.manual_seed(0)
+        return with_lora(network(0.2))
+
+    options = {"train_sampling_strategy": "random", "bf16": True, "use_cpu": True}
+    shared = app(lambda ctx: make(ctx, lambda: ctx.cache, **options))
+    shared.setup(lambda ctx: net())
+    own = app(lambda ctx: make(ctx, net, **options))
+    a, b = (played(made, 2, clients=2, config={"steps": 2})[-1].model for made in (shared, own))
+    assert_same(a, b)
+
+
+def test_a_whole_model_is_exported_and_one_from_a_file_is_trained():
+    made = app(make)
+    redpoll.save(first_model(made), "first.safetensors")
+    [r] = played(made, 1, model="first.safetensors", config={"steps": 9})
+    called(made, "export", r.model, Path.cwd() / "export")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained("export")
+    assert_same(loaded.state_dict(), trained_alone(make))
+
+
+def test_the_coordinator_needs_no_data():
+    assert first_model(app(lambda ctx: make(ctx, data=lambda: [texts(3)][ctx.index])))
+    assert first_model(app(lambda ctx: make(ctx, data=lambda: None)))
+    with pytest.raises(FileNotFoundError, match=r"leave the data out if ctx\.is_coordinator"):
+        first_model(app(lambda ctx: Path(f"{ctx.client}.csv").read_text()))
+
+
+def with_a_trained_norm():
+    net = with_lora(network())
+    net.base_model.model.model.norm.weight.requires_grad_()
+    return net
+
+
+@pytest.mark.parametrize(
+    ("made", "config", "message"),
+    [
+        (lambda ctx: network(), {}, "must give a Trainer, not LlamaForCausalLM"),
+        (make, {"steps": 1, "epochs": 1}, "both steps and epochs"),
+        (make, {"epochs": 0.5}, "epochs must be a positive integer"),
+        (functools.partial(make, auto_find_batch_size=True), {}, "auto_find_batch_size"),
+        (functools.partial(make, net=with_a_trained_norm), {}, "norm.weight.*would be lost"),
+    ],
+)
+def test_what_is_refused_before_the_first_round(made, config, message):
+    with pytest.raises(redpoll.BadValue, match=message):
+        called(app(made), "init", client=None, index=None, config=config)
+
+
+def test_what_a_client_refuses():
+    made, state = app(functools.partial(make, net=lambda: with_lora(network()))), {}
+    with pytest.raises(redpoll.BadValue, match="does not match make's adapter"):
+        called(made, "train", network().state_dict())
+    model = first_model(app(make))
+    with pytest.raises(redpoll.BadValue, match=r"ctx\.device is cuda:1"):
+        called(app(functools.partial(make, use_cpu=True)), "train", model, device="cuda:1")
+    called(app(make), "train", model, state=state, config={"steps": 1})
+    with pytest.raises(redpoll.BadValue, match=r"trained with AdamW .* but now has SGD"):
+        called(app(functools.partial(make, optim="sgd")), "train", model, state=state)
+
+
+def test_making_an_app_imports_no_framework():
+    python("""
+        import sys, redpoll
+        redpoll.compat.transformers.app(print), redpoll.compat.lightning.app(print)
+        assert not {"torch", "transformers", "lightning", "pytorch_lightning"} & set(sys.modules)
+    """)
