@@ -28,7 +28,7 @@ def load(client: str | None) -> tuple[np.ndarray, np.ndarray]:
 
 
 @app.setup  # once in each process, so that the network is compiled once: the result is ctx.cache
-def setup(ctx: redpoll.Context) -> keras.Model:
+def setup(ctx: redpoll.Context) -> tuple[keras.Model, list[np.ndarray]]:
     # Each layer has a name, since those that Keras makes up depend on what else a process has made.
     layers = [
         keras.Input([FEATURES]),
@@ -40,7 +40,11 @@ def setup(ctx: redpoll.Context) -> keras.Model:
     net = keras.Sequential(layers, name="net")
     net.compile(keras.optimizers.Adam(), "sparse_categorical_crossentropy", metrics=["accuracy"])
     net.optimizer.build(net.trainable_variables)
-    return net
+    return net, optimiser_state(net)
+
+
+def optimiser_state(net: keras.Model) -> list[np.ndarray]:
+    return [variable.numpy() for variable in net.optimizer.variables]
 
 
 def weights(net: keras.Model) -> Model:
@@ -49,28 +53,28 @@ def weights(net: keras.Model) -> Model:
 
 
 def loaded(model: Model, ctx: redpoll.Context) -> keras.Model:
-    ctx.cache.set_weights([model[weight.path] for weight in ctx.cache.weights])
-    return ctx.cache
+    net, _ = ctx.cache
+    net.set_weights([model[weight.path] for weight in net.weights])
+    return net
 
 
 @app.init  # on the coordinator: the first model
 def init(ctx: redpoll.Context) -> Model:
-    return weights(ctx.cache)
+    return weights(ctx.cache[0])
 
 
 @app.train  # on each client: only what this returns leaves it
 def train(model: Model, ctx: redpoll.Context) -> redpoll.Update:
     net, (x, y) = loaded(model, ctx), load(ctx.client)
     # Clients that share a process share the network, so its optimiser and random state are set too.
-    variables = net.optimizer.variables
-    net.optimizer.set_weights(ctx.state.get("optimiser") or [np.zeros(v.shape) for v in variables])
+    net.optimizer.set_weights(ctx.state.get("optimiser", ctx.cache[1]))
     net.optimizer.learning_rate = ctx.config.get("lr", 0.001)
     for variable in net.variables:
         if variable.name == "seed_generator_state":
             variable.assign(np.array([np.random.randint(2**31), 0], variable.dtype))
     order = np.random.permutation(len(y))
     history = net.fit(x[order], y[order], batch_size=32, shuffle=False, verbose=0).history
-    ctx.state["optimiser"] = [variable.numpy() for variable in variables]
+    ctx.state["optimiser"] = optimiser_state(net)
     return redpoll.Update(weights(net), samples=len(y), metrics={"loss": history["loss"][-1]})
 
 
@@ -81,9 +85,8 @@ def test(model: Model, ctx: redpoll.Context) -> dict[str, float]:
 
 @app.export  # at the end: keras.saving.load_model reads it
 def export(model: Model, folder: Path, ctx: redpoll.Context) -> None:
-    # A copy has no optimiser, which would hold the state of the client that trained last.
-    net = keras.models.clone_model(ctx.cache)
-    net.set_weights(loaded(model, ctx).get_weights())
+    net = loaded(model, ctx)
+    net.optimizer.set_weights(ctx.cache[1])  # or the file would hold a client's optimiser
     net.save(folder / "model.keras")
 
 

@@ -47,16 +47,15 @@ class Classifier(lightning.LightningModule):
 
     def validation_step(self, batch: list[torch.Tensor]) -> None:
         scores, y = self.net(batch[0]), batch[1]
-        self.log("loss", nn.functional.cross_entropy(scores, y))
-        self.log("accuracy", (scores.argmax(1) == y).float().mean())
+        self.log("val_loss", nn.functional.cross_entropy(scores, y))
+        self.log("val_accuracy", (scores.argmax(1) == y).float().mean())
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), self.hparams.lr)
 
 
 def make(ctx: redpoll.Context) -> tuple[lightning.Trainer, Classifier, Data]:
-    # Each round's new model is validated anyway, so validating during training is turned off.
-    trainer = lightning.Trainer(check_val_every_n_epoch=10**9)
+    trainer = lightning.Trainer()  # for a schedule, give max_steps for all rounds together
     # The coordinator calls this too, with None for the client, and asks for no loader.
     return trainer, Classifier(ctx.config.get("lr", 0.002)), Data(ctx.client)
 

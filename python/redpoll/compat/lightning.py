@@ -185,7 +185,7 @@ def _parts(make: Make, ctx: Context) -> Iterator[_Parts]:
 
 
 def _constructor(package: Any, made: list[tuple[Any, Any]]) -> Any:
-    """A `Trainer.__init__` without loggers, and with a device for each of the client's processes."""
+    """A `Trainer.__init__` without loggers, and with a device for each process of the client."""
     construct, count = package.Trainer.__init__, _adapter.process_count()
 
     @functools.wraps(construct)
