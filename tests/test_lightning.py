@@ -3,7 +3,6 @@
 import functools
 import os
 import warnings
-from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
@@ -319,10 +318,9 @@ def test_the_other_package_and_its_export():
             return torch.optim.Adam(self.parameters())
 
     made = app(lambda ctx: (pytorch_lightning.Trainer(accelerator="cpu"), Other(2), None))
-    *_, last = played(made, 2, config=STEPS)
+    *_, last = played(made, 2, config=STEPS, out="out")
     assert_differ(last.model, first_model(made))
-    called(made, "export", last.model, Path.cwd())
-    assert_same(Other.load_from_checkpoint("model.ckpt").state_dict(), last.model)
+    assert_same(Other.load_from_checkpoint("out/export/model.ckpt").state_dict(), last.model)
     with pytest.raises(redpoll.BadValue, match=r"trainer from lightning\.pytorch, so the module"):
         first_model(app(lambda ctx: (pl.Trainer(), Other(), None)))
 

@@ -139,7 +139,9 @@ def test_samples_and_metrics_and_nothing_else(capfd):
     assert first.metrics["train.loss"] == pytest.approx(4.16, abs=0.1)
     assert called(made, "evaluate", first.model).samples == 5
     assert capfd.readouterr() == ("", "") and not os.listdir()
-    [whole] = played(app(make), 1)
+    callers = []
+    [whole] = played(app(lambda ctx: callers.append(ctx.client) or make(ctx)), 1)
+    assert callers == [None, "0", None]
     assert whole.samples == 13 and "evaluate.loss" not in whole.metrics and not whole.failures
 
 
@@ -214,9 +216,8 @@ def test_a_model_that_clients_share_carries_nothing_between_them():
 def test_a_whole_model_is_exported_and_one_from_a_file_is_trained():
     made = app(make)
     redpoll.save(first_model(made), "first.safetensors")
-    [r] = played(made, 1, model="first.safetensors", config={"steps": 9})
-    called(made, "export", r.model, Path.cwd() / "export")
-    loaded = transformers.AutoModelForCausalLM.from_pretrained("export")
+    played(made, 1, model="first.safetensors", config={"steps": 9}, out="out")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained("out/export")
     assert_same(loaded.state_dict(), trained_alone(make))
 
 

@@ -1,4 +1,4 @@
-"""A convolutional network in Keras that shifts its images at random, under momentum on the server.
+"""A convolutional network in Keras that adds noise to its images, under momentum on the server.
 
 pip install keras jax scikit-learn
 redpoll run examples/frameworks/with_keras.py --clients 5 --rounds 20 --strategy fedavgm
@@ -26,7 +26,7 @@ app = redpoll.App(version="1")
 @app.setup
 def setup(ctx: redpoll.Context) -> keras.Model:
     images = keras.Input([8, 8, 1])
-    x = keras.layers.RandomTranslation(0.05, 0.05, fill_mode="constant", name="shift")(images)
+    x = keras.layers.GaussianNoise(0.1)(images)
     x = keras.layers.Conv2D(16, 3, padding="same", name="conv")(x)
     x = keras.layers.BatchNormalization(momentum=0.9, name="norm")(x)
     x = keras.layers.Flatten()(keras.layers.ReLU()(x))
@@ -53,7 +53,7 @@ def init(ctx: redpoll.Context) -> Model:
 @app.train
 def train(model: Model, ctx: redpoll.Context) -> redpoll.Update:
     net, (x, y) = loaded(model, ctx), digit_images.of_client(ctx)
-    # The layer that shifts keeps random state, which the process's last client has left there.
+    # The layer of noise keeps random state, which the process's last client has left there.
     for variable in net.variables:
         if variable.name == "seed_generator_state":
             variable.assign(np.array([np.random.randint(2**31), 0], variable.dtype))

@@ -72,7 +72,7 @@ def train(model: Model, ctx: redpoll.Context) -> redpoll.Update:
     for variable in net.variables:
         if variable.name == "seed_generator_state":
             variable.assign(np.array([np.random.randint(2**31), 0], variable.dtype))
-    order = np.random.permutation(len(y))
+    order = np.random.permutation(len(y))  # fit would shuffle alike in every round
     history = net.fit(x[order], y[order], batch_size=32, shuffle=False, verbose=0).history
     ctx.state["optimiser"] = optimiser_state(net)
     return redpoll.Update(weights(net), samples=len(y), metrics={"loss": history["loss"][-1]})

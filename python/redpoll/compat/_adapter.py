@@ -137,7 +137,7 @@ def pooled(samples: int, metrics: Mapping[str, Any]) -> tuple[int, dict[str, Any
 
 def as_tensors(model: Any) -> Any:
     """The model as a state dict. One that the run has read from a file holds NumPy's arrays."""
-    from redpoll import _torch
+    import torch
 
     if not isinstance(model, Mapping):
         raise BadValue(f"the run's model must be a state dict, not {type(model).__name__}")
@@ -145,8 +145,10 @@ def as_tensors(model: Any) -> Any:
     tensors: Any = copy.copy(model)
     for name, array in model.items():
         if isinstance(array, np.ndarray) and not name.endswith("_extra_state"):
-            is_bf16 = array.dtype.name == "bfloat16"
-            tensors[name] = _torch.adopt(array.view(np.int16) if is_bf16 else array, is_bf16, None)
+            if array.dtype.name == "bfloat16":
+                tensors[name] = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+            else:
+                tensors[name] = torch.from_numpy(array)
     return tensors
 
 

@@ -38,11 +38,12 @@ class OptimizerState:
         return ", ".join([*optimizers, *map(_class_name, self._schedulers)])
 
     def save(self) -> dict[str, Any]:
+        states = [it.state_dict() for it in self._optimizers]
         return {
             "layout": self._layout(),
             "initial": self._initial,
             "settings": _as_value(self._settings()),
-            "optimizers": [it.state_dict() for it in self._optimizers],
+            "optimizers": [it | {"param_groups": _as_value(it["param_groups"])} for it in states],
         }
 
     def load(self, saved: Mapping[str, Any]) -> None:

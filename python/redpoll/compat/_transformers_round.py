@@ -1,5 +1,6 @@
 """One round of a Trainer's own loop, which goes on from where the client's last round stopped."""
 
+import copy
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -32,7 +33,8 @@ class TrainerRound:
         self._batches_per_epoch = sys.maxsize
         self._optimizer_state: OptimizerState | None = None
 
-        args = trainer.args
+        # Clients may share the arguments that `make` has given.
+        args = trainer.args = copy.copy(trainer.args)
         args.seed = _adapter.shared_seed(ctx)
         # An epoch may span rounds, so its order comes from the seed of the client's first round.
         first_seed = args.seed if args.data_seed is None else args.data_seed

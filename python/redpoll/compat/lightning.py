@@ -88,6 +88,7 @@ def _train(make: Make, model: Any, ctx: Context) -> Update | None:
 
 
 def _evaluate(make: Make, model: Any, ctx: Context) -> Score | None:
+    # The parts may be slow to make, and this round's training has shown that they are of no use.
     if ctx.state.get(STATE_KEY, {}).get("round_without_evaluation") == ctx.round:
         return None
     with _parts(make, ctx) as parts, contextlib.ExitStack() as undo:

@@ -1,10 +1,9 @@
 """Makes an app of a Hugging Face `Trainer`."""
 
 import contextlib
-import copy
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from pathlib import Path
 from typing import Any
 
@@ -54,17 +53,18 @@ def _train(make: Make, model: Any, ctx: Context) -> Update | None:
             return None
         ctx.state[STATE_KEY] = training.save() | {
             "base": base,
-            "round_without_evaluation": ctx.round if trainer.eval_dataset is None else None,
+            "round_without_evaluation": None if _has_evaluation(trainer) else ctx.round,
         }
         return Update(weights.shared(), samples, metrics)
 
 
 def _evaluate(make: Make, model: Any, ctx: Context) -> Score | None:
     saved = ctx.state.get(STATE_KEY, {})
+    # A Trainer may be slow to make, and this round's training has shown that it is of no use.
     if saved.get("round_without_evaluation") == ctx.round:
         return None
     with _trainer(make, ctx) as trainer:
-        if trainer.eval_dataset is None:
+        if not _has_evaluation(trainer):
             return None
         weights = TrainerWeights(trainer.model)
         weights.load(model)
@@ -84,6 +84,11 @@ def _evaluate(make: Make, model: Any, ctx: Context) -> Score | None:
             if name.startswith("eval_") and not name.endswith(_TIMINGS)
         }
         return Score(sum(counts), metrics) if sum(counts) else None
+
+
+def _has_evaluation(trainer: Any) -> bool:
+    data = trainer.eval_dataset
+    return data is not None and not (isinstance(data, Sized) and len(data) == 0)
 
 
 def _export(make: Make, model: Any, folder: Path, ctx: Context) -> None:
@@ -156,7 +161,7 @@ def _quiet_constructor(construct: Any, made: list[Any], ctx: Context) -> Any:
     def quietly(
         trainer: Any, model: Any = None, args: Any = None, *more: Any, **named: Any
     ) -> None:
-        args = transformers.TrainingArguments() if args is None else copy.copy(args)
+        args = transformers.TrainingArguments() if args is None else args
         args.report_to, args.push_to_hub, args.disable_tqdm = [], False, True
         args.save_strategy = type(args.save_strategy).NO
         args.load_best_model_at_end = args.enable_jit_checkpoint = False
