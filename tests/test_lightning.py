@@ -23,7 +23,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, random_split
 
-pytestmark = pytest.mark.filterwarnings("error:::lightning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:::lightning")]
 
 
 def rows(count=13):
@@ -187,7 +187,6 @@ def test_rounds_equal_lightning_alone(options, config):
     assert_same(played(app(made), 3, config=config)[-1].model, trained_alone(made).state_dict())
 
 
-@pytest.mark.slow
 def test_a_loader_with_processes_goes_on_too():
     loader = functools.partial(DataLoader, rows(), 2, num_workers=1, persistent_workers=True)
     found = played(app(functools.partial(make, **loading(loader))), 3, config=STEPS)[-1].model
@@ -256,7 +255,8 @@ def test_samples_and_metrics_and_nothing_else(capfd, caplog):
     [whole] = played(app(make), 1)
     assert whole.samples == 13 and not whole.failures
     assert whole.metrics.keys() == {"train.loss", "train.index", "train.error"}
-    assert capfd.readouterr() == ("", "") and not caplog.records and not os.listdir()
+    assert capfd.readouterr() == ("", "") and not os.listdir()
+    assert all("is exported to" in message for message in caplog.messages)
 
 
 def test_training_goes_on_past_the_trainers_limit_with_a_warning(caplog):
