@@ -252,7 +252,10 @@ def test_other_kinds_of_model_go_on_from_round_to_round(net):
 
 
 def test_the_coordinator_needs_no_data():
-    assert first_model(app(lambda ctx: make(ctx, data=lambda: [texts(3)][ctx.index])))
+    by_index = app(lambda ctx: make(ctx, data=lambda: [texts(3)][ctx.index]))
+    # A worker's export has a client, but no index either.
+    called(by_index, "export", first_model(by_index), Path.cwd(), client="north", index=None)
+    assert Path("model.safetensors").exists()
     assert first_model(app(lambda ctx: make(ctx, data=lambda: None)))
     with pytest.raises(FileNotFoundError, match=r"leave the data out if ctx\.is_coordinator"):
         first_model(app(lambda ctx: Path(f"{ctx.client}.csv").read_text()))

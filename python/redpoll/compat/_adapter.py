@@ -92,19 +92,20 @@ def call_make(make: Make, ctx: Context) -> Any:
             _seed(ctx.run_seed % 2**32)
         return make(ctx)
 
-    if ctx.client is not None:
+    if ctx.index is not None:
         return seeded(ctx)
     try:
         return seeded(ctx)
     except Exception as error:
         # In a simulation, `make` commonly picks its part of the data with `ctx.index`.
         with contextlib.suppress(Exception):
-            return seeded(dataclasses.replace(ctx, client="0", index=0))
-        error.add_note(
-            "The coordinator calls make(ctx) too, for the first model and for the export. There "
-            "ctx.client and ctx.index are None, and no site's data or --set is at hand: leave the "
-            "data out if ctx.is_coordinator."
-        )
+            return seeded(dataclasses.replace(ctx, client=ctx.client or "0", index=0))
+        if ctx.client is None:
+            error.add_note(
+                "The coordinator calls make(ctx) too, for the first model and for the export. "
+                "There ctx.client and ctx.index are None, and no site's data or --set is at hand: "
+                "leave the data out if ctx.is_coordinator."
+            )
         raise
 
 
