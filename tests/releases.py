@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import redpoll
 from clients import APP, is_as_simulated
 from fleets import Fleet
 from helpers import REDPOLL, ROOT, history, wait_until, write
@@ -130,3 +131,24 @@ def test_an_old_worker_serves_a_run_that_ships_but_not_one_with_same_code(releas
         run.ends(0)
         fleet.start(*flags, "--rounds=2", "--same-code").says("worker a is turned away")
     assert "code" not in history("out")[0] and not Path("a-2.began").exists()
+
+
+@pytest.mark.parametrize("way", ["--listen=127.0.0.1:0", "--store=store"])
+def test_an_old_worker_trains_a_flat_model_but_is_not_sent_a_nested_one(released, way):
+    app = """
+        import collections, numpy as np, redpoll
+        app = redpoll.App()
+        app.init(lambda ctx: {"net": {"w": np.zeros(2)}} if ctx.config else
+                 collections.OrderedDict(w=np.zeros(2)))
+        app.train(lambda model, ctx: ({"w": model["w"] + 1}, 1))
+    """
+    for out, config in ("flat", []), ("nested", ["--config=nested=1"]):
+        with Fleet(app=app) as fleet:
+            flags = ["--clients=a", "--rounds=2", f"--out={out}", way, *config]
+            run = fleet.start("run", "app.py", *flags)
+            if "listen" in way:
+                wait_until(Path(out, "join.url").exists)
+            joins = f"--join={out}/join.url" if "listen" in way else way
+            fleet.start("worker", "app.py", joins, "--name=a", "--once", program=released)
+            assert ("which its Redpoll lacks" in run.ends(len(config))) == bool(config)
+    assert redpoll.load("flat/model.safetensors")["w"].tolist() == [2, 2]

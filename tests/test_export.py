@@ -52,6 +52,15 @@ def test_each_loop_ends_with_an_export_of_its_model_and_only_one():
     play(3)
 
 
+def test_an_export_that_somebody_has_added_to_is_kept_beside_the_next():
+    play(1)
+    write("out/export/card.txt", "by hand")
+    play(2), play(3)
+    [kept] = Path("out").glob("export.*")
+    assert exported(kept) == {"card.txt": "by hand", "round-1/weight.txt": "1 None None"}
+    assert list(exported("out/export")) == ["round-3/weight.txt"]
+
+
 def test_the_best_model_is_exported_if_that_is_delivered():
     play(4, keep_best="test.error:min", deliver="best")
     assert exported("out/export") == {"round-2/weight.txt": "2 None None"}
@@ -116,7 +125,11 @@ def test_a_worker_exports_and_loses_no_folder(way):
         assert [*exported("final"), *exported(kept)] == [f"round-{n}/weight.txt" for n in (3, 2)]
         Path("fails").touch()
         fleet.start("run", "app.py", meets, "--clients=a", "-o", "three", "--rounds=1").ends(1)
-        workers[0].says("its model is not saved: the app's export has failed")
+        failed = r"(?s).*the app's export has failed, and the weights are in (\S+): "
+        assert redpoll.load(workers[0].says(failed)[1])["net"]["w"] == 1
+        once = fleet.start("worker", "app.py", joins, "--name=d", "--save-model=d", "--once")
+        fleet.start("run", "app.py", meets, "--clients=d", "-o", "four", "--rounds=1").ends(1)
+        assert "licence server" in once.ends(1)
         assert list(exported("final")) == ["round-3/weight.txt"] and not [
             *Path().glob(".redpoll-*")
         ]

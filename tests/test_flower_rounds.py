@@ -202,6 +202,12 @@ STATES = {
     ),
     "closure": ("None", "outer.append(n) or sum(outer)", True),
     "class": ("None", "setattr(Own, 'total', getattr(Own, 'total', 0) + n) or Own.total", True),
+    "a view of an array": (
+        "{'all': np.ones(2)}",
+        "np.add(part := self.kept.setdefault('part', self.kept['all'][:1]), n, out=part)[0] "
+        "+ self.kept['all'][0]",
+        False,
+    ),
     "iterator": ("iter(range(9))", "next(self.kept)", False),
     "a later iterator": ("{}", "next(self.kept.setdefault('it', iter(range(9))))", False),
 }

@@ -11,7 +11,7 @@ import redpoll
 import torch
 from adapters import called, played
 from fleets import Fleet
-from helpers import ROOT, history, python, wait_until
+from helpers import ROOT, command, history, python, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -80,7 +80,8 @@ def app_in(path):
 def kill_and_resume(name):
     # Starting a process with a framework takes most of the time, and JAX alone starts quickly.
     clients = ["a", "b"] if name == "flax" else ["a"]
-    with Fleet(app=(TEMPLATES / f"{name}_app.py").read_text() + STOPS) as fleet:
+    assert "pip install" in command("new", "new", f"--template={name}")
+    with Fleet(app=Path("new/app.py").read_text() + STOPS) as fleet:
         app = app_in("app.py")
         rounds = played(app, 3, clients, out="simulated")
         assert rounds[-1].metrics["train.loss"] < rounds[0].metrics["train.loss"]

@@ -2,7 +2,6 @@
 
 import collections
 import json
-import sys
 import zipfile
 from pathlib import Path
 
@@ -90,6 +89,16 @@ def test_a_server_optimiser_leaves_flaxs_batch_statistics_to_the_mean():
 
     out = redpoll.aggregate([(model(0.25), 1)], "fedavgm:lr=2", model=model(1)).model
     assert out["params"]["w"] == -0.5 and out["batch_stats"]["BatchNorm_0"]["var"] == 0.25
+
+
+def test_a_parameter_that_is_called_mean_is_no_statistic():
+    def model(x):
+        both = {"mean": f32(x), "var": f32(x)}
+        return {"norm": both, "head": {"mean": f32(x)}, "params": {"prior": both}}
+
+    out = redpoll.aggregate([(model(0.25), 1)], "fedavgm:lr=2", model=model(1)).model
+    assert out["norm"] == {"mean": 0.25, "var": 0.25}
+    assert [out["head"]["mean"], *out["params"]["prior"].values()] == [-0.5] * 3
 
 
 def test_a_strategy_of_ones_own_gets_and_gives_the_form():
@@ -288,20 +297,48 @@ def test_real_workers_give_the_file_of_a_simulation(kind, secure):
     assert history("out")[0]["model_sha256"] in hashes
 
 
-def test_a_state_whose_class_is_not_imported_yet_gets_that_class():
-    Path("states").mkdir()
-    write("states/adam.py", "import collections\nState = collections.namedtuple('State', 'mu')")
+@pytest.mark.slow
+def test_a_state_imports_optax_for_its_classes_and_no_other_module():
+    write("trap.py", "open('sprung', 'w')")
     code = """
-        import sys, numpy as np, redpoll
+        import collections, numpy as np, redpoll
         app = redpoll.App()
 
         @app.train
         def train(model, ctx):
-            from states.adam import State
-            assert type(ctx.state.setdefault("adam", State(1))) is State
+            import optax
+            assert type(ctx.state.setdefault("trace", optax.TraceState(1))) is optax.TraceState
+            if ctx.round == 1:
+                ctx.state["sent"] = collections.namedtuple("Trap", "w", module="trap.inner")(2)
+            assert ctx.state["sent"].w == 2
             return model, 1
 
         run = redpoll.Run(app, 1, model=np.ones(1), out="out", runner=redpoll.LocalRunner(0))
         print([r.number for r in run.rounds(run.round + 1)])
     """
-    assert [python(code), python(code)] == ["[1]\n", "[2]\n"] and "states" not in sys.modules
+    assert [python(code), python(code)] == ["[1]\n", "[2]\n"] and not Path("sprung").exists()
+
+
+def test_a_value_may_have_many_unknown_named_tuples_but_not_of_too_many_classes():
+    def unknown(name):
+        return {f"redpoll.named_tuple {name}(w)": (1,)}
+
+    with redpoll.Mapper("many", "store") as mapper:
+        mapper.map([unknown("Unknown")] * 50_000, "a")
+        assert sum(it.w for it in mapper.get("a")) == 50_000
+        mapper.map([unknown(f"Unknown{n}") for n in range(1025)], "a")
+        with pytest.raises(redpoll.BadValue, match="over 1024 classes of named tuple"):
+            mapper.get("a")
+
+
+def test_a_named_tuple_is_added_to_a_plain_one():
+    app, totals = redpoll.App(), []
+    app.query(lambda _, ctx: (1, 2) if ctx.index else Pair(3, 4), name="pair")
+
+    @app.round
+    def own(model, server):
+        totals.append(server.ask("pair").sum())
+        return model
+
+    list(redpoll.Run(app, 3, model=f32(0), runner=INLINE).rounds(1))
+    assert totals == [(5, 8)] and type(totals[0]) is Pair

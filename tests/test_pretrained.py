@@ -147,6 +147,7 @@ def e4m3(x):
         (lambda x: {"fc.qweight": np.int32([x]), "fc.scales": f32(1)}, "fc.qweight"),
         (lambda x: {"fc.weight": np.uint8([x]), "fc.weight.absmax": f32(1)}, "fc.weight"),
         (lambda x: {"fc.weight": np.uint32([x]), "fc.scales": f32(1)}, "fc.weight"),
+        (lambda x: {"up_blocks": np.uint8([x]), "up_scales": np.uint8([1])}, "up_blocks"),
         (lambda x: {"fc.weight": np.int8([x]), "fc.SCB": f32(x)}, "fc.SCB"),
         (lambda x: {"fc.weight": e4m3(x), "fc.weight_scale_inv": f32(x)}, "fc.weight_scale_inv"),
     ],
@@ -159,6 +160,11 @@ def test_quantised_weights_are_refused_unless_they_are_frozen(make, tensor):
     assert redpoll.aggregate(frozen).model["lora"] == 2
     chosen = redpoll.aggregate([(make(x), 1) for x in (1, 2, 2)], "krum").model
     assert chosen[tensor] == 2
+
+
+def test_counters_whose_names_only_end_alike_are_averaged():
+    updates = [({"n_blocks": np.int32([x]), "seg_idx": np.uint8([x])}, 1) for x in (1, 3)]
+    assert redpoll.aggregate(updates).model == {"n_blocks": 2, "seg_idx": 2}
 
 
 def test_a_config_shows_a_scheme_that_the_names_do_not():

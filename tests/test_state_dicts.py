@@ -164,6 +164,14 @@ def test_tensors_that_only_start_as_one_go_their_own_ways():
         list(redpoll.Run(app, 3, model=tied(0), runner=INLINE, secure=True, retries=0).rounds(1))
 
 
+def test_a_tie_that_has_ended_fills_no_missing_tensor():
+    apart = {"embed.weight": tied(1)["embed.weight"], "head.weight": tied(2)["head.weight"]}
+    aggregator = redpoll.Aggregator(model=tied(0))
+    aggregator.contribute("a", apart, samples=1), aggregator.aggregate()
+    with pytest.raises(redpoll.BadUpdate, match=r"head\.weight is missing"):
+        aggregator.contribute("a", {"embed.weight": apart["embed.weight"]}, samples=1)
+
+
 def test_tied_tensors_get_the_same_noise():
     app = redpoll.App()
     app.train(lambda model, ctx: (tied(1), 1))
@@ -295,6 +303,12 @@ def test_an_infinity_stays_if_any_client_keeps_it_and_none_may_be_new():
     for bad in f32(-np.inf, 0), f32(1, np.inf), f32(np.nan, 0):
         with pytest.raises(redpoll.BadUpdate):
             redpoll.aggregate([(bad, 1)], model=start)
+
+
+def test_krum_does_not_choose_the_one_update_that_replaces_a_mask():
+    updates = [f32(0, 1.1), *(f32(-np.inf, x) for x in (1, 1.2, 1.3, 0.9))]
+    out = redpoll.aggregate([(x, 1) for x in updates], "krum:faulty=1", model=f32(-np.inf, 0))
+    assert out.model[0] == -np.inf
 
 
 def test_secure_says_that_it_cannot_replace_infinities():

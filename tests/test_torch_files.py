@@ -119,6 +119,32 @@ def test_the_user_names_an_entry_where_there_are_several():
     assert redpoll.load("a.pt#params")["w"] == 3
 
 
+def test_a_list_of_weights_is_found_and_a_network_that_is_left_out_is_named():
+    weights = [torch.ones(2), torch.zeros(1)]
+    best = {"loss": torch.tensor(0.5)}
+    torch.save({"model": weights, "optimizer": OPTIMISER, "best": best}, "a.pt")
+    assert [x.tolist() for x in redpoll.load("a.pt")] == [[1, 1], [0]]
+    torch.save({"model": Net(1, 1), "net": {"w": weights[1]}, "head": {"v": weights[0]}}, "a.pt")
+    with pytest.warns(UserWarning, match="weights in net, which are read, and in head"):
+        assert redpoll.load("a.pt") == {"w": 0}
+
+
+@pytest.mark.parametrize(
+    ("pickled", "cause"),
+    [
+        (pickle.BYTEARRAY8 + (1 << 36).to_bytes(8, "little"), "truncated"),
+        (b"}K\x01" + (pickle.DUP + pickle.TUPLE2) * 80 + b"K\x01s.", "a key of over"),
+    ],
+    ids=["a huge bytearray", "a key that doubles"],
+)
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_BZIP2])
+def test_a_few_bytes_that_would_take_all_memory_or_time(pickled, cause, compression):
+    with zipfile.ZipFile("a.pt", "w", compression) as archive:
+        archive.writestr("a/data.pkl", pickled)
+    with pytest.raises(redpoll.BadFile, match="compressed in a way" if compression else cause):
+        redpoll.load("a.pt")
+
+
 def holds_itself():
     content = {"w": torch.ones(1), "all": []}
     content["all"].append(content["all"])
@@ -135,8 +161,14 @@ def quantised():
     [
         (lambda: network(0), "whole pickled module"),
         (lambda: {"model": Net(1, 1), "epoch": 3}, "whole pickled module"),
+        (lambda: {"model": Net(1, 1), "stats": {"mean": torch.ones(2)}}, "whole pickled module"),
+        (lambda: {"G": Net(1, 1), "stats": {"mean": torch.ones(2)}}, "several entries"),
+        (lambda: {"model": {"w": np.ones(2)}, "stats": {"m": torch.ones(1)}}, "NumPy's arrays as"),
+        (lambda: {"gru_rngate": {"w": torch.ones(2)}, "b": [torch.ones(2)]}, "several entries"),
+        (lambda: {"w": torch.ones(1), "all": {(0,) * 300: 1}}, "a key of over 256 items"),
+        (lambda: dict.fromkeys("abc", torch.ones(1).expand(1 << 27)), "c is a view"),
         (Trap, "never loaded"),
-        (lambda: {"w": torch.ones(1), "_extra_state": Trap()}, "_extra_state is a pickled object"),
+        (lambda: {"w": torch.ones(1), "_extra_state": Trap()}, "pickled.*get_extra_state"),
         (lambda: {"epoch": 3}, "epoch is an int, not an array"),
         (lambda: {"w": torch.ones(1, device="meta")}, "tensor w is a meta tensor"),
         (lambda: {"w": torch.ones(1).expand(1 << 40)}, "larger than its storage"),

@@ -1,17 +1,19 @@
 """Finds the class of a named tuple again, so that an optax state comes back as it was.
 
-A value only names the class. No module is imported for a file or a peer, and none of the class's
-code runs. A class that this process lacks gets a stand-in with the same name and fields.
+A value only names the class, and none of the class's code runs. A class that this process lacks
+gets a stand-in with the same name and fields.
 """
 
 import collections
 import contextlib
 import functools
 import importlib
+from collections.abc import Callable
 from typing import Any, cast
 
 # The class that this process last used under each name and list of fields.
 _known: dict[tuple[str, str], type] = {}
+_MAX_FIELDS = 1024
 # Type checkers take `namedtuple` only with fields that are spelt out.
 _make_class: Any = collections.namedtuple
 
@@ -33,15 +35,21 @@ def describe(value: tuple[Any, ...]) -> tuple[str, tuple[str, ...]] | None:
     return name, fields
 
 
-def make(name: str, fields: str, items: tuple[Any, ...], may_import: bool) -> tuple[Any, ...]:
+def maker(name: str, fields: str, is_own_state: bool) -> Callable[[tuple[Any, ...]], Any]:
+    """What makes a named tuple of that class out of a plain one."""
     kind = _known.get((name, fields)) or _find(name, fields)
-    if kind is None and may_import and ":" in name:
-        # A hook may import optax itself, after its state has been read.
+    if kind is None and is_own_state and name.startswith("optax."):
+        # A hook may import optax after its state has been read. No other module is ever imported,
+        # since the name may have come from a peer.
         with contextlib.suppress(ImportError):
-            importlib.import_module(name.partition(":")[0])
+            importlib.import_module("optax")
         kind = _find(name, fields)
     kind = kind or _stand_in(name, fields)
-    return items if kind is None else tuple.__new__(kind, items)
+    return tuple if kind is None else functools.partial(tuple.__new__, kind)
+
+
+def _unpickled(name: str, fields: str, items: tuple[Any, ...]) -> Any:
+    return maker(name, fields, False)(items)
 
 
 def _find(name: str, fields: str) -> type | None:
@@ -64,10 +72,12 @@ def _find(name: str, fields: str) -> type | None:
 @functools.lru_cache(maxsize=1024)
 def _stand_in(name: str, fields: str) -> type | None:
     names = [field for field in fields.split(",") if field]
+    if len(names) > _MAX_FIELDS:
+        return None
     try:
         kind = _make_class(name.rpartition(":")[2], names, rename=True)
     except (ValueError, SyntaxError):
         return None
     kind._stands_for = name
-    kind.__reduce__ = lambda self: (make, (name, fields, tuple(self), False))
+    kind.__reduce__ = lambda self: (_unpickled, (name, fields, tuple(self)))
     return cast(type, kind)

@@ -7,7 +7,7 @@ import torch
 
 # The most bytes that a sparse tensor may take once it is dense.
 _MAX_DENSE = 16 << 30
-_COMPRESSED = ("sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc")
+_SPARSE = ("sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc")
 
 
 def place(tensor: Any) -> str | None:
@@ -45,7 +45,7 @@ def plain(tensor: Any) -> tuple[Any, str | None, str | None]:
 def _sparse_layout(tensor: Any) -> str | None:
     """The layout's name, the count of dense dimensions and any size of blocks."""
     name = str(tensor.layout).removeprefix("torch.")
-    if name not in ("sparse_coo", *_COMPRESSED):
+    if name not in _SPARSE:
         return None
     numbers = [tensor.dense_dim()]
     if name in ("sparse_bsr", "sparse_bsc"):
@@ -57,7 +57,7 @@ def _sparse_layout(tensor: Any) -> str | None:
 def sparse(dense: Any, layout: str) -> Any:
     """`dense` in the `layout` that `plain` gave."""
     name, dense_dim, *blocks = layout.split()
-    if name not in ("sparse_coo", *_COMPRESSED):
+    if name not in _SPARSE:
         raise ValueError(f"{name!r} is no sparse layout")
     blocksize = tuple(map(int, blocks)) or None
     with warnings.catch_warnings():

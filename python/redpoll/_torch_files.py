@@ -1,6 +1,7 @@
 """Finds the weights in a file of `torch.save`, and writes a model as one."""
 
 import collections
+import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,8 @@ from redpoll._torch_pickle import Inert, NotWeights, Unmade, opened
 
 # Where training scripts put the weights, beside such things as the epoch and the optimiser.
 _WRAPPERS = ("state_dict", "model", "model_state_dict", "model_state", "net", "module")
+# A module's own extra state, and the states of generators, are no models.
+_NEVER_WEIGHTS = re.compile(r"_extra_state$|(?<![a-z])rngs?(?![a-z])|random_?states?$", re.I)
 _SAVE_WEIGHTS = "save its weights with torch.save(model.state_dict(), PATH)"
 # A pickle can hold itself, or name one list a billion times in a few bytes.
 _MAX_DEPTH, _MAX_ITEMS = 32, 1 << 21
@@ -39,53 +42,66 @@ def _entries(value: Any) -> dict[Any, Any] | None:
     return vars(value).get("entries") if isinstance(value, Inert) else None
 
 
-def _tensor_names(value: Any) -> set[str]:
-    """The paths of the tensors in `value`, unless it is an optimiser's state."""
-    names, waiting, seen = set(), [("", value)], set()
+def _items(value: Any) -> dict[Any, Any]:
+    """The entries of a dict, or the items of a list by their indices."""
+    return dict(enumerate(value)) if isinstance(value, list | tuple) else _entries(value) or {}
+
+
+def _is_module(value: Any) -> bool:
+    return isinstance(value, Inert) and bool(vars(value).get("is_module"))
+
+
+def _holdings(value: Any) -> list[Any]:
+    """What may be weights in `value`: tensors, modules, and NumPy's arrays in dicts.
+
+    An optimiser's state has none.
+    """
+    found, waiting, seen = [], [value], set()
     while waiting:
-        path, value = waiting.pop()
-        entries = dict(enumerate(value)) if isinstance(value, list | tuple) else _entries(value)
-        if isinstance(value, Unmade):
-            names.add(path)
-        elif entries and id(value) not in seen and "param_groups" not in entries:
+        value = waiting.pop()
+        if isinstance(value, Unmade) or _is_module(value):
+            found.append(value)
+        elif id(value) not in seen and "param_groups" not in (items := _items(value)):
             seen.add(id(value))
-            waiting.extend((f"{path[-200:]}.{key}", item) for key, item in dict.items(entries))
-    return names
+            waiting.extend(dict.values(items))
+            in_a_dict = dict.values(_entries(value) or {})
+            found.extend(it for it in in_a_dict if type(it).__name__.endswith("y._reconstruct"))
+    return found
 
 
 def _weights(found: Any, path: Path) -> Any:
     """The entry that is the model: one with a usual name, or the only one with tensors."""
     prefix = ""
     for _ in range(_MAX_DEPTH):
-        if not (entries := _entries(found)):
-            break
+        entries = _entries(found) or {}
         held = {
-            key: names
+            key: holdings
             for key, value in dict.items(entries)
-            # A module's own extra state, and the states of generators, are no models.
-            if not str(key).endswith("_extra_state") and "rng" not in str(key).lower()
-            if (names := _tensor_names(value))
+            if not _NEVER_WEIGHTS.search(str(key)) and (holdings := _holdings(value))
         }
-        inner = [key for key in held if _entries(entries[key])]
-        usual = [key for key in _WRAPPERS if key in inner]
-        whole = [
-            key for key in _WRAPPERS if isinstance(entries.get(key), Inert) and key not in held
-        ]
-        if whole and not usual and not inner:
-            return entries[whole[0]]
+        inner = [key for key in held if not isinstance(entries[key], Unmade)]
         if not inner:
             break
+        usual = [key for key in _WRAPPERS if key in inner]
+        # A state dict beside its pickled module is what can be read.
+        key = min(usual or inner, key=lambda key: _is_module(entries[key]))
         if not usual and len(held) > 1:
             listed = ", ".join(f"{prefix}{key}" for key in list(held)[:8])
             raise NotWeights(
                 f"several entries hold tensors ({listed}): name the one with the weights, as in "
-                f"{path.name}#{prefix}{inner[0]}, or take them all with {path.name}#{prefix[:-1]}"
+                f"{path.name}#{prefix}{key}, or take them all with {path.name}#{prefix[:-1]}"
             )
-        key = (usual or inner)[0]
-        if twins := [other for other in inner if other != key and held[other] == held[key]]:
+        # Scalars are such things as the best loss.
+        others = [
+            other
+            for other in held
+            if other != key
+            and any(isinstance(it, Unmade) and not it.is_scalar for it in held[other])
+        ]
+        if others and not _is_module(entries[key]):
             warnings.warn(
-                f"{path} has weights in {prefix}{key}, which are read, and in {prefix}{twins[0]}: "
-                f"name one, as in {path.name}#{prefix}{twins[0]}",
+                f"{path} has weights in {prefix}{key}, which are read, and in {prefix}{others[0]}: "
+                f"name one, as in {path.name}#{prefix}{key}",
                 stacklevel=4,
             )
         found, prefix = entries[key], f"{prefix}{key}."
@@ -96,8 +112,7 @@ def _named(found: Any, entry: str) -> Any:
     """What `entry` leads to. A key may itself have dots."""
     rest = entry
     while rest:
-        listed = dict(enumerate(found)) if isinstance(found, list | tuple) else _entries(found)
-        entries = {str(key): value for key, value in dict.items(listed or {})}
+        entries = {str(key): value for key, value in dict.items(_items(found))}
         fitting = [key for key in entries if f"{rest}.".startswith(f"{key}.")]
         if not fitting:
             raise NotWeights(
@@ -132,7 +147,12 @@ def _made(value: Any, path: tuple[Any, ...], room: Iterator[int]) -> Any:
     if isinstance(value, Inert | type):
         kind = (value if isinstance(value, type) else type(value)).__name__
         what = f"{name} is a pickled object" if path else "a whole pickled module or object"
-        raise NotWeights(f"{what} ({kind}), never loaded: {_SAVE_WEIGHTS}")
+        advice = _SAVE_WEIGHTS
+        if "_extra_state" in name:
+            advice = "have get_extra_state give only tensors, numbers and strings"
+        elif kind.startswith("numpy."):
+            advice = "save NumPy's arrays as tensors, or with np.savez"
+        raise NotWeights(f"{what} ({kind}), never loaded: {advice}")
     return value
 
 

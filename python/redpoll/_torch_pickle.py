@@ -8,7 +8,6 @@ from those notes afterwards, and only for the entry that is wanted.
 
 import collections
 import contextlib
-import functools
 import io
 import mmap
 import pickle
@@ -16,15 +15,19 @@ import struct
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C
 # Deflate can't shrink anything by more than this factor.
 _MAX_RATIO = 1032
-# How much larger than its storage a view may be, as after `expand`.
-_MAX_EXPANDED = 1 << 30
+# All views together may be so many times as large as their storages, and so many bytes more.
+_MAX_REPEATS, _MAX_EXPANDED = 64, 1 << 30
+# The bytes of all sparse tensors, once they are dense.
+_MAX_DENSE = 16 << 30
+# A tuple can name another twice, and so on, until hashing it takes years.
+_MAX_KEY_ITEMS = 256
 _STORAGES = {
     "Double": "float64",
     "Float": "float32",
@@ -53,7 +56,7 @@ class Inert:
         return super().__new__(cls)
 
     def __setstate__(self, state: object) -> None:
-        pass
+        vars(self)["is_module"] = isinstance(state, dict) and "_modules" in state
 
     def __call__(self, *args: object) -> Self:
         return self
@@ -76,10 +79,10 @@ class _Storage(NamedTuple):
 class Unmade:
     """A tensor that has only been noted. `make` reads it."""
 
-    __slots__ = ("make",)
+    __slots__ = ("is_scalar", "make")
 
-    def __init__(self, make: Callable[[], Any]) -> None:
-        self.make = make
+    def __init__(self, make: Callable[[], Any], is_scalar: bool = False) -> None:
+        self.make, self.is_scalar = make, is_scalar
 
     def __setstate__(self, state: object) -> None:
         pass
@@ -92,12 +95,52 @@ def _refused(what: str) -> Callable[..., Unmade]:
     return lambda *_: Unmade(make)
 
 
+def _checked_key(key: Any) -> Any:
+    parts, size = [key], 0
+    for part in parts:
+        size += len(part) if isinstance(part, tuple | frozenset) else 0
+        size += part.bit_length() // 64 if isinstance(part, int) else 0
+        if size > _MAX_KEY_ITEMS:
+            raise NotWeights(f"it has a key of over {_MAX_KEY_ITEMS} items")
+        parts.extend(part if isinstance(part, tuple | frozenset) else ())
+    return key
+
+
+def _checking_keys(opcode: bytes, keys: slice) -> Callable[[Any], None]:
+    """What the opcode does, after a check of the `keys` on the stack that it hashes."""
+    load = pickle._Unpickler.dispatch[opcode[0]]
+
+    def checked(unpickler: Any) -> None:
+        for key in unpickler.stack[keys]:
+            _checked_key(key)
+        load(unpickler)
+
+    return checked
+
+
 # The Python implementation, since the one in C allocates as much as a file's memo indices ask for.
 class _Unpickler(pickle._Unpickler):
-    def __init__(self, file: IO[bytes], read: Callable[[str], Any]) -> None:
+    dispatch: ClassVar[dict[int, Any]] = pickle._Unpickler.dispatch | {
+        # Python's own allocates as much as the file says, before it reads any of that.
+        pickle.BYTEARRAY8[0]: pickle._Unpickler.dispatch[pickle.BINBYTES8[0]],
+        pickle.SETITEM[0]: _checking_keys(pickle.SETITEM, slice(-2, -1)),
+        pickle.SETITEMS[0]: _checking_keys(pickle.SETITEMS, slice(0, None, 2)),
+        pickle.DICT[0]: _checking_keys(pickle.DICT, slice(0, None, 2)),
+        pickle.ADDITEMS[0]: _checking_keys(pickle.ADDITEMS, slice(None)),
+        pickle.FROZENSET[0]: _checking_keys(pickle.FROZENSET, slice(None)),
+    }
+
+    def __init__(self, file: Any, read: Callable[[str], Any]) -> None:
         super().__init__(file, encoding="utf-8", errors="replace")
-        self._bytes_of = functools.cache(read)
+        self._read, self._contents = read, dict[str, Any]()
+        self._room_for_views, self._room_for_sparse = _MAX_EXPANDED, _MAX_DENSE
         self.storages: dict[str, _Storage] = {}
+
+    def _bytes_of(self, key: str) -> Any:
+        if key not in self._contents:
+            self._contents[key] = self._read(key)
+            self._room_for_views += _MAX_REPEATS * len(self._contents[key])
+        return self._contents[key]
 
     def persistent_load(self, saved: Any) -> Any:
         if saved[0] != "storage":
@@ -106,13 +149,16 @@ class _Unpickler(pickle._Unpickler):
         if len(saved) > 5 and saved[5] is not None:
             raise NotWeights("it has views of storages, from before PyTorch 0.4")
         name = saved[1].__name__.rpartition(".")[2].removesuffix("Storage")
-        storage = _Storage(str(saved[2]), getattr(torch, _STORAGES.get(name, "uint8")))
+        key = str(saved[2]) if isinstance(saved[2], str | int) else ""
+        storage = _Storage(key, getattr(torch, _STORAGES.get(name, "uint8")))
         return self.storages.setdefault(storage.key, storage)
 
     def find_class(self, module: str, name: str) -> Any:
         """Gives a new object each time, since a pickle can set the attributes of what it gets."""
         known: dict[str, Callable[..., Any]] = {
-            "collections.OrderedDict": collections.OrderedDict,
+            "collections.OrderedDict": lambda pairs=(): collections.OrderedDict(
+                (_checked_key(key), value) for key, value in pairs
+            ),
             "collections.defaultdict": lambda *_: {},
             "_codecs.encode": lambda text, _: text.encode("latin-1"),
             "torch.Size": tuple,
@@ -121,7 +167,7 @@ class _Unpickler(pickle._Unpickler):
             "torch._utils._rebuild_tensor": self._dense,
             "torch._utils._rebuild_tensor_v2": self._dense,
             "torch._utils._rebuild_tensor_v3": self._dense_of_dtype,
-            "torch._utils._rebuild_sparse_tensor": _sparse,
+            "torch._utils._rebuild_sparse_tensor": self._sparse,
             "torch._utils._rebuild_parameter": lambda data, *_: data,
             "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
             "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda data, *_: data,
@@ -157,24 +203,33 @@ class _Unpickler(pickle._Unpickler):
             raw = self._bytes_of(storage.key)
             # This checks that the view lies within the storage.
             tensor = torch.frombuffer(raw, dtype=storage.dtype).as_strided(shape, strides, offset)
-            if tensor.numel() * tensor.element_size() > len(raw) + _MAX_EXPANDED:
-                raise NotWeights("a view that is over 1 GiB larger than its storage")
+            self._room_for_views -= tensor.nbytes
+            if self._room_for_views < 0:
+                raise NotWeights("a view, with which the model is far larger than its storages")
             tensor = tensor.conj() if flags.get("conj") else tensor
             return -tensor if flags.get("neg") else tensor
 
+        return Unmade(make, is_scalar=shape == ())
+
+    def _sparse(self, layout: str, parts: Any) -> Unmade:
+        def make() -> Any:
+            made = [part.make() if isinstance(part, Unmade) else part for part in parts]
+            if layout == "torch.sparse_coo":
+                tensor = torch.sparse_coo_tensor(*made[:3], check_invariants=True)
+            else:
+                kinds = torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc
+                kind = {str(kind): kind for kind in kinds}[layout]
+                tensor = torch.sparse_compressed_tensor(
+                    *made[:4], layout=kind, check_invariants=True
+                )
+            self._room_for_sparse -= tensor.numel() * tensor.element_size()
+            if self._room_for_sparse < 0:
+                raise NotWeights(
+                    f"sparse, and all such take over {_MAX_DENSE >> 30} GiB when dense"
+                )
+            return tensor
+
         return Unmade(make)
-
-
-def _sparse(layout: str, parts: Any) -> Unmade:
-    def make() -> Any:
-        made = [part.make() if isinstance(part, Unmade) else part for part in parts]
-        if layout == "torch.sparse_coo":
-            return torch.sparse_coo_tensor(*made[:3], check_invariants=True)
-        kinds = torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc
-        kind = {str(kind): kind for kind in kinds}[layout]
-        return torch.sparse_compressed_tensor(*made[:4], layout=kind, check_invariants=True)
-
-    return Unmade(make)
 
 
 @contextlib.contextmanager
@@ -182,12 +237,12 @@ def opened(path: Path) -> Iterator[Any]:
     """What the file holds, with `Unmade` tensors. Those can be made until the block ends."""
     with path.open("rb") as file:
         # The tensors keep the mapping open. PyTorch wants it writable, so it is a private one.
-        mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
-        if bytes(mapped[:2]) != b"PK":
-            yield _read_old(file, mapped)
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        if mapping[:2] != b"PK":
+            yield _read_old(mapping)
             return
         with zipfile.ZipFile(file) as archive:
-            yield _read_zip(archive, mapped)
+            yield _read_zip(archive, memoryview(mapping))
 
 
 def _read_zip(archive: zipfile.ZipFile, mapped: memoryview) -> Any:
@@ -196,7 +251,9 @@ def _read_zip(archive: zipfile.ZipFile, mapped: memoryview) -> Any:
 
     def read(name: str) -> Any:
         entry = archive.getinfo(f"{folder}/{name}")
-        if entry.compress_type != zipfile.ZIP_STORED:
+        if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise NotWeights("it is compressed in a way that PyTorch can't read either")
+        if entry.compress_type == zipfile.ZIP_DEFLATED:
             if entry.file_size // _MAX_RATIO > len(mapped):
                 raise ValueError("an entry claims more than it can hold")
             return bytearray(archive.read(entry))
@@ -212,9 +269,10 @@ def _read_zip(archive: zipfile.ZipFile, mapped: memoryview) -> Any:
     return _Unpickler(pickled, lambda key: read(f"data/{key}")).load()
 
 
-def _read_old(file: IO[bytes], mapped: memoryview) -> Any:
+def _read_old(file: mmap.mmap) -> Any:
     """The format from before PyTorch 1.6: five pickles, and then each storage after its length."""
     places: dict[str, slice] = {}
+    mapped = memoryview(file)
 
     def unpickler() -> _Unpickler:
         return _Unpickler(file, lambda key: mapped[places[key]])

@@ -38,7 +38,7 @@ app.export(lambda model, folder, ctx: (folder / "round").write_text(str(ctx.roun
 
 @app.init
 def init(ctx):
-    # An `init` that uses its server is not called again, so only the checkpoint has the model's form.
+    # An `init` that uses its server runs only once, so only the checkpoint has the form.
     assert ctx.server.round == 0
     return state_dict()
 

@@ -10,11 +10,15 @@ use crate::{Error, Result};
 
 const SUFFIXES: [&str; 4] = ["running_mean", "running_var", "moving_mean", "moving_variance"];
 
-/// Whether `name` is that of a batch statistic in Flax, with either of its APIs.
-fn is_of_flax(name: &str) -> bool {
-    name.split('.').any(|part| part == "batch_stats")
-        || name.ends_with(".mean")
-        || name.ends_with(".var")
+/// Whether `name` is that of a batch statistic in Flax. Linen keeps those under `batch_stats`. NNX has a
+/// `mean` and a `var` beside a layer's parameters.
+fn is_of_flax(name: &str, layout: &Layout) -> bool {
+    let is_under = |collection| name.split('.').any(|part| part == collection);
+    let has_other = |own, other| {
+        name.strip_suffix(own).is_some_and(|layer| layout.has(&format!("{layer}{other}")))
+    };
+    is_under("batch_stats")
+        || !is_under("params") && (has_other(".mean", ".var") || has_other(".var", ".mean"))
 }
 
 /// For each tensor whether it is a buffer, and what the user should hear about `patterns`.
@@ -25,7 +29,7 @@ pub fn find(layout: &Layout, patterns: &[String]) -> Result<(Vec<bool>, Vec<Stri
         .map(|(name, spec)| {
             !spec.dtype().is_float()
                 || SUFFIXES.iter().any(|end| name.ends_with(end))
-                || layout.is_nested() && is_of_flax(name)
+                || layout.is_nested() && is_of_flax(name, layout)
         })
         .collect();
     let mut warnings = Vec::new();

@@ -161,27 +161,28 @@ impl Combiner {
         &mut self,
         updates: impl IntoIterator<Item = (Label, &'a Update)>,
     ) -> Result<Update> {
-        let mut updates = updates.into_iter().peekable();
-        let first =
-            updates.peek().map(|(label, first)| Reference::new(label.clone(), first.model.clone()));
-        let mut reference = self.reference.clone().or(first).ok_or_else(empty_round)?;
+        let updates: Vec<_> = updates.into_iter().collect();
+        let as_reference = |(label, update): &(Label, &Update)| {
+            Reference::new(label.clone(), update.model.clone())
+        };
+        let reference = self.reference.clone().or_else(|| updates.first().map(as_reference));
+        let mut reference = reference.ok_or_else(empty_round)?;
         reference.is_for_a_choice =
             self.strategy.name() == "krum" && self.strategy.option("keep") == Some(1.0);
-        let updates: Vec<_> = updates.collect();
         // The reference may be a bare file, so folders are also held against the first of them.
-        let folders = updates.iter().filter(|(_, update)| update.model.is_from_a_folder());
-        let first =
-            folders.map(|(label, it)| Reference::new(label.clone(), it.model.clone())).next();
-        let first =
-            first.filter(|_| !reference.model.is_from_a_folder() && !reference.is_for_a_choice);
-        let known = &first.as_ref().unwrap_or(&reference).model;
+        let first_folder = (updates.iter().find(|(_, update)| update.model.is_from_a_folder()))
+            .filter(|_| !reference.model.is_from_a_folder() && !reference.is_for_a_choice)
+            .map(as_reference);
+        let known = &first_folder.as_ref().unwrap_or(&reference).model;
         let doubt = |(label, update): &(Label, &Update)| {
             Some(format!("{label} {}", update.model.doubt_about(known)?))
         };
         self.doubts = updates.iter().filter_map(doubt).collect();
         let peers = updates.into_iter().map(|(label, update)| {
-            let first = first.as_ref().filter(|_| update.model.is_from_a_folder());
-            first.map(|first| first.pair(label.clone(), update)).transpose()?;
+            if let Some(folder) = first_folder.as_ref().filter(|_| update.model.is_from_a_folder())
+            {
+                folder.pair(label.clone(), update)?;
+            }
             reference.pair(label, update)
         });
         let peers = peers.collect::<Result<Vec<_>>>()?;

@@ -25,6 +25,7 @@ mod signals;
 mod strategy;
 mod tensors;
 mod updates;
+mod value_writer;
 mod values;
 
 #[pyo3::pymodule]

@@ -30,14 +30,15 @@ pub(crate) fn describe_tuple(tuple: &Bound<'_, PyAny>) -> PyResult<Option<(Strin
     DESCRIBE.import(tuple.py(), "redpoll._named_tuples", "describe")?.call1((tuple,))?.extract()
 }
 
-/// The named tuple of `items`. Its class's module is imported only if the value `is_own`.
-pub(crate) fn named_tuple<'py>(
-    (class, fields): (&str, &str),
-    items: Bound<'py, PyAny>,
-    is_own: bool,
+/// What makes a named tuple of this `class` out of a plain one.
+pub(crate) fn tuple_maker<'py>(
+    py: Python<'py>,
+    class: &str,
+    fields: &str,
+    may_import: bool,
 ) -> PyResult<Bound<'py, PyAny>> {
-    static MAKE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    MAKE.import(items.py(), "redpoll._named_tuples", "make")?.call1((class, fields, items, is_own))
+    static MAKER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    MAKER.import(py, "redpoll._named_tuples", "maker")?.call1((class, fields, may_import))
 }
 
 /// The `_metadata` of `mapping`, which may be None, if it is an `OrderedDict`.

@@ -2,24 +2,23 @@
 
 use std::time::Duration;
 
-use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyMemoryError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{
     IntoPyDict, PyBool, PyByteArray, PyBytes, PyDict, PyFloat, PyInt, PyList, PyMapping, PyString,
     PyTuple,
 };
-use redpoll::metrics::Pooled;
 use redpoll::{Dict, Key, Value};
 use redpoll_sys::seconds::{self, BadSeconds};
 use redpoll_sys::text;
+use redpoll_tensor::Typed;
 use redpoll_tensor::codec::{Budget, MAX_DEPTH};
-use redpoll_tensor::{Home, Typed};
 
 use crate::errors::{BadValue, Raise};
+use crate::held_metric;
 use crate::python_types::{self, KeptTypes};
 use crate::tensors::TensorReader;
-use crate::{held_metric, tensors};
+use crate::value_writer::ValueWriter;
 
 const KINDS: &str = "only arrays, tensors, numbers, strings, bytes and None can be kept or sent, \
                      in lists, tuples and dicts";
@@ -100,7 +99,7 @@ pub(crate) fn dict_from_python(object: &Bound<'_, PyAny>, name: &str) -> PyResul
 /// As [`dict_from_python`], and the entries keep all of their types.
 pub(crate) fn state_from_python(object: &Bound<'_, PyAny>, name: &str) -> PyResult<Dict> {
     let value = keeping(KeptTypes::All, object, name)?;
-    as_dict(Typed::of(&value).map(|typed| typed.to_plain()).unwrap_or(value), name)
+    as_dict(value.untyped().into_owned(), name)
 }
 
 fn as_dict(value: Value, name: &str) -> PyResult<Dict> {
@@ -299,94 +298,17 @@ fn big_int(value: &Bound<'_, PyInt>) -> PyResult<Value> {
 
 /// `value` as objects that share nothing with it.
 pub(crate) fn to_python(py: Python<'_>, value: Value) -> PyResult<Bound<'_, PyAny>> {
-    write(py, value, false)
+    ValueWriter::new(py, false).write(value)
 }
 
-/// A client's own `ctx.state`, which no peer and no file can have written.
+/// A client's own `ctx.state`, for whose named tuples optax may be imported.
 pub(crate) fn own_state(py: Python<'_>, entries: Dict) -> PyResult<Bound<'_, PyAny>> {
-    write_dict(py, entries, true)
+    ValueWriter::new(py, true).write_dict(entries)
 }
 
 /// `entries` as a dict, even if they stand for a pooled metric.
 pub(crate) fn plain_dict(py: Python<'_>, entries: Dict) -> PyResult<Bound<'_, PyAny>> {
-    write_dict(py, entries, false)
-}
-
-/// The object for a value that is [`Typed`].
-fn write_typed(py: Python<'_>, mut value: Value, is_own: bool) -> PyResult<Bound<'_, PyAny>> {
-    // The content is moved, so that its tensors need no copy.
-    let take = |value: &mut Value| match value {
-        Value::Dict(entries) => entries.pop().map(|(_, content)| content).unwrap_or_default(),
-        _ => Value::None,
-    };
-    match Typed::of(&value) {
-        Some(Typed::NamedTuple { class, fields, .. }) => {
-            let (class, fields) = (class.to_owned(), fields.to_owned());
-            python_types::named_tuple(
-                (&class, &fields),
-                write(py, take(&mut value), is_own)?,
-                is_own,
-            )
-        }
-        Some(Typed::Sparse { layout, tensor })
-            if matches!(tensor.spec().home(), Home::Torch(_)) =>
-        {
-            let layout = layout.to_owned();
-            python_types::sparse(write(py, take(&mut value), is_own)?, &layout)
-        }
-        Some(Typed::OrderedDict { .. }) => {
-            let (entries, metadata) = write(py, take(&mut value), is_own)?.extract()?;
-            python_types::state_dict(entries, metadata)
-        }
-        _ => write(py, take(&mut value), is_own),
-    }
-}
-
-fn write(py: Python<'_>, value: Value, is_own: bool) -> PyResult<Bound<'_, PyAny>> {
-    let all = |items: Vec<Value>| {
-        items.into_iter().map(|item| write(py, item, is_own)).collect::<PyResult<Vec<_>>>()
-    };
-    if Typed::of(&value).is_some() {
-        return write_typed(py, value, is_own);
-    }
-    match value {
-        Value::None => Ok(py.None().into_bound(py)),
-        Value::Bool(value) => value.into_bound_py_any(py),
-        Value::Int(value) => value.into_bound_py_any(py),
-        Value::BigInt(bytes) => {
-            let signed = [("signed", true)].into_py_dict(py)?;
-            py.get_type::<PyInt>().call_method("from_bytes", (bytes, "little"), Some(&signed))
-        }
-        Value::Float(value) => value.into_bound_py_any(py),
-        Value::Str(value) => value.into_bound_py_any(py),
-        Value::Bytes(data) => {
-            let fill = |bytes: &mut [u8]| data.read_at(0, bytes).map_err(Raise::raise);
-            Ok(PyBytes::new_with(py, data.len(), fill)?.into_any())
-        }
-        Value::Tensor(tensor) => tensors::to_python(py, tensor),
-        Value::List(items) => Ok(PyList::new(py, all(items)?)?.into_any()),
-        Value::Tuple(items) => Ok(PyTuple::new(py, all(items)?)?.into_any()),
-        Value::Dict(entries) => {
-            let metric =
-                Pooled::is_marked(&entries).then(|| Pooled::from_value(entries.clone().into()));
-            match metric {
-                Some(Ok(metric)) => held_metric::to_python(py, metric),
-                _ => write_dict(py, entries, is_own),
-            }
-        }
-        other => Err(BadValue::new_err(format!("{} has no form in Python", other.kind()))),
-    }
-}
-
-fn write_dict(py: Python<'_>, entries: Dict, is_own: bool) -> PyResult<Bound<'_, PyAny>> {
-    let dict = PyDict::new(py);
-    for (key, value) in entries {
-        match key {
-            Key::Str(key) => dict.set_item(key, write(py, value, is_own)?)?,
-            Key::Int(key) => dict.set_item(key, write(py, value, is_own)?)?,
-        }
-    }
-    Ok(dict.into_any())
+    ValueWriter::new(py, false).write_dict(entries)
 }
 
 /// The duration of `given` seconds. `None` and infinity both mean no limit.

@@ -15,8 +15,8 @@ pub fn to_json_with(value: &Value, special: &dyn Fn(&Value) -> Option<Json>) -> 
     if let Some(json) = special(value) {
         return json;
     }
-    if let Some(typed) = Typed::of(value) {
-        return to_json_with(&typed.to_plain(), special);
+    if Typed::of(value).is_some() {
+        return to_json_with(&value.untyped(), special);
     }
     match value {
         Value::None => Json::Null,

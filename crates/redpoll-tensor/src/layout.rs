@@ -77,6 +77,12 @@ impl Layout {
         }
     }
 
+    /// Whether a tensor is called `name`.
+    #[doc(hidden)]
+    pub fn has(&self, name: &str) -> bool {
+        self.specs.contains_key(name)
+    }
+
     pub(crate) fn name(&self, index: usize) -> &str {
         self.specs.get_index(index).map_or("", |(name, _)| name)
     }

@@ -8,7 +8,7 @@ use redpoll_sys::{Error, Result, text};
 use crate::checkpoint::settings::FolderSettings;
 use crate::container::flat_container;
 use crate::tree::{self, Tree};
-use crate::{Container, Data, Home, Layout, Tensor, Typed, Value, quantised};
+use crate::{Container, Data, Home, Layout, Tensor, Typed, Value};
 
 /// Named tensors, in order. Clones share the elements.
 ///
@@ -184,34 +184,6 @@ impl Model {
         Ok(model.with_metadata(self.metadata.clone()).with_tied_names(&self.layout.tied_names()))
     }
 
-    /// Why the mean of this model and an `update`, whose tensors are paired as `data`, would be
-    /// meaningless, and the tensor that shows it.
-    pub fn obstacle_to_a_mean(
-        &self,
-        update: &Self,
-        data: &[Data],
-    ) -> Option<(Option<&str>, String)> {
-        let both = self.settings.as_ref().zip(update.settings.as_ref());
-        if let Some(cause) = both.and_then(|(expected, found)| found.difference_from(expected)) {
-            return Some((None, cause));
-        }
-        let says_so = self.settings.iter().chain(&update.settings).any(|it| it.is_quantised());
-        let mut fixed = quantised::fixed_tensors(&self.layout, says_so).into_iter();
-        let index = fixed.find(|index| self.data[*index] != data[*index])?;
-        let cause = "belongs to quantised weights and differs from the reference's, so a mean would be meaningless: combine the models before they are quantised, or only their adapters";
-        Some((Some(self.layout.name(index)), cause.into()))
-    }
-
-    /// Whether it has been opened as an update from a Hugging Face folder.
-    pub fn is_from_a_folder(&self) -> bool {
-        self.settings.is_some()
-    }
-
-    /// What a user should hear before this model is combined with `reference`. It lacks its subject.
-    pub fn doubt_about(&self, reference: &Self) -> Option<String> {
-        self.settings.as_ref()?.doubt_about(reference.settings.as_ref()?)
-    }
-
     pub(crate) fn layout_mut(&mut self) -> &mut Layout {
         Arc::make_mut(&mut self.layout)
     }
@@ -233,8 +205,8 @@ impl Model {
     pub fn from_value(value: Value) -> Result<Self> {
         let (value, container) = match (flat_container(&value, is_tensor), Typed::of(&value)) {
             (Some(container), None) => (value, container),
-            (Some(container), Some(typed @ Typed::OrderedDict { metadata: Value::None, .. })) => {
-                (typed.to_plain(), container)
+            (Some(container), Some(Typed::OrderedDict { entries, metadata: Value::None })) => {
+                (entries.clone().into(), container)
             }
             (None, _) if !value.has_tensors() => return Err(tree::without_tensors(&value)),
             _ => {

@@ -14,28 +14,23 @@ impl Model {
     /// All of the model as a value, for formats that give it back as it was. The first release reads that of
     /// a flat model, and ignores its `tree` and `ties`.
     pub fn to_record(&self) -> Value {
-        self.record_without(&BTreeMap::new())
+        self.record_with(&self.ties(), false)
     }
 
     /// As [`Model::to_record`], with the bytes of tied tensors only once. The first release would misread it.
     pub fn to_short_record(&self) -> Value {
-        let mut ties = self.ties();
-        if self.layout.bytes() / MAX_REPEATS > self.bytes_without(&ties) {
-            ties.clear();
-        }
-        self.record_without(&ties)
+        let ties = self.ties();
+        let repeated: usize = ties.keys().map(|index| self.data[*index].len()).sum();
+        let bytes = self.layout.bytes();
+        self.record_with(&ties, bytes / MAX_REPEATS <= bytes - repeated)
     }
 
-    fn bytes_without(&self, repeated: &BTreeMap<usize, usize>) -> usize {
-        self.layout.bytes() - repeated.keys().map(|index| self.data[*index].len()).sum::<usize>()
-    }
-
-    fn record_without(&self, repeated: &BTreeMap<usize, usize>) -> Value {
+    /// The record that notes `ties`. If it `is_short`, it lacks the later tensor of each.
+    fn record_with(&self, ties: &BTreeMap<usize, usize>, is_short: bool) -> Value {
         let metadata = self.metadata.iter().map(|(key, text)| (key.as_str(), text.as_str().into()));
         let mut tensors = self.to_value();
-        if !repeated.is_empty() {
-            let places =
-                tensors.tensors_mut().enumerate().filter(|(at, _)| repeated.contains_key(at));
+        if is_short && !ties.is_empty() {
+            let places = tensors.tensors_mut().enumerate().filter(|(at, _)| ties.contains_key(at));
             places.for_each(|(_, tensor)| *tensor = tree::placeholder());
         }
         let always = [
@@ -44,8 +39,9 @@ impl Model {
             ("metadata", Value::dict(metadata)),
         ];
         let tree = self.layout.tree().filter(|_| !self.layout.is_nested());
-        let ties = self.layout.tied_names().into_iter().map(|(later, first)| (later, first.into()));
-        let ties = (!self.layout.ties.is_empty()).then(|| ("ties", Value::dict(ties)));
+        let name = |index: &usize| self.layout.name(*index);
+        let names = ties.iter().map(|(later, first)| (name(later), name(first).into()));
+        let ties = (!ties.is_empty()).then(|| ("ties", Value::dict(names)));
         Value::dict(always.into_iter().chain(tree.map(|it| ("tree", it.clone()))).chain(ties))
     }
 

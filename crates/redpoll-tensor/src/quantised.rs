@@ -4,7 +4,7 @@ use crate::{DType, Layout};
 
 /// The last parts of the names under which GPTQ, AWQ, compressed-tensors and others pack several weights, or
 /// indices, into each integer.
-const PACKED: [&str; 6] = ["qweight", "qzeros", "g_idx", "weight_packed", "W_q", "_blocks"];
+const PACKED: [&str; 5] = ["qweight", "qzeros", "g_idx", "weight_packed", "W_q"];
 /// What follows `X.weight` in the name of a tensor which shows that the weight is packed: bitsandbytes'.
 const BESIDE_PACKED: [&str; 2] = [".absmax", ".quant_map"];
 /// What follows `X.` in the name of the scale of an 8-bit `X.weight`.
@@ -23,7 +23,10 @@ pub(crate) fn fixed_tensors(layout: &Layout, says_so: bool) -> Vec<usize> {
         let find = |start: &str, end: &&str| layout.specs.get_index_of(&format!("{start}{end}"));
         let module = name.strip_suffix("weight");
         let scale = module.and_then(|module| SCALES.iter().find_map(|end| find(module, end)));
-        let is_packed = PACKED.iter().any(|end| name.ends_with(end)) && !dtype.is_float()
+        let is_mxfp4 = name.strip_suffix("_blocks").and_then(|it| find(it, &"_scales")).is_some();
+        let last_part = name.rsplit('.').next().unwrap_or(name);
+        let is_packed = PACKED.contains(&last_part) && !dtype.is_float()
+            || is_mxfp4 && dtype == DType::U8
             || BESIDE_PACKED.iter().any(|end| find(name, end).is_some())
             || scale.is_some() && !dtype.is_float() && dtype != DType::I8;
         fixed.extend(if is_packed { Some(index) } else { scale.or(says_so.then_some(index)) });

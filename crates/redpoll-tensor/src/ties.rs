@@ -62,15 +62,18 @@ impl Model {
         ties.filter(|(later, first)| self.data()[*later] == self.data()[*first]).collect()
     }
 
-    /// The model in which tied tensors share their bytes, so that [`Model::ties`] need not read them.
-    pub fn sharing_ties(self) -> Self {
-        let ties = self.ties();
-        if ties.is_empty() {
+    /// The model without the ties that no longer hold, and in which tied tensors share their bytes, so
+    /// that [`Model::ties`] need not read them.
+    pub fn sharing_ties(mut self) -> Self {
+        if self.layout().ties.is_empty() {
             return self;
         }
-        let data =
-            (0..self.data().len()).map(|at| self.data()[*ties.get(&at).unwrap_or(&at)].clone());
-        self.with_data(data.collect())
+        let ties = self.ties();
+        ties.iter().for_each(|(later, first)| self.data[*later] = self.data[*first].clone());
+        if ties != self.layout().ties {
+            self.layout_mut().ties = ties;
+        }
+        self
     }
 
     /// The value of an update for a coordinator whose model has the ties `known`. It leaves out each tensor

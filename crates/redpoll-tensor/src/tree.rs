@@ -121,8 +121,8 @@ impl Tree {
 
 /// Why `value`, which holds no tensor, is no model.
 pub(crate) fn without_tensors(value: &Value) -> Error {
-    let plain = Typed::of(value).map(|typed| typed.to_plain());
-    let first = match plain.as_ref().unwrap_or(value) {
+    let plain = value.untyped();
+    let first = match &*plain {
         Value::Dict(entries) => entries.first().map(|(key, item)| (key.to_string(), item)),
         Value::List(items) | Value::Tuple(items) => items.first().map(|item| ("0".into(), item)),
         _ => None,

@@ -1,7 +1,9 @@
 //! Python's types that a plain value would forget: named tuples, state dicts and sparse tensors.
 //!
-//! Each is a dict with one entry, whose key names the type and whose value is plain. So whatever stores,
-//! sums or masks values needs to know nothing of them. `docs/formats.md` lists the keys.
+//! Each is a dict with one entry, whose key names the type and whose value is plain. So whatever stores
+//! or sends values needs to know nothing of them. `docs/formats.md` lists the keys.
+
+use std::borrow::Cow;
 
 use crate::value::NAMED_TUPLE;
 use crate::{Dict, Key, Tensor, Value};
@@ -61,13 +63,17 @@ impl<'a> Typed<'a> {
     pub fn sparse(layout: &str, dense: Tensor) -> Value {
         Value::dict([(format!("{SPARSE}{layout}"), dense.into())])
     }
+}
 
-    /// The plain tuple, dict or tensor.
-    pub fn to_plain(&self) -> Value {
-        match *self {
-            Self::NamedTuple { items, .. } => Value::Tuple(items.to_vec()),
-            Self::OrderedDict { entries, .. } => entries.clone().into(),
-            Self::Sparse { tensor, .. } => tensor.clone().into(),
-        }
+impl Value {
+    /// The plain tuple, dict or tensor if the value is [`Typed`], or else the value itself.
+    #[doc(hidden)]
+    pub fn untyped(&self) -> Cow<'_, Self> {
+        Cow::Owned(match Typed::of(self) {
+            Some(Typed::NamedTuple { items, .. }) => Self::Tuple(items.to_vec()),
+            Some(Typed::OrderedDict { entries, .. }) => entries.clone().into(),
+            Some(Typed::Sparse { tensor, .. }) => tensor.clone().into(),
+            None => return Cow::Borrowed(self),
+        })
     }
 }

@@ -132,6 +132,13 @@ def _fill(whole: Any, contents: Any) -> None:
         (whole.update if isinstance(whole, set) else whole.extend)(contents)
 
 
+def _address_of_owner(array: Any) -> int:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    storage = getattr(array.base, "untyped_storage", None)
+    return int(storage().data_ptr() if storage else array.ctypes.data)
+
+
 class _Writer:
     """A plain value stands for itself. Any other is a row of `table`, so it stays one object."""
 
@@ -141,6 +148,11 @@ class _Writer:
         self._known = known
         # Holding each object keeps its id from being used again.
         self._rows: dict[int, tuple[int, Any]] = {}
+        # The arrays that it has met, by the address of the memory that they are views of.
+        self._views = collections.defaultdict[int, list[Any]](list)
+        for whole in known.wholes.values():
+            if isinstance(whole, np.ndarray):
+                self._views[_address_of_owner(whole)].append(whole)
 
     def attempt(
         self, path: str, value: Any, part: Callable[[Any], Any] = lambda it: it
@@ -165,6 +177,14 @@ class _Writer:
             self.table[index] = self._row(value)
         return [self._rows[id(value)][0]]
 
+    def _array(self, array: Any) -> bytes:
+        """Two arrays that share their elements would come back as two copies."""
+        views = self._views[_address_of_owner(array)]
+        if any(it is not array and np.may_share_memory(array, it) for it in views):
+            raise _CannotSave
+        views.append(array)
+        return bytes(Array(array).data)
+
     def _row(self, value: Any) -> tuple[Any, ...]:
         kind, torch = type(value), sys.modules.get("torch")
         if id(value) in self._known.paths:
@@ -178,10 +198,10 @@ class _Writer:
         if kind is Parameters:
             return "Parameters", self._write(value.tensors), value.tensor_type
         if (kind is np.ndarray or isinstance(value, np.generic)) and not value.dtype.hasobject:
-            return "ndarray" if kind is np.ndarray else "scalar", Array(np.asarray(value)).data
+            return "ndarray" if kind is np.ndarray else "scalar", self._array(np.asarray(value))
         if torch and kind is torch.Tensor and value.is_cpu and not value.requires_grad:
             try:
-                return "tensor", Array(value.numpy()).data
+                return "tensor", self._array(value.numpy())
             except (TypeError, RuntimeError):
                 raise _CannotSave from None
         if kind in SEQUENCES:

@@ -18,6 +18,9 @@ const PARTS_BUDGET: usize = 32 << 20;
 const PIECE: usize = 8 * STRIP;
 /// Strips lie this far apart, so that they don't compete for the same lines of the cache.
 const STRIDE: usize = STRIP + 8;
+/// Stands for an infinity. Two updates that both keep it don't differ there, and one that has
+/// replaced it is far from them.
+const FAR: f64 = 1e100;
 
 /// The squared distance of each two peers, at [`pair`].
 ///
@@ -77,7 +80,8 @@ fn add_block(
             );
             strip[len..padded].fill(0.0);
             if masked {
-                strip.iter_mut().filter(|value| value.is_infinite()).for_each(|value| *value = 0.0);
+                let infinities = strip.iter_mut().filter(|value| value.is_infinite());
+                infinities.for_each(|value| *value = FAR.copysign(*value));
             }
         }
         let strips: Vec<_> = wide.chunks(STRIDE).map(|strip| &strip[..padded]).collect();

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use indexmap::IndexMap;
-use redpoll_tensor::{Home, Key, Tensor, Value};
+use redpoll_tensor::{Home, Key, Tensor, Typed, Value};
 
 use super::arrays::sum_arrays;
 use super::majority::{Majority, Summand};
@@ -78,7 +78,8 @@ enum Total {
     Arrays(Vec<Tensor>),
     Pooled(Box<Pooled>),
     List(Vec<Total>),
-    Tuple(Vec<Total>),
+    /// With the key that names its class, if it is a named one.
+    Tuple(Vec<Total>, Option<Key>),
     Dict(IndexMap<Key, Total>),
 }
 
@@ -114,6 +115,7 @@ impl Total {
     /// An [`Error::Invalid`] says why `value` can't be added to anything.
     fn of(value: Value, scans_arrays: bool) -> Result<Self> {
         let inner = |item| Self::of(item, scans_arrays);
+        let is_named_tuple = matches!(Typed::of(&value), Some(Typed::NamedTuple { .. }));
         let total = match value {
             Value::None => Self::None,
             Value::Bool(flag) => Self::Int(flag.into()),
@@ -131,7 +133,11 @@ impl Total {
             }
             Value::Tensor(tensor) => Self::Arrays(vec![tensor]),
             Value::List(items) => Self::List(each(items, inner)?),
-            Value::Tuple(items) => Self::Tuple(each(items, inner)?),
+            Value::Tuple(items) => Self::Tuple(each(items, inner)?, None),
+            Value::Dict(mut entries) if is_named_tuple => match entries.pop() {
+                Some((class, Value::Tuple(items))) => Self::Tuple(each(items, inner)?, Some(class)),
+                _ => Self::None,
+            },
             Value::Dict(entries) if Pooled::is_marked(&entries) => {
                 Self::Pooled(Box::new(Pooled::from_value(entries.into()).map_err(|error| {
                     match error {
@@ -168,7 +174,7 @@ impl Total {
             Self::Int(_) | Self::Float(_) => "a number",
             Self::Arrays(..) => "an array",
             Self::Pooled(_) => "a pooled metric",
-            Self::List(_) | Self::Tuple(_) => "a list",
+            Self::List(_) | Self::Tuple(..) => "a list",
             Self::Dict(_) => "a dict",
         }
     }
@@ -184,7 +190,10 @@ impl Total {
             Self::Float(_) | Self::Pooled(_) => return Err(overflow("float64")),
             Self::Arrays(arrays) => sum_arrays(arrays[0].spec(), &arrays)?.into(),
             Self::List(items) => Value::List(each(items, Self::finish)?),
-            Self::Tuple(items) => Value::Tuple(each(items, Self::finish)?),
+            Self::Tuple(items, None) => Value::Tuple(each(items, Self::finish)?),
+            Self::Tuple(items, Some(class)) => {
+                Value::dict([(class, Value::Tuple(each(items, Self::finish)?))])
+            }
             Self::Dict(entries) => each_entry(entries, Self::finish)?.into(),
         })
     }
@@ -204,7 +213,10 @@ impl Summand for Total {
             (Self::Pooled(metric), Self::Pooled(expected)) => {
                 metric.difference_from(expected).map(spaced)
             }
-            (Self::List(items) | Self::Tuple(items), Self::List(others) | Self::Tuple(others)) => {
+            (
+                Self::List(items) | Self::Tuple(items, _),
+                Self::List(others) | Self::Tuple(others, _),
+            ) => {
                 if items.len() != others.len() {
                     return Some(format!(" has length {}, expected {}", items.len(), others.len()));
                 }
@@ -235,7 +247,10 @@ impl Summand for Total {
             (Self::Float(sum), Self::Float(number)) => *sum += number,
             (Self::Arrays(arrays), Self::Arrays(more)) => arrays.extend(more),
             (Self::Pooled(sum), Self::Pooled(metric)) => sum.add_alike(&metric),
-            (Self::List(sums) | Self::Tuple(sums), Self::List(items) | Self::Tuple(items)) => {
+            (
+                Self::List(sums) | Self::Tuple(sums, _),
+                Self::List(items) | Self::Tuple(items, _),
+            ) => {
                 sums.iter_mut().zip(items).for_each(|(sum, item)| sum.add(item));
             }
             (Self::Dict(sums), Self::Dict(entries)) => {

@@ -91,7 +91,7 @@ impl StoreWorker<'_> {
         loop {
             self.link.claim.check().map_err(name_in_use)?;
             match self.step() {
-                Ok(StepOutcome::Done) => return Ok(()),
+                Ok(StepOutcome::Done) => return self.unsaved.map_or(Ok(()), |it| Err(it.into())),
                 Ok(StepOutcome::Worked) => (wait, trouble) = (Wait::start(), None),
                 Ok(StepOutcome::Idle) => {
                     if trouble.take().is_some() {
@@ -115,10 +115,7 @@ impl StoreWorker<'_> {
         if self.looked.is_none_or(|at| at.elapsed() > LOOK) {
             if self.link.has_ended() {
                 (self.link.log)("the run has ended");
-                return self
-                    .unsaved
-                    .take()
-                    .map_or(Ok(StepOutcome::Done), |error| Err(error.into()));
+                return Ok(StepOutcome::Done);
             }
             let has_prepared = self.follow()?;
             self.looked = Some(Instant::now());

@@ -105,10 +105,7 @@ impl<F: FnMut(&Spec, &[Key])> LeafPairing<F> {
     fn pair(&mut self, expected: &Value, value: &Value) -> Result<(), String> {
         use Value::{Dict, List, Tuple};
         // A named tuple pairs with any other tuple, by index.
-        let [plain_expected, plain] =
-            [expected, value].map(|it| Typed::of(it).map(|it| it.to_plain()));
-        let (expected, value) =
-            (plain_expected.as_ref().unwrap_or(expected), plain.as_ref().unwrap_or(value));
+        let (expected, value) = (&*expected.untyped(), &*value.untyped());
         match (expected, value) {
             (Value::None, Value::None) => {}
             // A model's entries that are not arrays are carried through, if all values agree.
@@ -171,7 +168,8 @@ pub(crate) fn arranged_like(result: Value, own: &Value) -> Value {
             other => other,
         };
     }
-    match (Typed::of(&result).map(|typed| typed.to_plain()).unwrap_or(result), own) {
+    let result = if Typed::of(&result).is_some() { result.untyped().into_owned() } else { result };
+    match (result, own) {
         (Value::Tensor(tensor), Value::Tensor(own)) => {
             Tensor::at_home(tensor, own.spec().home().clone()).into()
         }

@@ -25,7 +25,7 @@ use format::FileFormat;
 pub use pretrained::PretrainedFolder;
 use settings::FolderSettings;
 
-/// PyTorch, which alone reads and writes its files.
+/// Reads and writes PyTorch's files, which takes Python with PyTorch.
 pub trait Torch: Sync {
     /// Whether PyTorch is installed. This does not import it.
     fn is_installed(&self) -> bool;

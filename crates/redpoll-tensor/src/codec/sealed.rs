@@ -80,6 +80,19 @@ pub fn checksum(data: &Data) -> Result<u32> {
     Ok(hasher.finalize())
 }
 
+/// The checksum of a file, or of the names and contents of a folder's files.
+pub fn checksum_of_path(path: &Path) -> Result<u32> {
+    if !path.is_dir() {
+        return checksum(&Data::open(path)?);
+    }
+    let mut listing = Vec::new();
+    for file in redpoll_sys::folder::files_in(path)? {
+        listing.extend(file.as_os_str().as_encoded_bytes());
+        listing.extend(checksum_of_path(&path.join(file))?.to_le_bytes());
+    }
+    checksum(&listing.into())
+}
+
 /// A writer that keeps the CRC-32 of what passes through it.
 pub struct Checksummed<W> {
     writer: W,

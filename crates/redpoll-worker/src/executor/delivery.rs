@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use redpoll_sys::Error as DataError;
+use redpoll_sys::{Error as DataError, text};
 use redpoll_tensor::record;
 
 use super::final_model::{FinalModel, ModelWriter};
@@ -31,34 +31,41 @@ impl Executor {
         let Some(draft) = model.draft_folder()? else {
             return Ok(model.save(ModelWriter::File(&self.model_files), &self.folder.dir)?);
         };
-        let index = self.begin_preparing(run)?;
-        let outcome = match self.finish_preparing(index, run, &mut || true)? {
-            Some(Outcome::Returned(_)) if !self.apps.all[index].description.exports => {
-                // A shipped app without the hook must not cost the site its model.
-                model.tensors().save(draft.path().join("model.safetensors"))?;
-                Some(Outcome::Returned(<_>::default()))
-            }
-            Some(Outcome::Returned(_)) => {
-                let input = ExportInput { folder: draft.path().into(), round: model.round() };
-                let app = &mut self.apps.all[index].copies.current.app;
-                app.call(
-                    &self.worker.name,
-                    EXPORT,
-                    record::to_value(&input),
-                    Some(result),
-                    &mut || true,
-                )?
-            }
-            failed => failed,
-        };
-        let cause = match outcome {
-            Some(Outcome::Returned(_)) => {
+        let cause = match self.export(run, result, &model, draft.path()) {
+            Ok(Some(Outcome::Returned(_))) => {
                 return Ok(model.save(ModelWriter::Folder(draft), &self.folder.dir)?);
             }
-            Some(Outcome::Raised(fault)) => fault.detail,
-            Some(Outcome::Crashed(how)) => format!("its process ended: {how}"),
-            None => "its process is gone".into(),
+            Ok(Some(Outcome::Raised(fault))) => fault.detail,
+            Ok(Some(Outcome::Crashed(how))) => format!("its process ended: {how}"),
+            Ok(None) => "its process is gone".into(),
+            Err(error) => error.to_string(),
         };
-        Err(DataError::Invalid(format!("the app's export has failed: {cause}")).into())
+        let plain = text::path(&model.save_unexported()?);
+        let reason =
+            format!("the app's export has failed, and the weights are in {plain}: {cause}");
+        Err(DataError::Invalid(reason).into())
+    }
+
+    /// Has the app of `run` fill `folder` with the `model` that is in `result`.
+    fn export(
+        &mut self,
+        run: &RunInfo,
+        result: &StagedValue,
+        model: &FinalModel<'_>,
+        folder: &Path,
+    ) -> Result<Option<Outcome>> {
+        let index = self.begin_preparing(run)?;
+        let prepared = self.finish_preparing(index, run, &mut || true)?;
+        if !matches!(prepared, Some(Outcome::Returned(_))) {
+            return Ok(prepared);
+        }
+        if !self.apps.all[index].description.exports {
+            // A shipped app without the hook must not cost the site its model.
+            model.model().save(folder.join("model.safetensors"))?;
+            return Ok(prepared);
+        }
+        let input = record::to_value(&ExportInput { folder: folder.into(), round: model.round() });
+        let app = &mut self.apps.all[index].copies.current.app;
+        Ok(app.call(&self.worker.name, EXPORT, input, Some(result), &mut || true)?)
     }
 }

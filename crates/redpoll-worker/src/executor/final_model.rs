@@ -3,11 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use redpoll_sys::folder::{DraftFolder, files_in};
+use redpoll_sys::folder::DraftFolder;
 use redpoll_sys::{Error, IoContext, Result, atomic, sha256, text};
 use redpoll_tensor::checkpoint::{Files, names_a_file, safetensors};
-use redpoll_tensor::codec::sealed::{Format, checksum};
-use redpoll_tensor::{Data, Model, Value, record};
+use redpoll_tensor::codec::sealed::{Format, checksum_of_path};
+use redpoll_tensor::{Model, Value, record};
 use serde::{Deserialize, Serialize};
 
 use crate::RunInfo;
@@ -30,10 +30,11 @@ struct ModelOrigin {
 }
 
 impl ModelOrigin {
-    /// The origin of the file with `checksum`, if this worker wrote that file last.
-    fn recorded(dir: &Path, checksum: u32) -> Option<Self> {
-        let origin: Self = record::from_value(FORMAT.open(&dir.join(RECORD)).ok()?).ok()?;
-        (origin.checksum == checksum).then_some(origin)
+    /// The origin of what is at `path`, if the worker whose folder is `dir` wrote that last.
+    fn of(path: &Path, dir: &Path) -> Result<Option<Self>> {
+        let recorded = FORMAT.open(&dir.join(RECORD)).and_then(record::from_value::<Self>);
+        let Ok(origin) = recorded else { return Ok(None) };
+        Ok((origin.checksum == checksum_of_path(path)?).then_some(origin))
     }
 }
 
@@ -110,7 +111,7 @@ impl<'a> FinalModel<'a> {
         Ok(Self { run, model: Model::from_record(result.clone())?, ending, path })
     }
 
-    pub(super) fn tensors(&self) -> &Model {
+    pub(super) fn model(&self) -> &Model {
         &self.model
     }
 
@@ -127,7 +128,7 @@ impl<'a> FinalModel<'a> {
 
     /// Saves the model for the worker whose folder is `dir`. Gives a line for the log.
     pub(super) fn save(&self, output: ModelWriter<'_>, dir: &Path) -> Result<String> {
-        let (path, report) = self.replace(output, dir)?;
+        let (path, report) = self.place(output, dir)?;
         let mut served = ServedRun::of(dir, &self.run.id)?;
         let (sha256, path) = (safetensors::sha256(&self.model)?, text::path(&path));
         served.delivered = Some(DeliveredModel { round: self.round(), sha256, path });
@@ -141,76 +142,91 @@ impl<'a> FinalModel<'a> {
         }
     }
 
-    /// Writes the model at its path, or beside it. Gives where, and a line for the log.
-    fn replace(&self, output: ModelWriter<'_>, dir: &Path) -> Result<(PathBuf, String)> {
-        let (RunEnding { round, last, branch, .. }, path) = (&self.ending, &self.path);
-        let (run, finished) = (format!("{}{branch}", self.run.id), round >= last);
-        let is_in = |path: &Path| match finished {
-            true => format!("its model is in {}", text::path(path)),
-            false => format!(
-                "it stopped after round {round} of {last}; its unfinished model is in {}",
-                text::path(path)
-            ),
-        };
+    /// Saves the plain model beside its path, after its export has failed. Gives where.
+    pub(super) fn save_unexported(&self) -> Result<PathBuf> {
+        let path = tagged(&self.path, &format!("{}.safetensors", short_hash(&self.run_copy())));
+        self.model.save(&path).map(|()| path)
+    }
 
-        let is_empty = path.read_dir().is_ok_and(|mut entries| entries.next().is_none());
-        let old = (path.exists() && !is_empty).then(|| checksum_of(path)).transpose()?;
-        let old_origin = old.and_then(|old| ModelOrigin::recorded(dir, old));
-        if !finished && old.is_some() && old_origin.as_ref().is_none_or(|it| it.finished) {
-            let beside = tagged(path, &format!("unfinished-{}", short_hash(&run)));
-            return self.write(output, &beside).map(|()| (beside.clone(), is_in(&beside)));
+    /// The run's id, and which copy of the run it is.
+    fn run_copy(&self) -> String {
+        format!("{}{}", self.run.id, self.ending.branch)
+    }
+
+    fn is_finished(&self) -> bool {
+        self.ending.round >= self.ending.last
+    }
+
+    /// The log's line for the model at `path`.
+    fn is_in(&self, path: &Path) -> String {
+        let (RunEnding { round, last, .. }, path) = (&self.ending, text::path(path));
+        match self.is_finished() {
+            true => format!("its model is in {path}"),
+            false => {
+                format!(
+                    "it stopped after round {round} of {last}; its unfinished model is in {path}"
+                )
+            }
         }
-        if let (ModelWriter::Folder(draft), Some(_), None) = (&output, old, &old_origin) {
+    }
+
+    /// Writes the model at its path, or beside it. Gives where, and a line for the log.
+    fn place(&self, output: ModelWriter<'_>, dir: &Path) -> Result<(PathBuf, String)> {
+        let path = &self.path;
+        if !path.exists() || path.read_dir().is_ok_and(|mut entries| entries.next().is_none()) {
+            return self.replace(output, dir).map(|_| (path.clone(), self.is_in(path)));
+        }
+        let origin = ModelOrigin::of(path, dir)?;
+        if !self.is_finished() && origin.as_ref().is_none_or(|it| it.finished) {
+            let beside = tagged(path, &format!("unfinished-{}", short_hash(&self.run_copy())));
+            return self.write(output, &beside).map(|()| (beside.clone(), self.is_in(&beside)));
+        }
+        let old = match (origin, &output) {
+            // Only a run's own earlier model is replaced.
+            (Some(old), _) if old.run == self.run_copy() && old.round <= self.ending.round => {
+                return self.replace(output, dir).map(|_| (path.clone(), self.is_in(path)));
+            }
+            (Some(old), _) => old.checksum,
+            (None, ModelWriter::File(_)) => checksum_of_path(path)?,
             // The folder may be anything, such as the site's data, so it is not even renamed.
-            let beside = tagged(path, &format!("{:08x}", checksum_of(draft.path())?));
-            let report =
-                format!("{}, since {} holds other files", is_in(&beside), text::path(path));
-            return self.write(output, &beside).map(|()| (beside, report));
-        }
-        // Only a run's own earlier model is replaced.
-        let is_earlier = old_origin.is_some_and(|old| old.run == run && old.round <= *round);
-        let kept = old.filter(|_| !is_earlier).map(|old| tagged(path, &format!("{old:08x}")));
-        match &kept {
-            Some(kept) if path.is_dir() && kept.exists() => {}
-            Some(kept) if path.is_dir() => fs::rename(path, kept).cannot("write", kept)?,
-            Some(kept) => {
-                atomic::write(kept, |to| io::copy(&mut fs::File::open(path)?, to).map(drop))?
+            (None, ModelWriter::Folder(draft)) => {
+                let beside = tagged(path, &format!("{:08x}", checksum_of_path(draft.path())?));
+                let report = format!(
+                    "{}, since {} holds other files",
+                    self.is_in(&beside),
+                    text::path(path)
+                );
+                return self.write(output, &beside).map(|()| (beside, report));
             }
-            None => {}
+        };
+        let kept = keep(path, old)?;
+        if self.replace(output, dir)? != old {
+            let kept = text::path(&kept);
+            let report = format!("{}, and the one that was there in {kept}", self.is_in(path));
+            return Ok((path.clone(), report));
         }
-        self.write(output, path)?;
-        let new = checksum_of(path)?;
-        let origin = ModelOrigin { run, round: *round, finished, checksum: new };
-        FORMAT.save(record::to_value(&origin), &dir.join(RECORD))?;
-        match kept {
-            Some(kept) if old == Some(new) => {
-                let remove = if kept.is_dir() { fs::remove_dir_all } else { fs::remove_file };
-                remove(kept.clone()).cannot("remove", &kept)?;
-            }
-            Some(kept) => {
-                let kept = text::path(&kept);
-                return Ok((
-                    path.into(),
-                    format!("{}, and the one that was there in {kept}", is_in(path)),
-                ));
-            }
-            None => {}
-        }
-        Ok((path.into(), is_in(path)))
+        let remove = if kept.is_dir() { fs::remove_dir_all } else { fs::remove_file };
+        remove(kept.clone()).cannot("remove", &kept).map(|()| (path.clone(), self.is_in(path)))
+    }
+
+    /// Writes the model at its path, and records its origin. Gives its checksum.
+    fn replace(&self, output: ModelWriter<'_>, dir: &Path) -> Result<u32> {
+        self.write(output, &self.path)?;
+        let (run, round, finished) = (self.run_copy(), self.ending.round, self.is_finished());
+        let origin = ModelOrigin { run, round, finished, checksum: checksum_of_path(&self.path)? };
+        FORMAT.save(record::to_value(&origin), &dir.join(RECORD)).map(|_| origin.checksum)
     }
 }
 
-/// The checksum of a file, or of the names and contents of a folder's files.
-fn checksum_of(path: &Path) -> Result<u32> {
+/// Keeps the model at `path`, which has this `checksum`, under another name. Gives that name.
+fn keep(path: &Path, checksum: u32) -> Result<PathBuf> {
+    let kept = tagged(path, &format!("{checksum:08x}"));
     if !path.is_dir() {
-        return checksum(&Data::open(path)?);
+        atomic::write(&kept, |to| io::copy(&mut fs::File::open(path)?, to).map(drop))?;
+    } else if !kept.exists() {
+        fs::rename(path, &kept).cannot("write", &kept)?;
     }
-    let mut listing = Vec::new();
-    for file in files_in(path)? {
-        listing.extend(file.as_os_str().as_encoded_bytes());
-        listing.extend(checksum_of(&path.join(file))?.to_le_bytes());
-    }
-    checksum(&listing.into())
+    Ok(kept)
 }
 
 /// Eight hexadecimal digits that stand for `text`, which a coordinator has chosen.

@@ -16,7 +16,7 @@ impl Stage for SizeLimit {
         let Some((update, sent)) = answer.model.as_ref().zip(entry(shared, "model")) else {
             return Ok(());
         };
-        if tensor_bytes(update) > tensor_bytes(sent)
+        if bytes_in(update) > entry(sent, "tensors").map_or(0, bytes_in)
             && !RoundInput::details_in(shared).unchecked
             && let sent = Model::from_record(sent.clone())?
             && let Err(how) = Model::from_value(update.clone())?.paired_with(sent.layout())
@@ -27,11 +27,13 @@ impl Stage for SizeLimit {
     }
 }
 
-fn tensor_bytes(value: &Value) -> usize {
+fn bytes_in(value: &Value) -> usize {
     match value {
         Value::Tensor(tensor) => tensor.data().len(),
-        Value::Dict(entries) => entries.values().map(tensor_bytes).sum(),
-        Value::List(items) | Value::Tuple(items) => items.iter().map(tensor_bytes).sum(),
+        Value::Bytes(data) => data.len(),
+        Value::Str(text) => text.len(),
+        Value::Dict(entries) => entries.values().map(bytes_in).sum(),
+        Value::List(items) | Value::Tuple(items) => items.iter().map(bytes_in).sum(),
         _ => 0,
     }
 }

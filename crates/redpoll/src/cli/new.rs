@@ -13,6 +13,10 @@ use super::output::shell_quoted;
 enum Template {
     Numpy,
     Pytorch,
+    Transformers,
+    Lightning,
+    Flax,
+    Keras,
 }
 
 #[derive(clap::Args)]
@@ -29,12 +33,19 @@ pub(super) fn run(NewArguments { name, template }: NewArguments) -> Result {
     if path.symlink_metadata().is_ok() {
         return Err(format!("{} is there already: choose another name", text::path(&path)).into());
     }
-    let (app, needs) = match template {
+    let (app, packages) = match template {
         Template::Numpy => (include_str!("../../templates/numpy_app.py"), ""),
-        Template::Pytorch => {
-            (include_str!("../../templates/pytorch_app.py"), "\n  pip install torch")
-        }
+        Template::Pytorch => (include_str!("../../templates/pytorch_app.py"), "torch"),
+        Template::Transformers => (
+            include_str!("../../templates/transformers_app.py"),
+            "torch transformers accelerate peft",
+        ),
+        Template::Lightning => (include_str!("../../templates/lightning_app.py"), "lightning"),
+        Template::Flax => (include_str!("../../templates/flax_app.py"), "flax optax"),
+        Template::Keras => (include_str!("../../templates/keras_app.py"), "keras jax"),
     };
+    let needs =
+        if packages.is_empty() { String::new() } else { format!("\n  pip install {packages}") };
     std::fs::create_dir_all(&name).cannot("make the folder", &name)?;
     atomic::write(&path, |file| file.write_all(app.as_bytes()))?;
     let folder = if name.as_os_str().as_encoded_bytes().starts_with(b"-") { "./" } else { "" };

@@ -1,0 +1,34 @@
+//! Says why the mean of two models would be meaningless, although their tensors pair.
+
+use crate::{Data, Model, quantised};
+
+#[doc(hidden)]
+impl Model {
+    /// Why the mean of this model and an `update`, whose tensors are paired as `data`, would be
+    /// meaningless, and the tensor that shows it.
+    pub fn obstacle_to_a_mean(
+        &self,
+        update: &Self,
+        data: &[Data],
+    ) -> Option<(Option<&str>, String)> {
+        let both = self.settings.as_ref().zip(update.settings.as_ref());
+        if let Some(cause) = both.and_then(|(expected, found)| found.difference_from(expected)) {
+            return Some((None, cause));
+        }
+        let says_so = self.settings.iter().chain(&update.settings).any(|it| it.is_quantised());
+        let mut fixed = quantised::fixed_tensors(&self.layout, says_so).into_iter();
+        let index = fixed.find(|index| self.data[*index] != data[*index])?;
+        let cause = "belongs to quantised weights and differs from the reference's, so a mean would be meaningless: combine the models before they are quantised, or only their adapters";
+        Some((Some(self.layout.name(index)), cause.into()))
+    }
+
+    /// Whether it has been opened as an update from a Hugging Face folder.
+    pub fn is_from_a_folder(&self) -> bool {
+        self.settings.is_some()
+    }
+
+    /// What a user should hear before this model is combined with `reference`. It lacks its subject.
+    pub fn doubt_about(&self, reference: &Self) -> Option<String> {
+        self.settings.as_ref()?.doubt_about(reference.settings.as_ref()?)
+    }
+}
