@@ -66,6 +66,6 @@ impl Executor {
         }
         let input = record::to_value(&ExportInput { folder: folder.into(), round: model.round() });
         let app = &mut self.apps.all[index].copies.current.app;
-        Ok(app.call(&self.worker.name, EXPORT, input, Some(result), &mut || true)?)
+        app.call(&self.worker.name, EXPORT, input, Some(result), &mut || true)
     }
 }
