@@ -121,15 +121,32 @@ proptest! {
     }
 
     #[test]
+    fn records_of_models(value in value(), edits in edits()) {
+        let record = Model::of_value(value.clone()).to_short_record();
+        prop_assert_eq!(Model::from_record(record.clone()).unwrap().to_value(), value);
+        let found = decode(&edited(encoded(&record), &edits).into()).and_then(Model::from_record);
+        if let Ok(model) = found {
+            prop_assert!(Model::from_record(model.to_record()).is_ok());
+        }
+    }
+
+    #[test]
     fn checkpoints(
         name in select(&["a.safetensors", "a.npy", "a.npz", "index.json"][..]),
         tensors in prop::collection::vec(tensor(), 1..3),
+        is_nested: bool,
         edits in edits(),
     ) {
+        let has_float8 = tensors.iter().any(|it| it.spec().dtype().is_float8());
+        let name = if has_float8 && name.contains(".np") { "a.safetensors" } else { name };
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join(name);
         let count = if matches!(name, "a.npy" | "index.json") { 1 } else { 2 };
         let model = Model::new(["0", "é"].into_iter().zip(tensors).take(count)).unwrap();
+        let model = match is_nested && count == 2 {
+            true => Model::of_value(Value::List(vec![model.to_value(), "relu".into()])),
+            false => model,
+        };
         if name == "index.json" {
             model.save(folder.path().join("a.safetensors")).unwrap();
             std::fs::write(&path, r#"{"weight_map": {"0": "a.safetensors"}}"#).unwrap();

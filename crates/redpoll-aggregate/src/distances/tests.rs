@@ -43,7 +43,7 @@ fn plain_distance(centre: &Model, update: &Model) -> f64 {
     total.sqrt()
 }
 
-/// Values up to `scale`. Float tensors whose length ends in 7 have an infinity.
+/// Values up to `scale`. Float tensors whose length ends in 7 have an infinity, if they can.
 fn model(tensors: &[(DType, usize)], seed: usize, scale: f64) -> Model {
     let mut state = seed as u64;
     let tensors = tensors.iter().enumerate().map(|(index, &(dtype, len))| {
@@ -53,7 +53,8 @@ fn model(tensors: &[(DType, usize)], seed: usize, scale: f64) -> Model {
             if dtype.is_float() { (2.0 * unit - 1.0) * scale } else { unit * unit * 100.0 }
         };
         let mut values: Vec<_> = (0..len).map(|_| next()).collect();
-        if dtype.is_float() && len % 10 == 7 {
+        let has_infinities = dtype.is_float() && (!dtype.is_float8() || dtype == DType::F8E5M2);
+        if has_infinities && len % 10 == 7 {
             values[len / 2] = f64::NEG_INFINITY;
         }
         let mut bytes = vec![0; len * dtype.size()];

@@ -4,7 +4,7 @@ use std::num::NonZero;
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use redpoll_tensor::{DType, Model, Spec, Spool, Tensor};
+use redpoll_tensor::{DType, Model, Spec, Spool, Tensor, float8};
 
 use super::scalar::Scalar;
 use super::{Backend, Ends, Network, TILE, TileRow, fastest, vector};
@@ -66,6 +66,11 @@ impl Random {
             let mut bytes = self.bytes(dtype, len);
             if dtype.is_float() && len % 3 == 1 {
                 Scalar.round(dtype, &[f64::NEG_INFINITY], &mut bytes[len / 2 * dtype.size()..]);
+            }
+            // Some 8-bit floats have NaN in the place of an infinity, or of −0.
+            if dtype.is_float8() {
+                let nans = bytes.iter_mut().filter(|bits| float8::value(dtype, **bits).is_nan());
+                nans.for_each(|bits| *bits = 0);
             }
             let data = match &mut spool {
                 Some(spool) => spool.append(|writer| writer.write_all(&bytes)).unwrap(),
