@@ -84,6 +84,7 @@ servers: | .venv/pyvenv.cfg
 
 .venv/built: $(SOURCES) .venv/demo-tools
 	"$(BIN)/maturin" develop --release --locked
+	"$(BIN)/python" -m compileall -q python
 	touch $@
 
 .venv/fashion-mnist: | .venv/pyvenv.cfg

@@ -8,6 +8,9 @@ from hypothesis import settings
 # Flower would call home.
 os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
 
+# Idle threads of these libraries spin, in thousands of short processes that share a few cores.
+os.environ.update(OPENBLAS_THREAD_TIMEOUT="4", OMP_WAIT_POLICY="passive")
+
 # Nothing on loopback goes through the machine's own proxy.
 os.environ["NO_PROXY"] = os.environ["no_proxy"] = f"127.0.0.1,{os.environ.get('no_proxy', '')}"
 

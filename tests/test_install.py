@@ -40,11 +40,10 @@ def repository():
     return Path("source").absolute()
 
 
-@pytest.mark.parametrize("route", ["folder", "git"])
-def test_pip(route):
+def test_pip():
     run([sys.executable, "-m", "venv", "env"])
-    source = repository()
-    build("env/bin/pip", "install", f"git+file://{source}" if route == "git" else source)
+    # pip builds its clone as it does any other folder.
+    build("env/bin/pip", "install", f"git+file://{repository()}")
     shutil.rmtree("source")
 
     installed = {
