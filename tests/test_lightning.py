@@ -124,6 +124,27 @@ class Late(Module):
             self.net = nn.Linear(3, 1)
 
 
+class Thawing(Module):
+    def __init__(self):
+        super().__init__()
+        self.net[0].requires_grad_(False)
+
+    def on_train_batch_end(self, *_):
+        if self.global_step == 2:
+            self.requires_grad_(True)
+
+
+class WarmUp(lr_scheduler.LRScheduler):
+    def __init__(self, module, optimizer):
+        self.after = lr_scheduler.CosineAnnealingLR(optimizer, 4)
+        super().__init__(optimizer)
+
+    def step(self):
+        self.last_epoch += 1
+        if self.last_epoch:
+            self.after.step()
+
+
 def make(ctx, module=Module, schedule=one_cycle, data=Data, **options):
     module = module()
     module.schedule = schedule
@@ -177,6 +198,8 @@ CASES = {
         loading(lambda: DataLoader(rows(), 2, True, generator=torch.Generator().manual_seed(1))),
         STEPS,
     ),
+    "a layer that thaws": ({"module": Thawing}, STEPS),
+    "a scheduler in another": ({"schedule": WarmUp}, STEPS),
     "part of each epoch": ({"limit_train_batches": 3}, STEPS),
 }
 
@@ -267,6 +290,66 @@ def test_training_goes_on_past_the_trainers_limit_with_a_warning(caplog):
     assert_same(found[-1].model, trained_alone(made).state_dict())
 
 
+def test_a_schedule_that_is_made_longer_goes_on_from_the_same_step():
+    def cosine(module, optimizer):
+        scheduler = lr_scheduler.CosineAnnealingLR(optimizer, module.trainer.max_steps)
+        module.on_train_batch_start = lambda *_: rates.append(optimizer.param_groups[0]["lr"])
+        return {"scheduler": scheduler, "interval": "step"}
+
+    rates = []
+    made = app(lambda ctx: make(ctx, schedule=cosine, max_steps=5 if ctx.round < 2 else 15))
+    played(made, 3, config=STEPS)
+    trained_alone(functools.partial(make, schedule=cosine))
+    assert rates[5:15] == rates[20:] and min(rates[5:15]) > 0
+
+
+def test_validation_knows_how_far_training_has_come():
+    class Annealed(Module):
+        def validation_step(self, batch):
+            self.log_dict({"step": 1.0 * self.global_step, "epochs": 1.0 * self.current_epoch})
+
+    made = app(functools.partial(make, module=Annealed, data=ValidatedData))
+    found = played(made, 2, config=STEPS)[-1].metrics
+    assert (found["evaluate.step"], found["evaluate.epochs"]) == (10, 1)
+
+
+def test_a_loader_for_each_epoch_draws_anew_and_alike_in_all_its_rounds():
+    def recording(ctx):
+        data = loading(lambda: DataLoader(random_split(rows(40), [6, 34])[0], 2))
+        trainer, module, data = make(ctx, reload_dataloaders_every_n_epochs=1, **data)
+        module.seen = seen.setdefault(ctx.config["steps"], [])
+        return trainer, module, data
+
+    seen = {}
+    played(app(recording), 3, config={"steps": 2}), played(app(recording), 1, config={"steps": 6})
+    assert seen[2] == seen[6] and set(seen[2][:6]) != set(seen[2][6:])
+
+
+def test_samples_are_counted_whatever_shape_a_batch_has():
+    class Detector(Module):
+        def training_step(self, batch):
+            return self.loss([torch.stack(part) for part in batch])
+
+        validation_step = training_step
+
+        def train_dataloader(self):
+            return DataLoader(rows(), 2, collate_fn=lambda rows: tuple(zip(*rows, strict=True)))
+
+        val_dataloader = train_dataloader
+
+    made = app(functools.partial(make, module=Detector, data=lambda: None))
+    assert [r.samples for r in played(made, 2, config=STEPS)] == [10, 3 + 6]
+    assert called(made, "evaluate", first_model(made)).samples == 13
+
+
+def test_an_endless_stream_needs_steps():
+    made = functools.partial(
+        make, max_steps=3, schedule=by_epoch, data=lambda: DataLoader(Stream())
+    )
+    with pytest.raises(redpoll.BadValue, match="the stream may never end"):
+        called(app(made), "train", Module().state_dict())
+
+
 def test_a_callbacks_state_goes_on():
     class Counter(pl.Callback):
         count = 0
@@ -325,6 +408,11 @@ def test_the_other_package_and_its_export():
         first_model(app(lambda ctx: (pl.Trainer(), Other(), None)))
 
 
+class TrainsAnother(Module):
+    def configure_optimizers(self):
+        return torch.optim.SGD([*self.parameters(), torch.ones(7, requires_grad=True)])
+
+
 class NeverSteps(TwoOptimizers):
     def training_step(self, batch):
         self.manual_backward(self.loss(batch))
@@ -336,6 +424,8 @@ class NeverSteps(TwoOptimizers):
         (lambda ctx: make(ctx)[:2], "not tuple of 2"),
         (functools.partial(make, devices=2), "for 2 processes, but this client is 1"),
         (functools.partial(make, devices=2, strategy="ddp_spawn"), "Redpoll must start it"),
+        (functools.partial(make, module=TrainsAnother), r"shape \[7\] that is no parameter"),
+        (functools.partial(make, reload_dataloaders_every_n_epochs=2), "must be 0 or 1"),
         (functools.partial(make, fast_dev_run=True), "fast_dev_run"),
         (functools.partial(make, module=NeverSteps), "took no optimiser step"),
         (

@@ -124,7 +124,8 @@ def test_a_list_of_weights_is_found_and_a_network_that_is_left_out_is_named():
     best = {"loss": torch.tensor(0.5)}
     torch.save({"model": weights, "optimizer": OPTIMISER, "best": best}, "a.pt")
     assert [x.tolist() for x in redpoll.load("a.pt")] == [[1, 1], [0]]
-    torch.save({"model": Net(1, 1), "net": {"w": weights[1]}, "head": {"v": weights[0]}}, "a.pt")
+    scale = nn.Parameter(torch.tensor(1.0))
+    torch.save({"model": Net(1, 1), "net": {"w": weights[1]}, "head": scale}, "a.pt")
     with pytest.warns(UserWarning, match="weights in net, which are read, and in head"):
         assert redpoll.load("a.pt") == {"w": 0}
 
@@ -177,6 +178,7 @@ def quantised():
     ],
 )
 @pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.filterwarnings("ignore:a.pt has weights in")
 def test_files_that_hold_no_plain_weights(make, cause, is_zip):
     torch.save(make(), "a.pt", _use_new_zipfile_serialization=is_zip)
     with pytest.raises(redpoll.BadFile, match=f"a.pt: .*{cause}"):

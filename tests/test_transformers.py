@@ -215,6 +215,54 @@ def test_a_model_that_clients_share_carries_nothing_between_them():
     assert_same(a, b)
 
 
+def test_what_a_callback_freezes_stays_frozen_for_its_client_alone():
+    class Freezing(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            if state.global_step == 1:
+                model.model.norm.requires_grad_(False)
+
+    def freezing(ctx, net=network, **options):
+        trainer = make(ctx, net, **options)
+        trainer.add_callback(Freezing())
+        return trainer
+
+    # An evaluation must not convert the shared model either.
+    options = {"evaluates": True, "bf16_full_eval": True, "use_cpu": True}
+    shared = app(lambda ctx: freezing(ctx, lambda: ctx.cache, **options))
+    shared.setup(lambda ctx: torch.manual_seed(0) and network())
+    found = played(shared, 3, clients=2, config={"steps": 3})[-1].model
+    assert_same(found, trained_alone(freezing))
+
+
+def test_a_subclass_with_its_own_loader_and_evaluation():
+    class Own(transformers.Trainer):
+        def get_train_dataloader(self):
+            return torch.utils.data.DataLoader(self.train_dataset, 2, True, collate_fn=flattened)
+
+        def evaluate(self):
+            return {"step": self.state.global_step, "of": self.state.max_steps}
+
+    def flattened(rows):
+        seen.extend(int(row["input_ids"][0]) for row in rows)
+        tokens = torch.cat([row["input_ids"] for row in rows])[None]
+        return {"input_ids": tokens, "labels": tokens}
+
+    seen, args = [], transformers.TrainingArguments(max_steps=9)
+    made = app(lambda ctx: Own(network(), args, None, texts(12), texts(5)))
+    last = played(made, 3, config={"steps": 2})[-1]
+    assert sorted(seen) == list(range(12)) != seen and last.samples == 4
+    assert (last.metrics["evaluate.step"], last.metrics["evaluate.of"]) == (6, 9)
+
+
+def test_the_export_of_a_base_that_pissa_has_changed():
+    made = app(lambda ctx: make(ctx, lambda: ctx.cache))
+    net, tokens = with_lora(network(), init_lora_weights="pissa"), texts(3)[2]["input_ids"][None]
+    called(made, "export", called(made, "init", cache=net), Path.cwd(), cache=net)
+    base = transformers.AutoModelForCausalLM.from_pretrained("base")
+    loaded = peft.PeftModel.from_pretrained(base, Path.cwd())
+    assert torch.equal(loaded(tokens).logits, net(tokens).logits)
+
+
 def test_a_whole_model_is_exported_and_one_from_a_file_is_trained():
     made = app(make)
     redpoll.save(first_model(made), "first.safetensors")

@@ -96,7 +96,7 @@ def _weights(found: Any, path: Path) -> Any:
             other
             for other in held
             if other != key
-            and any(isinstance(it, Unmade) and not it.is_scalar for it in held[other])
+            and any(isinstance(it, Unmade) and not it.is_bare_scalar for it in held[other])
         ]
         if others and not _is_module(entries[key]):
             warnings.warn(

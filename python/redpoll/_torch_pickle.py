@@ -79,10 +79,10 @@ class _Storage(NamedTuple):
 class Unmade:
     """A tensor that has only been noted. `make` reads it."""
 
-    __slots__ = ("is_scalar", "make")
+    __slots__ = ("is_bare_scalar", "make")
 
-    def __init__(self, make: Callable[[], Any], is_scalar: bool = False) -> None:
-        self.make, self.is_scalar = make, is_scalar
+    def __init__(self, make: Callable[[], Any], is_bare_scalar: bool = False) -> None:
+        self.make, self.is_bare_scalar = make, is_bare_scalar
 
     def __setstate__(self, state: object) -> None:
         pass
@@ -93,6 +93,11 @@ def _refused(what: str) -> Callable[..., Unmade]:
         raise NotWeights(what)
 
     return lambda *_: Unmade(make)
+
+
+def _parameter(data: Unmade, *_: object) -> Unmade:
+    # Even a scalar one is a weight.
+    return Unmade(data.make)
 
 
 def _checked_key(key: Any) -> Any:
@@ -168,8 +173,8 @@ class _Unpickler(pickle._Unpickler):
             "torch._utils._rebuild_tensor_v2": self._dense,
             "torch._utils._rebuild_tensor_v3": self._dense_of_dtype,
             "torch._utils._rebuild_sparse_tensor": self._sparse,
-            "torch._utils._rebuild_parameter": lambda data, *_: data,
-            "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
+            "torch._utils._rebuild_parameter": _parameter,
+            "torch._utils._rebuild_parameter_with_state": _parameter,
             "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda data, *_: data,
             "torch._utils._rebuild_qtensor": _refused(
                 "a quantised tensor, whose mean would be meaningless"
@@ -209,7 +214,7 @@ class _Unpickler(pickle._Unpickler):
             tensor = tensor.conj() if flags.get("conj") else tensor
             return -tensor if flags.get("neg") else tensor
 
-        return Unmade(make, is_scalar=shape == ())
+        return Unmade(make, is_bare_scalar=shape == ())
 
     def _sparse(self, layout: str, parts: Any) -> Unmade:
         def make() -> Any:

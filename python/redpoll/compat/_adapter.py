@@ -10,7 +10,7 @@ import os
 import random
 import secrets
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,7 +63,7 @@ def is_secret(ctx: Context) -> bool:
     return _secret_seed.is_needed and ctx.client is not None
 
 
-def _seed(seed: int) -> None:
+def seed_all(seed: int) -> None:
     import torch
 
     random.seed(seed)
@@ -76,7 +76,7 @@ def seed_for_training(ctx: Context) -> None:
     if is_secret(ctx):
         _secret_seed.fill()
     else:
-        _seed(ctx.seed)
+        seed_all(ctx.seed)
 
 
 def shared_seed(ctx: Context) -> int:
@@ -89,7 +89,7 @@ def call_make(make: Make, ctx: Context) -> Any:
 
     def seeded(ctx: Context) -> Any:
         if not is_secret(ctx):
-            _seed(ctx.run_seed % 2**32)
+            seed_all(ctx.run_seed % 2**32)
         return make(ctx)
 
     if ctx.index is not None:
@@ -153,26 +153,32 @@ def as_tensors(model: Any) -> Any:
     return tensors
 
 
-def batch_size(batch: Any) -> int:
-    """The length of the first array in a batch."""
-    size = _first_length(batch)
-    if size is None:
-        raise BadValue(f"cannot count the samples in a {type(batch).__name__} that holds no array")
-    return size
+def check_all_are_sent(optimizers: Iterable[Any], module: Any) -> None:
+    """Refuses parameters that each round would train, and then forget."""
+    own = set(map(id, module.parameters()))
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    for x in (x for group in groups for x in group["params"]):
+        if x.requires_grad and id(x) not in own:
+            raise BadValue(
+                f"the optimiser trains a tensor of shape {list(x.shape)} that is no parameter of "
+                "the model, and would be lost after each round: make it one"
+            )
 
 
-def _first_length(value: Any) -> int | None:
-    if hasattr(value, "shape"):
-        return int(value.shape[0]) if len(value.shape) else None
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif dataclasses.is_dataclass(value):
-        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
-    if isinstance(value, list | tuple):
-        if value and all(isinstance(item, str) for item in value):
-            return len(value)
-        return next((size for size in map(_first_length, value) if size is not None), None)
-    return len(value) if hasattr(value, "__len__") and not isinstance(value, str) else None
+class FrozenParameters:
+    """Which of a module's parameters are frozen. A callback may change that while it trains."""
+
+    def __init__(self, module: Any) -> None:
+        self._first = {name: (x, x.requires_grad) for name, x in module.named_parameters()}
+
+    def changes(self) -> list[str]:
+        return [name for name, (x, first) in self._first.items() if x.requires_grad != first]
+
+    def load(self, changes: Iterable[str] = ()) -> None:
+        """Sets each parameter as it was at first, except for those named."""
+        changed = set(changes)
+        for name, (x, first) in self._first.items():
+            x.requires_grad = first != (name in changed)
 
 
 def check_device(found: Any, ctx: Context, advice: str) -> None:

@@ -13,7 +13,7 @@ class DataPosition:
 
     def __init__(self, saved: Mapping[str, Any], undo: contextlib.ExitStack) -> None:
         self.batches_in_epoch: int = saved.get("batches_in_epoch", 0)
-        self._seed: int | None = saved.get("seed")
+        self.seed: int | None = saved.get("seed")
         # The state of each generator that shuffles, as it was when the current epoch began.
         self._states: list[Any] = saved.get("generators", [])
         self._generators: list[Any] = []
@@ -25,7 +25,7 @@ class DataPosition:
         import torch
         from torch.utils.data import DataLoader, DistributedSampler
 
-        self._seed = seed if self._seed is None else self._seed
+        self.seed = seed if self.seed is None else self.seed
         self._generators = []
         for index, loader in enumerate(loaders):
             batches = getattr(loader, "batch_sampler", None)
@@ -33,11 +33,11 @@ class DataPosition:
             # With `batch_size=None`, the loader's sampler may be one of batches.
             sampler = getattr(sampler, "sampler", sampler)
             if isinstance(sampler, DistributedSampler) and sampler.seed == 0:
-                self._replace(sampler, "seed", self._seed)
+                self._replace(sampler, "seed", self.seed)
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
             if getattr(sampler, "generator", True) is None:
-                own = torch.Generator().manual_seed(self._seed + epoch * len(loaders) + index)
+                own = torch.Generator().manual_seed(self.seed + epoch * len(loaders) + index)
                 self._replace(sampler, "generator", own)
             if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
                 self._generators.append(generator)
@@ -83,7 +83,7 @@ class DataPosition:
             self.note_epoch_start()
         return {
             "batches_in_epoch": self.batches_in_epoch,
-            "seed": self._seed,
+            "seed": self.seed,
             "generators": self._states,
         }
 
@@ -92,15 +92,15 @@ class _SkipOnce:
     """A sampler whose first pass leaves out `count` items."""
 
     def __init__(self, sampler: Any, count: int) -> None:
-        self._sampler, self.count = sampler, count
+        self.whole_sampler, self.count = sampler, count
 
     def __iter__(self) -> Iterator[Any]:
         # A loader with workers makes an iterator that it never uses, so this must stay lazy.
         count, self.count = self.count, 0
-        yield from itertools.islice(self._sampler, count, None)
+        yield from itertools.islice(self.whole_sampler, count, None)
 
     def __len__(self) -> int:
-        return len(self._sampler)
+        return len(self.whole_sampler)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._sampler, name)
+        return getattr(self.whole_sampler, name)

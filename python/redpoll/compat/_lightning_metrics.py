@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from redpoll.compat import _adapter
+from redpoll.compat._batches import batch_size
 
 
 def as_numbers(logged: Mapping[str, Any]) -> dict[str, float]:
@@ -37,8 +38,9 @@ class TrainingMetrics:
     def on_train_start(self) -> None:
         self._trainer.callback_metrics.update(self._earlier)
 
-    def on_batch_end(self, output: Any, batch: Any) -> None:
-        size, trainer = _adapter.batch_size(batch), self._trainer
+    def on_batch_end(self, output: Any, batch: Any, index: int) -> None:
+        trainer = self._trainer
+        size = batch_size(batch, trainer.train_dataloader, index)
         self.samples += size
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if loss is not None:
@@ -57,16 +59,18 @@ class TrainingMetrics:
         self._trainer._logger_connector.epoch_end_reached()
         self._trainer._logger_connector.on_epoch_end()
 
-    def _on_log(self, key: str, value: Any, batch_size: int) -> None:
+    def _on_log(self, key: str, value: Any, given_size: int) -> None:
         metric = self._results[key]
         for name, total in self._epoch_sums.pop(key, {}).items():
             setattr(metric, name, total.to(value.device))
-        self._update(key, value, batch_size)
+        self._update(key, value, given_size)
         if metric.is_tensor and metric.meta.is_mean_reduction:
             # Lightning knows a batch's size only for values that it averages itself.
             batch = self._results.batch
             is_known = metric.meta.on_epoch or batch is None
-            size = batch_size if is_known else _adapter.batch_size(batch)
+            trainer = self._trainer
+            index = trainer.fit_loop.epoch_loop.batch_idx
+            size = given_size if is_known else batch_size(batch, trainer.train_dataloader, index)
             _add(self._logged[metric.meta.name], value, size)
 
     def of_round(self) -> dict[str, float]:

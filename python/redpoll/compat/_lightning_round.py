@@ -3,6 +3,9 @@
 import contextlib
 import functools
 import inspect
+import random
+import zlib
+from collections.abc import Mapping
 from typing import Any
 
 from redpoll._app import Context
@@ -11,6 +14,32 @@ from redpoll.compat import _adapter
 from redpoll.compat._lightning_data import DataPosition
 from redpoll.compat._lightning_metrics import TrainingMetrics
 from redpoll.compat._optimizer_state import OptimizerState
+
+
+def restore_progress(trainer: Any, saved: Mapping[str, Any]) -> None:
+    """Sets a new trainer's counts of epochs, batches and steps to the client's."""
+    fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    fit_loop.epoch_progress.increment_by(saved.get("epoch", 0))
+    epoch_loop.batch_progress.total.increment_by(saved.get("batches", 0))
+    epoch_loop._batches_that_stepped = saved.get("batches_that_stepped", 0)
+    automatic = epoch_loop.automatic_optimization.optim_progress.optimizer.step
+    for progress in (automatic, epoch_loop.manual_optimization.optim_step_progress):
+        progress.total.increment_by(saved.get("step", 0))
+
+
+def restore_others(package: Any, trainer: Any, saved: Mapping[str, Any]) -> None:
+    """Loads the states of a new trainer's callbacks, precision and data module."""
+    for name, owner in _other_stateful(package, trainer).items():
+        if state := saved.get("others", {}).get(name):
+            owner.load_state_dict(state)
+
+
+def _other_stateful(package: Any, trainer: Any) -> dict[str, Any]:
+    # A Timer starts anew, so that `max_time` limits each round.
+    timer = package.callbacks.Timer
+    found = {it.state_key: it for it in trainer.callbacks if not isinstance(it, timer)}
+    found |= {"precision": trainer.precision_plugin, "datamodule": trainer.datamodule}
+    return {name: it for name, it in found.items() if it is not None}
 
 
 class LightningRound:
@@ -29,6 +58,8 @@ class LightningRound:
         self._data = DataPosition(saved.get("data", {}), undo)
         self._metrics = TrainingMetrics(trainer, saved.get("metrics", {}))
         self._optimizer_state: OptimizerState | None = None
+        self._frozen: _adapter.FrozenParameters | None = None
+        self._seed_after_loaders = 0
         self._first_epoch: int = saved.get("epoch", 0)
         self._first_step: int = saved.get("step", 0)
         self._step_at_epoch_start: int | None = None
@@ -41,16 +72,9 @@ class LightningRound:
         fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         for loop, mixin in [(fit_loop, _FitLoop), (epoch_loop, _EpochLoop)]:
             loop.__class__, loop.redpoll_round = _mixed(mixin, loop.__class__), self
-        fit_loop.epoch_progress.increment_by(self._first_epoch)
-        epoch_loop.batch_progress.total.increment_by(saved.get("batches", 0))
-        epoch_loop._batches_that_stepped = saved.get("batches_that_stepped", 0)
-        automatic = epoch_loop.automatic_optimization.optim_progress.optimizer.step
-        for progress in (automatic, epoch_loop.manual_optimization.optim_step_progress):
-            progress.total.increment_by(self._first_step)
+        restore_progress(trainer, saved)
         counter = package.callbacks.LambdaCallback(
-            on_train_batch_end=lambda _, __, output, batch, ___: self._metrics.on_batch_end(
-                output, batch
-            )
+            on_train_batch_end=lambda _, __, *batch: self._on_batch_end(*batch)
         )
         trainer.callbacks.append(counter)
 
@@ -68,7 +92,8 @@ class LightningRound:
         return self._metrics.samples, self._metrics.of_round()
 
     def save(self) -> dict[str, Any]:
-        assert self._optimizer_state is not None
+        assert self._optimizer_state is not None and self._frozen is not None
+        others = _other_stateful(self._package, self._trainer)
         trainer, epoch_loop = self._trainer, self._trainer.fit_loop.epoch_loop
         extra_steps = trainer.global_step - self._last_step if self._length.steps else 0
         return {
@@ -80,16 +105,19 @@ class LightningRound:
             "data": self._data.save(),
             "metrics": self._metrics.save(),
             "optimizer": self._optimizer_state.save(),
-            "others": {name: it.state_dict() for name, it in self._other_stateful().items()},
+            "frozen": self._frozen.changes(),
+            "others": {name: it.state_dict() for name, it in others.items()},
         }
 
-    def _other_stateful(self) -> dict[str, Any]:
+    def _on_batch_end(self, output: Any, batch: Any, index: int) -> None:
+        self._metrics.on_batch_end(output, batch, index)
         trainer = self._trainer
-        # A Timer starts anew, so that `max_time` limits each round.
-        timer = self._package.callbacks.Timer
-        found = {it.state_key: it for it in trainer.callbacks if not isinstance(it, timer)}
-        found |= {"precision": trainer.precision_plugin, "datamodule": trainer.datamodule}
-        return {name: it for name, it in found.items() if it is not None}
+        is_stream = self._length.epochs and trainer.num_training_batches == float("inf")
+        if is_stream and 0 <= trainer.max_steps < trainer.global_step - self._first_step:
+            raise BadValue(
+                "one round has taken more than the trainer's max_steps, and the stream may never "
+                "end: give the length of a round, as in --config steps=20"
+            )
 
     def is_over(self) -> bool:
         if self._length.epochs is None:
@@ -99,19 +127,33 @@ class LightningRound:
     def restore(self) -> None:
         trainer = self._trainer
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        _adapter.check_all_are_sent(trainer.optimizers, trainer.lightning_module)
         self._optimizer_state = OptimizerState(trainer.optimizers, schedulers)
+        self._frozen = _adapter.FrozenParameters(trainer.lightning_module)
         self._metrics.on_train_start()
         if self._saved:
             self._optimizer_state.load(self._saved["optimizer"])
-            for name, owner in self._other_stateful().items():
-                if state := self._saved["others"].get(name):
-                    owner.load_state_dict(state)
+            self._frozen.load(self._saved["frozen"])
+            restore_others(self._package, trainer, self._saved)
+
+    def _reloads_with_a_seed(self) -> bool:
+        reloads = self._trainer.reload_dataloaders_every_n_epochs
+        return bool(reloads) and not _adapter.is_secret(self._ctx)
+
+    def before_new_loaders(self) -> None:
+        """A loader that is made for each epoch draws anew, and alike in that epoch's rounds."""
+        if self._reloads_with_a_seed():
+            self._seed_after_loaders = random.getrandbits(32)
+            first = self._ctx.seed if self._data.seed is None else self._data.seed
+            _adapter.seed_all(zlib.crc32(f"{first} {self._trainer.current_epoch}".encode()))
 
     def on_new_loaders(self, loaders: list[Any]) -> None:
         is_first, self._has_loaders = not self._has_loaders, True
         if is_first:
             # Only now, so that a random split in `setup` is the same in every round.
             _adapter.seed_for_training(self._ctx)
+        elif self._reloads_with_a_seed():
+            _adapter.seed_all(self._seed_after_loaders)
         seed = _adapter.shared_seed(self._ctx)
         self._data.attach(loaders, self._trainer.current_epoch, seed, is_first)
 
@@ -157,6 +199,11 @@ class _FitLoop:
     def run(self: Any) -> None:
         self.redpoll_round.restore()
         super().run()  # type: ignore[misc]
+
+    def setup_data(self: Any) -> None:
+        if self._combined_loader is None or self._should_reload_train_dl:
+            self.redpoll_round.before_new_loaders()
+        super().setup_data()  # type: ignore[misc]
 
     def _load_combined_loader_states(self: Any) -> None:
         self.redpoll_round.on_new_loaders(self._combined_loader.flattened)

@@ -1,6 +1,7 @@
 """Carries PyTorch's optimisers and schedulers from one round to the next."""
 
 import enum
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ class OptimizerState:
                 [{k: v for k, v in group.items() if k != "params"} for group in it.param_groups]
                 for it in self._optimizers
             ],
-            "schedulers": [it.state_dict() for it in self._schedulers],
+            "schedulers": [_scheduler_state(it) for it in self._schedulers],
         }
 
     def _layout(self) -> str:
@@ -53,6 +54,7 @@ class OptimizerState:
                 "  To go on with a new optimiser, name the client in --reset-state."
             )
         settings = _merged(saved["settings"], saved["initial"], self._settings())
+        replayed = self._replay_changed_schedules(saved)
         for index, optimizer in enumerate(self._optimizers):
             state = saved["optimizers"][index]
             groups = zip(
@@ -66,11 +68,68 @@ class OptimizerState:
                 {**last, **group, **_rescaled_rate(last, old, new)}
                 for last, group, old, new in groups
             ]
+            if any(_steers(scheduler, optimizer) for scheduler in replayed):
+                merged = list(map(dict.__or__, merged, self._settings()["groups"][index]))
             optimizer.load_state_dict({**state, "param_groups": merged})
         for scheduler, state in zip(self._schedulers, settings["schedulers"], strict=True):
-            scheduler.load_state_dict(state)
-            if "_last_lr" in state:
-                scheduler._last_lr = [group["lr"] for group in scheduler.optimizer.param_groups]
+            if scheduler not in replayed:
+                _load_scheduler(scheduler, state)
+
+    def _replay_changed_schedules(self, saved: Mapping[str, Any]) -> list[Any]:
+        """Steps schedulers that are now made otherwise to where the old ones were, and gives them.
+
+        Many compute each rate from the last. So one that has reached 0 would stay there.
+        """
+        old, new, last = (
+            it["schedulers"] for it in (saved["initial"], self._initial, saved["settings"])
+        )
+        replayed: list[Any] = []
+        for optimizer in self._optimizers:
+            own = {at: it for at, it in enumerate(self._schedulers) if _steers(it, optimizer)}
+            is_same = all(_equal(old[at], new[at]) for at in own)
+            if is_same or not all(map(_can_replay, own.values())):
+                continue
+            with warnings.catch_warnings(action="ignore"):
+                for at, scheduler in own.items():
+                    for _ in range(_position(last[at]) - _position(old[at])):
+                        scheduler.step()
+            replayed.extend(own.values())
+        return replayed
+
+
+def _steers(scheduler: Any, optimizer: Any) -> bool:
+    steered = getattr(scheduler, "optimizer", None)
+    return any(it is optimizer for it in (steered, getattr(steered, "optimizer", None)))
+
+
+def _can_replay(scheduler: Any) -> bool:
+    """Whether it is one of PyTorch's own whose steps need no metric."""
+    kind = type(scheduler)
+    return kind.__module__ == "torch.optim.lr_scheduler" and kind.__name__ != "ReduceLROnPlateau"
+
+
+def _position(state: Mapping[str, Any]) -> int:
+    # A ChainedScheduler leaves the counting to its parts.
+    return int(state["last_epoch"]) if "last_epoch" in state else _position(state["_schedulers"][0])
+
+
+def _is_scheduler(value: Any) -> bool:
+    return hasattr(value, "optimizer") and hasattr(value, "state_dict")
+
+
+def _scheduler_state(scheduler: Any) -> dict[str, Any]:
+    """Its state dict, with that of each scheduler that it holds, as a wrapper for warm-up does."""
+    state = scheduler.state_dict()
+    return {key: _scheduler_state(it) if _is_scheduler(it) else it for key, it in state.items()}
+
+
+def _load_scheduler(scheduler: Any, state: Mapping[str, Any]) -> None:
+    held = {key: it for key, it in scheduler.state_dict().items() if _is_scheduler(it)}
+    for key, inner in held.items():
+        _load_scheduler(inner, state[key])
+    scheduler.load_state_dict({**state, **held})
+    if "_last_lr" in state:
+        scheduler._last_lr = [group["lr"] for group in scheduler.optimizer.param_groups]
 
 
 def _class_name(value: Any) -> str:

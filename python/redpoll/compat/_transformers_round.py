@@ -1,5 +1,6 @@
 """One round of a Trainer's own loop, which goes on from where the client's last round stopped."""
 
+import contextlib
 import copy
 import sys
 from collections.abc import Mapping
@@ -8,7 +9,16 @@ from typing import Any
 from redpoll._app import Context
 from redpoll._errors import BadValue
 from redpoll.compat import _adapter
+from redpoll.compat._batches import batch_size
 from redpoll.compat._optimizer_state import OptimizerState
+
+
+def restore_progress(trainer: Any, saved: Mapping[str, Any]) -> None:
+    """Lets a Trainer that only evaluates know how far the client's training has come."""
+    if saved:
+        state = trainer.state
+        state.global_step, state.max_steps = saved["step"], saved["schedule_steps"]
+        state.epoch = saved["fractional_epoch"]
 
 
 class TrainerRound:
@@ -42,9 +52,13 @@ class TrainerRound:
         args.data_seed = trainer.accelerator.dataloader_config.data_seed = self._data_seed
         args.ignore_data_skip = False
         self._shuffler = torch.Generator()
+        self._frozen = _adapter.FrozenParameters(trainer.model)
+        self._loader: Any = None
+        self._undo = contextlib.ExitStack()
 
         for name, wrapper in {
             "_get_train_sampler": self._get_train_sampler,
+            "get_train_dataloader": self._get_train_dataloader,
             "set_initial_training_values": self._set_initial_training_values,
             "_init_training_state": self._init_training_state,
             "_prepare_for_training": self._prepare_for_training,
@@ -61,7 +75,8 @@ class TrainerRound:
         """Trains, and gives this process's samples and metrics."""
         _adapter.seed_for_training(self._ctx)
         trainer = self._trainer
-        trainer.train()
+        with self._undo:
+            trainer.train()
         steps = trainer.state.global_step - self._first_step
         if not steps:
             return 0, {}
@@ -84,7 +99,10 @@ class TrainerRound:
             "step": self._trainer.state.global_step,
             "epoch": self._epoch,
             "batches_in_epoch": self._batches_in_epoch,
+            "schedule_steps": self._schedule_steps,
+            "fractional_epoch": self._trainer.state.epoch,
             "data_seed": self._data_seed,
+            "frozen": self._frozen.changes(),
             "optimizer": self._optimizer_state.save(),
             "scaler": None if scaler is None else scaler.state_dict(),
         }
@@ -94,6 +112,14 @@ class TrainerRound:
         if getattr(sampler, "generator", True) is None:
             sampler.generator = self._shuffler
         return sampler
+
+    def _get_train_dataloader(self, wrapped: Any) -> Any:
+        self._loader = loader = wrapped()
+        # A subclass may make a loader of its own.
+        sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+        if getattr(sampler, "generator", True) is None:
+            self._undo.enter_context(_adapter.replaced(sampler, "generator", self._shuffler))
+        return loader
 
     def _set_initial_training_values(self, wrapped: Any, *arguments: Any) -> tuple[Any, ...]:
         self._schedule_epochs, *others = wrapped(*arguments)
@@ -123,8 +149,10 @@ class TrainerRound:
         optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
         if type(optimizer).__name__ == "LayerWiseDummyOptimizer" or "lomo" in trainer.args.optim:
             raise BadValue(f"optim={trainer.args.optim.value} is not supported: it saves no state")
+        _adapter.check_all_are_sent([optimizer], trainer.model)
         self._optimizer_state = OptimizerState([optimizer], [trainer.lr_scheduler])
         if self._saved:
+            self._frozen.load(self._saved["frozen"])
             self._optimizer_state.load(self._saved["optimizer"])
             if self._saved["scaler"] and trainer.accelerator.scaler is not None:
                 trainer.accelerator.scaler.load_state_dict(self._saved["scaler"])
@@ -146,7 +174,8 @@ class TrainerRound:
     ) -> Any:
         main_input = getattr(self._trainer.model, "main_input_name", None)
         has_main = isinstance(inputs, Mapping) and main_input in inputs
-        self._samples += _adapter.batch_size(inputs[main_input] if has_main else inputs)
+        batch = inputs[main_input] if has_main else inputs
+        self._samples += batch_size(batch, self._loader, self._batches_in_epoch)
         self._batches_in_epoch += 1
         self._rate = self._trainer._get_learning_rate()
         loss = wrapped(model, inputs, *more, **named)

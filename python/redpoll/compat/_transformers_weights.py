@@ -69,12 +69,18 @@ class TrainerWeights:
 
             save_model(model, str(folder / "model.safetensors"), {"format": "pt"})
             return
+        if not hasattr(model, "get_base_model") or getattr(model, "name_or_path", True):
+            model.save_pretrained(folder)
+            return
+        # The base was made from a config, so nobody could load the adapter without it.
+        model = copy.deepcopy(model)
+        config = model.active_peft_config
+        if hasattr(config, "init_lora_weights"):
+            # PiSSA and its like have changed this base already, and must not do so again.
+            config.init_lora_weights = True
         model.save_pretrained(folder)
-        if hasattr(model, "get_base_model") and not getattr(model, "name_or_path", True):
-            # The base was made from a config, so nobody could load the adapter without it.
-            base = copy.deepcopy(model)
-            is_prompt = base.active_peft_config.is_prompt_learning
-            (base.get_base_model() if is_prompt else base.unload()).save_pretrained(folder / "base")
+        base = model.get_base_model() if config.is_prompt_learning else model.unload()
+        base.save_pretrained(folder / "base")
 
 
 def _adapter_tensors(model: Any) -> dict[str, Any] | None:

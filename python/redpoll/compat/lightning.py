@@ -15,8 +15,9 @@ from redpoll._on_import import OnImport
 from redpoll._update import Score, Update
 from redpoll.compat import _adapter
 from redpoll.compat._adapter import STATE_KEY, Make
+from redpoll.compat._batches import batch_size
 from redpoll.compat._lightning_metrics import as_numbers
-from redpoll.compat._lightning_round import LightningRound
+from redpoll.compat._lightning_round import LightningRound, restore_others, restore_progress
 
 __all__ = ["app"]
 
@@ -89,7 +90,8 @@ def _train(make: Make, model: Any, ctx: Context) -> Update | None:
 
 def _evaluate(make: Make, model: Any, ctx: Context) -> Score | None:
     # The parts may be slow to make, and this round's training has shown that they are of no use.
-    if ctx.state.get(STATE_KEY, {}).get("round_without_evaluation") == ctx.round:
+    saved = ctx.state.get(STATE_KEY, {})
+    if saved.get("round_without_evaluation") == ctx.round:
         return None
     with _parts(make, ctx) as parts, contextlib.ExitStack() as undo:
         if not parts.has_validation():
@@ -100,12 +102,17 @@ def _evaluate(make: Make, model: Any, ctx: Context) -> Score | None:
             # Many a `setup` knows only "fit", and that stage must prepare the validation data too.
             undo.enter_context(_adapter.replaced(owner, "setup", _for_fitting(owner.setup)))
         _load_when_built(parts, model)
+        restore_progress(trainer, saved)
         sizes: list[int] = []
+
+        def count(_: Any, __: Any, batch: Any, index: int, loader: int = 0) -> None:
+            loaders = trainer.validate_loop._combined_loader.flattened
+            sizes.append(batch_size(batch, loaders[loader], index))
+
         counter = package.callbacks.LambdaCallback(
+            setup=lambda *_, **__: restore_others(package, trainer, saved),
             on_validation_start=lambda *_: _adapter.seed_for_training(ctx),
-            on_validation_batch_start=lambda _, __, batch, *___: sizes.append(
-                _adapter.batch_size(batch)
-            ),
+            on_validation_batch_start=count,
         )
         trainer.callbacks.append(counter)
         trainer.validate(module, datamodule=datamodule, verbose=False)
@@ -179,6 +186,7 @@ def _parts(make: Make, ctx: Context) -> Iterator[_Parts]:
         # With several processes, Lightning would seed every generator from this again.
         os.environ.pop("PL_GLOBAL_SEED", None)
         _adapter.old_trainers.add(parts.module)
+        undo.callback(_adapter.FrozenParameters(parts.module).load)
         _check_strategy(parts, ctx)
         _filter_callbacks(parts)
         parts.trainer.num_sanity_val_steps = 0
@@ -240,6 +248,10 @@ def _check_strategy(parts: _Parts, ctx: Context) -> None:
         )
     if trainer.fast_dev_run:
         raise BadValue("fast_dev_run is not supported: use --config steps=1")
+    if trainer.reload_dataloaders_every_n_epochs > 1:
+        raise BadValue(
+            "reload_dataloaders_every_n_epochs must be 0 or 1: no loader outlasts a round"
+        )
     if ctx.client is not None and trainer.world_size != _adapter.process_count():
         raise BadValue(
             f"make's trainer is for {trainer.world_size} processes, but this client is "

@@ -12,13 +12,14 @@ from redpoll._errors import BadValue
 from redpoll._update import Score, Update
 from redpoll.compat import _adapter
 from redpoll.compat._adapter import STATE_KEY, Make
-from redpoll.compat._transformers_round import TrainerRound
+from redpoll.compat._transformers_round import TrainerRound, restore_progress
 from redpoll.compat._transformers_weights import TrainerWeights
 
 __all__ = ["app"]
 
 # Timings differ from run to run, and say nothing about the model.
 _TIMINGS = ("_runtime", "_per_second", "_model_preparation_time", "_jit_compilation_time")
+_PROGRESS = ("epoch", "num_input_tokens_seen")
 
 
 def app(make: Callable[[Context], Any], *, version: str = "1", name: str | None = None) -> App:
@@ -69,6 +70,7 @@ def _evaluate(make: Make, model: Any, ctx: Context) -> Score | None:
         weights = TrainerWeights(trainer.model)
         weights.load(model)
         weights.checked_base(saved.get("base"))
+        restore_progress(trainer, saved)
         counts, loop = [], trainer.evaluation_loop
 
         def counting_loop(*arguments: Any, **options: Any) -> Any:
@@ -81,9 +83,12 @@ def _evaluate(make: Make, model: Any, ctx: Context) -> Score | None:
         metrics = {
             name.removeprefix("eval_"): value
             for name, value in trainer.evaluate().items()
-            if name.startswith("eval_") and not name.endswith(_TIMINGS)
+            if name not in _PROGRESS and not name.endswith(_TIMINGS)
         }
-        return Score(sum(counts), metrics) if sum(counts) else None
+        # A subclass may evaluate without that loop.
+        data = trainer.eval_dataset
+        samples = sum(counts or map(len, data.values() if isinstance(data, dict) else [data]))
+        return Score(samples, metrics) if samples else None
 
 
 def _has_evaluation(trainer: Any) -> bool:
@@ -144,6 +149,7 @@ def _trainer(make: Make, ctx: Context) -> Iterator[Any]:
         ]
         # Otherwise `train` would make the model again, in place of the round's.
         trainer.model_init = None
+        undo.callback(_adapter.FrozenParameters(trainer.model).load)
         try:
             yield trainer
         finally:
@@ -165,6 +171,8 @@ def _quiet_constructor(construct: Any, made: list[Any], ctx: Context) -> Any:
         args.report_to, args.push_to_hub, args.disable_tqdm = [], False, True
         args.save_strategy = type(args.save_strategy).NO
         args.load_best_model_at_end = args.enable_jit_checkpoint = False
+        # These would convert a model that is in `ctx.cache` for good.
+        args.bf16_full_eval = args.fp16_full_eval = False
         args.dataloader_pin_memory &= args.device.type != "cpu"
         with _adapter.replaced(args, "output_dir", os.curdir):
             construct(trainer, model, args, *more, **named)
