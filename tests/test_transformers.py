@@ -18,7 +18,7 @@ from adapters import (
     played,
     trained_secretly,
 )
-from helpers import python
+from helpers import command, python
 from redpoll.compat import _adapter
 from redpoll.compat.transformers import app
 
@@ -263,6 +263,37 @@ def test_the_export_of_a_base_that_pissa_has_changed():
     assert torch.equal(loaded(tokens).logits, net(tokens).logits)
 
 
+@pytest.mark.parametrize("saved", ["BertForMaskedLM", "BertModel"])
+def test_a_base_is_exported_only_if_its_checkpoint_lacks_a_frozen_layer(saved):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.BertConfig(vocab_size=64, num_hidden_layers=1, **sizes)
+    getattr(transformers, saved)(config).save_pretrained("bert")
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
+    net = peft.get_peft_model(load("bert"), peft.LoraConfig(task_type="SEQ_CLS"))
+    made = app(lambda ctx: make(ctx, lambda: net))
+    for name in "a", "b":
+        called(made, "export", first_model(made), Path(name))
+    command("aggregate", "a", "b", "-o", "mean")
+    # A masked language model has no pooler.
+    lacks = saved == "BertForMaskedLM"
+    assert Path("mean/base").exists() == lacks
+    loaded = peft.PeftModel.from_pretrained(load("mean/base" if lacks else "bert"), "mean")
+    tokens = texts(3)[2]["input_ids"][None]
+    assert torch.equal(loaded(tokens).logits, net.eval()(tokens).logits)
+    if lacks:
+        load("bert").save_pretrained("b/base")
+        assert "another base model" in command("aggregate", "a", "b", "-o", "mean", status=1)
+        assert "cannot write .safetensor" in command(
+            "aggregate", "a", "-o", "m.safetensor", status=1
+        )
+
+
+def test_a_misspelt_length_of_a_round_is_named(caplog):
+    called(app(make), "init", client=None, index=None, config={"local_epochs": 2, "lr": 1})
+    [warning] = caplog.messages
+    assert warning.endswith("steps or epochs, and not its local_epochs")
+
+
 def test_a_whole_model_is_exported_and_one_from_a_file_is_trained():
     made = app(make)
     redpoll.save(first_model(made), "first.safetensors")
@@ -290,13 +321,14 @@ def with_a_built_in_adapter():
 
 
 @pytest.mark.parametrize("net", [lambda: Plain(64, 2), with_a_prompt, with_a_built_in_adapter])
-def test_other_kinds_of_model_go_on_from_round_to_round(net):
+def test_other_kinds_of_model_go_on_from_round_to_round(net, caplog):
     made = app(functools.partial(make, net=net))
     [whole] = played(made, 1, config={"steps": 2}, out="out")
     assert_same(played(made, 2, config={"steps": 1})[-1].model, whole.model)
     assert_differ(whole.model, first_model(made))
     assert not any("q_proj" in name for name in whole.model)
     assert list(Path("out/export").glob("*model.safetensors"))
+    assert ("loads as another model" in caplog.text) == (net is with_a_built_in_adapter)
 
 
 def test_the_coordinator_needs_no_data():
@@ -319,6 +351,7 @@ def with_a_trained_norm():
     ("made", "config", "message"),
     [
         (lambda ctx: network(), {}, "must give a Trainer, not LlamaForCausalLM"),
+        (lambda ctx: (it := make(ctx, max_steps=1)).train() and it, {}, "must not call trainer"),
         (make, {"steps": 1, "epochs": 1}, "both steps and epochs"),
         (make, {"epochs": 0.5}, "epochs must be a positive integer"),
         (functools.partial(make, auto_find_batch_size=True), {}, "auto_find_batch_size"),

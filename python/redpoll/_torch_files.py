@@ -99,10 +99,13 @@ def _weights(found: Any, path: Path) -> Any:
             and any(isinstance(it, Unmade) and not it.is_bare_scalar for it in held[other])
         ]
         if others and not _is_module(entries[key]):
-            warnings.warn(
+            # The caller may be the command, whose line would tell the user nothing.
+            warnings.warn_explicit(
                 f"{path} has weights in {prefix}{key}, which are read, and in {prefix}{others[0]}: "
                 f"name one, as in {path.name}#{prefix}{key}",
-                stacklevel=4,
+                UserWarning,
+                "redpoll",
+                0,
             )
         found, prefix = entries[key], f"{prefix}{key}."
     return found

@@ -33,6 +33,8 @@ def make(ctx: redpoll.Context) -> transformers.Trainer:
 
 
 # A round is one epoch, or --config steps=N. Only the adapter travels. It is exported at the end.
+# This base has no name, so it is exported too. To load the two from `export`:
+#   peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(export / "base"), export)
 app = redpoll.compat.transformers.app(make, version="1")
 
 

@@ -8,6 +8,7 @@ import gc
 import logging
 import os
 import random
+import re
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -23,6 +24,8 @@ Make = Callable[[Context], Any]
 
 # The entry of `ctx.state` that an adapter owns. The others are the user's.
 STATE_KEY = "trainer"
+
+_LIKE_A_LENGTH = re.compile(r"((local|num|n)[-_])?(step|epoch)s?", re.IGNORECASE)
 
 _log = logging.getLogger("redpoll")
 
@@ -51,6 +54,13 @@ def round_length(ctx: Context) -> RoundLength:
     steps, epochs = ctx.config.get("steps"), ctx.config.get("epochs")
     if steps is not None and epochs is not None:
         raise BadValue("the config has both steps and epochs: give only one of them")
+    if steps is None and epochs is None and ctx.client is None:
+        for name in filter(_LIKE_A_LENGTH.fullmatch, map(str, ctx.config)):
+            _log.warning(
+                "warning: a round is one epoch. The adapter reads the config's steps or epochs, "
+                "and not its %s",
+                name,
+            )
     for name, count in [("steps", steps), ("epochs", epochs)]:
         is_whole = isinstance(count, int | np.integer) and not isinstance(count, bool)
         if count is not None and not (is_whole and count > 0):

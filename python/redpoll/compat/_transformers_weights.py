@@ -1,6 +1,7 @@
 """The weights of a Trainer's model that travel: all of them, or a PEFT model's adapter."""
 
 import copy
+import logging
 import sys
 import zlib
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 
 from redpoll._errors import BadValue
 from redpoll.compat._adapter import as_tensors
+
+_log = logging.getLogger("redpoll")
 
 
 class TrainerWeights:
@@ -62,6 +65,21 @@ class TrainerWeights:
             )
         return checksum
 
+    def _new_base_weights(self) -> list[str]:
+        """The frozen weights that `from_pretrained` has not read, but that were made at random."""
+        import torch
+
+        if self._adapter is None:
+            return []
+        sent = set(map(id, self._adapter.values()))
+        return [
+            name
+            for name, x in self._model.named_parameters()
+            if type(x) is torch.nn.Parameter and id(x) not in sent
+            # PEFT keeps the original of each module in `modules_to_save`, and never uses it.
+            if not hasattr(x, "_is_hf_initialized") and ".original_module." not in name
+        ]
+
     def export(self, folder: Path) -> None:
         model = self._model
         if not hasattr(model, "save_pretrained"):
@@ -69,16 +87,24 @@ class TrainerWeights:
 
             save_model(model, str(folder / "model.safetensors"), {"format": "pt"})
             return
-        if not hasattr(model, "get_base_model") or getattr(model, "name_or_path", True):
+        new = self._new_base_weights()
+        if not (new and hasattr(model, "get_base_model")):
             model.save_pretrained(folder)
+            if new:
+                _log.warning(
+                    "warning: %s is frozen, and is neither from a checkpoint nor in the export, so "
+                    "the export loads as another model. peft.get_peft_model would keep it",
+                    new[0],
+                )
             return
-        # The base was made from a config, so nobody could load the adapter without it.
+        # Nobody could load the adapter without this very base.
         model = copy.deepcopy(model)
         config = model.active_peft_config
+        config.base_model_name_or_path = "./base"
         if hasattr(config, "init_lora_weights"):
             # PiSSA and its like have changed this base already, and must not do so again.
             config.init_lora_weights = True
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, save_embedding_layers=False)
         base = model.get_base_model() if config.is_prompt_learning else model.unload()
         base.save_pretrained(folder / "base")
 

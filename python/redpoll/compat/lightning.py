@@ -223,11 +223,15 @@ def _checked(given: Any, made: list[tuple[Any, Any]]) -> _Parts:
         )
     trainer, module, data = given
     package = next((package for package, it in made if it is trainer), None)
+    if package is None and any(it is part for _, it in made for part in given):
+        raise BadValue("make(ctx) must give (trainer, module, datamodule), in that order")
     if package is None:
         raise BadValue(
             "make(ctx) must give (trainer, module, datamodule) with a Trainer that it has just "
             "made: keep none in ctx.cache"
         )
+    if trainer.global_step:
+        raise BadValue("make(ctx) must not call trainer.fit(): each round does that")
     if not isinstance(getattr(module, "_orig_mod", module), package.LightningModule):
         raise BadValue(
             f"make(ctx) gave a trainer from {package.__name__}, so the module must be a "

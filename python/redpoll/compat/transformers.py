@@ -131,6 +131,8 @@ def _trainer(make: Make, ctx: Context) -> Iterator[Any]:
             raise BadValue(f"make(ctx) must give a Trainer, not {type(trainer).__name__}")
         if trainer not in made:
             raise BadValue("make(ctx) must make a new Trainer each time: keep none in ctx.cache")
+        if trainer.state.global_step:
+            raise BadValue("make(ctx) must not call trainer.train(): each round does that")
         _adapter.old_trainers.add(trainer.model)
         _check_supported(trainer, ctx)
         unwanted = (

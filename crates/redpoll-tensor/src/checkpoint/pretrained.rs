@@ -13,6 +13,10 @@ const COPIED: [&str; 8] = ["json", "txt", "model", "jinja", "py", "tiktoken", "s
 /// What describes the old weights, or one site's training.
 const LEFT_OUT: [&str; 3] = [".index.json", "trainer_state.json", "_results.json"];
 const ADAPTER_CONFIG: &str = "adapter_config.json";
+/// Where the export of an adapter has a base model that can't be loaded by its name.
+pub(super) const BASE: &str = "base";
+/// Extensions by which somebody means a file, not a folder.
+const MISTAKEN: [&str; 6] = ["safetensor", "gguf", "onnx", "h5", "keras", "pkl"];
 
 /// The folder and the stem of the checkpoint at `path`, if Hugging Face's libraries have named it.
 pub(super) fn folder_and_stem(path: &Path) -> Option<(&Path, &str)> {
@@ -36,13 +40,20 @@ pub struct PretrainedFolder {
 impl PretrainedFolder {
     /// The folder `out`, modelled on the checkpoint `like`. Nothing is written yet.
     pub fn plan(out: &Path, like: &Path) -> Result<Self> {
+        if let Some(extension) = out.extension().filter(|it| MISTAKEN.iter().any(|end| it == end)) {
+            let reason = format!(
+                "cannot write .{}: end the name in .safetensors, .npz, .npy or .pt, or name a folder",
+                extension.display()
+            );
+            return Err(Error::invalid(reason).in_file(out));
+        }
         let file = if like.is_dir() { sharded::find_in(like)? } else { like.into() };
         let has_config = |(folder, _): &(&Path, &str)| {
             ["config.json", ADAPTER_CONFIG].iter().any(|name| folder.join(name).is_file())
         };
         let Some((source, stem)) = folder_and_stem(&file).filter(has_config) else {
             return Err(Error::invalid(format!(
-                "cannot tell which format to write: end the name in .safetensors, .npz, .npy or .pt. A folder gets its config from {}, which is no Hugging Face folder with one",
+                "cannot tell which format to write: end the name in .safetensors, .npz, .npy or .pt. Only Hugging Face folders are combined into a folder, and {} is not one with a config",
                 text::path(like)
             ))
             .in_file(out));
@@ -51,6 +62,10 @@ impl PretrainedFolder {
         let is_adapter = stem == "adapter_model";
         // With an adapter's config, `from_pretrained` would load an adapter that is not there, or an old one.
         copied.retain(|path| is_adapter || path != ADAPTER_CONFIG);
+        if is_adapter && source.join(BASE).is_dir() {
+            let of_base = redpoll_sys::folder::files_in(&source.join(BASE))?;
+            copied.extend(of_base.into_iter().map(|path| Path::new(BASE).join(path)));
+        }
         let other_kind = if is_adapter { "model.safetensors" } else { ADAPTER_CONFIG };
         if out.join(other_kind).exists() {
             let reason = format!("it holds another model's {other_kind}: choose another folder");

@@ -6,7 +6,9 @@ use std::path::Path;
 use redpoll_sys::{Error, Result, sha256, text};
 use serde_json::Value as Json;
 
+use super::pretrained::BASE;
 use crate::Data;
+use crate::codec::sealed::checksum_of_path;
 
 /// The most bytes of a config or a tokenizer.
 const MAX_BYTES: usize = 256 << 20;
@@ -30,6 +32,8 @@ pub(crate) struct FolderSettings {
     vocabulary: Option<String>,
     /// The name or path of an adapter's base model.
     base: Option<String>,
+    /// The checksum of the base model's weights, if they are beside the adapter.
+    base_weights: Option<u32>,
 }
 
 fn read_json(path: &Path) -> Result<Option<Json>> {
@@ -81,6 +85,9 @@ impl FolderSettings {
             }
             settings.base = config["base_model_name_or_path"].as_str().map(Into::into);
         }
+        let weights = folder.join(BASE).join("model.safetensors");
+        let has_them = folder.join("adapter_config.json").is_file() && weights.is_file();
+        settings.base_weights = has_them.then(|| checksum_of_path(&weights)).transpose()?;
         settings.vocabulary = read_json(&folder.join("tokenizer.json"))?.as_ref().map(vocabulary);
         Ok(settings)
     }
@@ -107,7 +114,9 @@ impl FolderSettings {
         });
         let tokens = self.vocabulary.as_ref().zip(expected.vocabulary.as_ref());
         let tokens = tokens.filter(|(found, expected)| found != expected);
-        let cause = entry.or(tokens.map(|_| "its tokenizer.json has other tokens".into()))?;
+        let bases = self.base_weights.zip(expected.base_weights).filter(|(a, b)| a != b);
+        let cause = (entry.or(tokens.map(|_| "its tokenizer.json has other tokens".into())))
+            .or(bases.map(|_| format!("its folder {BASE} has another base model")))?;
         Some(format!("{cause}, so the same weights mean different things in the two"))
     }
 
