@@ -68,8 +68,9 @@ def peak() -> float:
 def coordinator(way: str) -> None:
     """Prints the model's MiB, and the peak of a run beyond what importing the framework takes."""
     from fleets import Fleet
-    from transformers import LlamaForCausalLM
+    from transformers import LlamaForCausalLM, logging
 
+    logging.disable_progress_bar()
     before, app, sizes = peak(), redpoll.App(), []
 
     @app.init

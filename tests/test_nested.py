@@ -123,6 +123,10 @@ def test_a_strategy_of_ones_own_gets_and_gives_the_form():
         (lambda m: m[7].update(table=f32(1, np.nan)), "tensor 7.table holds a NaN"),
         (lambda m: m[7].update(table={1.5}), "tensor 7.table is a set"),
         (lambda m: m.update({"7.table": f32(1, 1)}), "tensor 7.table comes twice"),
+        (
+            lambda m: m.update(old=(x := jnp.ones(1)), _=x.delete()),
+            "old is a JAX array that has been",
+        ),
         (lambda m: m.update(key=jax.random.key(0)), "key is a random key.*key_data"),
         (lambda m: m.update(ids=list(range(100_001))), "more than 100000 entries"),
         (lambda m: m.update(blob=bytes(33 << 20)), "more than 32 MiB"),

@@ -10,13 +10,16 @@ _KEY_HINT = "keep jax.random.key_data(key), and give that to jax.random.wrap_key
 
 def plain(array: Any) -> Any:
     """`array` as NumPy's, which on the CPU shares its memory."""
-    if isinstance(array, jax.core.Tracer):
-        raise TypeError("a tracer, which has no data outside of its jit")
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-        raise TypeError(f"a random key of JAX's ({_KEY_HINT})")
-    if array.is_deleted():
-        raise TypeError("a JAX array that has been deleted or donated")
-    return np.asarray(array)
+    try:
+        return np.asarray(array)
+    except (TypeError, RuntimeError):
+        if isinstance(array, jax.core.Tracer):
+            raise TypeError("a tracer, which has no data outside of its jit") from None
+        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+            raise TypeError(f"a random key of JAX's ({_KEY_HINT})") from None
+        if array.is_deleted():
+            raise TypeError("a JAX array that has been deleted or donated") from None
+        raise
 
 
 def adopt(array: Any) -> Any:
