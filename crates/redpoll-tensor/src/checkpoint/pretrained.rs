@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use redpoll_sys::{Error, IoContext, Result, atomic, text};
 
+use super::settings::BASE;
 use super::{safetensors, sharded};
 use crate::Model;
 
@@ -13,8 +14,6 @@ const COPIED: [&str; 8] = ["json", "txt", "model", "jinja", "py", "tiktoken", "s
 /// What describes the old weights, or one site's training.
 const LEFT_OUT: [&str; 3] = [".index.json", "trainer_state.json", "_results.json"];
 const ADAPTER_CONFIG: &str = "adapter_config.json";
-/// Where the export of an adapter has a base model that can't be loaded by its name.
-pub(super) const BASE: &str = "base";
 /// Extensions by which somebody means a file, not a folder.
 const MISTAKEN: [&str; 6] = ["safetensor", "gguf", "onnx", "h5", "keras", "pkl"];
 

@@ -6,13 +6,14 @@ use std::path::Path;
 use redpoll_sys::{Error, Result, sha256, text};
 use serde_json::Value as Json;
 
-use super::pretrained::BASE;
 use crate::Data;
 use crate::codec::sealed::checksum_of_path;
 
 /// The most bytes of a config or a tokenizer.
 const MAX_BYTES: usize = 256 << 20;
 const QUANTISATION: &str = "quantization_config";
+/// Where the export of an adapter has a base model that can't be loaded by its name.
+pub(super) const BASE: &str = "base";
 
 /// For each file, the entries that change what a weight means without changing its shape.
 const MUST_MATCH: [(&str, &[&str]); 2] = [
