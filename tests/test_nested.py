@@ -271,15 +271,15 @@ APP = """
     import numpy as np
     import redpoll
 
-    Layer = collections.namedtuple("Layer", "kernel turn")
+    Block = collections.namedtuple("Block", "kernel turn")
     app = redpoll.App()
-    app.init(lambda ctx: {"layers": [Layer(np.zeros(3, "f"), np.complex64([1j])), None], "x": 1})
+    app.init(lambda ctx: {"layers": [Block(np.zeros(3, "f"), np.complex64([1j])), None], "x": 1})
 
     @app.train
     def train(model, ctx):
         layer = model["layers"][0]
-        assert type(layer) is Layer and type(ctx.state.setdefault("last", layer)) is Layer
-        model["layers"][0] = Layer(layer.kernel + ctx.index, layer.turn * 1j)
+        assert type(layer) is Block and type(ctx.state.setdefault("last", layer)) is Block
+        model["layers"][0] = Block(layer.kernel + ctx.index, layer.turn * 1j)
         return model, 1
 """
 
