@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-# The most bytes that a sparse tensor may take once it is dense.
-_MAX_DENSE = 16 << 30
+# The most bytes that a sparse tensor, or all those of one file, may take once they are dense.
+MAX_DENSE = 16 << 30
 _SPARSE = ("sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc")
 
 
@@ -32,8 +32,8 @@ def plain(tensor: Any) -> tuple[Any, str | None, str | None]:
     tensor = tensor.detach()
     layout = _sparse_layout(tensor)
     if tensor.layout != torch.strided:
-        if tensor.numel() * tensor.element_size() > _MAX_DENSE:
-            raise TypeError(f"a sparse tensor that takes over {_MAX_DENSE >> 30} GiB when dense")
+        if tensor.numel() * tensor.element_size() > MAX_DENSE:
+            raise TypeError(f"a sparse tensor that takes over {MAX_DENSE >> 30} GiB when dense")
         tensor = tensor.cpu().to_dense()
     tensor = tensor.cpu().resolve_conj().resolve_neg().contiguous()
     # A subclass with its own dispatch, such as DTensor, keeps its elements elsewhere.

@@ -51,7 +51,12 @@ def _is_module(value: Any) -> bool:
     return isinstance(value, Inert) and bool(vars(value).get("is_module"))
 
 
-def _holdings(value: Any) -> list[Any]:
+def _is_numpy_array(value: Any) -> bool:
+    # A pickle makes one with `multiarray._reconstruct`, whose name its stand-in has.
+    return type(value).__name__.endswith("multiarray._reconstruct")
+
+
+def _possible_weights(value: Any) -> list[Any]:
     """What may be weights in `value`: tensors, modules, and NumPy's arrays in dicts.
 
     An optimiser's state has none.
@@ -65,7 +70,7 @@ def _holdings(value: Any) -> list[Any]:
             seen.add(id(value))
             waiting.extend(dict.values(items))
             in_a_dict = dict.values(_entries(value) or {})
-            found.extend(it for it in in_a_dict if type(it).__name__.endswith("y._reconstruct"))
+            found.extend(filter(_is_numpy_array, in_a_dict))
     return found
 
 
@@ -75,9 +80,9 @@ def _weights(found: Any, path: Path) -> Any:
     for _ in range(_MAX_DEPTH):
         entries = _entries(found) or {}
         held = {
-            key: holdings
+            key: weights
             for key, value in dict.items(entries)
-            if not _NEVER_WEIGHTS.search(str(key)) and (holdings := _holdings(value))
+            if not _NEVER_WEIGHTS.search(str(key)) and (weights := _possible_weights(value))
         }
         inner = [key for key in held if not isinstance(entries[key], Unmade)]
         if not inner:

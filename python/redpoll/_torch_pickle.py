@@ -19,13 +19,13 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 
+from redpoll._torch import MAX_DENSE
+
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C
 # Deflate can't shrink anything by more than this factor.
 _MAX_RATIO = 1032
 # All views together may be so many times as large as their storages, and so many bytes more.
 _MAX_REPEATS, _MAX_EXPANDED = 64, 1 << 30
-# The bytes of all sparse tensors, once they are dense.
-_MAX_DENSE = 16 << 30
 # A tuple can name another twice, and so on, until hashing it takes years.
 _MAX_KEY_ITEMS = 256
 _STORAGES = {
@@ -138,7 +138,7 @@ class _Unpickler(pickle._Unpickler):
     def __init__(self, file: Any, read: Callable[[str], Any]) -> None:
         super().__init__(file, encoding="utf-8", errors="replace")
         self._read, self._contents = read, dict[str, Any]()
-        self._room_for_views, self._room_for_sparse = _MAX_EXPANDED, _MAX_DENSE
+        self._room_for_views, self._room_for_sparse = _MAX_EXPANDED, MAX_DENSE
         self.storages: dict[str, _Storage] = {}
 
     def _bytes_of(self, key: str) -> Any:
@@ -229,9 +229,7 @@ class _Unpickler(pickle._Unpickler):
                 )
             self._room_for_sparse -= tensor.numel() * tensor.element_size()
             if self._room_for_sparse < 0:
-                raise NotWeights(
-                    f"sparse, and all such take over {_MAX_DENSE >> 30} GiB when dense"
-                )
+                raise NotWeights(f"sparse, and all such take over {MAX_DENSE >> 30} GiB when dense")
             return tensor
 
         return Unmade(make)

@@ -167,11 +167,11 @@ impl Combiner {
         };
         let reference = self.reference.clone().or_else(|| updates.first().map(as_reference));
         let mut reference = reference.ok_or_else(empty_round)?;
-        reference.is_for_a_choice =
+        reference.picks_one_update =
             self.strategy.name() == "krum" && self.strategy.option("keep") == Some(1.0);
         // The reference may be a bare file, so folders are also held against the first of them.
         let first_folder = (updates.iter().find(|(_, update)| update.model.is_from_a_folder()))
-            .filter(|_| !reference.model.is_from_a_folder() && !reference.is_for_a_choice)
+            .filter(|_| !reference.model.is_from_a_folder() && !reference.picks_one_update)
             .map(as_reference);
         let known = &first_folder.as_ref().unwrap_or(&reference).model;
         let doubt = |(label, update): &(Label, &Update)| {

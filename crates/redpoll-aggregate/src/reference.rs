@@ -20,12 +20,12 @@ pub(crate) struct Reference {
     /// Which tensors hold infinities. Known once the model has been scanned.
     masks: Option<Vec<bool>>,
     /// Whether the strategy takes one update whole, so that it does no harm to quantised weights.
-    pub(crate) is_for_a_choice: bool,
+    pub(crate) picks_one_update: bool,
 }
 
 impl Reference {
     pub(crate) fn new(label: Label, model: Model) -> Self {
-        Self { label, model, masks: None, is_for_a_choice: false }
+        Self { label, model, masks: None, picks_one_update: false }
     }
 
     /// The reference over a copy of its tensors, or over others with no new infinities.
@@ -58,7 +58,7 @@ impl Reference {
         update.model.check_tensors().map_err(|cause| BadUpdate::new(&label, cause))?;
         let data = update.model.paired_with(self.model.layout());
         let data = data.map_err(|mismatch| BadUpdate::mismatch(&label, &self.label, &mismatch))?;
-        match self.model.obstacle_to_a_mean(&update.model, &data).filter(|_| !self.is_for_a_choice)
+        match self.model.obstacle_to_a_mean(&update.model, &data).filter(|_| !self.picks_one_update)
         {
             Some((Some(tensor), fault)) => {
                 return Err(BadUpdate::in_tensor(&label, tensor, &fault).into());

@@ -12,7 +12,7 @@ use redpoll_tensor::{Home, Typed};
 use crate::errors::{BadValue, Raise};
 use crate::{held_metric, python_types, tensors};
 
-/// The most classes of named tuple in one value. Each takes about a millisecond to find or make.
+/// The most classes of named tuple in one value. Finding each one searches all subclasses of `tuple`.
 const MAX_CLASSES: usize = 1024;
 
 pub(crate) struct ValueWriter<'py> {

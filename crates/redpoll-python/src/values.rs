@@ -73,7 +73,7 @@ pub(crate) fn model_from_python(object: &Bound<'_, PyAny>) -> PyResult<Value> {
     })
 }
 
-/// `refusal` makes the `TypeError` for what is found at a path, and is no value.
+/// If a part of `object` can't be converted, `refusal` makes the `TypeError` from its path and its kind.
 fn read(
     object: &Bound<'_, PyAny>,
     kept: KeptTypes,
@@ -98,8 +98,7 @@ pub(crate) fn dict_from_python(object: &Bound<'_, PyAny>, name: &str) -> PyResul
 
 /// As [`dict_from_python`], and the entries keep all of their types.
 pub(crate) fn state_from_python(object: &Bound<'_, PyAny>, name: &str) -> PyResult<Dict> {
-    let value = keeping(KeptTypes::All, object, name)?;
-    as_dict(value.untyped().into_owned(), name)
+    as_dict(keeping(KeptTypes::All, object, name)?.into_untyped(), name)
 }
 
 fn as_dict(value: Value, name: &str) -> PyResult<Dict> {

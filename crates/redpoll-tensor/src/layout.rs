@@ -83,7 +83,9 @@ impl Layout {
         self.specs.contains_key(name)
     }
 
-    pub(crate) fn name(&self, index: usize) -> &str {
+    /// The name of the tensor at `index`.
+    #[doc(hidden)]
+    pub fn name(&self, index: usize) -> &str {
         self.specs.get_index(index).map_or("", |(name, _)| name)
     }
 }

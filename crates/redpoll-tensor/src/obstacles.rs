@@ -15,8 +15,8 @@ impl Model {
         if let Some(cause) = both.and_then(|(expected, found)| found.difference_from(expected)) {
             return Some((None, cause));
         }
-        let says_so = self.settings.iter().chain(&update.settings).any(|it| it.is_quantised());
-        let mut fixed = quantised::fixed_tensors(&self.layout, says_so).into_iter();
+        let is_quantised = self.settings.iter().chain(&update.settings).any(|it| it.is_quantised());
+        let mut fixed = quantised::fixed_tensors(&self.layout, is_quantised).into_iter();
         let index = fixed.find(|index| self.data[*index] != data[*index])?;
         let cause = "belongs to quantised weights and differs from the reference's, so a mean would be meaningless: combine the models before they are quantised, or only their adapters";
         Some((Some(self.layout.name(index)), cause.into()))
@@ -27,7 +27,7 @@ impl Model {
         self.settings.is_some()
     }
 
-    /// What a user should hear before this model is combined with `reference`. It lacks its subject.
+    /// A warning about combining this model with `reference`. The caller puts the model's name before it.
     pub fn doubt_about(&self, reference: &Self) -> Option<String> {
         self.settings.as_ref()?.doubt_about(reference.settings.as_ref()?)
     }

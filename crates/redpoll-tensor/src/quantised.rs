@@ -11,8 +11,8 @@ const BESIDE_PACKED: [&str; 2] = [".absmax", ".quant_map"];
 const SCALES: [&str; 5] = ["weight_scale", "weight_scale_inv", "scale_weight", "SCB", "scales"];
 
 /// The indices of the tensors that must be equal in all updates: packed integers, and the scales of 8-bit
-/// weights. Without a known scheme, a model that `says_so` must have all its integers and 8-bit floats equal.
-pub(crate) fn fixed_tensors(layout: &Layout, says_so: bool) -> Vec<usize> {
+/// weights. If the model's config says that it `is_quantised`, its other small integers and 8-bit floats count too.
+pub(crate) fn fixed_tensors(layout: &Layout, is_quantised: bool) -> Vec<usize> {
     let mut fixed = Vec::new();
     for (index, (name, spec)) in layout.iter().enumerate() {
         let dtype = spec.dtype();
@@ -29,7 +29,7 @@ pub(crate) fn fixed_tensors(layout: &Layout, says_so: bool) -> Vec<usize> {
             || is_mxfp4 && dtype == DType::U8
             || BESIDE_PACKED.iter().any(|end| find(name, end).is_some())
             || scale.is_some() && !dtype.is_float() && dtype != DType::I8;
-        fixed.extend(if is_packed { Some(index) } else { scale.or(says_so.then_some(index)) });
+        fixed.extend(if is_packed { Some(index) } else { scale.or(is_quantised.then_some(index)) });
     }
     fixed
 }

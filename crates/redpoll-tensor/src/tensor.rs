@@ -84,6 +84,11 @@ impl Spec {
         &self.shape[..self.shape.len() - usize::from(self.is_complex)]
     }
 
+    /// The bytes of one element as files and Python have it: both parts, for a complex number.
+    pub(crate) fn outer_element_size(&self) -> usize {
+        self.dtype.size() * if self.is_complex { 2 } else { 1 }
+    }
+
     /// The spec of a sum of such tensors: that of integers is `int64`.
     #[doc(hidden)]
     pub fn of_sums(&self) -> Result<Self> {

@@ -76,4 +76,10 @@ impl Value {
             None => return Cow::Borrowed(self),
         })
     }
+
+    /// As [`Value::untyped`], without a copy of a value that is plain already.
+    #[doc(hidden)]
+    pub fn into_untyped(self) -> Self {
+        if Typed::of(&self).is_some() { self.untyped().into_owned() } else { self }
+    }
 }

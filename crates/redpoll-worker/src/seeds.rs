@@ -9,7 +9,7 @@ pub const SETUP: &str = "setup";
 pub const INIT: &str = "init";
 /// The name of a hook, and the purpose of its seed.
 pub const TEST: &str = "test";
-#[allow(missing_docs)]
+/// The name of a hook, and the purpose of its seed.
 pub const EXPORT: &str = "export";
 /// The name of a hook, and the purpose of its seed.
 pub const ROUND: &str = "round";

@@ -7,7 +7,7 @@ from typing import Any
 from redpoll._errors import BadValue
 
 
-def batch_size(batch: Any, loader: Any = None, index: int = 0) -> int:
+def batch_size(batch: Any, loader: Any, index: int) -> int:
     """The samples in the `loader`'s batch number `index`, or else the length of its first array."""
     size = _planned_size(getattr(loader, "batch_sampler", None), index) or _first_length(batch)
     if size is None:

@@ -59,7 +59,7 @@ class Plan:
     dropped: list[str]
     privacy: list[str]
     plays_rounds: bool = False
-    """Whether the ServerApp's own code plays the rounds. The command does not need this one."""
+    """Whether the ServerApp's own code plays the rounds."""
 
 
 def make(server_app: Any, reading: Reading, project: Path, flags: Collection[str]) -> Plan:

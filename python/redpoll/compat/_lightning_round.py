@@ -14,6 +14,7 @@ from redpoll.compat import _adapter
 from redpoll.compat._lightning_data import DataPosition
 from redpoll.compat._lightning_metrics import TrainingMetrics
 from redpoll.compat._optimizer_state import OptimizerState
+from redpoll.compat._parameters import FrozenParameters, check_all_are_sent
 
 
 def restore_progress(trainer: Any, saved: Mapping[str, Any]) -> None:
@@ -58,7 +59,7 @@ class LightningRound:
         self._data = DataPosition(saved.get("data", {}), undo)
         self._metrics = TrainingMetrics(trainer, saved.get("metrics", {}))
         self._optimizer_state: OptimizerState | None = None
-        self._frozen: _adapter.FrozenParameters | None = None
+        self._frozen: FrozenParameters | None = None
         self._seed_after_loaders = 0
         self._first_epoch: int = saved.get("epoch", 0)
         self._first_step: int = saved.get("step", 0)
@@ -127,9 +128,9 @@ class LightningRound:
     def restore(self) -> None:
         trainer = self._trainer
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-        _adapter.check_all_are_sent(trainer.optimizers, trainer.lightning_module)
+        check_all_are_sent(trainer.optimizers, trainer.lightning_module)
         self._optimizer_state = OptimizerState(trainer.optimizers, schedulers)
-        self._frozen = _adapter.FrozenParameters(trainer.lightning_module)
+        self._frozen = FrozenParameters(trainer.lightning_module)
         self._metrics.on_train_start()
         if self._saved:
             self._optimizer_state.load(self._saved["optimizer"])

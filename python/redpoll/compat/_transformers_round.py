@@ -11,6 +11,7 @@ from redpoll._errors import BadValue
 from redpoll.compat import _adapter
 from redpoll.compat._batches import batch_size
 from redpoll.compat._optimizer_state import OptimizerState
+from redpoll.compat._parameters import FrozenParameters, check_all_are_sent
 
 
 def restore_progress(trainer: Any, saved: Mapping[str, Any]) -> None:
@@ -52,7 +53,7 @@ class TrainerRound:
         args.data_seed = trainer.accelerator.dataloader_config.data_seed = self._data_seed
         args.ignore_data_skip = False
         self._shuffler = torch.Generator()
-        self._frozen = _adapter.FrozenParameters(trainer.model)
+        self._frozen = FrozenParameters(trainer.model)
         self._loader: Any = None
         self._undo = contextlib.ExitStack()
 
@@ -149,7 +150,7 @@ class TrainerRound:
         optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
         if type(optimizer).__name__ == "LayerWiseDummyOptimizer" or "lomo" in trainer.args.optim:
             raise BadValue(f"optim={trainer.args.optim.value} is not supported: it saves no state")
-        _adapter.check_all_are_sent([optimizer], trainer.model)
+        check_all_are_sent([optimizer], trainer.model)
         self._optimizer_state = OptimizerState([optimizer], [trainer.lr_scheduler])
         if self._saved:
             self._frozen.load(self._saved["frozen"])

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from redpoll._errors import BadValue
-from redpoll.compat._adapter import as_tensors
+from redpoll.compat._parameters import as_tensors
 
 _log = logging.getLogger("redpoll")
 

@@ -18,6 +18,7 @@ from redpoll.compat._adapter import STATE_KEY, Make
 from redpoll.compat._batches import batch_size
 from redpoll.compat._lightning_metrics import as_numbers
 from redpoll.compat._lightning_round import LightningRound, restore_others, restore_progress
+from redpoll.compat._parameters import FrozenParameters, as_tensors
 
 __all__ = ["app"]
 
@@ -154,7 +155,7 @@ def _load_when_built(parts: _Parts, model: Any) -> None:
 
 
 def _load(module: Any, model: Any) -> None:
-    module.load_state_dict(_adapter.as_tensors(model), strict=module.strict_loading)
+    module.load_state_dict(as_tensors(model), strict=module.strict_loading)
 
 
 @contextlib.contextmanager
@@ -186,7 +187,7 @@ def _parts(make: Make, ctx: Context) -> Iterator[_Parts]:
         # With several processes, Lightning would seed every generator from this again.
         os.environ.pop("PL_GLOBAL_SEED", None)
         _adapter.old_trainers.add(parts.module)
-        undo.callback(_adapter.FrozenParameters(parts.module).load)
+        undo.callback(FrozenParameters(parts.module).load)
         _check_strategy(parts, ctx)
         _filter_callbacks(parts)
         parts.trainer.num_sanity_val_steps = 0

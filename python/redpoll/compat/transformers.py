@@ -12,6 +12,7 @@ from redpoll._errors import BadValue
 from redpoll._update import Score, Update
 from redpoll.compat import _adapter
 from redpoll.compat._adapter import STATE_KEY, Make
+from redpoll.compat._parameters import FrozenParameters
 from redpoll.compat._transformers_round import TrainerRound, restore_progress
 from redpoll.compat._transformers_weights import TrainerWeights
 
@@ -151,7 +152,7 @@ def _trainer(make: Make, ctx: Context) -> Iterator[Any]:
         ]
         # Otherwise `train` would make the model again, in place of the round's.
         trainer.model_init = None
-        undo.callback(_adapter.FrozenParameters(trainer.model).load)
+        undo.callback(FrozenParameters(trainer.model).load)
         try:
             yield trainer
         finally:

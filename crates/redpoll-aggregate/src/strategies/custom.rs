@@ -106,5 +106,8 @@ fn to_dtypes(pass: &Pass<'_>, model: &Model) -> Result<Model> {
         Ok((name, rounded))
     });
     let rounded = Model::new(tensors.collect::<Result<Vec<_>>>()?)?;
-    Ok(model.layout().tree().map_or(Ok(rounded.clone()), |tree| rounded.in_tree(tree.clone()))?)
+    match model.layout().tree() {
+        Some(tree) => Ok(rounded.in_tree(tree.clone())?),
+        None => Ok(rounded),
+    }
 }

@@ -146,9 +146,7 @@ impl ModelWords {
         else {
             return Ok(data);
         };
-        let name =
-            |index: usize| self.model.layout().iter().nth(index).map(|(name, _)| text::line(name));
-        let [later, first] = [*later, *first].map(|index| name(index).unwrap_or_default());
+        let [later, first] = [*later, *first].map(|at| text::line(self.model.layout().name(at)));
         bad_reply(format!(
             "tensor {later} differs from {first}, and in the first model the two share their memory: secure and privacy keep such tensors tied"
         ))

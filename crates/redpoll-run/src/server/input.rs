@@ -36,7 +36,7 @@ pub(super) struct TrySettings {
     pub(super) config: Dict,
     pub(super) clients: Option<usize>,
     pub(super) max_reply: usize,
-    /// Whether all of them are known to take a model whose tied tensors are sent once.
+    /// Whether all workers of the call are known to take a model whose tied tensors are sent once.
     pub(super) sends_ties_once: bool,
 }
 

@@ -168,8 +168,7 @@ pub(crate) fn arranged_like(result: Value, own: &Value) -> Value {
             other => other,
         };
     }
-    let result = if Typed::of(&result).is_some() { result.untyped().into_owned() } else { result };
-    match (result, own) {
+    match (result.into_untyped(), own) {
         (Value::Tensor(tensor), Value::Tensor(own)) => {
             Tensor::at_home(tensor, own.spec().home().clone()).into()
         }

@@ -85,13 +85,13 @@ impl Files {
 
     /// Opens the checkpoint at `path`: a file, `FILE#ENTRY`, or a Hugging Face folder or index.
     pub fn open(&mut self, path: &Path) -> Result<Model> {
-        let path = &if path.is_dir() { sharded::find_in(path)? } else { path.to_owned() };
+        let path = &sharded::file_at(path)?;
         self.read(path, true)
     }
 
     /// As [`Files::open`], with what the config beside the weights says about combining them.
     pub fn open_update(&mut self, path: &Path) -> Result<Model> {
-        let path = &if path.is_dir() { sharded::find_in(path)? } else { path.to_owned() };
+        let path = &sharded::file_at(path)?;
         let mut model = self.read(path, true)?;
         let folder = pretrained::folder_and_stem(path).map(|(folder, _)| folder);
         model.settings = folder.map(FolderSettings::read).transpose()?.map(Into::into);

@@ -46,7 +46,7 @@ pub(super) fn tensor(header: NpyHeader, mut elements: Data, spool: &mut Spool) -
 }
 
 fn to_row_major(column_major: &[u8], spec: &Spec) -> Result<Vec<u8>> {
-    let (shape, size) = (spec.outer_shape(), spec.dtype().size() << u8::from(spec.is_complex()));
+    let (shape, size) = (spec.outer_shape(), spec.outer_element_size());
     let strides: Vec<usize> =
         (0..shape.len()).map(|axis| size * shape[..axis].iter().product::<usize>()).collect();
     let mut row_major = zeroed(column_major.len())?;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use redpoll_sys::{Error, IoContext, Result, atomic, text};
 
-use super::settings::BASE;
+use super::settings::{ADAPTER_CONFIG, BASE};
 use super::{safetensors, sharded};
 use crate::Model;
 
@@ -13,9 +13,8 @@ use crate::Model;
 const COPIED: [&str; 8] = ["json", "txt", "model", "jinja", "py", "tiktoken", "spm", "codes"];
 /// What describes the old weights, or one site's training.
 const LEFT_OUT: [&str; 3] = [".index.json", "trainer_state.json", "_results.json"];
-const ADAPTER_CONFIG: &str = "adapter_config.json";
-/// Extensions by which somebody means a file, not a folder.
-const MISTAKEN: [&str; 6] = ["safetensor", "gguf", "onnx", "h5", "keras", "pkl"];
+/// Extensions that Redpoll can't write. Whoever gives one means a file, so no folder is made.
+const FILE_EXTENSIONS: [&str; 6] = ["safetensor", "gguf", "onnx", "h5", "keras", "pkl"];
 
 /// The folder and the stem of the checkpoint at `path`, if Hugging Face's libraries have named it.
 pub(super) fn folder_and_stem(path: &Path) -> Option<(&Path, &str)> {
@@ -39,14 +38,16 @@ pub struct PretrainedFolder {
 impl PretrainedFolder {
     /// The folder `out`, modelled on the checkpoint `like`. Nothing is written yet.
     pub fn plan(out: &Path, like: &Path) -> Result<Self> {
-        if let Some(extension) = out.extension().filter(|it| MISTAKEN.iter().any(|end| it == end)) {
+        if let Some(extension) =
+            out.extension().filter(|it| FILE_EXTENSIONS.iter().any(|end| it == end))
+        {
             let reason = format!(
                 "cannot write .{}: end the name in .safetensors, .npz, .npy or .pt, or name a folder",
                 extension.display()
             );
             return Err(Error::invalid(reason).in_file(out));
         }
-        let file = if like.is_dir() { sharded::find_in(like)? } else { like.into() };
+        let file = sharded::file_at(like)?;
         let has_config = |(folder, _): &(&Path, &str)| {
             ["config.json", ADAPTER_CONFIG].iter().any(|name| folder.join(name).is_file())
         };
@@ -57,7 +58,7 @@ impl PretrainedFolder {
             ))
             .in_file(out));
         };
-        let mut copied = files_in(source, "".as_ref())?;
+        let mut copied = files_to_copy(source, "".as_ref())?;
         let is_adapter = stem == "adapter_model";
         // With an adapter's config, `from_pretrained` would load an adapter that is not there, or an old one.
         copied.retain(|path| is_adapter || path != ADAPTER_CONFIG);
@@ -100,7 +101,7 @@ impl PretrainedFolder {
 }
 
 /// The files to copy from the folder `inner` of `source`.
-fn files_in(source: &Path, inner: &Path) -> Result<Vec<PathBuf>> {
+fn files_to_copy(source: &Path, inner: &Path) -> Result<Vec<PathBuf>> {
     let (folder, mut files) = (source.join(inner), Vec::new());
     for entry in folder.read_dir().cannot("open", &folder)? {
         let name = entry.cannot("open", &folder)?.file_name().to_string_lossy().into_owned();
@@ -115,7 +116,7 @@ fn files_in(source: &Path, inner: &Path) -> Result<Vec<PathBuf>> {
                 let reason = "it has weights of its own, which would be left out: combine each part into a file";
                 return Err(Error::invalid(reason).in_file(&source.join(path)));
             }
-            files.extend(files_in(source, &path)?);
+            files.extend(files_to_copy(source, &path)?);
         }
     }
     Ok(files)

@@ -151,8 +151,7 @@ pub fn write(model: &Model, writer: &mut impl Write) -> io::Result<()> {
     let tensors: Vec<_> = model.iter().collect();
     // The widest elements go first, which leaves every tensor aligned.
     let mut order: Vec<_> = (0..tensors.len()).collect();
-    let width = |spec: &Spec| spec.dtype().size() << u8::from(spec.is_complex());
-    order.sort_by_key(|index| Reverse(width(tensors[*index].1.spec())));
+    order.sort_by_key(|index| Reverse(tensors[*index].1.spec().outer_element_size()));
     let mut offsets = vec![(0, 0); tensors.len()];
     let mut end = 0;
     for &index in &order {

@@ -11,6 +11,7 @@ use crate::codec::sealed::checksum_of_path;
 
 /// The most bytes of a config or a tokenizer.
 const MAX_BYTES: usize = 256 << 20;
+pub(super) const ADAPTER_CONFIG: &str = "adapter_config.json";
 const QUANTISATION: &str = "quantization_config";
 /// Where the export of an adapter has a base model that can't be loaded by its name.
 pub(super) const BASE: &str = "base";
@@ -19,7 +20,7 @@ pub(super) const BASE: &str = "base";
 const MUST_MATCH: [(&str, &[&str]); 2] = [
     ("config.json", &["model_type", "id2label", "num_attention_heads", "hidden_act", QUANTISATION]),
     (
-        "adapter_config.json",
+        ADAPTER_CONFIG,
         &["peft_type", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora", "fan_in_fan_out"],
     ),
 ];
@@ -87,7 +88,7 @@ impl FolderSettings {
             settings.base = config["base_model_name_or_path"].as_str().map(Into::into);
         }
         let weights = folder.join(BASE).join("model.safetensors");
-        let has_them = folder.join("adapter_config.json").is_file() && weights.is_file();
+        let has_them = folder.join(ADAPTER_CONFIG).is_file() && weights.is_file();
         settings.base_weights = has_them.then(|| checksum_of_path(&weights)).transpose()?;
         settings.vocabulary = read_json(&folder.join("tokenizer.json"))?.as_ref().map(vocabulary);
         Ok(settings)

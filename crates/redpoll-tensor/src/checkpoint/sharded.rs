@@ -102,3 +102,8 @@ pub(super) fn read(
     }
     Ok(Model::new(tensors)?.with_metadata(metadata).with_tied_names(&ties))
 }
+
+/// `path` itself or, if it is a folder, the checkpoint in it.
+pub(super) fn file_at(path: &Path) -> Result<PathBuf> {
+    if path.is_dir() { find_in(path) } else { Ok(path.to_owned()) }
+}

@@ -158,7 +158,7 @@ impl<'a> FinalModel<'a> {
     }
 
     /// The log's line for the model at `path`.
-    fn is_in(&self, path: &Path) -> String {
+    fn log_line(&self, path: &Path) -> String {
         let (RunEnding { round, last, .. }, path) = (&self.ending, text::path(path));
         match self.is_finished() {
             true => format!("its model is in {path}"),
@@ -174,17 +174,17 @@ impl<'a> FinalModel<'a> {
     fn place(&self, output: ModelWriter<'_>, dir: &Path) -> Result<(PathBuf, String)> {
         let path = &self.path;
         if !path.exists() || path.read_dir().is_ok_and(|mut entries| entries.next().is_none()) {
-            return self.replace(output, dir).map(|_| (path.clone(), self.is_in(path)));
+            return self.replace(output, dir).map(|_| (path.clone(), self.log_line(path)));
         }
         let origin = ModelOrigin::of(path, dir)?;
         if !self.is_finished() && origin.as_ref().is_none_or(|it| it.finished) {
             let beside = tagged(path, &format!("unfinished-{}", short_hash(&self.run_copy())));
-            return self.write(output, &beside).map(|()| (beside.clone(), self.is_in(&beside)));
+            return self.write(output, &beside).map(|()| (beside.clone(), self.log_line(&beside)));
         }
         let old = match (origin, &output) {
             // Only a run's own earlier model is replaced.
             (Some(old), _) if old.run == self.run_copy() && old.round <= self.ending.round => {
-                return self.replace(output, dir).map(|_| (path.clone(), self.is_in(path)));
+                return self.replace(output, dir).map(|_| (path.clone(), self.log_line(path)));
             }
             (Some(old), _) => old.checksum,
             (None, ModelWriter::File(_)) => checksum_of_path(path)?,
@@ -193,7 +193,7 @@ impl<'a> FinalModel<'a> {
                 let beside = tagged(path, &format!("{:08x}", checksum_of_path(draft.path())?));
                 let report = format!(
                     "{}, since {} holds other files",
-                    self.is_in(&beside),
+                    self.log_line(&beside),
                     text::path(path)
                 );
                 return self.write(output, &beside).map(|()| (beside, report));
@@ -202,11 +202,11 @@ impl<'a> FinalModel<'a> {
         let kept = keep(path, old)?;
         if self.replace(output, dir)? != old {
             let kept = text::path(&kept);
-            let report = format!("{}, and the one that was there in {kept}", self.is_in(path));
+            let report = format!("{}, and the one that was there in {kept}", self.log_line(path));
             return Ok((path.clone(), report));
         }
         let remove = if kept.is_dir() { fs::remove_dir_all } else { fs::remove_file };
-        remove(kept.clone()).cannot("remove", &kept).map(|()| (path.clone(), self.is_in(path)))
+        remove(kept.clone()).cannot("remove", &kept).map(|()| (path.clone(), self.log_line(path)))
     }
 
     /// Writes the model at its path, and records its origin. Gives its checksum.

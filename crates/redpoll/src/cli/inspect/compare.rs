@@ -59,7 +59,7 @@ pub(super) fn compare(files: &mut [InspectedFile]) -> Result<(usize, Vec<String>
             file.note = format!("NaN in {}", text::line(tensor));
         } else if most.binary_search(&index).is_err() {
             let has_other_names = file.model.layout().iter().len() != usual.layout().iter().len()
-                || file.model.layout().iter().any(|(name, _)| usual.get(name).is_none());
+                || file.model.layout().iter().any(|(name, _)| !usual.layout().has(name));
             file.note =
                 if has_other_names { "other names, which pair" } else { "other infinities" }.into();
         } else {
