@@ -7,6 +7,7 @@ from pathlib import Path
 import peft
 import pytest
 import redpoll
+import safetensors.torch
 import torch
 import transformers
 from adapters import (
@@ -261,6 +262,24 @@ def test_the_export_of_a_base_that_pissa_has_changed():
     base = transformers.AutoModelForCausalLM.from_pretrained("base")
     loaded = peft.PeftModel.from_pretrained(base, Path.cwd())
     assert torch.equal(loaded(tokens).logits, net(tokens).logits)
+
+
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_a_plain_module_is_exported(has_adapter):
+    def plain():
+        return torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Linear(3, 1))
+
+    net, loaded, x = plain(), plain(), torch.ones(1, 2)
+    if has_adapter:
+        lora = peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+        net = peft.get_peft_model(net, lora)
+    made = app(lambda ctx: make(ctx, lambda: net))
+    called(made, "export", first_model(made), Path.cwd())
+    folder = "base" if has_adapter else "."
+    safetensors.torch.load_model(loaded, f"{folder}/model.safetensors")
+    if has_adapter:
+        loaded = peft.PeftModel.from_pretrained(loaded, Path.cwd())
+    assert torch.equal(loaded(x), net(x))
 
 
 @pytest.mark.parametrize("saved", ["BertForMaskedLM", "BertModel"])

@@ -83,9 +83,7 @@ class TrainerWeights:
     def export(self, folder: Path) -> None:
         model = self._model
         if not hasattr(model, "save_pretrained"):
-            from safetensors.torch import save_model
-
-            save_model(model, str(folder / "model.safetensors"), {"format": "pt"})
+            _save_whole(model, folder)
             return
         new = self._new_base_weights()
         if not (new and hasattr(model, "get_base_model")):
@@ -106,7 +104,18 @@ class TrainerWeights:
             config.init_lora_weights = True
         model.save_pretrained(folder, save_embedding_layers=False)
         base = model.get_base_model() if config.is_prompt_learning else model.unload()
-        base.save_pretrained(folder / "base")
+        _save_whole(base, folder / "base")
+
+
+def _save_whole(model: Any, folder: Path) -> None:
+    """Saves a model of Transformers' with its config, and any other module as its weights alone."""
+    if hasattr(model, "save_pretrained"):
+        model.save_pretrained(folder)
+        return
+    from safetensors.torch import save_model
+
+    folder.mkdir(exist_ok=True)
+    save_model(model, str(folder / "model.safetensors"), {"format": "pt"})
 
 
 def _adapter_tensors(model: Any) -> dict[str, Any] | None:
