@@ -185,3 +185,50 @@ def test_nested_models_state_dicts_and_an_export():
     first, second, _ = sorted(redpoll.load("tied.pt").items())
     assert first[1].unique().tolist() == second[1].unique().tolist() == [6]
     assert (sample / "run/export/round").read_text() == "3"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adapter", ["transformers", "lightning"])
+def test_an_adapter_goes_on_with_its_optimiser_and_its_epoch(adapter):
+    import torch
+    from samples import adapted
+
+    shutil.copytree(ROOT / "tests/samples/adapted-v1" / adapter, "old")
+    [resumed], [*_, expected] = (adapted.play(adapter, out, 3) for out in ("old", "new"))
+    torch.testing.assert_close(resumed.model, expected.model)
+    assert resumed.samples == expected.samples
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["snapshot", "replay"])
+def test_a_flower_server_goes_on_from_its_state(name, capfd):
+    from flower_runs import under_redpoll, warnings
+    from samples import adapted
+
+    def play(out):
+        config = adapted.FLOWER_CONFIGS[name]
+        flags = ["--clients=3", "--rounds=4", f"--out={out}", f"--config={config}"]
+        printed = under_redpoll(capfd, "run", adapted.FLOWER_PROJECT, *flags)
+        return printed, json.loads(Path("result.json").read_text())
+
+    shutil.copytree(ROOT / "tests/samples/adapted-v1" / name, "old")
+    (printed, resumed), (_, expected) = play("old"), play("new")
+    assert "going on after round 2" in printed and not warnings(printed)
+    assert resumed == {key: pytest.approx(value, rel=1e-5) for key, value in expected.items()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adapter", ["transformers", "lightning"])
+def test_an_adapter_refuses_a_state_that_it_would_misread(adapter):
+    from adapters import called, first_model
+    from samples import adapted
+
+    app = getattr(redpoll.compat, adapter).app(adapted.MAKERS[adapter])
+    for saved, advice in [
+        ({"adapter": adapter, "version": 2}, "upgrade"),
+        ({"step": 5}, "--reset-state"),
+        ("the user's own", "--reset-state"),
+    ]:
+        for hook in ("train", "evaluate"):
+            with pytest.raises(redpoll.BadValue, match=advice):
+                called(app, hook, first_model(app), state={"trainer": saved})

@@ -21,8 +21,8 @@ from redpoll._errors import BadValue
 
 Make = Callable[[Context], Any]
 
-# The entry of `ctx.state` that an adapter owns. The others are the user's.
-STATE_KEY = "trainer"
+# The entry of `ctx.state` that an adapter owns, and its version. The other entries are the user's.
+_STATE_KEY, _STATE_VERSION = "trainer", 1
 
 # Keys of the config that may be meant as `steps` or `epochs`.
 _LIKE_A_LENGTH = re.compile(r"((local|num|n)[-_])?(step|epoch)s?", re.IGNORECASE)
@@ -41,6 +41,25 @@ def app(make: Make, version: str, name: str | None, **hooks: Callable[..., Any])
         bound.__module__ = getattr(getattr(make, "func", make), "__module__", __name__)
         made._set(role, bound)
     return made
+
+
+def load_state(ctx: Context, adapter: str) -> Mapping[str, Any]:
+    """What `adapter` saved in the client's last round. It is empty before the first."""
+    if _STATE_KEY not in ctx.state:
+        return {}
+    saved = ctx.state[_STATE_KEY]
+    if not isinstance(saved, Mapping) or saved.get("adapter") != adapter:
+        raise BadValue(
+            f"the adapter for {adapter} needs ctx.state[{_STATE_KEY!r}], where other code has "
+            "saved something\n  To go on without that state, name the client in --reset-state."
+        )
+    if saved.get("version") != _STATE_VERSION:
+        raise BadValue("a later version of Redpoll has saved this client's optimiser: upgrade")
+    return saved
+
+
+def save_state(ctx: Context, adapter: str, state: Mapping[str, Any]) -> None:
+    ctx.state[_STATE_KEY] = {"adapter": adapter, "version": _STATE_VERSION, **state}
 
 
 class RoundLength(NamedTuple):

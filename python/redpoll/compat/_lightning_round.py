@@ -51,10 +51,15 @@ class LightningRound:
     """
 
     def __init__(
-        self, package: Any, trainer: Any, ctx: Context, undo: contextlib.ExitStack
+        self,
+        package: Any,
+        trainer: Any,
+        ctx: Context,
+        saved: Mapping[str, Any],
+        undo: contextlib.ExitStack,
     ) -> None:
         self._package, self._trainer, self._ctx = package, trainer, ctx
-        self._saved = saved = ctx.state.get(_adapter.STATE_KEY, {})
+        self._saved = saved
         self._length = _adapter.round_length(ctx)
         self._data = DataPosition(saved.get("data", {}), undo)
         self._metrics = TrainingMetrics(trainer, saved.get("metrics", {}))

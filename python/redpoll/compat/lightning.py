@@ -14,13 +14,15 @@ from redpoll._errors import BadValue
 from redpoll._on_import import OnImport
 from redpoll._update import Score, Update
 from redpoll.compat import _adapter
-from redpoll.compat._adapter import STATE_KEY, Make
+from redpoll.compat._adapter import Make
 from redpoll.compat._batches import batch_size
 from redpoll.compat._lightning_metrics import as_numbers
 from redpoll.compat._lightning_round import LightningRound, restore_others, restore_progress
 from redpoll.compat._parameters import FrozenParameters, as_tensors
 
 __all__ = ["app"]
+
+_NAME = "lightning"
 
 # Lightning is published twice, with classes of its own in each. These are the packages' loggers.
 _PACKAGES = {
@@ -79,19 +81,21 @@ def _init(make: Make, ctx: Context) -> Any:
 def _train(make: Make, model: Any, ctx: Context) -> Update | None:
     with _parts(make, ctx) as parts, contextlib.ExitStack() as undo:
         _load_when_built(parts, model)
-        training = LightningRound(parts.package, parts.trainer, ctx, undo)
+        saved = _adapter.load_state(ctx, _NAME)
+        training = LightningRound(parts.package, parts.trainer, ctx, saved, undo)
         samples, metrics = _adapter.pooled(*training.run(parts.module, parts.data))
         if not samples:
             return None
-        ctx.state[STATE_KEY] = training.save() | {
+        state = training.save() | {
             "round_without_evaluation": None if parts.has_validation() else ctx.round
         }
+        _adapter.save_state(ctx, _NAME, state)
         return Update(parts.module.state_dict(), samples, metrics)
 
 
 def _evaluate(make: Make, model: Any, ctx: Context) -> Score | None:
     # The parts may be slow to make, and this round's training has shown that they are of no use.
-    saved = ctx.state.get(STATE_KEY, {})
+    saved = _adapter.load_state(ctx, _NAME)
     if saved.get("round_without_evaluation") == ctx.round:
         return None
     with _parts(make, ctx) as parts, contextlib.ExitStack() as undo:

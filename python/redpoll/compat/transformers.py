@@ -11,12 +11,14 @@ from redpoll._app import App, Context
 from redpoll._errors import BadValue
 from redpoll._update import Score, Update
 from redpoll.compat import _adapter
-from redpoll.compat._adapter import STATE_KEY, Make
+from redpoll.compat._adapter import Make
 from redpoll.compat._parameters import FrozenParameters
 from redpoll.compat._transformers_round import TrainerRound, restore_progress
 from redpoll.compat._transformers_weights import TrainerWeights
 
 __all__ = ["app"]
+
+_NAME = "transformers"
 
 # Timings differ from run to run, and say nothing about the model.
 _TIMINGS = ("_runtime", "_per_second", "_model_preparation_time", "_jit_compilation_time")
@@ -46,22 +48,23 @@ def _init(make: Make, ctx: Context) -> Any:
 
 def _train(make: Make, model: Any, ctx: Context) -> Update | None:
     with _trainer(make, ctx) as trainer:
-        weights, saved = TrainerWeights(trainer.model), ctx.state.get(STATE_KEY, {})
+        weights, saved = TrainerWeights(trainer.model), _adapter.load_state(ctx, _NAME)
         weights.load(model)
         base = weights.checked_base(saved.get("base"))
         training = TrainerRound(trainer, ctx, saved)
         samples, metrics = _adapter.pooled(*training.run())
         if not samples:
             return None
-        ctx.state[STATE_KEY] = training.save() | {
+        state = training.save() | {
             "base": base,
             "round_without_evaluation": None if _has_evaluation(trainer) else ctx.round,
         }
+        _adapter.save_state(ctx, _NAME, state)
         return Update(weights.shared(), samples, metrics)
 
 
 def _evaluate(make: Make, model: Any, ctx: Context) -> Score | None:
-    saved = ctx.state.get(STATE_KEY, {})
+    saved = _adapter.load_state(ctx, _NAME)
     # A Trainer may be slow to make, and this round's training has shown that it is of no use.
     if saved.get("round_without_evaluation") == ctx.round:
         return None
