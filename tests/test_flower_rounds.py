@@ -232,6 +232,17 @@ def test_a_strategys_state_survives_a_resume(play, case):
     assert result() == flowers_result(4)
 
 
+def test_state_in_a_module_that_a_function_imports_survives_a_resume(play):
+    main = WITH_STATE.format("None", "count(n)").replace(
+        "outer = []",
+        "outer = []\ndef count(n):\n    import math, tally\n    tally.n += n\n    return tally.n",
+    )
+    Path("project").mkdir(), Path("project/tally.py").write_text("n = 0")
+    for rounds in (2, 4):
+        assert not warnings(play(main, rounds=rounds))
+    assert result() == flowers_result(4)
+
+
 def test_state_that_can_be_neither_saved_nor_replayed_is_named(play, monkeypatch):
     monkeypatch.setattr(_flower_journal, "_MOST_BYTES", 100)
     main = WITH_STATE.format("iter(range(9))", "next(self.kept) + (outer.append(n) or 0)")

@@ -169,7 +169,13 @@ def both_adapters(batch):
         made = test_transformers.make(
             ctx, lambda: ctx.cache, lambda: texts(12), per_device_train_batch_size=batch
         )
-        made.eval_dataset = texts(4)
+
+        def loss(outputs, labels, num_items_in_batch):
+            # In evaluation it is the batch's mean, as a classifier's is.
+            count = num_items_in_batch if ctx.cache.training else None
+            return ctx.cache.loss_function(outputs.logits, labels, 64, count)
+
+        made.eval_dataset, made.compute_loss_func = texts(4), loss
         return made
 
     parts = {

@@ -423,6 +423,8 @@ class NeverSteps(TwoOptimizers):
     [
         (lambda ctx: make(ctx)[:2], "not tuple of 2"),
         (lambda ctx: make(ctx)[::-1], "in that order"),
+        (lambda ctx: (pl.Trainer(), Module, None), "gave the class Module"),
+        (lambda ctx: (*make(ctx)[:2], torch.utils.data.Subset([], [])), "wrap it in a DataLoader"),
         (functools.partial(make, devices=2), "for 2 processes, but this client is 1"),
         (functools.partial(make, devices=2, strategy="ddp_spawn"), "Redpoll must start it"),
         (functools.partial(make, module=TrainsAnother), r"shape \[7\] that is no parameter"),

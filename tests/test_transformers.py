@@ -115,8 +115,9 @@ PLATEAU = {
         ({"data": Stream, "max_steps": 6, "per_device_train_batch_size": 7}, {"steps": 2}),
         ({"train_sampling_strategy": "random", "data_seed": 5}, {"steps": 3}),
         (PLATEAU, {"steps": 3}),
+        ({"net": lambda: network().bfloat16(), "optim": "adafactor"}, {"steps": 3}),
     ],
-    ids=["steps", "lora", "epochs", "stream", "stream's end", "shuffled", "plateau"],
+    ids=["steps", "lora", "epochs", "stream", "stream's end", "shuffled", "plateau", "adafactor"],
 )
 def test_rounds_equal_the_trainer_alone(options, config):
     made = functools.partial(make, **options)
@@ -262,6 +263,22 @@ def test_the_export_of_a_base_that_pissa_has_changed():
     base = transformers.AutoModelForCausalLM.from_pretrained("base")
     loaded = peft.PeftModel.from_pretrained(base, Path.cwd())
     assert torch.equal(loaded(tokens).logits, net(tokens).logits)
+
+
+def test_an_adapter_with_a_name_of_its_own_is_exported_as_any_other():
+    network().save_pretrained("base")
+    lora = peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)
+    base = functools.partial(transformers.LlamaForCausalLM.from_pretrained, "base")
+    net, tokens = peft.get_peft_model(base(), lora, "site"), torch.arange(5)[None]
+    made = app(lambda ctx: make(ctx, lambda: net))
+    called(made, "export", first_model(made), Path("export").absolute())
+    loaded = peft.PeftModel.from_pretrained(base(), "export")
+    assert torch.equal(loaded(tokens).logits, net(tokens).logits)
+
+
+def test_the_coordinator_needs_no_data_to_evaluate_on():
+    made = app(lambda ctx: make(ctx, evaluates=not ctx.is_coordinator, eval_strategy="epoch"))
+    assert "evaluate.loss" in played(made, 1)[0].metrics
 
 
 @pytest.mark.parametrize("has_adapter", [False, True])

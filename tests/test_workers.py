@@ -221,6 +221,7 @@ def test_the_command_shows_a_bar_on_a_terminal(app_file):
     [
         (None, "no such file"),
         ("x = 1", "has no app"),
+        ("from flwr.clientapp import ClientApp; app = ClientApp()", "part of a Flower project"),
         ("import redpoll\na, b = redpoll.App(), redpoll.App()", "give FILE:NAME"),
         ("import redpoll\napp = redpoll.App()", "no train hook"),
         ("\nimport nonesuch", 'app.py", line 2'),

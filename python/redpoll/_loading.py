@@ -46,7 +46,12 @@ def app(given: str) -> App:
     if Path(given).is_file() or not path:
         path, name = given, ""
     absolute = Path(path).absolute()
-    apps = {key: value for key, value in vars(module(path)).items() if isinstance(value, App)}
+    defined = vars(module(path))
+    apps = {key: value for key, value in defined.items() if isinstance(value, App)}
+    if not apps and any(str(type(it).__module__).startswith("flwr.") for it in defined.values()):
+        raise BadValue(
+            f"{path} is a part of a Flower project: give the folder of its pyproject.toml"
+        )
     if not apps:
         raise BadValue(f"{path} has no app: it needs a line such as `app = redpoll.App()`")
     if not name:

@@ -7,13 +7,15 @@ each process.
 import collections
 import contextlib
 import datetime
+import dis
 import enum
 import functools
+import importlib.util
 import logging
 import os
 import random
 import sys
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -129,6 +131,9 @@ class LoopObjects:
         codes = [function.__code__]
         for code in codes:
             codes.extend(inner for inner in code.co_consts if isinstance(inner, CodeType))
+        # Such a module may not be loaded yet, so nobody knows what its state began as.
+        imported = {name for code in codes for name in _imports_of(code, self._project)}
+        self.opaque.extend(f"the module {name} of {function.__name__}" for name in sorted(imported))
         names = sorted({name for code in codes for name in code.co_names if name[:2] != "__"})
         modules = [function.__globals__]
         # As in `task.best = ...`, where `task` is a module of the project.
@@ -162,6 +167,29 @@ class LoopObjects:
 
     def _follow(self, found: Iterable[tuple[str, Any]]) -> None:
         self._waiting.extend((path, value) for path, value in found if type(value) not in PLAIN)
+
+
+def _imports_of(code: CodeType, project: Path) -> Iterator[str]:
+    """The modules of the project that `code` imports when it runs."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for level, step in zip(steps, steps[2:], strict=False):
+        if step.opname != "IMPORT_NAME":
+            continue
+        package = step.argval.partition(".")[0]
+        if level.argval or _is_in_project(package, project):
+            yield "." * level.argval + step.argval
+
+
+def _is_in_project(package: str, project: Path) -> bool:
+    try:
+        spec = importlib.util.find_spec(package)
+    except ValueError:
+        # It is loaded, and is from no file.
+        return False
+    places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
+    return any(
+        it and Path(it).is_relative_to(project) and "site-packages" not in it for it in places
+    )
 
 
 def _unused(path: str, taken: dict[str, Any]) -> str:

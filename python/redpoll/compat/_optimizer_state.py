@@ -70,7 +70,10 @@ class OptimizerState:
             ]
             if any(_steers(scheduler, optimizer) for scheduler in replayed):
                 merged = list(map(dict.__or__, merged, self._settings()["groups"][index]))
-            optimizer.load_state_dict({**state, "param_groups": merged})
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*casts non-step state", FutureWarning)
+                optimizer.load_state_dict({**state, "param_groups": merged})
+            _restore_dtypes(optimizer, state)
         for scheduler, state in zip(self._schedulers, settings["schedulers"], strict=True):
             if scheduler not in replayed:
                 _load_scheduler(scheduler, state)
@@ -95,6 +98,16 @@ class OptimizerState:
                         scheduler.step()
             replayed.extend(own.values())
         return replayed
+
+
+def _restore_dtypes(optimizer: Any, saved: Mapping[str, Any]) -> None:
+    """Loading rounds a state to its parameter's dtype, and Adafactor's is wider than that."""
+    for group, old in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        for parameter, index in zip(group["params"], old["params"], strict=True):
+            for key, value in saved["state"].get(index, {}).items():
+                loaded = optimizer.state[parameter].get(key)
+                if hasattr(value, "to") and hasattr(loaded, "to") and loaded.dtype != value.dtype:
+                    optimizer.state[parameter][key] = value.to(loaded.device, copy=True)
 
 
 def _steers(scheduler: Any, optimizer: Any) -> bool:

@@ -87,7 +87,7 @@ class TrainerWeights:
             return
         new = self._new_base_weights()
         if not (new and hasattr(model, "get_base_model")):
-            model.save_pretrained(folder)
+            _save_pretrained(model, folder)
             if new:
                 _log.warning(
                     "warning: %s is frozen, and is neither from a checkpoint nor in the export, so "
@@ -102,9 +102,22 @@ class TrainerWeights:
         if hasattr(config, "init_lora_weights"):
             # PiSSA and its like have changed this base already, and must not do so again.
             config.init_lora_weights = True
-        model.save_pretrained(folder, save_embedding_layers=False)
+        _save_pretrained(model, folder, save_embedding_layers=False)
         base = model.get_base_model() if config.is_prompt_learning else model.unload()
         _save_whole(base, folder / "base")
+
+
+def _save_pretrained(model: Any, folder: Path, **options: Any) -> None:
+    """Of a PEFT model, only the active adapter, and where `from_pretrained(folder)` finds it."""
+    if not hasattr(model, "get_base_model"):
+        model.save_pretrained(folder, **options)
+        return
+    name = model.active_adapter
+    model.save_pretrained(folder, selected_adapters=[name], **options)
+    if name != "default":
+        for file in (folder / name).iterdir():
+            file.rename(folder / file.name)
+        (folder / name).rmdir()
 
 
 def _save_whole(model: Any, folder: Path) -> None:

@@ -221,6 +221,8 @@ def _constructor(package: Any, made: list[tuple[Any, Any]]) -> Any:
 
 
 def _checked(given: Any, made: list[tuple[Any, Any]]) -> _Parts:
+    import torch
+
     if not isinstance(given, tuple | list) or len(given) != 3:
         raise BadValue(
             f"make(ctx) must give (trainer, module, datamodule), not {type(given).__name__}"
@@ -237,6 +239,10 @@ def _checked(given: Any, made: list[tuple[Any, Any]]) -> _Parts:
         )
     if trainer.global_step:
         raise BadValue("make(ctx) must not call trainer.fit(): each round does that")
+    if isinstance(module, type):
+        raise BadValue(f"make(ctx) gave the class {module.__name__}: give {module.__name__}(...)")
+    if isinstance(data, torch.utils.data.Dataset) and not hasattr(data, "__iter__"):
+        raise BadValue(f"make(ctx) gave a {type(data).__name__}: wrap it in a DataLoader")
     if not isinstance(getattr(module, "_orig_mod", module), package.LightningModule):
         raise BadValue(
             f"make(ctx) gave a trainer from {package.__name__}, so the module must be a "

@@ -84,9 +84,12 @@ def _evaluate(make: Make, model: Any, ctx: Context) -> Score | None:
 
         trainer.evaluation_loop = counting_loop
         _adapter.seed_for_training(ctx)
+        # With it, a loss that is a batch's mean is multiplied by the number of processes.
+        with _adapter.replaced(trainer.args, "average_tokens_across_devices", False):
+            evaluated = trainer.evaluate()
         metrics = {
             name.removeprefix("eval_"): value
-            for name, value in trainer.evaluate().items()
+            for name, value in evaluated.items()
             if name not in _PROGRESS and not name.endswith(_TIMINGS)
         }
         # A subclass may evaluate without that loop.
@@ -180,7 +183,12 @@ def _quiet_constructor(construct: Any, made: list[Any], ctx: Context) -> Any:
         # These would convert a model that is in `ctx.cache` for good.
         args.bf16_full_eval = args.fp16_full_eval = False
         args.dataloader_pin_memory &= args.device.type != "cpu"
-        with _adapter.replaced(args, "output_dir", os.curdir):
+        # The coordinator has no data, and a Trainer that is to evaluate would insist on some.
+        strategy = type(args.eval_strategy).NO if ctx.is_coordinator else args.eval_strategy
+        with (
+            _adapter.replaced(args, "output_dir", os.curdir),
+            _adapter.replaced(args, "eval_strategy", strategy),
+        ):
             construct(trainer, model, args, *more, **named)
         if _adapter.is_secret(ctx):
             # The constructor has seeded every generator, and the rest of `make` may draw noise.
