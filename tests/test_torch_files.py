@@ -152,6 +152,66 @@ def holds_itself():
     return content
 
 
+Layer = collections.namedtuple("Layer", "weight bias")
+
+
+class Call:
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
+
+    def __reduce__(self):
+        return self.call
+
+
+def sparse_within_sparse():
+    parts = torch.zeros(1, 0, dtype=torch.long), torch.zeros(0), (0,)
+    tensor = Call(torch._utils._rebuild_sparse_tensor, torch.sparse_coo, parts)
+    for _ in range(40):
+        parts = tensor, tensor, (0,), tensor
+        tensor = Call(torch._utils._rebuild_sparse_tensor, torch.sparse_coo, parts)
+    return {"w": tensor}
+
+
+def one_list_in_many(make):
+    shared = [0] * 3000
+    return {"state_dict": {"w": torch.ones(1)}} | {n: make(shared) for n in range(3000)}
+
+
+def one_dict_in_all_metadata():
+    state = collections.OrderedDict(w=torch.ones(1))
+    state._metadata = dict.fromkeys(range(2000), dict.fromkeys(range(2000)))
+    return state
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (sparse_within_sparse, "damaged"),
+        (lambda: one_list_in_many(lambda it: it), "items, counting each time"),
+        (lambda: one_list_in_many(lambda it: Call(torch.Size, it)), "same values so often"),
+        (one_dict_in_all_metadata, "items, counting each time"),
+    ],
+)
+def test_a_small_file_that_stands_for_a_vast_one_is_refused(make, cause, monkeypatch):
+    monkeypatch.setattr("redpoll._torch_files._MAX_ITEMS", 10_000)
+    torch.save(make(), "a.pt")
+    with pytest.raises(redpoll.BadFile, match=cause):
+        redpoll.load("a.pt")
+
+
+def test_a_tuple_of_the_weights_the_optimiser_and_the_epoch():
+    net = network(0)
+    optimiser = torch.optim.Adam(net.parameters())
+    for parameter in net.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    optimiser.step()
+    torch.save((net.state_dict(), optimiser.state_dict(), 3), "a.pt")
+    assert_same(redpoll.load("a.pt"), net.state_dict())
+    torch.save(optimiser.state_dict(), "b.pt")
+    with pytest.raises(redpoll.BadFile, match="only an optimiser's state"):
+        redpoll.load("b.pt")
+
+
 def quantised():
     with warnings.catch_warnings(action="ignore"):
         return {"fc.w": torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8)}
@@ -168,6 +228,7 @@ def quantised():
         (lambda: {"gru_rngate": {"w": torch.ones(2)}, "b": [torch.ones(2)]}, "several entries"),
         (lambda: {"w": torch.ones(1), "all": {(0,) * 300: 1}}, "a key of over 256 items"),
         (lambda: dict.fromkeys("abc", torch.ones(1).expand(1 << 27)), "c is a view"),
+        (lambda: {"a": {"w": torch.ones(2)}, "b": Layer(torch.ones(2), None)}, "several entries"),
         (Trap, "never loaded"),
         (lambda: {"w": torch.ones(1), "_extra_state": Trap()}, "pickled.*get_extra_state"),
         (lambda: {"epoch": 3}, "epoch is an int, not an array"),

@@ -24,7 +24,9 @@ def load(path: Path, entry: str | None) -> Any:
     try:
         with opened(path) as found, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sparse")
-            weights = _weights(found, path) if entry is None else _named(found, entry)
+            # What lies beside the weights may be long, so that search has room by the file's size.
+            room = iter(range(_MAX_ITEMS + 8 * path.stat().st_size))
+            weights = _weights(found, path, room) if entry is None else _named(found, entry)
             return _made(weights, (), iter(range(_MAX_ITEMS)))
     except NotWeights as error:
         raise ValueError(str(error)) from None
@@ -44,7 +46,14 @@ def _entries(value: Any) -> dict[Any, Any] | None:
 
 def _items(value: Any) -> dict[Any, Any]:
     """The entries of a dict, or the items of a list by their indices."""
+    if isinstance(value, Inert) and _entries(value) is None:
+        value = vars(value).get("arguments")
     return dict(enumerate(value)) if isinstance(value, list | tuple) else _entries(value) or {}
+
+
+def _take_one(room: Iterator[int]) -> None:
+    if next(room, None) is None:
+        raise NotWeights(f"it has over {_MAX_ITEMS} items, counting each time that one is named")
 
 
 def _is_module(value: Any) -> bool:
@@ -56,7 +65,7 @@ def _is_numpy_array(value: Any) -> bool:
     return type(value).__name__.endswith("multiarray._reconstruct")
 
 
-def _possible_weights(value: Any) -> list[Any]:
+def _possible_weights(value: Any, room: Iterator[int]) -> list[Any]:
     """What may be weights in `value`: tensors, modules, and NumPy's arrays in dicts.
 
     An optimiser's state has none.
@@ -64,6 +73,7 @@ def _possible_weights(value: Any) -> list[Any]:
     found, waiting, seen = [], [value], set()
     while waiting:
         value = waiting.pop()
+        _take_one(room)
         if isinstance(value, Unmade) or _is_module(value):
             found.append(value)
         elif id(value) not in seen and "param_groups" not in (items := _items(value)):
@@ -74,15 +84,18 @@ def _possible_weights(value: Any) -> list[Any]:
     return found
 
 
-def _weights(found: Any, path: Path) -> Any:
+def _weights(found: Any, path: Path, room: Iterator[int]) -> Any:
     """The entry that is the model: one with a usual name, or the only one with tensors."""
     prefix = ""
     for _ in range(_MAX_DEPTH):
-        entries = _entries(found) or {}
+        is_a_sequence = isinstance(found, list | tuple)
+        entries = _items(found) if is_a_sequence else _entries(found) or {}
+        if dict.keys(entries) == {"state", "param_groups"}:
+            raise NotWeights("it holds only an optimiser's state, and no weights")
         held = {
             key: weights
             for key, value in dict.items(entries)
-            if not _NEVER_WEIGHTS.search(str(key)) and (weights := _possible_weights(value))
+            if not _NEVER_WEIGHTS.search(str(key)) and (weights := _possible_weights(value, room))
         }
         inner = [key for key in held if not isinstance(entries[key], Unmade)]
         if not inner:
@@ -133,8 +146,9 @@ def _named(found: Any, entry: str) -> Any:
 
 def _made(value: Any, path: tuple[Any, ...], room: Iterator[int]) -> Any:
     """`value` with its tensors read."""
-    if len(path) > _MAX_DEPTH or next(room, None) is None:
-        raise NotWeights(f"it is nested over {_MAX_DEPTH} deep, or has over {_MAX_ITEMS} items")
+    if len(path) > _MAX_DEPTH:
+        raise NotWeights(f"it is nested over {_MAX_DEPTH} deep")
+    _take_one(room)
     if isinstance(value, list | tuple):
         items = (_made(item, (*path, index), room) for index, item in enumerate(value))
         return list(items) if isinstance(value, list) else tuple(items)
@@ -144,15 +158,15 @@ def _made(value: Any, path: tuple[Any, ...], room: Iterator[int]) -> Any:
             return made
         ordered = collections.OrderedDict((key, made[key]) for key in value)
         if "_metadata" in vars(value):
-            vars(ordered)["_metadata"] = vars(value)["_metadata"]
+            vars(ordered)["_metadata"] = _counted(vars(value)["_metadata"], room)
         return ordered
-    name = ".".join(map(str, path))
     if isinstance(value, Unmade):
         try:
             return value.make()
         except NotWeights as error:
-            raise NotWeights(f"tensor {name or 0} is {error}") from None
+            raise NotWeights(f"tensor {'.'.join(map(str, path)) or 0} is {error}") from None
     if isinstance(value, Inert | type):
+        name = ".".join(map(str, path))
         kind = (value if isinstance(value, type) else type(value)).__name__
         what = f"{name} is a pickled object" if path else "a whole pickled module or object"
         advice = _SAVE_WEIGHTS
@@ -161,6 +175,16 @@ def _made(value: Any, path: tuple[Any, ...], room: Iterator[int]) -> Any:
         elif kind.startswith("numpy."):
             advice = "save NumPy's arrays as tensors, or with np.savez"
         raise NotWeights(f"{what} ({kind}), never loaded: {advice}")
+    return value
+
+
+def _counted(value: Any, room: Iterator[int]) -> Any:
+    """`value`, after each of its items has taken some `room`."""
+    waiting = [value]
+    while waiting:
+        for item in dict.values(_items(waiting.pop())):
+            _take_one(room)
+            waiting.append(item)
     return value
 
 

@@ -13,7 +13,7 @@ import mmap
 import pickle
 import struct
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -28,6 +28,9 @@ _MAX_RATIO = 1032
 _MAX_REPEATS, _MAX_EXPANDED = 64, 1 << 30
 # A tuple can name another twice, and so on, until hashing it takes years.
 _MAX_KEY_ITEMS = 256
+# A pickle can also give one long list to many calls. Their arguments may have so many items for
+# each byte of the file, and so many more.
+_MAX_ARGUMENTS_PER_BYTE, _MAX_ARGUMENTS = 8, 1 << 20
 _STORAGES = {
     "Double": "float64",
     "Float": "float32",
@@ -53,7 +56,10 @@ class Inert:
     """Stands in for any other class or function that a file names, and for what that makes."""
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
-        return super().__new__(cls)
+        made = super().__new__(cls)
+        # A named tuple is made from its items, which may be weights.
+        vars(made)["arguments"] = args
+        return made
 
     def __setstate__(self, state: object) -> None:
         vars(self)["is_module"] = isinstance(state, dict) and "_modules" in state
@@ -105,6 +111,7 @@ def _checked_key(key: Any) -> Any:
     for part in parts:
         size += len(part) if isinstance(part, tuple | frozenset) else 0
         size += part.bit_length() // 64 if isinstance(part, int) else 0
+        size += len(part) // 64 if isinstance(part, str | bytes) and part is not key else 0
         if size > _MAX_KEY_ITEMS:
             raise NotWeights(f"it has a key of over {_MAX_KEY_ITEMS} items")
         parts.extend(part if isinstance(part, tuple | frozenset) else ())
@@ -123,6 +130,17 @@ def _checking_keys(opcode: bytes, keys: slice) -> Callable[[Any], None]:
     return checked
 
 
+def _counting_arguments(opcode: bytes, count: int) -> Callable[[Any], None]:
+    """What the opcode does, after counting the `count` values on the stack that it copies."""
+    load = pickle._Unpickler.dispatch[opcode[0]]
+
+    def counted(unpickler: Any) -> None:
+        unpickler.count_items(unpickler.stack[-count:])
+        load(unpickler)
+
+    return counted
+
+
 # The Python implementation, since the one in C allocates as much as a file's memo indices ask for.
 class _Unpickler(pickle._Unpickler):
     dispatch: ClassVar[dict[int, Any]] = pickle._Unpickler.dispatch | {
@@ -133,13 +151,28 @@ class _Unpickler(pickle._Unpickler):
         pickle.DICT[0]: _checking_keys(pickle.DICT, slice(0, None, 2)),
         pickle.ADDITEMS[0]: _checking_keys(pickle.ADDITEMS, slice(None)),
         pickle.FROZENSET[0]: _checking_keys(pickle.FROZENSET, slice(None)),
+        pickle.REDUCE[0]: _counting_arguments(pickle.REDUCE, 1),
+        pickle.BUILD[0]: _counting_arguments(pickle.BUILD, 1),
+        pickle.NEWOBJ[0]: _counting_arguments(pickle.NEWOBJ, 1),
+        pickle.NEWOBJ_EX[0]: _counting_arguments(pickle.NEWOBJ_EX, 2),
+        pickle.STACK_GLOBAL[0]: _counting_arguments(pickle.STACK_GLOBAL, 2),
     }
 
-    def __init__(self, file: Any, read: Callable[[str], Any]) -> None:
+    def __init__(self, file: Any, size: int, read: Callable[[str], Any]) -> None:
         super().__init__(file, encoding="utf-8", errors="replace")
         self._read, self._contents = read, dict[str, Any]()
         self._room_for_views, self._room_for_sparse = _MAX_EXPANDED, MAX_DENSE
+        self._room_for_arguments = _MAX_ARGUMENTS + _MAX_ARGUMENTS_PER_BYTE * size
         self.storages: dict[str, _Storage] = {}
+
+    def count_items(self, values: Any) -> Any:
+        """Counts the items of `values`, and of those that are in a tuple there. Gives them back."""
+        for value in values:
+            for part in (value, *value) if isinstance(value, tuple) else (value,):
+                self._room_for_arguments -= len(part) if isinstance(part, Sized) else 0
+        if self._room_for_arguments < 0:
+            raise NotWeights("it uses the same values so often that it would take too long to read")
+        return values
 
     def _bytes_of(self, key: str) -> Any:
         if key not in self._contents:
@@ -186,7 +219,7 @@ class _Unpickler(pickle._Unpickler):
             ),
         }
         if function := known.get(f"{module}.{name}"):
-            return lambda *args: function(*args)
+            return lambda *args: function(*self.count_items(args))
         if (module, name) in (("__builtin__", "bytes"), ("builtins", "bytes")):
             return lambda: b""
         return type(f"{module}.{name}", (Inert,), {})
@@ -218,15 +251,14 @@ class _Unpickler(pickle._Unpickler):
 
     def _sparse(self, layout: str, parts: Any) -> Unmade:
         def make() -> Any:
-            made = [part.make() if isinstance(part, Unmade) else part for part in parts]
+            count = 2 if layout == "torch.sparse_coo" else 3
+            made = [*(part.make() for part in parts[:count]), parts[count]]
             if layout == "torch.sparse_coo":
-                tensor = torch.sparse_coo_tensor(*made[:3], check_invariants=True)
+                tensor = torch.sparse_coo_tensor(*made, check_invariants=True)
             else:
                 kinds = torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc
                 kind = {str(kind): kind for kind in kinds}[layout]
-                tensor = torch.sparse_compressed_tensor(
-                    *made[:4], layout=kind, check_invariants=True
-                )
+                tensor = torch.sparse_compressed_tensor(*made, layout=kind, check_invariants=True)
             self._room_for_sparse -= tensor.numel() * tensor.element_size()
             if self._room_for_sparse < 0:
                 raise NotWeights(f"sparse, and all such take over {MAX_DENSE >> 30} GiB when dense")
@@ -268,8 +300,8 @@ def _read_zip(archive: zipfile.ZipFile, mapped: memoryview) -> Any:
         raise NotWeights("a TorchScript program, never loaded: save its state_dict() instead")
     if f"{folder}/byteorder" in names and bytes(read("byteorder")) != b"little":
         raise NotWeights("it is from a big-endian machine: load and save it again with PyTorch")
-    pickled = io.BytesIO(read("data.pkl"))
-    return _Unpickler(pickled, lambda key: read(f"data/{key}")).load()
+    pickled = read("data.pkl")
+    return _Unpickler(io.BytesIO(pickled), len(pickled), lambda key: read(f"data/{key}")).load()
 
 
 def _read_old(file: mmap.mmap) -> Any:
@@ -278,7 +310,7 @@ def _read_old(file: mmap.mmap) -> Any:
     mapped = memoryview(file)
 
     def unpickler() -> _Unpickler:
-        return _Unpickler(file, lambda key: mapped[places[key]])
+        return _Unpickler(file, len(file), lambda key: mapped[places[key]])
 
     try:
         magic = unpickler().load()
