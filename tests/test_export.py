@@ -135,6 +135,30 @@ def test_a_worker_exports_and_loses_no_folder(way):
         ]
 
 
+@pytest.mark.slow
+def test_a_worker_follows_a_link_and_keeps_what_was_added_beside_its_folder():
+    def run(out, last, path="final", status=0):
+        flags = ["app.py", "--store=store"]
+        worker = fleet.start("worker", *flags, "--name=a", "--once", f"--save-model={path}")
+        fleet.start("run", *flags, "--clients=a", "-o", out, "--rounds", last).ends(0)
+        return worker.ends(status)
+
+    with Fleet(app=APP.replace('{"w": ', '{"v": np.ones(1), "w": ')) as fleet:
+        Path("disk").mkdir(), Path("final").symlink_to("disk")
+        run("one", 1)
+        assert Path("final").is_symlink() and list(exported("disk")) == ["round-1/weight.txt"]
+        write("disk/card.txt", "by hand")
+        run("two", 2)
+        [beside] = Path().glob("disk.*")
+        write(beside / "card.txt", "by hand too")
+        run("three", 2)
+        assert exported(beside)["card.txt"] == "by hand too"
+        assert list(exported(f"{beside}-2")) == ["round-2/weight.txt"]
+        assert "holds one array" in run("four", 4, "final.npy", status=1)
+        [plain] = Path().glob("final.*.safetensors")
+        assert redpoll.load(plain)["net"]["w"] == 4
+
+
 def test_a_folder_needs_an_app_that_exports():
     write("app.py", APP.replace("@app.export", ""))
     printed = command("worker", "app.py", "--store=store", "--save-model=final", status=1)

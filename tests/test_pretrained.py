@@ -95,6 +95,13 @@ LABELS, SWAPPED = {"0": "ill", "1": "well"}, {"0": "well", "1": "ill"}
         ("adapter_config", {"lora_alpha": 8}, {"lora_alpha": 16}, "lora_alpha 16, expected 8"),
         ("adapter_config", {}, {"use_rslora": True}, "use_rslora true"),
         ("adapter_config", {"alpha_pattern": {"q": 4}}, {"alpha_pattern": {}}, "alpha_pattern"),
+        ("adapter_config", {"alpha": 1}, {"alpha": 64}, "alpha 64, expected 1"),
+        ("adapter_config", {"projection_prng_key": 0}, {"projection_prng_key": 1}, "prng_key"),
+        ("adapter_config", {"init_lora_weights": True}, {"init_lora_weights": "pissa"}, "pissa"),
+        ("config", {"n_head": 2}, {"n_head": 4}, "n_head"),
+        ("config", {"activation_function": "gelu"}, {"activation_function": "relu"}, "relu"),
+        ("config", {"rope_theta": 1e4}, {"rope_parameters": {"rope_theta": 5e5}}, "rope_theta"),
+        ("vocab", {"a": 0, "b": 1}, {"a": 1, "b": 0}, "vocab.json has other tokens"),
         ("config", {"id2label": LABELS}, {"id2label": SWAPPED}, "id2label"),
         ("config", {"num_attention_heads": 2}, {"num_attention_heads": 4}, "num_attention_heads"),
         ("config", {}, {"quantization_config": {"bits": 4}}, "quantization_config"),
@@ -120,9 +127,51 @@ def test_settings_that_change_the_weights_meaning_must_match(file, first, second
         aggregator.contribute("b", "b", 1)
 
 
+def test_folders_are_held_against_each_other_if_the_first_lacks_the_setting():
+    configs = {"bare": {}, "a": {"id2label": LABELS}, "b": {"id2label": SWAPPED}}
+    updates = [folder(name, {"w": f32(1)}, config=config) for name, config in configs.items()]
+    with pytest.raises(redpoll.BadUpdate, match=r"b does not match a\n.*id2label"):
+        redpoll.aggregate(updates)
+    aggregator = redpoll.Aggregator()
+    aggregator.contribute("bare", "bare", 1), aggregator.contribute("a", "a", 1)
+    with pytest.raises(redpoll.BadUpdate, match="id2label"):
+        aggregator.contribute("b", "b", 1)
+    aggregator.aggregate(), aggregator.contribute("b", "b", 1)
+
+
+def test_a_vocabulary_by_lines_must_match_whatever_its_line_ends():
+    for name, text in {"a": b"x\ny\n", "b": b"x\r\ny", "c": b"y\nx\n"}.items():
+        folder(name, {"w": f32(1)}, config={})
+        Path(name, "vocab.txt").write_bytes(text)
+    command("aggregate", "a", "b", "-o", "mean")
+    assert "vocab.txt has other tokens" in command("aggregate", "a", "c", "-o", "mean", status=1)
+
+
+def test_only_an_earlier_models_files_are_replaced_and_those_that_stay_are_named():
+    folder("a", {"w": f32(1)}, config={"a": 1}, generation_config={})
+    folder("b", {"w": f32(2)}, config={"b": 1})
+    Path("mean").mkdir()
+    Path("mean/config.json").write_text("mine")
+    assert "config.json would replace it" in command("aggregate", "a", "-o", "mean", status=1)
+    Path("mean/config.json").unlink()
+    assert "warning" not in command("aggregate", "a", "-o", "mean")
+    Path("mean/train.py").write_text("mine"), Path("b/train.py").write_text("the site's")
+    assert "train.py would replace it" in command("aggregate", "b", "-o", "mean", status=1)
+    assert Path("mean/train.py").read_text() == "mine" and redpoll.load("mean")["w"] == 1
+    Path("b/train.py").unlink()
+    assert "b lacks (generation_config.json)" in command("aggregate", "b", "-o", "mean")
+    assert json.loads(Path("mean/config.json").read_text()) == {"b": 1}
+
+
+def test_a_trainers_output_folder_is_told_from_its_checkpoints():
+    Path("out").mkdir(), folder("out/checkpoint-500", {"w": f32(1)})
+    assert "(checkpoint-500)" in command("aggregate", "out", "-o", "a.npz", status=1)
+
+
 def test_settings_that_mean_the_same_pass_and_another_base_gets_a_warning():
     first = {"lora_alpha": 8, "use_rslora": False, "base_model_name_or_path": "hub/gpt2"}
     second = {"lora_alpha": 8.0, "lora_dropout": 0.1, "base_model_name_or_path": "/srv/gpt2/"}
+    first["init_lora_weights"], second["init_lora_weights"] = True, "gaussian"
     config = {"time_step_limit": [0, float("inf")]}
     folder("a", {"w": f32(1)}, "adapter_model", adapter_config=first, config=config)
     folder("b", {"w": f32(3)}, "adapter_model", adapter_config=second)

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use redpoll_tensor::{Model, Retention, Spool};
 
 use crate::combiner::empty_round;
+use crate::folders::SeenFolders;
 use crate::reference::Reference;
 use crate::update::Peer;
 use crate::{Combiner, Label, Options, Result, Update};
@@ -16,6 +17,7 @@ pub struct Aggregator {
     /// Without a model, the round's first update is its reference.
     pub(crate) first: Option<Reference>,
     pub(crate) peers: BTreeMap<String, Peer>,
+    folders: SeenFolders,
     retention: Retention,
 }
 
@@ -28,13 +30,20 @@ impl Aggregator {
         let mut combiner = Combiner::new(options)?;
         let reference = combiner.reference.take();
         combiner.reference = reference.map(|model| model.scanned(combiner.backend)).transpose()?;
-        Ok(Self { combiner, first: None, peers: BTreeMap::new(), retention })
+        Ok(Self {
+            combiner,
+            first: None,
+            peers: BTreeMap::new(),
+            folders: <_>::default(),
+            retention,
+        })
     }
 
     /// Checks and copies `update`, in place of any that `peer` gave before in this round.
     pub fn contribute(&mut self, peer: &str, update: &Update) -> Result<()> {
         let label = Label::Peer(peer.to_owned());
         let backend = self.combiner.backend;
+        self.folders.check(&label, &update.model)?;
         let accepted =
             if let Some(reference) = self.combiner.reference.as_ref().or(self.first.as_ref()) {
                 let paired = reference.pair(label, update)?;
@@ -48,6 +57,7 @@ impl Aggregator {
                 self.first = Some(reference.with_model(update.model.with_data(kept.data.clone())));
                 kept
             };
+        self.folders.add(&accepted.label, &update.model);
         if let Some(replaced) = self.peers.insert(peer.to_owned(), accepted) {
             self.retention.release(&replaced.data);
         }
@@ -72,7 +82,7 @@ impl Aggregator {
     pub fn clear(&mut self) {
         self.peers.clear();
         self.retention.reset();
-        self.first = None;
+        (self.first, self.folders) = (None, SeenFolders::default());
     }
 
     /// Who has contributed to the open round, in order.

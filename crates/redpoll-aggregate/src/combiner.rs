@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use redpoll_tensor::{Dict, Model, Value};
 
 use crate::distances::DistanceTable;
+use crate::folders::SeenFolders;
 use crate::kernel::{self, Backend};
 use crate::pass::Pass;
 use crate::reference::Reference;
@@ -178,7 +179,12 @@ impl Combiner {
             Some(format!("{label} {}", update.model.doubt_about(known)?))
         };
         self.doubts = updates.iter().filter_map(doubt).collect();
+        let mut folders = SeenFolders::default();
         let peers = updates.into_iter().map(|(label, update)| {
+            if !reference.picks_one_update {
+                folders.check(&label, &update.model)?;
+                folders.add(&label, &update.model);
+            }
             if let Some(folder) = first_folder.as_ref().filter(|_| update.model.is_from_a_folder())
             {
                 folder.pair(label.clone(), update)?;

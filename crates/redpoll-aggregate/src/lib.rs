@@ -13,6 +13,7 @@ mod distances;
 pub mod elements;
 mod error;
 pub mod fold;
+mod folders;
 mod integers;
 mod kernel;
 mod label;

@@ -27,6 +27,13 @@ impl Model {
         self.settings.is_some()
     }
 
+    /// A model without tensors that has this one's settings, unless one of `known` has them.
+    pub fn new_settings<'a>(&self, mut known: impl Iterator<Item = &'a Self>) -> Option<Self> {
+        let (is_known, mut new) = (known.any(|it| it.settings == self.settings), Self::default());
+        new.settings = Some(self.settings.clone().filter(|_| !is_known)?);
+        Some(new)
+    }
+
     /// A warning about combining this model with `reference`. The caller puts the model's name before it.
     pub fn doubt_about(&self, reference: &Self) -> Option<String> {
         self.settings.as_ref()?.doubt_about(reference.settings.as_ref()?)

@@ -4,7 +4,7 @@ use std::fs;
 
 use redpoll_sys::folder::DraftFolder;
 use redpoll_sys::{IoContext, atomic, text};
-use redpoll_tensor::codec::sealed::{Format, checksum_of_path};
+use redpoll_tensor::codec::sealed::{Format, checksum_of_path, free_place};
 use redpoll_tensor::{Value, record};
 use redpoll_worker::client::export::export;
 use redpoll_worker::seeds;
@@ -47,7 +47,7 @@ impl Run {
         // Somebody may have added files, or changed them.
         let found = target.exists().then(|| checksum_of_path(&target)).transpose()?;
         if let Some(found) = found.filter(|found| last.is_none_or(|it| it.checksum != *found)) {
-            let kept = self.out().join(format!("{FOLDER}.{found:08x}"));
+            let kept = free_place(&self.out().join(format!("{FOLDER}.{found:08x}")), found)?;
             if !kept.exists() {
                 fs::rename(&target, &kept).cannot("write", &kept)?;
             }

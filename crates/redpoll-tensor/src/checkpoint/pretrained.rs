@@ -7,12 +7,19 @@ use redpoll_sys::{Error, IoContext, Result, atomic, text};
 
 use super::settings::{ADAPTER_CONFIG, BASE};
 use super::{safetensors, sharded};
-use crate::Model;
+use crate::{Data, Model};
 
 /// The extensions of configs, tokenizers, chat templates and a model's own code.
 const COPIED: [&str; 8] = ["json", "txt", "model", "jinja", "py", "tiktoken", "spm", "codes"];
 /// What describes the old weights, or one site's training.
 const LEFT_OUT: [&str; 3] = [".index.json", "trainer_state.json", "_results.json"];
+/// The starts of the names that `from_pretrained` looks for by itself.
+#[rustfmt::skip]
+const LOADED: [&str; 15] = [
+    "config.json", ADAPTER_CONFIG, "generation_config.json", "preprocessor_config.json", "processor_config.json",
+    "tokenizer", "special_tokens_map.json", "added_tokens.json", "vocab.", "merges.txt", "spiece.model",
+    "sentencepiece.", "chat_template.", "additional_chat_templates", "modules.json",
+];
 /// Extensions that Redpoll can't write. Whoever gives one means a file, so no folder is made.
 const FILE_EXTENSIONS: [&str; 6] = ["safetensor", "gguf", "onnx", "h5", "keras", "pkl"];
 
@@ -83,6 +90,38 @@ impl PretrainedFolder {
         })
     }
 
+    /// Fails if writing would replace a file that is not an earlier model's. Gives a warning if an earlier
+    /// model's files would stay, and be loaded with the new one.
+    pub fn check_old_files(&self) -> Result<Option<String>> {
+        if !self.out.exists() {
+            return Ok(None);
+        }
+        let holds_a_model = sharded::find_in(&self.out).is_ok();
+        for path in self.copied.iter().filter(|path| self.out.join(path).is_file()) {
+            let is_a_models = is_loaded(path) || path.components().count() > 1;
+            let (source, target) = (self.source.join(path), self.out.join(path));
+            if !(holds_a_model && is_a_models || Data::open(&source)? == Data::open(&target)?) {
+                let source = text::path(&source);
+                let reason =
+                    format!("{source} would replace it: move it, or choose another folder");
+                return Err(Error::invalid(reason).in_file(&target));
+            }
+        }
+        let mut old = Vec::new();
+        for entry in self.out.read_dir().cannot("open", &self.out)? {
+            let name = PathBuf::from(entry.cannot("open", &self.out)?.file_name());
+            if (is_loaded(&name) || name == Path::new(BASE)) && !self.source.join(&name).exists() {
+                old.push(text::path(&name));
+            }
+        }
+        old.sort_unstable();
+        Ok((!old.is_empty()).then(|| {
+            let (out, source) = (text::path(&self.out), text::path(&self.source));
+            let old = text::some_of(&old);
+            format!("{out} keeps files that {source} lacks ({old}), and they will be loaded with the new weights: remove them if they are another model's")
+        }))
+    }
+
     /// Writes each file atomically, and the weights last. Other files in the folder stay.
     pub fn write(&self, model: &Model) -> Result<()> {
         fs::create_dir_all(&self.out).cannot("make the folder", &self.out)?;
@@ -98,6 +137,11 @@ impl PretrainedFolder {
         let model = model.clone().with_metadata(metadata);
         atomic::write(&self.out.join(&self.weights), |writer| safetensors::write(&model, writer))
     }
+}
+
+fn is_loaded(path: &Path) -> bool {
+    let is_code = path.extension().is_some_and(|it| it == "py");
+    !is_code && LOADED.iter().any(|start| path.to_string_lossy().starts_with(start))
 }
 
 /// The files to copy from the folder `inner` of `source`.

@@ -17,28 +17,40 @@ const QUANTISATION: &str = "quantization_config";
 pub(super) const BASE: &str = "base";
 
 /// For each file, the entries that change what a weight means without changing its shape.
+#[rustfmt::skip]
 const MUST_MATCH: [(&str, &[&str]); 2] = [
-    ("config.json", &["model_type", "id2label", "num_attention_heads", "hidden_act", QUANTISATION]),
-    (
-        ADAPTER_CONFIG,
-        &["peft_type", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora", "fan_in_fan_out"],
-    ),
+    ("config.json", &[
+        "model_type", "id2label", ROPE, QUANTISATION,
+        // Each family of models has its own names for the heads and the activation.
+        "num_attention_heads", "n_head", "n_heads", "num_heads", "encoder_attention_heads", "decoder_attention_heads",
+        "hidden_act", "hidden_activation", "activation", "activation_function", "feed_forward_proj",
+    ]),
+    (ADAPTER_CONFIG, &[
+        "peft_type", "use_rslora", "use_dora", "fan_in_fan_out", INIT,
+        // Each kind of adapter has its own names for its scale, and for the seed of its frozen random parts.
+        "lora_alpha", "alpha", "alpha_pattern", "scaling", "paca_alpha", "psoft_alpha", "randlora_alpha", "shadow_alpha",
+        "projection_prng_key", "projection_seed", "proj_seed", "random_loc_seed", "random_seed",
+    ]),
 ];
+const ROPE: &str = "rope_theta";
+const INIT: &str = "init_lora_weights";
+/// The starts of those values of `INIT` with which loading an adapter changes its base.
+const INITS_OF_THE_BASE: [&str; 6] = ["pissa", "olora", "corda", "astra", "loftq", "lora_ga"];
 
 /// The settings that must be the same in all folders of a mean.
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct FolderSettings {
     /// By their file and their name. A file that the folder lacks has none.
     entries: BTreeMap<(&'static str, &'static str), Json>,
-    /// A hash of the number that each token has.
-    vocabulary: Option<String>,
+    /// By the tokenizer's files, a hash of the number that each token has.
+    vocabularies: BTreeMap<&'static str, String>,
     /// The name or path of an adapter's base model.
     base: Option<String>,
     /// The checksum of the base model's weights, if they are beside the adapter.
     base_weights: Option<u32>,
 }
 
-fn read_json(path: &Path) -> Result<Option<Json>> {
+fn read_text(path: &Path) -> Result<Option<String>> {
     if !path.is_file() {
         return Ok(None);
     }
@@ -46,8 +58,13 @@ fn read_json(path: &Path) -> Result<Option<Json>> {
     if data.len() > MAX_BYTES {
         return Err(Error::invalid(format!("it has over {} MiB", MAX_BYTES >> 20)).in_file(path));
     }
+    Ok(Some(text::decode(&data.to_vec()?).0.into()))
+}
+
+fn read_json(path: &Path) -> Result<Option<Json>> {
+    let Some(json) = read_text(path)? else { return Ok(None) };
     // Python writes infinities and NaN, which JSON lacks. Inside strings this changes all folders alike.
-    let json = text::decode(&data.to_vec()?).0.replace(" Infinity", " 1e308");
+    let json = json.replace(" Infinity", " 1e308");
     let json = json.replace(" -Infinity", " -1e308").replace(" NaN", " null");
     serde_json::from_str(&json).map(Some).map_err(|error| {
         Error::invalid(format!("it is not JSON: {}", text::line(&error.to_string()))).in_file(path)
@@ -59,14 +76,31 @@ fn is_unset(value: &Json) -> bool {
     value.is_null() || *value == false || value.as_object().is_some_and(|it| it.is_empty())
 }
 
-fn vocabulary(tokenizer: &Json) -> String {
-    let vocab = &tokenizer["model"]["vocab"];
+fn changes_the_base(init: &Json) -> bool {
+    let init = init.as_str().unwrap_or_default().to_lowercase();
+    INITS_OF_THE_BASE.iter().any(|start| init.starts_with(start))
+}
+
+/// The hashes of those files of a tokenizer that `folder` has.
+fn vocabularies(folder: &Path) -> Result<BTreeMap<&'static str, String>> {
+    let [whole, by_name, by_line] = ["tokenizer.json", "vocab.json", "vocab.txt"];
+    let of_whole = |it: Json| vocabulary(&it["model"]["vocab"], &it["added_tokens"]);
+    let of_lines = |it: String| sha256::of(it.lines().collect::<Vec<_>>().join("\n").as_bytes());
+    let hashes = [
+        (whole, read_json(&folder.join(whole))?.map(of_whole)),
+        (by_name, read_json(&folder.join(by_name))?.map(|it| vocabulary(&it, &Json::Null))),
+        (by_line, read_text(&folder.join(by_line))?.map(of_lines)),
+    ];
+    Ok(hashes.into_iter().filter_map(|(file, hash)| Some((file, hash?))).collect())
+}
+
+fn vocabulary(vocab: &Json, added: &Json) -> String {
     let mut tokens: BTreeMap<u64, &str> = BTreeMap::new();
     let by_name = vocab.as_object().into_iter().flatten();
     tokens.extend(by_name.filter_map(|(token, id)| Some((id.as_u64()?, token.as_str()))));
     let in_order = (0..).zip(vocab.as_array().into_iter().flatten());
     tokens.extend(in_order.filter_map(|(id, entry)| Some((id, entry[0].as_str()?))));
-    let added = tokenizer["added_tokens"].as_array().into_iter().flatten();
+    let added = added.as_array().into_iter().flatten();
     tokens.extend(added.filter_map(|it| Some((it["id"].as_u64()?, it["content"].as_str()?))));
     sha256::of(format!("{tokens:?}").as_bytes())
 }
@@ -78,8 +112,11 @@ impl FolderSettings {
         for (file, names) in MUST_MATCH {
             let Some(config) = read_json(&folder.join(file))? else { continue };
             for name in names {
-                let value = match &config[name] {
+                // Transformers 5 has moved this one.
+                let moved = config["rope_parameters"].get(name).filter(|_| *name == ROPE);
+                let value = match moved.unwrap_or(&config[name]) {
                     value if is_unset(value) => Json::Null,
+                    value if *name == INIT && !changes_the_base(value) => Json::Null,
                     // 16 and 16.0 are one number.
                     value => value.as_f64().map_or(value.clone(), Json::from),
                 };
@@ -90,7 +127,7 @@ impl FolderSettings {
         let weights = folder.join(BASE).join("model.safetensors");
         let has_them = folder.join(ADAPTER_CONFIG).is_file() && weights.is_file();
         settings.base_weights = has_them.then(|| checksum_of_path(&weights)).transpose()?;
-        settings.vocabulary = read_json(&folder.join("tokenizer.json"))?.as_ref().map(vocabulary);
+        settings.vocabularies = vocabularies(folder)?;
         Ok(settings)
     }
 
@@ -109,15 +146,16 @@ impl FolderSettings {
             // Of a quantised model, the tensors decide. Labels that nobody has named say nothing.
             let is_unnamed = |labels: &Json| labels.is_null() || labels["0"] == "LABEL_0";
             let may_differ = *name == QUANTISATION && !found.is_null() && !expected.is_null()
+                || *name == ROPE && (found.is_null() || expected.is_null())
                 || *name == "id2label" && (is_unnamed(found) || is_unnamed(expected));
             (!may_differ).then(|| {
                 format!("its {file} has the {name} {}, expected {}", shown(found), shown(expected))
             })
         });
-        let tokens = self.vocabulary.as_ref().zip(expected.vocabulary.as_ref());
-        let tokens = tokens.filter(|(found, expected)| found != expected);
+        let tokens = (self.vocabularies.iter())
+            .find(|(file, found)| expected.vocabularies.get(*file).is_some_and(|it| it != *found));
         let bases = self.base_weights.zip(expected.base_weights).filter(|(a, b)| a != b);
-        let cause = (entry.or(tokens.map(|_| "its tokenizer.json has other tokens".into())))
+        let cause = (entry.or(tokens.map(|(file, _)| format!("its {file} has other tokens"))))
             .or(bases.map(|_| format!("its folder {BASE} has another base model")))?;
         Some(format!("{cause}, so the same weights mean different things in the two"))
     }

@@ -46,10 +46,13 @@ pub(super) fn find_in(folder: &Path) -> Result<PathBuf> {
         };
         return Err(Error::invalid(format!("the folder {reason}")).in_file(folder));
     }
-    Err(Error::invalid(
-        "the folder holds no model.safetensors, pytorch_model.bin or index of shards",
-    )
-    .in_file(folder))
+    names.retain(|name| name.starts_with("checkpoint-"));
+    let hint = match names.is_empty() {
+        true => String::new(),
+        false => format!(": name one of its checkpoints ({})", text::some_of(&names)),
+    };
+    let reason = "the folder holds no model.safetensors, pytorch_model.bin or index of shards";
+    Err(Error::invalid(format!("{reason}{hint}")).in_file(folder))
 }
 
 /// The model that the index in `data` describes, whose shards `open` gives.

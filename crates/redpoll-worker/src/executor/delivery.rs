@@ -29,7 +29,15 @@ impl Executor {
         }
         let model = FinalModel::new(run, result.value()?, template)?;
         let Some(draft) = model.draft_folder()? else {
-            return Ok(model.save(ModelWriter::File(&self.model_files), &self.folder.dir)?);
+            // Only safetensors can hold every model.
+            let saved = model.save(ModelWriter::File(&self.model_files), &self.folder.dir);
+            return Ok(saved.map_err(|error| match model.save_unexported() {
+                Ok(plain) => DataError::Invalid(format!(
+                    "{error}\n  The weights are in {}.",
+                    text::path(&plain)
+                )),
+                Err(_) => error,
+            })?);
         };
         let cause = match self.export(run, result, &model, draft.path()) {
             Ok(Some(Outcome::Returned(_))) => {

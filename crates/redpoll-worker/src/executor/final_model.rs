@@ -6,7 +6,7 @@ use std::{fs, io};
 use redpoll_sys::folder::DraftFolder;
 use redpoll_sys::{Error, IoContext, Result, atomic, sha256, text};
 use redpoll_tensor::checkpoint::{Files, names_a_file, safetensors};
-use redpoll_tensor::codec::sealed::{Format, checksum_of_path};
+use redpoll_tensor::codec::sealed::{Format, checksum_of_path, free_place};
 use redpoll_tensor::{Model, Value, record};
 use serde::{Deserialize, Serialize};
 
@@ -88,6 +88,16 @@ pub(super) enum ModelWriter<'a> {
     Folder(DraftFolder),
 }
 
+impl ModelWriter<'_> {
+    /// The place with this `tag` beside `path`. No folder is replaced there, since somebody may have added to it.
+    fn beside(&self, path: &Path, tag: &str) -> Result<PathBuf> {
+        match self {
+            Self::File(_) => Ok(tagged(path, tag)),
+            Self::Folder(draft) => free_place(&tagged(path, tag), checksum_of_path(draft.path())?),
+        }
+    }
+}
+
 /// A run's final model, and where it is to go.
 pub(super) struct FinalModel<'a> {
     run: &'a RunInfo,
@@ -107,7 +117,10 @@ impl<'a> FinalModel<'a> {
             fs::create_dir_all(folder).cannot("make the folder", folder)?;
         }
         // Without a slash at its end, so that a name beside it can be made.
-        let path = path.components().collect();
+        let mut path: PathBuf = path.components().collect();
+        if path.is_symlink() && path.is_dir() {
+            path = path.canonicalize().cannot("open", &path)?;
+        }
         Ok(Self { run, model: Model::from_record(result.clone())?, ending, path })
     }
 
@@ -142,9 +155,10 @@ impl<'a> FinalModel<'a> {
         }
     }
 
-    /// Saves the plain model beside its path, after its export has failed. Gives where.
+    /// Saves the plain model beside its path, after its export or its format has failed. Gives where.
     pub(super) fn save_unexported(&self) -> Result<PathBuf> {
-        let path = tagged(&self.path, &format!("{}.safetensors", short_hash(&self.run_copy())));
+        let mut path = tagged(&self.path, &short_hash(&self.run_copy()));
+        path.as_mut_os_string().push(".safetensors");
         self.model.save(&path).map(|()| path)
     }
 
@@ -178,7 +192,8 @@ impl<'a> FinalModel<'a> {
         }
         let origin = ModelOrigin::of(path, dir)?;
         if !self.is_finished() && origin.as_ref().is_none_or(|it| it.finished) {
-            let beside = tagged(path, &format!("unfinished-{}", short_hash(&self.run_copy())));
+            let beside =
+                output.beside(path, &format!("unfinished-{}", short_hash(&self.run_copy())))?;
             return self.write(output, &beside).map(|()| (beside.clone(), self.log_line(&beside)));
         }
         let old = match (origin, &output) {
@@ -190,7 +205,8 @@ impl<'a> FinalModel<'a> {
             (None, ModelWriter::File(_)) => checksum_of_path(path)?,
             // The folder may be anything, such as the site's data, so it is not even renamed.
             (None, ModelWriter::Folder(draft)) => {
-                let beside = tagged(path, &format!("{:08x}", checksum_of_path(draft.path())?));
+                let beside =
+                    output.beside(path, &format!("{:08x}", checksum_of_path(draft.path())?))?;
                 let report = format!(
                     "{}, since {} holds other files",
                     self.log_line(&beside),
@@ -223,7 +239,10 @@ fn keep(path: &Path, checksum: u32) -> Result<PathBuf> {
     let kept = tagged(path, &format!("{checksum:08x}"));
     if !path.is_dir() {
         atomic::write(&kept, |to| io::copy(&mut fs::File::open(path)?, to).map(drop))?;
-    } else if !kept.exists() {
+        return Ok(kept);
+    }
+    let kept = free_place(&kept, checksum)?;
+    if !kept.exists() {
         fs::rename(path, &kept).cannot("write", &kept)?;
     }
     Ok(kept)

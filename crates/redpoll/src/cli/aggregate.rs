@@ -86,6 +86,9 @@ pub(super) fn run(arguments: AggregateArguments, host: &dyn CommandHost) -> Resu
         }
         None => None,
     };
+    if let Some(warning) = folder.as_ref().map_or(Ok(None), PretrainedFolder::check_old_files)? {
+        warn!("{warning}");
+    }
 
     let mut options = Options::from(strategy.clone());
     options.model = model.map(|path| files.open_update(&path)).transpose()?;
