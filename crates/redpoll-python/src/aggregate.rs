@@ -13,6 +13,7 @@ use redpoll_sys::IoContext;
 use crate::errors::Raise;
 use crate::files::files;
 use crate::gil::{Guarded, detached};
+use crate::model_reader::ModelReader;
 use crate::models::{self, HeldModel};
 use crate::updates;
 
@@ -49,13 +50,16 @@ pub(crate) fn aggregate<'py>(
 ) -> PyResult<(Bound<'py, PyAny>, Vec<String>)> {
     let (py, mut files) = (given.py(), files(options.spill_dir.clone()));
     let mut combiner = Combiner::new(options.into_options()?).map_err(Raise::raise)?;
-    let mut labelled = Vec::new();
+    let (mut labelled, mut reader) = (Vec::new(), ModelReader::default());
     for (index, update) in given.try_iter()?.enumerate() {
         let label = Label::Index(index);
         let parts =
             updates::parts(&update?).map_err(|error| updates::refusal(py, &label, error))?;
-        let label = models::as_path(&parts.model)?.map_or(label, Label::File);
-        let update = updates::from_parts(&parts, &mut files);
+        let (label, model) = match models::as_path(&parts.model)? {
+            Some(path) => (Label::File(path), models::given_to_combine(&parts.model, &mut files)),
+            None => (label, reader.read(&parts.model)),
+        };
+        let update = model.and_then(|model| updates::from_parts(&parts, model));
         labelled.push((update.map_err(|error| updates::refusal(py, &label, error))?, label));
     }
     let mut warnings = combiner.warnings().to_vec();
@@ -109,7 +113,10 @@ impl PyAggregator {
     ) -> PyResult<Vec<String>> {
         let label = Label::Peer(peer.to_owned());
         let update = updates::parts(update)
-            .and_then(|parts| updates::from_parts(&parts, &mut files(self.spill_dir.clone())))
+            .and_then(|parts| {
+                let mut files = files(self.spill_dir.clone());
+                updates::from_parts(&parts, models::given_to_combine(&parts.model, &mut files)?)
+            })
             .map_err(|error| updates::refusal(py, &label, error))?;
         self.inner.with(py, |inner| inner.contribute(peer, &update))?;
         Ok(updates::warning(&label, &update).into_iter().collect())

@@ -12,6 +12,7 @@ mod graph;
 mod held_metric;
 mod mapper;
 mod metrics;
+mod model_reader;
 mod models;
 mod partition;
 mod privacy;

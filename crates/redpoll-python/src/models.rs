@@ -52,8 +52,13 @@ pub(crate) fn of_any_shape(object: &Bound<'_, PyAny>) -> PyResult<Model> {
 
 /// The model that `object` is, borrowing its arrays. A `TypeError` says why it is none.
 pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<Model> {
+    Ok(without_ties(object)?.with_ties_in_memory())
+}
+
+/// As [`from_python`], before tensors that share their memory are noted as tied.
+pub(crate) fn without_ties(object: &Bound<'_, PyAny>) -> PyResult<Model> {
     let model = Model::from_value(values::model_from_python(object)?);
-    Ok(model.map_err(|why| PyTypeError::new_err(why.to_string()))?.with_ties_in_memory())
+    model.map_err(|why| PyTypeError::new_err(why.to_string()))
 }
 
 /// `model` as objects of the kind that it came from, which share nothing with it or with each other.

@@ -10,7 +10,6 @@ use redpoll::{BadUpdate, Metrics, Model, Score, Update};
 use redpoll_aggregate::metrics::{Reported, add, not_a_number};
 use redpoll_aggregate::{Label, samples_from_value};
 use redpoll_sys::text;
-use redpoll_tensor::checkpoint::Files;
 
 use crate::errors::{Raise, is_a_stop};
 use crate::{held_metric, models, values};
@@ -76,9 +75,9 @@ pub(crate) fn read(
 }
 
 /// As [`read`], but a metric that is not a number is an error, since this caller can correct it.
-pub(crate) fn from_parts(parts: &UpdateParts<'_>, files: &mut Files) -> PyResult<Update> {
+pub(crate) fn from_parts(parts: &UpdateParts<'_>, model: Model) -> PyResult<Update> {
     let mut skipped = Vec::new();
-    let update = read(parts, models::given_to_combine(&parts.model, files)?, &mut skipped)?;
+    let update = read(parts, model, &mut skipped)?;
     skipped.into_iter().next().map_or(Ok(update), |why| Err(PyTypeError::new_err(why)))
 }
 
