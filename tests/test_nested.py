@@ -73,6 +73,33 @@ def test_any_nesting_survives_aggregation_a_snapshot_and_a_file(tree):
     assert spelt(out) == spelt(model) == spelt(redpoll.load("a.safetensors"))
 
 
+def varied(value, draw):
+    """`value` with other elements, keys in any order, and now and then another part."""
+    if not draw(st.integers(0, 11)):
+        return draw(trees | st.sampled_from([False, 0.0, f32(1), torch.ones(2), np.ones(2)]))
+    if isinstance(value, dict):
+        return {key: varied(value[key], draw) for key in draw(st.permutations(list(value)))}
+    if isinstance(value, list | tuple):
+        items = [varied(item, draw) for item in value]
+        return Pair(*items) if isinstance(value, Pair) else type(value)(items)
+    return value + draw(st.integers(0, 99)) if isinstance(value, np.ndarray) else value
+
+
+@given(trees, st.data())
+def test_updates_together_give_what_they_give_one_by_one(tree, data):
+    first = {"v": f32(3), "w": f32(4), "rest": tree}
+    updates = [(first, 1), *((varied(first, data.draw), n) for n in (1, 2))]
+    aggregator = redpoll.Aggregator()
+    try:
+        for peer, update in zip("abc", updates, strict=True):
+            aggregator.contribute(peer, *update)
+    except redpoll.BadUpdate:
+        with pytest.raises(redpoll.BadUpdate):
+            redpoll.aggregate(updates)
+    else:
+        assert spelt(redpoll.aggregate(updates).model) == spelt(aggregator.aggregate().model)
+
+
 @pytest.mark.parametrize("strategy", ["fedadam", "median", "krum", "trimmed-mean"])
 def test_a_strategy_gives_what_it_gives_for_the_same_tensors_flat(strategy):
     def result(form):
@@ -151,6 +178,30 @@ def test_a_file_has_dotted_names_and_restores_the_form(name):
     else:
         plain = np.load(name) if name == "a.npz" else safetensors.numpy.load_file(name)
         assert plain["model.layers.1.shift.0"] == 1 and len(plain) == 5
+
+
+@pytest.mark.parametrize("name", ["a.npz", "a.pt"])
+def test_a_zip_file_has_room_for_the_form_of_a_large_model(name):
+    layer = {part: {"kernel": f32(1), "bias": f32(2)} for part in ("attention", "feed_forward")}
+    model = {f"encoder_layer_{n}": layer for n in range(3000)}
+    redpoll.save(model, name)
+    assert spelt(redpoll.load(name, framework="numpy")) == spelt(model)
+
+
+@pytest.mark.parametrize("strategy", ["fedavg", "fedadam"])
+def test_a_run_of_a_named_tuple_goes_on_as_the_first_release_stored_it(strategy):
+    def play(kind, out, last):
+        app = redpoll.App()
+        app.init(lambda ctx: kind((f32(0), f32(1, 1))))
+        app.train(lambda model, ctx: (tuple(x + 1 for x in model), 1))
+        run = redpoll.Run(app, 2, out=out, runner=INLINE, strategy=strategy, buffers=[1])
+        return list(run.rounds(last))[-1].model
+
+    # That release took a named tuple for a plain one.
+    play(tuple, "old", 1)
+    expected = play(tuple, "plain", 2)
+    assert spelt(play(Pair._make, "old", 2)) == spelt(expected)
+    assert spelt(play(Pair._make, "new", 2)) == spelt(Pair(*expected))
 
 
 def test_the_command_combines_nested_files():

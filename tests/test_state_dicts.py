@@ -103,6 +103,43 @@ def test_a_run_its_resume_and_its_clients_state_keep_all(has_extra, has_hook):
     assert "head.weight" in safetensors.torch.load_file("out/model.safetensors")
 
 
+def test_a_client_warns_if_the_model_has_lost_a_version_that_matters():
+    def play(net, model):
+        app = redpoll.App()
+        app.train(lambda model, ctx: (net.state_dict(), 1))
+        with warnings.catch_warnings(record=True, action="always") as warned:
+            list(redpoll.Run(app, 1, model=model, runner=INLINE).rounds(1))
+        return " ".join(str(it.message) for it in warned)
+
+    norms = [nn.BatchNorm1d(2), nn.InstanceNorm1d(2)]
+    net = nn.Sequential(*norms, Versioned())
+    redpoll.save(net.state_dict(), "a.safetensors"), redpoll.save(net.state_dict(), "a.pt")
+    assert "2 is of version 2, but the run's model has no _metadata" in play(net, "a.safetensors")
+    assert not play(net, "a.pt")
+    assert not play(net[:2], dict(net[:2].state_dict()))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_quantisation_aware_training_with_a_range_for_each_channel():
+    from torch.ao import quantization
+
+    def trained(model=None, batches=1):
+        net = nn.Sequential(quantization.QuantStub(), nn.Linear(3, 4))
+        net.qconfig = quantization.get_default_qat_qconfig()
+        net = quantization.prepare_qat(net)
+        model and net.load_state_dict(model)
+        for _ in range(batches):
+            net(torch.randn(5, 3))
+        return net.state_dict()
+
+    app = redpoll.App()
+    app.train(lambda model, ctx: (trained(model), 1))
+    with pytest.raises(redpoll.RoundFailed, match="first forward pass"):
+        list(redpoll.Run(app, 2, model=trained(batches=0), runner=INLINE, retries=0).rounds(1))
+    [_, last] = redpoll.Run(app, 2, model=trained(), runner=INLINE).rounds(2)
+    assert not last.failures and last.model["1.weight_fake_quant.scale"].shape == (4,)
+
+
 def test_metadata_with_objects_in_it_keeps_its_versions():
     state = Versioned().state_dict()
     state._metadata[""]["dtype"] = torch.float32

@@ -46,7 +46,8 @@ pub fn find(layout: &Layout, patterns: &[String]) -> Result<(Vec<bool>, Vec<Stri
             Error::Invalid(format!("buffers: {shown} is no glob: {}", error.msg))
         })?;
         let from_end = pattern.strip_prefix('-').and_then(|n| n.parse::<usize>().ok());
-        let index = from_end.filter(|_| is_list).and_then(|n| buffers.len().checked_sub(n));
+        let index = from_end.map_or(pattern.parse().ok(), |n| buffers.len().checked_sub(n));
+        let index = index.filter(|_| is_list || layout.is_a_named_tuple());
         let mut found = false;
         for (at, (name, _)) in layout.iter().enumerate() {
             if glob.matches(name) || name == pattern || index == Some(at) {

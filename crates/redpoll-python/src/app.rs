@@ -159,6 +159,7 @@ pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<App> {
     }
     if let Some(hook) = hook("train") {
         app = app.train(move |model, context| {
+            let had_versions = model.layout().has_module_versions();
             hook.call(HookInput::Model(model), context, |update, ctx, context| {
                 let state = ctx.getattr(intern!(ctx.py(), "state"))?;
                 context.state = values::state_from_python(&state, "ctx.state")?;
@@ -170,6 +171,10 @@ pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<App> {
                     true => models::of_any_shape(&parts.model)?,
                     false => models::given(&parts.model, &mut files(None))?,
                 };
+                if !had_versions && let Some(warning) = model.layout().warning_of_lost_versions() {
+                    // Python shows it once in each process.
+                    ctx.py().import("warnings")?.call_method1("warn", (warning,))?;
+                }
                 updates::read(&parts, model, &mut context.skipped_metrics).map(Some)
             })
         });

@@ -130,6 +130,10 @@ impl RunState {
                 None => {
                     let layout = |how| mismatch(format!("its model has another layout\n  {how}"));
                     self.model.check_tensors().map_err(|how| layout(how.to_string()))?;
+                    // The first release took a named tuple for a plain one, and the strategy's state has those names.
+                    if self.model.layout().is_named_form_of(stored.layout()) {
+                        self.model = Model::from_value(self.model.to_value().into_untyped())?;
+                    }
                     let data = stored.paired_with(self.model.layout());
                     self.model.with_data(data.map_err(|how| layout(how.to_string()))?)
                 }

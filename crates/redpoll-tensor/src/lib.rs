@@ -18,6 +18,7 @@ pub mod json;
 mod layout;
 mod model;
 mod model_record;
+mod module_versions;
 mod obstacles;
 mod pairing;
 mod quantised;

@@ -1,12 +1,13 @@
 //! Pairs a model's tensors with a reference's, or says how the two differ.
 
+use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 
 use redpoll_sys::text;
 
 use crate::json::to_json;
-use crate::{Data, Layout, Model, Value};
+use crate::{Data, Layout, Model, Typed, Value};
 
 /// What PyTorch's wrappers add to the names of a module's tensors, and who adds it.
 const WRAPPERS: &[(&str, &str)] =
@@ -59,12 +60,17 @@ impl Model {
     pub fn tensors_paired_with(&self, reference: &Layout) -> Result<Vec<Data>, Mismatch> {
         let (own, mut is_used) = (self.layout(), vec![false; self.data().len()]);
         let (mut data, mut faults) = (Vec::with_capacity(reference.specs.len()), Vec::new());
+        let by_position = OnceCell::new();
         for (at, (name, expected)) in reference.specs.iter().enumerate() {
             let found = own.specs.get_index_of(name).or_else(|| {
                 let mut tied = reference.tied_with(at).map(|other| reference.name(other));
                 own.index_in_a_list(name)
                     .filter(|_| reference.index_in_a_list(name).is_none())
                     .or_else(|| tied.find_map(|it| own.specs.get_index_of(it)))
+                    .or_else(|| {
+                        (*by_position.get_or_init(|| pair_by_position(own, reference)))
+                            .then_some(at)
+                    })
             });
             let Some(index) = found else {
                 faults.push((name.clone(), "is missing".to_owned()));
@@ -86,12 +92,29 @@ impl Model {
         }
         let hint = wrapper_hint(own, reference)
             .or_else(|| prefix_hint(own, reference))
-            .or_else(|| tie_hint(own, reference, &faults[0].0));
+            .or_else(|| tie_hint(own, reference, &faults[0].0))
+            .or_else(|| observer_hint(own, reference, &faults[0].0));
         Err(Mismatch { noun: "tensor", faults, hint })
     }
 }
 
 impl Layout {
+    /// Whether it is one named tuple that holds only tensors.
+    #[doc(hidden)]
+    pub fn is_a_named_tuple(&self) -> bool {
+        let typed = self.tree().and_then(Typed::of);
+        let Some(Typed::NamedTuple { items, .. }) = typed else { return false };
+        items.iter().all(|item| matches!(item, Value::Tensor(_)))
+    }
+
+    /// Whether it is a named tuple, and `other` has as many tensors, by their numbers.
+    #[doc(hidden)]
+    pub fn is_named_form_of(&self, other: &Self) -> bool {
+        self.is_a_named_tuple()
+            && self.specs.len() == other.specs.len()
+            && other.specs.keys().enumerate().all(|(at, name)| *name == at.to_string())
+    }
+
     /// A list's tensor `3` is `arr_3` in a file of `np.savez`, and the reverse.
     fn index_in_a_list(&self, name: &str) -> Option<usize> {
         let (number, other) = match name.strip_prefix("arr_") {
@@ -100,6 +123,11 @@ impl Layout {
         };
         number.parse::<u32>().ok().and_then(|_| self.specs.get_index_of(&other))
     }
+}
+
+/// Whether one is a named tuple of tensors and the other a plain one, which is how the first release stored it.
+fn pair_by_position(own: &Layout, reference: &Layout) -> bool {
+    own.is_named_form_of(reference) || reference.is_named_form_of(own)
 }
 
 fn differing_constants(own: &Layout, reference: &Layout) -> Vec<(String, String)> {
@@ -175,4 +203,13 @@ fn tie_hint(own: &Layout, reference: &Layout, name: &str) -> Option<String> {
         "It may be tied to {}. save_pretrained writes one of two tied tensors, and a .safetensors file can't say that they are tied: save all alike, or as .pt files.",
         text::line(embedding)
     ))
+}
+
+/// The advice for an observer of quantisation-aware training whose shape has changed.
+fn observer_hint(own: &Layout, reference: &Layout, name: &str) -> Option<String> {
+    let is_an_observers =
+        ["fake_quant.", "activation_post_process."].iter().any(|it| name.contains(it));
+    (is_an_observers && own.specs.get(name)?.shape() != reference.specs.get(name)?.shape()).then(|| {
+        "An observer with a range for each channel gets its shape in its first forward pass: run one before you take the first model's state_dict().".into()
+    })
 }

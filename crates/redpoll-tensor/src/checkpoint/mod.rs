@@ -136,7 +136,7 @@ impl Files {
             )));
         };
         let model = model.with_data(self.spool.append_all(model.data())?);
-        form.into_iter().try_fold(model, |model, text| form::restore(model, &text))
+        form.into_iter().try_fold(model, |model, text| form::restore_from_comment(model, &text))
     }
 
     /// Fails if a checkpoint can't be saved at `path`, so that a caller can say so before its work.

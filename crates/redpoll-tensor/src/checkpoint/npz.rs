@@ -52,7 +52,7 @@ pub(super) fn read(data: &Data, spool: &mut Spool) -> Result<Model> {
     }
     let model = Model::new(tensors)?;
     match form::in_comment(archive.comment()) {
-        Some(text) => form::restore(model, text),
+        Some(text) => form::restore_from_comment(model, text),
         None => Ok(model),
     }
 }
