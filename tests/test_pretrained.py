@@ -140,8 +140,8 @@ def test_folders_are_held_against_each_other_if_the_first_lacks_the_setting():
 
 
 def test_a_vocabulary_by_lines_must_match_whatever_its_line_ends():
-    for name, text in {"a": b"x\ny\n", "b": b"x\r\ny", "c": b"y\nx\n"}.items():
-        folder(name, {"w": f32(1)}, config={})
+    for name, text in {"a": b"x\ny\n", "b": b"x\r\ny\r\r", "c": b"y\nx\n"}.items():
+        folder(name, {"w": f32(1)}, config={"hidden_activation": None if name == "a" else "gelu"})
         Path(name, "vocab.txt").write_bytes(text)
     command("aggregate", "a", "b", "-o", "mean")
     assert "vocab.txt has other tokens" in command("aggregate", "a", "c", "-o", "mean", status=1)

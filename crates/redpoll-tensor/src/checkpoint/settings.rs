@@ -85,7 +85,8 @@ fn changes_the_base(init: &Json) -> bool {
 fn vocabularies(folder: &Path) -> Result<BTreeMap<&'static str, String>> {
     let [whole, by_name, by_line] = ["tokenizer.json", "vocab.json", "vocab.txt"];
     let of_whole = |it: Json| vocabulary(&it["model"]["vocab"], &it["added_tokens"]);
-    let of_lines = |it: String| sha256::of(it.lines().collect::<Vec<_>>().join("\n").as_bytes());
+    let of_lines =
+        |it: String| sha256::of(it.replace("\r\n", "\n").replace('\r', "\n").trim_end().as_bytes());
     let hashes = [
         (whole, read_json(&folder.join(whole))?.map(of_whole)),
         (by_name, read_json(&folder.join(by_name))?.map(|it| vocabulary(&it, &Json::Null))),
@@ -146,7 +147,8 @@ impl FolderSettings {
             // Of a quantised model, the tensors decide. Labels that nobody has named say nothing.
             let is_unnamed = |labels: &Json| labels.is_null() || labels["0"] == "LABEL_0";
             let may_differ = *name == QUANTISATION && !found.is_null() && !expected.is_null()
-                || *name == ROPE && (found.is_null() || expected.is_null())
+                // Releases of Transformers differ in which entries they write.
+                || *file != ADAPTER_CONFIG && *name != QUANTISATION && (found.is_null() || expected.is_null())
                 || *name == "id2label" && (is_unnamed(found) || is_unnamed(expected));
             (!may_differ).then(|| {
                 format!("its {file} has the {name} {}, expected {}", shown(found), shown(expected))
