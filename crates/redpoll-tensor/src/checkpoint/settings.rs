@@ -144,12 +144,15 @@ impl FolderSettings {
         };
         let entry = self.entries.iter().find_map(|(key @ (file, name), found)| {
             let expected = expected.entries.get(key).filter(|expected| *expected != found)?;
-            // Of a quantised model, the tensors decide. Labels that nobody has named say nothing.
-            let is_unnamed = |labels: &Json| labels.is_null() || labels["0"] == "LABEL_0";
-            let may_differ = *name == QUANTISATION && !found.is_null() && !expected.is_null()
-                // Releases of Transformers differ in which entries they write.
-                || *file != ADAPTER_CONFIG && *name != QUANTISATION && (found.is_null() || expected.is_null())
-                || *name == "id2label" && (is_unnamed(found) || is_unnamed(expected));
+            let one_lacks_it = found.is_null() || expected.is_null();
+            let may_differ = match *name {
+                // Of two quantised models, the tensors decide.
+                QUANTISATION => !one_lacks_it,
+                // Labels that nobody has named say nothing.
+                "id2label" => one_lacks_it || found["0"] == "LABEL_0" || expected["0"] == "LABEL_0",
+                // Releases of Transformers differ in which entries of a config they write.
+                _ => one_lacks_it && *file != ADAPTER_CONFIG,
+            };
             (!may_differ).then(|| {
                 format!("its {file} has the {name} {}, expected {}", shown(found), shown(expected))
             })
