@@ -34,7 +34,7 @@ impl Aggregator {
             combiner,
             first: None,
             peers: BTreeMap::new(),
-            folders: <_>::default(),
+            folders: SeenFolders::default(),
             retention,
         })
     }
@@ -82,7 +82,8 @@ impl Aggregator {
     pub fn clear(&mut self) {
         self.peers.clear();
         self.retention.reset();
-        (self.first, self.folders) = (None, SeenFolders::default());
+        self.first = None;
+        self.folders = SeenFolders::default();
     }
 
     /// Who has contributed to the open round, in order.

@@ -170,9 +170,10 @@ impl Combiner {
         let mut reference = reference.ok_or_else(empty_round)?;
         reference.picks_one_update =
             self.strategy.name() == "krum" && self.strategy.option("keep") == Some(1.0);
-        // The reference may be a bare file, so folders are also held against the first of them.
-        let first_folder = (updates.iter().find(|(_, update)| update.model.is_from_a_folder()))
-            .filter(|_| !reference.model.is_from_a_folder() && !reference.picks_one_update)
+        // A bare file as the reference names no base model and no quantisation, so the first folder does.
+        let is_folder = |model: &Model| model.folder_settings().is_some();
+        let first_folder = (updates.iter().find(|(_, update)| is_folder(&update.model)))
+            .filter(|_| !is_folder(&reference.model) && !reference.picks_one_update)
             .map(as_reference);
         let known = &first_folder.as_ref().unwrap_or(&reference).model;
         let doubt = |(label, update): &(Label, &Update)| {
@@ -185,8 +186,7 @@ impl Combiner {
                 folders.check(&label, &update.model)?;
                 folders.add(&label, &update.model);
             }
-            if let Some(folder) = first_folder.as_ref().filter(|_| update.model.is_from_a_folder())
-            {
+            if let Some(folder) = first_folder.as_ref().filter(|_| is_folder(&update.model)) {
                 folder.pair(label.clone(), update)?;
             }
             reference.pair(label, update)

@@ -1,5 +1,8 @@
 //! Says why the mean of two models would be meaningless, although their tensors pair.
 
+use std::sync::Arc;
+
+use crate::checkpoint::FolderSettings;
 use crate::{Data, Model, quantised};
 
 #[doc(hidden)]
@@ -22,16 +25,9 @@ impl Model {
         Some((Some(self.layout.name(index)), cause.into()))
     }
 
-    /// Whether it has been opened as an update from a Hugging Face folder.
-    pub fn is_from_a_folder(&self) -> bool {
-        self.settings.is_some()
-    }
-
-    /// A model without tensors that has this one's settings, unless one of `known` has them.
-    pub fn new_settings<'a>(&self, mut known: impl Iterator<Item = &'a Self>) -> Option<Self> {
-        let (is_known, mut new) = (known.any(|it| it.settings == self.settings), Self::default());
-        new.settings = Some(self.settings.clone().filter(|_| !is_known)?);
-        Some(new)
+    /// The settings of its Hugging Face folder, if it has been opened as an update from one.
+    pub fn folder_settings(&self) -> Option<&Arc<FolderSettings>> {
+        self.settings.as_ref()
     }
 
     /// A warning about combining this model with `reference`. The caller puts the model's name before it.

@@ -23,7 +23,8 @@ use redpoll_sys::{Error, IoContext, Result, atomic};
 use crate::{Data, Model, Spool};
 use format::FileFormat;
 pub use pretrained::PretrainedFolder;
-use settings::FolderSettings;
+#[doc(hidden)]
+pub use settings::FolderSettings;
 
 /// Reads and writes PyTorch's files, which takes Python with PyTorch.
 pub trait Torch: Sync {

@@ -34,12 +34,12 @@ const MUST_MATCH: [(&str, &[&str]); 2] = [
 ];
 const ROPE: &str = "rope_theta";
 const INIT: &str = "init_lora_weights";
-/// The starts of those values of `INIT` with which loading an adapter changes its base.
+/// If the value of `INIT` starts with one of these, loading the adapter changes its base model.
 const INITS_OF_THE_BASE: [&str; 6] = ["pissa", "olora", "corda", "astra", "loftq", "lora_ga"];
 
 /// The settings that must be the same in all folders of a mean.
 #[derive(Debug, Default, PartialEq)]
-pub(crate) struct FolderSettings {
+pub struct FolderSettings {
     /// By their file and their name. A file that the folder lacks has none.
     entries: BTreeMap<(&'static str, &'static str), Json>,
     /// By the tokenizer's files, a hash of the number that each token has.
@@ -137,7 +137,7 @@ impl FolderSettings {
     }
 
     /// Why a model with these settings can't be combined with one that has the `expected` ones.
-    pub(crate) fn difference_from(&self, expected: &Self) -> Option<String> {
+    pub fn difference_from(&self, expected: &Self) -> Option<String> {
         let shown = |value: &Json| match value.as_f64() {
             Some(number) => number.to_string(),
             None => text::line(&value.to_string().chars().take(200).collect::<String>()),
