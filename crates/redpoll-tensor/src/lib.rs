@@ -15,6 +15,7 @@ mod dtype;
 pub mod file_pool;
 pub mod float8;
 pub mod json;
+pub mod kept_folders;
 mod layout;
 mod model;
 mod model_record;

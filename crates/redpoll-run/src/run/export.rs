@@ -1,10 +1,9 @@
 //! Has the app's `export` write the model that a run has ended with to `export/` in its folder.
 
-use std::fs;
-
 use redpoll_sys::folder::DraftFolder;
-use redpoll_sys::{IoContext, atomic, text};
-use redpoll_tensor::codec::sealed::{Format, checksum_of_path, free_place};
+use redpoll_sys::{atomic, text};
+use redpoll_tensor::codec::sealed::{Format, checksum_of_path};
+use redpoll_tensor::kept_folders::keep_folder;
 use redpoll_tensor::{Value, record};
 use redpoll_worker::client::export::export;
 use redpoll_worker::seeds;
@@ -47,10 +46,8 @@ impl Run {
         // Somebody may have added files, or changed them.
         let found = target.exists().then(|| checksum_of_path(&target)).transpose()?;
         if let Some(found) = found.filter(|found| last.is_none_or(|it| it.checksum != *found)) {
-            let kept = free_place(&self.out().join(format!("{FOLDER}.{found:08x}")), found)?;
-            if !kept.exists() {
-                fs::rename(&target, &kept).cannot("write", &kept)?;
-            }
+            let wanted = self.out().join(format!("{FOLDER}.{found:08x}"));
+            let kept = keep_folder(&target, found, &wanted)?;
             let (target, kept) = (text::path(&target), text::path(&kept));
             (plan.notify)(&format!("{target} is not as the run wrote it, so it is kept as {kept}"));
         }

@@ -1,7 +1,7 @@
 //! A value in a file, with the name and version of its format, and a checksum at the end.
 
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use redpoll_sys::{Error, Result, atomic};
 
@@ -91,18 +91,6 @@ pub fn checksum_of_path(path: &Path) -> Result<u32> {
         listing.extend(checksum_of_path(&path.join(file))?.to_le_bytes());
     }
     checksum(&listing.into())
-}
-
-/// `path`, or else `path-2`, `path-3` and so on: the first at which a folder with this `checksum` would
-/// replace nothing but its own copy.
-pub fn free_place(path: &Path, checksum: u32) -> Result<PathBuf> {
-    let (mut place, mut number) = (path.to_owned(), 1);
-    while place.exists() && checksum_of_path(&place)? != checksum {
-        number += 1;
-        place = path.to_owned();
-        place.as_mut_os_string().push(format!("-{number}"));
-    }
-    Ok(place)
 }
 
 /// A writer that keeps the CRC-32 of what passes through it.

@@ -6,7 +6,8 @@ use std::{fs, io};
 use redpoll_sys::folder::DraftFolder;
 use redpoll_sys::{Error, IoContext, Result, atomic, sha256, text};
 use redpoll_tensor::checkpoint::{Files, names_a_file, safetensors};
-use redpoll_tensor::codec::sealed::{Format, checksum_of_path, free_place};
+use redpoll_tensor::codec::sealed::{Format, checksum_of_path};
+use redpoll_tensor::kept_folders::{free_place, keep_folder};
 use redpoll_tensor::{Model, Value, record};
 use serde::{Deserialize, Serialize};
 
@@ -205,8 +206,8 @@ impl<'a> FinalModel<'a> {
             (None, ModelWriter::File(_)) => checksum_of_path(path)?,
             // The folder may be anything, such as the site's data, so it is not even renamed.
             (None, ModelWriter::Folder(draft)) => {
-                let beside =
-                    output.beside(path, &format!("{:08x}", checksum_of_path(draft.path())?))?;
+                let checksum = checksum_of_path(draft.path())?;
+                let beside = free_place(&tagged(path, &format!("{checksum:08x}")), checksum)?;
                 let report = format!(
                     "{}, since {} holds other files",
                     self.log_line(&beside),
@@ -237,14 +238,10 @@ impl<'a> FinalModel<'a> {
 /// Keeps the model at `path`, which has this `checksum`, under another name. Gives that name.
 fn keep(path: &Path, checksum: u32) -> Result<PathBuf> {
     let kept = tagged(path, &format!("{checksum:08x}"));
-    if !path.is_dir() {
-        atomic::write(&kept, |to| io::copy(&mut fs::File::open(path)?, to).map(drop))?;
-        return Ok(kept);
+    if path.is_dir() {
+        return keep_folder(path, checksum, &kept);
     }
-    let kept = free_place(&kept, checksum)?;
-    if !kept.exists() {
-        fs::rename(path, &kept).cannot("write", &kept)?;
-    }
+    atomic::write(&kept, |to| io::copy(&mut fs::File::open(path)?, to).map(drop))?;
     Ok(kept)
 }
 
