@@ -24,7 +24,7 @@ def load(path: Path, entry: str | None) -> Any:
     try:
         with opened(path) as found, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sparse")
-            # What lies beside the weights may be long, so that search has room by the file's size.
+            # A file may hold long lists beside its weights, so the search's limit grows with it.
             room = iter(range(_MAX_ITEMS + 8 * path.stat().st_size))
             weights = _weights(found, path, room) if entry is None else _named(found, entry)
             return _made(weights, (), iter(range(_MAX_ITEMS)))
@@ -51,7 +51,8 @@ def _items(value: Any) -> dict[Any, Any]:
     return dict(enumerate(value)) if isinstance(value, list | tuple) else _entries(value) or {}
 
 
-def _take_one(room: Iterator[int]) -> None:
+def _count_item(room: Iterator[int]) -> None:
+    """`room` yields once for each item that may still be looked at."""
     if next(room, None) is None:
         raise NotWeights(f"it has over {_MAX_ITEMS} items, counting each time that one is named")
 
@@ -73,7 +74,7 @@ def _possible_weights(value: Any, room: Iterator[int]) -> list[Any]:
     found, waiting, seen = [], [value], set()
     while waiting:
         value = waiting.pop()
-        _take_one(room)
+        _count_item(room)
         if isinstance(value, Unmade) or _is_module(value):
             found.append(value)
         elif id(value) not in seen and "param_groups" not in (items := _items(value)):
@@ -148,7 +149,7 @@ def _made(value: Any, path: tuple[Any, ...], room: Iterator[int]) -> Any:
     """`value` with its tensors read."""
     if len(path) > _MAX_DEPTH:
         raise NotWeights(f"it is nested over {_MAX_DEPTH} deep")
-    _take_one(room)
+    _count_item(room)
     if isinstance(value, list | tuple):
         items = (_made(item, (*path, index), room) for index, item in enumerate(value))
         return list(items) if isinstance(value, list) else tuple(items)
@@ -158,7 +159,8 @@ def _made(value: Any, path: tuple[Any, ...], room: Iterator[int]) -> Any:
             return made
         ordered = collections.OrderedDict((key, made[key]) for key in value)
         if "_metadata" in vars(value):
-            vars(ordered)["_metadata"] = _counted(vars(value)["_metadata"], room)
+            _count_nested_items(vars(value)["_metadata"], room)
+            vars(ordered)["_metadata"] = vars(value)["_metadata"]
         return ordered
     if isinstance(value, Unmade):
         try:
@@ -178,14 +180,12 @@ def _made(value: Any, path: tuple[Any, ...], room: Iterator[int]) -> Any:
     return value
 
 
-def _counted(value: Any, room: Iterator[int]) -> Any:
-    """`value`, after each of its items has taken some `room`."""
+def _count_nested_items(value: Any, room: Iterator[int]) -> None:
     waiting = [value]
     while waiting:
         for item in dict.values(_items(waiting.pop())):
-            _take_one(room)
+            _count_item(room)
             waiting.append(item)
-    return value
 
 
 def save(model: Any, ties: list[tuple[int, int]], descriptor: int) -> None:

@@ -28,8 +28,8 @@ _MAX_RATIO = 1032
 _MAX_REPEATS, _MAX_EXPANDED = 64, 1 << 30
 # A tuple can name another twice, and so on, until hashing it takes years.
 _MAX_KEY_ITEMS = 256
-# A pickle can also give one long list to many calls. Their arguments may have so many items for
-# each byte of the file, and so many more.
+# A pickle can also give one long list to many calls. All their arguments together may have
+# _MAX_ARGUMENTS items, plus _MAX_ARGUMENTS_PER_BYTE for each byte of the pickle.
 _MAX_ARGUMENTS_PER_BYTE, _MAX_ARGUMENTS = 8, 1 << 20
 _STORAGES = {
     "Double": "float64",

@@ -8,7 +8,7 @@ use redpoll::{Data, Model, Value};
 use crate::tensors::TensorReader;
 use crate::{held_metric, models, python_types, values};
 
-/// Reads updates that are only paired with a reference by their names.
+/// Reads a round's updates. Their tensors are later paired by name, so their order does not matter.
 ///
 /// A model that has the first one's containers, keys, constants and specs shares its layout, and with
 /// that its order of keys and its `_metadata`. Any other is converted in full, which names its faults.

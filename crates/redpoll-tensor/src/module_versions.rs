@@ -4,7 +4,7 @@ use redpoll_sys::text;
 
 use crate::{Dict, Layout, Typed, Value};
 
-const OF_A_NORM: [&str; 5] =
+const NORM_TENSORS: [&str; 5] =
     ["weight", "bias", "running_mean", "running_var", "num_batches_tracked"];
 
 #[doc(hidden)]
@@ -39,6 +39,6 @@ impl Layout {
         let prefix = if module.is_empty() { String::new() } else { format!("{module}.") };
         let mut own =
             self.iter().filter_map(|(name, spec)| Some((name.strip_prefix(&prefix)?, spec)));
-        own.all(|(name, spec)| OF_A_NORM.contains(&name) && spec.shape().len() <= 1)
+        own.all(|(name, spec)| NORM_TENSORS.contains(&name) && spec.shape().len() <= 1)
     }
 }

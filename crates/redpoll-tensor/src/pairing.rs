@@ -107,7 +107,7 @@ impl Layout {
         items.iter().all(|item| matches!(item, Value::Tensor(_)))
     }
 
-    /// Whether it is a named tuple, and `other` has as many tensors, by their numbers.
+    /// Whether it is a named tuple of tensors, and `other` has as many tensors, named `0`, `1` and so on.
     #[doc(hidden)]
     pub fn is_named_form_of(&self, other: &Self) -> bool {
         self.is_a_named_tuple()
@@ -207,9 +207,9 @@ fn tie_hint(own: &Layout, reference: &Layout, name: &str) -> Option<String> {
 
 /// The advice for an observer of quantisation-aware training whose shape has changed.
 fn observer_hint(own: &Layout, reference: &Layout, name: &str) -> Option<String> {
-    let is_an_observers =
+    let is_observer =
         ["fake_quant.", "activation_post_process."].iter().any(|it| name.contains(it));
-    (is_an_observers && own.specs.get(name)?.shape() != reference.specs.get(name)?.shape()).then(|| {
+    (is_observer && own.specs.get(name)?.shape() != reference.specs.get(name)?.shape()).then(|| {
         "An observer with a range for each channel gets its shape in its first forward pass: run one before you take the first model's state_dict().".into()
     })
 }

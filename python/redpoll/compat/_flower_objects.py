@@ -131,7 +131,8 @@ class LoopObjects:
         codes = [function.__code__]
         for code in codes:
             codes.extend(inner for inner in code.co_consts if isinstance(inner, CodeType))
-        # Such a module may not be loaded yet, so nobody knows what its state began as.
+        # A module that is imported inside a function may not be loaded yet, so its first state is
+        # unknown, and a snapshot can't restore it.
         imported = {name for code in codes for name in _imports_of(code, self._project)}
         self.opaque.extend(f"the module {name} of {function.__name__}" for name in sorted(imported))
         names = sorted({name for code in codes for name in code.co_names if name[:2] != "__"})
@@ -172,6 +173,7 @@ class LoopObjects:
 def _imports_of(code: CodeType, project: Path) -> Iterator[str]:
     """The modules of the project that `code` imports when it runs."""
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    # An import's level, which counts its leading dots, is loaded two instructions before it.
     for level, step in zip(steps, steps[2:], strict=False):
         if step.opname != "IMPORT_NAME":
             continue

@@ -98,9 +98,9 @@ impl PretrainedFolder {
         }
         let holds_a_model = sharded::find_in(&self.out).is_ok();
         for path in self.copied.iter().filter(|path| self.out.join(path).is_file()) {
-            let is_a_models = is_loaded(path) || path.components().count() > 1;
+            let is_model_file = is_loaded(path) || path.components().count() > 1;
             let (source, target) = (self.source.join(path), self.out.join(path));
-            if !(holds_a_model && is_a_models || Data::open(&source)? == Data::open(&target)?) {
+            if !(holds_a_model && is_model_file || Data::open(&source)? == Data::open(&target)?) {
                 let source = text::path(&source);
                 let reason =
                     format!("{source} would replace it: move it, or choose another folder");
@@ -139,6 +139,7 @@ impl PretrainedFolder {
     }
 }
 
+/// Whether `from_pretrained` reads this file or folder without being told to.
 fn is_loaded(path: &Path) -> bool {
     let is_code = path.extension().is_some_and(|it| it == "py");
     !is_code && LOADED.iter().any(|start| path.to_string_lossy().starts_with(start))
