@@ -2,7 +2,8 @@
 
 With full quorum and each process restarted, the run must end on the bits of an undisturbed one.
 Seeds take turns at a standing manager, a run that listens, and a site within a run. From 100 on
-they play SCAFFOLD, and half of the blows fall between the two calls of one round.
+they play SCAFFOLD, and half of the blows fall between the two calls of one round. From 200 on they
+compress in both directions, and each line is also cut every few seconds.
 """
 
 import argparse
@@ -37,18 +38,24 @@ APP = """
         return redpoll.Score(1, {"drift": np.sum(ctx.state.get("drift", 0))})
 """
 SCAFFOLD = Path(__file__).with_name("samples").joinpath("scaffold.py").read_text()
-FIRST_SCAFFOLD_SEED = 100
+FIRST_SCAFFOLD_SEED, FIRST_COMPRESSED_SEED = 100, 200
+COMPRESSIONS = [("int4", "int8"), ("topk:keep=0.05", "int4"), ("int8", "topk:keep=0.05")]
 WAYS = ["manager", "listen", "site"]
 
 
-def strategy_of(app):
-    """One that keeps state can't aggregate twice in a round."""
-    return "--strategy=fedavg" if app is SCAFFOLD else "--strategy=fedadam"
+def method_of(seed):
+    """The app, and the flags that decide its bits."""
+    if seed >= FIRST_COMPRESSED_SEED:
+        up, down = COMPRESSIONS[seed % len(COMPRESSIONS)]
+        return APP, ["--strategy=fedadam", f"--compress={up}", f"--compress-down={down}"]
+    # A strategy that keeps state can't aggregate twice in a round.
+    is_scaffold = seed >= FIRST_SCAFFOLD_SEED
+    return (SCAFFOLD, ["--strategy=fedavg"]) if is_scaffold else (APP, ["--strategy=fedadam"])
 
 
-def start(fleet, way, app, out, rounds):
+def start(fleet, way, method, out, rounds):
     """The run, all processes by their roles, and the lines between them."""
-    flags, roles, lines = [strategy_of(app), f"--rounds={rounds}"], {}, []
+    flags, roles, lines = [*method, f"--rounds={rounds}"], {}, []
 
     def line():
         lines.append(fleet.enter_context(Relay(fleet.port)))
@@ -63,13 +70,18 @@ def start(fleet, way, app, out, rounds):
     else:
         run = fleet.run(*flags, "--clients=1", out=out)
         flags = ["--clients=4", "--fraction=0.75", "--join", fleet.join, "--name=site", line()]
+        flags += [flag for flag in method if flag.startswith("--compress=")]
         roles["site"] = [fleet.run(*flags, out=f"{out}-site")]
     roles["worker"] = [fleet.worker(name, line(), waits=False) for name in "0123"]
     return run, {"coordinator": [run], **roles}, lines
 
 
-def disturb(fleet, way, app, kills, chance):
-    run, roles, lines = start(fleet, way, app, "out", 10**6)
+def disturb(fleet, way, seed, kills):
+    (app, method), chance = method_of(seed), random.Random(seed)
+    run, roles, lines = start(fleet, way, method, "out", 10**6)
+    for line in lines if seed >= FIRST_COMPRESSED_SEED else []:
+        line.rate = 4e6
+        line.cut_every(chance.uniform(1, 3))
     deeds, killed = Counter(), 0
 
     def rounds():
@@ -113,14 +125,14 @@ def disturb(fleet, way, app, kills, chance):
 
 
 def play(seed, kills):
-    way, app = WAYS[seed % len(WAYS)], SCAFFOLD if seed >= FIRST_SCAFFOLD_SEED else APP
+    way, (app, method) = WAYS[seed % len(WAYS)], method_of(seed)
     with Fleet(app=app) as fleet:
-        deeds, last = disturb(fleet, way, app, kills, random.Random(seed))
+        deeds, last = disturb(fleet, way, seed, kills)
     if way == "site":
         with Fleet(app=app) as fleet:
-            start(fleet, way, app, "calm", last)[0].ends(0, 600)
+            start(fleet, way, method, "calm", last)[0].ends(0, 600)
     else:
-        flags = ["--clients=4", "--fraction=0.75", strategy_of(app), f"--rounds={last}"]
+        flags = ["--clients=4", "--fraction=0.75", *method, f"--rounds={last}"]
         command("run", "app.py", "--out=calm", *flags, timeout=600)
     state = f"resume/server-{last}" if app is SCAFFOLD else f"resume/strategy-{last}"
     for name in ("model.safetensors", state):
@@ -136,7 +148,8 @@ def play(seed, kills):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100, help="in all")
-    parser.add_argument("--seed", type=int, nargs="+", default=[0, 1, 2, 3, 100, 101, 102])
+    seeds = [0, 1, 2, 3, 100, 101, 102, 200, 201, 202]
+    parser.add_argument("--seed", type=int, nargs="+", default=seeds)
     given = parser.parse_args()
     for seed in given.seed:
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):

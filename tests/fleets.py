@@ -139,12 +139,14 @@ class Relay(contextlib.AbstractContextManager):
     """A line to a port, with `delay` seconds each way. It can be cut, and stalled.
 
     With `rate`, each connection carries so many bytes a second each way, and holds its sender back.
+    `carried` has the bytes that have entered the line, towards the port and from it.
     """
 
     def __init__(self, port, delay=0.0, records=False, rate=None):
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self.listener.getsockname()[1]}"
         self.port, self.delay, self.rate, self.sockets = port, delay, rate, []
+        self.carried, self.closed = {"up": 0, "down": 0}, threading.Event()
         self.seen = bytearray() if records else None
         self.flowing = threading.Event()
         self.flowing.set()
@@ -163,20 +165,24 @@ class Relay(contextlib.AbstractContextManager):
                     near.close()
                     continue
                 self.sockets += [near, far]
-                for source, sink in [(near, far), (far, near)]:
+                for source, sink, way in [(near, far, "up"), (far, near, "down")]:
                     sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     pieces = queue.SimpleQueue()
-                    self.spawn(self.read, source, pieces)
+                    self.spawn(self.read, source, pieces, way)
                     self.spawn(self.write, sink, pieces)
 
-    def read(self, source, pieces):
+    def read(self, source, pieces, way):
+        free = 0
         with contextlib.suppress(OSError):
             while piece := source.recv(1 << 16 if self.rate else 1 << 20):
                 pieces.put((time.monotonic() + self.delay, piece))
+                self.carried[way] += len(piece)
                 if self.seen is not None:
                     self.seen += piece
                 if self.rate:
-                    time.sleep(len(piece) / self.rate)
+                    # Time that a sleep has overrun is made up for.
+                    free = max(free, time.monotonic() - 0.005) + len(piece) / self.rate
+                    time.sleep(max(0, free - time.monotonic()))
         pieces.put(None)
 
     def write(self, sink, pieces):
@@ -197,7 +203,15 @@ class Relay(contextlib.AbstractContextManager):
                 end.shutdown(socket.SHUT_RDWR)
             end.close()
 
+    def cut_every(self, seconds):
+        def keep_cutting():
+            while not self.closed.wait(seconds):
+                self.cut()
+
+        self.spawn(keep_cutting)
+
     def __exit__(self, *_):
+        self.closed.set()
         self.sockets.append(self.listener)
         self.cut()
         self.flowing.set()

@@ -156,7 +156,7 @@ def test_ctrl_c_stops_a_run_that_waits(fleet):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [0, 1, 2, 100])
+@pytest.mark.parametrize("seed", [0, 1, 2, 100, 201])
 def test_chaos(seed):
     printed = run(
         [sys.executable, ROOT / "tests/chaos.py", "--kills=8", f"--seed={seed}"], timeout=280

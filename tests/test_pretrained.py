@@ -139,6 +139,17 @@ def test_folders_are_held_against_each_other_if_the_first_lacks_the_setting():
     aggregator.aggregate(), aggregator.contribute("b", "b", 1)
 
 
+def test_a_peer_can_replace_its_folder_with_one_of_other_settings():
+    configs = {"bare": {}, "a": {"id2label": LABELS}, "b": {"id2label": SWAPPED}}
+    for name, config in configs.items():
+        folder(name, {"w": f32(1)}, config=config)
+    aggregator = redpoll.Aggregator()
+    for peer, name in [("p", "bare"), ("q", "a"), ("q", "b"), ("r", "b")]:
+        aggregator.contribute(peer, name, 1)
+    with pytest.raises(redpoll.BadUpdate, match=r"of q does not match the update of r"):
+        aggregator.contribute("q", "a", 1)
+
+
 def test_a_vocabulary_by_lines_must_match_whatever_its_line_ends():
     for name, text in {"a": b"x\ny\n", "b": b"x\r\ny\r\r", "c": b"y\nx\n"}.items():
         folder(name, {"w": f32(1)}, config={"hidden_activation": None if name == "a" else "gelu"})

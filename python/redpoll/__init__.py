@@ -28,7 +28,7 @@ from redpoll._files import load, save
 from redpoll._functions import Measurement, get_include
 from redpoll._mapper import Mapper
 from redpoll._round import Round
-from redpoll._run import ClientCheck, Online, Run
+from redpoll._run import Asynchronous, ClientCheck, Online, Run
 from redpoll._runners import DaskRunner, FleetRunner, LocalRunner, Runner, StoreRunner
 from redpoll._server import Each, Replies, Server
 from redpoll._sessions import (
@@ -47,6 +47,7 @@ __all__ = [
     "AccessDenied",
     "Aggregator",
     "App",
+    "Asynchronous",
     "BadFile",
     "BadUpdate",
     "BadValue",

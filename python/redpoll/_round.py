@@ -23,7 +23,8 @@ class Round:
     pooled: dict[str, Any] = field(default_factory=dict, repr=False)
     """The whole of each metric from `redpoll.metrics`, whose headline is in `metrics`."""
     clients: list[str] = field(repr=False)
-    """The clients whose updates were combined, in the roster's order."""
+    """The clients whose updates were combined, in the roster's order. In an asynchronous run they
+    are in the order of arrival, and one can come more than once."""
     samples: int
     """The samples of those updates together."""
     client_metrics: dict[str, dict[str, float]] = field(repr=False)
@@ -35,7 +36,14 @@ class Round:
     seconds: float
     """How long it took."""
     clock: float | None = field(default=None, repr=False)
-    """The seconds on the simulated clock at its end, if the app has a `duration`."""
+    """The seconds on the simulated clock at its end, in a simulation that has a `duration` or is
+    asynchronous."""
+    bytes_up: int = field(default=0, repr=False)
+    """The bytes of the updates, extras and values that clients have sent, compressed or not."""
+    bytes_down: int = field(default=0, repr=False)
+    """The bytes of the models, steps, extras and values that they were sent."""
+    staleness: list[int] = field(default_factory=list, repr=False)
+    """In an asynchronous run, for each of `clients`, the steps since its starting model."""
     epsilon: float | None = None
     """The ε that the run has spent so far on its clients. Without `privacy`, the highest ε at
     δ = 1e-5 of the clients that report steps through `ctx.private`."""

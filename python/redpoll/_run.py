@@ -32,6 +32,20 @@ class Online:
 
 
 @dataclass(frozen=True)
+class Asynchronous:
+    """FedBuff: no client waits for another, and a round is one step after `every` updates."""
+
+    every: int
+    """How many updates a step takes."""
+    concurrency: int
+    """How many clients train at once. One that finishes is replaced."""
+    power: float = 0.5
+    """An update that began τ steps ago weighs (1 + τ) ** -power of a fresh one."""
+    max_staleness: int = 20
+    """An update that began more steps ago is dropped, and its client's state is rolled back."""
+
+
+@dataclass(frozen=True)
 class ClientCheck:
     """What `Run.check` has found of one client. A step is None if the check did not get so far."""
 
@@ -74,7 +88,7 @@ class Run:
         out: The run's folder. Without one, nothing outlasts this object.
         runner: Where clients execute; by default a `LocalRunner()`.
         model: The first model or its path, in place of the app's `init`.
-        buffers: Globs or indices of more tensors that a server optimiser leaves to the mean.
+        buffers: Globs or indices of more tensors that get the plain mean, and stay exact.
         reset_state: The clients that go on with an empty `ctx.state`; `"*"` stands for all. Each
             is reset once, however often the run is resumed with its name here.
         secure: True or a `Secure`, so that the coordinator learns only sums of several clients.
@@ -92,6 +106,10 @@ class Run:
         patience: The run stops after so many evaluations without a new best by `keep_best`.
         deliver: The model that workers with `--save-model` get: `"last"` or `"best"`.
         evaluate_first: Scores the first model too, as round 0.
+        compress: How clients compress their updates: `"int8"`, `"int4"` or `"topk:keep=0.01"`.
+        compress_down: The same for the coordinator's step. The run goes on from the model that
+            results.
+        asynchronous: An `Asynchronous`, or its text, so that no client waits for another.
     """
 
     def __init__(
@@ -130,6 +148,9 @@ class Run:
         patience: int | None = None,
         deliver: str = "last",
         evaluate_first: bool = False,
+        compress: str | None = None,
+        compress_down: str | None = None,
+        asynchronous: Asynchronous | str | None = None,
     ) -> None:
         runner = LocalRunner() if runner is None else runner
         if not isinstance(app, App):
@@ -177,6 +198,11 @@ class Run:
             "patience": None if patience is None else _checks.count("patience", patience),
             "deliver": _checks.text("deliver", deliver),
             "evaluate_first": bool(evaluate_first),
+            "compress": None if compress is None else _checks.text("compress", compress),
+            "compress_down": None
+            if compress_down is None
+            else _checks.text("compress_down", compress_down),
+            "asynchronous": _asynchronous_text(asynchronous),
             "files": app._files or _sources.of_imported(app),
         }
         self._native = _native.Run(app, settings, runner)
@@ -260,9 +286,9 @@ class Run:
     def history(self) -> list[dict[str, int | float]]:
         """A flat row for each round that `out` holds, as `pandas.DataFrame` takes them.
 
-        It has `round`, the metrics, the counts of `clients`, `failures` and `samples`, `seconds`,
-        the Unix `time`, and any simulated `clock` and `epsilon`. Under `privacy` it has no counts
-        and no times.
+        It has `round`, the metrics, the counts of `clients`, `failures` and `samples`, `bytes_up`,
+        `bytes_down`, `seconds`, the Unix `time`, and any simulated `clock` and `epsilon`. Under
+        `privacy` it has no counts and no times.
         """
         return _native.history(self._out)
 
@@ -302,3 +328,14 @@ def _roster(clients: object) -> int | list[str] | Online:
     if isinstance(clients, Iterable) and not isinstance(clients, str):
         return _checks.names(clients)
     return _checks.count("clients", clients, least=1)
+
+
+def _asynchronous_text(given: object) -> str | None:
+    """`asynchronous` as `--asynchronous` takes it."""
+    if given is None or isinstance(given, str):
+        return given
+    if not isinstance(given, Asynchronous):
+        raise TypeError(f"asynchronous must be a redpoll.Asynchronous, not {given!r}")
+    counts = ("every", "concurrency", "max_staleness")
+    options = [f"{name}={_checks.count(name, getattr(given, name))}" for name in counts]
+    return ",".join([*options, f"power={_checks.number('power', given.power)!r}"])

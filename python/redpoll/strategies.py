@@ -17,6 +17,7 @@ from redpoll._update import Update
 
 __all__ = [
     "Bulyan",
+    "DiLoCo",
     "FedAdagrad",
     "FedAdam",
     "FedAvg",
@@ -114,6 +115,15 @@ class FedAdagrad(Strategy):
     name = "fedadagrad"
     lr: float = _default(name, "lr")
     tau: float = _default(name, "tau")
+
+
+@dataclass(frozen=True)
+class DiLoCo(Strategy):
+    """Nesterov's momentum on the server, for many local steps a round (Douillard et al. 2023)."""
+
+    name = "diloco"
+    lr: float = _default(name, "lr")
+    momentum: float = _default(name, "momentum")
 
 
 @dataclass(frozen=True)

@@ -57,10 +57,12 @@ impl Aggregator {
                 self.first = Some(reference.with_model(update.model.with_data(kept.data.clone())));
                 kept
             };
-        self.folders.add(&accepted.label, &update.model);
+        let label = accepted.label.clone();
         if let Some(replaced) = self.peers.insert(peer.to_owned(), accepted) {
             self.retention.release(&replaced.data);
+            self.folders.remove(&label);
         }
+        self.folders.add(&label, &update.model);
         Ok(())
     }
 

@@ -2,8 +2,10 @@
 
 use redpoll_tensor::Model;
 
+use crate::pass::Pass;
 use crate::reference::Reference;
-use crate::{Label, Result, Strategy, Update, kernel, strategies, survey};
+use crate::strategies::fedbuff::{self, UpdateStart};
+use crate::{Label, Result, Strategy, Update, buffers, kernel, strategies, survey, threads};
 
 /// A model whose values have been checked.
 #[derive(Clone)]
@@ -46,6 +48,33 @@ impl Baseline {
         Ok(strategies::check_peer(strategy, self.model(), &peer)
             .err()
             .map(|bad| bad.cause().into()))
+    }
+
+    /// This model, moved by FedBuff's mean of the checked `updates`, each of which has its own start.
+    /// `patterns` name more buffers.
+    pub fn moved_by(
+        &self,
+        updates: &[Update],
+        starts: &[UpdateStart<'_>],
+        patterns: &[String],
+    ) -> Result<Model> {
+        let label = |update: &Update| Label::Peer(update.client.clone().unwrap_or_default());
+        let peers = updates.iter().map(|update| self.0.pair(label(update), update));
+        let (peers, layout) = (peers.collect::<Result<Vec<_>>>()?, self.model().layout());
+        let pass = Pass {
+            reference: &self.0,
+            peers: &peers.iter().collect::<Vec<_>>(),
+            checked: true,
+            backend: kernel::fastest(),
+            threads: threads::count(None, layout.bytes().saturating_mul(peers.len())),
+            one_allocation: true,
+            distances: None,
+        };
+        Ok(self.model().with_data(fedbuff::mean(
+            pass,
+            starts,
+            &buffers::find(layout, patterns)?.0,
+        )?))
     }
 
     /// The Euclidean distance of each of the checked `updates` from this model.

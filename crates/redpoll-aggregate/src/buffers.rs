@@ -1,4 +1,4 @@
-//! Which tensors a server optimiser leaves to the plain mean.
+//! Which tensors are buffers: those get the plain mean under every strategy, and are never compressed.
 //!
 //! Buffers are statistics, not weights: momentum would carry a variance below zero.
 
@@ -35,7 +35,7 @@ pub fn find(layout: &Layout, patterns: &[String]) -> Result<(Vec<bool>, Vec<Stri
     let mut warnings = Vec::new();
     if is_list && patterns.is_empty() {
         warnings.push(
-            "a list has no names, so the optimiser will treat batch-norm statistics as weights: \
+            "a list has no names, so batch-norm statistics will be treated as weights: \
              give their indices as buffers"
                 .to_owned(),
         );

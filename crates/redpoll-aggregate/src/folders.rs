@@ -7,24 +7,34 @@ use redpoll_tensor::checkpoint::FolderSettings;
 
 use crate::{BadUpdate, Label, Result};
 
-/// Each set of settings that has been seen, with the first update that had it.
+/// Each set of settings in the round, with the updates that have it.
 #[derive(Default)]
-pub(crate) struct SeenFolders(Vec<(Label, Arc<FolderSettings>)>);
+pub(crate) struct SeenFolders(Vec<(Vec<Label>, Arc<FolderSettings>)>);
 
 impl SeenFolders {
-    /// Fails if the weights of `model` mean something else than those of an earlier folder.
+    /// Fails if the weights of `model` mean something else than those of another update's folder.
     pub(crate) fn check(&self, label: &Label, model: &Model) -> Result<()> {
         let Some(settings) = model.folder_settings() else { return Ok(()) };
-        self.0.iter().try_for_each(|(other, seen)| match settings.difference_from(seen) {
-            Some(cause) => Err(BadUpdate::new(label, cause).beside(label, other).into()),
-            None => Ok(()),
+        self.0.iter().try_for_each(|(labels, seen)| {
+            match labels.iter().find(|other| *other != label).zip(settings.difference_from(seen)) {
+                Some((other, cause)) => {
+                    Err(BadUpdate::new(label, cause).beside(label, other).into())
+                }
+                None => Ok(()),
+            }
         })
+    }
+
+    /// Forgets the update of `label`, which is being replaced.
+    pub(crate) fn remove(&mut self, label: &Label) {
+        self.0.iter_mut().for_each(|(labels, _)| labels.retain(|other| other != label));
     }
 
     pub(crate) fn add(&mut self, label: &Label, model: &Model) {
         let Some(settings) = model.folder_settings() else { return };
-        if self.0.iter().all(|(_, seen)| seen != settings) {
-            self.0.push((label.clone(), settings.clone()));
+        match self.0.iter_mut().find(|(_, seen)| seen == settings) {
+            Some((labels, _)) => labels.push(label.clone()),
+            None => self.0.push((vec![label.clone()], settings.clone())),
         }
     }
 }

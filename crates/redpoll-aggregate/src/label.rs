@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use redpoll_sys::text;
 
 /// What messages call a model.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub enum Label {
     Peer(String),

@@ -30,6 +30,21 @@ pub(crate) enum Access {
     Local(Arc<Hub>),
 }
 
+/// How a manager is reached.
+pub(crate) enum Route {
+    Dial(Endpoint),
+    Own(Access),
+}
+
+impl Route {
+    pub(crate) async fn open(&self) -> Result<Access> {
+        match self {
+            Self::Dial(endpoint) => Connection::open(endpoint).await.map(Access::Remote),
+            Self::Own(access) => Ok(access.clone()),
+        }
+    }
+}
+
 /// It is closed when it, and every link on it, has been dropped.
 pub(crate) struct Connection {
     channel: AuthorizedChannel,

@@ -42,6 +42,17 @@ impl Body {
         self.0.iter().map(Data::len).sum()
     }
 
+    /// The body without its first `count` bytes.
+    pub(crate) fn after(&self, count: u64) -> Self {
+        let mut left = usize::try_from(count).unwrap_or(usize::MAX);
+        let rest = |part: &Data| {
+            let skipped = left.min(part.len());
+            left -= skipped;
+            part.slice(skipped, part.len() - skipped)
+        };
+        Self(self.0.iter().filter_map(rest).collect())
+    }
+
     /// The frames of a message with this body.
     pub(crate) fn frames(self, id: u64, head: Head) -> impl Iterator<Item = Result<Frame>> {
         let (size, mut head) = (self.size() as u64, Some(head));

@@ -14,6 +14,7 @@ mod grpc;
 mod link;
 mod manager;
 mod net;
+mod partial;
 mod proxy;
 mod runner;
 mod runtime;

@@ -8,12 +8,12 @@ use futures_util::stream::BoxStream;
 use futures_util::{FutureExt, Stream, StreamExt};
 use redpoll_sys::IoContext;
 use redpoll_tensor::Data;
-use redpoll_tensor::file_pool::{FilePool, PooledFile, overwrite};
-use redpoll_worker::child::StagedValue;
+
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
 use crate::body::Body;
+use crate::partial::{PartialBody, WRITING};
 use crate::wire::Frame;
 use crate::wire::frame::Head;
 use crate::{Error, Result};
@@ -22,8 +22,6 @@ use crate::{Error, Result};
 const QUEUE: usize = 4;
 /// A longer body goes to a file, so that a size which its sender claims allocates no memory.
 const IN_MEMORY: u64 = 1 << 20;
-
-const WRITING: &str = "write a temporary file in";
 
 pub(crate) type Frames = BoxStream<'static, Result<Frame>>;
 
@@ -116,6 +114,17 @@ impl Inbox {
         self.skip_to(|frame| frame.head.is_some()).now_or_never().is_none()
     }
 
+    /// The message that [`Inbox::is_quiet`] has found, which stays the next to be received. `None` if it has
+    /// found the link's end.
+    pub(crate) fn peek(&self) -> Option<&Frame> {
+        self.next.as_ref()?.as_ref().ok()
+    }
+
+    /// Drops that message. The rest of its body is dropped as it comes.
+    pub(crate) fn skip(&mut self) {
+        self.next.take_if(|next| next.is_ok());
+    }
+
     /// Hands `keep` each piece of the body that `first` begins. If a head cuts it off, this gives
     /// false, and that is the next frame.
     pub(crate) async fn body(
@@ -157,33 +166,22 @@ impl Inbox {
         Ok(is_whole.then(|| Data::of_temporary(file, folder)).transpose()?)
     }
 
-    /// The first `len` bytes of the body that `first` begins, and the rest: in one of the `files`, if
-    /// it is long. `None` if the body is cut off.
+    /// Gives the first `len` bytes of the body that `first` begins, and adds the others to `rest`.
+    /// `None` if the body is cut off.
     pub(crate) async fn split(
         &mut self,
         first: &Frame,
         len: usize,
-        files: &FilePool,
-    ) -> Result<Option<(Vec<u8>, Data)>> {
-        let rest = usize::try_from(first.size).unwrap_or(usize::MAX).saturating_sub(len);
-        let (mut start, folder) = (Vec::new(), files.folder());
-        let pooled = (rest > StagedValue::SHORT).then(|| files.take());
-        let file = pooled.as_ref().map(|pooled| overwrite(pooled.path()));
-        let mut file = file.transpose().cannot(WRITING, folder)?;
-        let in_memory = if file.is_some() { len } else { first.size as usize };
+        rest: &mut PartialBody,
+    ) -> Result<Option<Vec<u8>>> {
+        let mut start = Vec::new();
         let keep = |piece: &Bytes| {
-            let (own, rest) = piece.split_at(piece.len().min(in_memory - start.len()));
+            let (own, more) = piece.split_at(piece.len().min(len - start.len()));
             start.extend_from_slice(own);
-            Ok(file.iter_mut().try_for_each(|file| file.write_all(rest)).cannot(WRITING, folder)?)
+            rest.append(more)
         };
-        if !self
-            .body(first, keep)
-            .await
-            .inspect_err(|_| pooled.iter().for_each(PooledFile::empty))?
-        {
-            return Ok(None);
-        }
-        let short = start.split_off(len.min(start.len())).into();
-        Ok(Some((start, pooled.map_or(Ok(short), |pooled| Data::in_pooled_file(pooled, rest))?)))
+        let is_whole = self.body(first, keep).await;
+        rest.close();
+        Ok(is_whole?.then_some(start))
     }
 }

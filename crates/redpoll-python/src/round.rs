@@ -19,6 +19,9 @@ pub(crate) fn fields(py: Python<'_>, round: Round) -> PyResult<Bound<'_, PyDict>
     fields.set_item("distances", round.distances)?;
     fields.set_item("seconds", round.seconds)?;
     fields.set_item("clock", round.clock)?;
+    fields.set_item("bytes_up", round.bytes_up)?;
+    fields.set_item("bytes_down", round.bytes_down)?;
+    fields.set_item("staleness", round.staleness)?;
     fields.set_item("epsilon", round.epsilon)?;
     fields.set_item("_model", HeldModel(round.model))?;
     Ok(fields)

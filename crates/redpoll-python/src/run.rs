@@ -64,6 +64,9 @@ struct GivenSettings<'py> {
     patience: Option<u64>,
     deliver: String,
     evaluate_first: bool,
+    compress: Option<String>,
+    compress_down: Option<String>,
+    asynchronous: Option<String>,
     /// The app's files.
     files: Bound<'py, PyAny>,
 }
@@ -98,6 +101,13 @@ impl GivenSettings<'_> {
         (settings.keep_every, settings.fork) = (self.keep_every, self.fork);
         (settings.patience, settings.evaluate_first) = (self.patience, self.evaluate_first);
         settings.deliver = self.deliver.parse().map_err(RunError::raise)?;
+        let compression = |given: Option<String>| {
+            given.map(|it| it.parse()).transpose().map_err(AggregateError::raise)
+        };
+        (settings.compress, settings.compress_down) =
+            (compression(self.compress)?, compression(self.compress_down)?);
+        settings.asynchronous =
+            self.asynchronous.map(|it| it.parse()).transpose().map_err(RunError::raise)?;
         Ok(settings)
     }
 }
@@ -292,6 +302,9 @@ pub(crate) fn history(py: Python<'_>, out: PathBuf) -> PyResult<Vec<Bound<'_, Py
         row.set_item("clients", record.clients)?;
         row.set_item("failures", record.failures)?;
         row.set_item("samples", record.samples)?;
+        for (name, bytes) in [("bytes_up", record.bytes_up), ("bytes_down", record.bytes_down)] {
+            bytes.into_iter().try_for_each(|bytes| row.set_item(name, bytes))?;
+        }
         row.set_item("seconds", record.seconds)?;
         row.set_item("time", record.time)?;
         record.clock.into_iter().try_for_each(|clock| row.set_item("clock", clock))?;

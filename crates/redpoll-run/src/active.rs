@@ -14,7 +14,9 @@ use crate::plan::RunDirs;
 use crate::privacy::{CallRecord, PrivacyProgress, RunPrivacy};
 use crate::resume::RunState;
 use crate::saves::{Saves, Slots};
-use crate::server::{Occasion, RoundEnd, RoundStart, RunStrategies, Server, ServerTools};
+use crate::server::{
+    Downlink, Occasion, RoundEnd, RoundStart, RunStrategies, Server, ServerTools, UnderWay,
+};
 use crate::simulated_time::SimulatedTime;
 use crate::{Error, Result, Round, config, watch};
 
@@ -122,8 +124,24 @@ impl ActiveRun {
         let last = (checkpoint.round > 0 && run.plan.hooks.app.round_hook.is_some())
             .then(|| checkpoint.beyond_the_line.round(&checkpoint.line, run.model.clone()));
         let checked_model = Baseline::new(run.model.clone()).ok();
+        let (plan, mut under_way) = (&run.plan, UnderWay::new(folder.scratch()));
+        if plays && plan.settings.asynchronous.is_some() {
+            let now = plan.simulates.then(|| checkpoint.clock.unwrap_or_default().now);
+            let model_of = |round| folder.starting_model(checkpoint, round, &run.model);
+            under_way.restore(folder.calls(checkpoint)?, &plan.names, now, model_of)?;
+        }
+        let feedback =
+            (plays && plan.settings.compress_down.is_some()).then(|| folder.feedback(checkpoint));
+        let downlink = Downlink::new(plan.simulates, feedback.transpose()?.unwrap_or_default());
         Ok(Self {
-            tools: Some(ServerTools { session, strategies, privacy, checked_model }),
+            tools: Some(ServerTools {
+                session,
+                strategies,
+                privacy,
+                checked_model,
+                downlink,
+                under_way,
+            }),
             state: saved.state,
             last: last.transpose()?.map(Arc::new),
             backed_up: BackedUp::default(),
@@ -166,9 +184,11 @@ impl ActiveRun {
             warnings.push(format!("round {number} was under way, and is finished with the config that it began with"));
             (saved.clone(), std::mem::replace(&mut config, saved))
         });
+        let has_clock =
+            plan.has_simulated_clock() || plan.simulates && plan.settings.asynchronous.is_some();
         let start = RoundStart {
             plan: own_plan,
-            clock: (plan.has_simulated_clock() && occasion != Occasion::Aside)
+            clock: (has_clock && occasion != Occasion::Aside)
                 .then(|| SimulatedTime::after(last.clock, interval)),
             occasion,
             number,
@@ -207,8 +227,8 @@ impl ActiveRun {
         self.tools.as_mut().map(|tools| &mut tools.privacy).ok_or_else(in_use)
     }
 
-    pub(crate) fn strategies(&self) -> Result<&RunStrategies> {
-        self.tools.as_ref().map(|tools| &tools.strategies).ok_or_else(in_use)
+    pub(crate) fn tools(&self) -> Result<&ServerTools> {
+        self.tools.as_ref().ok_or_else(in_use)
     }
 }
 

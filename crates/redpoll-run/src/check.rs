@@ -157,14 +157,15 @@ fn ask(
     let (model, extra, clients, call, limit) =
         (Model::default(), Value::None, None, <_>::default(), None);
     let shared = Arc::new(
-        RoundInput { round: 0, model, extra, config, clients, call, limit }.into_value(false),
+        RoundInput { round: 0, model, extra, config, clients, call, limit, compress: None }
+            .into_value(false),
     );
     let ready = names.iter().enumerate().filter(|(_, (_, is_ready))| *is_ready);
     let mut open: BTreeMap<_, _> = ready.map(|(id, (name, _))| (id, name.clone())).collect();
     let calls = open.iter().map(|(&id, name)| {
         let (target, shared, limit) =
             (name.clone(), shared.clone(), ReplyLimit { sent: 0, max_reply: 0 });
-        Call { id, target, function: CHECK, argument: Value::None, shared, limit }
+        Call { id, target, function: CHECK, argument: Value::None, shared, model: None, limit }
     });
     let calls: Vec<_> = calls.collect();
     while plan.simulates && !session.ready(&calls, TICK)? {

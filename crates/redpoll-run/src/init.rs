@@ -85,7 +85,7 @@ impl NewRun {
         let Some((mut server, active)) = self.server.take().zip(self.active.as_mut()) else {
             return self.state.set_first_model(model?.copied()?);
         };
-        let model = model.and_then(|model| server.end_function(&model));
+        let model = model.and_then(|model| server.end_function(&model, None));
         let end = active.close_server(server);
         let (model, end) = (model?, end?);
         self.state.set_first_model(model.clone())?;

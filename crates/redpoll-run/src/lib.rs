@@ -5,9 +5,11 @@
 
 mod active;
 mod aside;
+mod asynchronous;
 mod check;
 mod code;
 mod config;
+mod conflicts;
 mod error;
 mod evidence;
 mod folder;
@@ -30,6 +32,7 @@ mod site;
 pub mod watch;
 
 pub use aside::CrossEvaluation;
+pub use asynchronous::Asynchronous;
 pub use check::ClientCheck;
 pub use error::{Error, Result, RoundFailed};
 pub use folder::backup::{Backup, back_up};

@@ -18,6 +18,7 @@ use redpoll_worker::client::{Hooks, guarded};
 use redpoll_worker::{App, Context, Seeding, ServiceOptions, capabilities, seeds};
 
 use crate::code::RunCode;
+use crate::conflicts::check_conflicts;
 use crate::privacy::{self, TermsContext};
 use crate::saves::Saves;
 use crate::shares::share_of;
@@ -71,6 +72,7 @@ impl Plan {
         context: &TermsContext,
     ) -> Result<Self> {
         runner.check()?;
+        check_conflicts(&settings, &app)?;
         let names = settings.check(&app)?;
         settings.config = Value::copied_dict(settings.config)?;
         let terms = privacy::settle(&settings, &app, context)?;
@@ -111,6 +113,7 @@ impl Plan {
             (capabilities::SECRET_SEED, self.seeding == Seeding::Secret),
             (capabilities::PRIVACY, self.terms.are_applied_at_sites()),
             (capabilities::SITES, settings.same_code),
+            (capabilities::COMPRESS, settings.compress.is_some()),
         ];
         let offer = self.code.offer.as_ref().filter(|_| !self.simulates);
         offer.and_then(|_| self.code.shipping_notice()).inspect(|notice| (self.notify)(notice));

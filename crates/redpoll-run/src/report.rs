@@ -28,7 +28,8 @@ pub struct Round {
     /// The whole of each metric that pools, whose headline is in `metrics` under the same name.
     pub pooled: PooledMetrics,
     /// The clients whose updates were combined, in the roster's order. If the round has trained
-    /// more than once, this, `samples`, `distances` and the `train.` metrics are of the last time.
+    /// more than once, this, `samples`, `distances` and the `train.` metrics are of the last time. In an
+    /// asynchronous run they are in the order of arrival, and one can come more than once.
     pub clients: Vec<String>,
     /// The samples of those updates together.
     pub samples: u64,
@@ -40,14 +41,23 @@ pub struct Round {
     pub distances: BTreeMap<String, f64>,
     /// How long it took, up to its commit.
     pub seconds: f64,
-    /// The seconds on the simulated clock at its end, if the app has a `duration` and is simulated.
+    /// The seconds on the simulated clock at its end, in a simulation that has a `duration` or is asynchronous.
     pub clock: Option<f64>,
+    /// The bytes of the updates, extras and values that clients have sent, compressed or not.
+    pub bytes_up: u64,
+    /// The bytes of the models, steps, extras and values that they were sent.
+    pub bytes_down: u64,
+    /// In an asynchronous run, for each of `clients`, the steps since the model that it started from.
+    pub staleness: Vec<u64>,
     /// The ε that the run has spent so far on its clients. Without privacy, the highest ε at δ = 1e-5 of
     /// the clients that report private steps on their records.
     pub epsilon: Option<f64>,
     /// Whether privacy has withheld all that is not noised.
     #[doc(hidden)]
     pub is_private: bool,
+    /// Whether the run compresses in either direction.
+    #[doc(hidden)]
+    pub is_compressed: bool,
     /// The clients that `reset_state` has given an empty state.
     pub(crate) reset: Vec<String>,
     /// Why the clients' scores don't speak for the roster, if too few have evaluated.

@@ -5,13 +5,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use redpoll_aggregate::Strategy;
+use redpoll_aggregate::compression::Compression;
 use redpoll_privacy::terms::{Privacy, Secure};
 use redpoll_sys::text;
 use redpoll_tensor::{Dict, Model, Value};
 use redpoll_worker::App;
 
 use crate::shares::share_of;
-use crate::{Error, Result};
+use crate::{Asynchronous, Error, Result};
 
 pub(crate) const MAX_CLIENTS: usize = 10_000_000;
 const DEFAULT_MAX_REPLY: u64 = 64 << 20;
@@ -99,6 +100,12 @@ pub struct Settings {
     pub deliver: Deliver,
     /// Whether the first model is scored too, as round 0.
     pub evaluate_first: bool,
+    /// How clients compress their updates.
+    pub compress: Option<Compression>,
+    /// How the coordinator compresses its step. The run goes on from the model that results.
+    pub compress_down: Option<Compression>,
+    /// Makes each round one step of FedBuff, for which no client waits for another.
+    pub asynchronous: Option<Asynchronous>,
 }
 
 /// Which model a run gives to the workers that save one.
@@ -161,6 +168,9 @@ impl Settings {
             patience: None,
             deliver: Deliver::Last,
             evaluate_first: false,
+            compress: None,
+            compress_down: None,
+            asynchronous: None,
         }
     }
 
@@ -283,6 +293,9 @@ impl Settings {
             ("keep_every", self.keep_every.map(count)),
             ("patience", self.patience.map(count)),
             ("deliver", (self.deliver == Deliver::Best).then(|| "best".into())),
+            ("compress", self.compress.map(|it| it.to_string().into())),
+            ("compress_down", self.compress_down.map(|it| it.to_string().into())),
+            ("asynchronous", self.asynchronous.map(|it| it.to_string().into())),
         ];
         let given = optional.into_iter().filter_map(|(name, value)| Some((name, value?)));
         entries.into_iter().chain(given).map(|(name, value)| (name.into(), value)).collect()

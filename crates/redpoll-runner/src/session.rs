@@ -8,6 +8,7 @@ use redpoll_sys::text;
 use redpoll_tensor::Value;
 use redpoll_worker::apps::{Obstacle, short_digest};
 use redpoll_worker::client::details::ReplyLimit;
+use redpoll_worker::sent_model::SentModel;
 use redpoll_worker::{Origin, Outcome};
 
 use crate::Result;
@@ -45,7 +46,7 @@ pub trait Session: Send {
         true
     }
 
-    /// Whether `calls` would start at once, after waiting up to `wait` for that.
+    /// Whether `calls` would start at once, after waiting up to `wait` for that. Open calls go on meanwhile.
     fn ready(&mut self, calls: &[Call], wait: Duration) -> Result<bool>;
 
     /// Starts `call`, or queues it. A target has one call at a time.
@@ -62,8 +63,8 @@ pub trait Session: Send {
         false
     }
 
-    /// Tells the workers that the run has ended in good order, with `result`.
-    fn finish(&mut self, _result: &Value) {}
+    /// Tells the workers that the run has ended in good order, with `result`, which holds `model`.
+    fn finish(&mut self, _result: &Value, _model: Option<Arc<SentModel>>) {}
 }
 
 /// A hook's name, its argument, and the client that is to execute it.
@@ -79,6 +80,8 @@ pub struct Call {
     pub argument: Value,
     /// The part that many calls need, such as the model. It travels to each worker once.
     pub shared: Arc<Value>,
+    /// The model in `shared`, if there is one. A real worker may have it already.
+    pub model: Option<Arc<SentModel>>,
     /// How large its reply may be. A network need not carry a larger one.
     pub limit: ReplyLimit,
 }

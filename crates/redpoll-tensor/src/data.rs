@@ -1,4 +1,4 @@
-//! Immutable bytes that lie in memory or in a file, and are read in chunks.
+//! Immutable bytes that lie in memory or in a file, or are computed, and are read in chunks.
 
 use std::fmt;
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -28,6 +28,11 @@ enum Location {
         offset: u64,
         len: usize,
     },
+    Computed {
+        source: Arc<dyn ComputedBytes>,
+        offset: usize,
+        len: usize,
+    },
     /// Only their position in an encoding is known, as in an outline.
     Absent {
         offset: usize,
@@ -35,10 +40,22 @@ enum Location {
     },
 }
 
+/// Bytes that are made anew each time that they are read, such as those of a compressed tensor.
+pub trait ComputedBytes: Send + Sync {
+    /// Fills `into` with the bytes from `start`. That range is in bounds.
+    fn read_at(&self, start: usize, into: &mut [u8]) -> Result<()>;
+}
+
 impl Data {
     /// Lends the bytes of `owner`, without a copy.
     pub fn from_owner(owner: impl AsRef<[u8]> + Send + 'static) -> Self {
         Self(Location::Memory(Bytes::from_owner(owner)))
+    }
+
+    /// The `len` bytes that `source` makes.
+    #[doc(hidden)]
+    pub fn computed(source: impl ComputedBytes + 'static, len: usize) -> Self {
+        Self(Location::Computed { source: Arc::new(source), offset: 0, len })
     }
 
     /// The bytes of the file at `path`, read when they are needed.
@@ -95,7 +112,9 @@ impl Data {
     pub fn len(&self) -> usize {
         match &self.0 {
             Location::Memory(bytes) => bytes.len(),
-            Location::File { len, .. } | Location::Absent { len, .. } => *len,
+            Location::File { len, .. }
+            | Location::Computed { len, .. }
+            | Location::Absent { len, .. } => *len,
         }
     }
 
@@ -108,7 +127,7 @@ impl Data {
     pub fn in_memory(&self) -> Option<&[u8]> {
         match &self.0 {
             Location::Memory(bytes) => Some(bytes),
-            Location::File { .. } | Location::Absent { .. } => None,
+            _ => None,
         }
     }
 
@@ -132,6 +151,9 @@ impl Data {
             Location::Memory(bytes) => Self(Location::Memory(bytes.slice(start..end))),
             Location::File { source, offset, .. } => {
                 Self::in_file(source.clone(), offset + start as u64, len)
+            }
+            Location::Computed { source, offset, .. } => {
+                Self(Location::Computed { source: source.clone(), offset: offset + start, len })
             }
             Location::Absent { offset, .. } => {
                 Self(Location::Absent { offset: offset + start, len })
@@ -174,6 +196,11 @@ impl Data {
             Location::File { source, offset, .. } => {
                 source.append(offset + range.start as u64, range.len(), bytes)?;
             }
+            Location::Computed { .. } => {
+                let end = bytes.len();
+                bytes.resize(end + range.len(), 0);
+                self.read_at(range.start, &mut bytes[end..])?;
+            }
             Location::Absent { .. } => return Err(Error::invalid("an outline has no contents")),
         }
         Ok(())
@@ -200,6 +227,7 @@ impl Data {
         match &self.0 {
             Location::Memory(bytes) => into.copy_from_slice(&bytes[start..][..into.len()]),
             Location::File { source, offset, .. } => source.read(offset + start as u64, into)?,
+            Location::Computed { source, offset, .. } => source.read_at(offset + start, into)?,
             Location::Absent { .. } => return Err(Error::invalid("an outline has no contents")),
         }
         Ok(())

@@ -34,7 +34,7 @@ mod typed;
 mod value;
 
 pub use container::Container;
-pub use data::Data;
+pub use data::{ComputedBytes, Data};
 pub use device::Device;
 pub use dtype::{DType, Element};
 pub use layout::Layout;

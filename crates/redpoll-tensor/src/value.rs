@@ -175,6 +175,21 @@ impl Value {
         }
     }
 
+    /// The bytes of its tensors, bytes, strings and numbers, without its keys and its structure.
+    #[doc(hidden)]
+    pub fn payload_bytes(&self) -> usize {
+        match self {
+            Self::None => 0,
+            Self::Bool(_) => 1,
+            Self::Int(_) | Self::Float(_) => 8,
+            Self::BigInt(bytes) => bytes.len(),
+            Self::Str(text) => text.len(),
+            Self::Bytes(data) | Self::Tensor(Tensor { data, .. }) => data.len(),
+            Self::List(items) | Self::Tuple(items) => items.iter().map(Self::payload_bytes).sum(),
+            Self::Dict(entries) => entries.values().map(Self::payload_bytes).sum(),
+        }
+    }
+
     /// The contents of its bytes and tensors. A replacement must have the same length.
     #[doc(hidden)]
     pub fn data_mut(&mut self) -> Vec<&mut Data> {

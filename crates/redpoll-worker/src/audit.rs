@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use redpoll_sys::seconds::unix_now;
 use redpoll_sys::{IoContext, Result, atomic, sha256};
@@ -19,9 +20,10 @@ use crate::{RunInfo, Worker};
 /// The version of a line.
 pub const FORMAT: u64 = 1;
 
-/// The audit's file, if the worker keeps one.
+/// The audit's file, if the worker keeps one. Clones add to the same file.
+#[derive(Clone)]
 pub struct Audit {
-    file: Option<(File, PathBuf)>,
+    file: Option<(Arc<File>, PathBuf)>,
     worker: String,
 }
 
@@ -49,7 +51,7 @@ impl Audit {
     pub fn open(worker: &Worker) -> Result<Self> {
         let open = |path: &Path| {
             let file = File::options().append(true).create(true).open(path).cannot("open", path)?;
-            Ok((file, path.into()))
+            Ok((file.into(), path.into()))
         };
         Ok(Self {
             file: worker.audit.as_deref().map(open).transpose()?,
@@ -125,12 +127,12 @@ impl Audit {
 
     /// Writes a line with these `fields`, and waits until it is on the disk.
     pub fn record(&mut self, fields: impl FnOnce() -> Json) -> Result<()> {
-        let Some((file, path)) = &mut self.file else { return Ok(()) };
+        let Some((file, path)) = &self.file else { return Ok(()) };
         let mut line = json!({"format": FORMAT, "time": unix_now()});
         if let (Json::Object(line), Json::Object(fields)) = (&mut line, fields()) {
             line.extend(fields);
         }
-        file.write_all(format!("{line}\n").as_bytes()).cannot("write", path)?;
+        (&**file).write_all(format!("{line}\n").as_bytes()).cannot("write", path)?;
         atomic::sync(file).cannot("write", path)
     }
 }

@@ -18,9 +18,17 @@ pub const PRIVACY: &str = "privacy";
 /// The worker says which code it runs, can take shipped apps, and answers `check`.
 pub const SITES: &str = "sites";
 
+/// The worker compresses its updates when a call asks for that.
+pub const COMPRESS: &str = "compress";
+
+/// The worker goes on with a call and its transfers after its line is cut, and keeps the last model.
+pub const RESUME: &str = "resume";
+
 /// The capabilities of this release.
 pub fn own() -> Vec<String> {
-    [STATE_SLOTS, SECRET_SEED, CUSTOM_CALLS, PRIVACY, SITES].map(String::from).into()
+    [STATE_SLOTS, SECRET_SEED, CUSTOM_CALLS, PRIVACY, SITES, COMPRESS, RESUME]
+        .map(String::from)
+        .into()
 }
 
 /// The capabilities without which a worker is not sent a call of `function`. It may serve the rest of

@@ -143,7 +143,7 @@ impl Error for Fault {}
 pub struct SafeError(pub String);
 
 /// Why a function gave no result.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum CallError {
     /// It raised an exception, or returned an error.

@@ -42,6 +42,9 @@ pub struct Origin {
     pub code: Option<String>,
     /// Whether the worker's audit has its hash.
     pub is_audited: bool,
+    /// The hash of the model that the worker already had, if that has spared it the call's whole model.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub held_model: Option<String>,
 }
 
 impl Outcome {

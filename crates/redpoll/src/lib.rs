@@ -155,6 +155,7 @@ pub use redpoll_aggregate::fold::Op;
 pub use redpoll_store::{Error as StoreError, Mapper, Misfit};
 
 pub use half::{bf16, f16};
+pub use redpoll_aggregate::compression::Compression;
 pub use redpoll_aggregate::{
     Aggregator, BadUpdate, Error as AggregateError, Metrics, Options, Step, Strategy, Update,
     UserError, aggregate, register_strategy,
@@ -181,8 +182,8 @@ pub mod privacy {
 
 pub use redpoll_run::watch::Record;
 pub use redpoll_run::{
-    AppRound, ClientCheck, CrossEvaluation, Deliver, Error as RunError, Replies, Roster, Round,
-    RoundFailed, Rounds, Run, Server, ServerCall, Settings, partition,
+    AppRound, Asynchronous, ClientCheck, CrossEvaluation, Deliver, Error as RunError, Replies,
+    Roster, Round, RoundFailed, Rounds, Run, Server, ServerCall, Settings, partition,
 };
 pub use redpoll_runner::{Error as RunnerError, LocalRunner, Runner, StoreRunner};
 pub use redpoll_sys::Error as DataError;

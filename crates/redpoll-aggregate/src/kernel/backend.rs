@@ -21,6 +21,7 @@ pub(crate) struct TileRow(pub(crate) [u8; TILE]);
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Rule {
     Momentum { lr: f64, momentum: f64 },
+    Nesterov { lr: f64, momentum: f64 },
     Adam { lr: f64, beta1: f64, beta2: f64, tau: f64 },
     Yogi { lr: f64, beta1: f64, beta2: f64, tau: f64 },
     Adagrad { lr: f64, tau: f64 },
@@ -37,6 +38,10 @@ impl Rule {
             Self::Momentum { lr, momentum } => {
                 *m = momentum * *m - delta;
                 *x -= lr * *m;
+            }
+            Self::Nesterov { lr, momentum } => {
+                *m = momentum * *m + delta;
+                *x += lr * (delta + momentum * *m);
             }
             Self::Adam { lr, beta1, beta2, tau } => {
                 *m = beta1 * *m + (1.0 - beta1) * delta;

@@ -13,6 +13,7 @@ use crate::{Combiner, Label, Options, Update};
 const STRATEGIES: &[&str] = &[
     "fedavg",
     "fedavgm",
+    "diloco",
     "fedadam",
     "fedyogi",
     "fedadagrad",

@@ -194,6 +194,7 @@ fn optimise<I: Isa, T: Lane, M: Lane>(
     // One loop for each rule, so that none has a branch on it.
     match rule {
         Rule::Momentum { .. } => optimise_by::<I, T, M>(rule, mean, old, new),
+        Rule::Nesterov { .. } => optimise_by::<I, T, M>(rule, mean, old, new),
         Rule::Adam { .. } => optimise_by::<I, T, M>(rule, mean, old, new),
         Rule::Yogi { .. } => optimise_by::<I, T, M>(rule, mean, old, new),
         Rule::Adagrad { .. } => optimise_by::<I, T, M>(rule, mean, old, new),

@@ -2,6 +2,7 @@
 
 mod context;
 mod custom;
+pub(crate) mod fedbuff;
 mod fednova;
 mod krum;
 mod mean;

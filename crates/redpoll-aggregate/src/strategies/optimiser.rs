@@ -2,7 +2,8 @@
 //!
 //! FedAvgM: Hsu et al. 2019, "Measuring the Effects of Non-Identical Data Distribution for
 //! Federated Visual Classification". FedAdam, FedYogi and FedAdagrad: Reddi et al. 2021, "Adaptive
-//! Federated Optimization".
+//! Federated Optimization". DiLoCo: Douillard et al. 2023, "DiLoCo: Distributed Low-Communication
+//! Training of Language Models".
 
 use redpoll_sys::text;
 use redpoll_tensor::{Data, Dict, Key, Model, Spec, Tensor, Value};
@@ -23,7 +24,7 @@ type MomentPair<T> = [Option<T>; 2];
 /// What the state calls the moments that `rule` keeps.
 fn names(rule: Rule) -> MomentPair<&'static str> {
     match rule {
-        Rule::Momentum { .. } => [Some("u"), None],
+        Rule::Momentum { .. } | Rule::Nesterov { .. } => [Some("u"), None],
         Rule::Adagrad { .. } => [None, Some("v")],
         Rule::Adam { .. } | Rule::Yogi { .. } => [Some("m"), Some("v")],
     }

@@ -61,6 +61,11 @@ const BUILT_IN: &[BuiltIn] = &[
         defaults: &[("lr", 0.1), ("tau", 1e-3)],
         kind: |o| Kind::Optimiser(Rule::Adagrad { lr: o[0], tau: o[1] }),
     },
+    BuiltIn {
+        name: "diloco",
+        defaults: &[("lr", 0.7), ("momentum", 0.9)],
+        kind: |o| Kind::Optimiser(Rule::Nesterov { lr: o[0], momentum: o[1] }),
+    },
     BuiltIn { name: "scaffold", defaults: &[], kind: |_| Kind::Scaffold },
     BuiltIn { name: "fednova", defaults: &[], kind: |_| Kind::FedNova },
     BuiltIn { name: "median", defaults: &[], kind: |_| Kind::Median },
@@ -85,7 +90,7 @@ const BUILT_IN: &[BuiltIn] = &[
 const MAX_COMPARED: usize = 16_384;
 
 /// Programs for the first release may register these names, and their own strategy then goes first.
-const FREE_IN_THE_FIRST_RELEASE: [&str; 2] = ["scaffold", "fednova"];
+const FREE_IN_THE_FIRST_RELEASE: [&str; 3] = ["scaffold", "fednova", "diloco"];
 
 /// Whether no strategy of the user's may have this name.
 pub(super) fn is_reserved(name: &str) -> bool {
@@ -218,6 +223,12 @@ impl Strategy {
             self.kind,
             Kind::Median | Kind::TrimmedMean { .. } | Kind::Krum { .. } | Kind::Bulyan { .. }
         )
+    }
+
+    /// Whether it sorts the updates' values of each element.
+    #[doc(hidden)]
+    pub fn ranks_elements(&self) -> bool {
+        matches!(self.kind, Kind::Median | Kind::TrimmedMean { .. } | Kind::Bulyan { .. })
     }
 
     /// Whether it is the built-in FedNova, which a site must apply to its own clients too.

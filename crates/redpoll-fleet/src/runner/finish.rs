@@ -1,6 +1,7 @@
 //! Tells the workers that a run has ended, and hands the final model to those who save it.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Instant;
 
 use redpoll_runner::{Result, missed_the_end};
@@ -9,23 +10,25 @@ use redpoll_sys::process::lock;
 use redpoll_sys::text;
 use redpoll_tensor::Value;
 use redpoll_worker::Outcome;
+use redpoll_worker::sent_model::SentModel;
 
 use super::pending_call::PendingCall;
 use super::raw_reply::RawReply;
 use super::session::{EndedCall, FleetSession};
 use super::shared::ExpectedWorkers;
+use super::shared_body::SharedBody;
 use super::view::HEAD_START;
-use crate::body::Body;
 use crate::wire::hook::Step;
 
 impl FleetSession {
     /// A member that is away gets the time to come back. One that is busy, or slow, is waited for
     /// only if the end matters to it, and up to the deadline.
-    pub(super) fn end(&mut self, model: &Value) -> Result<()> {
+    pub(super) fn end(&mut self, result: &Value, model: Option<Arc<SentModel>>) -> Result<()> {
         if !self.is_own_process() {
             return Ok(());
         }
-        let (run, model, start) = (self.run.clone(), Body::shared(model)?, Instant::now());
+        let (run, model, start) =
+            (self.run.clone(), SharedBody::new(result, model)?, Instant::now());
         let mut missing = match &*lock(&run.roster) {
             ExpectedWorkers::Of(names) => names.clone(),
             _ => HashSet::new(),
@@ -43,7 +46,7 @@ impl FleetSession {
                 if (is_member || run.hook.alone) && told.insert(name.clone()) {
                     let mut pending = PendingCall::new(&run, name, Step::End);
                     if is_member && seen.profile.saves_model {
-                        pending.shared = model.clone();
+                        pending.shared = Some(model.clone());
                     }
                     if is_member && seen.profile.saves_model || seen.profile.once {
                         wanting.insert(name.clone());
@@ -69,7 +72,7 @@ impl FleetSession {
             self.keep_looking();
             if let Some(EndedCall { handle, answer, .. }) = self.next_answer(TICK)? {
                 missing.remove(&handle.target);
-                if let RawReply::Failed(Outcome::Raised(fault)) = answer {
+                if let RawReply::Failed(Outcome::Raised(fault), _) = answer {
                     let name = text::line(&handle.target);
                     self.notices
                         .say(format!("worker {name} has not kept the final model: {fault}"));

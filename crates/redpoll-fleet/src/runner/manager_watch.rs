@@ -11,18 +11,13 @@ use tokio::time::{sleep, timeout};
 use super::pending_call::PendingCall;
 use super::shared::{RunEvent, RunShared};
 use super::view::{FleetView, SeenWorker, VIEW_INTERVAL};
-use crate::access::{Access, Connection};
+use crate::access::{Access, Route};
 use crate::runtime::{Backoff, OwnedTask};
 use crate::wire::hook::Step;
-use crate::{Endpoint, Error, Result, Summary, WorkerStatus};
+use crate::{Error, Result, Summary, WorkerStatus};
 
 /// How long a new run tries to reach a manager that it never has.
 const FIRST_CONTACT: Duration = Duration::from_secs(10);
-
-pub(super) enum Route {
-    Dial(Endpoint),
-    Own(Access),
-}
 
 pub(super) struct ManagerWatch {
     run: Arc<RunShared>,
@@ -59,11 +54,7 @@ impl ManagerWatch {
         let (start, mut backoff, mut has_connected) = (Instant::now(), Backoff::default(), false);
         let mut has_failed = false;
         let error = loop {
-            let access = match &route {
-                Route::Dial(endpoint) => Connection::open(endpoint).await.map(Access::Remote),
-                Route::Own(access) => Ok(access.clone()),
-            };
-            let error = match access {
+            let error = match route.open().await {
                 Ok(access) => {
                     (backoff, has_connected) = (Backoff::default(), true);
                     let Err(error) = self.look(access, has_failed).await;

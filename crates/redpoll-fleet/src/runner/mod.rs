@@ -1,7 +1,8 @@
 //! Trains, and calls functions, on a manager's workers.
 //!
 //! A run's `session` is driven by its caller's polls. Each call is a `pending_call`: a task that leases
-//! its worker for as long as the call takes. The `manager_watch` keeps the connection to the manager
+//! its worker for as long as the call takes, and whose `transfer` outlasts a cut line. The
+//! `manager_watch` keeps the connection to the manager
 //! open, and gives a `view` of who is there.
 
 mod embedded_manager;
@@ -12,6 +13,8 @@ mod pending_call;
 mod raw_reply;
 mod session;
 mod shared;
+mod shared_body;
+mod transfer;
 mod view;
 
 use std::path::{Path, PathBuf};
@@ -22,10 +25,9 @@ use redpoll_runner::sealed::Sealed;
 use redpoll_runner::{Job, Runner, Session};
 use redpoll_sys::notice::Notify;
 
-use crate::access::Access;
+use crate::access::{Access, Route};
 use crate::{Endpoint, Listen, ManagerSession, Result, runtime};
 use embedded_manager::EmbeddedManager;
-use manager_watch::Route;
 
 pub use functions::Caller;
 

@@ -13,7 +13,9 @@ use redpoll_worker::client::details::ReplyLimit;
 use redpoll_worker::{CallError, Fault, Origin, Outcome, capabilities};
 
 use super::raw_reply::{EXTRA_BYTES, EXTRA_ITEMS, RawReply};
-use super::shared::{RunEvent, RunShared};
+use super::shared::{RunEvent, RunShared, WorkerContact};
+use super::shared_body::SharedBody;
+use super::transfer::{CallLease, Transfer};
 use super::view::{FleetView, SeenWorker};
 use crate::body::Body;
 use crate::runtime::{Backoff, OwnedTask};
@@ -21,7 +23,7 @@ use crate::session::Exchange;
 use crate::wire::frame::Head;
 use crate::wire::hook::Step;
 use crate::wire::lease_request::Wanted;
-use crate::wire::{Hook, LeaseRequest, SILENCE};
+use crate::wire::{Holdings, Hook, LeaseRequest, Profile, SILENCE};
 use crate::{Error, Result};
 
 pub(super) struct PendingCall {
@@ -31,8 +33,9 @@ pub(super) struct PendingCall {
     pub(super) function: &'static str,
     pub(super) argument: Value,
     /// The encoded value that many requests carry.
-    pub(super) shared: Body,
+    pub(super) shared: Option<Arc<SharedBody>>,
     pub(super) limit: ReplyLimit,
+    transfer: Transfer,
     /// Since when it has held its worker's lease, if it does.
     leased_since: Arc<Mutex<Option<Instant>>>,
 }
@@ -58,7 +61,8 @@ impl PendingCall {
             step,
             function: "",
             argument: Value::None,
-            shared: Body::default(),
+            shared: None,
+            transfer: Transfer::default(),
             limit: ReplyLimit { sent: 0, max_reply: 0 },
             leased_since: Arc::default(),
         }
@@ -66,14 +70,16 @@ impl PendingCall {
 
     /// Makes one try at a request whose answer nobody waits for.
     pub(super) fn once(run: &Arc<RunShared>, target: &str, step: Step) -> OwnedTask {
-        let pending = Self::new(run, target, step);
+        let mut pending = Self::new(run, target, step);
         OwnedTask::spawn(&run.runtime, async move { drop(pending.attempt().await) })
     }
 
     /// Offers the app until the worker has stored it or has refused it, and reports which.
     pub(super) fn offer(run: &Arc<RunShared>, target: &str) -> OwnedTask {
-        let pending = Self {
-            argument: run.offer.clone().unwrap_or_default(),
+        let (argument, shared) = run.offer.clone().unzip();
+        let mut pending = Self {
+            argument: argument.unwrap_or_default(),
+            shared,
             ..Self::new(run, target, Step::Offer)
         };
         let unapproved = Obstacle::Unapproved(run.header.app.digest.clone().unwrap_or_default());
@@ -82,7 +88,9 @@ impl PendingCall {
             let obstacle = loop {
                 match pending.attempt().await {
                     Ok(_) => break unapproved,
-                    Err(Error::Lost(_) | Error::Unreachable(_) | Error::Timeout(_)) => {}
+                    Err(Error::Lost(_) | Error::Unreachable(_) | Error::Timeout(_)) => {
+                        pending.on_loss(&mut backoff)
+                    }
                     Err(Error::Runner(TurnedAway(why))) => break Obstacle::Code(text::line(&why)),
                     Err(error) => break Obstacle::Code(text::line(&error.to_string())),
                 }
@@ -97,7 +105,7 @@ impl PendingCall {
     }
 
     /// Starts the request. The answer is reported under `number`.
-    pub(super) fn send(self, number: u64) -> CallHandle {
+    pub(super) fn send(mut self, number: u64) -> CallHandle {
         let (target, leased_since) = (self.target.clone(), self.leased_since.clone());
         let runtime = self.run.runtime.clone();
         let work = async move {
@@ -111,16 +119,19 @@ impl PendingCall {
     }
 
     /// It fails only for trouble on this machine: nothing that a worker sends may stop the run.
-    async fn until_answered(&self) -> Result<RawReply> {
+    async fn until_answered(&mut self) -> Result<RawReply> {
         let mut backoff = Backoff::default();
         loop {
             let failure = match self.attempt().await {
                 Ok(answer) => return Ok(answer),
                 Err(error @ Error::Data(_)) => return Err(error),
-                Err(
-                    Error::Lost(_) | Error::Unreachable(_) | Error::Timeout(_) | Error::Runner(_),
-                ) => {
+                Err(Error::Runner(_)) => {
                     *lock(&self.leased_since) = None;
+                    tokio::time::sleep(backoff.next()).await;
+                    continue;
+                }
+                Err(Error::Lost(_) | Error::Unreachable(_) | Error::Timeout(_)) => {
+                    self.on_loss(&mut backoff);
                     tokio::time::sleep(backoff.next()).await;
                     continue;
                 }
@@ -130,13 +141,21 @@ impl PendingCall {
                 }
                 Err(error) => Outcome::Raised(Fault::new("Error", &error.to_string())),
             };
-            return Ok(RawReply::Failed(failure));
+            return Ok(RawReply::Failed(failure, self.transfer.base.take()));
         }
     }
 
-    async fn attempt(&self) -> Result<RawReply> {
-        let mut exchange = self.lease().await?;
-        let (profile, header) = (&exchange.profile, &self.run.header);
+    /// A try that has reached its worker may have carried a part, so the next one follows soon.
+    fn on_loss(&self, backoff: &mut Backoff) {
+        if lock(&self.leased_since).take().is_some() {
+            *backoff = Backoff::default();
+        }
+    }
+
+    /// Fails unless the worker with this `profile` is to get the request. Gives what the profile has against
+    /// the run, if the worker is to check that itself.
+    fn check(&self, profile: &Profile) -> Result<Option<Obstacle>> {
+        let header = &self.run.header;
         let lacking = capabilities::shortfall(&self.run.needs, &profile.capabilities);
         let obstacle = match profile.obstacle_to(header, &self.run.needs) {
             Some(Obstacle::Code(_)) if lacking.is_some() => lacking.map(Obstacle::Terms),
@@ -160,14 +179,65 @@ impl PendingCall {
             }
         }
         let needs = capabilities::needed_for(self.function);
-        if let Some(why) = capabilities::shortfall(needs, &exchange.profile.capabilities) {
-            return Err(Error::Invalid(why));
-        }
+        capabilities::shortfall(needs, &profile.capabilities)
+            .map_or(Ok(obstacle), |why| Err(Error::Invalid(why)))
+    }
+
+    async fn attempt(&mut self) -> Result<RawReply> {
+        let exchange = self.lease().await?;
+        let mut lease = CallLease { exchange: None, token: self.run.lease_token.clone() };
+        let exchange = lease.exchange.insert(exchange);
+        let obstacle = self.check(&exchange.profile)?;
         *lock(&self.leased_since) = Some(Instant::now());
+        let known = self
+            .shared
+            .as_ref()
+            .and_then(|_| lock(&self.run.contacts).remove(&self.target)?.holdings);
+        let reply = self.carry(exchange, known.clone()).await;
+        if let Some(shared) = &self.shared {
+            let own = shared.model.as_ref().map(|model| model.hash.to_string());
+            let holdings = own.map(|hash| Holdings { model: Some(hash), shared: None }).or(known);
+            let has_answered = matches!(reply, Ok(_) | Err(Error::Call(_)));
+            let contact =
+                WorkerContact { at: Instant::now(), holdings: holdings.filter(|_| has_answered) };
+            lock(&self.run.contacts).insert(self.target.clone(), contact);
+        }
+        match &reply {
+            Err(Error::Runner(TurnedAway(why))) if self.step != Step::Offer => {
+                let obstacle = match obstacle {
+                    Some(Obstacle::Code(_)) => Obstacle::Code(text::line(why)),
+                    _ => Obstacle::Terms(text::line(why)),
+                };
+                self.run.report(RunEvent::TurnedAway(self.target.clone(), obstacle));
+            }
+            Ok(_) if self.step == Step::Call => {
+                lease
+                    .exchange
+                    .take()
+                    .map(|it| tokio::spawn(tokio::time::timeout(SILENCE, it.linger())));
+            }
+            _ => {}
+        }
+        reply
+    }
+
+    /// Sends the request to a worker whose holdings are `known`, and receives its answer.
+    async fn carry(
+        &mut self,
+        exchange: &mut Exchange,
+        known: Option<Holdings>,
+    ) -> Result<RawReply> {
         let RunShared { hook, began, opening, files, .. } = &*self.run;
+        let resumes = exchange.profile.capabilities.iter().any(|it| it == capabilities::RESUME);
+        // An offer is the shared value for a worker that can resume, and the argument for any other.
+        let (argument, shared) = match (self.step, resumes) {
+            (Step::Offer, true) => (Value::None, self.shared.as_deref()),
+            (Step::Offer, false) => (self.argument.clone(), None),
+            _ => (self.argument.clone(), self.shared.as_deref()),
+        };
         // A worker that is not in the run learns nothing of it.
         let opening = self.run.expects(&self.target).then(|| opening.clone());
-        let (header, argument) = (record::to_value(&self.run.header), self.argument.clone());
+        let header = record::to_value(&self.run.header);
         let own =
             Value::dict([("header", header), ("opening", opening.into()), ("argument", argument)]);
         let mut body = Body::of(&own)?;
@@ -178,34 +248,24 @@ impl PendingCall {
             preamble: body.size() as u64,
             ..hook.clone()
         };
-        body.0.extend(self.shared.0.iter().cloned());
-        let asked = exchange.ask(Head::Hook(hook), body).await;
-        if let Err(Error::Runner(TurnedAway(why))) = &asked
-            && self.step != Step::Offer
-        {
-            let why = text::line(why);
-            let obstacle = match obstacle {
-                Some(Obstacle::Code(_)) => Obstacle::Code(why),
-                _ => Obstacle::Terms(why),
-            };
-            self.run.report(RunEvent::TurnedAway(self.target.clone(), obstacle));
-        }
-        let ((done, first), most) = (asked?, self.limit.bytes().saturating_add(EXTRA_BYTES));
-        if first.size > most as u64 {
-            return Err(Error::Invalid(format!(
-                "its reply is refused: it takes {} bytes, and max_reply allows {most} with all metrics",
-                first.size
-            )));
-        }
-        let reply = exchange.reply(&first, files).await?;
-        if self.step == Step::Call {
-            tokio::spawn(tokio::time::timeout(SILENCE, exchange.linger()));
-        }
-        Ok(RawReply::Body(
-            reply,
-            self.limit.items() + EXTRA_ITEMS,
-            Origin { code: done.code, is_audited: done.audited },
-        ))
+        let (done, first) = match shared {
+            Some(shared) if resumes => {
+                self.transfer.ask(exchange, (hook, body), shared, known).await?
+            }
+            _ => {
+                self.transfer = Transfer::default();
+                body.0.extend(shared.iter().flat_map(|shared| shared.whole.0.iter().cloned()));
+                exchange.ask(Head::Hook(hook), body).await?
+            }
+        };
+        let most = self.limit.bytes().saturating_add(EXTRA_BYTES);
+        let reply = self.transfer.receive(exchange, (&done, &first), most, files).await?;
+        let origin = Origin {
+            code: done.code,
+            is_audited: done.audited,
+            held_model: self.transfer.base.clone(),
+        };
+        Ok(RawReply::Body(reply, self.limit.items() + EXTRA_ITEMS, origin))
     }
 
     async fn lease(&self) -> Result<Exchange> {

@@ -13,18 +13,22 @@ pub(super) const EXTRA_ITEMS: usize = 1 << 15;
 pub(super) enum RawReply {
     /// An encoded value, which may have so many items.
     Body(Data, usize, Origin),
-    Failed(Outcome),
+    /// With the hash of the model that has spared the worker the whole one, if any has.
+    Failed(Outcome, Option<String>),
 }
 
 impl RawReply {
     pub(super) fn origin(&self) -> Origin {
-        if let Self::Body(.., origin) = self { origin.clone() } else { Origin::default() }
+        match self {
+            Self::Body(.., origin) => origin.clone(),
+            Self::Failed(_, held) => Origin { held_model: held.clone(), ..Origin::default() },
+        }
     }
 
     pub(super) fn into_outcome(self) -> Result<Outcome> {
         let decoded = match self {
             Self::Body(data, most_items, _) => decode_at_most(&data, most_items),
-            Self::Failed(outcome) => return Ok(outcome),
+            Self::Failed(outcome, _) => return Ok(outcome),
         };
         match decoded {
             Err(redpoll_sys::Error::Invalid(why)) => {

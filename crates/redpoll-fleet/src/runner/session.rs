@@ -1,6 +1,6 @@
 //! A run's calls, as its own thread sees them.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::time::{Duration, Instant};
 
@@ -11,21 +11,29 @@ use redpoll_sys::{random, text};
 use redpoll_tensor::Value;
 use redpoll_tensor::file_pool::FilePool;
 use redpoll_worker::apps::Obstacle;
+use redpoll_worker::sent_model::SentModel;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
-use super::manager_watch::{ManagerWatch, Route};
+use super::manager_watch::ManagerWatch;
 use super::pending_call::{CallHandle, PendingCall};
 use super::raw_reply::RawReply;
 use super::shared::{ExpectedWorkers, RunEvent, RunShared};
+use super::shared_body::SharedBody;
 use super::view::{FleetView, HEAD_START};
-use crate::body::Body;
+use crate::access::Route;
 use crate::runtime::{OwnedTask, wait};
 use crate::wire::Hook;
 use crate::wire::hook::Step;
 
 /// How long a question for who is there waits for the manager.
 const LOOKING: Duration = Duration::from_secs(1);
+
+/// How long a worker that has just been in a call gets to come back, before it counts as absent.
+const TO_RECONNECT: Duration = Duration::from_secs(3);
+
+/// How long the end of a session waits for workers to be told that their calls are off.
+const CALLING_OFF: Duration = Duration::from_millis(500);
 
 pub(super) struct FleetSession {
     pub(super) run: Arc<RunShared>,
@@ -40,7 +48,9 @@ pub(super) struct FleetSession {
     events: mpsc::Receiver<RunEvent>,
     numbers: std::ops::RangeFrom<u64>,
     /// The last shared value, and its encoding.
-    shared: (Weak<Value>, Body),
+    shared: Option<(Weak<Value>, Arc<SharedBody>)>,
+    /// The calls that have ended while `ready` was waiting for other answers.
+    ended: VecDeque<EndedCall>,
     asked_to_prepare: HashSet<String>,
     /// What workers have last said against the run. They may have left since, or have come to fit.
     turned_away: HashMap<String, Obstacle>,
@@ -77,13 +87,18 @@ impl FleetSession {
             runtime,
             hook,
             header: job.header,
-            offer: job.offer,
+            offer: job
+                .offer
+                .map(|offer| SharedBody::new(&offer, None).map(|body| (offer, body)))
+                .transpose()?,
             began,
             opening: job.opening,
             needs: job.needs,
             files: FilePool::new(&job.scratch),
             user: format!("a run of {}", crate::session::user()),
             roster: Mutex::new(ExpectedWorkers::Unknown),
+            contacts: <_>::default(),
+            lease_token: <_>::default(),
             view,
             look_now: <_>::default(),
             events: report,
@@ -100,7 +115,8 @@ impl FleetSession {
             address,
             events,
             numbers: 0..,
-            shared: <_>::default(),
+            shared: None,
+            ended: VecDeque::new(),
             asked_to_prepare: HashSet::new(),
             turned_away: HashMap::new(),
         })
@@ -134,6 +150,20 @@ impl FleetSession {
             }
         }
         Ok(None)
+    }
+
+    /// Deals with what comes within `wait`, and keeps a call's answer for `poll`. Gives whether anything was
+    /// answered.
+    fn set_answer_aside(&mut self, wait: Duration) -> Result<bool> {
+        let ended = self.next_answer(wait)?;
+        let has_ended = ended.is_some();
+        self.ended.extend(ended.filter(|ended| ended.call.is_some()));
+        Ok(has_ended)
+    }
+
+    /// The open requests to prepare.
+    fn preparing(&self) -> impl Iterator<Item = &CallHandle> {
+        self.open.values().filter(|(_, call)| call.is_none()).map(|(handle, _)| handle)
     }
 
     /// A fork leaves the workers to its parent.
@@ -217,7 +247,7 @@ impl FleetSession {
 impl Session for FleetSession {
     fn presence(&mut self) -> Result<Option<Presence>> {
         self.look()?;
-        self.next_answer(Duration::ZERO)?;
+        self.set_answer_aside(Duration::ZERO)?;
         let view = self.run.view.borrow();
         let mut presence = self.presence_in(&view);
         // At the run's own manager, each such worker gets a notice of its own instead.
@@ -268,12 +298,12 @@ impl Session for FleetSession {
         }
         // If `setup` fails, the call tries it again, and its reply gives the cause.
         let start = Instant::now();
-        while !self.open.is_empty()
-            && self.next_answer(wait.saturating_sub(start.elapsed()))?.is_some()
+        while self.preparing().next().is_some()
+            && self.set_answer_aside(wait.saturating_sub(start.elapsed()))?
         {}
         self.keep_looking();
         let view = self.run.view.borrow();
-        let stages = self.open.values().map(|(handle, _)| {
+        let stages = self.open.values().filter(|(_, call)| call.is_none()).map(|(handle, _)| {
             (&*handle.target, handle.leased_since().is_some() || view.has(&handle.target))
         });
         let stages: HashMap<_, _> = stages.collect();
@@ -285,25 +315,34 @@ impl Session for FleetSession {
         };
         let is_over = self.head_start.is_over(&targets, stage, &mut self.notices);
         if is_over {
-            self.asked_to_prepare.clear();
-            self.open.clear();
+            let targets: HashSet<_> = targets.into_iter().collect();
+            self.asked_to_prepare.retain(|name| !targets.contains(&**name));
+            self.open
+                .retain(|_, (handle, call)| call.is_some() || !targets.contains(&*handle.target));
         }
         Ok(is_over)
     }
 
     fn submit(&mut self, call: Call) -> Result<()> {
-        if self.shared.0.as_ptr() != Arc::as_ptr(&call.shared) {
-            self.shared = (Arc::downgrade(&call.shared), Body::shared(&call.shared)?);
-        }
+        let known =
+            self.shared.take().filter(|(value, _)| value.as_ptr() == Arc::as_ptr(&call.shared));
+        let body = known.map_or_else(
+            || SharedBody::new(&call.shared, call.model.clone()),
+            |(_, body)| Ok(body),
+        )?;
+        self.shared = Some((Arc::downgrade(&call.shared), body.clone()));
         let mut pending = PendingCall::new(&self.run, &call.target, Step::Call);
         (pending.function, pending.argument) = (call.function, call.argument.clone());
-        (pending.shared, pending.limit) = (self.shared.1.clone(), call.limit);
+        (pending.shared, pending.limit) = (Some(body), call.limit);
         self.send(pending, Some(call));
         Ok(())
     }
 
     fn poll(&mut self, wait: Duration) -> Result<Option<Reply>> {
-        let Some(EndedCall { call: Some(call), answer, at, handle }) = self.next_answer(wait)?
+        if self.ended.is_empty() {
+            self.set_answer_aside(wait)?;
+        }
+        let Some(EndedCall { call: Some(call), answer, at, handle }) = self.ended.pop_front()
         else {
             self.reason().into_iter().for_each(|reason| self.notices.say(reason));
             return Ok(None);
@@ -311,7 +350,7 @@ impl Session for FleetSession {
         self.notices.forget();
         if self.open.is_empty() {
             // The encoding would keep the old model in memory.
-            self.shared = <_>::default();
+            self.shared = None;
         }
         let (origin, began) = (answer.origin(), handle.leased_since());
         Ok(Some(Reply { call, outcome: answer.into_outcome()?, began, at, origin }))
@@ -326,9 +365,14 @@ impl Session for FleetSession {
 
     fn are_all_absent(&self) -> bool {
         let view = self.run.view.borrow();
+        let may_reconnect = |name| {
+            lock(&self.run.contacts).get(name).is_some_and(|it| view.taken < it.at + TO_RECONNECT)
+        };
         view.is_settled()
             && view.taken > self.last_activity
-            && self.stuck().is_some_and(|stuck| !stuck.into_iter().any(|name| view.has(name)))
+            && self.stuck().is_some_and(|stuck| {
+                !stuck.into_iter().any(|name| view.has(name) || may_reconnect(name))
+            })
     }
 
     fn cancel(&mut self, unwanted: &dyn Fn(&Call) -> bool) -> Result<()> {
@@ -339,16 +383,31 @@ impl Session for FleetSession {
                 self.head_start.on_cut_off(handle.target);
             }
         }
+        self.ended.retain(|ended| !ended.call.as_ref().is_some_and(unwanted));
         self.asked_to_prepare.clear();
-        self.shared = <_>::default();
+        self.shared = None;
         Ok(())
     }
 
-    fn finish(&mut self, result: &Value) {
-        if let Err(error) = self.end(result)
+    fn finish(&mut self, result: &Value, model: Option<Arc<SentModel>>) {
+        if let Err(error) = self.end(result, model)
             && redpoll_sys::interrupt::check().is_ok()
         {
             self.notices.say(format!("the workers can't hear that the run has ended: {error}"));
+        }
+    }
+}
+
+impl Drop for FleetSession {
+    fn drop(&mut self) {
+        // If the process ended first, its workers would take that for a cut line, and train on.
+        self.open.clear();
+        let start = Instant::now();
+        while Arc::strong_count(&self.run.lease_token) > 1
+            && self.is_own_process()
+            && start.elapsed() < CALLING_OFF
+        {
+            std::thread::sleep(Duration::from_millis(1));
         }
     }
 }

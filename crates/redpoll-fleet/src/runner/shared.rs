@@ -1,7 +1,7 @@
 //! What a run's thread and its tasks share.
 
-use std::collections::HashSet;
-use std::sync::{Mutex, mpsc};
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::Instant;
 
 use redpoll_sys::process::lock;
@@ -12,9 +12,10 @@ use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 
 use super::raw_reply::RawReply;
+use super::shared_body::SharedBody;
 use super::view::FleetView;
 use crate::Error;
-use crate::wire::Hook;
+use crate::wire::{Holdings, Hook};
 
 /// What all of a run's requests have in common.
 pub(super) struct RunShared {
@@ -22,8 +23,8 @@ pub(super) struct RunShared {
     /// The fields that name the run.
     pub(super) hook: Hook,
     pub(super) header: RunHeader,
-    /// The app's files, if the run ships them.
-    pub(super) offer: Option<Value>,
+    /// The app's files, if the run ships them, and their encoding.
+    pub(super) offer: Option<(Value, Arc<SharedBody>)>,
     pub(super) began: Instant,
     pub(super) opening: Value,
     /// The capabilities without which a worker is not called.
@@ -33,10 +34,20 @@ pub(super) struct RunShared {
     /// What the manager calls the run.
     pub(super) user: String,
     pub(super) roster: Mutex<ExpectedWorkers>,
+    pub(super) contacts: Mutex<HashMap<String, WorkerContact>>,
+    /// Each lease of a request holds a clone.
+    pub(super) lease_token: Arc<()>,
     pub(super) view: watch::Receiver<FleetView>,
     /// Asks for a new view.
     pub(super) look_now: Notify,
     pub(super) events: mpsc::Sender<RunEvent>,
+}
+
+/// How the last try at a call of a worker has ended.
+pub(super) struct WorkerContact {
+    pub(super) at: Instant,
+    /// What the worker holds, if it has answered.
+    pub(super) holdings: Option<Holdings>,
 }
 
 pub(super) enum ExpectedWorkers {

@@ -5,11 +5,11 @@ use std::path::Path;
 use bytes::Bytes;
 use redpoll_sys::text;
 use redpoll_tensor::Data;
-use redpoll_tensor::file_pool::FilePool;
 
 use crate::access::Access;
 use crate::body::Body;
 use crate::link::Link;
+use crate::partial::PartialBody;
 use crate::wire::frame::Head;
 use crate::wire::{Done, Failure, Frame, LeaseRequest, Nothing, Profile};
 use crate::{Error, Result};
@@ -19,6 +19,7 @@ pub(crate) struct Exchange {
     pub(crate) profile: Profile,
     /// The last request's number.
     id: u64,
+    awaits_answer: bool,
     /// Why the lease is over.
     end: Option<Failure>,
 }
@@ -29,7 +30,9 @@ impl Exchange {
         let mut link = access.lease();
         let _ = link.out.send(Head::Lease(request).into()).await;
         match link.inbox.receive().await?.head {
-            Some(Head::Welcome(profile)) => Ok(Self { link, profile, id: 0, end: None }),
+            Some(Head::Welcome(profile)) => {
+                Ok(Self { link, profile, id: 0, awaits_answer: false, end: None })
+            }
             Some(Head::Failure(failure)) => Err(failure.into()),
             _ => Err(Error::garbled("a session begins with a welcome")),
         }
@@ -43,7 +46,10 @@ impl Exchange {
         self.id += 1;
         let id = self.id;
         self.link.send(id, head, body, |frame| frame.id == id || frame.id == 0).await?;
-        self.answer().await
+        self.awaits_answer = true;
+        let answer = self.answer().await;
+        self.awaits_answer = false;
+        answer
     }
 
     async fn answer(&mut self) -> Result<(Done, Frame)> {
@@ -93,13 +99,23 @@ impl Exchange {
         }
     }
 
-    /// The answer that `first` begins. There may be thousands at once, so all but short ones lie in
-    /// `files`, which need not stay open.
-    pub(crate) async fn reply(&mut self, first: &Frame, files: &FilePool) -> Result<Data> {
-        match self.link.inbox.split(first, 0, files).await.map_err(|error| self.lost(error))? {
-            Some((_, data)) => Ok(data),
+    /// Adds the answer that `first` begins to `reply`.
+    pub(crate) async fn reply(&mut self, first: &Frame, reply: &mut PartialBody) -> Result<()> {
+        match self.link.inbox.split(first, 0, reply).await.map_err(|error| self.lost(error))? {
+            Some(_) => Ok(()),
             None => Err(self.cut_off().await),
         }
+    }
+
+    /// Whether the last request has been sent whole, and its answer has not begun.
+    pub(crate) fn awaits_answer(&self) -> bool {
+        self.awaits_answer
+    }
+
+    /// Ends the lease, once the worker has been told that the last request's answer is not wanted.
+    pub(crate) async fn call_off(self) {
+        let _ = self.link.out.send(Frame { id: self.id, ..Head::Cancel(Nothing {}).into() }).await;
+        self.close().await;
     }
 
     /// Tells the worker that the last request's answer is not wanted. So does any later request.

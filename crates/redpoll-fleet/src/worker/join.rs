@@ -1,87 +1,143 @@
-//! Keeps a worker joined to its manager, and has it attend one lease after another.
+//! Keeps a worker joined to its manager, and gets it one lease after another.
+//!
+//! That is a task's work, so it also goes on while the worker trains for a run whose line has been cut.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
+use redpoll_sys::notice::Notify;
 use redpoll_sys::text;
+use redpoll_worker::audit::Audit;
 use serde_json::json;
+use tokio::runtime::Handle;
+use tokio::sync::{Mutex, oneshot};
+use tonic::Status;
 
-use super::session::LeaseSession;
-use super::state::FleetWorker;
-use crate::access::{Access, Connection};
-use crate::runtime::{Backoff, pause, wait};
-use crate::wire::JoinRequest;
+use crate::access::{Access, Route};
+use crate::link::Link;
+use crate::runtime::{Backoff, OwnedTask};
 use crate::wire::frame::Head;
-use crate::{Endpoint, Error, Listen, Manager, Result};
+use crate::wire::{JoinRequest, Summons};
+use crate::{Error, Profile, Result};
 
 /// A connection that has lasted this long does not count as a failed try.
 const STABLE: Duration = Duration::from_secs(10);
 
-impl FleetWorker<'_> {
-    pub(super) fn listen(&mut self, listen: &Listen) -> Result<()> {
-        let dir = &self.worker.dir;
-        let manager = Manager::of_one_worker(listen, dir.clone(), Arc::clone(&self.log))?;
-        let (address, url) = (manager.address(), text::path(&dir.join("admin.url")));
-        let notice = format!("is listening at {address}; its URL is in {url}");
-        loop {
-            match self.serve(&Access::Local(manager.hub.clone()), &notice) {
-                Err(Error::Unreachable(_)) => {}
-                other => return other,
-            }
-        }
+/// The leases that a worker is summoned to.
+pub(super) struct Leases {
+    line: Arc<Mutex<ManagerLine>>,
+    runtime: Handle,
+    /// The wait for the next lease, if one is under way, and the profile that it announces.
+    pending: Option<(Profile, oneshot::Receiver<Result<Link>>, OwnedTask)>,
+}
+
+/// What a worker needs to join.
+pub(super) struct Joining {
+    pub(super) route: Route,
+    pub(super) secret: Vec<u8>,
+    /// What the log says after the worker's name, once it has joined.
+    pub(super) notice: String,
+    pub(super) audit: Audit,
+    pub(super) log: Notify,
+}
+
+struct ManagerLine {
+    joining: Joining,
+    /// The way to the manager, and since when it has been open.
+    access: Option<(Access, Instant)>,
+    /// The profile with which the worker is on the manager's list.
+    joined: Option<(Profile, BoxStream<'static, Result<Summons, Status>>)>,
+    backoff: Backoff,
+    has_connected: bool,
+    last_trouble: String,
+}
+
+impl Leases {
+    pub(super) fn new(joining: Joining, runtime: Handle) -> Self {
+        let (access, joined, backoff, has_connected, last_trouble) = Default::default();
+        let line = ManagerLine { joining, access, joined, backoff, has_connected, last_trouble };
+        Self { line: Arc::new(line.into()), runtime, pending: None }
     }
 
-    pub(super) fn stay_joined(&mut self, endpoint: &Endpoint) -> Result<()> {
-        let (mut backoff, mut last_notice, mut has_connected) =
-            (Backoff::default(), String::new(), false);
-        loop {
-            let start = Instant::now();
-            let served = wait(&self.runtime, Connection::open(endpoint)).and_then(|connection| {
-                (has_connected, last_notice) = (true, String::new());
-                self.serve(&Access::Remote(connection), &format!("has joined {endpoint}"))
+    /// The worker's end of its next lease, in which it has `profile`. It fails only if the worker can't go
+    /// on. If this future is dropped, the wait goes on, and the next call takes it over.
+    ///
+    /// With `awaits_request`, a lease is given only once its first request has come, or it has ended.
+    pub(super) async fn next(&mut self, profile: &Profile, awaits_request: bool) -> Result<Link> {
+        self.pending.take_if(|(announced, ..)| announced != profile);
+        let (_, outcome, _) = self.pending.get_or_insert_with(|| {
+            let ((report, outcome), line, own) =
+                (oneshot::channel(), self.line.clone(), profile.clone());
+            let task = OwnedTask::spawn(&self.runtime, async move {
+                let mut lease = line.lock().await.next_lease(&own).await;
+                if let Some(link) = lease.as_mut().ok().filter(|_| awaits_request) {
+                    link.inbox.skip_to(|frame| frame.head.is_some()).await;
+                }
+                let _ = report.send(lease);
             });
-            let notice = match served {
-                Err(error) if error.is_passing(has_connected) => format!("{error}; trying again"),
+            (profile.clone(), outcome, task)
+        });
+        let lease = outcome.await;
+        self.pending = None;
+        lease.map_err(|_| Error::Other("the network's thread has ended".into()))?
+    }
+}
+
+impl ManagerLine {
+    /// Connects and joins as often as it takes.
+    async fn next_lease(&mut self, profile: &Profile) -> Result<Link> {
+        loop {
+            let trouble = match self.attend(profile).await {
+                Err(error) if error.is_passing(self.has_connected) => {
+                    format!("{error}; trying again")
+                }
                 other => return other,
             };
-            if last_notice.is_empty() && start.elapsed() > STABLE {
-                backoff = Backoff::default();
+            self.joined = None;
+            if self.access.take().is_some_and(|(_, since)| since.elapsed() > STABLE) {
+                self.backoff = Backoff::default();
             }
-            if notice != last_notice {
-                (self.log)(&notice);
-                last_notice = notice;
+            if trouble != self.last_trouble {
+                (self.joining.log)(&trouble);
+                self.last_trouble = trouble;
             }
-            self.executor.unload_revoked();
-            pause(&self.runtime, backoff.next())?;
+            tokio::time::sleep(self.backoff.next()).await;
         }
     }
 
-    /// Joins, and attends leases until the connection is lost or the worker is to stop.
-    fn serve(&mut self, access: &Access, notice: &str) -> Result<()> {
-        loop {
-            let profile = self.profile();
-            self.audit.record(|| json!({"message": "join", "content": profile}))?;
-            let request =
-                JoinRequest { profile: Some(profile.clone()), secret: self.secret.clone().into() };
-            let mut summonses = wait(&self.runtime, access.join(request))?;
-            (self.log)(&format!("worker {} {notice}", text::line(&self.worker.name)));
-            // The worker joins anew when its apps have changed.
-            while profile == self.profile() {
-                let dropped = || Error::Unreachable("the manager has dropped this worker".into());
-                let next = async || Ok(summonses.next().await.ok_or_else(dropped)??);
-                let Some(summons) = self.until_changed(&profile, next)? else { break };
-                let link = access.attend();
-                self.audit.record(|| json!({"message": "welcome", "content": profile}))?;
-                for head in [Head::Summons(summons), Head::Welcome(profile.clone())] {
-                    // A new link has room for both.
-                    let _ = link.out.try_send(head.into());
-                }
-                LeaseSession::new(self, link).serve(&profile)?;
-                if let Some(stop) = self.stop.take() {
-                    return stop;
-                }
+    async fn attend(&mut self, profile: &Profile) -> Result<Link> {
+        let Joining { route, secret, notice, audit, log } = &mut self.joining;
+        let (access, _) = match &mut self.access {
+            Some(open) => open,
+            none => none.insert((route.open().await?, Instant::now())),
+        };
+        self.has_connected = true;
+        // The worker joins anew when its apps have changed.
+        self.joined.take_if(|(announced, _)| announced != profile);
+        let (_, summonses) = match &mut self.joined {
+            Some(joined) => joined,
+            none => {
+                self.last_trouble.clear();
+                audit.record(|| json!({"message": "join", "content": profile}))?;
+                let request =
+                    JoinRequest { profile: Some(profile.clone()), secret: secret.clone().into() };
+                let summonses = access.join(request).await?;
+                log(&format!("worker {} {notice}", text::line(&profile.name)));
+                none.insert((profile.clone(), summonses))
             }
+        };
+        let dropped = || Error::Unreachable("the manager has dropped this worker".into());
+        let summons = summonses.next().await.ok_or_else(dropped)??;
+        // A line that drops often is of use all the same, so the next try follows soon.
+        self.backoff = Backoff::default();
+        let link = access.attend();
+        audit.record(|| json!({"message": "welcome", "content": profile}))?;
+        for head in [Head::Summons(summons), Head::Welcome(profile.clone())] {
+            // A new link has room for both.
+            let _ = link.out.try_send(head.into());
         }
+        Ok(link)
     }
 }

@@ -1,6 +1,9 @@
 //! The worker's side: where a worker finds its users, and how it serves them.
 
+mod call_watch;
+mod holdings;
 mod join;
+mod receive;
 mod scratch;
 mod session;
 mod state;
@@ -11,11 +14,14 @@ use std::ffi::OsStr;
 
 use redpoll_store::Address;
 use redpoll_sys::notice::Notify;
+use redpoll_sys::text;
 use redpoll_tensor::checkpoint::Files;
-use redpoll_worker::{App, Worker, WorkerCode};
+use redpoll_worker::{App, Executor, Worker, WorkerCode};
 
+use crate::access::{Access, Route};
 use crate::checks::check_name;
-use crate::{Endpoint, Error, Listen, Result};
+use crate::{Endpoint, Error, Listen, Manager, Result};
+use session::LeaseSession;
 use state::FleetWorker;
 
 /// How a worker and its users find each other.
@@ -56,10 +62,35 @@ impl Venue {
         check(worker)?;
         match self {
             Self::Join(endpoint) => {
-                FleetWorker::start(worker, code, files, log)?.stay_joined(endpoint)
+                let (route, notice) =
+                    (Route::Dial(endpoint.clone()), format!("has joined {endpoint}"));
+                let executor = Executor::start(worker, code, files, log.clone())?;
+                serve_leases(FleetWorker::new(worker, executor, (route, notice), log)?)
             }
-            Self::Listen(listen) => FleetWorker::start(worker, code, files, log)?.listen(listen),
+            Self::Listen(listen) => {
+                let executor = Executor::start(worker, code, files, log.clone())?;
+                let manager = Manager::of_one_worker(listen, worker.dir.clone(), log.clone())?;
+                let (address, url) = (manager.address(), text::path(&worker.dir.join("admin.url")));
+                let notice = format!("is listening at {address}; its URL is in {url}");
+                let route = Route::Own(Access::Local(manager.hub.clone()));
+                serve_leases(FleetWorker::new(worker, executor, (route, notice), log)?)
+            }
             Self::Store(store) => Ok(redpoll_runner::serve_store(worker, code, files, store, log)?),
+        }
+    }
+}
+
+/// Serves one lease after another, until the worker is to stop.
+fn serve_leases(mut worker: FleetWorker<'_>) -> Result<()> {
+    loop {
+        let profile = worker.profile();
+        let next =
+            worker.until_changed(&profile, async |leases| leases.next(&profile, false).await)?;
+        if let Some(link) = next {
+            LeaseSession::new(&mut worker, link, profile).serve()?;
+        }
+        if let Some(stop) = worker.stop.take() {
+            return stop;
         }
     }
 }

@@ -30,6 +30,10 @@ pub(super) fn done(body: Body) -> RequestResult {
 pub(super) struct LeaseSession<'a, 'w> {
     pub(super) state: &'a mut FleetWorker<'w>,
     pub(super) link: Link,
+    /// The profile that the lease's user has been given.
+    pub(super) announced: Profile,
+    /// The number of the request that is being answered. `None` if its user is no longer on `link`.
+    pub(super) frame_id: Option<u64>,
     /// What the request that is being answered is about, for the audit.
     pub(super) subject: serde_json::Value,
     /// Their files. The first has the number 1; one that failed to load has none.
@@ -38,50 +42,73 @@ pub(super) struct LeaseSession<'a, 'w> {
 }
 
 impl<'a, 'w> LeaseSession<'a, 'w> {
-    pub(super) fn new(state: &'a mut FleetWorker<'w>, link: Link) -> Self {
+    pub(super) fn new(state: &'a mut FleetWorker<'w>, link: Link, announced: Profile) -> Self {
         let scratch = Scratch::new(state.executor.files().folder(), state.worker.max_upload);
-        Self { state, link, subject: <_>::default(), modules: Vec::new(), scratch }
+        Self {
+            state,
+            link,
+            announced,
+            frame_id: None,
+            subject: <_>::default(),
+            modules: Vec::new(),
+            scratch,
+        }
+    }
+
+    /// Forgets the files and modules of a lease whose link has been replaced by another's.
+    pub(super) fn start_anew(&mut self) {
+        self.state.executor.unload_modules();
+        self.modules.clear();
+        self.scratch =
+            Scratch::new(self.state.executor.files().folder(), self.state.worker.max_upload);
     }
 
     /// Serves until the lease ends. Only Ctrl-C makes it fail, or an audit that can't be written.
-    pub(super) fn serve(mut self, announced: &Profile) -> Result<()> {
+    pub(super) fn serve(mut self) -> Result<()> {
         // A run's session may linger for long. Its requests stand alone, so ending it loses nothing.
         let mut serves_a_run = false;
         loop {
-            let mut next = async || Ok(self.link.inbox.receive().await);
+            let next = async |_: &mut _| Ok(self.link.inbox.receive().await);
             let frame = match serves_a_run {
-                true => self.state.until_changed(announced, next)?,
-                false => Some(wait(&self.state.runtime, next())?),
+                true => self.state.until_changed(&self.announced, next)?,
+                false => {
+                    Some(wait(&self.state.runtime, async { Ok(self.link.inbox.receive().await) })?)
+                }
             };
             let Some(Ok(mut frame)) = frame else { return Ok(()) };
             // A frame without a head is the rest of a request that was refused.
             let Some(head) = frame.head.take() else { continue };
             (self.subject, serves_a_run) = (subject_of(&head), matches!(head, Head::Hook(_)));
+            self.frame_id = Some(frame.id);
             let failure = match self.answer(head, &frame) {
-                Ok(Some((done, body))) => self.send(frame.id, Head::Done(done), body)?.err(),
+                Ok(Some((done, body))) => self.send(Head::Done(done), body)?.err(),
                 other => other.err(),
             };
             match failure {
                 Some(error) if error.is_interrupted() => return Err(error),
-                Some(error) => {
-                    self.send(frame.id, Head::Failure(error.into()), Body::default())??
-                }
+                Some(error) => self.send(Head::Failure(error.into()), Body::default())??,
                 None => {}
             }
         }
     }
 
     /// The inner error is that of a body which can't be read.
-    fn send(&mut self, id: u64, head: Head, body: Body) -> Result<Result<()>> {
+    fn send(&mut self, head: Head, body: Body) -> Result<Result<()>> {
         let failure =
             if let Head::Failure(it) = &head { Some((&*it.kind, &*it.message)) } else { None };
         self.state.audit.answer(self.subject.clone(), &body.0, failure)?;
-        Ok(wait(&self.state.runtime, self.link.send(id, head, body, |_| true)))
+        Ok(self.transmit(head, body))
     }
 
-    /// Fails if the body that `first` begins, which is `what`, is past the worker's limit.
-    pub(super) fn check_size(&self, what: &str, first: &Frame) -> Result<()> {
-        match (first.size, self.state.worker.max_upload) {
+    /// Sends an answer, or the rest of one, that the audit has.
+    pub(super) fn transmit(&mut self, head: Head, body: Body) -> Result<()> {
+        let Some(id) = self.frame_id else { return Ok(()) };
+        wait(&self.state.runtime, self.link.send(id, head, body, |_| true))
+    }
+
+    /// Fails if a body of `size` bytes, which is `what`, is past the worker's limit.
+    pub(super) fn check_size(&self, what: &str, size: u64) -> Result<()> {
+        match (size, self.state.worker.max_upload) {
             (size, limit) if size > limit => Err(Error::Invalid(format!(
                 "{what} {size} bytes, and the worker's --max-upload is {limit}"
             ))),
@@ -193,7 +220,7 @@ impl<'a, 'w> LeaseSession<'a, 'w> {
             .map(|device| device.check_among(&self.state.profile.devices, &owner()))
             .transpose()?;
         let action = call.timing.map(timing).transpose()?.map_or(Action::Call, Action::Time);
-        self.check_size("the arguments take", first)?;
+        self.check_size("the arguments take", first.size)?;
         let FleetWorker { runtime, executor, .. } = &self.state;
         let Some(arguments) =
             wait(runtime, self.link.inbox.data(first, executor.files().folder()))?

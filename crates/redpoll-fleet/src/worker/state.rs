@@ -4,14 +4,17 @@ use std::time::Duration;
 
 use redpoll_sys::notice::{Notices, Notify};
 use redpoll_sys::random;
-use redpoll_tensor::checkpoint::Files;
+
 use redpoll_tensor::codec::sealed::Format;
 use redpoll_tensor::{Data, Value};
 use redpoll_worker::audit::Audit;
-use redpoll_worker::{Executor, Worker, WorkerCode, capabilities, hardware};
+use redpoll_worker::{Executor, Worker, capabilities, hardware};
 use tokio::runtime::Handle;
 use tokio::time::timeout;
 
+use super::holdings::RunHoldings;
+use super::join::{Joining, Leases};
+use crate::access::Route;
 use crate::runtime::wait;
 use crate::{Profile, Result, runtime};
 
@@ -22,7 +25,8 @@ pub(super) struct FleetWorker<'a> {
     pub(super) executor: Executor,
     /// Its profile, without what the app says of itself.
     pub(super) profile: Profile,
-    pub(super) secret: Vec<u8>,
+    pub(super) leases: Leases,
+    pub(super) holdings: RunHoldings,
     pub(super) runtime: Handle,
     pub(super) audit: Audit,
     pub(super) log: Notify,
@@ -32,13 +36,13 @@ pub(super) struct FleetWorker<'a> {
 }
 
 impl<'a> FleetWorker<'a> {
-    pub(super) fn start(
+    /// A worker that joins by `route`, and then logs the `notice`.
+    pub(super) fn new(
         worker: &'a Worker,
-        code: WorkerCode,
-        files: Files,
+        executor: Executor,
+        (route, notice): (Route, String),
         log: Notify,
     ) -> Result<Self> {
-        let executor = Executor::start(worker, code, files, log.clone())?;
         let profile = Profile {
             name: worker.name.clone(),
             kind: worker.kind.clone(),
@@ -54,14 +58,16 @@ impl<'a> FleetWorker<'a> {
             capabilities: capabilities::own(),
             ..Profile::default()
         };
-        let (runtime, secret) = (runtime::shared()?, secret(worker)?);
+        let (runtime, secret, audit) = (runtime::shared()?, secret(worker)?, Audit::open(worker)?);
+        let joining = Joining { route, secret, notice, audit: audit.clone(), log: log.clone() };
         Ok(Self {
             worker,
             executor,
             profile,
-            secret,
+            leases: Leases::new(joining, runtime.clone()),
+            holdings: RunHoldings::default(),
             runtime,
-            audit: Audit::open(worker)?,
+            audit,
             log: log.clone(),
             notices: Notices::new(log),
             stop: None,
@@ -81,14 +87,14 @@ impl<'a> FleetWorker<'a> {
     pub(super) fn until_changed<T>(
         &mut self,
         announced: &Profile,
-        mut next: impl AsyncFnMut() -> Result<T>,
+        mut next: impl AsyncFnMut(&mut Leases) -> Result<T>,
     ) -> Result<Option<T>> {
         const LOOK: Duration = Duration::from_secs(1);
         if self.worker.apps.is_none() {
-            return wait(&self.runtime, next()).map(Some);
+            return wait(&self.runtime, next(&mut self.leases)).map(Some);
         }
         loop {
-            match wait(&self.runtime, async { Ok(timeout(LOOK, next()).await) })? {
+            match wait(&self.runtime, async { Ok(timeout(LOOK, next(&mut self.leases)).await) })? {
                 Ok(result) => return result.map(Some),
                 Err(_) => self.executor.unload_revoked(),
             }

@@ -3,35 +3,43 @@
 use std::time::Instant;
 
 use redpoll_runner::Error as RunnerError;
-use redpoll_tensor::codec::decode;
-use redpoll_tensor::{Value, record};
+use redpoll_sys::random;
+use redpoll_tensor::{Data, Value, record};
 use redpoll_worker::apps::RunHeader;
 use redpoll_worker::child::StagedValue;
 use redpoll_worker::{CallError, Origin, Outcome, RunInfo};
+use serde_json::json;
 
+use super::call_watch::CallWatch;
+use super::holdings::KeptAnswer;
+use super::receive::ReceivedBody;
 use super::session::{LeaseSession, RequestResult};
+use super::state::FleetWorker;
 use crate::body::Body;
 use crate::checks::duration;
-use crate::runtime::wait;
+use crate::wire::frame::Head;
 use crate::wire::hook::Step;
-use crate::wire::{Done, Frame, Hook};
+use crate::wire::{BodyPosition, Done, Frame, Hook};
 use crate::{Error, Result};
-
-/// The part of a request that is kept in memory: the run's config, and little else.
-const MAX_PREAMBLE: u64 = 1 << 30;
 
 impl LeaseSession<'_, '_> {
     pub(super) fn hook(&mut self, hook: Hook, first: &Frame) -> RequestResult {
-        self.check_size("the model takes", first)?;
-        if hook.preamble > first.size.min(MAX_PREAMBLE) {
-            return Err(Error::Invalid("a run's config takes at most 1 GiB".into()));
+        if self.answer_again(&hook)? {
+            return Ok(None);
         }
-        let (runtime, files) = (&self.state.runtime, self.state.executor.files());
-        let body = self.link.inbox.split(first, hook.preamble as usize, files);
-        let Some((preamble, shared)) = wait(runtime, body)? else { return Ok(None) };
-        let mut preamble = decode(&preamble.into())?;
-        let shared = (first.size > hook.preamble).then(|| StagedValue::of_parts(&[shared], files));
-        let shared = shared.transpose()?;
+        let (mut preamble, shared) = match self.receive(&hook, first)? {
+            ReceivedBody::Whole(preamble, shared) => (preamble, shared.map(|it| *it)),
+            ReceivedBody::CutOff => return Ok(None),
+            ReceivedBody::Unusable => {
+                let holdings = self.state.holdings.of(&hook.run).describe();
+                let received = holdings.shared.as_ref().map(|it| it.offset);
+                self.subject = json!({"message": "holdings", "run": hook.run, "model": holdings.model, "received": received});
+                return Ok(Some((
+                    Done { holdings: Some(holdings), ..Done::default() },
+                    Body::default(),
+                )));
+            }
+        };
         let age = duration(Some(hook.age))?;
         let header: Option<_> = record::from_value(preamble.take("header")?)?;
         let run = RunInfo {
@@ -41,13 +49,20 @@ impl LeaseSession<'_, '_> {
             began: age.and_then(|age| Instant::now().checked_sub(age)),
             opening: preamble.take("opening")?,
         };
-        let argument = preamble.take("argument")?;
+        let (argument, shared) = match shared {
+            Some(offer) if hook.step() == Step::Offer => (offer.value()?.clone().copied()?, None),
+            shared => (preamble.take("argument")?, shared),
+        };
         if self.state.audit.is_kept() {
             let shared = shared.as_ref().map(StagedValue::value).transpose()?;
             self.state.audit.add_request(&mut self.subject, &run, &argument, shared)?;
         }
-        let answer = self.step(&hook, &run, argument, shared);
+        let mut answer = self.step(&hook, &run, argument, shared);
+        if hook.step() == Step::Call && !hook.request.is_empty() {
+            self.keep(&hook, &mut answer)?;
+        }
         if hook.step() == Step::End {
+            self.state.holdings.forget(&hook.run);
             self.state.executor.files().clear();
         }
         match &answer {
@@ -65,6 +80,28 @@ impl LeaseSession<'_, '_> {
         answer
     }
 
+    /// Keeps what the call `hook` has come to, in case its line is cut before that has arrived.
+    fn keep(&mut self, hook: &Hook, answer: &mut RequestResult) -> Result<()> {
+        let (head, body) = match answer {
+            Ok(Some((done, body))) => {
+                done.start = Some(BodyPosition { id: random::hex_digits(32)?, offset: 0 });
+                if self.state.worker.in_process {
+                    // The app may change its arrays in another run's call.
+                    body.0 = Data::copy_all(&body.0)?;
+                }
+                (Head::Done(done.clone()), body.clone())
+            }
+            Err(Error::Call(failure)) => {
+                (Head::Failure(Error::Call(failure.clone()).into()), Body::default())
+            }
+            _ => return Ok(()),
+        };
+        let (request, approved) = (hook.request.clone(), self.announced.approved.clone());
+        self.state.holdings.of(&hook.run).answer =
+            Some(KeptAnswer { request, head, body, approved });
+        Ok(())
+    }
+
     /// `error`, with no more of the worker's own files in it than may leave the device.
     pub(super) fn without_paths(&self, error: Error) -> Error {
         let Error::Data(cause) = &error else { return error };
@@ -78,8 +115,11 @@ impl LeaseSession<'_, '_> {
         argument: Value,
         shared: Option<StagedValue>,
     ) -> RequestResult {
-        let (executor, inbox) = (&mut self.state.executor, &mut self.link.inbox);
-        let mut is_wanted = || inbox.is_quiet();
+        let FleetWorker { executor, leases, audit, log, .. } = &mut *self.state;
+        let (link, frame_id, profile) = (&mut self.link, &mut self.frame_id, &self.announced);
+        let mut watch =
+            CallWatch { hook, link, frame_id, leases, profile, audit, found: <_>::default() };
+        let mut is_wanted = || watch.is_wanted();
         let nothing = |()| Some(Outcome::Returned(Value::None));
         let outcome = match (hook.step(), &shared) {
             (Step::Check, _) => executor.admit(run).map(drop).map(nothing)?,
@@ -88,10 +128,17 @@ impl LeaseSession<'_, '_> {
             (Step::Prepare, _) => executor.prepare(run, &mut is_wanted)?,
             (Step::Call, None) => return Err(Error::garbled("a call has no model")),
             (Step::Call, Some(shared)) => {
-                executor.call_hook(run, &hook.function, &argument, shared, &mut is_wanted)?
+                let outcome =
+                    executor.call_hook(run, &hook.function, &argument, shared, &mut is_wanted);
+                let found = watch.found;
+                if found.has_new_lease {
+                    self.start_anew();
+                }
+                self.state.stop = found.fatal.map(Err).or(self.state.stop.take());
+                outcome?
             }
             (Step::End, _) => {
-                (self.state.log)("the run has ended");
+                log("the run has ended");
                 // An export needs the app's process, which the end frees.
                 let saved = shared.iter().try_for_each(|result| executor.save_model(run, result));
                 executor.end(run, shared.as_ref(), &mut is_wanted)?;
@@ -102,9 +149,9 @@ impl LeaseSession<'_, '_> {
             None => Ok(None),
             Some(Outcome::Returned(value)) => {
                 let origin = self.state.executor.origin(run).filter(|_| hook.step() == Step::Call);
-                let Origin { code, is_audited: audited } = origin.unwrap_or_default();
+                let Origin { code, is_audited: audited, .. } = origin.unwrap_or_default();
                 code.iter().for_each(|code| self.subject["code"] = code.as_str().into());
-                Ok(Some((Done { module: 0, code, audited }, Body::of(&value)?)))
+                Ok(Some((Done { code, audited, ..Done::default() }, Body::of(&value)?)))
             }
             Some(Outcome::Crashed(how)) => Err(CallError::Crashed(how).into()),
             Some(Outcome::Raised(fault)) => Err(CallError::from(fault).into()),

@@ -1,7 +1,7 @@
 //! What a run promises, as its user gives it and as it is settled, and what a worker demands.
 
 mod budget;
-mod options;
+pub mod options;
 mod policy;
 mod privacy;
 mod run;

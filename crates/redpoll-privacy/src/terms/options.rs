@@ -7,14 +7,16 @@ use redpoll_sys::text;
 use crate::error::{Result, invalid};
 
 /// One `key=value` of the setting called `setting`.
-pub(super) struct GivenOption<'a> {
+pub struct GivenOption<'a> {
     setting: &'static str,
-    pub(super) key: &'a str,
-    pub(super) value: &'a str,
+    /// Without spaces around it.
+    pub key: &'a str,
+    /// Without spaces around it, and empty if there is no `=`.
+    pub value: &'a str,
 }
 
 /// The options in `given`. Fails if a key comes twice.
-pub(super) fn split<'a>(setting: &'static str, given: &'a str) -> Result<Vec<GivenOption<'a>>> {
+pub fn split<'a>(setting: &'static str, given: &'a str) -> Result<Vec<GivenOption<'a>>> {
     let mut options: Vec<GivenOption<'a>> = Vec::new();
     for part in given.split(',').filter(|part| !part.trim().is_empty()) {
         let (key, value) = part.split_once('=').unwrap_or((part, ""));
@@ -28,22 +30,24 @@ pub(super) fn split<'a>(setting: &'static str, given: &'a str) -> Result<Vec<Giv
 }
 
 impl GivenOption<'_> {
-    pub(super) fn count<T: FromStr>(&self) -> Result<T> {
+    /// The value as a whole number.
+    pub fn count<T: FromStr>(&self) -> Result<T> {
         self.value.parse().or_else(|_| self.needs("a whole number"))
     }
 
-    pub(super) fn number(&self) -> Result<f64> {
+    /// The value as a number.
+    pub fn number(&self) -> Result<f64> {
         self.value.parse().or_else(|_| self.needs("a number"))
     }
 
     /// Fails, since the value is not `what` the key takes.
-    pub(super) fn needs<T>(&self, what: &str) -> Result<T> {
+    pub fn needs<T>(&self, what: &str) -> Result<T> {
         let [key, value] = [self.key, self.value].map(text::line);
         invalid(format!("{}: {key} needs {what}, not \"{value}\"", self.setting))
     }
 
     /// Fails, since the key is none of the `known` ones.
-    pub(super) fn unknown(&self, known: &str) -> Result<()> {
+    pub fn unknown(&self, known: &str) -> Result<()> {
         invalid(format!(
             "{} has no option {}; it takes {known}",
             self.setting,

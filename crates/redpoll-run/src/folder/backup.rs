@@ -150,8 +150,13 @@ pub(super) fn copy(from: &Path, to: &Path, copies: &mut Vec<PathBuf>) -> Result<
 /// Checks the files that were copied to `out`, and makes a run's folder of them.
 fn complete(out: &Path, checkpoint: Checkpoint) -> Result<Vec<String>> {
     let folder = RunFolder::lock(out)?;
-    folder.model(&checkpoint)?;
+    let model = folder.model(&checkpoint)?;
+    for (round, _) in &checkpoint.starting_models {
+        folder.starting_model(&checkpoint, *round, &model)?;
+    }
     folder.server_state(&checkpoint)?;
+    folder.calls(&checkpoint)?;
+    folder.feedback(&checkpoint)?;
     // A name that is not known here is a user's own strategy, and those have state.
     if checkpoint.strategy.parse().ok().is_none_or(|strategy: Strategy| strategy.has_state()) {
         let state = folder.present(folder.strategy_state(checkpoint.round))?;

@@ -17,8 +17,11 @@ use crate::privacy::PrivacyProgress;
 use crate::saves::Saves;
 use crate::simulated_time::SimulatedTime;
 
-const FORMAT: Format = Format { name: "checkpoint", version: 5 };
-/// For a run without privacy. A release that knows no ledger refuses any other.
+const FORMAT: Format = Format { name: "checkpoint", version: 6 };
+
+/// For a run that has neither calls under way nor feedback.
+const WITHOUT_CALLS: Format = Format { version: 5, ..FORMAT };
+/// For such a run without privacy. A release that knows no ledger refuses any other.
 const WITHOUT_PRIVACY: Format = Format { version: 4, ..FORMAT };
 
 /// All that resuming needs, beside the round's model and the state of its strategy, server and clients.
@@ -76,6 +79,15 @@ pub(crate) struct Checkpoint {
     /// Whether the round has a file with the server's state.
     #[serde(default)]
     pub(crate) has_server_state: bool,
+    /// Whether it has one with the calls under way.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_calls: bool,
+    /// The earlier rounds whose models those calls started from, each with its file's checksum.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) starting_models: Vec<(u64, u32)>,
+    /// Whether it has one with the feedback of `compress_down`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_feedback: bool,
     /// Whether the round hook has made this round the run's last.
     #[serde(default)]
     pub(crate) is_last: bool,
@@ -126,6 +138,12 @@ impl Checkpoint {
         self.round > 0 || !self.line.is_empty()
     }
 
+    /// The checksum of the model of `round`, if that is its own or a starting one.
+    pub(crate) fn checksum_of(&self, round: u64) -> Option<u32> {
+        let own = self.is_committed().then_some((self.round, self.checksum));
+        self.starting_models.iter().chain(&own).find(|(of, _)| *of == round).map(|(_, sum)| *sum)
+    }
+
     /// The ids of `forked_from`.
     pub(crate) fn ancestors(&self) -> Vec<String> {
         self.forked_from.iter().map(|(id, _)| id.clone()).collect()
@@ -153,6 +171,7 @@ impl Checkpoint {
             apps: self.apps.clone(),
             forked_from: self.forked_from.clone(),
             form: self.form.clone(),
+            starting_models: self.starting_models.clone(),
             beyond_the_line: self.beyond_the_line.clone(),
             line: self.line.clone(),
             privacy: self.privacy.clone(),
@@ -161,10 +180,15 @@ impl Checkpoint {
     }
 
     pub(super) fn save(&self, path: &Path) -> Result<()> {
+        let format = match self.privacy {
+            _ if self.has_calls || self.has_feedback => FORMAT,
+            Some(_) => WITHOUT_CALLS,
+            None => WITHOUT_PRIVACY,
+        };
         match self.privacy {
             // Its saves tell who has trained.
-            Some(_) => FORMAT.save_private(record::to_value(self), path),
-            None => WITHOUT_PRIVACY.save(record::to_value(self), path),
+            Some(_) => format.save_private(record::to_value(self), path),
+            None => format.save(record::to_value(self), path),
         }
     }
 

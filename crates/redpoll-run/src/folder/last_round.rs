@@ -30,6 +30,9 @@ struct RoundLine {
     seconds: f64,
     samples: u64,
     clock: Option<f64>,
+    bytes_up: u64,
+    bytes_down: u64,
+    staleness: Vec<u64>,
     clients: Vec<String>,
     failures: BTreeMap<String, String>,
     metrics: NumbersOrNulls,
@@ -72,6 +75,9 @@ impl BeyondTheLine {
             failures: line.failures,
             seconds: line.seconds,
             clock: line.clock,
+            bytes_up: line.bytes_up,
+            bytes_down: line.bytes_down,
+            staleness: line.staleness,
             epsilon: line.epsilon,
             ..Round::default()
         })

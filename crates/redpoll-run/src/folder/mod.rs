@@ -4,8 +4,10 @@
 //! it, and are brought up to date after each commit and again whenever the folder is opened.
 
 pub(crate) mod backup;
+mod calls_record;
 mod checkpoint;
 mod client_table;
+mod feedback;
 pub(crate) mod fork;
 pub(crate) mod history;
 pub(crate) mod kept;
@@ -20,6 +22,7 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use redpoll_aggregate::compression::Feedback;
 use redpoll_privacy::terms::PrivacyTerms;
 use redpoll_sys::lock::Lock;
 use redpoll_sys::notice::QUIET;
@@ -33,6 +36,7 @@ use crate::privacy::{RunLedger, RunPrivacy};
 use crate::{Error, Result};
 use client_table::ClientTable;
 
+pub(crate) use calls_record::{CallsRecord, RecordedCall, RecordedStart};
 pub(crate) use checkpoint::{Best, Checkpoint};
 pub(crate) use last_round::BeyondTheLine;
 pub(crate) use model_form::ModelForm;
@@ -133,6 +137,36 @@ impl RunFolder {
             return Ok(ServerState::default());
         }
         Ok(ServerState::open(&self.present(self.server_state_of(checkpoint.round))?)?)
+    }
+
+    pub(crate) fn calls_of(&self, round: u64) -> PathBuf {
+        self.resume.join(format!("{}{round}", calls_record::PREFIX))
+    }
+
+    /// The calls that were under way at `checkpoint`.
+    pub(crate) fn calls(&self, checkpoint: &Checkpoint) -> Result<CallsRecord> {
+        let path = checkpoint
+            .has_calls
+            .then(|| self.present(self.calls_of(checkpoint.round)))
+            .transpose()?;
+        Ok(path.as_deref().map(CallsRecord::open).transpose()?.unwrap_or_default())
+    }
+
+    fn feedback_of(&self, round: u64) -> PathBuf {
+        self.resume.join(format!("{}{round}", feedback::PREFIX))
+    }
+
+    /// The error feedback of `compress_down` at `checkpoint`.
+    pub(crate) fn feedback(&self, checkpoint: &Checkpoint) -> Result<Feedback> {
+        let path = checkpoint
+            .has_feedback
+            .then(|| self.present(self.feedback_of(checkpoint.round)))
+            .transpose()?;
+        Ok(path.as_deref().map(feedback::open).transpose()?.unwrap_or_default())
+    }
+
+    pub(crate) fn write_feedback(&self, round: u64, feedback: &Feedback) -> Result<()> {
+        Ok(feedback::save(feedback, &self.feedback_of(round))?)
     }
 
     fn model_of(&self, round: u64) -> PathBuf {
@@ -238,9 +272,29 @@ impl RunFolder {
     /// The model that `checkpoint` names.
     pub(crate) fn model(&self, checkpoint: &Checkpoint) -> Result<Model> {
         let path = self.present(self.model_of(checkpoint.round))?;
-        let data = Data::open(&path)?;
-        if checksum(&data)? != checkpoint.checksum {
-            let round = checkpoint.round;
+        self.read_model(Data::open(&path)?, checkpoint.round, Some(checkpoint.checksum))
+    }
+
+    /// The model of `round`, which calls start from, in the form of the run's `own`. It stays in its file,
+    /// which stays open: a call may outlast the checkpoints that name its model.
+    pub(crate) fn starting_model(
+        &self,
+        checkpoint: &Checkpoint,
+        round: u64,
+        own: &Model,
+    ) -> Result<Model> {
+        let path = self.present(self.model_of(round))?;
+        let data = Data::of_temporary(fs::File::open(&path).cannot("open", &path)?, &path)?;
+        let stored = self.read_model(data, round, checkpoint.checksum_of(round))?;
+        let data = stored.paired_with(own.layout()).map_err(|how| {
+            self.cannot_resume(format!("the model of round {round} has another layout\n  {how}"))
+        })?;
+        Ok(own.with_data(data).sharing_ties())
+    }
+
+    fn read_model(&self, data: Data, round: u64, expected: Option<u32>) -> Result<Model> {
+        let path = self.model_of(round);
+        if Some(checksum(&data)?) != expected {
             return Err(self.cannot_resume(format!(
                 "the model of round {round} is damaged, or was edited in place"
             )));

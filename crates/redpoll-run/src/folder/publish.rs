@@ -1,5 +1,6 @@
 //! Brings the files that users read, and the kept rounds, up to a run's checkpoint.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -12,8 +13,8 @@ use redpoll_worker::client::state;
 
 use super::client_table::{self, ClientTable};
 use super::{
-    BEST, Best, CHECKPOINT, Checkpoint, FIRST_ID, HISTORY, MODEL, RunFolder, history, kept,
-    server_state,
+    BEST, Best, CHECKPOINT, Checkpoint, FIRST_ID, HISTORY, MODEL, RunFolder, calls_record,
+    feedback, history, kept, server_state,
 };
 use crate::Result;
 
@@ -98,9 +99,16 @@ impl RunFolder {
         needed
             .extend(self.table.borrow().as_ref().map(|it| ClientTable::path(&self.resume, it.id)));
         atomic::remove_in(&self.resume, |name| {
-            let is_of_a_round = ["model-", "strategy-", server_state::PREFIX, client_table::PREFIX]
-                .iter()
-                .any(|start| name.starts_with(start));
+            let is_of_a_round = [
+                "model-",
+                "strategy-",
+                server_state::PREFIX,
+                calls_record::PREFIX,
+                feedback::PREFIX,
+                client_table::PREFIX,
+            ]
+            .iter()
+            .any(|start| name.starts_with(start));
             name.starts_with(atomic::DRAFT)
                 || name == FIRST_ID
                 || is_of_a_round && !needed.contains(&self.resume.join(name))
@@ -108,16 +116,18 @@ impl RunFolder {
         Ok(())
     }
 
-    /// The models, and the strategy's and the server's state, that `checkpoint` may name.
+    /// The models, and the files of the coordinator's state, that `checkpoint` may name.
     pub(super) fn files_of(&self, checkpoint: &Checkpoint) -> Vec<PathBuf> {
-        let best = checkpoint
-            .best
-            .as_ref()
-            .map(|best| best.round)
-            .filter(|best| *best != checkpoint.round);
-        let round = checkpoint.round;
-        let own = [self.model_of(round), self.strategy_state(round), self.server_state_of(round)];
-        own.into_iter().chain(best.map(|round| self.model_of(round))).collect()
+        let (round, best) = (checkpoint.round, checkpoint.best.as_ref().map(|best| best.round));
+        let starts = checkpoint.starting_models.iter().map(|(round, _)| *round);
+        let models: BTreeSet<_> = starts.chain(best).chain([round]).collect();
+        let own = [
+            self.strategy_state(round),
+            self.server_state_of(round),
+            self.calls_of(round),
+            self.feedback_of(round),
+        ];
+        models.into_iter().map(|round| self.model_of(round)).chain(own).collect()
     }
 
     /// Copies the round of `checkpoint` to `kept/`, if it is to be kept and is not there.

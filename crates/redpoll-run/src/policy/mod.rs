@@ -10,5 +10,6 @@ mod selection;
 mod tests;
 
 pub(crate) use machine::{CallPolicy, CallRules, NextStep, pause_after};
+pub(crate) use open_calls::OpenCalls;
 pub(crate) use quorum::{Goal, Success};
 pub(crate) use selection::pick;

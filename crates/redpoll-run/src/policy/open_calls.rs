@@ -10,10 +10,10 @@ use redpoll_runner::LONGEST_POLL;
 use redpoll_tensor::Value;
 use redpoll_worker::{Fault, Outcome};
 
-pub(super) struct OpenCalls {
+pub(crate) struct OpenCalls {
     /// By the client's index: whether its call has crashed before.
     pub(super) open: BTreeMap<usize, bool>,
-    pub(super) deadline: Duration,
+    pub(crate) deadline: Duration,
     /// When the deadline begins for a call that has not been held up.
     start: Instant,
     /// When it begins for the call that is known to have been held up longest.
@@ -22,25 +22,25 @@ pub(super) struct OpenCalls {
 }
 
 impl OpenCalls {
-    pub(super) fn new(clients: &[usize], deadline: Option<Duration>, now: Instant) -> Self {
+    pub(crate) fn new(clients: &[usize], deadline: Option<Duration>, now: Instant) -> Self {
         let open = clients.iter().map(|index| (*index, false)).collect();
         let deadline = deadline.unwrap_or(Duration::MAX);
         Self { open, deadline, start: now, latest_start: now, last_poll: now }
     }
 
-    pub(super) fn time_left(&self, now: Instant) -> Duration {
+    pub(crate) fn time_left(&self, now: Instant) -> Duration {
         self.deadline.saturating_sub(now.saturating_duration_since(self.latest_start))
     }
 
     /// Postpones the deadline by the time in which the coordinator was not looking for replies.
-    pub(super) fn on_poll(&mut self, now: Instant) {
+    pub(crate) fn on_poll(&mut self, now: Instant) {
         let pause =
             (now - std::mem::replace(&mut self.last_poll, now)).saturating_sub(LONGEST_POLL);
         (self.start, self.latest_start) = (self.start + pause, self.latest_start + pause);
     }
 
     /// Whether every open call has had its whole deadline since it was last held up.
-    pub(super) fn is_over(
+    pub(crate) fn is_over(
         &mut self,
         now: Instant,
         held_up_until: impl Fn(usize) -> Option<Instant>,
@@ -51,7 +51,7 @@ impl OpenCalls {
     }
 
     /// The result of the call that ended `at` that time, or `None` if it is to be made again.
-    pub(super) fn on_reply(
+    pub(crate) fn on_reply(
         &mut self,
         client: usize,
         outcome: Outcome,

@@ -12,10 +12,10 @@ use serde_json::{Value as Json, json};
 use super::best;
 use crate::evidence::KnownCode;
 use crate::folder::history::{LINE_FORMAT, PRIVATE_LINE_FORMAT};
-use crate::folder::{BeyondTheLine, Checkpoint, ModelForm, RunFolder, ServerState};
+use crate::folder::{BeyondTheLine, CallsRecord, Checkpoint, ModelForm, RunFolder, ServerState};
 use crate::plan::Plan;
 use crate::resume::RunState;
-use crate::server::{RoundEnd, RunStrategies};
+use crate::server::{RoundEnd, ServerTools};
 use crate::{Result, Round, config};
 
 /// Writes the round's files, and then the checkpoint that names them: that is the commit. An `init` that
@@ -35,7 +35,7 @@ pub(super) fn commit(
         is_init,
     }: RoundEnd,
     folder: &RunFolder,
-    strategies: &RunStrategies,
+    ServerTools { strategies, downlink, under_way, .. }: &ServerTools,
     known_code: &KnownCode,
 ) -> Result<(Checkpoint, Round)> {
     let (plan, last, number) = (&run.plan, &run.checkpoint, round.number);
@@ -48,6 +48,12 @@ pub(super) fn commit(
     if !server_state.is_empty() {
         server_state.save(&folder.server_state_of(number))?;
     }
+    if !downlink.feedback.is_empty() {
+        folder.write_feedback(number, &downlink.feedback)?;
+    }
+    let calls = under_way.record();
+    let starting_models =
+        calls.as_ref().map(|calls| write_calls(run, calls, number, folder)).transpose()?;
     round.epsilon = match &plan.terms.privacy {
         Some(terms) => Some(epsilon_of(&[terms.charge(privacy.releases)], terms.delta)),
         None => privacy.most_spent_on_records().map(|(_, epsilon)| epsilon),
@@ -81,6 +87,9 @@ pub(super) fn commit(
         form: (!has_inits_form).then(|| ModelForm::of(&round.model)),
         has_init: last.has_init || is_init,
         has_server_state: !server_state.is_empty(),
+        has_calls: calls.is_some(),
+        starting_models: starting_models.unwrap_or_default(),
+        has_feedback: !downlink.feedback.is_empty(),
         is_last,
         clock,
         config: next_config.unwrap_or(config),
@@ -92,6 +101,23 @@ pub(super) fn commit(
     };
     folder.save(&checkpoint)?;
     Ok((checkpoint, round))
+}
+
+/// Writes the `calls` that are under way after round `number`, and gives their models' rounds and checksums.
+fn write_calls(
+    run: &RunState,
+    calls: &CallsRecord,
+    number: u64,
+    folder: &RunFolder,
+) -> Result<Vec<(u64, u32)>> {
+    calls.save(&folder.calls_of(number))?;
+    let models = calls.starts.iter().map(|start| {
+        let round = start.round - 1;
+        // Only the run's first model may lack a file, and then this is round 1.
+        let write = || folder.write_model(round, &run.model).map(|(checksum, _)| checksum);
+        Ok((round, run.checkpoint.checksum_of(round).map_or_else(write, Ok)?))
+    });
+    models.collect()
 }
 
 /// The round's line in the history. The first has the settings; later ones say what has changed.
@@ -114,6 +140,8 @@ fn line(
         "client_metrics": round.client_metrics,
         "failures": round.failures,
         "distances": round.distances,
+        "bytes_up": round.bytes_up,
+        "bytes_down": round.bytes_down,
         "run": last.id,
         "model_sha256": model_sha256,
     });
@@ -132,6 +160,9 @@ fn line(
     add_evidence(&mut line, round, run, has_new_app);
     if let Some(epsilon) = round.epsilon {
         line["epsilon"] = epsilon.into();
+    }
+    if !round.staleness.is_empty() {
+        line["staleness"] = round.staleness.clone().into();
     }
     if let Some(clock) = round.clock {
         line["clock"] = clock.into();

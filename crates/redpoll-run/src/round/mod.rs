@@ -43,6 +43,17 @@ pub(crate) fn refuse_none(hook: &str, model: Model) -> Result<Model> {
     }
 }
 
+/// An asynchronous run's model in its file, unless it is small. Calls hold their model for many rounds.
+fn stored_model(run: &RunState, active: &ActiveRun) -> Result<Option<Model>> {
+    const SMALL: usize = 1 << 20;
+    let (checkpoint, is_large) = (&run.checkpoint, run.model.layout().bytes() > SMALL);
+    let is_wanted =
+        run.plan.settings.asynchronous.is_some() && is_large && checkpoint.is_committed();
+    is_wanted
+        .then(|| active.folder.starting_model(checkpoint, checkpoint.round, &run.model))
+        .transpose()
+}
+
 /// Plays the round after the run's last. Unless it is committed, the run stays as it was.
 pub(crate) fn play(run: &mut RunState, active: &mut ActiveRun) -> Result<Round> {
     let plan = &run.plan;
@@ -52,9 +63,14 @@ pub(crate) fn play(run: &mut RunState, active: &mut ActiveRun) -> Result<Round> 
     {
         interrupt::sleep(interval.saturating_sub(age))?;
     }
+    let stored = stored_model(run, active)?;
     let mut server = active.open_server(run, Occasion::Round, run.checkpoint.round + 1)?;
-    let played = function(plan, run.model.clone(), &server).and_then(|model| {
-        let model = server.end_function(&model)?;
+    let made = match plan.settings.asynchronous {
+        Some(setting) => server.step_asynchronously(setting, &run.model, stored),
+        None => function(plan, run.model.clone(), &server),
+    };
+    let played = made.and_then(|model| {
+        let model = server.end_function(&model, Some(&run.model))?;
         if server.round().checked_rem(plan.settings.evaluate_every) == Some(0) {
             score(plan, &server, &model)?;
         }
@@ -120,7 +136,7 @@ pub(crate) fn commit(
     let (state, is_init) = (end.state.clone(), end.is_init);
     end.round.model = model.clone();
     let (checkpoint, mut round) =
-        commit::commit(run, end, folder, active.strategies()?, &active.known_code)?;
+        commit::commit(run, end, folder, active.tools()?, &active.known_code)?;
     (run.checkpoint, run.model, active.state) = (checkpoint, model, state);
     if !is_init {
         active.known_code.extend(round.evidence.code.clone());

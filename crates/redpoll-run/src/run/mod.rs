@@ -150,6 +150,7 @@ impl Run {
             check_clients(&state.plan, session, roster, config)
         };
         if let Some(tools) = self.active.as_mut().and_then(|active| active.tools.as_mut()) {
+            tools.call_off_training()?;
             return check(&self.state, tools.session.as_mut());
         }
         let folder = self.open()?;

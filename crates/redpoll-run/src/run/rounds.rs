@@ -1,12 +1,16 @@
 //! A run's loop of rounds: when it stops, and what workers get at its end.
 
+use std::sync::Arc;
+
 use redpoll_tensor::{Model, Value};
 use redpoll_worker::client::messages::RunEnding;
+use redpoll_worker::sent_model::SentModel;
 
 use super::Run;
 use crate::active::ActiveRun;
 use crate::folder::RunFolder;
 use crate::resume::{RunState, no_model};
+use crate::server::Downlink;
 use crate::settings::check_can_play;
 use crate::{Deliver, Error, Result, Round, round};
 
@@ -107,10 +111,16 @@ impl Run {
     #[doc(hidden)]
     pub fn pause(&mut self) {
         let Some(mut active) = self.active.take() else { return };
-        let delivered = self.runner.delivers().then(|| self.final_model(&active.folder));
         if let Some(tools) = &mut active.tools {
-            match delivered.transpose() {
-                Ok(result) => tools.session.finish(&result.unwrap_or_default()),
+            let mut prepare = || {
+                tools.call_off_training()?;
+                self.final_model(&active.folder, &tools.downlink)
+            };
+            match self.runner.delivers().then(&mut prepare).transpose() {
+                Ok(ending) => {
+                    let (result, model) = ending.unwrap_or_default();
+                    tools.session.finish(&result, model);
+                }
                 Err(error) => {
                     (self.state.plan.notify)(&format!("the workers get no model: {error}"))
                 }
@@ -120,12 +130,18 @@ impl Run {
     }
 
     /// What workers hear at the end, with the model that `deliver` names.
-    fn final_model(&self, folder: &RunFolder) -> Result<Value> {
+    fn final_model(
+        &self,
+        folder: &RunFolder,
+        downlink: &Downlink,
+    ) -> Result<(Value, Option<Arc<SentModel>>)> {
         let (model, model_round) = self.model_to_deliver(folder)?;
         let (round, branch) = (self.round(), self.state.checkpoint.branch.clone());
         let model_round =
             Some(model_round).filter(|_| self.state.plan.settings.deliver == Deliver::Best);
-        Ok(RunEnding { round, last: self.last, branch, model_round }.with_model(model))
+        let result =
+            RunEnding { round, last: self.last, branch, model_round }.with_model(model.clone());
+        downlink.models.describe(&result, Some(&model)).map(|sent| (result, sent))
     }
 
     /// The model that `deliver` names, and its round.

@@ -1,8 +1,10 @@
 //! Checks one client's answer on the coordinator, which trusts no worker, and keeps its reply.
 
+use redpoll_aggregate::compression::CodedDifference;
 use redpoll_aggregate::pooled::Pooled;
-use redpoll_aggregate::{Error as AggregateError, samples_from_value};
-use redpoll_tensor::{Model, Value, record};
+use redpoll_aggregate::{Baseline, Error as AggregateError, samples_from_value};
+use redpoll_sys::Error as DataError;
+use redpoll_tensor::{Model, Retention, Value, record};
 use redpoll_worker::client::answer::Answer;
 use redpoll_worker::client::details::ReplyLimit;
 use redpoll_worker::client::save::Save;
@@ -46,13 +48,27 @@ impl ServerCore {
         let Some(mut score) = score else { return Ok(Ok(Success { score: None, save })) };
 
         let (model, retention) = (answer.model.unwrap_or_default(), &mut results.retention);
-        let model = match &input.baseline {
-            Some(baseline) => match baseline.of(client).check(client, Model::of_value(model)) {
-                Ok(model) => KeptModel::Checked(model.with_data(retention.keep_all(model.data())?)),
-                Err(AggregateError::BadUpdate(bad)) => return refused(bad.cause()),
-                Err(error) => return Err(error.into()),
-            },
-            None => KeptModel::Unchecked(retention.keep(model)?),
+        let checked = match (input.baseline.as_ref().map(|it| it.of(client)), answer.compressed) {
+            (None, None) => Ok(KeptModel::Unchecked(retention.keep(model)?)),
+            (Some(baseline), None) => {
+                baseline.check(client, Model::of_value(model)).and_then(|model| {
+                    Ok(KeptModel::Checked(model.with_data(retention.keep_all(model.data())?)))
+                })
+            }
+            // Only the compressed bytes are kept, and a strategy decodes them a block at a time.
+            (baseline, Some(compressed)) => {
+                match self.decompress(baseline.map(|it| &**it), compressed, retention) {
+                    Err(DataError::Invalid(why)) => return refused(&why),
+                    decoded => decoded
+                        .map_err(Into::into)
+                        .and_then(|(sent, model)| sent.check(client, model))
+                        .map(KeptModel::Checked),
+                }
+            }
+        };
+        let model = match checked {
+            Err(AggregateError::BadUpdate(bad)) => return refused(bad.cause()),
+            other => other?,
         };
         let pooled = std::mem::take(&mut score.pooled);
         score.metrics.extend(pooled.iter().map(|(name, metric)| (name.clone(), metric.headline())));
@@ -67,6 +83,31 @@ impl ServerCore {
         };
         results.kept.insert(index, kept);
         Ok(Ok(Success { score: Some(score), save }))
+    }
+
+    /// The update whose difference from the model that was `sent` is `compressed`, and that model.
+    pub(super) fn decompress<'a>(
+        &self,
+        sent: Option<&'a Baseline>,
+        compressed: Value,
+        retention: &mut Retention,
+    ) -> Result<(&'a Baseline, Model), DataError> {
+        let (sent, compression) = sent.zip(self.start.plan.settings.compress).ok_or_else(|| {
+            DataError::invalid("it is compressed, which the call has not asked for")
+        })?;
+        let difference = CodedDifference::from_value(compression, compressed)?;
+
+        if let (found, most) = (difference.bytes(), sent.model().layout().bytes())
+            && found > most
+        {
+            return Err(DataError::invalid(format!(
+                "it takes {found} bytes when compressed, and the model only {most}"
+            )));
+        }
+        Ok((
+            sent,
+            difference.copied_by(|parts| retention.keep_all(parts))?.applied_to(sent.model())?,
+        ))
     }
 
     /// Records the metrics that the client at `index` has left out, and its private steps.

@@ -8,6 +8,7 @@ use redpoll_sys::exclusive::Exclusive;
 use redpoll_sys::text;
 use redpoll_tensor::{Model, Retention, Spool, Value};
 use redpoll_worker::client::details::CallDetails;
+use redpoll_worker::client::messages::CompressionRequest;
 use redpoll_worker::client::protected::BUDGET_SPENT;
 
 use super::delivery::CallDelivery;
@@ -48,7 +49,11 @@ impl ServerCore {
             named,
             waits: true,
             delivery: CallDelivery::Plain,
+            compress: None,
         };
+        if is_train {
+            input.compress = self.compression_for(&input)?;
+        }
         let goal = self.goal_of(&input);
         let (mut results, collected) = self.make_call(&mut input, goal)?;
         results.sent_strategys_extra = extra.is_some();
@@ -87,6 +92,12 @@ impl ServerCore {
         input: &mut CallInput,
         goal: Goal,
     ) -> Result<(CallResults, Result<()>)> {
+        // A real worker that is training only misses a round's evaluation.
+        if self.start.plan.simulates || self.start.occasion == Occasion::Aside {
+            while self.tools.under_way.has_open_calls() {
+                self.poll_training()?;
+            }
+        }
         if self.start.plan.terms.any() {
             let delivery = self.begin_delivery(input)?;
             let mut results = self.new_results(input, goal);
@@ -116,8 +127,17 @@ impl ServerCore {
         };
         let (phase, ServerCall { model, value, .. }) = (Phase::Evaluate, call);
         let (baseline, named, delivery) = Default::default();
-        let mut input =
-            CallInput { phase, details, model, value, baseline, named, waits: false, delivery };
+        let mut input = CallInput {
+            phase,
+            details,
+            model,
+            value,
+            baseline,
+            named,
+            waits: false,
+            delivery,
+            compress: None,
+        };
         let (mut results, collected) = self.make_call(&mut input, Goal::Scores)?;
         collected?;
         let found = results.policy.results();
@@ -152,6 +172,28 @@ impl ServerCore {
             _ => return Ok(()),
         };
         Err(Error::Invalid(format!("the app has no {lack}")))
+    }
+
+    /// How the clients of the `train` with this `input` are to compress their updates.
+    pub(super) fn compression_for(
+        &mut self,
+        input: &CallInput,
+    ) -> Result<Option<CompressionRequest>> {
+        let settings = self.start.plan.settings.clone();
+        let Some(compression) = settings.compress.filter(|_| !input.details.discards_state) else {
+            return Ok(None);
+        };
+        if input.baseline.is_none() {
+            self.warn_once(
+                "compress does not apply to a train with check=False, whose updates travel exactly",
+            );
+        } else if let Some(model) = input.model.for_all() {
+            self.warn_of_buffers_in(model)?;
+        }
+        Ok(Some(CompressionRequest {
+            scheme: compression.to_string(),
+            buffers: settings.buffers.clone(),
+        }))
     }
 
     /// What the updates of a checked `train` must match.
@@ -218,7 +260,7 @@ impl ServerCore {
         }
     }
 
-    fn new_results(&self, input: &CallInput, goal: Goal) -> CallResults {
+    pub(super) fn new_results(&self, input: &CallInput, goal: Goal) -> CallResults {
         let (plan, number, phase) = (&self.start.plan, self.start.number, input.phase);
         let (settings, is_aside) = (&plan.settings, self.start.occasion == Occasion::Aside);
         let fraction = match phase {
@@ -271,7 +313,7 @@ impl ServerCore {
     }
 
     /// Shares `results` with the hook, until the round ends.
-    fn register(&mut self, results: CallResults) -> Result<Arc<SharedResults>> {
+    pub(super) fn register(&mut self, results: CallResults) -> Result<Arc<SharedResults>> {
         let is_train = results.phase == Phase::Train;
         let results = Arc::new(Exclusive::new(Some(results)));
         if let Some(earlier) = is_train.then(|| self.last_train.replace(results.clone())).flatten()

@@ -9,7 +9,7 @@ use redpoll_privacy::noise::PrivacyKey;
 use redpoll_runner::{Call, Error as RunnerError, Reply};
 use redpoll_sys::interrupt::{self, TICK};
 use redpoll_sys::notice::Notices;
-use redpoll_tensor::Value;
+use redpoll_tensor::{Dict, Value};
 use redpoll_worker::capabilities::CUSTOM_CALLS;
 use redpoll_worker::client::details::ReplyLimit;
 use redpoll_worker::client::loss::StateLoss;
@@ -19,9 +19,11 @@ use redpoll_worker::{Fault, Outcome};
 
 use super::clock::TimedTry;
 use super::delivery::CallDelivery;
-use super::input::{CallInput, ClientShare, TrySettings};
+use super::input::{CallInput, ClientShare, SharedInput, TrySettings};
+use super::payload::{answer_bytes, bytes_sent_for, extra_bytes};
 use super::results::CallResults;
 use super::state::{Occasion, ServerCore};
+use super::under_way::UnderWay;
 use crate::error::describe_failures;
 use crate::policy::{NextStep, Success};
 use crate::report::seconds;
@@ -32,6 +34,8 @@ use crate::{Phase, Progress, Result};
 const MAX_TIMINGS: usize = 16;
 /// The status names the clients that have not answered once they are at most this many.
 const FEW: usize = 5;
+
+pub(super) const STATE_IS_LOST: &str = "clients lack the state that this run's rounds made";
 
 /// The calls of one try.
 struct Attempt<'a> {
@@ -66,8 +70,7 @@ impl ServerCore {
                     }
                 }
                 (_, Some(Attempt { lost, .. })) if !lost.is_empty() => {
-                    let reason = "clients lack the state that this run's rounds made".into();
-                    let error = results.failed(reason, std::mem::take(lost));
+                    let error = results.failed(STATE_IS_LOST.into(), std::mem::take(lost));
                     self.trouble = Some(error.to_string());
                     return Err(error);
                 }
@@ -83,6 +86,8 @@ impl ServerCore {
                     if let CallDelivery::Protected(call) = &input.delivery {
                         available.retain(|index| *index < call.roster);
                     }
+                    // A worker has one call at a time.
+                    available.retain(|index| !self.tools.under_way.is_busy(*index));
                     results.policy.on_available(available);
                     results.names = self.start.plan.names.clone();
                 }
@@ -130,16 +135,20 @@ impl ServerCore {
                 round: self.start.number,
                 call: input.details.number,
                 failed_tries: results.policy.failed_tries(),
-                names: &self.start.plan.names,
                 config: &self.start.config,
             };
-            for (client, fault) in clock.play(&self.start.plan, &clients, timed)? {
+            for (client, fault) in clock.play(&self.start.plan, &clients, &timed)? {
                 let time = attempt.began..attempt.began;
                 self.settle(results, &mut attempt, client, time, Err(fault.detail));
             }
             clients.retain(|client| attempt.unanswered.contains(client));
         }
         let calls = self.calls_of(input, &clients, attempt.stamp)?;
+        for call in calls.iter().filter(|_| self.start.plan.simulates) {
+            self.round.bytes_down +=
+                self.tools.downlink.send_to_simulated(call.id, call.model.as_deref())
+                    + extra_bytes(call);
+        }
         self.show_progress(&attempt);
         while !self.tools.session.ready(&calls, TICK)? {
             interrupt::check()?;
@@ -151,14 +160,20 @@ impl ServerCore {
     }
 
     pub(super) fn try_settings(&self, phase: Phase, sends_ties_once: bool) -> Result<TrySettings> {
-        let (plan, round) = (&self.start.plan, self.start.number);
-        Ok(TrySettings {
-            round,
-            config: plan.config_of(phase, round, &self.start.config)?,
+        let config = self.start.plan.config_of(phase, self.start.number, &self.start.config)?;
+        Ok(self.try_settings_with(config, sends_ties_once))
+    }
+
+    pub(super) fn try_settings_with(&self, config: Dict, sends_ties_once: bool) -> TrySettings {
+        let plan = &self.start.plan;
+        TrySettings {
+            round: self.start.number,
+            config,
             clients: plan.is_open.then_some(plan.names.len()),
             max_reply: plan.settings.max_reply.try_into().unwrap_or(usize::MAX),
             sends_ties_once,
-        })
+            models: self.tools.downlink.models.clone(),
+        }
     }
 
     fn calls_of(&self, input: &CallInput, clients: &[usize], stamp: Stamp) -> Result<Vec<Call>> {
@@ -175,7 +190,9 @@ impl ServerCore {
                 let words =
                     if call.is_at_sites { 8 * call.encoding.words(&<_>::default()) } else { 0 };
                 let limit = ReplyLimit { sent: call.limit.sent.max(words), ..call.limit };
-                let share = |_| ClientShare { shared: call.shared.clone(), own_value: None, limit };
+                let shared =
+                    SharedInput { value: call.shared.clone(), model: call.model.clone(), limit };
+                let share = |_| ClientShare { shared: shared.clone(), own_value: None };
                 (
                     call.function,
                     clients.iter().map(share).collect(),
@@ -187,7 +204,7 @@ impl ServerCore {
                     (step.function, ReplyLimit { sent: step.bytes, max_reply: 0 });
                 let call = |&id: &usize| {
                     let (target, shared) = (plan.names[id].clone(), step.shared[&id].clone());
-                    Call { id, target, function, argument: Value::None, shared, limit }
+                    Call { id, target, function, argument: Value::None, shared, model: None, limit }
                 };
                 return Ok(clients.iter().map(call).collect());
             }
@@ -196,31 +213,47 @@ impl ServerCore {
             .then(|| self.key_of_simulated_clients())
             .transpose()?;
         let call = |(&index, share): (&usize, ClientShare)| {
-            let ClientShare { shared, own_value: extra, limit } = share;
-            let target = plan.names[index].clone();
-            let (accepted, next) =
-                (self.start.saves.get(&target).cloned(), self.next_save(index, stamp));
-            let call = (self.start.number, input.details.number);
-            let steps_key = key
-                .as_ref()
-                .map(|it| it.for_steps(&target, self.start.privacy.place_of(&target), call));
-            let own = ClientInput {
+            let own = self.client_input(
                 index,
-                accepted,
-                next,
-                extra,
-                id: id.cloned(),
-                steps_key,
-                is_guarded: false,
-            };
-            Call { id: index, target, function, argument: own.into_value(), shared, limit }
+                stamp,
+                key.as_ref(),
+                (self.start.number, input.details.number),
+            );
+            let own = ClientInput { extra: share.own_value, id: id.cloned(), ..own };
+            share.shared.into_call(index, &plan.names[index], function, own)
         };
         Ok(clients.iter().zip(shares).map(call).collect())
     }
 
+    /// What the client at `index` is always told. A simulated one that trains has a `key`, from which its
+    /// private steps in the `call` with this round and number follow.
+    pub(super) fn client_input(
+        &self,
+        index: usize,
+        stamp: Stamp,
+        key: Option<&PrivacyKey>,
+        call: (u64, u64),
+    ) -> ClientInput {
+        let client = &self.start.plan.names[index];
+        let (accepted, next) =
+            (self.start.saves.get(client).cloned(), self.next_save(index, stamp));
+        let steps_key =
+            key.map(|it| it.for_steps(client, self.start.privacy.place_of(client), call));
+        ClientInput {
+            index,
+            accepted,
+            next,
+            extra: None,
+            id: None,
+            steps_key,
+            is_guarded: false,
+            count: None,
+        }
+    }
+
     /// The key behind their `ctx.private`. Only a round's places in the ledger move on, so any other call
     /// has a new one.
-    fn key_of_simulated_clients(&self) -> Result<PrivacyKey> {
+    pub(super) fn key_of_simulated_clients(&self) -> Result<PrivacyKey> {
         Ok(match self.start.occasion {
             Occasion::Round | Occasion::Init => self.tools.privacy.key(),
             _ => PrivacyKey(ByteArray::random()?),
@@ -232,6 +265,20 @@ impl ServerCore {
         self.start.slots.next(client, self.start.saves.get(client), stamp)
     }
 
+    /// The session's next reply, if one comes within `most` and before the next look for Ctrl-C.
+    pub(super) fn next_reply(&mut self, most: Duration) -> Result<Option<Reply>> {
+        let reply = self.tools.session.poll(most.min(TICK))?;
+        interrupt::check()?;
+        match reply {
+            Some(Reply { outcome: Outcome::Raised(fault), .. })
+                if fault.disk_error.is_some() && self.start.plan.simulates =>
+            {
+                Err(RunnerError::Disk(fault).into())
+            }
+            other => Ok(other),
+        }
+    }
+
     fn poll(
         &mut self,
         results: &mut CallResults,
@@ -239,8 +286,12 @@ impl ServerCore {
         since: Instant,
         most: Duration,
     ) -> Result<()> {
-        let reply = self.tools.session.poll(most.min(TICK))?;
-        interrupt::check()?;
+        let reply = match self.next_reply(most)? {
+            Some(reply) if UnderWay::owns(&reply.call) => {
+                return self.tools.hear_of_training(reply);
+            }
+            other => other,
+        };
         let (now, session, names) = (Instant::now(), &*self.tools.session, &self.start.plan.names);
         let Reply { call, outcome, began, at, origin } = match reply {
             None => {
@@ -248,22 +299,24 @@ impl ServerCore {
                 results.policy.on_silence((since, now), || session.are_all_absent(), held_up_until);
                 return Ok(());
             }
-            Some(Reply { outcome: Outcome::Raised(fault), .. })
-                if fault.disk_error.is_some() && self.start.plan.simulates =>
-            {
-                return Err(RunnerError::Disk(fault).into());
-            }
+
             Some(reply) => reply,
         };
-        self.round.evidence.add(&call.target, attempt.input.phase, &outcome, origin)?;
         let held_up_until = session.held_up_until(&call.target);
+        if !self.start.plan.simulates {
+            self.round.bytes_down += bytes_sent_for(&call, &origin);
+        }
+        if let Outcome::Returned(answer) = &outcome {
+            self.round.bytes_up += answer_bytes(answer);
+        }
+        self.round.evidence.add(&call.target, attempt.input.phase, &outcome, origin)?;
         let result = match results.policy.on_reply(call.id, outcome, (at, now), held_up_until) {
             None => return Ok(self.tools.session.submit(call)?),
             Some(Err(fault)) => match &attempt.input.delivery {
                 CallDelivery::Protected(protected) if StateLoss::of_kind(&fault.kind).is_none() => {
                     self.on_protected_failure((protected, results), call.id, fault.detail)?
                 }
-                _ => Err(self.cause_of(attempt, call.id, fault)),
+                _ => Err(self.cause_of(&mut attempt.lost, call.id, fault)),
             },
             Some(Ok(answer)) => {
                 let (index, next) = (call.id, self.next_save(call.id, attempt.stamp));
@@ -293,17 +346,32 @@ impl ServerCore {
     ) {
         attempt.unanswered.remove(&client);
         self.show_progress(attempt);
+        self.record_timing(client, attempt.input.phase, time, result.is_ok());
+        results.policy.on_result(client, result);
+    }
+
+    pub(super) fn record_timing(
+        &mut self,
+        client: usize,
+        phase: Phase,
+        time: Range<Instant>,
+        has_succeeded: bool,
+    ) {
         let [start, end] =
             [time.start, time.end].map(|at| seconds(at.saturating_duration_since(self.began)));
         let timings = self.round.timeline.entry(self.start.plan.names[client].clone()).or_default();
         timings.drain(..timings.len().saturating_sub(MAX_TIMINGS - 1));
-        timings.push((attempt.input.phase.name(), start, end, result.is_ok()));
-        results.policy.on_result(client, result);
+        timings.push((phase.name(), start, end, has_succeeded));
     }
 
     /// What to say of a client's `fault`. If its state is lost through the run's own folder, and so by
-    /// no fault of the client's, the round must not go on without it.
-    fn cause_of(&self, attempt: &mut Attempt<'_>, index: usize, fault: Fault) -> String {
+    /// no fault of the client's, the round must not go on without it, and the cause is added to `lost`.
+    pub(super) fn cause_of(
+        &self,
+        lost: &mut BTreeMap<String, String>,
+        index: usize,
+        fault: Fault,
+    ) -> String {
         let (client, simulates) = (&self.start.plan.names[index], self.start.plan.simulates);
         let Some((loss, save)) = StateLoss::of_kind(&fault.kind).zip(self.start.saves.get(client))
         else {
@@ -315,7 +383,7 @@ impl ServerCore {
         let is_from_before =
             self.start.resumed_with.as_ref().and_then(|saves| saves.get(client)) == Some(save);
         if simulates || loss == StateLoss::Overwritten && is_from_before {
-            attempt.lost.insert(client.clone(), cause.clone());
+            lost.insert(client.clone(), cause.clone());
         }
         cause
     }

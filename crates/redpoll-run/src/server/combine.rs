@@ -11,12 +11,13 @@ use super::accept::refusal;
 use super::request::ForClients;
 use super::results::CallResults;
 use super::state::{Occasion, ServerCore};
+use crate::conflicts::check_compression_for;
 use crate::error::describe_failures;
 use crate::privacy::check_strategy;
 use crate::{Error, Phase, Result};
 
-/// The client that a strategy is told the mean comes from, under privacy terms.
-const MEAN: &str = "mean";
+/// The client that a strategy is told the mean comes from, under privacy terms and in an asynchronous run.
+pub(super) const MEAN: &str = "mean";
 
 /// Clients by their indices, each with why its reply is refused.
 pub(super) type Refusals = Vec<(usize, String)>;
@@ -111,6 +112,7 @@ impl ServerCore {
             ));
         }
         check_strategy(strategy, &self.start.plan.terms)?;
+        check_compression_for(strategy, &self.start.plan.settings)?;
         if let Some(baseline) = sent.for_all().filter(|_| results.sum.is_some()) {
             return self.aggregate_sum(results, strategy, baseline);
         }
@@ -178,7 +180,7 @@ impl ServerCore {
         Ok(model)
     }
 
-    fn step(
+    pub(super) fn step(
         &mut self,
         strategy: &Strategy,
         baseline: &Baseline,
@@ -252,7 +254,7 @@ impl ServerCore {
 
 /// The updates that have caused `error`, by their numbers, or `error` if none has. One huge update can
 /// make the result infinite.
-fn culprits(
+pub(super) fn culprits(
     error: AggregateError,
     strategy: &Strategy,
     baseline: &Baseline,

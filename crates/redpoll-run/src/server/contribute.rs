@@ -148,6 +148,11 @@ impl ServerCore {
         let mut answer = self.read(answer, call.limit).map_err(crate::Error::Invalid)?;
         self.note_answer(results, index, &mut answer).map_err(crate::Error::Invalid)?;
         success.save = answer.save(next);
+        if let Some(compressed) = answer.compressed.take() {
+            let sent = results.baseline.as_ref().and_then(|it| it.for_all()).map(|it| &**it);
+            answer.model =
+                Some(self.decompress(sent, compressed, &mut results.retention)?.1.to_value());
+        }
         call.encoding.lacking_metrics(&answer).inspect(|why| self.warn_once(why));
         self.add_answer((call, results), index, answer)
     }

@@ -9,6 +9,7 @@ use redpoll_privacy::masking::{CallId, Ticket};
 use redpoll_privacy::words::ReplyLayout;
 use redpoll_tensor::{KeptValue, Value};
 use redpoll_worker::client::details::ReplyLimit;
+use redpoll_worker::sent_model::SentModel;
 use redpoll_worker::stages::CallEncoding;
 
 /// What a call's clients are sent.
@@ -26,6 +27,7 @@ pub(super) enum CallDelivery {
 pub(super) struct ProtectedCall {
     pub(super) function: &'static str,
     pub(super) shared: Arc<Value>,
+    pub(super) model: Option<Arc<SentModel>>,
     /// The limit on the hook's answer.
     pub(super) limit: ReplyLimit,
     pub(super) encoding: CallEncoding,

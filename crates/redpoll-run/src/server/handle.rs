@@ -12,7 +12,7 @@ use super::replies::{Replies, RepliesOwner};
 use super::request::ServerCall;
 use super::shared_core::SharedCore;
 use super::state::{Occasion, RoundEnd, RoundStart, ServerCore, ServerTools};
-use crate::{Error, Phase, Result, Round};
+use crate::{Asynchronous, Error, Phase, Result, Round};
 
 /// What an [`App`] keeps as its round hook.
 pub(crate) type RoundHook = Box<dyn Fn(Model, &Server) -> Result<Model, UserError> + Send + Sync>;
@@ -172,12 +172,22 @@ impl Server {
     }
 
     /// Ends the round's function, which has made `model`, and gives the run's own copy of that. Clones
-    /// of the server, which the function may have kept, stop working.
-    pub(crate) fn end_function(&mut self, model: &Model) -> Result<Model> {
+    /// of the server, which the function may have kept, stop working. A round gives its `last` model too.
+    pub(crate) fn end_function(&mut self, model: &Model, last: Option<&Model>) -> Result<Model> {
         if let Some(core) = self.core.take() {
             self.core = SharedCore::new(core);
         }
-        self.core.with(|core| core.end_function(model))
+        self.core.with(|core| core.end_function(model, last))
+    }
+
+    /// The function of an asynchronous round. `stored` is `model` as its calls are to hold it.
+    pub(crate) fn step_asynchronously(
+        &self,
+        setting: Asynchronous,
+        model: &Model,
+        stored: Option<Model>,
+    ) -> Result<Model> {
+        self.core.with(|core| core.step_asynchronously(setting, model, stored))
     }
 
     /// The evaluation that follows a round's function. Gives its samples.

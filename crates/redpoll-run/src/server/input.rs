@@ -4,12 +4,15 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use redpoll_aggregate::Baseline;
+use redpoll_runner::Call;
 use redpoll_tensor::codec::Encoded;
 use redpoll_tensor::{Dict, Model, Value};
 use redpoll_worker::client::details::{CUSTOM_EVALUATE, CUSTOM_TRAIN, CallDetails, ReplyLimit};
-use redpoll_worker::client::messages::RoundInput;
+use redpoll_worker::client::messages::{ClientInput, CompressionRequest, RoundInput};
+use redpoll_worker::sent_model::SentModel;
 
 use super::delivery::CallDelivery;
+use super::downlink::ModelDescriber;
 use super::request::ForClients;
 use crate::{Phase, Result};
 
@@ -28,6 +31,7 @@ pub(super) struct CallInput {
     /// Whether it waits until an open roster has as many workers as the run wants.
     pub(super) waits: bool,
     pub(super) delivery: CallDelivery,
+    pub(super) compress: Option<CompressionRequest>,
 }
 
 /// What all of a try's clients are told.
@@ -38,13 +42,42 @@ pub(super) struct TrySettings {
     pub(super) max_reply: usize,
     /// Whether all workers of the call are known to take a model whose tied tensors are sent once.
     pub(super) sends_ties_once: bool,
+    pub(super) models: ModelDescriber,
+}
+
+/// What several clients of a call are sent alike.
+#[derive(Clone)]
+pub(super) struct SharedInput {
+    pub(super) value: Arc<Value>,
+    pub(super) model: Option<Arc<SentModel>>,
+    pub(super) limit: ReplyLimit,
 }
 
 /// One client's part of a call.
 pub(super) struct ClientShare {
-    pub(super) shared: Arc<Value>,
+    pub(super) shared: SharedInput,
     pub(super) own_value: Option<Value>,
-    pub(super) limit: ReplyLimit,
+}
+
+impl SharedInput {
+    pub(super) fn into_call(
+        self,
+        id: usize,
+        client: &str,
+        function: &'static str,
+        own: ClientInput,
+    ) -> Call {
+        let Self { value: shared, model, limit } = self;
+        Call {
+            id,
+            target: client.into(),
+            function,
+            argument: own.into_value(),
+            shared,
+            model,
+            limit,
+        }
+    }
 }
 
 impl CallInput {
@@ -55,6 +88,7 @@ impl CallInput {
                 && (!settings.sends_ties_once || model.layout().tied_names().is_empty())
         };
         let is_plain = self.details.can_be_ignored()
+            && self.compress.is_none()
             && self.value.for_all().is_some_and(|value| matches!(**value, Value::None))
             && match &self.model {
                 ForClients::All(model) => is_plain_model(model),
@@ -71,11 +105,21 @@ impl CallInput {
     pub(super) fn followed_by(&self, delivery: CallDelivery, named: Vec<usize>) -> Self {
         let (model, value) = (ForClients::All(Arc::default()), ForClients::All(Arc::default()));
         let (phase, details, named) = (self.phase, self.details.clone(), Some(named));
-        Self { phase, details, model, value, baseline: None, named, waits: false, delivery }
+        Self {
+            phase,
+            details,
+            model,
+            value,
+            baseline: None,
+            named,
+            waits: false,
+            delivery,
+            compress: None,
+        }
     }
 
     /// What is sent, where all clients get the same.
-    pub(super) fn shared_by_all(&self, settings: &TrySettings) -> Result<(Arc<Value>, ReplyLimit)> {
+    pub(super) fn shared_by_all(&self, settings: &TrySettings) -> Result<SharedInput> {
         self.shared(self.model.of(""), Some(self.value.of("")), settings)
     }
 
@@ -95,11 +139,9 @@ impl CallInput {
             if let std::collections::hash_map::Entry::Vacant(entry) = made.entry(key) {
                 entry.insert(self.shared(model, shared_value.map(|value| &**value), settings)?);
             }
-            let (shared, limit) = made[&key].clone();
             shares.push(ClientShare {
-                shared,
+                shared: made[&key].clone(),
                 own_value: is_own.then(|| (**value).clone()),
-                limit,
             });
         }
         Ok(shares)
@@ -111,7 +153,7 @@ impl CallInput {
         model: &Model,
         value: Option<&Value>,
         settings: &TrySettings,
-    ) -> Result<(Arc<Value>, ReplyLimit)> {
+    ) -> Result<SharedInput> {
         let value_size = value.map(Encoded::new).transpose()?.map_or(SMALL_VALUE, |it| it.size());
         let sent = Encoded::new(&model.to_value())?.size() + value_size;
         let limit = ReplyLimit { sent, max_reply: settings.max_reply };
@@ -123,7 +165,13 @@ impl CallInput {
             clients: settings.clients,
             call: self.details.clone(),
             limit: Some(limit),
+            compress: self.compress.clone(),
         };
-        Ok((Arc::new(input.into_value(settings.sends_ties_once)), limit))
+        let value = input.into_value(settings.sends_ties_once);
+        Ok(SharedInput {
+            model: settings.models.describe(&value, Some(model))?,
+            value: value.into(),
+            limit,
+        })
     }
 }

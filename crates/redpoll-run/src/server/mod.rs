@@ -2,6 +2,8 @@
 //!
 //! `Server` and `Replies` are handles that users' code may keep. What they work on is a `ServerCore`,
 //! which is taken from them when its round ends.
+//!
+//! An asynchronous round is a `step` over calls that are `under_way`, which `training` starts and polls.
 
 mod accept;
 mod calls;
@@ -10,8 +12,10 @@ mod collect;
 mod combine;
 mod contribute;
 mod delivery;
+mod downlink;
 mod handle;
 mod input;
+mod payload;
 mod protected;
 mod replies;
 mod request;
@@ -19,11 +23,17 @@ mod results;
 mod roster;
 mod shared_core;
 mod state;
+mod step;
 mod strategies;
 
+mod training;
+mod under_way;
+
+pub(crate) use downlink::Downlink;
 pub use handle::{AppRound, Server};
 pub(crate) use handle::{RoundHook, StartServer};
 pub use replies::Replies;
 pub use request::ServerCall;
 pub(crate) use state::{Occasion, RoundEnd, RoundStart, ServerTools};
 pub(crate) use strategies::RunStrategies;
+pub(crate) use under_way::UnderWay;

@@ -5,14 +5,16 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
-use redpoll_aggregate::{Baseline, Error as AggregateError, copies};
-use redpoll_runner::Session;
+use redpoll_aggregate::{Baseline, Error as AggregateError, buffers, copies};
+use redpoll_runner::{Reply, Session};
 use redpoll_sys::exclusive::Exclusive;
 use redpoll_tensor::{Dict, Model};
 use redpoll_worker::client::details::CallDetails;
 
+use super::downlink::Downlink;
 use super::results::CallResults;
 use super::strategies::RunStrategies;
+use super::under_way::UnderWay;
 use crate::error::clients_named;
 use crate::plan::Plan;
 use crate::privacy::{PrivacyProgress, RunPrivacy};
@@ -40,6 +42,27 @@ pub(crate) struct ServerTools {
     /// The latest model whose values have been checked. Another with the same bits needs neither a
     /// check nor a copy.
     pub(crate) checked_model: Option<Baseline>,
+    pub(crate) downlink: Downlink,
+    /// The calls of an asynchronous run, which outlast its rounds.
+    pub(crate) under_way: UnderWay,
+}
+
+impl ServerTools {
+    /// Takes the `reply` to one of an asynchronous run's calls.
+    pub(super) fn hear_of_training(&mut self, reply: Reply) -> Result<()> {
+        let held_up_until = self.session.held_up_until(&reply.call.target);
+        let again = self.under_way.on_reply(reply, held_up_until)?;
+        Ok(again.into_iter().try_for_each(|call| self.session.submit(call))?)
+    }
+
+    /// Calls an asynchronous run's open calls off. If the run goes on, they are made again.
+    pub(crate) fn call_off_training(&mut self) -> Result<()> {
+        if self.under_way.has_open_calls() {
+            self.under_way.forget_open_calls();
+            self.session.cancel(&UnderWay::owns)?;
+        }
+        Ok(())
+    }
 }
 
 /// What a round starts from.
@@ -191,6 +214,13 @@ impl ServerCore {
         }
     }
 
+    /// Gives the warnings about the run's `buffers` that apply to `model`.
+    pub(super) fn warn_of_buffers_in(&mut self, model: &Model) -> Result<()> {
+        let (_, warnings) = buffers::find(model.layout(), &self.start.plan.settings.buffers)?;
+        self.round.warnings.extend(warnings.into_iter().filter(|it| self.start.plan.is_new(it)));
+        Ok(())
+    }
+
     /// Records the failures of a `train` whose updates can no longer be refused.
     pub(super) fn close_train(&mut self, train: &mut CallResults, label: &str) -> Result<()> {
         let is_round = self.start.occasion == Occasion::Round;
@@ -230,8 +260,9 @@ impl ServerCore {
         Ok(())
     }
 
-    /// Ends the round's function, which has made `model`. Its replies are of no more use.
-    pub(super) fn end_function(&mut self, model: &Model) -> Result<Model> {
+    /// Ends the round's function, which has made `model`. Its replies are of no more use. `compress_down`
+    /// applies to the step from any `last` model.
+    pub(super) fn end_function(&mut self, model: &Model, last: Option<&Model>) -> Result<Model> {
         if let Some(trouble) = &self.trouble {
             return Err(Error::Invalid(format!(
                 "the hook can't go on after this error: {trouble}"
@@ -253,13 +284,36 @@ impl ServerCore {
                 }
                 baseline => baseline.transpose()?,
             };
+        let has_moved = last.map_or(Ok(false), |last| self.compress_step(last))?;
         if let Some(train) = &mut train {
             self.record_training(train)?;
+            if has_moved && train.combined.is_some() {
+                self.record_distances(train)?;
+            }
         }
         match &self.tools.checked_model {
             Some(baseline) => Ok(baseline.model().clone()),
             None => Ok(model.copied()?),
         }
+    }
+
+    /// Under `compress_down`, replaces the round's model by what the compressed step from `last` gives.
+    /// Gives whether it has.
+    fn compress_step(&mut self, last: &Model) -> Result<bool> {
+        let settings = self.start.plan.settings.clone();
+        let Some(compression) = settings.compress_down else { return Ok(false) };
+        let new = self.tools.checked_model.as_ref().map(Baseline::model);
+        let Some(model) =
+            self.tools.downlink.compress_step((compression, &settings.buffers), last, new)?
+        else {
+            self.warn_once(
+                "compress_down does not apply to a model that has other tensors than the last",
+            );
+            return Ok(false);
+        };
+        self.warn_of_buffers_in(model.model())?;
+        self.tools.checked_model = Some(model);
+        Ok(true)
     }
 
     /// Makes `train` the call that the round describes.
@@ -290,7 +344,8 @@ impl ServerCore {
             updates.push(centre.model().with_data(data));
         }
         let distances = centre.distances(&updates.iter().collect::<Vec<_>>())?;
-        self.round.distances = self.round.clients.iter().cloned().zip(distances).collect();
+        let clients = train.kept.keys().map(|index| train.names[*index].clone());
+        self.round.distances = clients.zip(distances).collect();
         Ok(())
     }
 
@@ -314,6 +369,7 @@ impl ServerCore {
         ) = (self.round, self.start);
         (round.seconds, round.clock) =
             (seconds(self.began.elapsed()), clock.map(|clock| clock.now));
+        round.is_compressed = plan.settings.compress.or(plan.settings.compress_down).is_some();
         round.add_warnings(|warning| plan.is_new(warning));
         let own = plan.code.identity.digest.as_deref();
         round.warnings.extend(round.evidence.differences(own, |digest| plan.is_new(digest)));

@@ -22,7 +22,8 @@ use crate::plan::{Plan, RunDirs};
 use crate::privacy::RunPrivacy;
 use crate::saves::{Saves, Slots};
 use crate::server::{
-    Occasion, RoundEnd, RoundStart, RunStrategies, Server, ServerCall, ServerTools,
+    Downlink, Occasion, RoundEnd, RoundStart, RunStrategies, Server, ServerCall, ServerTools,
+    UnderWay,
 };
 use crate::simulated_time::SimulatedTime;
 use crate::{Error, Phase, Result, Roster, Round, RoundFailed};
@@ -134,7 +135,16 @@ impl SiteClients {
         }
         let session = plan.start(&site.runner, dirs)?;
         let strategies = RunStrategies::new(&plan.settings);
-        let tools = Some(ServerTools { session, strategies, privacy, checked_model: None });
+        let (downlink, under_way) =
+            (Downlink::new(plan.simulates, <_>::default()), UnderWay::new(scratch.path().into()));
+        let tools = Some(ServerTools {
+            session,
+            strategies,
+            privacy,
+            checked_model: None,
+            downlink,
+            under_way,
+        });
         let earlier_dirs =
             options.forked_from.iter().map(|name| options.dir.with_file_name(name)).collect();
         Ok(Self {
@@ -177,7 +187,7 @@ impl SiteClients {
                 model = replies.aggregate_by(&strategy)?;
             }
             let clients = replies.clients_behind()?;
-            Ok((server.end_function(&model)?, extra.unwrap_or_default(), clients))
+            Ok((server.end_function(&model, None)?, extra.unwrap_or_default(), clients))
         })?;
         if let Some(tools) = &mut self.tools {
             tools.checked_model = None;
@@ -230,7 +240,11 @@ impl SiteClients {
             };
             self.tools.iter_mut().for_each(|tools| tools.session.expect(members.as_deref()));
         }
-        self.tools.iter_mut().for_each(|tools| tools.session.finish(model));
+        if let Some(tools) = &mut self.tools {
+            // Without a description, each worker gets the whole model.
+            let sent = tools.downlink.models.describe(model, None).unwrap_or_default();
+            tools.session.finish(model, sent);
+        }
     }
 
     pub(super) fn evaluate(

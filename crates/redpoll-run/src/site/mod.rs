@@ -46,6 +46,15 @@ impl Site {
             let why = "a site can't use privacy, which would withhold the samples that weigh its update: give that to the run at the top";
             return Err(Error::Invalid(why.into()));
         }
+        let of_the_top = [
+            ("compress_down", settings.compress_down.is_some()),
+            ("asynchronous", settings.asynchronous.is_some()),
+        ];
+        if let Some((name, _)) = of_the_top.iter().find(|(_, is_given)| *is_given) {
+            return Err(Error::Invalid(format!(
+                "a site can't use {name}, since it takes no steps of its own: give that to the run at the top"
+            )));
+        }
         match &app {
             Some(app) => Plan::new(app.clone(), settings.clone(), &runner, &<_>::default())?,
             None => {

@@ -34,6 +34,10 @@ pub struct Record {
     pub clock: Option<f64>,
     /// The samples of its updates together.
     pub samples: u64,
+    /// As in `Round`. The first release has not counted them.
+    pub bytes_up: Option<u64>,
+    /// Likewise.
+    pub bytes_down: Option<u64>,
     /// How many clients' updates were combined.
     pub clients: usize,
     /// How many failed.
@@ -63,6 +67,8 @@ struct HistoryLine {
     clock: Option<f64>,
     epsilon: Option<f64>,
     samples: u64,
+    bytes_up: Option<u64>,
+    bytes_down: Option<u64>,
     clients: Vec<IgnoredAny>,
     failures: BTreeMap<String, IgnoredAny>,
     metrics: BTreeMap<String, Option<f64>>,
@@ -82,7 +88,8 @@ fn parse(line: &[u8]) -> Result<Record, String> {
     };
     if format == Some(PRIVATE_LINE_FORMAT) {
         let line: PrivateLine = serde_json::from_slice(line).map_err(damaged)?;
-        let (time, seconds, clock, samples, clients, failures) = Default::default();
+        let (time, seconds, clock, samples, bytes_up, bytes_down, clients, failures) =
+            Default::default();
         let (round, metrics) = (line.round, numbers(line.metrics));
         let (epsilon, model_sha256) = (Some(line.epsilon), Some(line.model_sha256));
         return Ok(Record {
@@ -91,6 +98,8 @@ fn parse(line: &[u8]) -> Result<Record, String> {
             seconds,
             clock,
             samples,
+            bytes_up,
+            bytes_down,
             clients,
             failures,
             metrics,
@@ -99,7 +108,8 @@ fn parse(line: &[u8]) -> Result<Record, String> {
         });
     }
     let line: HistoryLine = serde_json::from_slice(line).map_err(damaged)?;
-    let HistoryLine { round, time, seconds, clock, samples, epsilon, .. } = line;
+    let HistoryLine { round, time, seconds, clock, samples, bytes_up, bytes_down, epsilon, .. } =
+        line;
     let (clients, failures, metrics) =
         (line.clients.len(), line.failures.len(), numbers(line.metrics));
     Ok(Record {
@@ -108,6 +118,8 @@ fn parse(line: &[u8]) -> Result<Record, String> {
         seconds,
         clock,
         samples,
+        bytes_up,
+        bytes_down,
         clients,
         failures,
         metrics,

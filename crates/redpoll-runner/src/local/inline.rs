@@ -1,10 +1,11 @@
 //! Calls in this process, one with each poll.
 
 use std::collections::VecDeque;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use redpoll_worker::client::ClientService;
-use redpoll_worker::stages::Stages;
+use redpoll_worker::stages::{HookCall, Stages};
 use redpoll_worker::{Fault, Outcome, Request, Service, ServiceOptions};
 
 use crate::{Call, Error, Job, Reply, Result, Session};
@@ -12,6 +13,7 @@ use crate::{Call, Error, Job, Reply, Result, Session};
 pub(super) struct Inline {
     service: ClientService,
     stages: Stages,
+    state_dir: PathBuf,
     queue: VecDeque<Call>,
     /// A call in this process can't be stopped, but fails if it took longer than this.
     deadline: Option<Duration>,
@@ -20,12 +22,17 @@ pub(super) struct Inline {
 impl Inline {
     pub(super) fn start(job: Job, device: String, threads: usize) -> Result<Self> {
         let mut service = ClientService::new(job.hooks);
-        let options =
-            ServiceOptions { dir: job.dir, device, threads: Some(threads), ..<_>::default() };
+        let options = ServiceOptions {
+            dir: job.dir.clone(),
+            device,
+            threads: Some(threads),
+            ..<_>::default()
+        };
         service.prepare(options, job.opening).map_err(Error::Start)?;
         Ok(Self {
             service,
             stages: Stages::default(),
+            state_dir: job.dir,
             queue: VecDeque::new(),
             deadline: job.deadline,
         })
@@ -47,13 +54,15 @@ impl Session for Inline {
             return Ok(None);
         }
         Ok(self.queue.pop_front().map(|call| {
-            let Call { target, function, shared, .. } = &call;
-            let request = Request { target, function, argument: call.argument.clone(), shared };
+            let Call { target, function, argument, shared, .. } = &call;
+            let request = Request { target, function, argument: argument.clone(), shared };
+            let hook_call =
+                HookCall { client: target, argument, shared, state_dir: &self.state_dir };
             let began = Instant::now();
             let result = self.service.call(request);
             let outcome = match self.deadline.filter(|deadline| began.elapsed() >= *deadline) {
                 Some(deadline) => Outcome::Raised(Fault::missed(deadline)),
-                None => self.stages.apply(shared, result.into()),
+                None => self.stages.apply(&hook_call, result.into()),
             };
             Reply { call, outcome, began: Some(began), at: Instant::now(), origin: <_>::default() }
         }))

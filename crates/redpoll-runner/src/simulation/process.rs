@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use redpoll_tensor::Value;
 use redpoll_worker::child::{Activity, Launch, StagedValue, Supervisor};
-use redpoll_worker::stages::Stages;
+use redpoll_worker::stages::{HookCall, Stages};
 use redpoll_worker::{Fault, Outcome, ServiceOptions};
 
 use crate::{Error, LONGEST_POLL, Result};
@@ -30,6 +30,8 @@ enum ProcessState {
     },
     Idle,
     Busy {
+        client: String,
+        argument: Value,
         shared: Arc<StagedValue>,
         began: Instant,
         /// Where the deadline counts from: `began`, or later if the job has been suspended since.
@@ -85,9 +87,15 @@ impl ClientProcess {
         argument: Value,
         shared: Arc<StagedValue>,
     ) -> Result<()> {
-        self.supervisor.begin_call(client, function, argument, Some(&shared))?;
+        self.supervisor.begin_call(client, function, argument.clone(), Some(&shared))?;
         let now = Instant::now();
-        self.state = ProcessState::Busy { shared, began: now, timed_from: now };
+        self.state = ProcessState::Busy {
+            client: client.into(),
+            argument,
+            shared,
+            began: now,
+            timed_from: now,
+        };
         Ok(())
     }
 
@@ -147,8 +155,10 @@ impl ClientProcess {
                 return Err(Error::Start(Fault::crashed_twice(&how)));
             }
             (ProcessState::Starting { .. }, _) => return self.restart(true).map(|()| None),
-            (ProcessState::Busy { shared, began, .. }, outcome) => {
-                Some(ProcessEvent::Answered(began, self.stages.apply(shared.value()?, outcome)))
+            (ProcessState::Busy { client, argument, shared, began, .. }, outcome) => {
+                let (client, argument, state_dir) = (&*client, &argument, &*self.options.dir);
+                let call = HookCall { client, argument, shared: shared.value()?, state_dir };
+                Some(ProcessEvent::Answered(began, self.stages.apply(&call, outcome)))
             }
             (ProcessState::Idle, _) => None,
         };

@@ -9,6 +9,7 @@ use redpoll_sys::notice::{Notices, Notify, QUIET};
 use redpoll_sys::text;
 use redpoll_tensor::Value;
 use redpoll_worker::client::details::ReplyLimit;
+use redpoll_worker::sent_model::SentModel;
 use redpoll_worker::{END, Outcome};
 
 use crate::{Call, Result, Session};
@@ -18,7 +19,7 @@ use crate::{Call, Result, Session};
 pub(super) fn deliver<S: Session>(
     session: &mut S,
     wants: impl Fn(&S, &String) -> bool,
-    result: &Value,
+    (result, model): (&Value, Option<Arc<SentModel>>),
     (to_appear, deadline): (Duration, Option<Duration>),
     notify: &Notify,
 ) -> Result<()> {
@@ -31,7 +32,16 @@ pub(super) fn deliver<S: Session>(
             if told.insert(target.clone()) && unanswered.insert(target.clone()) {
                 let (argument, limit) = (Value::None, ReplyLimit { sent: 0, max_reply: 0 });
                 let (id, target, shared) = (told.len(), target.clone(), shared.clone());
-                session.submit(Call { id, target, function: END, argument, shared, limit })?;
+                let model = model.clone();
+                session.submit(Call {
+                    id,
+                    target,
+                    function: END,
+                    argument,
+                    shared,
+                    model,
+                    limit,
+                })?;
             }
         }
         if let Some(late) = start.elapsed().checked_sub(to_appear) {

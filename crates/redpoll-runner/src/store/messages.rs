@@ -104,4 +104,11 @@ pub(super) struct PostedCall {
     pub(super) argument: Value,
     /// The key of its shared value.
     pub(super) shared: Id,
+    /// The hash of the model in that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) model: Option<String>,
+    /// The hash of a model that the worker is thought to hold, and the key of the abridged shared value that
+    /// it then needs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) abridged: Option<(String, Id)>,
 }

@@ -7,6 +7,7 @@
 mod finish;
 mod messages;
 mod session;
+mod shared_values;
 mod spaces;
 mod worker;
 mod worker_claims;

@@ -11,10 +11,12 @@ use redpoll_sys::wait::Wait;
 use redpoll_sys::{Error as DataError, text};
 use redpoll_tensor::{Spool, Value, record};
 use redpoll_worker::apps::Obstacle;
+use redpoll_worker::sent_model::{ModelTransfer, SentModel};
 use redpoll_worker::{Fault, Origin, Outcome, capabilities};
 
 use super::finish;
 use super::messages::{ClaimDetails, ORIGIN, PostedCall, PostedOpening};
+use super::shared_values::SharedValues;
 use super::spaces::{self, COORDINATOR, ENDED, RunSpaces};
 use super::worker_claims::WorkerClaims;
 use crate::{Call, Error, HeadStart, Job, Presence, Readiness, Reply, Result, Session};
@@ -31,6 +33,9 @@ const MAX_LOSSES: usize = 10;
 /// How long a full store is waited for, while no reply comes. Reading replies may make room.
 const ROOM_WAIT: Duration = Duration::from_secs(20);
 
+/// After so many replies, the next call starts a new file for them, so that the old one can go.
+const MOST_SPOOLED: usize = 16;
+
 type StoreResult<T = ()> = redpoll_store::Result<T>;
 
 pub(super) struct StoreSession {
@@ -43,11 +48,15 @@ pub(super) struct StoreSession {
     notify: Notify,
     /// The calls that have no reply yet, by the key that it will have.
     open: HashMap<String, StoreCall>,
-    /// The opening and the shared values that should be in the store, and whether they are.
-    shared: HashMap<Id, (Arc<Value>, bool)>,
+    /// The opening and the shared values that should be in the store.
+    shared: SharedValues,
+    /// The hash of the model in each worker's last call.
+    held_models: HashMap<String, Arc<str>>,
     /// The keys of replies that have been seen, with the times at which they came.
     arrived: VecDeque<(String, Instant)>,
     spool: Spool,
+    /// How many replies are in its file.
+    spooled: usize,
     scratch: PathBuf,
     workers: WorkerClaims,
     /// `None` calls for a check at once.
@@ -97,9 +106,11 @@ impl StoreSession {
             needs: job.needs,
             notify: job.notify.clone(),
             open: HashMap::new(),
-            shared: lasting.map(|(id, value)| (id, (value.into(), false))).collect(),
+            shared: SharedValues::new(lasting),
+            held_models: HashMap::new(),
             arrived: VecDeque::new(),
             spool: Spool::new(job.scratch.clone()),
+            spooled: 0,
             scratch: job.scratch,
             workers: WorkerClaims::default(),
             checked: None,
@@ -195,15 +206,8 @@ impl StoreSession {
         }
         let mut used: HashSet<_> = self.open.values().map(|open| open.message.shared).collect();
         used.extend(self.details.offer.into_iter().chain([self.claim.token()]));
-        let unused = self.shared.extract_if(|id, _| !used.contains(id));
-        for (id, _) in unused.collect::<Vec<_>>() {
-            self.spaces.shared.remove(&id.to_string(), Condition::Always)?;
-        }
-        for (id, (value, is_there)) in self.shared.iter_mut().filter(|(_, (_, is_there))| !is_there)
-        {
-            self.spaces.shared.put(&id.to_string(), value, Terms::default())?;
-            *is_there = true;
-        }
+        used.extend(self.open.values().filter_map(|open| Some(open.message.abridged.as_ref()?.1)));
+        self.shared.synchronise(&self.spaces.shared, &used)?;
         // A worker that is yet to come may lack what the run needs, and would execute the call all the same.
         let may_post = |StoreCall { call, .. }: &StoreCall| match self.workers.has(&call.target) {
             true => self.workers.shortfall_for(call).is_none(),
@@ -221,12 +225,8 @@ impl StoreSession {
 
     /// Marks what the store has lost, and removes what it should not have.
     fn find_losses(&mut self) -> StoreResult {
-        let mut lost = false;
         let mut listed = list(&self.spaces.shared)?.entries;
-        for (id, (_, is_there)) in &mut self.shared {
-            let found = listed.extract_if(.., |entry| entry.key == id.to_string()).count() > 0;
-            lost |= std::mem::replace(is_there, found) && !found;
-        }
+        let mut lost = self.shared.find_losses(&mut listed);
         self.spaces.shared.remove_all(&listed)?;
         let mut listed: HashMap<_, _> =
             list(&self.spaces.calls)?.entries.into_iter().map(|entry| (entry.id, entry)).collect();
@@ -281,6 +281,7 @@ impl StoreSession {
         let download = |replies: &Space| replies.download(&key, &mut self.spool);
         let reply = spaces::read_or_discard(&self.spaces.replies, &key, download)?;
         let Some((mut reply, open)) = reply.zip(self.open.get(&key)) else { return Ok(None) };
+        self.spooled += 1;
         // In this order, a worker never finds the call without its reply.
         self.spaces.calls.remove(&open.call.target, Condition::Always)?;
         self.spaces.replies.remove(&key, Condition::Always)?;
@@ -335,15 +336,23 @@ impl Session for StoreSession {
     }
 
     fn submit(&mut self, call: Call) -> Result<()> {
-        if self.open.is_empty() {
+        // In an asynchronous run, some call is always open.
+        if self.open.is_empty() || self.spooled >= MOST_SPOOLED {
             self.spool.reset();
+            self.spooled = 0;
         }
         if !self.workers.has(&call.target) {
             self.checked = None;
         }
-        let known = self.shared.iter().find(|(_, (value, _))| Arc::ptr_eq(value, &call.shared));
-        let shared = known.map_or_else(Id::new, |(id, _)| Ok(*id))?;
-        self.shared.entry(shared).or_insert((call.shared.clone(), false));
+        // The whole value is there in any case, for a worker that has been restarted.
+        let (shared, mut abridged) = (self.shared.key_of(&call, ModelTransfer::Whole)?, None);
+        if let Some(model) = &call.model
+            && let Some(held) = self.held_models.insert(call.target.clone(), model.hash.clone())
+            && let transfer @ (ModelTransfer::Step | ModelTransfer::Nothing) =
+                model.transfer_for(Some(&held))
+        {
+            abridged = Some((held.to_string(), self.shared.key_of(&call, transfer)?));
+        }
         let (id, from) = (Id::new()?, self.claim.token());
         let message = PostedCall {
             id,
@@ -351,6 +360,8 @@ impl Session for StoreSession {
             function: call.function.into(),
             argument: call.argument.clone(),
             shared,
+            model: call.model.as_ref().map(|model| model.hash.to_string()),
+            abridged,
         };
         self.open.insert(id.to_string(), StoreCall { call, message, posted: None });
         self.wait = Wait::start();
@@ -393,7 +404,7 @@ impl Session for StoreSession {
         self.attempt(Self::synchronise).map(drop)
     }
 
-    fn finish(&mut self, result: &Value) {
+    fn finish(&mut self, result: &Value, model: Option<Arc<SentModel>>) {
         if std::process::id() != self.process {
             return;
         }
@@ -404,7 +415,7 @@ impl Session for StoreSession {
                 && this.members.as_ref().is_none_or(|it| it.contains(name))
         };
         let (waits, notify) = ((to_appear, self.deadline), self.notify.clone());
-        if let Err(error) = finish::deliver(self, wants, result, waits, &notify)
+        if let Err(error) = finish::deliver(self, wants, (result, model), waits, &notify)
             && redpoll_sys::interrupt::check().is_ok()
         {
             notify(&format!("the workers can't be given the final model: {error}"));

@@ -11,8 +11,9 @@ use redpoll_tensor::{Value, record};
 use redpoll_worker::apps::{Obstacle, RunHeader};
 use redpoll_worker::child::StagedValue;
 use redpoll_worker::client::details::hook_of;
+use redpoll_worker::held_model::HeldModel;
 use redpoll_worker::{
-    END, Error as WorkerError, Executor, Fault, Outcome, RunInfo, Worker, WorkerCode,
+    END, Error as WorkerError, Executor, Fault, Origin, Outcome, RunInfo, Worker, WorkerCode,
 };
 use serde_json::{Value as Json, json};
 
@@ -52,6 +53,8 @@ pub fn serve_store(
         executor,
         run,
         shared,
+        held: None,
+        completed_from: None,
         loaded_for,
         offered_by,
         looked,
@@ -68,6 +71,10 @@ struct StoreWorker<'a> {
     run: Option<(Id, RunInfo)>,
     /// The last call's shared value.
     shared: Option<(Id, StagedValue)>,
+    /// The last model that it was sent.
+    held: Option<HeldModel>,
+    /// The hash of the model from which it has completed that shared value, if it has.
+    completed_from: Option<String>,
     /// The coordinator for which the program was last loaded.
     loaded_for: Option<Id>,
     /// The last coordinator whose offer it has stored.
@@ -154,22 +161,17 @@ impl StoreWorker<'_> {
         };
         let run = self.run.as_ref().filter(|_| call.function != END);
         let origin = run.and_then(|(_, run)| self.executor.origin(run));
+        let origin =
+            origin.map(|origin| Origin { held_model: self.completed_from.take(), ..origin });
         self.link.reply(&call, subject, outcome, origin).map(|()| StepOutcome::Worked)
     }
 
     /// What came of `call`, unless it was called off or its shared value is not there yet. What was asked
     /// is added to the `subject` of its line in the audit.
     fn execute(&mut self, call: &PostedCall, subject: &mut Json) -> Result<Option<Outcome>> {
-        let Some((coordinator, run)) = &self.run else { return Ok(None) };
-        self.shared.take_if(|(id, _)| *id != call.shared);
-        let (_, shared) = match &mut self.shared {
-            Some(shared) => shared,
-            none => match self.link.shared(call.shared)? {
-                Some(value) => {
-                    none.insert((call.shared, StagedValue::new(&value, self.executor.files())?))
-                }
-                None => return Ok(None),
-            },
+        self.fetch_shared(call)?;
+        let (Some((coordinator, run)), Some((_, shared))) = (&self.run, &self.shared) else {
+            return Ok(None);
         };
         let (link, mut missing) = (&mut self.link, None);
         let (PostedCall { function, argument, .. }, executor) = (call, &mut self.executor);
@@ -192,6 +194,38 @@ impl StoreWorker<'_> {
             prepared?;
         }
         Ok(outcome)
+    }
+
+    /// Reads the shared value of `call` if the store has it: only its abridged form, if that will do.
+    fn fetch_shared(&mut self, call: &PostedCall) -> Result<()> {
+        if self.shared.as_ref().is_some_and(|(id, _)| *id == call.shared) {
+            self.completed_from.clone_from(&call.model);
+            return Ok(());
+        }
+        (self.shared, self.completed_from) = (None, None);
+        let (files, mut staged) = (self.executor.files(), None);
+        if let (Some(held), Some((base, key)), Some(hash)) =
+            (&self.held, &call.abridged, &call.model)
+            && held.hash == *base
+            && let Some(abridged) = self.link.shared(*key)?
+        {
+            staged = held.complete(abridged, hash, files)?;
+            self.completed_from = staged.is_some().then(|| base.clone());
+        }
+        // The old model's file is used again.
+        self.held.take_if(|_| call.model.is_some());
+        if staged.is_none() {
+            staged = self
+                .link
+                .shared(call.shared)?
+                .map(|it| StagedValue::new(&it, files))
+                .transpose()?;
+        }
+        if let Some((hash, staged)) = call.model.clone().zip(staged.as_ref()) {
+            self.held = Some(HeldModel::new(hash, staged)?);
+        }
+        self.shared = staged.map(|staged| (call.shared, staged));
+        Ok(())
     }
 
     /// Has the claim say which apps the worker can serve now.
@@ -322,7 +356,7 @@ impl StoreWorker<'_> {
         let is_over =
             self.absent_since.get_or_insert_with(Instant::now).elapsed() > LONGEST_ABSENCE;
         let Some((_, run)) = self.run.take_if(|_| is_over) else { return Ok(()) };
-        self.shared = None;
+        (self.shared, self.held) = (None, None);
         self.link.announce(|details| details.prepared_for = None)?;
         self.executor.end(&run, None, &mut || true)?;
         self.executor.files().clear();

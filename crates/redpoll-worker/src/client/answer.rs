@@ -17,6 +17,8 @@ pub struct Answer {
     pub score: Option<Score>,
     /// The model of its update. It stays a value, so that passing an answer on converts nothing.
     pub model: Option<Value>,
+    /// In place of `model`, its compressed difference from the model that the client was sent.
+    pub compressed: Option<Value>,
     /// The extra of its update, or the value of its query.
     pub extra: Option<Value>,
     /// With an extra, how many clients the site has that answers.
@@ -40,6 +42,8 @@ struct AnswerRecord {
     score: Option<ScoreRecord>,
     #[serde(with = "record::raw", default)]
     model: Option<Value>,
+    #[serde(with = "record::raw", default, skip_serializing_if = "Option::is_none")]
+    compressed: Option<Value>,
     #[serde(with = "record::raw", default, skip_serializing_if = "Option::is_none")]
     extra: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -77,6 +81,7 @@ impl Answer {
         let mut value = record::to_value(&AnswerRecord {
             score,
             model: None,
+            compressed: None,
             extra: None,
             site_clients: self.site_clients,
             saved: self.saved,
@@ -88,7 +93,8 @@ impl Answer {
         });
         // serde would have to copy these.
         if let Value::Dict(fields) = &mut value {
-            let large = [("model", self.model), ("extra", self.extra)];
+            let large =
+                [("model", self.model), ("compressed", self.compressed), ("extra", self.extra)];
             fields.extend(large.into_iter().filter_map(|(name, it)| Some((name.into(), it?))));
         }
         value
@@ -112,6 +118,7 @@ impl Answer {
         Ok(Self {
             score: score.transpose()?,
             model: answer.model,
+            compressed: answer.compressed,
             extra: answer.extra,
             site_clients: answer.site_clients,
             saved: answer.saved,
@@ -125,7 +132,8 @@ impl Answer {
 
     /// Takes the reply out, and says `why` in its place.
     pub(crate) fn withhold(&mut self, why: String) {
-        (self.score, self.model, self.extra, self.misfit) = (None, None, None, Some(why));
+        (self.score, self.model, self.compressed, self.extra) = Default::default();
+        self.misfit = Some(why);
     }
 
     /// The save that the client has made, if any, given that it was told to make `next`.

@@ -98,10 +98,19 @@ impl Service for ClientService {
             return self.export(request).map(|()| Value::None);
         }
         // The model is read into memory, since a hook may keep it after its file has been reused.
-        let RoundInput { round, model, extra, config, clients, call, .. } =
+        let RoundInput { round, model, extra, config, clients, mut call, .. } =
             RoundInput::from_value(request.shared.clone().loaded()?)?;
-        let ClientInput { index, accepted, next, extra: own_extra, steps_key, is_guarded, .. } =
-            ClientInput::from_value(request.argument.loaded()?)?;
+        let ClientInput {
+            index,
+            accepted,
+            next,
+            extra: own_extra,
+            steps_key,
+            is_guarded,
+            count,
+            ..
+        } = ClientInput::from_value(request.argument.loaded()?)?;
+        call.number = count.unwrap_or(call.number);
         let (client, dir, is_stamped) = (request.target, &self.options.dir, next.stamp.is_some());
         let before = accepted.map(|save| state::load(dir, client, &save, is_stamped));
         let before = before.transpose()?.unwrap_or_default();

@@ -45,6 +45,16 @@ pub struct RoundInput {
     pub call: CallDetails,
     /// The first release sends none.
     pub limit: Option<ReplyLimit>,
+    pub compress: Option<CompressionRequest>,
+}
+
+/// How a client is to compress its update.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct CompressionRequest {
+    /// The scheme's text.
+    pub scheme: String,
+    /// Globs of more tensors that stay exact.
+    pub buffers: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -59,23 +69,34 @@ struct RoundRecord {
     extra: Value,
     call: Option<CallDetails>,
     limit: Option<ReplyLimit>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    compress: Option<CompressionRequest>,
 }
 
 impl RoundInput {
     /// The form in which it travels. The first release can't read one that `has_ties_once`.
     pub fn into_value(self, has_ties_once: bool) -> Value {
-        let Self { round, model, extra, config, clients, call, limit } = self;
+        let Self { round, model, extra, config, clients, call, limit, compress } = self;
         let model = if has_ties_once { model.to_short_record() } else { model.to_record() };
         let (model, extra) = (on_the_cpu(model), on_the_cpu(extra));
         let call = (call != CallDetails::default()).then_some(call);
-        record::to_value(&RoundRecord { round, model, clients, config, extra, call, limit })
+        record::to_value(&RoundRecord {
+            round,
+            model,
+            clients,
+            config,
+            extra,
+            call,
+            limit,
+            compress,
+        })
     }
 
     pub(crate) fn from_value(value: Value) -> Result<Self> {
-        let RoundRecord { round, model, clients, config, extra, call, limit } =
+        let RoundRecord { round, model, clients, config, extra, call, limit, compress } =
             record::from_value(value)?;
         let (model, call) = (Model::from_record(model)?, call.unwrap_or_default());
-        Ok(Self { round, model, extra, config, clients, call, limit })
+        Ok(Self { round, model, extra, config, clients, call, limit, compress })
     }
 
     /// The details in the `shared` value of a call.
@@ -89,7 +110,8 @@ impl RoundInput {
     }
 }
 
-pub(crate) fn entry<'a>(record: &'a Value, name: &str) -> Option<&'a Value> {
+/// The entry `name` of `record`, if that is a dict which has it.
+pub fn entry<'a>(record: &'a Value, name: &str) -> Option<&'a Value> {
     if let Value::Dict(fields) = record { fields.get(name) } else { None }
 }
 
@@ -147,6 +169,8 @@ pub struct ClientInput {
     pub steps_key: Option<Digest>,
     /// Whether a guard journals the reply. A state that depends on noise is then the guard's to save.
     pub is_guarded: bool,
+    /// In an asynchronous run, how often the client has been called before. It stands for the call's number.
+    pub count: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -164,12 +188,14 @@ struct ClientRecord {
     steps_key: Option<Digest>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     is_guarded: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    count: Option<u64>,
 }
 
 impl ClientInput {
     /// The form in which it travels.
     pub fn into_value(self) -> Value {
-        let Self { index, accepted, next, extra, id, steps_key, is_guarded } = self;
+        let Self { index, accepted, next, extra, id, steps_key, is_guarded, count } = self;
         let (saves, next, extra) =
             (next.number.saturating_sub(1), Some(next), extra.map(on_the_cpu));
         record::to_value(&ClientRecord {
@@ -181,17 +207,18 @@ impl ClientInput {
             id,
             steps_key,
             is_guarded,
+            count,
         })
     }
 
     /// Reads what [`ClientInput::into_value`] gave, in any release.
     pub fn from_value(value: Value) -> Result<Self> {
-        let ClientRecord { index, saves, accepted, next, extra, id, steps_key, is_guarded } =
+        let ClientRecord { index, saves, accepted, next, extra, id, steps_key, is_guarded, count } =
             record::from_value(value)?;
         let (accepted, next) = match next {
             Some(next) => (accepted, next),
             None => ((saves > 0).then(|| Save::unstamped(saves)), Save::unstamped(saves + 1)),
         };
-        Ok(Self { index, accepted, next, extra, id, steps_key, is_guarded })
+        Ok(Self { index, accepted, next, extra, id, steps_key, is_guarded, count })
     }
 }

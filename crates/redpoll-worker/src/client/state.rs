@@ -3,6 +3,7 @@
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use redpoll_aggregate::compression::{Feedback, feedback_from_value, feedback_to_value};
 use redpoll_privacy::Digest;
 use redpoll_sys::{Error, IoContext, Result, atomic, text};
 use redpoll_tensor::codec::sealed::Format;
@@ -13,7 +14,8 @@ use super::loss::StateLoss;
 use super::save::Save;
 use crate::Fault;
 
-const FORMAT: Format = Format { name: "client state", version: 2 };
+const FORMAT: Format = Format { name: "client state", version: 3 };
+const WITHOUT_FEEDBACK: Format = Format { version: 2, ..FORMAT };
 /// For a coordinator of the first release, whose saves have no stamp.
 const UNSTAMPED: Format = Format { version: 1, ..FORMAT };
 
@@ -26,6 +28,9 @@ struct StateFile {
     /// Under `min=all`, the hash of the requests that have made it.
     #[serde(skip_serializing_if = "Option::is_none")]
     history: Option<Digest>,
+    /// What the compression of its updates has lost so far.
+    #[serde(with = "record::raw", default, skip_serializing_if = "Option::is_none")]
+    feedback: Option<Value>,
 }
 
 /// The name of the file of `save`. A hash stands for the client's name, which may be any text.
@@ -45,15 +50,37 @@ pub(crate) fn load_with_history(
     wanted: &Save,
     knows_losses: bool,
 ) -> Result<(Dict, Option<Digest>), Fault> {
+    let StateFile { state, history, .. } = open(dir, client, wanted, knows_losses)?;
+    Ok((Value::copied_dict(state)?, history))
+}
+
+/// The error feedback in the client's save `wanted`. Its bytes stay in the file.
+pub(crate) fn load_feedback(dir: &Path, client: &str, wanted: &Save) -> Result<Feedback, Fault> {
+    Ok(feedback_from_value(open(dir, client, wanted, true)?.feedback.unwrap_or_default())?)
+}
+
+/// Makes the save `next`, with `feedback` and with the state of the save `from`, which may be `next` too.
+pub(crate) fn save_feedback(
+    dir: &Path,
+    client: &str,
+    (from, next): (Option<&Save>, &Save),
+    feedback: Feedback,
+) -> Result<(), Fault> {
+    let old = from.map(|save| open(dir, client, save, true)).transpose()?;
+    let (state, history) = old.map(|old| (old.state, old.history)).unwrap_or_default();
+    let feedback = Some(feedback_to_value(&feedback));
+    Ok(write(
+        dir,
+        &StateFile { client: client.into(), saves: next.clone(), state, history, feedback },
+    )?)
+}
+
+/// The tensors stay in the file.
+fn open(dir: &Path, client: &str, wanted: &Save, knows_losses: bool) -> Result<StateFile, Fault> {
     let path = dir.join(file_name(client, wanted));
-    let read = || {
-        let StateFile { client, saves, state, history } =
-            record::from_value(FORMAT.open(&path)?.copied()?)?;
-        Ok((client, saves, (state, history)))
-    };
-    let (loss, what) = match read() {
-        Ok((owner, found, state)) if owner == client && found == *wanted => return Ok(state),
-        Ok((_, found, _)) if is_older(&found, wanted) => {
+    let (loss, what) = match FORMAT.open(&path).and_then(record::from_value::<StateFile>) {
+        Ok(found) if found.client == client && found.saves == *wanted => return Ok(found),
+        Ok(found) if is_older(&found.saves, wanted) => {
             (StateLoss::Outdated, "holds an earlier one".into())
         }
         Ok(_) => {
@@ -109,8 +136,21 @@ pub(crate) fn save(
     save: &Save,
     (state, history): (Dict, Option<Digest>),
 ) -> Result<()> {
+    write(
+        dir,
+        &StateFile { client: client.into(), saves: save.clone(), state, history, feedback: None },
+    )
+}
+
+fn write(dir: &Path, content: &StateFile) -> Result<()> {
     std::fs::create_dir_all(dir).cannot("make", dir)?;
-    let content = StateFile { client: client.into(), saves: save.clone(), state, history };
-    let format = if save.stamp.is_some() { FORMAT } else { UNSTAMPED };
-    format.save_private(record::to_value(&content), &dir.join(file_name(client, save)))
+    let format = match (&content.feedback, content.saves.stamp) {
+        (Some(_), _) => FORMAT,
+        (None, Some(_)) => WITHOUT_FEEDBACK,
+        (None, None) => UNSTAMPED,
+    };
+    format.save_private(
+        record::to_value(content),
+        &dir.join(file_name(&content.client, &content.saves)),
+    )
 }

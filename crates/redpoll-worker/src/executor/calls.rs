@@ -15,6 +15,7 @@ use crate::client::state;
 use crate::guard::{Admission, GuardError};
 use crate::served_runs::ServedRun;
 use crate::service::{EXPORT, VERB};
+use crate::stages::{HookCall, compress};
 use crate::{CHECK, END, Fault, Origin, Outcome, Result, RunInfo};
 
 // After a revocation, a call normally waits for a new approval. If one of the worker's other apps can serve
@@ -66,7 +67,9 @@ impl Executor {
                 Ok(Admission::Answered(_)) if self.was_last_served_by_a_revoked_app(run)? => {
                     return self.refuse(&hook, MADE_BY_A_REVOKED_APP);
                 }
-                Ok(Admission::Answered(answer)) => return Ok(Some(Outcome::Returned(answer))),
+                Ok(Admission::Answered(answer)) => {
+                    return Ok(Some(self.compress(run, argument, value, answer)));
+                }
                 Err(error) => return self.outcome_of(&hook, Err(error)).map(Some),
             };
         match self.finish_preparing(index, run, is_wanted)? {
@@ -104,20 +107,30 @@ impl Executor {
         if let Outcome::Returned(_) = outcome {
             (self.log)(&format!("{hook} took {:.2} s", start.elapsed().as_secs_f64()));
         }
-        let outcome = self.policy.limit(self.stages.apply(value, outcome), call.must_keep_layout());
+        let outcome = self.policy.limit(self.stages.limit(value, outcome), call.must_keep_layout());
         let released = self.guard.release(*call, outcome);
         let is_abandoned = !released.as_ref().is_ok_and(|it| !it.is_in_place_of_a_failure);
         if is_abandoned && self.guard.counts_steps() && hook == TRAIN {
             // Steps that nobody has paid for may be in its memory.
             self.apps.all[index].copies.current.app.stop();
         }
-        let outcome = self.outcome_of(&hook, released.map(|it| it.answer))?;
+        let outcome = match self.outcome_of(&hook, released.map(|it| it.answer))? {
+            Outcome::Returned(answer) => self.compress(run, argument, value, answer),
+            failed => failed,
+        };
         // If the app's process is gone, the next one starts now, and not in the next call's time. If the
         // app has been revoked during the call, its reply stays here.
         if self.begin_preparing(run)? != index && is_shipped {
             return self.refuse(&hook, REVOKED);
         }
         Ok(Some(outcome))
+    }
+
+    /// Passes an `answer` that the guard has released through the last stage.
+    fn compress(&self, run: &RunInfo, argument: &Value, shared: &Value, answer: Value) -> Outcome {
+        let (client, state_dir) = (&self.worker.name, &self.folder.state_of(&run.id));
+        let call = HookCall { client, argument, shared, state_dir };
+        self.redaction.apply("compression", compress(&call, Outcome::Returned(answer)))
     }
 
     fn was_last_served_by_a_revoked_app(&self, run: &RunInfo) -> Result<bool> {
@@ -134,8 +147,11 @@ impl Executor {
 
     /// What `run` is told of the answer that `call_hook` has last given, if it asks.
     pub fn origin(&self, run: &RunInfo) -> Option<Origin> {
-        let origin =
-            Origin { code: self.last_code.clone(), is_audited: self.worker.audit.is_some() };
+        let origin = Origin {
+            code: self.last_code.clone(),
+            is_audited: self.worker.audit.is_some(),
+            held_model: None,
+        };
         run.header.wants_origin.then_some(origin)
     }
 

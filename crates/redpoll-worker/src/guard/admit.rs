@@ -35,7 +35,7 @@ pub(crate) struct GuardedCall<'a> {
     pub(super) run: &'a RunInfo,
     pub(super) function: &'a str,
     pub(super) shared: &'a Value,
-    /// What this site alone is sent: its index, the save that it goes on from, and its extra.
+    /// What this site alone is sent: its index, the save that it goes on from, its extra and any count of calls.
     own_input: Value,
     pub(super) terms: PrivacyTerms,
     pub(super) details: CallDetails,
@@ -103,10 +103,12 @@ impl Guard {
         let round = record::from_value(entry(shared, "round").cloned().unwrap_or_default())?;
         let id = CallId { run: run.id.clone(), round, ..CallId::default() };
         let (argument, next, protection) = (Value::None, input.next.clone(), None);
-        let own_input = Value::List(vec![
+        let always = [
             record::to_value(&(input.index, &input.accepted)),
             input.extra.clone().unwrap_or_default(),
-        ]);
+        ];
+        let count = input.count.as_ref().map(record::to_value);
+        let own_input = Value::List(always.into_iter().chain(count).collect());
         let mut call = GuardedCall {
             own_input,
             argument,

@@ -38,7 +38,7 @@ pub fn limit_reply(answer: &mut Answer, limit: ReplyLimit) -> Result<()> {
         })
     };
     let mut excess = None;
-    for part in [&answer.model, &answer.extra].into_iter().flatten() {
+    for part in [&answer.model, &answer.compressed, &answer.extra].into_iter().flatten() {
         excess = excess_with(part)?;
     }
     if let Some(why) = excess {

@@ -16,7 +16,7 @@ impl Stage for SizeLimit {
         let Some((update, sent)) = answer.model.as_ref().zip(entry(shared, "model")) else {
             return Ok(());
         };
-        if bytes_in(update) > entry(sent, "tensors").map_or(0, bytes_in)
+        if update.payload_bytes() > entry(sent, "tensors").map_or(0, Value::payload_bytes)
             && !RoundInput::details_in(shared).unchecked
             && let sent = Model::from_record(sent.clone())?
             && let Err(how) = Model::from_value(update.clone())?.paired_with(sent.layout())
@@ -24,16 +24,5 @@ impl Stage for SizeLimit {
             answer.withhold(how.to_string());
         }
         Ok(())
-    }
-}
-
-fn bytes_in(value: &Value) -> usize {
-    match value {
-        Value::Tensor(tensor) => tensor.data().len(),
-        Value::Bytes(data) => data.len(),
-        Value::Str(text) => text.len(),
-        Value::Dict(entries) => entries.values().map(bytes_in).sum(),
-        Value::List(items) | Value::Tuple(items) => items.iter().map(bytes_in).sum(),
-        _ => 0,
     }
 }

@@ -6,7 +6,7 @@ use crate::Strategy;
 /// The flags that say how updates are combined.
 #[derive(clap::Args)]
 pub(super) struct StrategyFlags {
-    /// fedavg, fedprox, fedavgm, fedadam, fedyogi, fedadagrad, median, trimmed-mean, krum or bulyan [default: fedavg]
+    /// fedavg, fedprox, fedavgm, fedadam, fedyogi, fedadagrad, diloco, scaffold, fednova, median, trimmed-mean, krum or bulyan [default: fedavg]
     #[arg(long, value_name = "NAME[:KEY=VALUE,...]")]
     pub(super) strategy: Option<String>,
     /// More tensors that a server optimiser leaves to the plain mean

@@ -11,7 +11,7 @@ use redpoll_worker::stages::CallEncoding;
 
 use crate::privacy::CallRecord;
 use crate::server::delivery::ProtectedCall;
-use crate::server::input::CallInput;
+use crate::server::input::{CallInput, SharedInput};
 use crate::server::request::ServerCall;
 use crate::server::state::{Occasion, ServerCore};
 use crate::{Error, Phase, Result};
@@ -79,7 +79,7 @@ impl ServerCore {
         let (max_samples, buffers) = (plan.settings.max_samples, plan.settings.buffers.clone());
         let settings =
             EncodingSettings { max_samples, buffers, clip: clip.unwrap_or(FIRST_AUTO_CLIP) };
-        let (shared, limit) = input.shared_by_all(&try_settings)?;
+        let SharedInput { value: shared, model, limit } = input.shared_by_all(&try_settings)?;
         let shared =
             with_entry(Arc::unwrap_or_clone(shared), "encoding", record::to_value(&settings));
         // A reply that one shipped app has made must not be taken for another's.
@@ -117,6 +117,7 @@ impl ServerCore {
             ProtectedCall {
                 function,
                 shared,
+                model,
                 limit,
                 encoding,
                 is_at_sites,

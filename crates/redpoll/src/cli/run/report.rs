@@ -80,7 +80,10 @@ pub(super) fn show(round: &Round, after_number: &str) {
     let (count, seconds) = (counted(clients, "client"), round.seconds);
     let clock =
         round.clock.map_or(String::new(), |clock| format!("  clock {} s", output::number(clock)));
-    let Round { samples, failures, .. } = round;
+    let Round { samples, failures, bytes_up, bytes_down, .. } = round;
+    let [up, down] = [bytes_up, bytes_down].map(|bytes| output::size(*bytes as usize));
+    let traffic =
+        if round.is_compressed { format!("  up {up}  down {down}") } else { String::new() };
     info!(
         round = number,
         seconds,
@@ -88,9 +91,11 @@ pub(super) fn show(round: &Round, after_number: &str) {
         clients,
         failures = failures.len(),
         samples,
+        bytes_up,
+        bytes_down,
         epsilon,
         json.metrics = named,
-        "round {number}{after_number}  {count}  {seconds:.2} s{clock}{spent}{metrics}"
+        "round {number}{after_number}  {count}  {seconds:.2} s{clock}{traffic}{spent}{metrics}"
     );
     round.warnings().iter().for_each(|warning| warn!("{warning}"));
 }

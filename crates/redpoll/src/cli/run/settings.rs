@@ -10,7 +10,7 @@ use super::server::{GivenFlags, ServerInputs};
 use crate::cli::strategy::StrategyFlags;
 use crate::cli::values::{bytes, config, seconds};
 use crate::cli::{CommandHost, Result};
-use crate::{Deliver, Dict, Model, Privacy, Roster, Secure, Settings};
+use crate::{Asynchronous, Compression, Deliver, Dict, Model, Privacy, Roster, Secure, Settings};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -31,6 +31,15 @@ pub(super) struct SettingsFlags {
     config: Vec<Dict>,
     #[command(flatten)]
     calls: CallFlags,
+    /// Have clients compress their updates
+    #[arg(long, value_name = "int8|int4|topk:keep=0.01")]
+    compress: Option<Compression>,
+    /// Compress the coordinator's step, for workers that hold the last model
+    #[arg(long, value_name = "int8|int4|topk:keep=0.01")]
+    compress_down: Option<Compression>,
+    /// Let no client wait for another: every=N,concurrency=N, power=0.5, max_staleness=20
+    #[arg(long, value_name = "KEY=VALUE,...")]
+    asynchronous: Option<Asynchronous>,
     /// The least time from the start of one round to that of the next
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     interval: Option<Duration>,
@@ -214,6 +223,8 @@ impl SettingsFlags {
             (self.abandon_round, self.evaluate_first);
         (settings.keep_every, settings.fork) = (self.keep_every, self.fork);
         (settings.patience, settings.deliver) = (self.patience, self.deliver.unwrap_or_default());
+        (settings.compress, settings.compress_down) = (self.compress, self.compress_down);
+        settings.asynchronous = self.asynchronous;
         self.code.apply(&mut settings);
         settings.evaluate_every = self.evaluate_every;
         settings.evaluate_fraction = self.evaluate_fraction.unwrap_or(1.0);

@@ -1,0 +1,105 @@
+//! Says whether a run still wants the call that its worker is executing, and finds the run again after a cut.
+
+use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
+use redpoll_worker::audit::Audit;
+
+use super::join::Leases;
+use super::subject::subject_of;
+use crate::link::Link;
+use crate::wire::frame::Head;
+use crate::wire::hook::Step;
+use crate::wire::{Done, Frame, Hook};
+use crate::{Error, Profile, Result};
+
+/// A call is given up if its run has not asked for it for so long.
+const ORPHANED: Duration = Duration::from_secs(10 * 60);
+
+/// For so long, other runs are told to try again, so that the call's own run can get its turn.
+const RESERVED: Duration = Duration::from_secs(5);
+
+pub(super) struct CallWatch<'a> {
+    pub(super) hook: &'a Hook,
+    /// The latest lease, which need not be the run's.
+    pub(super) link: &'a mut Link,
+    /// The number that the answer is to have on `link`. `None` unless the run has asked for it there.
+    pub(super) frame_id: &'a mut Option<u64>,
+    pub(super) leases: &'a mut Leases,
+    pub(super) profile: &'a Profile,
+    pub(super) audit: &'a mut Audit,
+    pub(super) found: WatchFindings,
+}
+
+#[derive(Default)]
+pub(super) struct WatchFindings {
+    /// Whether `link` is of another lease than at first.
+    pub(super) has_new_lease: bool,
+    /// Why the worker can't go on.
+    pub(super) fatal: Option<Error>,
+    lost_since: Option<Instant>,
+    reserved_since: Option<Instant>,
+}
+
+impl CallWatch<'_> {
+    /// It never waits.
+    pub(super) fn is_wanted(&mut self) -> bool {
+        self.found.fatal.is_none()
+            && self.look().unwrap_or_else(|error| {
+                self.found.fatal = Some(error);
+                false
+            })
+    }
+
+    fn look(&mut self) -> Result<bool> {
+        while !self.link.inbox.is_quiet() {
+            let is_served = match self.link.inbox.peek().cloned() {
+                _ if self.hook.request.is_empty() || self.hook.step() != Step::Call => false,
+                Some(Frame { id, head: Some(Head::Hook(hook)), .. }) => self.serve(id, hook)?,
+                Some(_) => false,
+                None => {
+                    *self.frame_id = None;
+                    self.found.lost_since.get_or_insert_with(Instant::now);
+                    let Some(link) = self.leases.next(self.profile, true).now_or_never() else {
+                        break;
+                    };
+                    (*self.link, self.found.has_new_lease) = (link?, true);
+                    true
+                }
+            };
+            if !is_served {
+                return Ok(false);
+            }
+        }
+        Ok(self.found.lost_since.is_none_or(|since| since.elapsed() < ORPHANED))
+    }
+
+    /// Deals with the request that has come, unless it calls the running one off. Gives whether it has.
+    fn serve(&mut self, id: u64, hook: Hook) -> Result<bool> {
+        let is_own_coordinator =
+            (&hook.run, &hook.coordinator) == (&self.hook.run, &self.hook.coordinator);
+        let answer = if is_own_coordinator && hook.request == self.hook.request {
+            (*self.frame_id, self.found.lost_since, self.found.reserved_since) =
+                (Some(id), None, None);
+            None
+        } else if is_own_coordinator && hook.step() == Step::Begin {
+            // A run tells this to each worker that has joined anew.
+            Some(Head::Done(Done::default()))
+        } else if hook.run != self.hook.run
+            && !hook.alone
+            && self.found.reserved_since.get_or_insert_with(Instant::now).elapsed() < RESERVED
+        {
+            Some(Head::Failure(Error::Lost("it is ending a call of another run".into()).into()))
+        } else {
+            return Ok(false);
+        };
+        self.link.inbox.skip();
+        if let Some(head) = answer {
+            let failure =
+                if let Head::Failure(it) = &head { Some((&*it.kind, &*it.message)) } else { None };
+            self.audit.answer(subject_of(&Head::Hook(hook)), &[], failure)?;
+            let _ = self.link.out.try_send(Frame { id, ..head.into() });
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,256 @@
+//! One round of an asynchronous run: takes updates in their turn until it has enough, and steps.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Instant;
+
+use redpoll_aggregate::{Baseline, Update, UpdateStart};
+use redpoll_sys::interrupt;
+use redpoll_sys::notice::Notices;
+use redpoll_tensor::Model;
+use redpoll_worker::Outcome;
+
+use super::accept::refusal;
+use super::collect::STATE_IS_LOST;
+use super::combine::{MEAN, culprits};
+use super::payload::answer_bytes;
+use super::results::CallResults;
+use super::state::ServerCore;
+use super::under_way::{CallProgress, CallStart, EndedTraining, TrainingCall};
+use crate::error::describe_failures;
+use crate::policy::{Goal, pause_after};
+use crate::watch::Status;
+use crate::{Asynchronous, Error, Phase, Progress, Result};
+
+/// In a large roster, so many clients in a row that give no update stand for all.
+const MOST_RESTING: usize = 1000;
+
+/// The updates that a step has taken so far.
+struct OpenStep {
+    setting: Asynchronous,
+    /// Its indices and names are those of the answers, in the order of arrival.
+    results: CallResults,
+    /// For each answer, its client's index in the roster and the round in which its call began.
+    sources: Vec<(usize, u64)>,
+    /// The clients that have failed or sat out since the last update. They are not called before the next.
+    resting: BTreeSet<usize>,
+    failed_tries: u64,
+    notices: Notices,
+}
+
+impl ServerCore {
+    /// The model after `model`. The calls that begin now hold that as `stored`, if it is given.
+    pub(super) fn step_asynchronously(
+        &mut self,
+        setting: Asynchronous,
+        model: &Model,
+        stored: Option<Model>,
+    ) -> Result<Model> {
+        let (baseline, round) = (self.baseline_of(model)?, self.start.number);
+        self.warn_of_buffers_in(model)?;
+        let start = CallStart {
+            baseline: stored.map_or_else(|| Ok(baseline.clone()), Baseline::new)?,
+            config: self.start.plan.config_of(Phase::Train, round, &self.start.config)?,
+            shared: None,
+        };
+        self.tools.under_way.drop_old_starts(round, setting.max_staleness);
+        self.tools.under_way.starts.insert(round, start);
+        let results = CallResults {
+            names: Arc::default(),
+            ..self.new_results(&Self::training_input(&baseline), Goal::Scores)
+        };
+        let (sources, resting, failed_tries) = Default::default();
+        let notices = Notices::new(self.start.plan.notify.clone());
+        let mut step = OpenStep { setting, results, sources, resting, failed_tries, notices };
+        let model = loop {
+            self.fill(&mut step)?;
+            if let Some(model) = self.combine_step(&mut step, &baseline)? {
+                break model;
+            }
+        };
+        self.round.staleness =
+            step.results.kept.keys().map(|at| round - step.sources[*at].1).collect();
+        self.tools.under_way.drop_old_starts(round + 1, setting.max_staleness);
+        self.register(step.results).map(|_| model)
+    }
+
+    /// Takes updates until `step` has as many as it needs.
+    fn fill(&mut self, step: &mut OpenStep) -> Result<()> {
+        let Asynchronous { every, concurrency, .. } = step.setting;
+        self.show_step(step);
+        while let lacks @ 1.. = every.saturating_sub(step.results.kept.len()) {
+            // All calls that end together are taken before any is replaced.
+            let under_way = &self.tools.under_way;
+            let next_end =
+                under_way.in_turn().next().map(|index| under_way.calls[&index].record.end);
+            let has_ended =
+                next_end.is_some_and(|end| end <= self.start.clock.map(|clock| clock.now));
+            if !has_ended && step.resting.len() < MOST_RESTING.max(2 * concurrency) {
+                self.begin_calls(concurrency, &step.resting)?;
+            }
+            self.submit_due_calls(lacks)?;
+            if let Some((index, call)) = self.tools.under_way.take_next() {
+                self.take_call(step, index, call)?;
+                self.show_step(step);
+            } else if self.tools.under_way.calls.is_empty() {
+                self.try_again(step)?;
+            } else {
+                self.poll_training()?;
+            }
+            interrupt::check()?;
+        }
+        Ok(())
+    }
+
+    /// Every client has failed or sat out since the last update. Fails unless the run has a retry left.
+    fn try_again(&mut self, step: &mut OpenStep) -> Result<()> {
+        let (has, every) = (step.results.kept.len(), step.setting.every);
+        let reason = format!(
+            "it has {has} of {every} updates, and since then each client has failed or sat out"
+        );
+        if step.failed_tries >= self.start.plan.settings.retries {
+            return Err(step.results.failed(reason, self.round.failures.clone()));
+        }
+        let causes = describe_failures(&self.round.failures);
+        step.notices.say(format!("{} is tried again: {reason}{causes}", step.results.subject));
+        let pause = pause_after(step.failed_tries);
+        match &mut self.start.clock {
+            Some(clock) => clock.now += pause.as_secs_f64(),
+            None => interrupt::sleep(pause)?,
+        }
+        step.failed_tries += 1;
+        step.resting.clear();
+        Ok(())
+    }
+
+    /// Takes the `call` of the client at `index`, whose turn it is.
+    fn take_call(
+        &mut self,
+        step: &mut OpenStep,
+        index: usize,
+        TrainingCall { record, progress }: TrainingCall,
+    ) -> Result<()> {
+        if let Some((clock, end)) = self.start.clock.as_mut().zip(record.end) {
+            clock.now = clock.now.max(end);
+        }
+        let (client, simulates) = (&record.client, self.start.plan.simulates);
+        let input = self
+            .tools
+            .under_way
+            .starts
+            .get(&record.round)
+            .map(|it| Self::training_input(&it.baseline));
+        // A simulation may or may not have executed a call that is too stale, and that must not show.
+        let EndedTraining { result, time, origin, bytes_down } = match progress {
+            CallProgress::Ended(ended) if input.is_some() || !simulates => ended,
+            _ => EndedTraining::failed("it is too stale", Instant::now()),
+        };
+        self.round.bytes_down += if simulates { 0 } else { bytes_down };
+        let at = step.sources.len();
+        step.sources.push((index, record.round));
+        Arc::make_mut(&mut step.results.names).push(client.clone());
+        let mut lost = BTreeMap::new();
+        let accepted = match result {
+            Err(fault) => Err(self.cause_of(&mut lost, index, fault)),
+            Ok((answer, next, limit)) => {
+                let answer = answer.get()?;
+                self.round.bytes_up += answer_bytes(&answer);
+                self.round.evidence.add(
+                    client,
+                    Phase::Train,
+                    &Outcome::Returned(answer.clone()),
+                    origin,
+                )?;
+                match &input {
+                    Some(input) => {
+                        self.accept((input, &mut step.results), (at, next, limit), answer)?
+                    }
+                    // Its private steps have been released all the same.
+                    None => self
+                        .read(answer, limit)
+                        .and_then(|mut it| self.note_answer(&step.results, at, &mut it))
+                        .and(Err(String::new())),
+                }
+            }
+        };
+        if !lost.is_empty() {
+            return Err(step.results.failed(STATE_IS_LOST.into(), lost));
+        }
+        self.record_timing(index, Phase::Train, time, accepted.is_ok());
+        match accepted {
+            Err(_) if input.is_none() => {
+                let (staleness, most) =
+                    (self.start.number - record.round, step.setting.max_staleness);
+                let cause = format!(
+                    "its update is dropped: it is {staleness} steps stale, and max_staleness is {most}"
+                );
+                self.round.add_failure(client, cause);
+            }
+            Err(cause) => {
+                self.round.add_failure(client, cause);
+                step.resting.insert(index);
+            }
+            Ok(success) => {
+                if let Some(save) = success.save.clone() {
+                    let before = Arc::make_mut(&mut self.start.saves).insert(client.clone(), save);
+                    step.results.replaced_saves.insert(at, before);
+                }
+                match success.score {
+                    Some(_) => step.resting.clear(),
+                    None => _ = step.resting.insert(index),
+                }
+                step.results.policy.on_result(at, Ok(success));
+            }
+        }
+        Ok(())
+    }
+
+    /// The model that the strategy makes of the updates in `step`. `None` if some have spoilt it, and have
+    /// been taken out.
+    fn combine_step(&mut self, step: &mut OpenStep, baseline: &Baseline) -> Result<Option<Model>> {
+        let (settings, results) = (self.start.plan.settings.clone(), &mut step.results);
+        let answers: Vec<_> = results.kept.keys().copied().collect();
+        let updates =
+            answers.iter().map(|at| results.update(*at, false)).collect::<Result<Vec<_>>>()?;
+        let starts = answers.iter().map(|at| {
+            let round = step.sources[*at].1;
+            let model = self.tools.under_way.starts[&round].baseline.model();
+            UpdateStart { model, discount: step.setting.discount(self.start.number - round) }
+        });
+        let stepped = baseline.moved_by(&updates, &starts.collect::<Vec<_>>(), &settings.buffers);
+        let stepped = stepped.map_err(Error::from).and_then(|moved| {
+            let mut mean = Update::new(moved, results.samples().min(1 << 53));
+            (mean.client, mean.metrics) = (Some(MEAN.into()), results.metrics()?.metrics.clone());
+            self.step(&settings.strategy, baseline, &[mean])
+        });
+        let refusals = match stepped {
+            Err(Error::Aggregate(error)) => {
+                culprits(error, &settings.strategy, baseline, &updates)?
+            }
+            other => return other.map(|(model, _)| Some(model)),
+        };
+        for (number, why) in refusals {
+            let (at, (index, _)) = (answers[number], step.sources[answers[number]]);
+            // A later call of its client has built on that state, which must then stay.
+            let is_called_again = self.tools.under_way.calls.contains_key(&index)
+                || step.sources[at + 1..].iter().any(|(later, _)| *later == index);
+            if !is_called_again {
+                self.roll_back(results, at);
+            }
+            results.refuse(at, format!("{}: {why}", refusal(Phase::Train)));
+            step.resting.insert(index);
+        }
+        Ok(None)
+    }
+
+    fn show_step(&self, step: &OpenStep) {
+        let (phase, done, calls) = (Phase::Train, step.results.kept.len(), step.setting.every);
+        (self.start.plan.on_progress)(Progress { phase, done, calls });
+        let (round, phase, (out, notice)) =
+            (self.round.number, phase.name().into(), Default::default());
+        self.start
+            .plan
+            .status
+            .change(|status| *status = Status { round, phase, done, calls, out, notice });
+    }
+}
