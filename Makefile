@@ -12,7 +12,7 @@ export PATH := $(PATH):$(BIN)
 export PYO3_PYTHON := $(BIN)/python
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: wheel demo test quick lint format bench chaos releases poisoning drift epsilon servers
+.PHONY: wheel demo test quick lint format bench chaos releases fuzz poisoning drift epsilon lines servers
 .NOTPARALLEL:
 
 demo: .venv/built
@@ -33,6 +33,7 @@ quick: servers .venv/test-tools .venv/built
 
 lint: .venv/test-tools .venv/built
 	cargo fmt --all --check
+	rustfmt --edition 2024 --check fuzz/*.rs
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps -p redpoll --lib
 	"$(BIN)/ruff" format --check
@@ -41,10 +42,11 @@ lint: .venv/test-tools .venv/built
 
 format: .venv/test-tools
 	cargo fmt --all
+	rustfmt --edition 2024 fuzz/*.rs
 	"$(BIN)/ruff" check --fix-only -q
 	"$(BIN)/ruff" format
 
-bench: servers .venv/bench-tools .venv/built
+bench: servers .venv/bench-tools .venv/built .venv/fashion-mnist
 	"$(BIN)/python" benchmarks/all.py $(ONLY)
 
 chaos: .venv/test-tools .venv/built
@@ -61,6 +63,14 @@ drift: .venv/test-tools .venv/built .venv/fashion-mnist
 
 epsilon: .venv/test-tools .venv/built .venv/fashion-mnist
 	"$(BIN)/python" examples/fashion/epsilon.py
+
+lines: .venv/test-tools .venv/built .venv/fashion-mnist
+	"$(BIN)/python" examples/fashion/slow_lines.py
+
+# Without a sanitizer, which would need a nightly Rust. The decoders have no unsafe code of their own.
+fuzz:
+	cargo fuzz --version >/dev/null 2>&1 || cargo install --locked cargo-fuzz
+	cargo fuzz run --sanitizer none compressed -- -max_total_time=$(or $(SECONDS),300) -malloc_limit_mb=1
 
 servers: | .venv/pyvenv.cfg
 	@sh tests/install-servers.sh

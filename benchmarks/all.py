@@ -19,6 +19,7 @@ NAMES = [
     "cluster",
     "fleet",
     "training",
+    "lines",
     "adapters",
     "privacy",
     "dashboard",

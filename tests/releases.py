@@ -152,3 +152,21 @@ def test_an_old_worker_trains_a_flat_model_but_is_not_sent_a_nested_one(released
             fleet.start("worker", "app.py", joins, "--name=a", "--once", program=released)
             assert ("which its Redpoll lacks" in run.ends(len(config))) == bool(config)
     assert redpoll.load("flat/model.safetensors")["w"].tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("way", ["--listen=127.0.0.1:0", "--store=store"])
+def test_an_old_worker_gets_whole_models_and_is_not_asked_to_compress(released, way):
+    flags = ["--clients=a", "--config=size=5000", "--compress-down=int4", "--rounds=3"]
+    with Fleet(app=APP) as fleet:
+        run = fleet.start("run", "app.py", *flags, "--out=out", way)
+        if "listen" in way:
+            wait_until(Path("out/join.url").exists)
+        joins = "--join=out/join.url" if "listen" in way else way
+        fleet.start("worker", "app.py", joins, "--name=a", program=released)
+        run.ends(0)
+        more = ["run", "app.py", *flags[:-1], "--out=out", way, "--rounds=4"]
+        refused = fleet.start(*more, "--asynchronous=every=1,concurrency=1")
+        assert "client a: the run needs custom-calls" in refused.ends(1)
+        fleet.start(*more, "--compress=int8").says("a is turned away: the run needs compress")
+    assert [line["bytes_down"] for line in history("out")] == [2 * 20_000] * 3
+    assert is_as_simulated(*flags) and not Path("a-4.began").exists()

@@ -192,7 +192,8 @@ APP = """
         time.sleep(ctx.config.get("sleep", 0))
         if ctx.config.get("fails") and ctx.seed % 13 == 0:
             raise KeyError("no such patient")
-        model["w"] += np.random.randn(len(model["w"])) * ctx.config.get("lr", 1) + ctx.state["calls"]
+        noise = np.random.randn(len(model["w"]))
+        model["w"] += noise * ctx.config.get("lr", 1) + ctx.state["calls"]
         return model, 1 + ctx.seed % 5, {"round": ctx.round}
 
     @app.evaluate

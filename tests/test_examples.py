@@ -91,3 +91,19 @@ def test_accuracy_against_epsilon():
         strict, loose = ([float(x) for x in row] for name, *row in rows if name == unit)
         assert strict[0] <= 0.02 and 7.8 < loose[0] <= 8 and strict[1] + 5 < loose[1] > 55
     assert Path("runs/epsilon.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_slow_lines():
+    script = ROOT / "examples/fashion/slow_lines.py"
+    printed = run([sys.executable, script, "--rounds=5", "--seconds=60"], timeout=280)
+    found, sent = accuracies(printed), list(map(float, re.findall(r"([\d.]+) MB", printed)))
+    assert found["int8"] == pytest.approx(found["plain"], abs=0.5) == found["int4"]
+    assert sent[0] > 3.8 * sent[1] > 6.8 * sent[2] > 100 * sent[3]
+    assert found["asynchronous"] > found["synchronous"] + 5
+    assert Path("runs/slow-lines.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_diloco():
+    flags = ["--clients=2", "--rounds=3", "--config=steps=15", "--compress=int4"]
+    first, _, last = metrics("diloco/app.py", *flags, "--strategy=diloco")
+    assert last["test.bits_per_byte"] < min(4.5, first["test.bits_per_byte"])

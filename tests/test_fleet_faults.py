@@ -8,10 +8,11 @@ import threading
 from pathlib import Path
 
 import pytest
+import redpoll
 from clients import APP, began, held, is_as_simulated
 from fleets import Fleet
 from helpers import ROOT, command, history, is_alive, run, wait_until, write
-from wire import Peer, message
+from wire import Peer, encoded, message
 
 
 @pytest.fixture
@@ -131,6 +132,43 @@ def test_a_worker_that_breaks_the_protocol_costs_only_itself(fleet):
 
 
 @pytest.mark.slow
+def compressed(*tensors):
+    score = {"samples": 1, "metrics": {}}
+    body = encoded({"score": score, "compressed": list(tensors), "saved": False})
+    return [message(f1=1, f2=len(body), f3=body, f7=b"")]
+
+
+def top_2(scale, first, second):
+    return struct.pack("<fHHbb", scale, first, second, 1, 1)
+
+
+def test_a_bad_compressed_update_or_resumption_costs_only_its_sender(fleet):
+    answers = {
+        "sound": compressed(top_2(1, 0, 1023)),
+        "scale is inf": compressed(top_2(float("inf"), 0, 1)),
+        "past its end": compressed(top_2(1, 0, 1024)),
+        "takes 3 bytes when compressed": compressed(b"abc"),
+        "and the model only 4096": compressed(bytes(5000)),
+        "has 2 compressed tensors": compressed(top_2(1, 0, 1), 0),
+        "tied to no earlier tensor": compressed(-1),
+        "a string is no compressed tensor": compressed("w"),
+        "does not go on from where it was cut": [message(f1=1, f2=9, f7=message(f4=message(f2=5)))],
+        "asks for the model again": [message(f1=n, f7=message(f5=b"")) for n in (1, 2, 3, 4)],
+    }
+    names = [f"p{number}" for number in range(len(answers))]
+    flags = ["--compress=topk:keep=0.002", "--config=size=1024", "--evaluate-every=0"]
+    run = fleet.run(f"--clients={','.join(names)}", "--quorum=0", "--rounds=1", *flags)
+    for name, answer in zip(names, answers.values(), strict=True):
+        peer = fleet.enter_context(Peer(fleet, fleet.join))
+        summonses = peer.join(name, capabilities=["compress", "custom-calls", "resume"])
+        threading.Thread(target=list, args=[peer.serve(summonses, answer)], daemon=True).start()
+    run.ends(0)
+    [line] = history("out")
+    for name, words in list(zip(names, answers, strict=True))[1:]:
+        assert words in line["failures"][name]
+    assert redpoll.load("out/model.safetensors")["w"].nonzero()[0].tolist() == [0, 1023]
+
+
 def test_a_run_outlasts_its_manager(fleet):
     fleet.start_manager()
     flags, hold = ["--clients=a,b", "--rounds=3"], held("b-2")

@@ -12,7 +12,7 @@ import redpoll
 from fleets import Fleet, token_of
 from helpers import ROOT, bits, command, history, started, wait_until
 from private_runs import oracle, report
-from samples import fleet, make, private, scaffold, sites, stores, study
+from samples import fleet, lines, make, private, scaffold, sites, stores, study
 
 
 @pytest.fixture(params=sorted(path.name for path in (ROOT / "tests/samples").glob("v*")))
@@ -147,6 +147,13 @@ def test_a_secure_round_goes_on_from_its_ledgers_and_journals(name):
     for folder in ("out", "a", "c"):
         [budget] = report(f"study/{folder}")["budgets"]
         assert budget["releases"] == [{"noise": 4, "rate": 1, "count": 4}]
+
+
+def test_an_asynchronous_run_goes_on_with_its_calls_and_its_feedback():
+    sample = Path(shutil.copytree(ROOT / "tests/samples/lines-v1", "sample"))
+    assert lines.play(sample / "run", 0).round == 3
+    expected = bits(redpoll.load(sample / "round-8.safetensors"))
+    assert bits(lines.play(sample / "run", 8).model) == bits(lines.play("new", 8).model) == expected
 
 
 def test_a_run_that_has_only_its_first_id_starts():

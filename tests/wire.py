@@ -3,6 +3,7 @@
 import contextlib
 import io
 import queue
+import struct
 
 import grpc
 from fleets import token_of
@@ -35,6 +36,30 @@ def fields(encoded):
         field, kind = divmod(number(), 8)
         found[field] = number() if kind == 0 else stream.read(8 if kind == 1 else number())
     return found
+
+
+def encoded(value):
+    """The encoding of a value of None, False, integers, strings, bytes, lists and dicts."""
+    contents = []
+
+    def structure(x):
+        match x:
+            case None | False:
+                return bytes([x is False])
+            case int():
+                return struct.pack("<Bq", 3, x)
+            case str():
+                return struct.pack("<BQ", 6, len(x)) + x.encode()
+            case bytes():
+                contents.append(x)
+                return struct.pack("<BQ", 7, len(x))
+            case list():
+                return struct.pack("<BQ", 11, len(x)) + b"".join(map(structure, x))
+        entries = (structure(key) + structure(item) for key, item in x.items())
+        return struct.pack("<BQ", 13, len(x)) + b"".join(entries)
+
+    head = structure(value)
+    return b"RPV\1" + struct.pack("<I", len(head)) + head + b"".join(contents)
 
 
 class Stream(contextlib.AbstractContextManager):
@@ -80,10 +105,10 @@ class Peer(contextlib.ExitStack):
         call = self.channel.unary_stream(f"/redpoll.fleet.v1.Manager/{method}")
         return call(request, **self.terms)
 
-    def join(self, name, secret=b"s" * 16, version="1"):
-        summonses = self.unary(
-            "Join", message(f1=message(f1=name, f2="fake", f6=version, f9=1), f2=secret)
-        )
+    def join(self, name, secret=b"s" * 16, version="1", capabilities=()):
+        self.capabilities = b"".join(message(f13=name) for name in capabilities)
+        profile = message(f1=name, f2="fake", f6=version, f9=1) + self.capabilities
+        summonses = self.unary("Join", message(f1=profile, f2=secret))
         summonses.initial_metadata()
         return summonses
 
@@ -92,7 +117,7 @@ class Peer(contextlib.ExitStack):
         with contextlib.suppress(grpc.RpcError, ValueError):
             for summons in summonses:
                 with self.stream("Attend") as session:
-                    session.send(message(f5=summons)), session.send(message(f6=b""))
+                    session.send(message(f5=summons)), session.send(message(f6=self.capabilities))
                     for frame in session.answers:
                         if 17 not in fields(frame):
                             continue  # It holds more of the last request's body.

@@ -1,0 +1,105 @@
+"""Plots accuracy against the bytes sent under each compression, and against simulated time with
+and without asynchronous rounds.
+
+python examples/fashion/slow_lines.py
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import redpoll
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+from uneven import Model, fit, new_app
+
+# Each point is the bytes or the seconds so far, and the accuracy then.
+Curve = list[tuple[float, float]]
+
+COMPRESSIONS = {
+    "plain": {},
+    "int8": {"compress": "int8"},
+    "int4": {"compress": "int4"},
+    "topk:keep=0.01": {"compress": "topk:keep=0.01"},
+}
+# In both, 20 of 100 clients train at a time.
+TIMINGS = {
+    "synchronous": {"fraction": 0.2},
+    "asynchronous": {"asynchronous": redpoll.Asynchronous(every=5, concurrency=20)},
+}
+GOAL = 0.75
+
+app = new_app()
+
+
+@app.train
+def train(model: Model, ctx: redpoll.Context) -> redpoll.Update:
+    trained, samples, _ = fit(model, ctx)
+    return redpoll.Update(trained, samples)
+
+
+@app.duration
+def duration(ctx: redpoll.Context) -> float:
+    """From 1 s for the first client to 10 s for the last."""
+    return float(10 ** (ctx.index / (ctx.clients - 1)))
+
+
+def by_bytes(settings: dict[str, Any], rounds: int, **common: Any) -> Curve:
+    played = list(redpoll.Run(app, 20, **settings, **common).rounds(rounds))
+    sent = np.cumsum([r.bytes_up for r in played])
+    return [(total, r.metrics["test.accuracy"]) for total, r in zip(sent, played, strict=True)]
+
+
+def by_time(settings: dict[str, Any], seconds: float, **common: Any) -> Curve:
+    """The accuracy at every tenth second, so that more rounds give no more chances of a peak."""
+    curve: Curve = []
+    accuracy = 0.1
+    for r in redpoll.Run(app, 100, **settings, **common).rounds(10**6):
+        while (due := 10 * (len(curve) + 1)) < min(r.clock, seconds + 1):
+            curve.append((due, accuracy))
+        if r.clock > seconds:
+            break
+        accuracy = r.metrics["test.accuracy"]
+    return curve
+
+
+def time_to_goal(curve: Curve) -> float:
+    return next((seconds for seconds, accuracy in curve if accuracy >= GOAL), float("inf"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--seconds", type=float, default=800)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--workers", type=int)
+    parser.add_argument("--out", type=Path, default=Path("runs/slow-lines.png"))
+    arguments = parser.parse_args()
+    common = {"seed": arguments.seed, "runner": redpoll.LocalRunner(arguments.workers)}
+
+    figure = Figure(figsize=(10, 4.5), dpi=110, layout="constrained")
+    figure.suptitle("Fashion-MNIST, on very uneven clients")
+    figure.supylabel("test accuracy", size="medium")
+    left, right = figure.subplots(1, 2, sharey=True)
+    for name, settings in COMPRESSIONS.items():
+        sent, accuracies = np.transpose(by_bytes(settings, arguments.rounds, **common))
+        print(f"{name:16}{accuracies[-1]:.1%} after {sent[-1] / 1e6:.1f} MB")
+        left.plot(sent / 1e6, accuracies, label=f"{name} ({accuracies[-1]:.1%})")
+    left.set(xscale="log", xlabel="MB that clients have sent", title="20 clients, compressed")
+    for name, settings in TIMINGS.items():
+        curve = by_time(settings, arguments.seconds, **common)
+        print(f"{name:16}{curve[-1][1]:.1%}, and {GOAL:.0%} after {time_to_goal(curve):.0f} s")
+        right.plot(*np.transpose(curve), label=name)
+    right.set(xlabel="simulated seconds", title="20 of 100 clients, whose speeds differ tenfold")
+    for axes in (left, right):
+        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        axes.grid(alpha=0.3)
+        axes.legend(loc="lower right")
+    arguments.out.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(arguments.out)
+    print(f"the plot is in {arguments.out}")
+
+
+if __name__ == "__main__":
+    main()
