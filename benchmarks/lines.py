@@ -125,15 +125,22 @@ def learning() -> None:
     figure("plain, after 30 rounds", plain := ends.pop("plain"), "%")
     for name, accuracy in ends.items():
         at_most(f"  points that {name} loses", plain - accuracy, "", 3 if "topk" in name else 0.5)
-    times = {}
-    for name, settings in slow_lines.TIMINGS.items():
-        curves = [slow_lines.by_time(settings, 800, seed=seed) for seed in range(3)]
-        each = [slow_lines.time_to_goal(curve) for curve in curves]
-        times[name] = sorted(each)[1]
-        figure(f"{name}, to {slow_lines.GOAL:.0%}", times[name], "s", f"the median of {each}")
-    at_most(
-        "asynchronous over synchronous", times["asynchronous"] / times["synchronous"], "x", 1 / 3
-    )
+    for title, config, goal in [
+        ("equal work, alpha 0.5", slow_lines.EQUAL_WORK, slow_lines.GOAL),
+        ("an epoch each, alpha 0.1", {}, 0.75),
+    ]:
+        heading(f"Simulated time to {goal:.0%} when speeds differ tenfold: {title}")
+        times = {}
+        for name, settings in slow_lines.TIMINGS.items():
+            seconds = 1200 if name == "synchronous" else 400
+            curves = (
+                slow_lines.by_time(settings, seconds, config=config, seed=x) for x in range(3)
+            )
+            each = [slow_lines.time_to(goal, curve) for curve in curves]
+            times[name] = sorted(each)[1]
+            figure(name, times[name], "s", f"the median of {each}")
+        share = times["asynchronous"] / times["synchronous"]
+        at_most(f"their ratio, with {title}", share, "x", 1 / 3)
 
 
 if __name__ == "__main__":

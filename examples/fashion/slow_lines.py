@@ -28,7 +28,8 @@ TIMINGS = {
     "synchronous": {"fraction": 0.2},
     "asynchronous": {"asynchronous": redpoll.Asynchronous(every=5, concurrency=20)},
 }
-GOAL = 0.75
+# For the timings, clients are less uneven and do equal work, so only their speeds set their times.
+EQUAL_WORK, GOAL = {"alpha": 0.5, "steps": 20}, 0.8
 
 app = new_app()
 
@@ -64,14 +65,14 @@ def by_time(settings: dict[str, Any], seconds: float, **common: Any) -> Curve:
     return curve
 
 
-def time_to_goal(curve: Curve) -> float:
-    return next((seconds for seconds, accuracy in curve if accuracy >= GOAL), float("inf"))
+def time_to(goal: float, curve: Curve) -> float:
+    return next((seconds for seconds, accuracy in curve if accuracy >= goal), float("inf"))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=30)
-    parser.add_argument("--seconds", type=float, default=800)
+    parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--workers", type=int)
     parser.add_argument("--out", type=Path, default=Path("runs/slow-lines.png"))
@@ -79,7 +80,7 @@ def main() -> None:
     common = {"seed": arguments.seed, "runner": redpoll.LocalRunner(arguments.workers)}
 
     figure = Figure(figsize=(10, 4.5), dpi=110, layout="constrained")
-    figure.suptitle("Fashion-MNIST, on very uneven clients")
+    figure.suptitle("Fashion-MNIST, on uneven clients")
     figure.supylabel("test accuracy", size="medium")
     left, right = figure.subplots(1, 2, sharey=True)
     for name, settings in COMPRESSIONS.items():
@@ -88,8 +89,8 @@ def main() -> None:
         left.plot(sent / 1e6, accuracies, label=f"{name} ({accuracies[-1]:.1%})")
     left.set(xscale="log", xlabel="MB that clients have sent", title="20 clients, compressed")
     for name, settings in TIMINGS.items():
-        curve = by_time(settings, arguments.seconds, **common)
-        print(f"{name:16}{curve[-1][1]:.1%}, and {GOAL:.0%} after {time_to_goal(curve):.0f} s")
+        curve = by_time(settings, arguments.seconds, config=EQUAL_WORK, **common)
+        print(f"{name:16}{curve[-1][1]:.1%}, and {GOAL:.0%} after {time_to(GOAL, curve):.0f} s")
         right.plot(*np.transpose(curve), label=name)
     right.set(xlabel="simulated seconds", title="20 of 100 clients, whose speeds differ tenfold")
     for axes in (left, right):

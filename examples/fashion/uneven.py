@@ -1,8 +1,8 @@
 """What the SCAFFOLD and FedNova examples share: a small network, and very uneven clients.
 
 Most of a client's images are of two or three classes, and some clients have many times as many as
-others. The config may have `lr`; `epochs`, or else the `steps` that every client takes; and
-`images`, which takes only the first so many.
+others. The config may have `lr`; `epochs`, or else the `steps` that every client takes;
+`images`, which takes only the first so many; and a larger `alpha`, for more even clients.
 """
 
 import math
@@ -31,7 +31,8 @@ def setup(ctx: redpoll.Context) -> dict[str, Any]:
         return torch.tensor(images), torch.tensor(labels).long()
 
     images, labels = tensors("train")
-    parts = redpoll.partition.dirichlet(labels, ctx.clients, alpha=0.1, seed=ctx.run_seed)
+    alpha = ctx.config.get("alpha", 0.1)
+    parts = redpoll.partition.dirichlet(labels, ctx.clients, alpha, seed=ctx.run_seed)
     return {"parts": [(images[own], labels[own]) for own in parts], "test": tensors("t10k")}
 
 
