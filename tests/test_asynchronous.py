@@ -2,12 +2,13 @@
 
 import hashlib
 import itertools
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 import redpoll
-from fleets import Fleet
+from fleets import Fleet, Relay, port_of
 from helpers import bits, command, history, wait_until, write
 from redpoll import Asynchronous
 from runners import Deployment
@@ -74,7 +75,7 @@ def test_steps_follow_the_formula(seconds, every, power, max_staleness):
         assert r.model == pytest.approx(x, rel=1e-12)
         assert [r.clients, r.staleness, r.clock] == rest
     causes = [cause for r in rounds for cause in r.failures.values()]
-    assert all(f"stale, and max_staleness is {max_staleness}" in cause for cause in causes)
+    assert all(f"and max_staleness is {max_staleness}" in cause for cause in causes)
     assert bool(causes) == (max_staleness < 20)
 
 
@@ -138,13 +139,55 @@ def test_a_client_that_fails_is_replaced():
     assert "it lies far from the rest" in failures["5"]
 
 
+@pytest.mark.parametrize("scheme", ["int4", "topk"])
+def test_a_refused_update_takes_its_feedback_and_what_has_built_on_it_along(scheme):
+    app = redpoll.App()
+    app.duration(lambda ctx: 1 + ctx.index)
+
+    @app.train
+    def train(model, ctx):
+        calls = ctx.state["calls"] = ctx.state.get("calls", 0) + 1
+        size = 1e30 if (ctx.index, ctx.round, calls) == (0, 1, 1) and not spoilt else 1
+        spoilt.extend([True] * (size > 1))
+        return model + size * np.random.randn(2000).astype("f"), 1, {"calls": calls}
+
+    spoilt, settings = [], {"model": np.zeros(2000, "f"), "strategy": "fedadam", "compress": scheme}
+    rounds = list(simulation(app, 4, Asynchronous(6, 4), **settings).rounds(10))
+    assert "far from the rest" in rounds[0].failures["0"]
+    assert not any(r.failures for r in rounds[2:]) and max(rounds[-1].distances.values()) < 1000
+    assert rounds[-1].client_metrics["0"]["train.calls"] == sum(
+        r.clients.count("0") for r in rounds
+    )
+
+
+def test_a_dropped_update_counts_towards_the_bytes_and_epsilon():
+    def last(max_staleness):
+        app = redpoll.App()
+        app.duration(lambda ctx: [1, 2.5][ctx.index])
+
+        @app.train
+        def train(model, ctx):
+            if ctx.index:
+                steps = ctx.private._native.start(clip=1, noise=1, records=10, batch=10)
+                steps.batch(10)
+                steps.step(np.ones(1))
+            return model, 1
+
+        setting = Asynchronous(1, 2, max_staleness=max_staleness)
+        return list(simulation(app, 2, setting, model=np.zeros(1)).rounds(3))[-1]
+
+    dropped, taken = last(0), last(9)
+    assert "dropped" in dropped.failures["1"] and dropped.bytes_up == 2 * taken.bytes_up
+    assert dropped.epsilon == taken.epsilon > 0
+
+
 @pytest.mark.parametrize("clients", [3, 100_000])
 def test_a_round_fails_once_all_clients_have(clients):
     app, calls = redpoll.App(), []
     app.train(lambda model, ctx: calls.append(ctx.client) or 1 / 0)
     with pytest.raises(redpoll.RoundFailed, match=r"(?s)0 of 2 updates.*ZeroDivisionError"):
         list(simulation(app, clients, Asynchronous(2, 2), model=np.zeros(1), retries=1).rounds(1))
-    assert len(calls) == pytest.approx(2 * min(clients, 1000), abs=4)
+    assert len(calls) == pytest.approx(2 * min(clients, 1002), abs=4)
 
 
 @pytest.mark.parametrize(
@@ -200,6 +243,7 @@ APP = """
     def evaluate(model, ctx):
         return redpoll.Score(1, {"calls": ctx.state.get("calls", 0)})
 """
+SITS_OUT = '        if ctx.client == "b" or time.sleep(0.05):\n            return None\n'
 FLAGS = ["--clients=20", "--asynchronous=every=3,concurrency=12,max_staleness=6"]
 FLAGS += ["--strategy=fedadam", "--compress=int4", "--compress-down=topk", "--evaluate-every=7"]
 FLAGS += ["--config=fails=true", "--config=size=300000"]
@@ -223,8 +267,8 @@ def test_one_hash_with_0_1_and_3_workers_and_after_kills():
     assert facts("0") == facts("1") == facts("3") == facts("killed")
     assert len({tuple(x["bytes_down"] for x in history(out)) for out in "013"}) == 1
     assert any("stale" in cause for x in history("0") for cause in x["failures"].values())
-    # Only the models that calls may still start from are kept.
-    assert 2 < len(list(Path("0/resume").glob("model-*"))) <= 7
+    # Only the last model is kept, and those that the 12 calls have started from.
+    assert 2 < len(list(Path("0/resume").glob("model-*"))) <= 13
 
 
 def test_a_call_keeps_its_config_through_a_resume_a_backup_and_a_fork():
@@ -304,7 +348,7 @@ def test_a_stale_update_is_dropped_and_its_state_is_rolled_back(deployment):
             # A query waits for the calls that are under way, and does not see their state.
             assert dict(run.ask("calls")) == counts
         if "2" in r.failures:
-            assert "steps stale, and max_staleness is 3" in r.failures["2"]
+            assert "and max_staleness is 3" in r.failures["2"]
             break
     assert counts["2"] == 0
 
@@ -340,6 +384,55 @@ def test_real_workers_go_on_after_kills_and_one_that_has_left_loses_its_place():
     lines = history("out")
     assert [x["round"] for x in lines] == list(range(1, len(lines) + 1))
     assert {x for line in lines for x in line["clients"]} == set("abc")
+
+
+@pytest.mark.slow
+def test_keep_best_has_every_workers_score(deployment):
+    run = real_run(deployment, Asynchronous(1, 3), keep_best="evaluate.calls:max")
+    for r in run.rounds(6):
+        assert [x for x, own in r.client_metrics.items() if "evaluate.calls" in own] == list("012")
+
+
+@pytest.mark.slow
+def test_it_starts_with_its_quorum_says_who_is_missing_and_checks_against_audits():
+    flags = ["--clients=a,b,c,d", "--quorum=0.75", "--asynchronous=every=2,concurrency=4"]
+    with Fleet(app=APP) as fleet:
+        run = fleet.run(*flags, "--rounds=100000", "--config=sleep=0.05")
+        for name in "ab":
+            fleet.worker(name, f"--audit={name}.jsonl", f"--set=sleep={0.02 + 0.1 * (name == 'b')}")
+        run.says("waiting for c, d to join")
+        assert not Path("out/rounds.jsonl").exists()
+        # An evaluation waits neither for the one that trains, nor for the one that is not there.
+        Path("c.hold").touch(), fleet.worker("c")
+        run.says("round 20/"), run.says("goes on without d"), run.kill()
+    assert any(any(line["staleness"]) for line in history("out"))
+    report = json.loads(command("report", "out", "--json", "--audit=a.jsonl", "--audit=b.jsonl"))
+    for name, audit in zip("ab", report["audits"], strict=True):
+        own = [line["round"] for line in history("out") if name in line["clients"]]
+        assert set(own) <= set(audit["matched_rounds"])
+        assert report["run"]["sites"][name]["rounds"] == len(own)
+
+
+@pytest.mark.slow
+def test_a_worker_that_connects_again_is_waited_for_and_one_that_has_left_is_not():
+    app = APP.replace('        time.sleep(ctx.config.get("sleep", 0))\n', SITS_OUT)
+    with Deployment("fleet", ".", app) as deployment:
+        settings = {"asynchronous": Asynchronous(1, 3), "evaluate_every": 0, "quorum": 0.5}
+        run = redpoll.Run(
+            deployment.app, list("abc"), runner=deployment.runner, out="out", **settings
+        )
+        deployment.join, port = Path("out/join.url").absolute(), port_of("out/join.url")
+        line = deployment.enter_context(Relay(port))
+        Path("c.hold").touch()
+        deployment.worker("a", f"--via={line.address}"), deployment.worker("b")
+        third = deployment.worker("c")
+        for r in run.rounds(1000):
+            if r.number == 30:
+                wait_until(Path("c.waits").exists), third.kill()
+                assert list(run.ask("calls")) == ["a", "b"]
+                line.cut_every(0.3)
+            if r.number == 90:
+                break
 
 
 def test_a_site_cannot_be_asynchronous():

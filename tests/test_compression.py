@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import redpoll
+from fleets import Fleet
 from helpers import FLOATS, bits, command, history, write
 from runners import Deployment
 
@@ -214,6 +215,33 @@ def test_a_resume_a_backup_and_a_fork_have_both_feedbacks():
     Path("out/resume/feedback-5").unlink()
     with pytest.raises(redpoll.CannotResume, match="feedback-5 is missing"):
         last_of(simulation(new_app(), 3, out="out", **settings), 6)
+
+
+@pytest.mark.parametrize("setting", ["compress", "compress_down"])
+@pytest.mark.parametrize("between", [None, "int8"])
+def test_feedback_does_not_outlast_a_round_without_it(setting, between):
+    app = redpoll.App()
+    app.train(lambda model, ctx: (model + np.float32(ctx.round == 1), 1))
+    for number, scheme in enumerate(["topk", between, "int4", "int4"], 1):
+        run = simulation(app, model=np.zeros(4096, "f"), out="out", **{setting: scheme})
+        assert last_of(run, number).model.sum() == 41
+
+
+@pytest.mark.slow
+def test_a_tied_model_travels_as_a_step_while_a_worker_is_missing():
+    app = """
+        import redpoll, torch
+        app = redpoll.App()
+        app.init(lambda ctx: dict.fromkeys(["embedding", "head"], torch.zeros(10_000)))
+        app.train(lambda model, ctx: (dict.fromkeys(model, model["head"] + torch.randn(10_000)), 1))
+    """
+    flags = ["--rounds=3", "--compress=int8", "--compress-down=int8"]
+    with Fleet(app=app) as fleet:
+        run = fleet.run("--clients=a,b", "--quorum=0.5", *flags)
+        fleet.worker("a", "--save-model=a.safetensors")
+        run.ends(0, 120)
+    assert [line["bytes_down"] for line in history("out")] == [40_000, 10_160, 10_160]
+    assert bits(redpoll.load("a.safetensors")) == bits(redpoll.load("out/model.safetensors"))
 
 
 def test_tied_tensors_travel_once_and_stay_tied():

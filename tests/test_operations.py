@@ -71,7 +71,8 @@ def test_history_goes_into_pandas():
     resumed = redpoll.Run(app, 3, **settings)
     list(resumed.rounds(3))
     table = pd.DataFrame(resumed.history).set_index("round")
-    assert list(table) == ["train.loss", "clients", "failures", "samples", "seconds", "time"]
+    columns = ["train.loss", "clients", "failures", "samples", "seconds", "time"]
+    assert list(table) == [*columns, "bytes_up", "bytes_down"]
     assert table["train.loss"].idxmin() == 3 and table["train.loss"].isna().sum() == 1
     assert table.loc[2, ["clients", "failures", "samples"]].tolist() == [3, 0, 6]
 

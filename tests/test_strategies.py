@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from redpoll import _native, strategies
 
-OPTIMISERS = ["fedavgm", "fedadam", "fedyogi", "fedadagrad"]
+OPTIMISERS = ["fedavgm", "fedadam", "fedyogi", "fedadagrad", "diloco"]
 ALL = ["fedavg", "fedprox", *OPTIMISERS, "median", "trimmed-mean", "krum", "bulyan"]
 # These two need more than a model from their clients, and have test_drift_strategies.py.
-NAMES = [*ALL[:6], "scaffold", "fednova", *ALL[6:]]
+NAMES = [*ALL[:7], "scaffold", "fednova", *ALL[7:]]
 
 
 def rounds(aggregator, *models):
@@ -181,3 +181,15 @@ def test_typed_strategies_are_their_texts():
     assert redpoll.aggregate(updates, strategies.TrimmedMean(trim=np.float64(0.25))).model == 1.5
     with pytest.raises(redpoll.BadValue, match="lr must be above 0"):
         strategies.FedAdam(lr=-1)
+
+
+def test_diloco_is_pytorchs_nesterov_on_the_change():
+    import torch
+
+    x, means = torch.zeros(5, dtype=torch.float64), np.random.default_rng(0).normal(size=(6, 5))
+    optimiser = torch.optim.SGD([x], lr=0.7, momentum=0.9, nesterov=True)
+    models = rounds(redpoll.Aggregator("diloco", np.zeros(5)), *means)
+    for mean, model in zip(means, models, strict=True):
+        x.grad = x - torch.tensor(mean)
+        optimiser.step()
+        assert model == pytest.approx(x.numpy(), rel=1e-12)

@@ -302,12 +302,13 @@ pub(crate) fn history(py: Python<'_>, out: PathBuf) -> PyResult<Vec<Bound<'_, Py
         row.set_item("clients", record.clients)?;
         row.set_item("failures", record.failures)?;
         row.set_item("samples", record.samples)?;
-        for (name, bytes) in [("bytes_up", record.bytes_up), ("bytes_down", record.bytes_down)] {
-            bytes.into_iter().try_for_each(|bytes| row.set_item(name, bytes))?;
-        }
+
         row.set_item("seconds", record.seconds)?;
         row.set_item("time", record.time)?;
         record.clock.into_iter().try_for_each(|clock| row.set_item("clock", clock))?;
+        for (name, bytes) in [("bytes_up", record.bytes_up), ("bytes_down", record.bytes_down)] {
+            bytes.into_iter().try_for_each(|bytes| row.set_item(name, bytes))?;
+        }
         Ok(row)
     });
     rows.collect()

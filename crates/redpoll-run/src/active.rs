@@ -126,6 +126,8 @@ impl ActiveRun {
         let checked_model = Baseline::new(run.model.clone()).ok();
         let (plan, mut under_way) = (&run.plan, UnderWay::new(folder.scratch()));
         if plays && plan.settings.asynchronous.is_some() {
+            // Each model that a call has started from holds a file open.
+            redpoll_sys::process::allow_all_open_files();
             let now = plan.simulates.then(|| checkpoint.clock.unwrap_or_default().now);
             let model_of = |round| folder.starting_model(checkpoint, round, &run.model);
             under_way.restore(folder.calls(checkpoint)?, &plan.names, now, model_of)?;
@@ -198,6 +200,7 @@ impl ActiveRun {
                 ..last.privacy.clone().unwrap_or_default()
             },
             state: self.state.clone(),
+            feedback_since: last.feedback_since.unwrap_or(number),
             last: self.last.clone(),
             saves,
             slots: Slots { branch: last.branch.clone(), kept },

@@ -183,7 +183,7 @@ fn ask(
             continue;
         }
         let deadline = plan.settings.deadline.filter(|it| start.elapsed() > *it && !plan.simulates);
-        let are_gone = session.are_all_absent();
+        let are_gone = session.are_all_absent(&|_| true);
         open.retain(|_, name| {
             let late = || deadline.map(|it| ClientCheck::after(2, Some(Fault::missed(it).detail)));
             let row = session.obstacle(name).map(ClientCheck::of_obstacle);

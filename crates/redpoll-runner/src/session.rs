@@ -58,8 +58,8 @@ pub trait Session: Send {
     /// Ends or forgets the calls that are `unwanted`. The others go on.
     fn cancel(&mut self, unwanted: &dyn Fn(&Call) -> bool) -> Result<()>;
 
-    /// Whether the last poll found every open call's worker lost, or not there yet.
-    fn are_all_absent(&self) -> bool {
+    /// Whether the last poll found the worker of every open call that `counts` lost, or not there yet.
+    fn are_all_absent(&self, _counts: &dyn Fn(&Call) -> bool) -> bool {
         false
     }
 

@@ -17,7 +17,7 @@ mod fault;
 pub mod functions;
 pub mod guard;
 pub mod hardware;
-pub mod held_model;
+pub mod last_model;
 mod outcome;
 mod policy;
 mod run_info;

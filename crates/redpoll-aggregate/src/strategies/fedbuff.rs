@@ -18,7 +18,7 @@ pub struct UpdateStart<'a> {
 }
 
 #[derive(Default)]
-struct BlockScratch {
+struct DifferenceSums {
     means: Sums,
     sums: Vec<f64>,
     wide: [Vec<f64>; 2],
@@ -34,8 +34,8 @@ pub(crate) fn mean(
 ) -> Result<Vec<Data>> {
     let total: f64 = pass.peers.iter().map(|peer| peer.samples as f64).sum();
     let plain = Weights::by_samples(&pass);
-    pass.fill(BLOCK, |scratch: &mut BlockScratch, buffers, block, out| {
-        let BlockScratch { means, sums, wide: [new, old], read: [for_new, for_old] } = scratch;
+    pass.fill(BLOCK, |scratch: &mut DifferenceSums, buffers, block, out| {
+        let DifferenceSums { means, sums, wide: [new, old], read: [for_new, for_old] } = scratch;
         if is_buffer[block.index] {
             return mean::of_block(&pass, &plain, means, buffers, block, out);
         }

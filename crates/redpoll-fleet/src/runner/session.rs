@@ -189,9 +189,10 @@ impl FleetSession {
         }
     }
 
-    /// The targets of the open requests, if none of those has its worker.
-    fn stuck(&self) -> Option<Vec<&str>> {
-        let handle = self.open.values().map(|(handle, _)| handle);
+    /// The targets of the open calls that `counts` picks, if none of those has its worker.
+    fn stuck(&self, counts: &dyn Fn(&Call) -> bool) -> Option<Vec<&str>> {
+        let calls = self.open.values().filter(|(_, call)| call.as_ref().is_some_and(counts));
+        let handle = calls.map(|(handle, _)| handle);
         handle.map(|handle| handle.leased_since().is_none().then_some(&*handle.target)).collect()
     }
 
@@ -223,7 +224,7 @@ impl FleetSession {
 
     /// Why the open requests wait, if they all do, and have for a while.
     fn reason(&self) -> Option<String> {
-        let stuck = self.stuck()?;
+        let stuck = self.stuck(&|_| true).filter(|targets| !targets.is_empty())?;
         self.keep_looking();
         let view = self.run.view.borrow();
         if view.access.is_none() || view.taken < self.last_activity + QUIET {
@@ -363,20 +364,20 @@ impl Session for FleetSession {
         view.outage_until().max(leased)
     }
 
-    fn are_all_absent(&self) -> bool {
+    fn are_all_absent(&self, counts: &dyn Fn(&Call) -> bool) -> bool {
         let view = self.run.view.borrow();
         let may_reconnect = |name| {
             lock(&self.run.contacts).get(name).is_some_and(|it| view.taken < it.at + TO_RECONNECT)
         };
         view.is_settled()
             && view.taken > self.last_activity
-            && self.stuck().is_some_and(|stuck| {
+            && self.stuck(counts).is_some_and(|stuck| {
                 !stuck.into_iter().any(|name| view.has(name) || may_reconnect(name))
             })
     }
 
     fn cancel(&mut self, unwanted: &dyn Fn(&Call) -> bool) -> Result<()> {
-        // Requests to prepare are open only while `ready` is being asked.
+        // Requests to prepare go too. `ready` makes them again for the calls that still wait.
         let cancelled = self.open.extract_if(|_, (_, call)| call.as_ref().is_none_or(unwanted));
         for (_, (handle, call)) in cancelled {
             if call.is_some() && handle.leased_since().is_some() {

@@ -1,6 +1,6 @@
 //! What a worker keeps for each run, so that nothing travels twice: its model, and what a cut has left open.
 
-use redpoll_worker::held_model::HeldModel;
+use redpoll_worker::last_model::LastModel;
 
 use crate::body::Body;
 use crate::partial::PartialBody;
@@ -16,7 +16,7 @@ pub(super) struct RunHoldings(Vec<(String, HeldForRun)>);
 
 #[derive(Default)]
 pub(super) struct HeldForRun {
-    pub(super) model: Option<HeldModel>,
+    pub(super) model: Option<LastModel>,
     /// A shared value that has not come whole.
     pub(super) download: Option<PartialBody>,
     /// The answer to the last call. Only the next call shows that it has arrived.

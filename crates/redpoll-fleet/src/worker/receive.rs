@@ -3,7 +3,7 @@
 use redpoll_tensor::Value;
 use redpoll_tensor::codec::decode;
 use redpoll_worker::child::StagedValue;
-use redpoll_worker::held_model::HeldModel;
+use redpoll_worker::last_model::LastModel;
 use serde_json::json;
 
 use super::session::LeaseSession;
@@ -91,7 +91,7 @@ impl LeaseSession<'_, '_> {
         };
         let Some(shared) = shared else { return Ok(ReceivedBody::Unusable) };
         if let Some(hash) = model {
-            held.model = Some(HeldModel::new(hash, &shared)?);
+            held.model = Some(LastModel::new(hash, &shared)?);
         }
         Ok(ReceivedBody::Whole(preamble, Some(shared.into())))
     }

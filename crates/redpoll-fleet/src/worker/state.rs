@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use redpoll_sys::notice::{Notices, Notify};
 use redpoll_sys::random;
-
 use redpoll_tensor::codec::sealed::Format;
 use redpoll_tensor::{Data, Value};
 use redpoll_worker::audit::Audit;

@@ -17,7 +17,7 @@ pub(super) const PREFIX: &str = "calls-";
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct CallsRecord {
     pub(crate) calls: Vec<RecordedCall>,
-    /// The rounds in which those calls began, but for the ones that are too long ago.
+    /// The rounds in which those calls began.
     pub(crate) starts: Vec<RecordedStart>,
     /// How often each client has been called.
     pub(crate) counts: BTreeMap<String, u64>,
@@ -32,7 +32,7 @@ pub(crate) struct RecordedCall {
     pub(crate) count: u64,
     /// When it ends on the simulated clock.
     pub(crate) end: Option<f64>,
-    /// Why it then fails, if the app's `duration` has decided that.
+    /// Why it then fails, if that is known already, as from the app's `duration`.
     pub(crate) failure: Option<String>,
 }
 

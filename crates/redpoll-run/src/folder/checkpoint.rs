@@ -88,6 +88,9 @@ pub(crate) struct Checkpoint {
     /// Whether it has one with the feedback of `compress_down`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) has_feedback: bool,
+    /// The round since which `compress` has had error feedback, if it has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) feedback_since: Option<u64>,
     /// Whether the round hook has made this round the run's last.
     #[serde(default)]
     pub(crate) is_last: bool,
@@ -181,7 +184,7 @@ impl Checkpoint {
 
     pub(super) fn save(&self, path: &Path) -> Result<()> {
         let format = match self.privacy {
-            _ if self.has_calls || self.has_feedback => FORMAT,
+            _ if self.has_calls || self.has_feedback || self.feedback_since.is_some() => FORMAT,
             Some(_) => WITHOUT_CALLS,
             None => WITHOUT_PRIVACY,
         };

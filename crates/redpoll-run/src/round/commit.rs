@@ -88,6 +88,11 @@ pub(super) fn commit(
         has_init: last.has_init || is_init,
         has_server_state: !server_state.is_empty(),
         has_calls: calls.is_some(),
+        feedback_since: plan
+            .settings
+            .compress
+            .filter(|it| it.has_feedback())
+            .map(|_| last.feedback_since.unwrap_or(number)),
         starting_models: starting_models.unwrap_or_default(),
         has_feedback: !downlink.feedback.is_empty(),
         is_last,

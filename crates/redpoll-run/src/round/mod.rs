@@ -17,7 +17,7 @@ use crate::error::{COORDINATOR, describe_failures};
 use crate::plan::Plan;
 use crate::policy::pause_after;
 use crate::resume::RunState;
-use crate::server::{Occasion, RoundEnd, RoundHook, Server};
+use crate::server::{Occasion, RoundEnd, RoundHook, SMALL_MODEL, Server};
 use crate::{Error, Result, Round, RoundFailed};
 
 /// The built-in round.
@@ -45,8 +45,7 @@ pub(crate) fn refuse_none(hook: &str, model: Model) -> Result<Model> {
 
 /// An asynchronous run's model in its file, unless it is small. Calls hold their model for many rounds.
 fn stored_model(run: &RunState, active: &ActiveRun) -> Result<Option<Model>> {
-    const SMALL: usize = 1 << 20;
-    let (checkpoint, is_large) = (&run.checkpoint, run.model.layout().bytes() > SMALL);
+    let (checkpoint, is_large) = (&run.checkpoint, run.model.layout().bytes() > SMALL_MODEL);
     let is_wanted =
         run.plan.settings.asynchronous.is_some() && is_large && checkpoint.is_committed();
     is_wanted

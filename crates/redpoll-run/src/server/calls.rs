@@ -92,11 +92,8 @@ impl ServerCore {
         input: &mut CallInput,
         goal: Goal,
     ) -> Result<(CallResults, Result<()>)> {
-        // A real worker that is training only misses a round's evaluation.
-        if self.start.plan.simulates || self.start.occasion == Occasion::Aside {
-            while self.tools.under_way.has_open_calls() {
-                self.poll_training()?;
-            }
+        if self.waits_for_training() {
+            self.finish_open_training()?;
         }
         if self.start.plan.terms.any() {
             let delivery = self.begin_delivery(input)?;
@@ -193,6 +190,7 @@ impl ServerCore {
         Ok(Some(CompressionRequest {
             scheme: compression.to_string(),
             buffers: settings.buffers.clone(),
+            since: self.start.feedback_since,
         }))
     }
 

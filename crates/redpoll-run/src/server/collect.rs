@@ -86,8 +86,9 @@ impl ServerCore {
                     if let CallDelivery::Protected(call) = &input.delivery {
                         available.retain(|index| *index < call.roster);
                     }
-                    // A worker has one call at a time.
-                    available.retain(|index| !self.tools.under_way.is_busy(*index));
+                    if !self.waits_for_training() {
+                        available.retain(|index| self.tools.under_way.is_free(*index));
+                    }
                     results.policy.on_available(available);
                     results.names = self.start.plan.names.clone();
                 }
@@ -181,8 +182,11 @@ impl ServerCore {
         let (function, shares, id) = match &input.delivery {
             CallDelivery::Plain => {
                 let names = clients.iter().map(|index| &*plan.names[*index]);
-                let takes_ties = |name| self.tools.session.has_capability(name, CUSTOM_CALLS);
-                let settings = self.try_settings(input.phase, names.clone().all(takes_ties))?;
+                let is_able = |name| self.tools.session.has_capability(name, CUSTOM_CALLS);
+                // A step fits only a model that was sent in this form, so it can't depend on who is there.
+                let takes_ties =
+                    plan.settings.compress_down.is_some() || names.clone().all(is_able);
+                let settings = self.try_settings(input.phase, takes_ties)?;
                 (input.function(&settings), input.shares(names, &settings)?, None)
             }
             CallDelivery::Protected(call) => {
@@ -296,7 +300,8 @@ impl ServerCore {
         let Reply { call, outcome, began, at, origin } = match reply {
             None => {
                 let held_up_until = |index: usize| session.held_up_until(&names[index]);
-                results.policy.on_silence((since, now), || session.are_all_absent(), held_up_until);
+                let are_all_absent = || session.are_all_absent(&|call| !UnderWay::owns(call));
+                results.policy.on_silence((since, now), are_all_absent, held_up_until);
                 return Ok(());
             }
 

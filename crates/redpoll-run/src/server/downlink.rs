@@ -9,7 +9,7 @@ use redpoll_aggregate::{Baseline, buffers, copies};
 use redpoll_sys::IoContext;
 use redpoll_tensor::codec::Encoded;
 use redpoll_tensor::codec::sealed::Checksummed;
-use redpoll_tensor::{Data, Model, Value};
+use redpoll_tensor::{Model, Retention, Value};
 use redpoll_worker::sent_model::{ModelStep, SentModel, hash_of, tensors_in};
 
 use super::payload::model_bytes;
@@ -41,11 +41,13 @@ impl Downlink {
     }
 
     /// The model that the compressed step from `old` to `new` gives. `None` if they have other layouts.
+    /// `retention` keeps the step.
     pub(super) fn compress_step(
         &mut self,
         (compression, patterns): (Compression, &[String]),
         old: &Model,
         new: Option<&Model>,
+        mut retention: Retention,
     ) -> Result<Option<Baseline>> {
         let feedback = std::mem::take(&mut self.feedback);
         self.models.last_step = None;
@@ -56,7 +58,7 @@ impl Downlink {
         let (is_buffer, _) = buffers::find(new.layout(), patterns)?;
         let (difference, feedback) = encode(compression, &base, new.data(), &is_buffer, &feedback)?;
         // An exact tensor would keep all of `new` in memory.
-        let difference = difference.copied_by(Data::copy_all)?;
+        let difference = difference.copied_by(|parts| retention.keep_all(parts))?;
         let model = copies::copied(&difference.applied_to(&base)?)?.sharing_ties();
         let base = self.models.hash(tensors_in(&old.to_short_record()))?;
         self.models.last_step = Some((ModelStep { base, difference }.into(), model.clone()));

@@ -3,9 +3,11 @@
 //! `Server` and `Replies` are handles that users' code may keep. What they work on is a `ServerCore`,
 //! which is taken from them when its round ends.
 //!
-//! An asynchronous round is a `step` over calls that are `under_way`, which `training` starts and polls.
+//! An asynchronous round is a `step` over calls that are `under_way`, which `replacement` begins and
+//! `training` carries.
 
 mod accept;
+mod attendance;
 mod calls;
 mod clock;
 mod collect;
@@ -17,6 +19,7 @@ mod handle;
 mod input;
 mod payload;
 mod protected;
+mod replacement;
 mod replies;
 mod request;
 mod results;
@@ -25,7 +28,6 @@ mod shared_core;
 mod state;
 mod step;
 mod strategies;
-
 mod training;
 mod under_way;
 
@@ -36,4 +38,4 @@ pub use replies::Replies;
 pub use request::ServerCall;
 pub(crate) use state::{Occasion, RoundEnd, RoundStart, ServerTools};
 pub(crate) use strategies::RunStrategies;
-pub(crate) use under_way::UnderWay;
+pub(crate) use under_way::{SMALL_MODEL, UnderWay};

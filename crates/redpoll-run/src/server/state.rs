@@ -8,13 +8,13 @@ use std::time::{Instant, SystemTime, UNIX_EPOCH};
 use redpoll_aggregate::{Baseline, Error as AggregateError, buffers, copies};
 use redpoll_runner::{Reply, Session};
 use redpoll_sys::exclusive::Exclusive;
-use redpoll_tensor::{Dict, Model};
+use redpoll_tensor::{Dict, Model, Retention, Spool};
 use redpoll_worker::client::details::CallDetails;
 
 use super::downlink::Downlink;
 use super::results::CallResults;
 use super::strategies::RunStrategies;
-use super::under_way::UnderWay;
+use super::under_way::{SMALL_MODEL, UnderWay};
 use crate::error::clients_named;
 use crate::plan::Plan;
 use crate::privacy::{PrivacyProgress, RunPrivacy};
@@ -75,6 +75,8 @@ pub(crate) struct RoundStart {
     pub(crate) state: Dict,
     pub(crate) last: Option<Arc<Round>>,
     pub(crate) clock: Option<SimulatedTime>,
+    /// The round since which `compress` has had error feedback without a break.
+    pub(crate) feedback_since: u64,
     /// The accepted saves of clients' state.
     pub(crate) saves: Arc<Saves>,
     pub(crate) slots: Slots,
@@ -303,8 +305,15 @@ impl ServerCore {
         let settings = self.start.plan.settings.clone();
         let Some(compression) = settings.compress_down else { return Ok(false) };
         let new = self.tools.checked_model.as_ref().map(Baseline::model);
-        let Some(model) =
-            self.tools.downlink.compress_step((compression, &settings.buffers), last, new)?
+        // An asynchronous run's calls hold their steps for many rounds.
+        let in_memory = if settings.asynchronous.is_some() { SMALL_MODEL } else { usize::MAX };
+        let retention = Retention::new(in_memory, Spool::new(self.start.scratch.clone()));
+        let Some(model) = self.tools.downlink.compress_step(
+            (compression, &settings.buffers),
+            last,
+            new,
+            retention,
+        )?
         else {
             self.warn_once(
                 "compress_down does not apply to a model that has other tensors than the last",

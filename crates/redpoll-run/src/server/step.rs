@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Instant;
 
 use redpoll_aggregate::{Baseline, Update, UpdateStart};
 use redpoll_sys::interrupt;
@@ -16,13 +15,14 @@ use super::combine::{MEAN, culprits};
 use super::payload::answer_bytes;
 use super::results::CallResults;
 use super::state::ServerCore;
-use super::under_way::{CallProgress, CallStart, EndedTraining, TrainingCall};
+use super::under_way::{CallStart, EndedTraining, UnderWay};
 use crate::error::describe_failures;
+use crate::folder::RecordedCall;
 use crate::policy::{Goal, pause_after};
 use crate::watch::Status;
 use crate::{Asynchronous, Error, Phase, Progress, Result};
 
-/// In a large roster, so many clients in a row that give no update stand for all.
+/// In a large roster, so many clients in a row that give no update, beyond `concurrency`, stand for all.
 const MOST_RESTING: usize = 1000;
 
 /// The updates that a step has taken so far.
@@ -53,7 +53,11 @@ impl ServerCore {
             config: self.start.plan.config_of(Phase::Train, round, &self.start.config)?,
             shared: None,
         };
-        self.tools.under_way.drop_old_starts(round, setting.max_staleness);
+        if setting.concurrency.min(self.start.plan.names.len()) as u64
+            > setting.max_staleness.saturating_add(1).saturating_mul(setting.every as u64)
+        {
+            self.warn_once("concurrency is more than max_staleness times every, so updates of ordinary speed will be dropped: raise max_staleness");
+        }
         self.tools.under_way.starts.insert(round, start);
         let results = CallResults {
             names: Arc::default(),
@@ -70,7 +74,7 @@ impl ServerCore {
         };
         self.round.staleness =
             step.results.kept.keys().map(|at| round - step.sources[*at].1).collect();
-        self.tools.under_way.drop_old_starts(round + 1, setting.max_staleness);
+        self.tools.under_way.end_round();
         self.register(step.results).map(|_| model)
     }
 
@@ -85,14 +89,14 @@ impl ServerCore {
                 under_way.in_turn().next().map(|index| under_way.calls[&index].record.end);
             let has_ended =
                 next_end.is_some_and(|end| end <= self.start.clock.map(|clock| clock.now));
-            if !has_ended && step.resting.len() < MOST_RESTING.max(2 * concurrency) {
+            if !has_ended && step.resting.len() < MOST_RESTING + concurrency {
                 self.begin_calls(concurrency, &step.resting)?;
             }
             self.submit_due_calls(lacks)?;
-            if let Some((index, call)) = self.tools.under_way.take_next() {
-                self.take_call(step, index, call)?;
+            if let Some((index, call, ended)) = self.tools.under_way.take_next() {
+                self.take_call(step, index, call, ended)?;
                 self.show_step(step);
-            } else if self.tools.under_way.calls.is_empty() {
+            } else if self.is_exhausted(step) {
                 self.try_again(step)?;
             } else {
                 self.poll_training()?;
@@ -100,6 +104,13 @@ impl ServerCore {
             interrupt::check()?;
         }
         Ok(())
+    }
+
+    /// Whether no call is under way, and none can begin. A worker that is only connecting again is waited for.
+    fn is_exhausted(&self, step: &OpenStep) -> bool {
+        let UnderWay { calls, attendance, .. } = &self.tools.under_way;
+        let may_come = |index: usize| !step.resting.contains(&index) && !attendance.has_left(index);
+        calls.is_empty() && !attendance.away().any(may_come)
     }
 
     /// Every client has failed or sat out since the last update. Fails unless the run has a retry left.
@@ -128,26 +139,15 @@ impl ServerCore {
         &mut self,
         step: &mut OpenStep,
         index: usize,
-        TrainingCall { record, progress }: TrainingCall,
+        call: RecordedCall,
+        EndedTraining { result, time, origin, bytes_down }: EndedTraining,
     ) -> Result<()> {
-        if let Some((clock, end)) = self.start.clock.as_mut().zip(record.end) {
-            clock.now = clock.now.max(end);
+        match self.start.clock.as_mut().zip(call.end) {
+            Some((clock, end)) => clock.now = clock.now.max(end),
+            None => self.round.bytes_down += bytes_down,
         }
-        let (client, simulates) = (&record.client, self.start.plan.simulates);
-        let input = self
-            .tools
-            .under_way
-            .starts
-            .get(&record.round)
-            .map(|it| Self::training_input(&it.baseline));
-        // A simulation may or may not have executed a call that is too stale, and that must not show.
-        let EndedTraining { result, time, origin, bytes_down } = match progress {
-            CallProgress::Ended(ended) if input.is_some() || !simulates => ended,
-            _ => EndedTraining::failed("it is too stale", Instant::now()),
-        };
-        self.round.bytes_down += if simulates { 0 } else { bytes_down };
-        let at = step.sources.len();
-        step.sources.push((index, record.round));
+        let (client, at) = (&call.client, step.sources.len());
+        step.sources.push((index, call.round));
         Arc::make_mut(&mut step.results.names).push(client.clone());
         let mut lost = BTreeMap::new();
         let accepted = match result {
@@ -161,34 +161,28 @@ impl ServerCore {
                     &Outcome::Returned(answer.clone()),
                     origin,
                 )?;
-                match &input {
-                    Some(input) => {
-                        self.accept((input, &mut step.results), (at, next, limit), answer)?
-                    }
-                    // Its private steps have been released all the same.
-                    None => self
-                        .read(answer, limit)
-                        .and_then(|mut it| self.note_answer(&step.results, at, &mut it))
-                        .and(Err(String::new())),
-                }
+                let input =
+                    Self::training_input(&self.tools.under_way.starts[&call.round].baseline);
+                // Even a stale answer is read, since its private steps count.
+                self.accept((&input, &mut step.results), (at, next, limit), answer)?
             }
         };
         if !lost.is_empty() {
             return Err(step.results.failed(STATE_IS_LOST.into(), lost));
         }
-        self.record_timing(index, Phase::Train, time, accepted.is_ok());
+        let (staleness, most) = (self.start.number - call.round, step.setting.max_staleness);
+        self.record_timing(index, Phase::Train, time, accepted.is_ok() && staleness <= most);
         match accepted {
-            Err(_) if input.is_none() => {
-                let (staleness, most) =
-                    (self.start.number - record.round, step.setting.max_staleness);
-                let cause = format!(
-                    "its update is dropped: it is {staleness} steps stale, and max_staleness is {most}"
-                );
-                self.round.add_failure(client, cause);
-            }
             Err(cause) => {
                 self.round.add_failure(client, cause);
                 step.resting.insert(index);
+            }
+            Ok(_) if staleness > most => {
+                let cause = format!(
+                    "its update is dropped: its staleness is {staleness}, and max_staleness is {most}"
+                );
+                self.round.add_failure(client, cause);
+                step.results.kept.remove(&at);
             }
             Ok(success) => {
                 if let Some(save) = success.save.clone() {
@@ -223,21 +217,29 @@ impl ServerCore {
             (mean.client, mean.metrics) = (Some(MEAN.into()), results.metrics()?.metrics.clone());
             self.step(&settings.strategy, baseline, &[mean])
         });
-        let refusals = match stepped {
-            Err(Error::Aggregate(error)) => {
-                culprits(error, &settings.strategy, baseline, &updates)?
-            }
+        let error = match stepped {
+            Err(Error::Aggregate(error)) => error,
             other => return other.map(|(model, _)| Some(model)),
         };
-        for (number, why) in refusals {
-            let (at, (index, _)) = (answers[number], step.sources[answers[number]]);
-            // A later call of its client has built on that state, which must then stay.
-            let is_called_again = self.tools.under_way.calls.contains_key(&index)
-                || step.sources[at + 1..].iter().any(|(later, _)| *later == index);
-            if !is_called_again {
+        // A quick client may have sent most of the updates, so each is judged once, by its farthest.
+        let distances =
+            baseline.distances(&updates.iter().map(|it| &it.model).collect::<Vec<_>>())?;
+        let mut by_distance: Vec<_> = answers.iter().zip(updates).zip(distances).collect();
+        by_distance.sort_by(|(_, a), (_, b)| a.total_cmp(b));
+        let farthest: BTreeMap<_, _> = by_distance
+            .into_iter()
+            .map(|((at, update), _)| (step.sources[*at].0, update))
+            .collect();
+        let (clients, updates): (Vec<_>, Vec<_>) = farthest.into_iter().unzip();
+        for (number, why) in culprits(error, &settings.strategy, baseline, &updates)? {
+            let index = clients[number];
+            // Of its client's states only the committed one is sure to be still there. So all that the client
+            // has done in this step goes, and so does a call that builds on that.
+            for at in (0..step.sources.len()).rev().filter(|at| step.sources[*at].0 == index) {
                 self.roll_back(results, at);
+                results.refuse(at, format!("{}: {why}", refusal(Phase::Train)));
             }
-            results.refuse(at, format!("{}: {why}", refusal(Phase::Train)));
+            self.give_up(index, "its call had built on an update that was refused")?;
             step.resting.insert(index);
         }
         Ok(None)

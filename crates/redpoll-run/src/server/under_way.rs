@@ -14,6 +14,7 @@ use redpoll_worker::client::details::ReplyLimit;
 use redpoll_worker::client::save::Save;
 use redpoll_worker::{Fault, Origin, hardware};
 
+use super::attendance::Attendance;
 use super::input::SharedInput;
 use super::payload::bytes_sent_for;
 use crate::Result;
@@ -23,12 +24,18 @@ use crate::policy::OpenCalls;
 /// What is added to a client's index to give its call's id. An evaluation's ids are the indices themselves.
 const FIRST_ID: usize = usize::MAX / 2;
 
+/// The cause for a call whose worker has left.
+pub(super) const ABSENT: &str = "its worker is not there";
+
 /// The bytes of one round's answers that wait for their turn in memory.
 const MEMORY: usize = 16 << 20;
 
+/// A model or a step of up to so many bytes stays in memory while calls need it, and a larger one in a file.
+pub(crate) const SMALL_MODEL: usize = 256 << 10;
+
 pub(crate) struct UnderWay {
     pub(super) calls: BTreeMap<usize, TrainingCall>,
-    /// By the round. A call whose round is not here is too stale to count.
+    /// By the round in which they began.
     pub(super) starts: BTreeMap<u64, CallStart>,
     counts: BTreeMap<String, u64>,
     /// How many calls the run has begun.
@@ -41,8 +48,7 @@ pub(crate) struct UnderWay {
     open: BTreeSet<usize>,
     /// Whether the session has had any call.
     pub(super) has_submitted: bool,
-    /// The real workers that were there at the last look, and when that was.
-    pub(super) present: Option<(BTreeSet<usize>, Instant)>,
+    pub(super) attendance: Attendance,
     /// How many of a simulation's next calls are executed at least, so that no core is idle.
     pub(super) lookahead: usize,
     retention: Retention,
@@ -65,7 +71,6 @@ pub(super) struct OpenTraining {
     pub(super) timing: OpenCalls,
     began: Instant,
     next: Save,
-    pub(super) absent_since: Option<Instant>,
 }
 
 pub(super) struct EndedTraining {
@@ -85,7 +90,7 @@ pub(super) struct CallStart {
 }
 
 impl EndedTraining {
-    pub(super) fn failed(cause: &str, began: Instant) -> Self {
+    fn failed(cause: &str, began: Instant) -> Self {
         let (result, time) = (Err(Fault::new("Error", cause)), began..Instant::now());
         Self { result, time, origin: Origin::default(), bytes_down: 0 }
     }
@@ -94,7 +99,7 @@ impl EndedTraining {
 impl UnderWay {
     /// No calls. Answers that wait for their turn may lie in `scratch`.
     pub(crate) fn new(scratch: PathBuf) -> Self {
-        let (calls, starts, counts, begun, turns, arrivals, open, has_submitted, present) =
+        let (calls, starts, counts, begun, turns, arrivals, open, has_submitted, attendance) =
             Default::default();
         let retention = Retention::new(MEMORY, Spool::new(scratch));
         Self {
@@ -106,7 +111,7 @@ impl UnderWay {
             arrivals,
             open,
             has_submitted,
-            present,
+            attendance,
             lookahead: 2 * hardware::cores(),
             retention,
         }
@@ -126,8 +131,9 @@ impl UnderWay {
             let baseline = Baseline::new(model_of(round.saturating_sub(1))?)?;
             self.starts.insert(round, CallStart { baseline, config, shared: None });
         }
-        let mut calls: BTreeMap<_, _> =
-            record.calls.into_iter().map(|it| (it.client.clone(), it)).collect();
+        let recorded =
+            record.calls.into_iter().filter(|call| self.starts.contains_key(&call.round));
+        let mut calls: BTreeMap<_, _> = recorded.map(|it| (it.client.clone(), it)).collect();
         for (index, name) in names.iter().enumerate() {
             if let Some(call) = calls.remove(name) {
                 let end = now.map(|now| call.end.unwrap_or(now));
@@ -178,11 +184,20 @@ impl UnderWay {
         self.calls.insert(index, TrainingCall { record, progress });
     }
 
-    /// Drops the starts that no call needs, and those that are too stale for `round`.
-    pub(super) fn drop_old_starts(&mut self, round: u64, max_staleness: u64) {
-        let needed: BTreeSet<_> = self.calls.values().map(|call| call.record.round).collect();
-        self.starts.retain(|start, _| {
-            needed.contains(start) && round.saturating_sub(*start) <= max_staleness
+    /// Frees what no call needs any more.
+    pub(super) fn end_round(&mut self) {
+        let rounds_of = |counts: fn(&CallProgress) -> bool| -> BTreeSet<_> {
+            self.calls
+                .values()
+                .filter(|call| counts(&call.progress))
+                .map(|call| call.record.round)
+                .collect()
+        };
+        let (needed, unsent) =
+            (rounds_of(|_| true), rounds_of(|it| matches!(it, CallProgress::Waiting)));
+        self.starts.retain(|round, start| {
+            start.shared.take_if(|_| !unsent.contains(round));
+            needed.contains(round)
         });
         self.retention.reset();
     }
@@ -192,23 +207,29 @@ impl UnderWay {
         self.turns.iter().map(|(.., index)| *index)
     }
 
-    /// Takes out the call whose turn it is, if it has ended, or is too stale to be worth making.
-    pub(super) fn take_next(&mut self) -> Option<(usize, TrainingCall)> {
+    /// Takes out the call whose turn it is, if it has ended.
+    pub(super) fn take_next(&mut self) -> Option<(usize, RecordedCall, EndedTraining)> {
         let index = self.in_turn().next()?;
-        match &self.calls[&index] {
-            TrainingCall { progress: CallProgress::Open(_), .. } => return None,
-            TrainingCall { progress: CallProgress::Waiting, record }
-                if self.starts.contains_key(&record.round) =>
-            {
-                return None;
+        match self.calls.remove(&index)? {
+            TrainingCall { record, progress: CallProgress::Ended(ended) } => {
+                self.turns.pop_first();
+                Some((index, record, ended))
             }
-            _ => self.turns.pop_first(),
-        };
-        self.calls.remove_entry(&index)
+            call => {
+                self.calls.insert(index, call);
+                None
+            }
+        }
     }
 
-    pub(super) fn is_busy(&self, index: usize) -> bool {
-        self.open.contains(&index)
+    /// Whether the client's worker is there, and could take another call at once.
+    pub(super) fn is_free(&self, index: usize) -> bool {
+        !self.open.contains(&index) && !self.attendance.is_away(index)
+    }
+
+    /// The clients whose calls are open, and whose workers have left.
+    pub(super) fn abandoned(&self) -> Vec<usize> {
+        self.open.iter().copied().filter(|index| self.attendance.has_left(*index)).collect()
     }
 
     pub(super) fn has_open_calls(&self) -> bool {
@@ -231,12 +252,7 @@ impl UnderWay {
     /// Hears that the session has the call, whose client is to make the save `next`.
     pub(super) fn on_submitted(&mut self, index: usize, next: Save, deadline: Option<Duration>) {
         let began = Instant::now();
-        let open = OpenTraining {
-            timing: OpenCalls::new(&[index], deadline, began),
-            began,
-            next,
-            absent_since: None,
-        };
+        let open = OpenTraining { timing: OpenCalls::new(&[index], deadline, began), began, next };
         self.calls.entry(index).and_modify(|call| call.progress = CallProgress::Open(open));
         self.open.insert(index);
         self.has_submitted = true;
@@ -270,18 +286,19 @@ impl UnderWay {
         Ok(None)
     }
 
-    /// Ends the call of the client at `index` as a failure.
+    /// Ends any call of the client at `index` as a failure, even if it has an answer.
     pub(super) fn give_up(&mut self, index: usize, cause: &str) {
         let began = match self.calls.get(&index).map(|call| &call.progress) {
             Some(CallProgress::Open(open)) => open.began,
             _ => Instant::now(),
         };
         self.end(index, EndedTraining::failed(cause, began));
+        self.calls.entry(index).and_modify(|call| call.record.failure = Some(cause.into()));
     }
 
     fn end(&mut self, index: usize, ended: EndedTraining) {
         let Some(call) = self.calls.get_mut(&index) else { return };
-        if call.record.end.is_none() {
+        if call.record.end.is_none() && !matches!(call.progress, CallProgress::Ended(_)) {
             self.arrivals += 1;
             self.turns.insert((self.arrivals, String::new(), index));
         }

@@ -318,6 +318,7 @@ impl SiteClients {
             config: ctx.config.clone(),
             state: <_>::default(),
             last: None,
+            feedback_since: 0,
             clock: self.plan.has_simulated_clock().then(SimulatedTime::default),
             saves,
             slots: Slots { branch: String::new(), kept },

@@ -26,6 +26,7 @@ pub struct EvidenceLine {
     pub run: Option<String>,
     pub model_sha256: Option<String>,
     pub clients: Vec<String>,
+    pub staleness: Vec<u64>,
     pub settings: Map<String, Json>,
     pub changes: Map<String, Json>,
     pub fork: Map<String, Json>,

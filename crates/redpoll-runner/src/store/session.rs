@@ -369,7 +369,7 @@ impl Session for StoreSession {
     }
 
     fn poll(&mut self, wait: Duration) -> Result<Option<Reply>> {
-        if !self.open.is_empty() && self.are_all_absent() && self.wait.elapsed() > QUIET {
+        if !self.open.is_empty() && self.are_all_absent(&|_| true) && self.wait.elapsed() > QUIET {
             let targets = self.open.values().map(|open| open.call.target.as_str()).collect();
             self.notices.say(self.last_presence().waiting_for(targets));
         }
@@ -390,10 +390,13 @@ impl Session for StoreSession {
         self.troubled.map(|at| at + RENEWAL)
     }
 
-    fn are_all_absent(&self) -> bool {
+    fn are_all_absent(&self, counts: &dyn Fn(&Call) -> bool) -> bool {
         self.checked.is_some()
             && self.troubled.is_none_or(|at| at.elapsed() > 2 * RENEWAL)
-            && self.open.values().all(|open| !self.workers.has(&open.call.target))
+            && self
+                .open
+                .values()
+                .all(|open| !counts(&open.call) || !self.workers.has(&open.call.target))
     }
 
     fn cancel(&mut self, unwanted: &dyn Fn(&Call) -> bool) -> Result<()> {

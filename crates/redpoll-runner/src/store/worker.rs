@@ -11,7 +11,7 @@ use redpoll_tensor::{Value, record};
 use redpoll_worker::apps::{Obstacle, RunHeader};
 use redpoll_worker::child::StagedValue;
 use redpoll_worker::client::details::hook_of;
-use redpoll_worker::held_model::HeldModel;
+use redpoll_worker::last_model::LastModel;
 use redpoll_worker::{
     END, Error as WorkerError, Executor, Fault, Origin, Outcome, RunInfo, Worker, WorkerCode,
 };
@@ -72,7 +72,7 @@ struct StoreWorker<'a> {
     /// The last call's shared value.
     shared: Option<(Id, StagedValue)>,
     /// The last model that it was sent.
-    held: Option<HeldModel>,
+    held: Option<LastModel>,
     /// The hash of the model from which it has completed that shared value, if it has.
     completed_from: Option<String>,
     /// The coordinator for which the program was last loaded.
@@ -222,7 +222,7 @@ impl StoreWorker<'_> {
                 .transpose()?;
         }
         if let Some((hash, staged)) = call.model.clone().zip(staged.as_ref()) {
-            self.held = Some(HeldModel::new(hash, staged)?);
+            self.held = Some(LastModel::new(hash, staged)?);
         }
         self.shared = staged.map(|staged| (call.shared, staged));
         Ok(())

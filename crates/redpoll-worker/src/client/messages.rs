@@ -55,6 +55,8 @@ pub struct CompressionRequest {
     pub scheme: String,
     /// Globs of more tensors that stay exact.
     pub buffers: Vec<String>,
+    /// The round since which the run has had error feedback without a break. An earlier one is dropped.
+    pub since: u64,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -11,6 +11,7 @@ use redpoll_tensor::{Model, Value, record};
 use super::stage::HookCall;
 use crate::client::answer::Answer;
 use crate::client::messages::{ClientInput, CompressionRequest, RoundInput, entry};
+use crate::client::save::Save;
 use crate::client::state;
 use crate::{Fault, Outcome};
 
@@ -23,12 +24,13 @@ pub(crate) fn compress(call: &HookCall<'_>, outcome: Outcome) -> Outcome {
 }
 
 fn compressed(call: &HookCall<'_>, request: &Value, answer: Value) -> Result<Value, Fault> {
-    let CompressionRequest { scheme, buffers } = record::from_value(request.clone())?;
+    let CompressionRequest { scheme, buffers, since } = record::from_value(request.clone())?;
     let compression: Compression = scheme.parse().map_err(invalid)?;
     let ClientInput { accepted, next, .. } = ClientInput::from_value(call.argument.clone())?;
     let (dir, client, mut answer) = (call.state_dir, call.client, Answer::from_value(answer)?);
 
-    let with_feedback = accepted.as_ref().filter(|_| compression.has_feedback());
+    let is_recent = |save: &&Save| save.stamp.is_some_and(|stamp| stamp.round >= since);
+    let with_feedback = accepted.as_ref().filter(is_recent).filter(|_| compression.has_feedback());
     let feedback = with_feedback.map(|save| state::load_feedback(dir, client, save)).transpose()?;
     let mut feedback = feedback.unwrap_or_default();
     let coded =

@@ -107,11 +107,12 @@ fn rounds(rounds: &BTreeSet<u64>) -> String {
 #[derive(Default)]
 struct AuditWalk<'a> {
     site: &'a str,
-    /// The site's replies that have come of a `train`, by their rounds.
+    /// The site's replies that have come of a `train`, by the rounds in which their calls began.
     replies: BTreeMap<u64, Vec<&'a AuditLine>>,
-    /// The site's code and the run's config, as the history has them so far.
+    /// The site's code, as the history has it so far.
     code: Option<String>,
-    config: BTreeMap<String, Json>,
+    /// The run's config, from each round on in which it has changed.
+    configs: BTreeMap<u64, BTreeMap<String, Json>>,
     /// The rounds for which the history has no hash, although it names the site.
     unhashed: BTreeSet<u64>,
     /// Those in which the site has sent a reply that the history does not have.
@@ -120,21 +121,24 @@ struct AuditWalk<'a> {
     other_config: (BTreeSet<u64>, BTreeSet<String>),
 }
 
-impl AuditWalk<'_> {
+impl<'a> AuditWalk<'a> {
     fn step(&mut self, line: EvidenceLine, own_id: &str, check: &mut AuditCheck) {
-        line.settings
-            .get("config")
-            .into_iter()
-            .for_each(|it| flatten("config", it, &mut self.config));
+        let first = line.settings.get("config").map(|it| ("config", it));
         let changes = line.changes.iter().filter(|(name, _)| name.starts_with("config."));
-        changes.for_each(|(name, how)| flatten(name, &how["to"], &mut self.config));
+        for (name, value) in
+            first.into_iter().chain(changes.map(|(name, how)| (&**name, &how["to"])))
+        {
+            let last = self.configs.values().next_back().cloned().unwrap_or_default();
+            flatten(name, value, self.configs.entry(line.round).or_insert(last));
+        }
         self.code = line.code.get(self.site).cloned().or(self.code.take());
         // A fork's first lines are those of its parent.
         if line.run.as_deref().is_some_and(|id| id != own_id) {
             return;
         }
-        let (round, sent) = (line.round, self.replies.remove(&line.round).unwrap_or_default());
-        let hashes = line.updates.get(self.site).map_or(&[][..], Vec::as_slice);
+        let (round, hashes) =
+            (line.round, line.updates.get(self.site).map_or(&[][..], Vec::as_slice));
+        let sent = self.take_replies(&line, hashes);
         let (used, unused): (Vec<&AuditLine>, Vec<_>) =
             sent.iter().partition(|it| hashes.contains(&it.sha256));
         if hashes.is_empty() && line.clients.iter().any(|name| name == self.site) {
@@ -164,19 +168,40 @@ impl AuditWalk<'_> {
                 "in round {round} the site has run {own}, and the history has {other}"
             ));
         }
-        if let Some(config) = used.iter().rev().find_map(|it| it.asked.config.as_ref()) {
-            self.compare_config(round, config);
+        let asked =
+            used.iter().filter_map(|it| Some((it.round.as_u64()?, it.asked.config.as_ref()?)));
+        for (began, config) in asked.collect::<BTreeMap<_, _>>() {
+            self.compare_config(began, config);
         }
         check.matched_rounds.extend((!hashes.is_empty()).then_some(round));
     }
 
+    /// Takes out the replies that belong to `line`, which has these `hashes` of the site. An asynchronous
+    /// round has some from earlier rounds' calls, and leaves those of its own to later rounds.
+    fn take_replies(&mut self, line: &EvidenceLine, hashes: &[String]) -> Vec<&'a AuditLine> {
+        if line.staleness.is_empty() {
+            return self.replies.remove(&line.round).unwrap_or_default();
+        }
+        let own = line.clients.iter().zip(&line.staleness).filter(|(name, _)| *name == self.site);
+        let began = own.map(|(_, staleness)| line.round.saturating_sub(*staleness));
+        let mut taken = Vec::new();
+        if hashes.is_empty() {
+            taken.extend(began.filter_map(|round| self.replies.remove(&round)).flatten());
+        }
+        for hash in hashes {
+            let mut earlier = self.replies.range_mut(..=line.round).rev().map(|(_, sent)| sent);
+            taken.extend(
+                earlier.find_map(|sent| sent.extract_if(.., |it| it.sha256 == *hash).next()),
+            );
+        }
+        taken
+    }
+
     fn compare_config(&mut self, round: u64, asked: &Json) {
-        let mut flat = BTreeMap::new();
+        let (mut flat, none) = (BTreeMap::new(), BTreeMap::new());
         flatten("config", asked, &mut flat);
-        for key in flat
-            .keys()
-            .chain(self.config.keys())
-            .filter(|key| flat.get(*key) != self.config.get(*key))
+        let config = self.configs.range(..=round).next_back().map_or(&none, |(_, config)| config);
+        for key in flat.keys().chain(config.keys()).filter(|key| flat.get(*key) != config.get(*key))
         {
             self.other_config.0.insert(round);
             self.other_config.1.insert(key.clone());
@@ -190,7 +215,7 @@ impl AuditWalk<'_> {
         let keys: Vec<_> = self.other_config.1.iter().collect();
         let notes = [
             (&self.unhashed, "can't be checked: the history names the site, but has no hash from it, as when it kept no audit then".into()),
-            (&self.unused, "the site has also sent updates that the history does not have, as after a crash or a deadline".into()),
+            (&self.unused, "the site has also sent updates that the history does not have, as after a crash, a deadline or the end of an asynchronous run".into()),
             (&self.other_config.0, format!("the site was sent another {} than the history has, as a strategy or a round hook may do", text::some_of(&keys))),
         ];
         let notes = notes.into_iter().filter(|(which, _)| !which.is_empty());

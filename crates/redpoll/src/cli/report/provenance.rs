@@ -1,6 +1,6 @@
 //! What a run's report says of its code, its settings, its sites and its models. `--json` prints these types.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use redpoll_run::watch::{EvidenceLine, RunEvidence};
 use redpoll_worker::apps::{AppIdentity, short_digest};
@@ -158,7 +158,8 @@ impl Provenance {
         for (name, digest) in line.code {
             sites.entry(name).or_default().note_code(round, Some(digest), runs);
         }
-        for name in line.clients {
+        // In an asynchronous round a client can come more than once.
+        for name in BTreeSet::from_iter(line.clients) {
             let site = sites.entry(name).or_default();
             site.rounds += 1;
             site.note_code(round, None, runs);

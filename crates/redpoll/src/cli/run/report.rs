@@ -77,7 +77,8 @@ pub(super) fn show(round: &Round, after_number: &str) {
         return round.warnings().iter().for_each(|warning| warn!("{warning}"));
     }
     let clients = round.replying_clients();
-    let (count, seconds) = (counted(clients, "client"), round.seconds);
+    let noun = if round.staleness.is_empty() { "client" } else { "update" };
+    let (count, seconds) = (counted(clients, noun), round.seconds);
     let clock =
         round.clock.map_or(String::new(), |clock| format!("  clock {} s", output::number(clock)));
     let Round { samples, failures, bytes_up, bytes_down, .. } = round;

@@ -9,13 +9,13 @@ use crate::child::StagedValue;
 use crate::sent_model::{STEP, TENSORS, hash_of, model_record, model_record_mut, tensors_in};
 
 /// A long one stays in the temporary file that it came in.
-pub struct HeldModel {
+pub struct LastModel {
     /// As its run gave it.
     pub hash: String,
     record: Value,
 }
 
-impl HeldModel {
+impl LastModel {
     /// Keeps the model in the whole value `shared`.
     pub fn new(hash: String, shared: &StagedValue) -> Result<Self> {
         Ok(Self { hash, record: model_record(shared.value()?).clone() })
