@@ -164,12 +164,13 @@ class Relay(contextlib.AbstractContextManager):
                 except OSError:
                     near.close()
                     continue
-                self.sockets += [near, far]
                 for source, sink, way in [(near, far, "up"), (far, near, "down")]:
                     sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     pieces = queue.SimpleQueue()
                     self.spawn(self.read, source, pieces, way)
                     self.spawn(self.write, sink, pieces)
+                # Only now may a cut close them. Any earlier, the error would end this thread.
+                self.sockets += [near, far]
 
     def read(self, source, pieces, way):
         free = 0
