@@ -43,13 +43,17 @@ fn sent(way: u8, bytes: &[u8], sound: Value) -> Option<Value> {
 }
 
 fuzz_target!(|input: &[u8]| {
-    let Some((&[way, scheme, dtype, size, start], bytes)) = input.split_first_chunk() else { return };
+    let Some((&[way, scheme, dtype, size, start], bytes)) = input.split_first_chunk() else {
+        return;
+    };
     let compression: Compression = SCHEMES[usize::from(scheme) % SCHEMES.len()].parse().unwrap();
     let dtype = DTYPES[usize::from(dtype) % DTYPES.len()];
     let base = base(dtype, 1024 + 33 * usize::from(size));
-    let (sound, _) = encode(compression, &base, base.data(), &[false; 2], &Feedback::new()).unwrap();
+    let (sound, _) =
+        encode(compression, &base, base.data(), &[false; 2], &Feedback::new()).unwrap();
 
-    let difference = sent(way, bytes, sound.to_value()).and_then(|value| CodedDifference::from_value(compression, value).ok());
+    let difference = sent(way, bytes, sound.to_value())
+        .and_then(|value| CodedDifference::from_value(compression, value).ok());
     let Some(model) = difference.and_then(|it| it.applied_to(&base).ok()) else { return };
     let (data, start) = (&model.data()[0], usize::from(start) * 7);
     let whole = data.to_vec().unwrap();
