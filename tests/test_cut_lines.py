@@ -76,8 +76,10 @@ def test_a_round_ends_on_a_line_that_is_cut_before_anything_gets_through(way):
             run = fleet.start("run", "app.py", *flags, "-o=out", "--manager", fleet.admin, *own)
         # Each of the three transfers takes a second.
         line.cut_every(0.6)
+        run.says("round 1/1", 120)
+        in_the_round = sum(line.carried.values())
         run.ends(0, 120)
-    assert len(trainings()) == 1 and sum(line.carried.values()) < 1.5 * 3 * SIZE
+    assert len(trainings()) == 1 and in_the_round < 1.5 * 2 * SIZE
     [expected, *found] = (
         simulated(*flags),
         *map(redpoll.load, ["out/model.safetensors", "a.safetensors"]),

@@ -195,7 +195,10 @@ def test_losing_every_worker_costs_only_time(own, caplog):
         wait_until(lambda: mark.exists() and mark.read_text())
         for worker in own.workers:
             worker.kill()
-        own.add_worker()
+        try:
+            wait_until(lambda: "waiting for the cluster to have a worker" in caplog.text)
+        finally:
+            own.add_worker()
 
     replacing = threading.Thread(target=replace_them)
     replacing.start()
