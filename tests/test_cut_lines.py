@@ -1,6 +1,7 @@
 """Transfers go on from where they were cut, and nothing travels or trains twice."""
 
 import json
+import os
 import time
 from pathlib import Path
 
@@ -76,10 +77,8 @@ def test_a_round_ends_on_a_line_that_is_cut_before_anything_gets_through(way):
             run = fleet.start("run", "app.py", *flags, "-o=out", "--manager", fleet.admin, *own)
         # Each of the three transfers takes a second.
         line.cut_every(0.6)
-        run.says("round 1/1", 120)
-        in_the_round = sum(line.carried.values())
         run.ends(0, 120)
-    assert len(trainings()) == 1 and in_the_round < 1.5 * 2 * SIZE
+    assert len(trainings()) == 1 and sum(line.carried.values()) < 1.5 * 3 * SIZE
     [expected, *found] = (
         simulated(*flags),
         *map(redpoll.load, ["out/model.safetensors", "a.safetensors"]),
@@ -101,6 +100,43 @@ def test_a_worker_is_sent_no_model_that_it_has():
     assert 4 * SIZE < line.carried["down"] < 4.05 * SIZE
     assert [x["bytes_down"] for x in history("out")] == [SIZE] * 3
     assert bits(redpoll.load("a.safetensors")) == simulated(*flags)
+
+
+EXPORT = """
+    @app.export
+    def export(model, folder, ctx):
+        redpoll.save(model, folder / "model.safetensors")
+        while os.environ.get("IS_WORKER") and not Path("release").exists():
+            Path("exporting").touch()
+            time.sleep(0.01)
+"""
+
+
+def test_the_final_model_travels_once_if_the_line_is_cut_while_it_is_saved():
+    with Fleet(app=APP + EXPORT) as fleet:
+        run = fleet.run(*FLAGS, "--rounds=1")
+        line = fleet.enter_context(Relay(fleet.port))
+        flags = [f"--via={line.address}", "--save-model=final"]
+        fleet.worker("a", *flags, env=os.environ | {"IS_WORKER": "1"})
+        wait_until(Path("exporting").exists), line.cut(), Path("release").touch()
+        assert "did not hear the end" not in run.ends(0)
+    assert 2 * SIZE < line.carried["down"] < 2.05 * SIZE
+    saved, expected = (redpoll.load(f"{x}/model.safetensors") for x in ("final", "out"))
+    assert bits(saved) == bits(expected)
+
+
+def test_a_site_hands_the_final_model_on_though_its_own_line_is_cut():
+    with Fleet(app=APP) as fleet:
+        run = fleet.run(*FLAGS, "--rounds=1")
+        outer = fleet.enter_context(Relay(fleet.port))
+        flags = ["--join", fleet.join, "--name=a", "--clients=a", f"--via={outer.address}"]
+        site = fleet.run(*flags, out="site")
+        inner = slow_line(fleet)
+        fleet.worker("a", f"--via={inner.address}", "--save-model=a.safetensors")
+        wait_until(lambda: inner.carried["down"] > 1.2 * SIZE), outer.cut()
+        run.ends(0), site.ends(0)
+    assert outer.carried["down"] < 2.05 * SIZE
+    assert bits(redpoll.load("a.safetensors")) == bits(redpoll.load("out/model.safetensors"))
 
 
 def test_a_restarted_worker_gets_the_whole_model_and_then_steps_again():

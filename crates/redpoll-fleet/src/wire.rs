@@ -9,6 +9,13 @@ mod generated {
 
 pub use generated::*;
 
+impl Hook {
+    /// Whether a worker goes on with this request when its line is cut, and keeps the answer.
+    pub(crate) fn outlasts_a_cut(&self) -> bool {
+        !self.request.is_empty() && matches!(self.step(), hook::Step::Call | hook::Step::End)
+    }
+}
+
 /// The longest message.
 pub(crate) const MAX_MESSAGE: usize = 1 << 20;
 /// The longest of a manager's answers that list things.

@@ -28,13 +28,15 @@ pub(super) struct CallWatch<'a> {
     pub(super) leases: &'a mut Leases,
     pub(super) profile: &'a Profile,
     pub(super) audit: &'a mut Audit,
-    pub(super) found: WatchFindings,
+    pub(super) found: &'a mut WatchFindings,
 }
 
 #[derive(Default)]
 pub(super) struct WatchFindings {
     /// Whether `link` is of another lease than at first.
     pub(super) has_new_lease: bool,
+    /// Whether the request was ever found not to be wanted.
+    pub(super) is_called_off: bool,
     /// Why the worker can't go on.
     pub(super) fatal: Option<Error>,
     lost_since: Option<Instant>,
@@ -44,17 +46,19 @@ pub(super) struct WatchFindings {
 impl CallWatch<'_> {
     /// It never waits.
     pub(super) fn is_wanted(&mut self) -> bool {
-        self.found.fatal.is_none()
+        let is_wanted = self.found.fatal.is_none()
             && self.look().unwrap_or_else(|error| {
                 self.found.fatal = Some(error);
                 false
-            })
+            });
+        self.found.is_called_off |= !is_wanted;
+        is_wanted
     }
 
     fn look(&mut self) -> Result<bool> {
         while !self.link.inbox.is_quiet() {
             let is_served = match self.link.inbox.peek().cloned() {
-                _ if self.hook.request.is_empty() || self.hook.step() != Step::Call => false,
+                _ if !self.hook.outlasts_a_cut() => false,
                 Some(Frame { id, head: Some(Head::Hook(hook)), .. }) => self.serve(id, hook)?,
                 Some(_) => false,
                 None => {

@@ -5,14 +5,19 @@ use redpoll_worker::last_model::LastModel;
 use crate::body::Body;
 use crate::partial::PartialBody;
 use crate::wire::frame::Head;
-use crate::wire::{BodyPosition, Holdings};
+use crate::wire::hook::Step;
+use crate::wire::{BodyPosition, Holdings, Hook};
 
 /// So many runs can take turns at a worker, and each still finds what it has left there.
 const MOST_RUNS: usize = 4;
 
-/// By the runs' ids, the latest last.
 #[derive(Default)]
-pub(super) struct RunHoldings(Vec<(String, HeldForRun)>);
+pub(super) struct RunHoldings {
+    /// By the runs' ids, the latest last.
+    runs: Vec<(String, HeldForRun)>,
+    /// The answer to the latest end of a run. If that is lost, the final model need not travel again.
+    end: Option<KeptAnswer>,
+}
 
 #[derive(Default)]
 pub(super) struct HeldForRun {
@@ -34,15 +39,23 @@ pub(super) struct KeptAnswer {
 
 impl RunHoldings {
     pub(super) fn of(&mut self, run: &str) -> &mut HeldForRun {
-        let own = self.0.extract_if(.., |(id, _)| id == run).next();
-        self.0.drain(..self.0.len().saturating_sub(MOST_RUNS - 1));
-        self.0.push(own.unwrap_or_else(|| (run.into(), HeldForRun::default())));
-        let last = self.0.len() - 1;
-        &mut self.0[last].1
+        let own = self.runs.extract_if(.., |(id, _)| id == run).next();
+        self.runs.drain(..self.runs.len().saturating_sub(MOST_RUNS - 1));
+        self.runs.push(own.unwrap_or_else(|| (run.into(), HeldForRun::default())));
+        let last = self.runs.len() - 1;
+        &mut self.runs[last].1
+    }
+
+    /// Where the answer to `hook` is kept.
+    pub(super) fn answer_for(&mut self, hook: &Hook) -> &mut Option<KeptAnswer> {
+        match hook.step() {
+            Step::End => &mut self.end,
+            _ => &mut self.of(&hook.run).answer,
+        }
     }
 
     pub(super) fn forget(&mut self, run: &str) {
-        self.0.retain(|(id, _)| id != run);
+        self.runs.retain(|(id, _)| id != run);
     }
 }
 

@@ -31,7 +31,7 @@ impl LeaseSession<'_, '_> {
         if hook.request.is_empty() {
             return Ok(false);
         }
-        let kept = &mut self.state.holdings.of(&hook.run).answer;
+        let kept = self.state.holdings.answer_for(hook);
         // What a revoked app has made does not leave.
         let is_allowed = |digests: &[String]| {
             digests.is_empty() || {

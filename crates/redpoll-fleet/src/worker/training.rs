@@ -10,7 +10,7 @@ use redpoll_worker::child::StagedValue;
 use redpoll_worker::{CallError, Origin, Outcome, RunInfo};
 use serde_json::json;
 
-use super::call_watch::CallWatch;
+use super::call_watch::{CallWatch, WatchFindings};
 use super::holdings::KeptAnswer;
 use super::receive::ReceivedBody;
 use super::session::{LeaseSession, RequestResult};
@@ -57,8 +57,15 @@ impl LeaseSession<'_, '_> {
             let shared = shared.as_ref().map(StagedValue::value).transpose()?;
             self.state.audit.add_request(&mut self.subject, &run, &argument, shared)?;
         }
-        let mut answer = self.step(&hook, &run, argument, shared);
-        if hook.step() == Step::Call && !hook.request.is_empty() {
+        let mut found = WatchFindings::default();
+        let mut answer = self.step(&hook, &run, argument, shared, &mut found);
+        if found.has_new_lease {
+            self.start_anew();
+        }
+        self.state.stop = found.fatal.map(Err).or(self.state.stop.take());
+        // A site whose end was called off may not have handed the final model on, so it must do that again.
+        let is_unfinished_end = hook.step() == Step::End && found.is_called_off;
+        if hook.outlasts_a_cut() && !is_unfinished_end {
             self.keep(&hook, &mut answer)?;
         }
         if hook.step() == Step::End {
@@ -80,7 +87,7 @@ impl LeaseSession<'_, '_> {
         answer
     }
 
-    /// Keeps what the call `hook` has come to, in case its line is cut before that has arrived.
+    /// Keeps what the request `hook` has come to, in case its line is cut before that has arrived.
     fn keep(&mut self, hook: &Hook, answer: &mut RequestResult) -> Result<()> {
         let (head, body) = match answer {
             Ok(Some((done, body))) => {
@@ -97,8 +104,7 @@ impl LeaseSession<'_, '_> {
             _ => return Ok(()),
         };
         let (request, approved) = (hook.request.clone(), self.announced.approved.clone());
-        self.state.holdings.of(&hook.run).answer =
-            Some(KeptAnswer { request, head, body, approved });
+        *self.state.holdings.answer_for(hook) = Some(KeptAnswer { request, head, body, approved });
         Ok(())
     }
 
@@ -114,11 +120,11 @@ impl LeaseSession<'_, '_> {
         run: &RunInfo,
         argument: Value,
         shared: Option<StagedValue>,
+        found: &mut WatchFindings,
     ) -> RequestResult {
         let FleetWorker { executor, leases, audit, log, .. } = &mut *self.state;
         let (link, frame_id, profile) = (&mut self.link, &mut self.frame_id, &self.announced);
-        let mut watch =
-            CallWatch { hook, link, frame_id, leases, profile, audit, found: <_>::default() };
+        let mut watch = CallWatch { hook, link, frame_id, leases, profile, audit, found };
         let mut is_wanted = || watch.is_wanted();
         let nothing = |()| Some(Outcome::Returned(Value::None));
         let outcome = match (hook.step(), &shared) {
@@ -128,14 +134,7 @@ impl LeaseSession<'_, '_> {
             (Step::Prepare, _) => executor.prepare(run, &mut is_wanted)?,
             (Step::Call, None) => return Err(Error::garbled("a call has no model")),
             (Step::Call, Some(shared)) => {
-                let outcome =
-                    executor.call_hook(run, &hook.function, &argument, shared, &mut is_wanted);
-                let found = watch.found;
-                if found.has_new_lease {
-                    self.start_anew();
-                }
-                self.state.stop = found.fatal.map(Err).or(self.state.stop.take());
-                outcome?
+                executor.call_hook(run, &hook.function, &argument, shared, &mut is_wanted)?
             }
             (Step::End, _) => {
                 log("the run has ended");
