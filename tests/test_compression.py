@@ -345,7 +345,7 @@ def test_the_flags():
     flags = ["run", "app.py", "--clients=2", "--workers=0", "--out=out", "--compress=int4"]
     assert "up 109." in command(*flags, "--compress-down=topk:keep=0.5", "--rounds=1")
     assert history("out")[0]["settings"]["compress_down"] == "topk:keep=0.5"
-    assert 'compress_down was "topk:keep=0.5" and is now null' in command(*flags, "--rounds=2")
+    assert 'compress_down was "topk:keep=0.5" and is now not set' in command(*flags, "--rounds=2")
     shutil.rmtree("out")
     refusal = command(*flags[:5], "--compress-down=int8", "--join=nowhere", status=1)
     assert "a site can't use compress_down" in refusal

@@ -3,9 +3,10 @@
 import argparse
 from pathlib import Path
 
+import plots
 import redpoll
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 from poisoned import app
 
 CLIENTS = 20
@@ -41,12 +42,7 @@ def main() -> None:
     axes.set(xlabel="round", ylabel="test accuracy", ylim=(0, 1))
     axes.set_title(f"Fashion-MNIST, with {CLIENTS // 5} of {CLIENTS} clients poisoned")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.grid(alpha=0.3)
-    axes.legend(loc="center right", bbox_to_anchor=(1, 0.42))
-    arguments.out.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(arguments.out)
-    print(f"the plot is in {arguments.out}")
+    plots.save(figure, arguments.out, loc="center right", bbox_to_anchor=(1, 0.42))
 
 
 if __name__ == "__main__":

@@ -7,10 +7,11 @@ import argparse
 from pathlib import Path
 
 import fednova
+import plots
 import redpoll
 import scaffold
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
 CLIENTS = 20
 APPS = {"fedavg": fednova.app, "scaffold": scaffold.app, "fednova": fednova.app}
@@ -52,12 +53,7 @@ def main() -> None:
             axes.plot(range(1, len(curve) + 1), curve, label=f"{strategy} ({curve[-1]:.1%})")
         axes.set(xlabel="round", title=title)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-        axes.grid(alpha=0.3)
-        axes.legend(loc="lower right")
-    arguments.out.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(arguments.out)
-    print(f"the plot is in {arguments.out}")
+    plots.save(figure, arguments.out)
 
 
 if __name__ == "__main__":

@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
+import plots
 import private_clients
 import private_records
 import redpoll
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 
 
 def for_records(epsilon: float, share: float) -> redpoll.Round:
@@ -49,12 +49,7 @@ def main() -> None:
     axes.set(xscale="log", xlabel="ε at δ = 1e-5", ylabel="test accuracy")
     axes.set_xticks(arguments.epsilons, [f"{epsilon:g}" for epsilon in arguments.epsilons])
     axes.set_title("Fashion-MNIST, with a linear model")
-    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    axes.grid(alpha=0.3)
-    axes.legend(title="protected", loc="lower right")
-    arguments.out.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(arguments.out)
-    print(f"the plot is in {arguments.out}")
+    plots.save(figure, arguments.out, title="protected")
 
 
 if __name__ == "__main__":

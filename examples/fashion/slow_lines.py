@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import plots
 import redpoll
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 from uneven import Model, fit, new_app
 
 # Each point is the bytes or the seconds so far, and the accuracy then.
@@ -93,13 +93,7 @@ def main() -> None:
         print(f"{name:16}{curve[-1][1]:.1%}, and {GOAL:.0%} after {time_to(GOAL, curve):.0f} s")
         right.plot(*np.transpose(curve), label=name)
     right.set(xlabel="simulated seconds", title="20 of 100 clients, whose speeds differ tenfold")
-    for axes in (left, right):
-        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-        axes.grid(alpha=0.3)
-        axes.legend(loc="lower right")
-    arguments.out.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(arguments.out)
-    print(f"the plot is in {arguments.out}")
+    plots.save(figure, arguments.out)
 
 
 if __name__ == "__main__":

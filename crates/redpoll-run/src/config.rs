@@ -63,6 +63,7 @@ pub(crate) fn describe(name: &str, from: &Json, to: &Json) -> String {
     }
     let show = |value: &Json| match value {
         Json::Array(items) if items.len() > LONGEST_LIST => format!("a list of {}", items.len()),
+        Json::Null => "not set".into(),
         _ => value.to_string(),
     };
     format!("{name} was {} and is now {}", show(from), show(to))

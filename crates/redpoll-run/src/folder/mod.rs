@@ -133,10 +133,11 @@ impl RunFolder {
 
     /// The server's state that `checkpoint` names.
     pub(crate) fn server_state(&self, checkpoint: &Checkpoint) -> Result<ServerState> {
-        if !checkpoint.has_server_state {
-            return Ok(ServerState::default());
-        }
-        Ok(ServerState::open(&self.present(self.server_state_of(checkpoint.round))?)?)
+        self.open_if(
+            checkpoint.has_server_state,
+            self.server_state_of(checkpoint.round),
+            ServerState::open,
+        )
     }
 
     pub(crate) fn calls_of(&self, round: u64) -> PathBuf {
@@ -145,11 +146,7 @@ impl RunFolder {
 
     /// The calls that were under way at `checkpoint`.
     pub(crate) fn calls(&self, checkpoint: &Checkpoint) -> Result<CallsRecord> {
-        let path = checkpoint
-            .has_calls
-            .then(|| self.present(self.calls_of(checkpoint.round)))
-            .transpose()?;
-        Ok(path.as_deref().map(CallsRecord::open).transpose()?.unwrap_or_default())
+        self.open_if(checkpoint.has_calls, self.calls_of(checkpoint.round), CallsRecord::open)
     }
 
     fn feedback_of(&self, round: u64) -> PathBuf {
@@ -158,11 +155,17 @@ impl RunFolder {
 
     /// The error feedback of `compress_down` at `checkpoint`.
     pub(crate) fn feedback(&self, checkpoint: &Checkpoint) -> Result<Feedback> {
-        let path = checkpoint
-            .has_feedback
-            .then(|| self.present(self.feedback_of(checkpoint.round)))
-            .transpose()?;
-        Ok(path.as_deref().map(feedback::open).transpose()?.unwrap_or_default())
+        self.open_if(checkpoint.has_feedback, self.feedback_of(checkpoint.round), feedback::open)
+    }
+
+    /// What `open` reads from `path` if the checkpoint says that there `is_a_file`, and else the default.
+    fn open_if<T: Default>(
+        &self,
+        is_a_file: bool,
+        path: PathBuf,
+        open: fn(&Path) -> redpoll_sys::Result<T>,
+    ) -> Result<T> {
+        Ok(if is_a_file { open(&self.present(path)?)? } else { T::default() })
     }
 
     pub(crate) fn write_feedback(&self, round: u64, feedback: &Feedback) -> Result<()> {

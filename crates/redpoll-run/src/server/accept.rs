@@ -96,10 +96,8 @@ impl ServerCore {
             DataError::invalid("it is compressed, which the call has not asked for")
         })?;
         let difference = CodedDifference::from_value(compression, compressed)?;
-
-        if let (found, most) = (difference.bytes(), sent.model().layout().bytes())
-            && found > most
-        {
+        let (found, most) = (difference.bytes(), sent.model().layout().bytes());
+        if found > most {
             return Err(DataError::invalid(format!(
                 "it takes {found} bytes when compressed, and the model only {most}"
             )));

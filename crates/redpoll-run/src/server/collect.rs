@@ -229,8 +229,10 @@ impl ServerCore {
         Ok(clients.iter().zip(shares).map(call).collect())
     }
 
-    /// What the client at `index` is always told. A simulated one that trains has a `key`, from which its
-    /// private steps in the `call` with this round and number follow.
+    /// The part of a call's input that every kind of call has, for the client at `index`.
+    ///
+    /// A simulated client that trains needs `key` for `ctx.private`. Its own key is derived from that and
+    /// from `call`, which is the call's round and its number.
     pub(super) fn client_input(
         &self,
         index: usize,
@@ -304,7 +306,6 @@ impl ServerCore {
                 results.policy.on_silence((since, now), are_all_absent, held_up_until);
                 return Ok(());
             }
-
             Some(reply) => reply,
         };
         let held_up_until = session.held_up_until(&call.target);

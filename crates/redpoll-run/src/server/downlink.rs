@@ -44,7 +44,8 @@ impl Downlink {
     /// `retention` keeps the step.
     pub(super) fn compress_step(
         &mut self,
-        (compression, patterns): (Compression, &[String]),
+        compression: Compression,
+        buffer_patterns: &[String],
         old: &Model,
         new: Option<&Model>,
         mut retention: Retention,
@@ -55,7 +56,7 @@ impl Downlink {
             Some((new.with_data(old.tensors_paired_with(new.layout()).ok()?), new))
         });
         let Some((base, new)) = paired else { return Ok(None) };
-        let (is_buffer, _) = buffers::find(new.layout(), patterns)?;
+        let (is_buffer, _) = buffers::find(new.layout(), buffer_patterns)?;
         let (difference, feedback) = encode(compression, &base, new.data(), &is_buffer, &feedback)?;
         // An exact tensor would keep all of `new` in memory.
         let difference = difference.copied_by(|parts| retention.keep_all(parts))?;

@@ -309,7 +309,8 @@ impl ServerCore {
         let in_memory = if settings.asynchronous.is_some() { SMALL_MODEL } else { usize::MAX };
         let retention = Retention::new(in_memory, Spool::new(self.start.scratch.clone()));
         let Some(model) = self.tools.downlink.compress_step(
-            (compression, &settings.buffers),
+            compression,
+            &settings.buffers,
             last,
             new,
             retention,

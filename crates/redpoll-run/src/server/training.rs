@@ -17,13 +17,13 @@ use super::delivery::CallDelivery;
 use super::input::{CallInput, SharedInput, TrySettings};
 use super::request::ForClients;
 use super::state::{Occasion, ServerCore};
-use super::under_way::{ABSENT, CallProgress, UnderWay};
+use super::under_way::{ABSENT, CallProgress, SharedForRoster, UnderWay};
 use crate::folder::RecordedCall;
 use crate::{Phase, Result};
 
 impl ServerCore {
-    /// Whether the round's other calls wait for the open trainings. If not, they leave those workers out,
-    /// whose scores `keep_best` can't do without.
+    /// Whether an evaluation or a query waits for the workers that are training, or leaves them out.
+    /// It waits in a simulation, between rounds, and if `keep_best` needs every client's score.
     pub(super) fn waits_for_training(&self) -> bool {
         let plan = &self.start.plan;
         let compares_scores =
@@ -74,19 +74,17 @@ impl ServerCore {
 
     /// What the calls that began in `round` share.
     pub(super) fn shared_input(&mut self, round: u64) -> Result<SharedInput> {
-        let (roster, start) = (self.start.plan.names.len(), &self.tools.under_way.starts[&round]);
-        if let Some((shared, _)) = start.shared.as_ref().filter(|(_, then)| *then == roster) {
-            return Ok(shared.clone());
+        let roster_size = self.start.plan.names.len();
+        let start = &self.tools.under_way.starts[&round];
+        if let Some(shared) = start.shared.as_ref().filter(|it| it.roster_size == roster_size) {
+            return Ok(shared.input.clone());
         }
         let settings = TrySettings { round, ..self.try_settings_with(start.config.clone(), true) };
         let mut input = Self::training_input(&start.baseline);
         input.compress = self.compression_for(&input)?;
         let shared = input.shared_by_all(&settings)?;
-        self.tools
-            .under_way
-            .starts
-            .entry(round)
-            .and_modify(|start| start.shared = Some((shared.clone(), roster)));
+        let kept = SharedForRoster { input: shared.clone(), roster_size };
+        self.tools.under_way.starts.entry(round).and_modify(|start| start.shared = Some(kept));
         Ok(shared)
     }
 

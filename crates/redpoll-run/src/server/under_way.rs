@@ -85,8 +85,14 @@ pub(super) struct EndedTraining {
 pub(super) struct CallStart {
     pub(super) baseline: Baseline,
     pub(super) config: Dict,
-    /// Their shared value once it has been made, and the size of the roster in it.
-    pub(super) shared: Option<(SharedInput, usize)>,
+    /// Their shared value, once it has been made.
+    pub(super) shared: Option<SharedForRoster>,
+}
+
+/// A shared value tells clients the roster's size, so it is made anew when the roster has grown.
+pub(super) struct SharedForRoster {
+    pub(super) input: SharedInput,
+    pub(super) roster_size: usize,
 }
 
 impl EndedTraining {
