@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import redpoll
 from fleets import Fleet, Relay
 from helpers import bits, command, history, is_alive, wait_until
 from servers import free_port
+from wire import Peer, message
 
 pytestmark = pytest.mark.slow
 
@@ -202,7 +204,7 @@ def test_a_call_that_is_not_wanted_is_still_called_off(way):
         run = fleet.start(*flags, "-o=out", *["--deadline=2"] * (way == "deadline"))
         wait_until(trainings)
         if way == "interrupt":
-            run.popen.send_signal(2)
+            run.popen.send_signal(signal.SIGINT)
         elif way == "another run":
             run.kill(), fleet.start(*flags, "-o=other")
         worker.says("train was called off", 30)
@@ -222,6 +224,26 @@ def test_two_runs_share_a_worker_whose_line_drops():
             run.ends(0, 120)
     assert len(trainings()) == 2
     assert [bits(redpoll.load(f"{x}/model.safetensors")) for x in "xy"] == [simulated(*flags)] * 2
+
+
+def test_another_runs_late_cancel_does_not_call_a_training_off():
+    with Fleet(app=APP) as fleet:
+        Path("hold").touch()
+        line = fleet.enter_context(Relay(fleet.start_manager().port))
+        worker = fleet.worker("a", f"--via={line.address}")
+        run = fleet.start("run", "app.py", *FLAGS, "--rounds=1", "-o=out", "--manager", fleet.admin)
+        # While it is stopped, the run can't ask for its call again.
+        wait_until(trainings), run.popen.send_signal(signal.SIGSTOP)
+        line.cut(), worker.says("(?s)(has joined.*){2}")
+        with Peer(fleet, fleet.admin) as peer, peer.stream("Lease") as lease:
+            lease.ask(message(f4=message(f2="a")))
+            for number in (1, 2):
+                begin = message(f1=number, f17=message(f1="other", f6=1))
+                assert b"it is ending a call of another run" in lease.ask(begin)
+                lease.send(message(f1=number, f9=b""))
+        Path("hold").unlink(), run.popen.send_signal(signal.SIGCONT)
+        run.ends(0)
+    assert len(trainings()) == 1
 
 
 def test_a_shipped_app_gets_through_and_a_revoked_ones_answer_stays():

@@ -131,7 +131,6 @@ def test_a_worker_that_breaks_the_protocol_costs_only_itself(fleet):
         assert cause in line["failures"][str(number)]
 
 
-@pytest.mark.slow
 def compressed(*tensors):
     score = {"samples": 1, "metrics": {}}
     body = encoded({"score": score, "compressed": list(tensors), "saved": False})
@@ -169,6 +168,7 @@ def test_a_bad_compressed_update_or_resumption_costs_only_its_sender(fleet):
     assert redpoll.load("out/model.safetensors")["w"].nonzero()[0].tolist() == [0, 1023]
 
 
+@pytest.mark.slow
 def test_a_run_outlasts_its_manager(fleet):
     fleet.start_manager()
     flags, hold = ["--clients=a,b", "--rounds=3"], held("b-2")

@@ -60,6 +60,11 @@ impl CallWatch<'_> {
             let is_served = match self.link.inbox.peek().cloned() {
                 _ if !self.hook.outlasts_a_cut() => false,
                 Some(Frame { id, head: Some(Head::Hook(hook)), .. }) => self.serve(id, hook)?,
+                // It is meant for another request on this lease, which `serve` has answered already.
+                Some(Frame { head: Some(Head::Cancel(_)), .. }) if self.frame_id.is_none() => {
+                    self.link.inbox.skip();
+                    true
+                }
                 Some(_) => false,
                 None => {
                     *self.frame_id = None;
