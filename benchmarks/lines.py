@@ -119,7 +119,7 @@ def learning() -> None:
 
     heading("Fashion-MNIST on very uneven clients, as examples/fashion/slow_lines.py has it")
     ends = {
-        name: 100 * slow_lines.by_bytes(settings, 30)[-1][1]
+        name: 100 * slow_lines.by_bytes(settings, 30)[-1].accuracy
         for name, settings in slow_lines.COMPRESSIONS.items()
     }
     figure("plain, after 30 rounds", plain := ends.pop("plain"), "%")
@@ -136,9 +136,10 @@ def learning() -> None:
             curves = (
                 slow_lines.by_time(settings, seconds, config=config, seed=x) for x in range(3)
             )
-            each = [slow_lines.time_to(goal, curve) for curve in curves]
-            times[name] = sorted(each)[1]
-            figure(name, times[name], "s", f"the median of {each}")
+            each = sorted(slow_lines.first_at(goal, curve) for curve in curves)
+            times[name] = each[1].cost
+            figure(name, times[name], "s", f"the median of {[point.cost for point in each]}")
+            figure(f"  {name} updates until then", each[1].updates, "")
         share = times["asynchronous"] / times["synchronous"]
         at_most(f"their ratio, with {title}", share, "x", 1 / 3)
 

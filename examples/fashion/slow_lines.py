@@ -6,7 +6,7 @@ python examples/fashion/slow_lines.py
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import plots
@@ -14,8 +14,14 @@ import redpoll
 from matplotlib.figure import Figure
 from uneven import Model, fit, new_app
 
-# Each point is the bytes or the seconds so far, and the accuracy then.
-Curve = list[tuple[float, float]]
+
+class Point(NamedTuple):
+    """The bytes or the seconds so far, the accuracy then, and how many updates have led to it."""
+
+    cost: float
+    accuracy: float
+    updates: float
+
 
 COMPRESSIONS = {
     "plain": {},
@@ -46,27 +52,30 @@ def duration(ctx: redpoll.Context) -> float:
     return float(10 ** (ctx.index / (ctx.clients - 1)))
 
 
-def by_bytes(settings: dict[str, Any], rounds: int, **common: Any) -> Curve:
-    played = list(redpoll.Run(app, 20, **settings, **common).rounds(rounds))
-    sent = np.cumsum([r.bytes_up for r in played])
-    return [(total, r.metrics["test.accuracy"]) for total, r in zip(sent, played, strict=True)]
-
-
-def by_time(settings: dict[str, Any], seconds: float, **common: Any) -> Curve:
-    """The accuracy at every tenth second, so that more rounds give no more chances of a peak."""
-    curve: Curve = []
-    accuracy = 0.1
-    for r in redpoll.Run(app, 100, **settings, **common).rounds(10**6):
-        while (due := 10 * (len(curve) + 1)) < min(r.clock, seconds + 1):
-            curve.append((due, accuracy))
-        if r.clock > seconds:
-            break
-        accuracy = r.metrics["test.accuracy"]
+def by_bytes(settings: dict[str, Any], rounds: int, **common: Any) -> list[Point]:
+    curve, sent, updates = [], 0, 0
+    for r in redpoll.Run(app, 20, **settings, **common).rounds(rounds):
+        sent, updates = sent + r.bytes_up, updates + len(r.clients)
+        curve.append(Point(sent, r.metrics["test.accuracy"], updates))
     return curve
 
 
-def time_to(goal: float, curve: Curve) -> float:
-    return next((seconds for seconds, accuracy in curve if accuracy >= goal), float("inf"))
+def by_time(settings: dict[str, Any], seconds: float, **common: Any) -> list[Point]:
+    """The accuracy at every tenth second, so that more rounds give no more chances of a peak."""
+    curve: list[Point] = []
+    accuracy, updates = 0.1, 0
+    for r in redpoll.Run(app, 100, **settings, **common).rounds(10**6):
+        while (due := 10 * (len(curve) + 1)) < min(r.clock, seconds + 1):
+            curve.append(Point(due, accuracy, updates))
+        if r.clock > seconds:
+            break
+        accuracy, updates = r.metrics["test.accuracy"], updates + len(r.clients)
+    return curve
+
+
+def first_at(goal: float, curve: list[Point]) -> Point:
+    never = Point(float("inf"), goal, float("inf"))
+    return next((point for point in curve if point.accuracy >= goal), never)
 
 
 def main() -> None:
@@ -84,14 +93,16 @@ def main() -> None:
     figure.supylabel("test accuracy", size="medium")
     left, right = figure.subplots(1, 2, sharey=True)
     for name, settings in COMPRESSIONS.items():
-        sent, accuracies = np.transpose(by_bytes(settings, arguments.rounds, **common))
+        sent, accuracies, _ = np.transpose(by_bytes(settings, arguments.rounds, **common))
         print(f"{name:16}{accuracies[-1]:.1%} after {sent[-1] / 1e6:.1f} MB")
         left.plot(sent / 1e6, accuracies, label=f"{name} ({accuracies[-1]:.1%})")
     left.set(xscale="log", xlabel="MB that clients have sent", title="20 clients, compressed")
     for name, settings in TIMINGS.items():
         curve = by_time(settings, arguments.seconds, config=EQUAL_WORK, **common)
-        print(f"{name:16}{curve[-1][1]:.1%}, and {GOAL:.0%} after {time_to(GOAL, curve):.0f} s")
-        right.plot(*np.transpose(curve), label=name)
+        seconds, accuracies, _ = np.transpose(curve)
+        needed = first_at(GOAL, curve).cost
+        print(f"{name:16}{accuracies[-1]:.1%}, and {GOAL:.0%} after {needed:.0f} s")
+        right.plot(seconds, accuracies, label=name)
     right.set(xlabel="simulated seconds", title="20 of 100 clients, whose speeds differ tenfold")
     plots.save(figure, arguments.out)
 
