@@ -1,6 +1,7 @@
 """Real managers, workers and proxies for tests and benchmarks, on loopback."""
 
 import contextlib
+import math
 import queue
 import re
 import socket
@@ -139,7 +140,8 @@ class Relay(contextlib.AbstractContextManager):
     """A line to a port, with `delay` seconds each way. It can be cut, and stalled.
 
     With `rate`, each connection carries so many bytes a second each way, and holds its sender back.
-    `carried` has the bytes that have entered the line, towards the port and from it.
+    `carried` has the bytes that have entered the line, towards the port and from it. With `limits`,
+    no more than so many enter in each direction, until the next cut.
     """
 
     def __init__(self, port, delay=0.0, records=False, rate=None):
@@ -147,6 +149,7 @@ class Relay(contextlib.AbstractContextManager):
         self.address = f"127.0.0.1:{self.listener.getsockname()[1]}"
         self.port, self.delay, self.rate, self.sockets = port, delay, rate, []
         self.carried, self.closed = {"up": 0, "down": 0}, threading.Event()
+        self.limits = {}
         self.seen = bytearray() if records else None
         self.flowing = threading.Event()
         self.flowing.set()
@@ -180,6 +183,8 @@ class Relay(contextlib.AbstractContextManager):
                 self.carried[way] += len(piece)
                 if self.seen is not None:
                     self.seen += piece
+                while self.carried[way] > self.limits.get(way, math.inf):
+                    time.sleep(0.005)
                 if self.rate:
                     # Time that a sleep has overrun is made up for.
                     free = max(free, time.monotonic() - 0.005) + len(piece) / self.rate
@@ -203,6 +208,10 @@ class Relay(contextlib.AbstractContextManager):
             with contextlib.suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
             end.close()
+        self.limits = {}
+
+    def wait_for_limit(self):
+        wait_until(lambda: any(self.carried[way] > most for way, most in self.limits.items()))
 
     def cut_every(self, seconds):
         def keep_cutting():

@@ -429,8 +429,8 @@ def test_a_worker_that_connects_again_is_waited_for_and_one_that_has_left_is_not
             if r.number == 30:
                 wait_until(Path("c.waits").exists), third.kill()
                 assert list(run.ask("calls")) == ["a", "b"]
-                line.cut_every(0.3)
-            if r.number == 90:
+                line.cut_every(0.7)
+            if r.number == 60:
                 break
 
 

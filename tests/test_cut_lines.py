@@ -45,8 +45,10 @@ def trainings():
     return Path("trained").read_text().split() if Path("trained").exists() else []
 
 
-def slow_line(fleet, port=None):
-    return fleet.enter_context(Relay(port or fleet.port, delay=0.005, rate=4e6))
+def slow_line(fleet, port=None, **limits):
+    line = fleet.enter_context(Relay(port or fleet.port, delay=0.005, rate=4e6))
+    line.limits = limits
+    return line
 
 
 def simulated(*flags):
@@ -127,18 +129,56 @@ def test_the_final_model_travels_once_if_the_line_is_cut_while_it_is_saved():
     assert bits(saved) == bits(expected)
 
 
-def test_a_site_hands_the_final_model_on_though_its_own_line_is_cut():
+def is_the_final_model(path):
+    return bits(redpoll.load(path)) == bits(redpoll.load("out/model.safetensors"))
+
+
+def test_a_long_download_of_the_final_model_outlasts_a_cut():
+    with Fleet(app=APP) as fleet:
+        run = fleet.run(*FLAGS, "--rounds=1")
+        line = slow_line(fleet, down=1.5 * SIZE)
+        worker = fleet.worker("a", f"--via={line.address}", "--save-model=a.safetensors")
+        run.says("waiting for workers to take the final model")
+        line.port = free_port()
+        line.cut(), worker.says("trying again"), time.sleep(1)
+        line.port = fleet.port
+        assert "did not hear the end" not in run.ends(0)
+    assert line.carried["down"] < 2.2 * SIZE and is_the_final_model("a.safetensors")
+
+
+@pytest.mark.parametrize("trouble", ["a cut", "an interrupt"])
+def test_a_site_hands_the_final_model_on_despite(trouble):
     with Fleet(app=APP) as fleet:
         run = fleet.run(*FLAGS, "--rounds=1")
         outer = fleet.enter_context(Relay(fleet.port))
         flags = ["--join", fleet.join, "--name=a", "--clients=a", f"--via={outer.address}"]
         site = fleet.run(*flags, out="site")
-        inner = slow_line(fleet)
+        inner = slow_line(fleet, down=1.5 * SIZE)
         fleet.worker("a", f"--via={inner.address}", "--save-model=a.safetensors")
-        wait_until(lambda: inner.carried["down"] > 1.2 * SIZE), outer.cut()
+        inner.wait_for_limit()
+        if trouble == "a cut":
+            outer.cut(), site.says("(?s)(has joined 127.*){2}")
+        else:
+            run.popen.send_signal(signal.SIGINT), site.says("start the run at the top again")
+            run.kill().start()
+        inner.limits = {}
         run.ends(0), site.ends(0)
-    assert outer.carried["down"] < 2.05 * SIZE
-    assert bits(redpoll.load("a.safetensors")) == bits(redpoll.load("out/model.safetensors"))
+    assert trouble != "a cut" or outer.carried["down"] < 2.05 * SIZE
+    assert is_the_final_model("a.safetensors")
+
+
+def test_a_worker_that_connects_again_after_the_end_does_not_set_up_again():
+    with Fleet(app=APP) as fleet:
+        run = fleet.run("--clients=a,b", "--evaluate-every=0", "--rounds=1")
+        lines = [slow_line(fleet), slow_line(fleet, down=1.5 * SIZE)]
+        first, _ = (
+            fleet.worker(name, f"--via={line.address}", f"--save-model={name}.safetensors")
+            for name, line in zip("ab", lines, strict=True)
+        )
+        first.says("its model is in"), lines[0].cut()
+        first.says("(?s)(has joined.*){2}"), time.sleep(1)
+        lines[1].cut(), run.ends(0)
+        assert "serving a run" not in first.log.split("the run has ended")[1]
 
 
 def test_a_restarted_worker_gets_the_whole_model_and_then_steps_again():
@@ -158,9 +198,9 @@ def test_a_restarted_worker_gets_the_whole_model_and_then_steps_again():
 def test_half_of_one_answer_is_not_joined_with_half_of_another():
     with Fleet(app=APP) as fleet:
         run = fleet.run(*FLAGS, "--rounds=1", "--config=differs=true")
-        line = slow_line(fleet)
+        line = slow_line(fleet, up=SIZE / 4)
         worker = fleet.worker("a", f"--via={line.address}")
-        wait_until(lambda: line.carried["up"] > SIZE / 4), line.cut(), worker.kill().start()
+        line.wait_for_limit(), worker.kill(), line.cut(), worker.start()
         run.ends(0)
     [_, second] = trainings()
     assert set(redpoll.load("out/model.safetensors")["w"].tolist()) == {int(second)}
@@ -169,9 +209,9 @@ def test_half_of_one_answer_is_not_joined_with_half_of_another():
 def test_a_download_goes_on_for_a_new_coordinator():
     with Fleet(app=APP) as fleet:
         run = fleet.run(*FLAGS, "--rounds=1")
-        line = slow_line(fleet)
+        line = slow_line(fleet, down=0.6 * SIZE)
         fleet.worker("a", f"--via={line.address}")
-        wait_until(lambda: line.carried["down"] > SIZE * 0.6), line.cut(), run.kill().start()
+        line.wait_for_limit(), run.kill(), line.cut(), run.start()
         run.ends(0)
     assert line.carried["down"] < 1.3 * SIZE
 
@@ -207,7 +247,7 @@ def test_a_call_that_is_not_wanted_is_still_called_off(way):
             run.popen.send_signal(signal.SIGINT)
         elif way == "another run":
             run.kill(), fleet.start(*flags, "-o=other")
-        worker.says("train was called off", 30)
+        worker.says("train was called off")
         assert not is_alive(trainings()[0])
 
 
@@ -226,11 +266,19 @@ def test_two_runs_share_a_worker_whose_line_drops():
     assert [bits(redpoll.load(f"{x}/model.safetensors")) for x in "xy"] == [simulated(*flags)] * 2
 
 
-def test_another_runs_late_cancel_does_not_call_a_training_off():
+@pytest.mark.parametrize(
+    ("asked", "refusal"),
+    [
+        ({"f17": message(f1="other", f6=1)}, b"it is ending a call of another run"),
+        ({"f12": ""}, b"worker a only trains"),
+    ],
+    ids=["another run's beginning", "a lease's listing"],
+)
+def test_a_request_that_is_turned_away_and_its_late_cancel_cost_no_training(asked, refusal):
     with Fleet(app=APP) as fleet:
         Path("hold").touch()
         line = fleet.enter_context(Relay(fleet.start_manager().port))
-        worker = fleet.worker("a", f"--via={line.address}")
+        worker = fleet.worker("a", f"--via={line.address}", "--train-only")
         run = fleet.start("run", "app.py", *FLAGS, "--rounds=1", "-o=out", "--manager", fleet.admin)
         # While it is stopped, the run can't ask for its call again.
         wait_until(trainings), run.popen.send_signal(signal.SIGSTOP)
@@ -238,8 +286,7 @@ def test_another_runs_late_cancel_does_not_call_a_training_off():
         with Peer(fleet, fleet.admin) as peer, peer.stream("Lease") as lease:
             lease.ask(message(f4=message(f2="a")))
             for number in (1, 2):
-                begin = message(f1=number, f17=message(f1="other", f6=1))
-                assert b"it is ending a call of another run" in lease.ask(begin)
+                assert refusal in lease.ask(message(f1=number, **asked))
                 lease.send(message(f1=number, f9=b""))
         Path("hold").unlink(), run.popen.send_signal(signal.SIGCONT)
         run.ends(0)

@@ -1,7 +1,8 @@
 //! Tells the workers that a run has ended, and hands the final model to those who save it.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use redpoll_runner::{Result, missed_the_end};
@@ -18,11 +19,13 @@ use super::session::{EndedCall, FleetSession};
 use super::shared::ExpectedWorkers;
 use super::shared_body::SharedBody;
 use super::view::HEAD_START;
+use crate::wire::SILENCE;
 use crate::wire::hook::Step;
 
 impl FleetSession {
     /// A member that is away gets the time to come back. One that is busy, or slow, is waited for
-    /// only if the end matters to it, and up to the deadline.
+    /// only if the end matters to it, and up to the deadline. Its line may drop meanwhile, for up to
+    /// [`SILENCE`] at a time.
     pub(super) fn end(&mut self, result: &Value, model: Option<Arc<SentModel>>) -> Result<()> {
         if !self.is_own_process() {
             return Ok(());
@@ -35,7 +38,10 @@ impl FleetSession {
         };
         // Without a round there has been no time for workers to come.
         let awaits_anyone = missing.is_empty() && self.head_start.is_first();
-        let (mut told, mut wanting, mut looked) = (HashSet::new(), HashSet::new(), None);
+        let (mut told, mut looked) = (HashSet::new(), None);
+        // The workers to which the end matters, and when each was last there.
+        let mut wanting = HashMap::new();
+        run.has_ended.store(true, Ordering::Relaxed);
         self.open.clear();
         self.look()?;
         loop {
@@ -49,9 +55,15 @@ impl FleetSession {
                         pending.shared = Some(model.clone());
                     }
                     if is_member && seen.profile.saves_model || seen.profile.once {
-                        wanting.insert(name.clone());
+                        wanting.insert(name.clone(), Instant::now());
                     }
                     self.send(pending, None);
+                }
+            }
+            for (handle, _) in self.open.values() {
+                let is_there = view.has(&handle.target) || handle.leased_since().is_some();
+                if let Some(last_there) = wanting.get_mut(&handle.target).filter(|_| is_there) {
+                    *last_there = Instant::now();
                 }
             }
             let is_over = match start.elapsed().checked_sub(HEAD_START) {
@@ -59,7 +71,8 @@ impl FleetSession {
                 Some(late) => {
                     let mut targets = self.open.values().map(|(handle, _)| &handle.target);
                     self.deadline.is_some_and(|deadline| late > deadline)
-                        || !targets.any(|name| wanting.contains(name) && view.has(name))
+                        || !targets
+                            .any(|name| wanting.get(name).is_some_and(|at| at.elapsed() < SILENCE))
                 }
             };
             drop(view);
@@ -82,7 +95,7 @@ impl FleetSession {
         }
         let mut missing: Vec<_> = missing
             .into_iter()
-            .filter(|name| wanting.contains(name) || !told.contains(name))
+            .filter(|name| wanting.contains_key(name) || !told.contains(name))
             .collect();
         missing.sort_unstable();
         if !missing.is_empty() {

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use redpoll_worker::apps::Obstacle;
@@ -129,6 +130,8 @@ impl ManagerWatch {
             let is_meant = || run.hook.alone || run.names(name);
             let step = match &seen.obstacle {
                 _ if self.announced.contains_key(name) => continue,
+                // A worker that connects again after the end must not run `setup` for it.
+                None if run.has_ended.load(Ordering::Relaxed) => continue,
                 None if run.expects(name) => Step::Begin,
                 Some(Obstacle::Unapproved(_)) if run.invites(name) => Step::Offer,
                 Some(Obstacle::Code(_)) if is_meant() && seen.profile.trains => Step::Check,

@@ -97,6 +97,7 @@ impl FleetSession {
             files: FilePool::new(&job.scratch),
             user: format!("a run of {}", crate::session::user()),
             roster: Mutex::new(ExpectedWorkers::Unknown),
+            has_ended: false.into(),
             contacts: <_>::default(),
             lease_token: <_>::default(),
             view,

@@ -1,6 +1,7 @@
 //! What a run's thread and its tasks share.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Instant;
 
@@ -34,6 +35,8 @@ pub(super) struct RunShared {
     /// What the manager calls the run.
     pub(super) user: String,
     pub(super) roster: Mutex<ExpectedWorkers>,
+    /// Whether the workers are being told of its end.
+    pub(super) has_ended: AtomicBool,
     pub(super) contacts: Mutex<HashMap<String, WorkerContact>>,
     /// Each lease of a request holds a clone.
     pub(super) lease_token: Arc<()>,

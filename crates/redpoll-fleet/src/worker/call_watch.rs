@@ -6,18 +6,20 @@ use futures_util::FutureExt;
 use redpoll_worker::audit::Audit;
 
 use super::join::Leases;
+use super::session::only_trains;
 use super::subject::subject_of;
 use crate::link::Link;
 use crate::wire::frame::Head;
 use crate::wire::hook::Step;
-use crate::wire::{Done, Frame, Hook};
+use crate::wire::{Done, Frame, Hook, SILENCE};
 use crate::{Error, Profile, Result};
 
 /// A call is given up if its run has not asked for it for so long.
 const ORPHANED: Duration = Duration::from_secs(10 * 60);
 
-/// For so long, other runs are told to try again, so that the call's own run can get its turn.
-const RESERVED: Duration = Duration::from_secs(5);
+/// For so long, other runs are told to try again, so that the call's own run can connect again and get
+/// its turn.
+const RESERVED: Duration = SILENCE;
 
 pub(super) struct CallWatch<'a> {
     pub(super) hook: &'a Hook,
@@ -60,9 +62,20 @@ impl CallWatch<'_> {
             let is_served = match self.link.inbox.peek().cloned() {
                 _ if !self.hook.outlasts_a_cut() => false,
                 Some(Frame { id, head: Some(Head::Hook(hook)), .. }) => self.serve(id, hook)?,
-                // It is meant for another request on this lease, which `serve` has answered already.
+                // It is meant for another request on this lease, which has been answered already.
                 Some(Frame { head: Some(Head::Cancel(_)), .. }) if self.frame_id.is_none() => {
                     self.link.inbox.skip();
+                    true
+                }
+                // A request that would be refused anyway must not cost a training.
+                Some(Frame { id, head: Some(head), .. })
+                    if self.profile.train_only && self.frame_id.is_none() =>
+                {
+                    self.answer_at_once(
+                        id,
+                        &head,
+                        Head::Failure(only_trains(&self.profile.name).into()),
+                    )?;
                     true
                 }
                 Some(_) => false,
@@ -87,28 +100,33 @@ impl CallWatch<'_> {
     fn serve(&mut self, id: u64, hook: Hook) -> Result<bool> {
         let is_own_coordinator =
             (&hook.run, &hook.coordinator) == (&self.hook.run, &self.hook.coordinator);
-        let answer = if is_own_coordinator && hook.request == self.hook.request {
+        if is_own_coordinator && hook.request == self.hook.request {
             (*self.frame_id, self.found.lost_since, self.found.reserved_since) =
                 (Some(id), None, None);
-            None
-        } else if is_own_coordinator && hook.step() == Step::Begin {
+            self.link.inbox.skip();
+            return Ok(true);
+        }
+        let answer = if is_own_coordinator && hook.step() == Step::Begin {
             // A run tells this to each worker that has joined anew.
-            Some(Head::Done(Done::default()))
+            Head::Done(Done::default())
         } else if hook.run != self.hook.run
             && !hook.alone
             && self.found.reserved_since.get_or_insert_with(Instant::now).elapsed() < RESERVED
         {
-            Some(Head::Failure(Error::Lost("it is ending a call of another run".into()).into()))
+            Head::Failure(Error::Lost("it is ending a call of another run".into()).into())
         } else {
             return Ok(false);
         };
+        self.answer_at_once(id, &Head::Hook(hook), answer).map(|()| true)
+    }
+
+    /// Gives `answer` to the `request` that has come with the number `id`, while the running one goes on.
+    fn answer_at_once(&mut self, id: u64, request: &Head, answer: Head) -> Result<()> {
         self.link.inbox.skip();
-        if let Some(head) = answer {
-            let failure =
-                if let Head::Failure(it) = &head { Some((&*it.kind, &*it.message)) } else { None };
-            self.audit.answer(subject_of(&Head::Hook(hook)), &[], failure)?;
-            let _ = self.link.out.try_send(Frame { id, ..head.into() });
-        }
-        Ok(true)
+        let failure =
+            if let Head::Failure(it) = &answer { Some((&*it.kind, &*it.message)) } else { None };
+        self.audit.answer(subject_of(request), &[], failure)?;
+        let _ = self.link.out.try_send(Frame { id, ..answer.into() });
+        Ok(())
     }
 }

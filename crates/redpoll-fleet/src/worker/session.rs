@@ -27,6 +27,14 @@ pub(super) fn done(body: Body) -> RequestResult {
     Ok(Some((Done::default(), body)))
 }
 
+/// What a worker that only trains says to a request that is not a run's.
+pub(super) fn only_trains(worker: &str) -> Error {
+    Error::AccessDenied(format!(
+        "worker {} only trains: it was started with --train-only, privacy terms or a policy",
+        text::line(worker)
+    ))
+}
+
 pub(super) struct LeaseSession<'a, 'w> {
     pub(super) state: &'a mut FleetWorker<'w>,
     pub(super) link: Link,
@@ -120,10 +128,7 @@ impl<'a, 'w> LeaseSession<'a, 'w> {
         match head {
             Head::Cancel(_) => Ok(None),
             Head::Hook(hook) => self.hook(hook, first).map_err(|error| self.without_paths(error)),
-            _ if self.state.worker.only_trains() => Err(Error::AccessDenied(format!(
-                "worker {} only trains: it was started with --train-only, privacy terms or a policy",
-                text::line(&self.state.worker.name)
-            ))),
+            _ if self.state.worker.only_trains() => Err(only_trains(&self.state.worker.name)),
             Head::Upload(name) => self.upload(&name, first),
             Head::Download(name) => done(Body(vec![self.scratch.read(&name)?])),
             Head::Listdir(name) => done(Body::of(&Value::List(

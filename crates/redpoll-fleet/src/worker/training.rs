@@ -63,9 +63,7 @@ impl LeaseSession<'_, '_> {
             self.start_anew();
         }
         self.state.stop = found.fatal.map(Err).or(self.state.stop.take());
-        // A site whose end was called off may not have handed the final model on, so it must do that again.
-        let is_unfinished_end = hook.step() == Step::End && found.is_called_off;
-        if hook.outlasts_a_cut() && !is_unfinished_end {
+        if hook.outlasts_a_cut() {
             self.keep(&hook, &mut answer)?;
         }
         if hook.step() == Step::End {
@@ -141,6 +139,13 @@ impl LeaseSession<'_, '_> {
                 // An export needs the app's process, which the end frees.
                 let saved = shared.iter().try_for_each(|result| executor.save_model(run, result));
                 executor.end(run, shared.as_ref(), &mut is_wanted)?;
+                // Only a site's end takes long enough for that. It stays, so that it can be told the end again.
+                if watch.found.is_called_off {
+                    log(
+                        "the final model may not have reached all of this site's workers; start the run at the top again",
+                    );
+                    return Ok(None);
+                }
                 self.end(saved).map(nothing)?
             }
         };
