@@ -71,11 +71,8 @@ impl CallWatch<'_> {
                 Some(Frame { id, head: Some(head), .. })
                     if self.profile.train_only && self.frame_id.is_none() =>
                 {
-                    self.answer_at_once(
-                        id,
-                        &head,
-                        Head::Failure(only_trains(&self.profile.name).into()),
-                    )?;
+                    let refusal = Head::Failure(only_trains(&self.profile.name).into());
+                    self.answer_at_once(id, &head, refusal)?;
                     true
                 }
                 Some(_) => false,

@@ -139,7 +139,7 @@ impl LeaseSession<'_, '_> {
                 // An export needs the app's process, which the end frees.
                 let saved = shared.iter().try_for_each(|result| executor.save_model(run, result));
                 executor.end(run, shared.as_ref(), &mut is_wanted)?;
-                // Only a site's end takes long enough for that. It stays, so that it can be told the end again.
+                // Only a site's end can be called off. The site then stays, to be told the end again.
                 if watch.found.is_called_off {
                     log(
                         "the final model may not have reached all of this site's workers; start the run at the top again",
