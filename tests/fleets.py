@@ -140,8 +140,8 @@ class Relay(contextlib.AbstractContextManager):
     """A line to a port, with `delay` seconds each way. It can be cut, and stalled.
 
     With `rate`, each connection carries so many bytes a second each way, and holds its sender back.
-    `carried` has the bytes that have entered the line, towards the port and from it. With `limits`,
-    no more than so many enter in each direction, until the next cut.
+    `carried` has the bytes that have entered the line, towards the port and from it. Once a
+    direction has passed its entry in `limits`, it stalls until the next cut.
     """
 
     def __init__(self, port, delay=0.0, records=False, rate=None):

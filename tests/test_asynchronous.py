@@ -361,7 +361,7 @@ def test_a_deadline_cuts_off_one_call_and_the_others_go_on(deployment):
     rounds = run.rounds(10**6)
     failed = next(r for r in rounds if r.failures)
     assert list(failed.failures) == ["2"] and "deadline" in failed.failures["2"]
-    assert failed.number > 1
+    assert failed.number > 3
     Path("2.hold").unlink()
     assert not any(r.failures for r in itertools.takewhile(lambda r: r.clients != ["2"], rounds))
     rounds.close()

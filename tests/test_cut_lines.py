@@ -51,6 +51,10 @@ def slow_line(fleet, port=None, **limits):
     return line
 
 
+def is_the_final_model(path):
+    return bits(redpoll.load(path)) == bits(redpoll.load("out/model.safetensors"))
+
+
 def simulated(*flags):
     command("run", "app.py", "--workers=0", "-o=simulated", *flags)
     return bits(redpoll.load("simulated/model.safetensors"))
@@ -125,12 +129,7 @@ def test_the_final_model_travels_once_if_the_line_is_cut_while_it_is_saved():
         wait_until(Path("exporting").exists), line.cut(), Path("release").touch()
         assert "did not hear the end" not in run.ends(0)
     assert 2 * SIZE < line.carried["down"] < 2.05 * SIZE
-    saved, expected = (redpoll.load(f"{x}/model.safetensors") for x in ("final", "out"))
-    assert bits(saved) == bits(expected)
-
-
-def is_the_final_model(path):
-    return bits(redpoll.load(path)) == bits(redpoll.load("out/model.safetensors"))
+    assert is_the_final_model("final/model.safetensors")
 
 
 def test_a_long_download_of_the_final_model_outlasts_a_cut():

@@ -302,7 +302,6 @@ pub(crate) fn history(py: Python<'_>, out: PathBuf) -> PyResult<Vec<Bound<'_, Py
         row.set_item("clients", record.clients)?;
         row.set_item("failures", record.failures)?;
         row.set_item("samples", record.samples)?;
-
         row.set_item("seconds", record.seconds)?;
         row.set_item("time", record.time)?;
         record.clock.into_iter().try_for_each(|clock| row.set_item("clock", clock))?;

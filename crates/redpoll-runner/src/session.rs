@@ -58,7 +58,7 @@ pub trait Session: Send {
     /// Ends or forgets the calls that are `unwanted`. The others go on.
     fn cancel(&mut self, unwanted: &dyn Fn(&Call) -> bool) -> Result<()>;
 
-    /// Whether the last poll found the worker of every open call that `counts` lost, or not there yet.
+    /// Whether the last poll found no worker for any open call. Only calls for which `counts` is true are looked at.
     fn are_all_absent(&self, _counts: &dyn Fn(&Call) -> bool) -> bool {
         false
     }

@@ -223,7 +223,7 @@ impl FleetSession {
         }
     }
 
-    /// Why the open requests wait, if they all do, and have for a while.
+    /// Why the open calls wait, if they all do, and have for a while.
     fn reason(&self) -> Option<String> {
         let stuck = self.stuck(&|_| true).filter(|targets| !targets.is_empty())?;
         self.keep_looking();

@@ -35,7 +35,7 @@ pub(super) struct RunShared {
     /// What the manager calls the run.
     pub(super) user: String,
     pub(super) roster: Mutex<ExpectedWorkers>,
-    /// Whether the workers are being told of its end.
+    /// Whether the run has played its rounds, and is telling its workers so.
     pub(super) has_ended: AtomicBool,
     pub(super) contacts: Mutex<HashMap<String, WorkerContact>>,
     /// Each lease of a request holds a clone.

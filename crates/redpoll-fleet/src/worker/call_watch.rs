@@ -7,7 +7,7 @@ use redpoll_worker::audit::Audit;
 
 use super::join::Leases;
 use super::session::only_trains;
-use super::subject::subject_of;
+use super::subject::{failure_in, subject_of};
 use crate::link::Link;
 use crate::wire::frame::Head;
 use crate::wire::hook::Step;
@@ -120,9 +120,8 @@ impl CallWatch<'_> {
     /// Gives `answer` to the `request` that has come with the number `id`, while the running one goes on.
     fn answer_at_once(&mut self, id: u64, request: &Head, answer: Head) -> Result<()> {
         self.link.inbox.skip();
-        let failure =
-            if let Head::Failure(it) = &answer { Some((&*it.kind, &*it.message)) } else { None };
-        self.audit.answer(subject_of(request), &[], failure)?;
+
+        self.audit.answer(subject_of(request), &[], failure_in(&answer))?;
         let _ = self.link.out.try_send(Frame { id, ..answer.into() });
         Ok(())
     }

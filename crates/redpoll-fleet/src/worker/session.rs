@@ -9,7 +9,7 @@ use redpoll_worker::functions::{Action, Arguments, Invocation, Timing};
 
 use super::scratch::Scratch;
 use super::state::FleetWorker;
-use super::subject::subject_of;
+use super::subject::{failure_in, subject_of};
 use crate::body::Body;
 use crate::checks::duration;
 use crate::link::Link;
@@ -102,9 +102,7 @@ impl<'a, 'w> LeaseSession<'a, 'w> {
 
     /// The inner error is that of a body which can't be read.
     fn send(&mut self, head: Head, body: Body) -> Result<Result<()>> {
-        let failure =
-            if let Head::Failure(it) = &head { Some((&*it.kind, &*it.message)) } else { None };
-        self.state.audit.answer(self.subject.clone(), &body.0, failure)?;
+        self.state.audit.answer(self.subject.clone(), &body.0, failure_in(&head))?;
         Ok(self.transmit(head, body))
     }
 

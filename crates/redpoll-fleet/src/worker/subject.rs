@@ -27,3 +27,8 @@ pub(super) fn subject_of(request: &Head) -> Json {
         _ => json!({"message": "unknown"}),
     }
 }
+
+/// The kind and the message of `answer`, if it is a failure.
+pub(super) fn failure_in(answer: &Head) -> Option<(&str, &str)> {
+    if let Head::Failure(failure) = answer { Some((&failure.kind, &failure.message)) } else { None }
+}

@@ -10,6 +10,9 @@ use super::quorum::{Goal, Quorum, Success};
 use super::selection::pick;
 use crate::shares::share_of;
 
+/// The cause for a call whose worker has left.
+pub(crate) const ABSENT: &str = "its worker is not there";
+
 /// The settings that apply to one phase.
 #[derive(Clone)]
 pub(crate) struct CallRules {
@@ -199,9 +202,9 @@ impl CallPolicy {
         let can_replace = self.rules.is_open && self.tries < self.rules.retries;
         let are_needed = !can_replace && (1..=calls.open.len()).contains(&self.quorum.lacking());
         let cause = if !are_needed && are_all_absent() {
-            "its worker is not there".to_owned()
+            ABSENT.to_owned()
         } else if was_late && calls.is_over(now, held_up_until) {
-            let absent = if are_all_absent() { ": its worker is not there" } else { "" };
+            let absent = if are_all_absent() { format!(": {ABSENT}") } else { String::new() };
             format!("{}{absent}", Fault::missed(calls.deadline))
         } else {
             return;

@@ -9,7 +9,7 @@ mod selection;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use machine::{CallPolicy, CallRules, NextStep, pause_after};
+pub(crate) use machine::{ABSENT, CallPolicy, CallRules, NextStep, pause_after};
 pub(crate) use open_calls::OpenCalls;
 pub(crate) use quorum::{Goal, Success};
 pub(crate) use selection::pick;

@@ -53,7 +53,7 @@ impl Attendance {
     }
 
     /// The workers that have left, and of which the user has yet to be told.
-    pub(super) fn take_news(&mut self) -> Vec<usize> {
+    pub(super) fn take_unreported(&mut self) -> Vec<usize> {
         let left: Vec<_> = self.away().filter(|index| self.has_left(*index)).collect();
         left.into_iter().filter(|index| self.reported.insert(*index)).collect()
     }

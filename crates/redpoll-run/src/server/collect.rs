@@ -162,7 +162,9 @@ impl ServerCore {
 
     pub(super) fn try_settings(&self, phase: Phase, sends_ties_once: bool) -> Result<TrySettings> {
         let config = self.start.plan.config_of(phase, self.start.number, &self.start.config)?;
-        Ok(self.try_settings_with(config, sends_ties_once))
+        // A step of `compress_down` fits only a model whose tied tensors were sent once, whoever is there.
+        let sends_steps = self.start.plan.settings.compress_down.is_some();
+        Ok(self.try_settings_with(config, sends_ties_once || sends_steps))
     }
 
     pub(super) fn try_settings_with(&self, config: Dict, sends_ties_once: bool) -> TrySettings {
@@ -182,11 +184,8 @@ impl ServerCore {
         let (function, shares, id) = match &input.delivery {
             CallDelivery::Plain => {
                 let names = clients.iter().map(|index| &*plan.names[*index]);
-                let is_able = |name| self.tools.session.has_capability(name, CUSTOM_CALLS);
-                // A step fits only a model that was sent in this form, so it can't depend on who is there.
-                let takes_ties =
-                    plan.settings.compress_down.is_some() || names.clone().all(is_able);
-                let settings = self.try_settings(input.phase, takes_ties)?;
+                let takes_ties = |name| self.tools.session.has_capability(name, CUSTOM_CALLS);
+                let settings = self.try_settings(input.phase, names.clone().all(takes_ties))?;
                 (input.function(&settings), input.shares(names, &settings)?, None)
             }
             CallDelivery::Protected(call) => {

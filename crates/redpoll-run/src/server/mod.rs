@@ -3,8 +3,8 @@
 //! `Server` and `Replies` are handles that users' code may keep. What they work on is a `ServerCore`,
 //! which is taken from them when its round ends.
 //!
-//! An asynchronous round is a `step` over calls that are `under_way`, which `replacement` begins and
-//! `training` carries.
+//! An asynchronous round is in `step`. Its calls outlast it: `replacement` begins them, `training` sends them
+//! and polls for their replies, and `under_way` keeps them until a step takes them.
 
 mod accept;
 mod attendance;

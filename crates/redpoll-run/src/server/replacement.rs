@@ -10,9 +10,10 @@ use redpoll_worker::seeds;
 
 use super::clock::TimedTry;
 use super::state::ServerCore;
-use super::under_way::ABSENT;
+
 use crate::Result;
 use crate::folder::RecordedCall;
+use crate::policy::ABSENT;
 use crate::shares::quorum_of;
 
 impl ServerCore {
@@ -30,12 +31,13 @@ impl ServerCore {
         }
         let mut excluded: Vec<_> = under_way.calls.keys().chain(resting).copied().collect();
         // If nobody is there, absent workers are called, and the runner says whom it waits for.
-        if under_way.attendance.away().count() < roster {
+        let is_anyone_there = under_way.attendance.away().count() < roster;
+        if is_anyone_there {
             excluded.extend(under_way.attendance.away());
         }
         excluded.sort_unstable();
         excluded.dedup();
-        if has_looked && under_way.attendance.away().count() < roster {
+        if has_looked && is_anyone_there {
             // A call whose worker has left is given up if another client can take its place.
             let spare = (roster - excluded.len()).saturating_sub(free_places);
             let mut abandoned = under_way.abandoned().into_iter().take(spare);
@@ -90,7 +92,7 @@ impl ServerCore {
         let (plan, attendance) = (&self.start.plan, &mut self.tools.under_way.attendance);
         attendance.on_look(&present, plan.names.len());
         let left: Vec<_> =
-            attendance.take_news().into_iter().map(|index| &plan.names[index]).collect();
+            attendance.take_unreported().into_iter().map(|index| &plan.names[index]).collect();
         if !left.is_empty() && !plan.is_open {
             (plan.notify)(&format!(
                 "the run goes on without {}, for as long as no worker of that name is there",

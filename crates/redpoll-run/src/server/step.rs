@@ -22,7 +22,8 @@ use crate::policy::{Goal, pause_after};
 use crate::watch::Status;
 use crate::{Asynchronous, Error, Phase, Progress, Result};
 
-/// In a large roster, so many clients in a row that give no update, beyond `concurrency`, stand for all.
+/// A step does not try all of a large roster. It stops once `concurrency` and so many more clients in a row
+/// have given no update.
 const MOST_RESTING: usize = 1000;
 
 /// The updates that a step has taken so far.

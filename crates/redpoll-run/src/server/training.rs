@@ -17,8 +17,9 @@ use super::delivery::CallDelivery;
 use super::input::{CallInput, SharedInput, TrySettings};
 use super::request::ForClients;
 use super::state::{Occasion, ServerCore};
-use super::under_way::{ABSENT, CallProgress, SharedForRoster, UnderWay};
+use super::under_way::{CallProgress, SharedForRoster, UnderWay};
 use crate::folder::RecordedCall;
+use crate::policy::ABSENT;
 use crate::{Phase, Result};
 
 impl ServerCore {

@@ -24,9 +24,6 @@ use crate::policy::OpenCalls;
 /// What is added to a client's index to give its call's id. An evaluation's ids are the indices themselves.
 const FIRST_ID: usize = usize::MAX / 2;
 
-/// The cause for a call whose worker has left.
-pub(super) const ABSENT: &str = "its worker is not there";
-
 /// The bytes of one round's answers that wait for their turn in memory.
 const MEMORY: usize = 16 << 20;
 

@@ -55,7 +55,7 @@ pub struct CompressionRequest {
     pub scheme: String,
     /// Globs of more tensors that stay exact.
     pub buffers: Vec<String>,
-    /// The round since which the run has had error feedback without a break. An earlier one is dropped.
+    /// The round since which the run has had error feedback without a break. A client drops feedback from before it.
     pub since: u64,
 }
 

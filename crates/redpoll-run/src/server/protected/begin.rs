@@ -68,8 +68,7 @@ impl ServerCore {
         let (plan, phase) = (self.start.plan.clone(), input.phase);
         let is_at_sites = plan.terms.are_applied_at_sites() && !plan.simulates;
         // A replay must make the same request, so this can't depend on which workers are there.
-        let takes_ties = is_at_sites || plan.simulates || plan.settings.compress_down.is_some();
-        let try_settings = self.try_settings(phase, takes_ties)?;
+        let try_settings = self.try_settings(phase, is_at_sites || plan.simulates)?;
         let function = match phase {
             _ if !is_at_sites => input.function(&try_settings),
             Phase::Train => PROTECTED_TRAIN,
