@@ -41,19 +41,27 @@ def commands(*words):
 
 @pytest.mark.slow
 def test_the_reference_has_each_commands_flags():
+    """A command's flags are the rows of its section, and of the shared groups that it links to."""
     page = (ROOT / "docs/cli.md").read_text()
-    page = page.replace("*reaching*", "--ca --via").replace(
-        "*listening*", "--advertise --cert --key"
-    )
+
+    def section(heading):
+        found = re.search(rf"^(#+) {re.escape(heading)}\n", page, re.M)
+        assert found, heading
+        return re.split(rf"^#{{1,{len(found[1])}}} ", page[found.end() :], flags=re.M)[0]
+
+    def explained(text):
+        return re.findall(r"^\| `(--[\w-]+).* \| \S[^|\n]* \|$", text, re.M)
+
+    groups = {
+        "(#" + re.sub(r"[^\w ]", "", heading).lower().replace(" ", "-") + ")": section(heading)
+        for heading in re.findall(r"^### (.*)", section("Shared flags"), re.M)
+    }
+    everywhere = explained(section("Arguments and values"))
     for words, flags in commands():
         name = " ".join(words)
-        section = re.search(rf"^## `redpoll {name}`\n[^#]*(#[^#]+)*", page, re.M)
-        text = (section or re.search(rf"^\| `{name}\b.*", page, re.M))[0]
-        assert set(re.findall(r"--\w[\w-]+", text)) == flags - {
-            "--help",
-            "--log-format",
-            "--settings",
-        }, name
+        text = section(f"`redpoll {name}`")
+        text += "".join(group for link, group in groups.items() if link in text)
+        assert sorted(explained(text) + everywhere) == sorted(flags), name
 
 
 def test_the_reference_has_each_public_name():
