@@ -5,14 +5,16 @@ PYTHON ?= python3
 PARALLEL ?= -n 3 --dist loadfile --no-loadscope-reorder
 BIN := $(CURDIR)/.venv/bin
 CARGO_TEST := cargo test --locked --workspace --exclude redpoll-python
+BIOME := .venv/node_modules/.bin/biome
+PAGE := crates/redpoll-dashboard/page
 SOURCES := Cargo.toml Cargo.lock pyproject.toml $(shell find crates -type f)
 
 export VIRTUAL_ENV := $(CURDIR)/.venv
-export PATH := $(PATH):$(BIN)
+export PATH := $(PATH):$(BIN):/usr/sbin
 export PYO3_PYTHON := $(BIN)/python
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: wheel demo test quick lint format bench chaos releases fuzz poisoning drift epsilon lines servers
+.PHONY: wheel demo test quick lint format docs bench chaos releases fuzz poisoning drift epsilon lines servers
 .NOTPARALLEL:
 
 demo: .venv/built
@@ -31,7 +33,7 @@ test: servers
 quick: servers .venv/test-tools .venv/built
 	"$(BIN)/pytest" -m "not slow" -x -q $(PARALLEL)
 
-lint: .venv/test-tools .venv/built
+lint: .venv/test-tools .venv/built .venv/biome
 	cargo fmt --all --check
 	rustfmt --edition 2024 --check fuzz/*.rs
 	cargo clippy --locked --workspace --all-targets -- -D warnings
@@ -39,12 +41,18 @@ lint: .venv/test-tools .venv/built
 	"$(BIN)/ruff" format --check
 	"$(BIN)/ruff" check
 	"$(BIN)/mypy"
+	$(BIOME) ci --error-on-warnings --colors=off $(PAGE)
 
-format: .venv/test-tools
+format: .venv/test-tools .venv/biome
 	cargo fmt --all
 	rustfmt --edition 2024 fuzz/*.rs
 	"$(BIN)/ruff" check --fix-only -q
 	"$(BIN)/ruff" format
+	$(BIOME) check --write $(PAGE)
+
+# The manual as a site, with search and the API reference. Open site/index.html.
+docs: .venv/docs-tools .venv/built
+	"$(BIN)/sphinx-build" --fail-on-warning --quiet --fresh-env docs site
 
 bench: servers .venv/bench-tools .venv/built .venv/fashion-mnist
 	"$(BIN)/python" benchmarks/all.py $(ONLY)
@@ -83,9 +91,18 @@ servers: | .venv/pyvenv.cfg
 	"$(BIN)/pip" install -q -r $<
 	touch $@
 
-.venv/test-tools: requirements/test.txt requirements/oracles.txt .venv/demo-tools
+.venv/test-tools: requirements/test.txt requirements/docs.txt requirements/oracles.txt .venv/demo-tools
 	"$(BIN)/pip" install -q -r $<
 	"$(BIN)/pip" install -q --no-deps --ignore-requires-python -r requirements/oracles.txt
+	touch $@
+
+.venv/docs-tools: requirements/docs.txt | .venv/pyvenv.cfg
+	"$(BIN)/pip" install -q -r $<
+	touch $@
+
+# It lints and formats the dashboard's page. Pinned, since a new release brings new rules.
+.venv/biome: | servers
+	npm install --silent --no-save --no-audit --prefix .venv @biomejs/biome@2.6.12
 	touch $@
 
 .venv/bench-tools: requirements/bench.txt .venv/test-tools

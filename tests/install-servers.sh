@@ -1,5 +1,5 @@
 #!/bin/sh
-# Makes sure that a Redis server, two proxies and Chromium are on PATH, which includes $VIRTUAL_ENV/bin.
+# Makes sure that the servers and tools that the tests use are on PATH, which includes $VIRTUAL_ENV/bin.
 set -u
 
 has() { for program; do command -v "$program" >/dev/null 2>&1 && return; done; }
@@ -9,7 +9,7 @@ install_with() {
     case $1 in
     apt-get)
         as_root apt-get update -q
-        as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qy "$2"
+        as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends "$2"
         ;;
     dnf | yum | zypper) as_root "$1" install -y "$2" ;;
     apk) as_root apk add "$2" ;;
@@ -42,4 +42,8 @@ need "redis-server valkey-server" "redis-server valkey-server valkey redis"
 need tinyproxy "tinyproxy-bin tinyproxy"
 need microsocks microsocks
 need openssl openssl
+need nginx "nginx-light nginx"
+need prometheus prometheus
+need ip "iproute2 iproute"
+need npm npm
 need "chromium chromium-browser google-chrome" chromium

@@ -110,6 +110,7 @@ class Run:
         compress_down: The same for the coordinator's step. The run goes on from the model that
             results.
         asynchronous: An `Asynchronous`, or its text, so that no client waits for another.
+        tensorboard: Also writes the metrics for TensorBoard, to `tensorboard/` in `out`.
     """
 
     def __init__(
@@ -151,6 +152,7 @@ class Run:
         compress: str | None = None,
         compress_down: str | None = None,
         asynchronous: Asynchronous | str | None = None,
+        tensorboard: bool = False,
     ) -> None:
         runner = LocalRunner() if runner is None else runner
         if not isinstance(app, App):
@@ -203,6 +205,7 @@ class Run:
             if compress_down is None
             else _checks.text("compress_down", compress_down),
             "asynchronous": _asynchronous_text(asynchronous),
+            "tensorboard": bool(tensorboard),
             "files": app._files or _sources.of_imported(app),
         }
         self._native = _native.Run(app, settings, runner)

@@ -237,8 +237,12 @@ impl Combiner {
             StepInputs { checked: true, distances: table.as_ref(), round, roster: Some(roster) };
         let model = self.step(reference, &peers.iter().collect::<Vec<_>>(), inputs)?;
         let result = Baseline(reference.with_model(model));
-        let distances = match table {
-            Some(table) => table.finish(),
+        // The table's sums of squares overflow long before a distance does.
+        let distances = match table
+            .map(DistanceTable::finish)
+            .filter(|all| all.iter().all(|it| it.is_finite()))
+        {
+            Some(distances) => distances,
             None => result.distances(&updates.iter().map(|it| &it.model).collect::<Vec<_>>())?,
         };
         Ok((result, distances))

@@ -47,10 +47,16 @@ pub(crate) fn distances(centre: &Model, updates: &[&[Data]]) -> Result<Vec<f64>>
     let jobs = updates.iter().zip(&mut found).collect();
     threads::run(threads, jobs, |readers: &mut DistanceReaders, (update, distance)| {
         let tensors = centre.layout().iter().zip(centre.data()).zip(*update);
-        for (((_, spec), ours), theirs) in tensors.filter(|(((_, spec), _), _)| counts(spec)) {
-            *distance += readers.squared(spec.dtype(), ours, theirs)?;
+        let tensors = tensors.filter(|(((_, spec), _), _)| counts(spec));
+        let tensors: Vec<_> =
+            tensors.map(|(((_, spec), ours), theirs)| (spec.dtype(), ours, theirs)).collect();
+        for (dtype, ours, theirs) in &tensors {
+            *distance += readers.squared(*dtype, ours, theirs)?;
         }
         *distance = distance.sqrt();
+        if distance.is_infinite() {
+            *distance = readers.scaled_distance(&tensors)?;
+        }
         Ok::<_, Error>(())
     })?;
     Ok(found)
@@ -72,6 +78,23 @@ impl DistanceReaders {
             total += square[0];
         }
         Ok(total)
+    }
+
+    /// The distance between pairs of tensors whose differences are too large to square, above about 1e154.
+    fn scaled_distance(&mut self, tensors: &[(DType, &Data, &Data)]) -> Result<f64> {
+        let (backend, scale, mut total) = (kernel::fastest(), 0.5_f64.powi(600), 0.0);
+        for (dtype, ours, theirs) in tensors {
+            for start in (0..ours.len()).step_by(SEGMENT) {
+                redpoll_sys::interrupt::check()?;
+                let range = start..ours.len().min(start + SEGMENT);
+                let [mut centre, mut row] = [(); 2].map(|()| vec![0.0; range.len() / dtype.size()]);
+                backend.widen(*dtype, self.0[0].read(ours, range.clone())?, &mut centre);
+                backend.widen(*dtype, self.0[1].read(theirs, range)?, &mut row);
+                let gaps = centre.iter().zip(&row).map(|(a, b)| a * scale - b * scale);
+                total += gaps.filter(|gap| gap.is_finite()).map(|gap| gap * gap).sum::<f64>();
+            }
+        }
+        Ok(total.sqrt() / scale)
     }
 }
 

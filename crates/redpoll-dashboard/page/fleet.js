@@ -1,59 +1,69 @@
 // The manager's workers, its leases and its queue.
 
-import { $, ask, counted, element, showSome, span } from "./common.js";
+import { counted, duration, listed } from "./format.js";
+import { FirstItems, html } from "./html.js";
 
-let isAsking = false;
+/** @type {(item: {seconds: number}) => string} */
+const age = ({ seconds }) => duration(Math.max(1, Math.round(seconds)));
 
-/** @type {(id: string, items: object[], columns: Record<string, (item: object) => string>) => void} */
-function table(id, items, columns) {
-  const row = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
-  const scrolled = $(id).firstChild?.scrollLeft ?? 0;
-  $(id).hidden = !items.length;
-  showSome($(id), items, (some) => {
-    const rows = some.map((item) => row("td", Object.values(columns).map((cell) => cell(item))));
-    return [element("div", "scroll", element("table", "", row("th", Object.keys(columns)), ...rows))];
-  });
-  $(id).firstChild.scrollLeft = scrolled;
+const WORKERS = {
+  Worker: ({ name }) => name,
+  Kind: ({ kind }) => kind,
+  State: ({ leased }) => (leased ? "leased" : "free"),
+  Devices: ({ devices }) => devices.join(", "),
+  Cores: ({ cores }) => cores || "",
+  Memory: ({ memory }) => (memory ? `${(memory / 2 ** 30).toFixed(1)}\u00a0GiB` : ""),
+  From: ({ address }) => address,
+  "Connected for": age,
+};
+
+const LEASES = {
+  "Lease on": ({ worker }) => worker,
+  User: ({ user }) => user,
+  For: age,
+  Left: ({ seconds_left: left }) => (left == null ? "" : duration(left)),
+};
+
+const QUEUE = {
+  "Request for": ({ wanted }) => wanted || "any worker",
+  User: ({ user }) => user,
+  Priority: ({ priority }) => priority,
+  For: age,
+  "Why it waits": ({ reason }) => reason,
+};
+
+/** A row with a key stays as it is when others come or go, and keeps its selected text. */
+function Table({ id, items, columns, keyOf = () => undefined }) {
+  const row = (item) =>
+    html`<tr key=${keyOf(item)}>${Object.values(columns).map((cell) => html`<td>${cell(item)}</td>`)}</tr>`;
+  const table = (some) => html`<table>
+    <thead><tr>${Object.keys(columns).map((name) => html`<th>${name}</th>`)}</tr></thead>
+    <tbody>${some.map(row)}</tbody>
+  </table>`;
+  return (
+    items.length > 0 &&
+    html`<div id=${id} class="scroll"><${FirstItems} items=${items} draw=${table} /></div>`
+  );
 }
 
-/** @type {(summary: object) => void} */
-function draw({ error, workers = [], leases = [], waiting = [], offline = [] }) {
-  const away = `${offline.length} offline: ${offline.slice(0, 20).join(", ")}${offline.length > 20 ? ", …" : ""}`;
-  const counts = [counted(workers.length, "worker"), `${leases.length} leased`, `${counted(waiting.length, "request")} waiting`];
-  $("fleet").hidden = false;
-  $("fleet-summary").className = error ? "error" : "";
-  $("fleet-summary").textContent = error ?? [...counts, ...(offline.length ? [away] : [])].join(" · ");
-  const time = ({ seconds }) => span(Math.max(1, Math.round(seconds)));
-  table("workers", workers, {
-    Worker: (worker) => worker.name,
-    Kind: (worker) => worker.kind,
-    State: ({ leased }) => (leased ? "leased" : "free"),
-    Devices: (worker) => worker.devices.join(", "),
-    Cores: (worker) => worker.cores || "",
-    Memory: (worker) => (worker.memory ? `${(worker.memory / 2 ** 30).toFixed(1)}\u00a0GiB` : ""),
-    From: ({ address }) => address,
-    "Connected for": time,
-  });
-  table("leases", leases, {
-    "Lease on": ({ worker }) => worker,
-    User: ({ user }) => user,
-    For: time,
-    Left: ({ seconds_left }) => (seconds_left == null ? "" : span(seconds_left)),
-  });
-  table("queue", waiting, {
-    "Request for": ({ wanted }) => wanted || "any worker",
-    User: ({ user }) => user,
-    Priority: ({ priority }) => priority,
-    For: time,
-    "Why it waits": ({ reason }) => reason,
-  });
-}
-
-/** If the server is gone, the page says so elsewhere. @type {() => Promise<void>} */
-export async function updateFleet() {
-  if (isAsking) return;
-  isAsking = true;
-  const summary = await ask("fleet").catch(() => null);
-  isAsking = false;
-  if (summary) draw(summary);
+/** @type {(props: {fleet: object}) => any} */
+export function Fleet({
+  fleet: { error, is_withheld: isWithheld, workers = [], leases = [], waiting = [], offline = [] },
+}) {
+  const counts = [
+    counted(workers.length, "worker"),
+    `${leases.length} leased`,
+    `${counted(waiting.length, "request")} waiting`,
+  ];
+  const away = offline.length ? [`${offline.length} offline: ${listed(offline)}`] : [];
+  const summary = isWithheld
+    ? "Privacy withholds the fleet while a private run is running."
+    : [...counts, ...away].join(" · ");
+  return html`<section id="fleet">
+    <h2>Fleet</h2>
+    <p id="fleet-summary" class=${error && "error"}>${error ?? summary}</p>
+    <${Table} id="workers" items=${workers} columns=${WORKERS} keyOf=${({ name }) => name} />
+    <${Table} id="leases" items=${leases} columns=${LEASES} keyOf=${({ worker }) => worker} />
+    <${Table} id="queue" items=${waiting} columns=${QUEUE} />
+  </section>`;
 }

@@ -1,125 +1,153 @@
-// Lists the runs, and keeps the page up to date.
+// Keeps asking the server, draws the page, and says when what it shows is old.
 
-import { $, Unauthorized, ask, byName, colour, element, span } from "./common.js";
-import { redrawCurves, updateCurves } from "./curves.js";
-import { updateFleet } from "./fleet.js";
-import { chooseRound, updateRound } from "./round.js";
+import { ask, setToken, Unauthorized, Unreachable } from "./api.js";
+import { curves, fetchCurves } from "./curves.js";
+import { Fleet } from "./fleet.js";
+import { html } from "./html.js";
+import { Metrics } from "./metrics.js";
+import { fetchRound, Round } from "./round.js";
+import { Runs } from "./runs.js";
+import { Settings } from "./settings.js";
+import { render } from "./vendor/preact.js";
+import { tickNewRuns, view, watchView } from "./view.js";
 
-const PAUSE = 1000;
-const SHOWN_AT_FIRST = 4;
+/** In seconds: the pause between polls, when an unanswered one makes the page old, and when it is given up. */
+const PAUSE = 1;
+const OLD_AFTER = 3;
+const TIMEOUT = 20;
 
-/** Each listed run's row, by its name. @type {Map<string, HTMLElement>} */
-const rows = new Map();
-/** The index in the palette of each run that is shown. @type {Map<string, number>} */
-const shown = new Map();
-let runs = [];
-let hasFleet = false;
+/** What the server last said, and when. `runs` is null if it shows none. */
+const known = { runs: null, fleet: null, at: null };
+/** The error of the last poll, if it has failed or is overdue. */
+let trouble = null;
 
-/** @type {(name: string) => void} */
-function show(name) {
-  const taken = new Set(shown.values());
-  shown.set(name, [...Array(taken.size + 1).keys()].find((place) => !taken.has(place)));
-}
-
-/** @type {(name: string) => string} */
-function colourOf(name) {
-  const palette = colour("runs").split(/\s+/);
-  return shown.has(name) ? palette[shown.get(name) % palette.length] : "transparent";
-}
-
-/** @type {(run: object) => string} */
-function describe({ round, time, live }) {
-  if (!live && round && time == null) return `round ${round}`;
-  if (!live) return round ? `round ${round}, ${span(Math.max(1, Date.now() / 1000 - time))} ago` : "no round yet";
-  const out = live.out?.length ? `; still out: ${live.out.join(", ")}` : "";
-  const phase = live.calls ? `round ${live.round}: ${live.phase} ${live.done}/${live.calls}${out}` : `round ${round}`;
-  return [phase, live.notice].filter(Boolean).join(" · ");
-}
-
-/** @type {(name: string) => HTMLElement} */
-function newRow(name) {
-  const box = Object.assign(element("input", ""), { type: "checkbox", checked: shown.has(name) });
-  box.onchange = () => {
-    if (box.checked) show(name);
-    else shown.delete(name);
-    attempt(showRuns);
+/** Runs `work`, never twice at once. A call that comes meanwhile makes it run once more. */
+function oneAtATime(work) {
+  let [isBusy, isWanted] = [false, false];
+  return async () => {
+    isWanted = true;
+    while (isWanted && !isBusy) {
+      [isBusy, isWanted] = [true, false];
+      await work().finally(() => {
+        isBusy = false;
+      });
+      draw();
+    }
   };
-  const title = element("span", "", box, " ", element("i", ""), " ", element("b", "", name), element("span", "tag live", "live"));
-  return element("label", "run", title, element("span", "quiet"), element("span", "error"));
 }
 
-function listRuns() {
-  const newest = runs.toSorted((a, b) => !!b.live - !!a.live || b.time - a.time);
-  const isFirst = !rows.size;
-  for (const run of newest.filter((run) => !rows.has(run.name))) {
-    if (shown.size < SHOWN_AT_FIRST || (run.live && !isFirst)) show(run.name);
-    rows.set(run.name, newRow(run.name));
-  }
-  const names = new Set(runs.map((run) => run.name));
-  for (const name of [...rows.keys()].filter((name) => !names.has(name))) {
-    rows.delete(name);
-    shown.delete(name);
-  }
-  for (const run of runs) {
-    const row = rows.get(run.name);
-    row.querySelector("i").style.background = colourOf(run.name);
-    row.querySelector(".tag").hidden = !run.live;
-    row.querySelector(".quiet").textContent = describe(run);
-    row.querySelector(".error").textContent = run.error ?? "";
-  }
-  // Rows stay where they are, so that none moves from under a click.
-  const [list, all] = [$("run-list"), [...rows.values()]];
-  if (!all.length) list.replaceChildren(element("p", "quiet", "There is no run in this folder yet."));
-  else if (all.length !== list.children.length || all.some((row) => !row.isConnected)) list.replaceChildren(...all);
+/** @type {(runs: object[]) => object[]} */
+const ticked = (runs) => view.ticked.flatMap((name) => runs.filter((run) => run.name === name));
+
+const updateCurves = oneAtATime(() =>
+  fetchCurves(ticked(known.runs ?? []).filter((run) => run.stamp)),
+);
+const updateRound = oneAtATime(() => fetchRound(ticked(known.runs ?? [])));
+const updateFleet = oneAtATime(async () => {
+  const late = setTimeout(() => {
+    known.fleet = trouble ? known.fleet : { error: "The manager is slow to answer." };
+  }, 2000 * OLD_AFTER);
+  known.fleet = await ask("fleet", {}, TIMEOUT).catch(() => known.fleet);
+  clearTimeout(late);
+});
+
+/** New runs come first, the latest on top. The others keep their places, so that no row moves from under a click. */
+function inStableOrder(runs) {
+  const places = new Map(known.runs?.map((run, index) => [run.name, index]));
+  const place = (run) => places.get(run.name) ?? -1;
+  return runs.toSorted(
+    (a, b) => place(a) - place(b) || Boolean(b.live) - Boolean(a.live) || b.time - a.time,
+  );
 }
 
-async function showRuns() {
-  listRuns();
-  const chosen = runs.filter((run) => shown.has(run.name) && run.round).sort((a, b) => shown.get(a.name) - shown.get(b.name) || byName(a.name, b.name));
-  await Promise.all([updateCurves(chosen, colourOf, chooseRound), updateRound(chosen)]);
+function Banner() {
+  const since = known.at && new Date(known.at).toLocaleTimeString();
+  const old = since ? ` This is old: it is what the server sent at ${since}.` : "";
+  if (!(trouble instanceof Unreachable)) return html`<p class="error">${trouble.message}${old}</p>`;
+  // `redpoll run --dashboard` closes its dashboard when it ends.
+  const hasEnded = known.runs?.length === 1 && known.runs[0].state === "finished";
+  if (hasEnded) return html`<p>The run has finished, and the server is gone.${old}</p>`;
+  return html`<p class="error">The server does not answer.${old}</p>`;
 }
 
-/** Says what goes wrong, and leaves on the page what it has. @type {(work: () => Promise<void>) => Promise<void>} */
-async function attempt(work) {
+function Login() {
+  const onSubmit = (event) => {
+    event.preventDefault();
+    setToken(event.target.elements.token.value);
+    poll();
+  };
+  return html`<form onSubmit=${onSubmit}>
+    <label>Token <input name="token" type="password" autocomplete="off" required /></label> <button>Open</button>
+    <p class="quiet">It is in the file that the command named when it started.</p>
+  </form>`;
+}
+
+function Page() {
+  const runs = known.runs?.map((run) => ({
+    ...run,
+    error: run.error ?? curves.get(run.name)?.error,
+  }));
+  const chosen = ticked(runs ?? []);
+  return html`
+    <header class=${trouble && known.at && "old"}>
+      <h1><img src="icon.svg" alt="" /> Redpoll</h1>
+      <div id="trouble" role="status">${trouble && html`<${Banner} />`}</div>
+    </header>
+    ${trouble instanceof Unauthorized && html`<${Login} />`}
+    <main class=${trouble && "old"}>
+      ${runs && html`<${Runs} runs=${runs} now=${known.at} />`}
+      <${Settings} runs=${chosen} />
+      <${Metrics} runs=${chosen} />
+      <${Round} runs=${chosen} />
+      ${known.fleet && html`<${Fleet} fleet=${known.fleet} />`}
+    </main>`;
+}
+
+function draw() {
+  render(html`<${Page} />`, document.body);
+}
+
+function update() {
+  draw();
+  updateCurves();
+  updateRound();
+}
+
+const poll = oneAtATime(async () => {
+  const overdue = setTimeout(() => {
+    trouble = new Unreachable();
+    draw();
+  }, 1000 * OLD_AFTER);
   try {
-    await work();
-    $("trouble").textContent = "";
-    $("login").hidden = true;
+    const { runs, has_fleet: hasFleet } = await ask("runs", {}, TIMEOUT);
+    Object.assign(known, {
+      runs: runs && inStableOrder(runs),
+      fleet: hasFleet ? known.fleet : null,
+      at: Date.now(),
+    });
+    trouble = null;
+    tickNewRuns(known.runs ?? []);
+    // None of these is waited for, so that a slow manager or a long history does not delay the next poll.
+    if (hasFleet) updateFleet();
+    update();
   } catch (error) {
-    $("login").hidden = !(error instanceof Unauthorized);
-    const isGone = error instanceof TypeError && /fetch|load/i.test(error.message);
-    $("trouble").textContent = isGone ? "The server has stopped; this is the last that it sent." : error.message;
+    trouble = error;
   }
-}
+  clearTimeout(overdue);
+});
 
-async function lookAtRuns() {
-  const answer = await ask("runs");
-  [runs, hasFleet] = [answer.runs ?? [], answer.has_fleet];
-  $("runs").hidden = !answer.runs;
-  // The fleet is polled separately, so that a slow manager does not delay the runs.
-  if (hasFleet) updateFleet();
-  await showRuns();
-}
-
-async function keepLooking() {
-  for (;;) {
-    if (!document.hidden) await attempt(lookAtRuns);
-    await new Promise((resolve) => setTimeout(resolve, PAUSE));
-  }
-}
-
+/** A link may bring the token. It is taken out of the address, which people share. */
 function takeToken() {
   if (!location.hash.startsWith("#token=")) return;
-  sessionStorage.setItem("token", location.hash.slice("#token=".length));
-  history.replaceState(null, "", location.pathname);
+  setToken(location.hash.slice("#token=".length));
+  history.replaceState(null, "", location.pathname + location.search);
 }
 
-$("login").onsubmit = (event) => {
-  event.preventDefault();
-  sessionStorage.setItem("token", $("token").value);
-  attempt(lookAtRuns);
-};
-matchMedia("(prefers-color-scheme: dark)").onchange = redrawCurves;
-onhashchange = takeToken;
+addEventListener("hashchange", takeToken);
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
+watchView(update);
 takeToken();
-keepLooking();
+for (;;) {
+  await poll();
+  await new Promise((resolve) => setTimeout(resolve, 1000 * PAUSE));
+}

@@ -1,131 +1,157 @@
-// One round, client by client: when each worked, why it failed, and how far its update lies.
+// One round of one run: when each client worked, why it failed, how far its update lies, and the pooled metrics.
 
-import { $, ask, byName, counted, element, number, showSome, span } from "./common.js";
+import { ask, Unauthorized, Unreachable } from "./api.js";
+import { clientsOf } from "./clients.js";
+import { curves } from "./curves.js";
+import { Cause } from "./failures.js";
+import { byName, bytes, counted, duration, epsilon, number, shortNames } from "./format.js";
+import { FirstItems, html, Tag } from "./html.js";
+import { Plots } from "./plots.js";
+import { change, view } from "./view.js";
 
-/** A client stands out at this many times the median. Slow also takes a gap that people notice. */
-const FAR = 3;
-const SLOW = 2;
-const NOTICEABLE = 0.1;
+const ORDERS = new Map([
+  ["notable first", (a, b) => b.isFailed - a.isFailed || b.isFar - a.isFar || b.isSlow - a.isSlow],
+  ["slowest", (a, b) => b.seconds - a.seconds],
+  ["farthest", (a, b) => (b.distance ?? -1) - (a.distance ?? -1)],
+  ["by name", () => 0],
+]);
 
-const ORDERS = {
-  notable: (a, b) => !!b.cause - !!a.cause || b.isFar - a.isFar || b.isSlow - a.isSlow,
-  end: (a, b) => b.took - a.took,
-  distance: (a, b) => (b.distance ?? -1) - (a.distance ?? -1),
-  name: () => 0,
-};
+/** What was last fetched: its `request`, its run's `name`, and the `line`, `clients` and `plots`, or an `error`. */
+let fetched = {};
 
-let runs = [];
-let wanted = "";
-let shown = null;
-
-/** The lower median, so that one of two clients can stand out. @type {(values: number[]) => number} */
-const median = (values) => values.toSorted((a, b) => a - b)[(values.length - 1) >> 1] ?? 0;
-
-/** @type {(line: object) => object[]} */
-function clientsOf(line) {
-  const fields = [line.timeline, line.distances, line.failures, line.client_metrics];
-  const [timeline, distances, failures, metrics] = fields.map((field) => new Map(Object.entries(field ?? {})));
-  const names = new Set([...(line.clients ?? []), ...timeline.keys(), ...failures.keys()]);
-  const clients = [...names].map((name) => {
-    const calls = timeline.get(name) ?? [];
-    const [, start, end] = calls.findLast(([hook]) => hook === "train") ?? ["", 0, 0];
-    // A distance that overflows is null.
-    const distance = distances.has(name) ? (distances.get(name) ?? Infinity) : undefined;
-    return { name, calls, took: end - start, distance, cause: failures.get(name), metrics: metrics.get(name) ?? {} };
-  });
-  const combined = clients.filter((client) => client.distance !== undefined);
-  const [time, distance] = ["took", "distance"].map((field) => median(combined.map((client) => client[field])));
-  for (const client of clients) {
-    client.isSlow = !client.cause && client.took > Math.max(SLOW * time, time + NOTICEABLE);
-    client.isFar = combined.length > 2 && client.distance > FAR * distance;
-  }
-  return clients;
+/** The run and the round that the view names. @type {(runs: object[]) => {run?: object, first: number, round: number}} */
+function chosen(runs) {
+  const named = runs.find((run) => run.name === view.of);
+  const run = named ?? runs.find((run) => run.round != null);
+  const first = curves.get(run?.name)?.rounds[0] ?? Math.min(run?.round, 1);
+  const round =
+    named && view.round != null ? Math.min(Math.max(view.round, first), run.round) : run?.round;
+  return { run, first, round };
 }
 
-/** @type {(className: string, from: number, to: number, title: string) => HTMLElement} */
-function bar(className, from, to, title) {
-  const made = Object.assign(element("i", className), { title });
+/** It must not be called again before it has ended. @type {(runs: object[]) => Promise<void>} */
+export async function fetchRound(runs) {
+  const { run, round } = chosen(runs);
+  // The stamp changes when another run takes the folder.
+  const request = JSON.stringify([run?.name, round, run?.stamp]);
+  if (request === fetched.request) return;
+  try {
+    const answer = run?.stamp ? await ask("round", { run: run.name, round }) : {};
+    fetched = { request, name: run?.name, ...answer, clients: clientsOf(answer.line ?? {}) };
+  } catch (error) {
+    const isGone = error instanceof Unreachable || error instanceof Unauthorized;
+    if (!isGone) fetched = { name: run.name, error: error.message };
+  }
+}
+
+/** A bar over a share of its track. @type {(kind: string, from: number, to: number, title?: string) => any} */
+function bar(kind, from, to, title) {
   const [left, right] = [from, to].map((share) => 100 * Math.min(share || 0, 1));
-  Object.assign(made.style, { left: `${left}%`, width: `${right - left}%` });
-  return made;
+  return html`<i class=${kind} title=${title} style=${{ left: `${left}%`, width: `${right - left}%` }} />`;
 }
 
-/** @type {(client: object, seconds: number, farthest: number) => HTMLElement} */
-function row({ name, calls, distance, cause, metrics, isSlow, isFar }, seconds, farthest) {
-  const tags = [cause && "failed", isFar && "far", isSlow && "slow"].filter(Boolean);
-  const title = element("span", "", name, ...tags.map((tag) => element("span", `tag ${tag}`, tag)));
-  title.title = Object.entries(metrics).map(([metric, value]) => `${metric} ${number(value)}`).join("\n");
-  const bars = calls.map(([hook, start, end, isGood]) => {
-    const kind = !isGood ? "failed" : hook !== "train" ? "evaluate" : isSlow ? "slow" : "train";
-    return bar(kind, start / seconds, end / seconds, `${hook}: ${span(end - start)}`);
-  });
-  const gauge = element("span", "distance");
-  if (distance !== undefined) {
-    const share = distance === Infinity ? 1 : distance / farthest;
-    gauge.append(element("span", "track", bar(isFar ? "far" : "near", 0, share, "")), number(distance));
-  }
-  const why = cause ? [element("pre", "cause", cause)] : [];
-  return element("div", "client", title, element("span", "track", ...bars), gauge, ...why);
+/** @type {(props: {client: object, seconds: number, farthest: number}) => any} */
+function Client({ client, seconds, farthest }) {
+  const { name, calls, distance, cause, metrics, staleness, isFailed, isFar, isWarmUp } = client;
+  const slowHooks = new Set(calls.filter((call) => call.isSlow).map((call) => call.hook));
+  const callBar = ({ hook, start, end, hasSucceeded, isSlow }) => {
+    const kind = !hasSucceeded
+      ? "failed"
+      : isSlow
+        ? "slow"
+        : hook === "train"
+          ? "train"
+          : "evaluate";
+    return bar(kind, start / seconds, end / seconds, `${hook}: ${duration(end - start)}`);
+  };
+  const isInfinite = distance === Number.POSITIVE_INFINITY;
+  const gauge = html`<span class="track">${bar(isFar ? "far" : "near", 0, isInfinite ? 1 : distance / farthest)}</span>
+    ${isInfinite ? "∞" : number(distance)}`;
+  const title = Object.entries(metrics).map(
+    ([metric, value]) => `${metric} ${number(value ?? Number.NaN)}`,
+  );
+  return html`<div class="client">
+    <span title=${title.join("\n")}>
+      ${name}${isFailed && html`<${Tag} kind="failed" />`}${isFar && html`<${Tag} kind="far" />`}
+      ${[...slowHooks].map((hook) => html`<${Tag} kind="slow">slow in ${hook}<//>`)}
+      ${isWarmUp && html`<${Tag} kind="warm-up" />`}
+      ${staleness && html`<${Tag} kind="staleness">staleness ${staleness.join(", ")}<//>`}
+    </span>
+    <span class="track">${calls.map(callBar)}</span>
+    <span class="distance">${distance != null && gauge}</span>
+    ${isFailed && html`<${Cause} cause=${cause} />`}
+  </div>`;
 }
 
-function draw() {
-  const { line, clients } = shown;
-  const count = (test) => clients.filter(test).length;
-  const notable = { failed: count((c) => c.cause), far: count((c) => c.isFar), slow: count((c) => c.isSlow) };
-  const notes = Object.entries(notable).filter(([, count]) => count).map(([tag, count]) => `${count} ${tag}`);
-  const summary = line.clients
-    ? `${counted(line.clients.length, "client")} and ${counted(line.samples, "sample")} in ${span(line.seconds)}`
-    : `epsilon ${number(line.epsilon)} · privacy withholds the clients`;
-  $("round-summary").textContent = [summary, ...notes].join(" · ");
-  $("round-seconds").textContent = line.clients ? span(line.seconds) : "";
-  const farthest = clients.reduce((most, { distance }) => Math.max(most, distance ?? 0), 0);
-  clients.sort((a, b) => ORDERS[$("order").value](a, b) || byName(a.name, b.name));
-  showSome($("clients"), clients, (some) => some.map((client) => row(client, line.seconds, farthest)));
+/** @type {(line: object, clients: object[]) => string} */
+function summary(line, clients) {
+  const spent = line.epsilon != null && `ε ${epsilon(line.epsilon)}`;
+  if (!line.clients) return `Round ${line.round}: ${spent} · privacy withholds the clients`;
+  const notable = Object.entries({ failed: "isFailed", far: "isFar", slow: "isSlow" }).map(
+    ([tag, field]) => {
+      const count = clients.filter((client) => client[field]).length;
+      return count > 0 && `${count} ${tag}`;
+    },
+  );
+  const parts = [
+    `Round ${line.round}: ${counted(line.clients.length, "update")} and ${counted(line.samples, "sample")} in ${duration(line.seconds)}`,
+    line.bytes_up != null && `${bytes(line.bytes_up)} up, ${bytes(line.bytes_down)} down`,
+    spent,
+    ...notable,
+  ];
+  return parts.filter(Boolean).join(" · ");
 }
 
-async function refresh() {
-  const run = runs.find((run) => run.name === $("round-run").value);
-  if (!run) return;
-  const given = Math.round(Number($("round-number").value));
-  const round = $("follow").checked ? run.round : Math.min(Math.max(given, 1), run.round);
-  for (const input of [$("round-number"), $("round-slider")]) {
-    input.max = run.round;
-    if (input !== document.activeElement || $("follow").checked) input.value = round;
-  }
-  const request = JSON.stringify([run.name, round, round === run.round && run.stamp]);
-  if (request === wanted) return;
-  wanted = request;
-  const line = await ask("round", { run: run.name, round }).catch((error) => {
-    wanted = "";
-    throw error;
-  });
-  if (request !== wanted) return;
-  shown = { line, clients: clientsOf(line) };
-  draw();
+/** @type {(props: {line: object, clients: object[], isSecure: boolean}) => any} */
+function Clients({ line, clients, isSecure }) {
+  const order = ORDERS.get(view.order) ?? ORDERS.get("notable first");
+  const sorted = clients.toSorted((a, b) => order(a, b) || byName(a.name, b.name));
+  const farthest = clients.reduce(
+    (most, { distance }) => (Number.isFinite(distance) ? Math.max(most, distance) : most),
+    0,
+  );
+  const row = (client) =>
+    html`<${Client} key=${client.name} client=${client} seconds=${line.seconds} farthest=${farthest} />`;
+  return html`
+    <div class="client heading quiet">
+      <span>Client</span>
+      <span class="axis">
+        <span>0 s</span>
+        <span><i class="train" /> train <i class="evaluate" /> evaluate, query <i class="failed" /> failed</span>
+        <span>${duration(line.seconds)}</span>
+      </span>
+      <span>${isSecure ? "A secure sum has no distances" : "Distance from the aggregate"}</span>
+    </div>
+    <div id="clients"><${FirstItems} items=${sorted} draw=${(some) => some.map(row)} /></div>`;
 }
 
-/** What fails here is tried again, and reported, with the page's next poll. */
-const refreshQuietly = () => refresh().catch(() => {});
-
-/** @type {(round: number | string) => void} */
-export function chooseRound(round) {
-  $("follow").checked = false;
-  if ($("round-number").value !== String(round)) $("round-number").value = round;
-  refreshQuietly();
+/** @type {(props: {runs: object[]}) => any} */
+export function Round({ runs }) {
+  const { run, first, round } = chosen(runs);
+  if (!run) return null;
+  const { line, clients, plots, error } = fetched.name === run.name && run.stamp ? fetched : {};
+  const follows = view.round == null || view.of !== run.name;
+  const choose = ({ target }) =>
+    target.value && change({ of: run.name, round: Math.max(Math.round(target.value), 0) });
+  const numbers = { min: first, max: run.round ?? 0, value: round ?? "" };
+  const labels = shortNames(runs.map(({ name }) => name));
+  return html`<section id="round">
+    <div class="bar">
+      <h2>Round</h2>
+      <input id="round-number" type="number" aria-label="Round" ...${numbers} onInput=${choose} />
+      <label>of <select id="round-run" value=${run.name} onChange=${({ target }) => change({ of: target.value })}>
+        ${runs.map(({ name }, index) => html`<option key=${name} value=${name}>${labels[index]}</option>`)}
+      </select></label>
+      <label>
+        <input type="checkbox" checked=${follows} onChange=${() => change({ of: run.name, round: follows ? round : null })} /> latest
+      </label>
+      <input type="range" aria-label="Slide to a round" ...${numbers} onInput=${choose} />
+      <label>order <select onChange=${({ target }) => change({ order: target.value })}>
+        ${[...ORDERS.keys()].map((name) => html`<option selected=${name === view.order}>${name}</option>`)}
+      </select></label>
+    </div>
+    <p id="round-summary">${line ? summary(line, clients) : (error ?? run.error ?? (!run.stamp && "It has no round yet."))}</p>
+    ${line && html`<${Plots} plots=${plots} round=${line.round} />`}
+    ${line?.clients && html`<${Clients} key=${run.name} line=${line} clients=${clients} isSecure=${Boolean(run.settings.secure)} />`}
+  </section>`;
 }
-
-/** @type {(runs: object[]) => Promise<void>} */
-export async function updateRound(chosen) {
-  const select = $("round-run");
-  if (JSON.stringify(chosen.map((run) => run.name)) !== JSON.stringify(runs.map((run) => run.name))) {
-    const before = select.value;
-    select.replaceChildren(...chosen.map(({ name }) => new Option(name, name, false, name === before)));
-  }
-  runs = chosen;
-  $("round").hidden = !runs.length;
-  await refresh();
-}
-
-$("round-number").oninput = $("round-slider").oninput = (event) => chooseRound(event.target.value);
-$("round-run").onchange = $("follow").onchange = refreshQuietly;
-$("order").onchange = () => shown && draw();

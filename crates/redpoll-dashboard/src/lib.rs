@@ -6,6 +6,9 @@
 mod auth;
 mod http_error;
 mod metrics;
+mod page_data;
+mod page_files;
+mod pooled;
 mod routes;
 mod runs;
 mod server;

@@ -5,9 +5,18 @@ use std::collections::BTreeMap;
 use prometheus::{Gauge, GaugeVec, Opts, Registry, Result, TextEncoder};
 use redpoll_aggregate::metrics::first_metrics;
 use redpoll_fleet::Summary;
-use redpoll_run::watch::Record;
+use redpoll_run::watch::{Record, RunOverview};
 
-use crate::runs::{MAX_METRICS, RunOverview, unless_private};
+use crate::page_data::MAX_METRICS;
+
+fn last(run: &RunOverview) -> Option<&Record> {
+    run.last.as_ref().ok()?.as_ref()
+}
+
+/// The count with this `name` in the run's last round, unless privacy withholds it.
+fn count(run: &RunOverview, name: &str) -> Option<f64> {
+    last(run)?.counts().find(|(found, _)| *found == name).map(|(_, value)| value)
+}
 
 struct Gauges(Registry);
 
@@ -21,37 +30,44 @@ impl Gauges {
         Ok(self.family(name, help, &[])?.with_label_values::<&str>(&[]))
     }
 
-    fn add_runs(&self, runs: &[RunOverview]) -> Result<()> {
-        type Field = fn(&Record) -> f64;
-        let fields: [(&str, &str, Field); 6] = [
-            ("run_round", "The last committed round.", |last| last.round as f64),
-            ("round_timestamp_seconds", "When it was committed.", |last| last.time),
-            ("round_duration_seconds", "How long it took.", |last| last.seconds),
-            ("round_clients", "The clients whose updates it combined.", |last| last.clients as f64),
-            ("round_samples", "The samples of those updates.", |last| last.samples as f64),
-            ("round_failures", "The clients that failed in it.", |last| last.failures as f64),
+    fn add_runs(&self, runs: &BTreeMap<String, RunOverview>) -> Result<()> {
+        type Field = fn(&RunOverview) -> Option<f64>;
+        let fields: [(&str, &str, Field); 12] = [
+            ("run_live", "Whether the run is running.", |run| Some(run.live.is_some().into())),
+            ("run_round", "The last committed round.", |run| Some(last(run)?.round as f64)),
+            ("run_last_round", "The round that it is to reach.", |run| {
+                Some(run.last_round? as f64)
+            }),
+            ("run_epsilon", "The epsilon that it has spent.", |run| run.epsilon),
+            ("run_epsilon_budget", "The most epsilon that it may spend.", |run| run.epsilon_budget),
+            ("round_timestamp_seconds", "When the last round was committed.", |run| {
+                last(run).filter(|last| !last.is_private()).map(|last| last.time)
+            }),
+            ("round_duration_seconds", "How long it took.", |run| count(run, "seconds")),
+            ("round_clients", "The clients whose updates it combined.", |run| {
+                count(run, "clients")
+            }),
+            ("round_samples", "The samples of those updates.", |run| count(run, "samples")),
+            ("round_failures", "The clients that failed in it.", |run| count(run, "failures")),
+            ("round_up_bytes", "The bytes that clients sent in it.", |run| count(run, "bytes_up")),
+            ("round_down_bytes", "The bytes that they were sent.", |run| count(run, "bytes_down")),
         ];
-        let lasts =
-            || runs.iter().filter_map(|run| Some((&run.name, run.last.as_ref().ok()?.as_ref()?)));
         for (name, help, field) in fields {
             let family = self.family(name, help, &["run"])?;
-            let known =
-                lasts().filter(|(_, last)| name == "run_round" || unless_private(last).is_some());
-            known.for_each(|(run, last)| family.with_label_values(&[run]).set(field(last)));
-        }
-        let epsilon = self.family("run_epsilon", "The epsilon that it has spent.", &["run"])?;
-        for (run, spent) in lasts().filter_map(|(run, last)| Some((run, last.epsilon?))) {
-            epsilon.with_label_values(&[run]).set(spent);
-        }
-        let metrics = self.family("round_metric", "Its metrics.", &["run", "metric"])?;
-        for (run, last) in lasts() {
-            for (name, value) in first_metrics(&last.metrics, MAX_METRICS) {
-                metrics.with_label_values(&[run, name]).set(*value);
+            for (run, value) in runs.iter().filter_map(|(name, run)| Some((name, field(run)?))) {
+                family.with_label_values(&[run]).set(value);
             }
         }
-        let live = self.family("run_live", "Whether the run is playing its rounds.", &["run"])?;
-        runs.iter()
-            .for_each(|run| live.with_label_values(&[&run.name]).set(run.live.is_some().into()));
+        let states =
+            self.family("run_state", "1 for the state that the run is in.", &["run", "state"])?;
+        let metrics =
+            self.family("round_metric", "The last round's metrics.", &["run", "metric"])?;
+        for (name, run) in runs {
+            let state = serde_json::json!(run.state);
+            states.with_label_values(&[name, state.as_str().unwrap_or_default()]).set(1.0);
+            let own = last(run).into_iter().flat_map(|it| first_metrics(&it.metrics, MAX_METRICS));
+            own.for_each(|(metric, value)| metrics.with_label_values(&[name, metric]).set(*value));
+        }
         Ok(())
     }
 
@@ -78,7 +94,7 @@ impl Gauges {
 }
 
 pub(crate) fn text(
-    runs: &[RunOverview],
+    runs: &BTreeMap<String, RunOverview>,
     fleet: Option<redpoll_fleet::Result<Summary>>,
 ) -> Result<String> {
     let gauges = Gauges(Registry::new());

@@ -1,21 +1,15 @@
-//! The runs in a folder, and what has been read of each.
+//! Finds the runs in a folder, and keeps what has been read of each.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use redpoll_aggregate::metrics::first_metrics;
-use redpoll_run::watch::{self, History, Record, Status};
+use redpoll_run::watch::{self, History, RunOverview, RunWatcher};
 use redpoll_sys::process::lock;
-use serde_json::{Value as Json, json};
-
-use crate::http_error::HttpError;
 
 /// How deep runs are looked for, and in how many folders.
 const MAX_DEPTH: usize = 3;
 const MAX_FOLDERS: usize = 10_000;
-/// The most metrics to show for a run. Clients name them, so there could be any number.
-pub(crate) const MAX_METRICS: usize = 200;
 
 pub(crate) struct Runs {
     root: PathBuf,
@@ -23,41 +17,10 @@ pub(crate) struct Runs {
     found: Mutex<BTreeMap<String, Arc<WatchedRun>>>,
 }
 
+/// Each part has its own lock, so that reading a long history does not hold up the list of runs.
 pub(crate) struct WatchedRun {
-    out: PathBuf,
-    history: Mutex<History>,
-}
-
-/// A run's last round, and its status if it is playing.
-pub(crate) struct RunOverview {
-    pub(crate) name: String,
-    pub(crate) last: Result<Option<Record>, String>,
-    pub(crate) live: Option<Status>,
-}
-
-impl RunOverview {
-    pub(crate) fn to_json(&self) -> Json {
-        let last = self.last.as_ref().ok().and_then(Option::as_ref);
-        json!({
-            "name": self.name,
-            "round": last.map_or(0, |last| last.round),
-            "time": last.and_then(unless_private).map(|last| last.time),
-            "stamp": last.map(stamp),
-            "error": self.last.as_ref().err(),
-            "live": self.live,
-        })
-    }
-}
-
-/// `record`, if it has times and counts.
-pub(crate) fn unless_private(record: &Record) -> Option<&Record> {
-    record.model_sha256.is_none().then_some(record)
-}
-
-/// What tells a round from the others, and from those of another run in the same folder.
-fn stamp(record: &Record) -> Json {
-    let private = record.model_sha256.as_ref().map(|hash| format!("{} {hash}", record.round));
-    private.map_or(record.time.into(), Json::from)
+    watcher: Mutex<RunWatcher>,
+    pub(crate) history: Mutex<History>,
 }
 
 fn search(root: &Path) -> Vec<(String, PathBuf)> {
@@ -92,7 +55,10 @@ impl Runs {
     fn refresh(&self) -> BTreeMap<String, Arc<WatchedRun>> {
         let (folders, mut found) = (search(&self.root), lock(&self.found));
         let runs = folders.into_iter().map(|(name, out)| {
-            let new = || Arc::new(WatchedRun { history: History::of(&out).into(), out });
+            let new = || {
+                let (watcher, history) = (RunWatcher::new(&out).into(), History::of(&out).into());
+                Arc::new(WatchedRun { watcher, history })
+            };
             let run = found.remove(&name).unwrap_or_else(new);
             (name, run)
         });
@@ -100,63 +66,16 @@ impl Runs {
         found.clone()
     }
 
-    pub(crate) fn list(&self) -> Vec<RunOverview> {
-        let overview = |(name, run): (String, Arc<WatchedRun>)| {
-            // The status is read first, so that a run shown as ended has its last round too.
-            let live = watch::status(&run.out);
-            RunOverview {
-                name,
-                live,
-                last: lock(&run.history).last().map_err(|error| error.to_string()),
-            }
-        };
-        self.refresh().into_iter().map(overview).collect()
+    /// How each run stands, by its name.
+    pub(crate) fn overviews(&self) -> BTreeMap<String, RunOverview> {
+        self.refresh()
+            .into_iter()
+            .map(|(name, run)| (name, lock(&run.watcher).overview()))
+            .collect()
     }
 
     pub(crate) fn get(&self, name: &str) -> Option<Arc<WatchedRun>> {
         let known = lock(&self.found).get(name).cloned();
         known.or_else(|| self.refresh().remove(name))
-    }
-}
-
-impl WatchedRun {
-    /// The rounds after number `after`, or else all, as columns. `began` lets the page notice that a new run has
-    /// replaced the one in the folder.
-    pub(crate) fn curves(&self, after: Option<u64>) -> Result<Json, HttpError> {
-        let mut history = lock(&self.history);
-        let all = history.records()?;
-        let new = &all[all.partition_point(|record| Some(record.round) <= after)..];
-        let mut metrics = BTreeMap::<&str, Vec<Option<f64>>>::new();
-        for (row, record) in new.iter().enumerate() {
-            for (name, value) in first_metrics(&record.metrics, MAX_METRICS) {
-                if metrics.len() < MAX_METRICS || metrics.contains_key(name.as_str()) {
-                    metrics.entry(name).or_insert_with(|| vec![None; new.len()])[row] =
-                        Some(*value);
-                }
-            }
-        }
-        let column = |field: fn(&Record) -> Json| new.iter().map(field).collect::<Json>();
-        let mut counts = match all.first().and_then(unless_private) {
-            Some(_) => json!({
-                "seconds": column(|record| record.seconds.into()),
-                "clients": column(|record| record.clients.into()),
-                "failures": column(|record| record.failures.into()),
-            }),
-            None => json!({}),
-        };
-        if new.iter().any(|record| record.epsilon.is_some()) {
-            counts["epsilon"] = column(|record| record.epsilon.into());
-        }
-        Ok(json!({
-            "began": all.first().map(stamp),
-            "rounds": column(|record| record.round.into()),
-            "metrics": metrics,
-            "counts": counts,
-        }))
-    }
-
-    /// The round's line of JSON in the history.
-    pub(crate) fn round(&self, number: u64) -> Result<String, HttpError> {
-        lock(&self.history).line(number)?.ok_or(HttpError::missing("round"))
     }
 }

@@ -24,8 +24,8 @@ const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_HEAD: usize = 64 << 10;
 /// A client that reads no responses must not hold a connection forever. A browser reconnects.
 const CONNECTION_LIFETIME: Duration = Duration::from_secs(300);
-/// Longer than the interval at which the page polls.
-const FINAL_POLL: Duration = Duration::from_millis(1500);
+/// A page that has not polled for this long counts as closed. It polls each second.
+const LONGEST_POLL_GAP: Duration = Duration::from_secs(4);
 
 /// A running dashboard, which serves until it is dropped.
 pub struct Dashboard {
@@ -76,8 +76,14 @@ impl Dashboard {
 
     /// Stops serving, after an open page has had time to fetch the final state.
     pub fn close(self) {
-        if self.routes.was_polled_within(2 * FINAL_POLL) {
-            let _ = interrupt::sleep(FINAL_POLL);
+        // The first poll brings the final state. By the second, the page has fetched the last round too.
+        for _ in 0..2 {
+            let Some(seen) = self.routes.last_poll() else { return };
+            while self.routes.last_poll() == Some(seen) {
+                if seen.elapsed() > LONGEST_POLL_GAP || interrupt::sleep(interrupt::TICK).is_err() {
+                    return;
+                }
+            }
         }
     }
 }

@@ -67,6 +67,7 @@ struct GivenSettings<'py> {
     compress: Option<String>,
     compress_down: Option<String>,
     asynchronous: Option<String>,
+    tensorboard: bool,
     /// The app's files.
     files: Bound<'py, PyAny>,
 }
@@ -108,6 +109,7 @@ impl GivenSettings<'_> {
             (compression(self.compress)?, compression(self.compress_down)?);
         settings.asynchronous =
             self.asynchronous.map(|it| it.parse()).transpose().map_err(RunError::raise)?;
+        settings.tensorboard = self.tensorboard;
         Ok(settings)
     }
 }
@@ -294,9 +296,9 @@ pub(crate) fn history(py: Python<'_>, out: PathBuf) -> PyResult<Vec<Bound<'_, Py
     let rows = records.into_iter().map(|record| {
         let row = PyDict::new(py);
         row.set_item("round", record.round)?;
-        record.metrics.into_iter().try_for_each(|(name, value)| row.set_item(name, value))?;
+        record.metrics.iter().try_for_each(|(name, value)| row.set_item(name, value))?;
         record.epsilon.into_iter().try_for_each(|epsilon| row.set_item("epsilon", epsilon))?;
-        if record.model_sha256.is_some() {
+        if record.is_private() {
             return Ok(row);
         }
         row.set_item("clients", record.clients)?;

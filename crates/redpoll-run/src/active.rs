@@ -9,6 +9,7 @@ use redpoll_tensor::{Dict, Value};
 
 use crate::evidence::KnownCode;
 use crate::folder::backup::BackedUp;
+use crate::folder::status::{StatusRecord, StatusWriter};
 use crate::folder::{RunFolder, kept};
 use crate::plan::RunDirs;
 use crate::privacy::{CallRecord, PrivacyProgress, RunPrivacy};
@@ -17,6 +18,7 @@ use crate::saves::{Saves, Slots};
 use crate::server::{
     Downlink, Occasion, RoundEnd, RoundStart, RunStrategies, Server, ServerTools, UnderWay,
 };
+use crate::shown_settings::shown_settings;
 use crate::simulated_time::SimulatedTime;
 use crate::{Error, Result, Round, config, watch};
 
@@ -36,6 +38,8 @@ pub(crate) struct ActiveRun {
     postponed_config: Option<(Dict, Dict)>,
     /// The saves that the folder had when the run took it.
     resumed_with: Arc<Saves>,
+    /// `None` unless the run has been started for rounds.
+    pub(crate) status: Option<StatusWriter>,
     pub(crate) folder: RunFolder,
 }
 
@@ -81,6 +85,19 @@ fn kept_saves(run: &mut RunState) -> Vec<Arc<Saves>> {
     saves
 }
 
+/// What `status.json` says of `run` from its start on.
+fn status_of(RunState { plan, checkpoint, last_round, .. }: &RunState) -> StatusRecord {
+    let (settings, privacy) =
+        (plan.settings.record(&plan.hooks.app, &checkpoint.config), plan.terms.privacy.as_ref());
+    StatusRecord {
+        last_round: *last_round,
+        settings: shown_settings(&settings, checkpoint.seed, &checkpoint.strategy, &plan.terms),
+        is_private: privacy.is_some(),
+        epsilon_budget: privacy.and_then(|it| it.epsilon),
+        ..StatusRecord::default()
+    }
+}
+
 fn in_use() -> Error {
     Error::Invalid("the run's server is in use".into())
 }
@@ -95,8 +112,37 @@ impl ActiveRun {
         plays: bool,
     ) -> Result<Self> {
         run.plan.status.open(&folder.scratch());
+        let mut active = Self {
+            tools: None,
+            state: Dict::new(),
+            last: None,
+            backed_up: BackedUp::default(),
+            kept: Vec::new(),
+            known_code: KnownCode::new(),
+            postponed_config: None,
+            resumed_with: run.checkpoint.saves.clone(),
+            status: plays.then(|| StatusWriter::begin(&run.out, status_of(run))),
+            folder,
+        };
+        let started = active.start_workers(run, runner, plays);
+        active.record_failure(started).map(|()| active)
+    }
+
+    /// Gives `result` back. If it is an error, the run's status will say that the run has ended with it.
+    pub(crate) fn record_failure<T>(&mut self, result: Result<T>) -> Result<T> {
+        result.inspect_err(|error| self.status.iter_mut().for_each(|it| it.on_error(error)))
+    }
+
+    /// Starts the workers, and reads what the folder has kept for the next round.
+    fn start_workers(
+        &mut self,
+        run: &mut RunState,
+        runner: &dyn Runner,
+        plays: bool,
+    ) -> Result<()> {
+        let folder = &self.folder;
         let (mut strategies, saved) =
-            (strategies_of(run, Some(&folder))?, folder.server_state(&run.checkpoint)?);
+            (strategies_of(run, Some(folder))?, folder.server_state(&run.checkpoint)?);
         strategies.saved = saved.strategies;
         let mut privacy =
             folder.privacy(&run.checkpoint, run.plan.settings.privacy_key.as_deref())?;
@@ -105,20 +151,19 @@ impl ActiveRun {
             plays && !run.plan.simulates && !run.plan.terms.any() && !run.checkpoint.is_committed();
         let id = if lacks_a_checkpoint { folder.first_id(id)? } else { id };
         run.checkpoint.id = Some(id.clone());
-        let mut session = run.plan.start(runner, dirs_of(run, &folder, id))?;
-        let (mut kept, mut known_code) = Default::default();
+        let mut session = run.plan.start(runner, dirs_of(run, folder, id))?;
         if plays && !run.plan.simulates {
             run.plan.code.keep_in(&run.out)?;
-            (kept, known_code) = (kept_saves(run), watch::known_code(&run.out)?);
+            (self.kept, self.known_code) = (kept_saves(run), watch::known_code(&run.out)?);
         }
         if plays {
-            run.settle_saves(&folder)?;
+            run.settle_saves(folder)?;
         }
         notice_a_change_of_runner(run);
         run.plan.settle_roster(session.as_mut(), &mut run.checkpoint.roster)?;
         privacy.set_run(run.checkpoint.id.as_deref().unwrap_or_default(), &run.checkpoint.branch);
         if run.plan.terms.any() && plays {
-            begin_under_terms(run, &folder, &mut privacy)?;
+            begin_under_terms(run, folder, &mut privacy)?;
         }
         let checkpoint = &run.checkpoint;
         let last = (checkpoint.round > 0 && run.plan.hooks.app.round_hook.is_some())
@@ -135,24 +180,10 @@ impl ActiveRun {
         let feedback =
             (plays && plan.settings.compress_down.is_some()).then(|| folder.feedback(checkpoint));
         let downlink = Downlink::new(plan.simulates, feedback.transpose()?.unwrap_or_default());
-        Ok(Self {
-            tools: Some(ServerTools {
-                session,
-                strategies,
-                privacy,
-                checked_model,
-                downlink,
-                under_way,
-            }),
-            state: saved.state,
-            last: last.transpose()?.map(Arc::new),
-            backed_up: BackedUp::default(),
-            kept,
-            known_code,
-            postponed_config: None,
-            resumed_with: checkpoint.saves.clone(),
-            folder,
-        })
+        self.tools =
+            Some(ServerTools { session, strategies, privacy, checked_model, downlink, under_way });
+        (self.state, self.last) = (saved.state, last.transpose()?.map(Arc::new));
+        Ok(())
     }
 
     /// The server of the round with this `number`, which starts from the run's last commit.

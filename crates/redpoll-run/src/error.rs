@@ -99,10 +99,16 @@ pub struct RoundFailed {
     pub(crate) subject: String,
 }
 
+impl RoundFailed {
+    /// What has failed and why, without the clients' causes.
+    pub(crate) fn headline(&self) -> String {
+        format!("{} failed: {}", self.subject, self.reason)
+    }
+}
+
 impl fmt::Display for RoundFailed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} failed: {}", self.subject, self.reason)?;
-        f.write_str(&describe_failures(&self.failures))
+        write!(f, "{}{}", self.headline(), describe_failures(&self.failures))
     }
 }
 

@@ -87,7 +87,7 @@ impl NewRun {
         };
         let model = model.and_then(|model| server.end_function(&model, None));
         let end = active.close_server(server);
-        let (model, end) = (model?, end?);
+        let (model, end) = active.record_failure(model.and_then(|model| Ok((model, end?))))?;
         self.state.set_first_model(model.clone())?;
         let round = if self.plays {
             round::commit(&mut self.state, active, model, end)?

@@ -27,8 +27,10 @@ mod saves;
 mod server;
 mod settings;
 mod shares;
+mod shown_settings;
 mod simulated_time;
 mod site;
+mod tensorboard;
 pub mod watch;
 
 pub use aside::CrossEvaluation;

@@ -22,7 +22,7 @@ use crate::conflicts::check_conflicts;
 use crate::privacy::{self, TermsContext};
 use crate::saves::Saves;
 use crate::shares::share_of;
-use crate::watch::StatusFile;
+use crate::watch::LiveStatusFile;
 use crate::{Error, Phase, Progress, Result, Roster, Settings};
 
 /// In `reset_state`, this stands for every client.
@@ -45,7 +45,7 @@ pub(crate) struct Plan {
     pub(crate) code: Arc<RunCode>,
     pub(crate) on_progress: Arc<dyn Fn(Progress) + Send + Sync>,
     pub(crate) notify: Notify,
-    pub(crate) status: StatusFile,
+    pub(crate) status: LiveStatusFile,
     /// The least secrecy of its clients' generators.
     pub(crate) seeding: Seeding,
     /// The warnings that have been given, of those that are given only once.
@@ -76,7 +76,7 @@ impl Plan {
         let names = settings.check(&app)?;
         settings.config = Value::copied_dict(settings.config)?;
         let terms = privacy::settle(&settings, &app, context)?;
-        let status = StatusFile::new(terms.privacy.is_some());
+        let status = LiveStatusFile::new(terms.privacy.is_some());
         Ok(Self {
             code: RunCode::of(&app, &settings)?.into(),
             settings: settings.into(),
@@ -189,6 +189,7 @@ impl Plan {
         let old: HashSet<_> = known.iter().collect();
         while let Some(presence) = session.presence()? {
             let Presence { names, obstacles, address } = &presence;
+            self.status.show_obstacles(obstacles.iter().map(|(name, it)| (name, it.clone())));
             let new = names.iter().filter(|name| !old.contains(name));
             let mut roster: Vec<_> = known.iter().chain(new).take(*wanted.end()).cloned().collect();
             let (joined, count) = (roster.len(), *wanted.start());
@@ -207,6 +208,14 @@ impl Plan {
             wait.pause()?;
         }
         Ok(None)
+    }
+
+    /// Shows in the live status which of a fixed roster's workers don't serve the run.
+    pub(crate) fn show_obstacles(&self, session: &dyn Session) {
+        if !self.simulates && !self.is_open {
+            let all = self.names.iter().filter_map(|name| Some((name, session.obstacle(name)?)));
+            self.status.show_obstacles(all);
+        }
     }
 
     /// Whether `warning` has not been given yet. From now on it has.

@@ -1,6 +1,6 @@
 //! What a round has made and measured, and what its user should be warned of.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use redpoll_aggregate::pooled::PooledMetrics;
@@ -68,6 +68,8 @@ pub struct Round {
     pub(crate) evidence: RoundEvidence,
     /// Each client's calls.
     pub(crate) timeline: BTreeMap<String, Vec<CallTiming>>,
+    /// The client and the hook of each simulated call that was its process's first of that hook.
+    pub(crate) first_calls: BTreeSet<(String, &'static str)>,
 }
 
 /// A call's hook, its start and end in seconds since the round's start, and whether it succeeded.

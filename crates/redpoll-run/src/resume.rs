@@ -10,7 +10,7 @@ use redpoll_tensor::{Model, Value};
 
 use crate::folder::{Checkpoint, RunFolder};
 use crate::plan::Plan;
-use crate::{Error, Result, config};
+use crate::{Error, Result, config, tensorboard};
 
 pub(crate) fn no_model() -> Error {
     Error::Invalid("the run has no model: give one, or give the app an init hook".into())
@@ -49,6 +49,8 @@ pub(crate) struct RunState {
     pub(crate) was_given_a_model: bool,
     /// Whether `abandon_round` is yet to be applied.
     pub(crate) abandons: bool,
+    /// The round that the run has last been asked to reach.
+    pub(crate) last_round: Option<u64>,
 }
 
 impl RunState {
@@ -66,6 +68,7 @@ impl RunState {
             changed_settings,
             was_given_a_model: false,
             abandons,
+            last_round: None,
         }
     }
 
@@ -143,6 +146,9 @@ impl RunState {
             self.changed_settings = self.changed_settings(&saved);
         }
         self.warnings.extend(folder.mend(&mut saved)?);
+        if settings.tensorboard && saved.has_line() && folder.is_locked() {
+            self.warnings.extend(tensorboard::catch_up(&self.out).err().map(tensorboard::warning));
+        }
         if settings.evaluate_first && saved.has_line() && !folder.has_scored_first() {
             let why =
                 "evaluate_first does nothing: the run has had rounds, and its first model is gone";

@@ -106,6 +106,8 @@ pub struct Settings {
     pub compress_down: Option<Compression>,
     /// Makes each round one step of FedBuff, for which no client waits for another.
     pub asynchronous: Option<Asynchronous>,
+    /// Whether the run also writes its metrics for TensorBoard, to `tensorboard/` in its folder.
+    pub tensorboard: bool,
 }
 
 /// Which model a run gives to the workers that save one.
@@ -171,6 +173,7 @@ impl Settings {
             compress: None,
             compress_down: None,
             asynchronous: None,
+            tensorboard: false,
         }
     }
 
@@ -233,6 +236,10 @@ impl Settings {
             (
                 self.identity.is_some() && !self.ship,
                 "identity signs a shipped app, so it needs ship",
+            ),
+            (
+                self.tensorboard && self.out.is_none(),
+                "tensorboard writes into the run's folder, so it needs out",
             ),
         ];
         conflicts.into_iter().find_map(|(applies, why)| applies.then_some(why))

@@ -98,6 +98,9 @@ pub struct Reply {
     pub at: Instant,
     /// What a real worker says of it.
     pub origin: Origin,
+    /// Whether a simulation's process had not executed this function before. Such a call also pays for
+    /// imports and compilation.
+    pub is_first: bool,
 }
 
 /// The workers that are there.

@@ -355,7 +355,14 @@ impl Session for FleetSession {
             self.shared = None;
         }
         let (origin, began) = (answer.origin(), handle.leased_since());
-        Ok(Some(Reply { call, outcome: answer.into_outcome()?, began, at, origin }))
+        Ok(Some(Reply {
+            call,
+            outcome: answer.into_outcome()?,
+            began,
+            at,
+            origin,
+            is_first: false,
+        }))
     }
 
     fn held_up_until(&self, target: &str) -> Option<Instant> {

@@ -15,6 +15,7 @@ mod last_round;
 mod model_form;
 mod publish;
 mod server_state;
+pub(crate) mod status;
 
 use std::cell::RefCell;
 use std::fs;
@@ -47,7 +48,7 @@ pub(crate) const BEST: &str = "best.safetensors";
 pub(crate) const HISTORY: &str = "rounds.jsonl";
 pub(crate) const RESUME: &str = "resume";
 pub(crate) const SCRATCH: &str = "scratch";
-const CHECKPOINT: &str = "checkpoint";
+pub(crate) const CHECKPOINT: &str = "checkpoint";
 const FIRST_ID: &str = "first-id";
 const FIRST_ID_FORMAT: Format = Format { name: "run's first id", version: 1 };
 /// A commit and a backup each hold it, so that neither sees half of the other.
@@ -92,6 +93,10 @@ impl RunFolder {
             }
             other => other,
         }
+    }
+
+    pub(crate) fn is_locked(&self) -> bool {
+        self.lock.is_some()
     }
 
     /// Waits until no commit or backup is under way, and keeps others from starting one.

@@ -40,7 +40,7 @@ impl RunFolder {
     /// Makes the files that users read agree with `checkpoint`, whatever has happened to them. Gives
     /// warnings about what can't be put right. A best model that is lost is taken out of `checkpoint`.
     pub(crate) fn mend(&self, checkpoint: &mut Checkpoint) -> Result<Vec<String>> {
-        if self.lock.is_none() || !checkpoint.has_line() {
+        if !self.is_locked() || !checkpoint.has_line() {
             return Ok(Vec::new());
         }
         let mut warnings =

@@ -18,7 +18,7 @@ use super::progress::{PrivacyProgress, RecordCharges};
 
 const FORMAT: Format = Format { name: "run's ledger", version: 1 };
 const RELEASE: Format = Format { name: "release", version: 1 };
-const LEDGER: &str = "ledger";
+pub(crate) const LEDGER: &str = "ledger";
 /// What the file of a noised result is called, before its place in the ledger.
 const RELEASE_PREFIX: &str = "release-";
 

@@ -6,6 +6,6 @@ mod ledger;
 mod progress;
 mod settle;
 
-pub(crate) use ledger::{CallRecord, RunLedger, RunPrivacy, SavedLists};
+pub(crate) use ledger::{CallRecord, LEDGER, RunLedger, RunPrivacy, SavedLists};
 pub(crate) use progress::PrivacyProgress;
 pub(crate) use settle::{TermsContext, check_strategy, settle};

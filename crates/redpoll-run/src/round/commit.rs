@@ -178,6 +178,9 @@ fn line(
     if !round.reset.is_empty() {
         line["reset_state"] = round.reset.clone().into();
     }
+    if !round.first_calls.is_empty() {
+        line["first_calls"] = json!(round.first_calls);
+    }
     // The timeline is the longest field, so it is written without being made a JSON tree first.
     let timeline = serde_json::to_string(&round.timeline).unwrap_or("{}".into());
     let mut text = line.to_string();

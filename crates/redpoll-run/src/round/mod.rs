@@ -18,7 +18,7 @@ use crate::plan::Plan;
 use crate::policy::pause_after;
 use crate::resume::RunState;
 use crate::server::{Occasion, RoundEnd, RoundHook, SMALL_MODEL, Server};
-use crate::{Error, Result, Round, RoundFailed};
+use crate::{Error, Result, Round, RoundFailed, tensorboard};
 
 /// The built-in round.
 fn built_in(model: Model, server: &Server) -> Result<Model> {
@@ -146,7 +146,11 @@ pub(crate) fn commit(
     if run.plan.is_open {
         run.plan.names = run.checkpoint.roster.clone().into();
     }
-    let warnings = active.folder.publish(&run.checkpoint)?;
+    let mut warnings = active.folder.publish(&run.checkpoint)?;
+    if run.plan.settings.tensorboard && run.checkpoint.has_line() {
+        let appended = tensorboard::append(&run.out, &run.checkpoint.line);
+        warnings.extend(appended.err().map(tensorboard::warning));
+    }
     round.warnings.extend(warnings.into_iter().filter(|warning| run.plan.is_new(warning)));
     Ok(round)
 }

@@ -98,6 +98,7 @@ impl Run {
         let on_attach = options.on_attach.unwrap_or_else(|| Box::new(|_, _| ()));
         let mut new = NewRun::new(RunState::new(plan, out), Arc::new(runner), on_attach);
         (new.state.was_given_a_model, new.plays) = (given.is_some(), !options.never_plays);
+        new.state.last_round = options.last_round;
         match given {
             Some(model) => new.state.set_first_model(model.copied()?)?,
             None if has_init || options.skips_init => {}

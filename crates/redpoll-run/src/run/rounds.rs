@@ -8,7 +8,7 @@ use redpoll_worker::sent_model::SentModel;
 
 use super::Run;
 use crate::active::ActiveRun;
-use crate::folder::RunFolder;
+use crate::folder::{Checkpoint, RunFolder};
 use crate::resume::{RunState, no_model};
 use crate::server::Downlink;
 use crate::settings::check_can_play;
@@ -34,22 +34,27 @@ impl Run {
         is_same_goal && settings.patience.is_some_and(|most| checkpoint.since_best >= most)
     }
 
+    /// Why the run has no more rounds, if it has stopped itself.
+    fn reason_to_stop(&self) -> Option<String> {
+        let (round, Checkpoint { best, since_best, is_last, .. }) =
+            (self.round(), &self.state.checkpoint);
+        if self.is_out_of_patience() {
+            let best = best.as_ref().map_or("none".into(), |it| format!("round {}", it.round));
+            return Some(format!(
+                "patience has stopped the run after round {round}: the best is {best}, and {since_best} evaluations have not beaten it"
+            ));
+        }
+        is_last.then(|| format!("the app's round hook has stopped the run after round {round}"))
+    }
+
     /// Says why the run ends before round `last`: always for `patience`, and for a round hook only to a
     /// run that has been started again.
     fn explain_stop(&self, last: u64) {
-        let (plan, round) = (&self.state.plan, self.round());
-        let notice = match (&self.state.checkpoint.best, self.state.checkpoint.since_best) {
-            _ if round >= last || !self.is_stopped() => return,
-            (best, since) if self.is_out_of_patience() => {
-                let best = best.as_ref().map_or("none".into(), |it| format!("round {}", it.round));
-                format!(
-                    "patience has stopped the run after round {round}: the best is {best}, and {since} evaluations have not beaten it"
-                )
-            }
-            _ if self.active.is_some() => return,
-            _ => format!("the app's round hook has stopped the run after round {round}"),
-        };
-        plan.is_new(&notice).then(|| (plan.notify)(&notice));
+        let is_news = self.round() < last && (self.is_out_of_patience() || self.active.is_none());
+        let plan = &self.state.plan;
+        if let Some(notice) = self.reason_to_stop().filter(|it| is_news && plan.is_new(it)) {
+            (plan.notify)(&notice);
+        }
     }
 
     /// Whether the first model is yet to be scored.
@@ -88,8 +93,12 @@ impl Run {
             check_can_play(&self.state.plan.hooks.app)?;
             self.can_play.then_some(()).ok_or_else(no_model)?;
         }
+        self.state.last_round = Some(last);
         if self.active.is_none() && (has_work || self.must_deliver(end)) {
             self.active = self.activate(last)?;
+        }
+        if let Some(status) = self.active.as_mut().and_then(|it| it.status.as_mut()) {
+            status.set_last_round(last);
         }
         self.last = self.end_of(last);
         self.state.warn_of_changes(self.last);
@@ -102,7 +111,8 @@ impl Run {
         }
         let Some(mut active) = self.active.take() else { return Ok(None) };
         let play = if self.must_score_first() { round::score_first } else { round::play };
-        let round = play(&mut self.state, &mut active)?;
+        let round = play(&mut self.state, &mut active);
+        let round = active.record_failure(round)?;
         (self.active, self.last) = (Some(active), self.end_of(last));
         Ok(Some(round))
     }
@@ -111,6 +121,9 @@ impl Run {
     #[doc(hidden)]
     pub fn pause(&mut self) {
         let Some(mut active) = self.active.take() else { return };
+        if let Some(status) = &mut active.status {
+            status.on_end(self.round(), self.reason_to_stop());
+        }
         if let Some(tools) = &mut active.tools {
             let mut prepare = || {
                 tools.call_off_training()?;

@@ -27,13 +27,11 @@ use super::under_way::UnderWay;
 use crate::error::describe_failures;
 use crate::policy::{NextStep, Success};
 use crate::report::seconds;
-use crate::watch::Status;
+
 use crate::{Phase, Progress, Result};
 
 /// The calls of one client that a round's timeline keeps, since tries may have no end.
 const MAX_TIMINGS: usize = 16;
-/// The status names the clients that have not answered once they are at most this many.
-const FEW: usize = 5;
 
 pub(super) const STATE_IS_LOST: &str = "clients lack the state that this run's rounds made";
 
@@ -52,7 +50,9 @@ impl ServerCore {
     /// Calls clients until the policy of `results` has enough, or fails. No call is left open.
     pub(super) fn collect(&mut self, input: &CallInput, results: &mut CallResults) -> Result<()> {
         results.forget_derived();
-        self.follow_policy(input, results).inspect_err(|_| _ = self.tools.session.cancel(&|_| true))
+        let followed = self.follow_policy(input, results);
+        self.start.plan.status.on_phase_end();
+        followed.inspect_err(|_| _ = self.tools.session.cancel(&|_| true))
     }
 
     fn follow_policy(&mut self, input: &CallInput, results: &mut CallResults) -> Result<()> {
@@ -96,7 +96,9 @@ impl ServerCore {
                     attempt = Some(self.start_try(input, results, clients)?)
                 }
                 (NextStep::Retry(reason, pause), _) => {
-                    let causes = describe_failures(&results.failures());
+                    let (failures, tries) = (results.failures(), results.policy.failed_tries());
+                    self.start.plan.status.on_retry(tries, &reason, &failures);
+                    let causes = describe_failures(&failures);
                     notices.say(format!("{} is tried again: {reason}{causes}", results.subject));
                     match &mut self.start.clock {
                         Some(clock) if input.phase == Phase::Train => {
@@ -152,6 +154,7 @@ impl ServerCore {
         }
         self.show_progress(&attempt);
         while !self.tools.session.ready(&calls, TICK)? {
+            self.start.plan.show_obstacles(&*self.tools.session);
             interrupt::check()?;
         }
         attempt.began = Instant::now();
@@ -274,6 +277,7 @@ impl ServerCore {
     pub(super) fn next_reply(&mut self, most: Duration) -> Result<Option<Reply>> {
         let reply = self.tools.session.poll(most.min(TICK))?;
         interrupt::check()?;
+        self.start.plan.show_obstacles(&*self.tools.session);
         match reply {
             Some(Reply { outcome: Outcome::Raised(fault), .. })
                 if fault.disk_error.is_some() && self.start.plan.simulates =>
@@ -298,7 +302,7 @@ impl ServerCore {
             other => other,
         };
         let (now, session, names) = (Instant::now(), &*self.tools.session, &self.start.plan.names);
-        let Reply { call, outcome, began, at, origin } = match reply {
+        let Reply { call, outcome, began, at, origin, is_first } = match reply {
             None => {
                 let held_up_until = |index: usize| session.held_up_until(&names[index]);
                 let are_all_absent = || session.are_all_absent(&|call| !UnderWay::owns(call));
@@ -308,6 +312,9 @@ impl ServerCore {
             Some(reply) => reply,
         };
         let held_up_until = session.held_up_until(&call.target);
+        if is_first {
+            self.round.first_calls.insert((call.target.clone(), attempt.input.phase.name()));
+        }
         if !self.start.plan.simulates {
             self.round.bytes_down += bytes_sent_for(&call, &origin);
         }
@@ -350,6 +357,7 @@ impl ServerCore {
         result: Result<Success, String>,
     ) {
         attempt.unanswered.remove(&client);
+        self.start.plan.status.on_result(&self.start.plan.names[client], result.as_ref().err());
         self.show_progress(attempt);
         self.record_timing(client, attempt.input.phase, time, result.is_ok());
         results.policy.on_result(client, result);
@@ -396,15 +404,12 @@ impl ServerCore {
     fn show_progress(&self, Attempt { input, calls, unanswered, .. }: &Attempt<'_>) {
         let (phase, calls, done) = (input.phase, *calls, calls - unanswered.len());
         (self.start.plan.on_progress)(Progress { phase, done, calls });
-        let named = unanswered.iter().take(if unanswered.len() <= FEW { FEW } else { 0 });
-        let out = named.map(|index| self.start.plan.names[*index].clone()).collect();
+        let out = unanswered.iter().map(|index| &self.start.plan.names[*index]);
         let phase = if let CallDelivery::Step(step) = &input.delivery {
             step.function
         } else {
             phase.name()
         };
-        let (round, phase, notice) = (self.round.number, phase.into(), String::new());
-        let new = Status { round, phase, done, calls, out, notice };
-        self.start.plan.status.change(|status| *status = new);
+        self.start.plan.status.on_progress(self.round.number, phase, (done, calls), out);
     }
 }

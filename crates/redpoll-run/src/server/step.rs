@@ -19,7 +19,7 @@ use super::under_way::{CallStart, EndedTraining, UnderWay};
 use crate::error::describe_failures;
 use crate::folder::RecordedCall;
 use crate::policy::{Goal, pause_after};
-use crate::watch::Status;
+
 use crate::{Asynchronous, Error, Phase, Progress, Result};
 
 /// A step does not try all of a large roster. It stops once `concurrency` and so many more clients in a row
@@ -76,6 +76,7 @@ impl ServerCore {
         self.round.staleness =
             step.results.kept.keys().map(|at| round - step.sources[*at].1).collect();
         self.tools.under_way.end_round();
+        self.start.plan.status.on_phase_end();
         self.register(step.results).map(|_| model)
     }
 
@@ -123,6 +124,7 @@ impl ServerCore {
         if step.failed_tries >= self.start.plan.settings.retries {
             return Err(step.results.failed(reason, self.round.failures.clone()));
         }
+        self.start.plan.status.on_retry(step.failed_tries + 1, &reason, &self.round.failures);
         let causes = describe_failures(&self.round.failures);
         step.notices.say(format!("{} is tried again: {reason}{causes}", step.results.subject));
         let pause = pause_after(step.failed_tries);
@@ -173,6 +175,7 @@ impl ServerCore {
         }
         let (staleness, most) = (self.start.number - call.round, step.setting.max_staleness);
         self.record_timing(index, Phase::Train, time, accepted.is_ok() && staleness <= most);
+        self.start.plan.status.on_result(client, accepted.as_ref().err());
         match accepted {
             Err(cause) => {
                 self.round.add_failure(client, cause);
@@ -249,11 +252,11 @@ impl ServerCore {
     fn show_step(&self, step: &OpenStep) {
         let (phase, done, calls) = (Phase::Train, step.results.kept.len(), step.setting.every);
         (self.start.plan.on_progress)(Progress { phase, done, calls });
-        let (round, phase, (out, notice)) =
-            (self.round.number, phase.name().into(), Default::default());
-        self.start
-            .plan
-            .status
-            .change(|status| *status = Status { round, phase, done, calls, out, notice });
+        self.start.plan.status.on_progress(
+            self.round.number,
+            phase.name(),
+            (done, calls),
+            [].iter(),
+        );
     }
 }

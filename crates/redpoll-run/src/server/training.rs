@@ -120,6 +120,7 @@ impl ServerCore {
         let (calls, saves): (Vec<_>, Vec<_>) = made.collect::<Result<_>>()?;
         let is_first = !self.tools.under_way.has_submitted;
         while is_first && !calls.is_empty() && !self.tools.session.ready(&calls, TICK)? {
+            self.start.plan.show_obstacles(&*self.tools.session);
             interrupt::check()?;
         }
         let deadline = self.start.plan.settings.deadline.filter(|_| !simulates);

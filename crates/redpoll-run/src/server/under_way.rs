@@ -267,7 +267,7 @@ impl UnderWay {
         reply: Reply,
         held_up_until: Option<Instant>,
     ) -> Result<Option<Call>> {
-        let Reply { call, outcome, began, at, origin } = reply;
+        let Reply { call, outcome, began, at, origin, .. } = reply;
         let index = call.id - FIRST_ID;
         let Some(TrainingCall { progress: CallProgress::Open(open), .. }) =
             self.calls.get_mut(&index)

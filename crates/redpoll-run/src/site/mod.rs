@@ -49,6 +49,7 @@ impl Site {
         let of_the_top = [
             ("compress_down", settings.compress_down.is_some()),
             ("asynchronous", settings.asynchronous.is_some()),
+            ("tensorboard", settings.tensorboard),
         ];
         if let Some((name, _)) = of_the_top.iter().find(|(_, is_given)| *is_given) {
             return Err(Error::Invalid(format!(

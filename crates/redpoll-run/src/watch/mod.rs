@@ -2,20 +2,25 @@
 
 mod evidence;
 mod history;
+mod live;
+mod overview;
 mod privacy;
-mod status;
+mod record;
 mod stored;
 
 use std::path::Path;
 
 use crate::folder::{HISTORY, RESUME};
 
+pub use crate::folder::status::RunCondition;
 pub(crate) use evidence::known_code;
 pub use evidence::{EvidenceLine, RunEvidence};
-pub use history::{History, Record};
+pub use history::History;
+pub(crate) use live::LiveStatusFile;
+pub use live::{LiveStatus, live_status};
+pub use overview::{RunOverview, RunWatcher};
 pub use privacy::SpentPrivacy;
-pub(crate) use status::StatusFile;
-pub use status::{Status, status};
+pub use record::Record;
 pub use stored::StoredSettings;
 
 /// Whether a run has used `folder`.

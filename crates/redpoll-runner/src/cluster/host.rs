@@ -123,9 +123,16 @@ impl Host {
         let written =
             writes.exists().then(|| fs::read(&writes).cannot("read", &writes)).transpose()?;
         reads.iter().chain([&writes]).for_each(|path| _ = fs::remove_file(path));
-        let Some(ProcessEvent::Answered(began, outcome)) = event else { return Ok(None) };
+        let Some(ProcessEvent::Answered { began, outcome, is_first }) = event else {
+            return Ok(None);
+        };
         let state = written.filter(|_| matches!(outcome, Outcome::Returned(_))).map(Data::from);
-        Ok(Some(BatchAnswer { outcome: outcome.into_value(), state, took: began.elapsed() }))
+        Ok(Some(BatchAnswer {
+            outcome: outcome.into_value(),
+            state,
+            took: began.elapsed(),
+            is_first,
+        }))
     }
 }
 

@@ -54,6 +54,8 @@ pub(super) struct BatchAnswer {
     #[serde(with = "record::raw")]
     pub(super) state: Option<Data>,
     pub(super) took: Duration,
+    /// As in [`Reply`](crate::Reply).
+    pub(super) is_first: bool,
 }
 
 pub(super) fn value_to_bytes(value: &Value) -> Result<Vec<u8>> {

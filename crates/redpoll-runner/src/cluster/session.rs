@@ -351,7 +351,8 @@ impl ClusterSession {
             atomic::write(&self.dir.join(state_files(&call)?.1), |file| content.write_to(file))?;
         }
         let (outcome, began) = (Outcome::from_value(answer.outcome), at.checked_sub(answer.took));
-        self.replies.push_back(Reply { call, outcome, began, at, origin: <_>::default() });
+        let (origin, is_first) = (<_>::default(), answer.is_first);
+        self.replies.push_back(Reply { call, outcome, began, at, origin, is_first });
         Ok(())
     }
 

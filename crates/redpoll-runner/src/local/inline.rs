@@ -1,6 +1,6 @@
 //! Calls in this process, one with each poll.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -15,6 +15,8 @@ pub(super) struct Inline {
     stages: Stages,
     state_dir: PathBuf,
     queue: VecDeque<Call>,
+    /// The functions that have been called.
+    called: HashSet<&'static str>,
     /// A call in this process can't be stopped, but fails if it took longer than this.
     deadline: Option<Duration>,
 }
@@ -34,6 +36,7 @@ impl Inline {
             stages: Stages::default(),
             state_dir: job.dir,
             queue: VecDeque::new(),
+            called: HashSet::new(),
             deadline: job.deadline,
         })
     }
@@ -64,7 +67,8 @@ impl Session for Inline {
                 Some(deadline) => Outcome::Raised(Fault::missed(deadline)),
                 None => self.stages.apply(&hook_call, result.into()),
             };
-            Reply { call, outcome, began: Some(began), at: Instant::now(), origin: <_>::default() }
+            let (began, is_first) = (Some(began), self.called.insert(call.function));
+            Reply { call, outcome, began, at: Instant::now(), origin: <_>::default(), is_first }
         }))
     }
 

@@ -124,7 +124,7 @@ impl Pool {
             }
             match worker.process.poll(Duration::ZERO)? {
                 Some(ProcessEvent::Started(since)) => self.start_times.add(since),
-                Some(ProcessEvent::Answered(began, outcome)) => {
+                Some(ProcessEvent::Answered { began, outcome, is_first }) => {
                     let (began, at) = (Some(began), Instant::now());
                     self.replies.extend(worker.call.take().map(|call| Reply {
                         call,
@@ -132,6 +132,7 @@ impl Pool {
                         began,
                         at,
                         origin: <_>::default(),
+                        is_first,
                     }));
                 }
                 None => {}

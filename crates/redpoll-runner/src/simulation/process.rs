@@ -2,6 +2,7 @@
 //!
 //! It is replaced when it crashes or is cut off, and each call gets the whole deadline from its own start.
 
+use std::collections::HashSet;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -21,6 +22,8 @@ pub(crate) struct ClientProcess {
     stages: Stages,
     state: ProcessState,
     last_poll: Instant,
+    /// The functions that the child has been called with.
+    called: HashSet<String>,
 }
 
 enum ProcessState {
@@ -34,6 +37,7 @@ enum ProcessState {
         argument: Value,
         shared: Arc<StagedValue>,
         began: Instant,
+        is_first: bool,
         /// Where the deadline counts from: `began`, or later if the job has been suspended since.
         timed_from: Instant,
     },
@@ -42,8 +46,8 @@ enum ProcessState {
 pub(crate) enum ProcessEvent {
     /// The start that began at this time is complete.
     Started(Instant),
-    /// The call that began at this time has ended.
-    Answered(Instant, Outcome),
+    /// The call that `began` at this time has ended. It `is_first` as in [`Reply`](crate::Reply).
+    Answered { began: Instant, outcome: Outcome, is_first: bool },
 }
 
 impl ClientProcess {
@@ -54,12 +58,14 @@ impl ClientProcess {
         deadline: Option<Duration>,
     ) -> Result<Self> {
         let (supervisor, stages) = (Supervisor::new(launch), Stages::default());
-        let (state, last_poll) = (ProcessState::Idle, Instant::now());
-        let mut process = Self { supervisor, options, opening, deadline, stages, state, last_poll };
+        let (state, last_poll, called) = (ProcessState::Idle, Instant::now(), HashSet::new());
+        let mut process =
+            Self { supervisor, options, opening, deadline, stages, state, last_poll, called };
         process.restart(false).map(|()| process)
     }
 
     fn restart(&mut self, crashed_before: bool) -> Result<()> {
+        self.called.clear();
         self.supervisor.begin_loading()?;
         self.supervisor.begin_preparing(&self.options, &self.opening)?;
         self.state = ProcessState::Starting { since: Instant::now(), crashed_before };
@@ -94,6 +100,7 @@ impl ClientProcess {
             argument,
             shared,
             began: now,
+            is_first: self.called.insert(function.into()),
             timed_from: now,
         };
         Ok(())
@@ -155,10 +162,11 @@ impl ClientProcess {
                 return Err(Error::Start(Fault::crashed_twice(&how)));
             }
             (ProcessState::Starting { .. }, _) => return self.restart(true).map(|()| None),
-            (ProcessState::Busy { client, argument, shared, began, .. }, outcome) => {
+            (ProcessState::Busy { client, argument, shared, began, is_first, .. }, outcome) => {
                 let (client, argument, state_dir) = (&*client, &argument, &*self.options.dir);
                 let call = HookCall { client, argument, shared: shared.value()?, state_dir };
-                Some(ProcessEvent::Answered(began, self.stages.apply(&call, outcome)))
+                let outcome = self.stages.apply(&call, outcome);
+                Some(ProcessEvent::Answered { began, outcome, is_first })
             }
             (ProcessState::Idle, _) => None,
         };

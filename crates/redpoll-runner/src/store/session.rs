@@ -250,7 +250,7 @@ impl StoreSession {
             .find_map(|(key, open)| Some((key.clone(), self.workers.shortfall_for(&open.call)?)))?;
         let outcome = Outcome::Raised(Fault::new("Error", &why));
         let (call, origin) = (self.open.remove(&key)?.call, Origin::default());
-        Some(Reply { call, outcome, began: None, at: Instant::now(), origin })
+        Some(Reply { call, outcome, began: None, at: Instant::now(), origin, is_first: false })
     }
 
     fn next_reply(&mut self) -> StoreResult<Option<Reply>> {
@@ -286,8 +286,15 @@ impl StoreSession {
         self.spaces.calls.remove(&open.call.target, Condition::Always)?;
         self.spaces.replies.remove(&key, Condition::Always)?;
         let origin = reply.take(ORIGIN).and_then(record::from_value).unwrap_or_default();
-        let (outcome, began) = (Outcome::from_value(reply), None);
-        Ok(self.open.remove(&key).map(|open| Reply { call: open.call, outcome, began, at, origin }))
+        let (outcome, began, is_first) = (Outcome::from_value(reply), None, false);
+        Ok(self.open.remove(&key).map(|open| Reply {
+            call: open.call,
+            outcome,
+            began,
+            at,
+            origin,
+            is_first,
+        }))
     }
 }
 

@@ -23,7 +23,7 @@ pub(super) struct SettingsFlags {
     fraction: Option<f64>,
     #[command(flatten)]
     strategy_flags: StrategyFlags,
-    /// The source of all of the run's chance
+    /// Decides every random choice of the run
     #[arg(long, default_value_t = 0, value_name = "N")]
     seed: u64,
     /// An entry of ctx.config, as JSON or text; or all of them, as a JSON object
@@ -61,6 +61,9 @@ pub(super) struct SettingsFlags {
     /// Score the first model too, as round 0
     #[arg(long)]
     evaluate_first: bool,
+    /// Also write the metrics for TensorBoard, to tensorboard/ in the run's folder
+    #[arg(long)]
+    tensorboard: bool,
     /// Keep every Nth round whole, with its clients' state, for --fork
     #[arg(long, value_name = "N")]
     keep_every: Option<u64>,
@@ -224,7 +227,7 @@ impl SettingsFlags {
         (settings.keep_every, settings.fork) = (self.keep_every, self.fork);
         (settings.patience, settings.deliver) = (self.patience, self.deliver.unwrap_or_default());
         (settings.compress, settings.compress_down) = (self.compress, self.compress_down);
-        settings.asynchronous = self.asynchronous;
+        (settings.asynchronous, settings.tensorboard) = (self.asynchronous, self.tensorboard);
         self.code.apply(&mut settings);
         settings.evaluate_every = self.evaluate_every;
         settings.evaluate_fraction = self.evaluate_fraction.unwrap_or(1.0);
