@@ -42,15 +42,21 @@ def aggregate(
     threads: int | None = None,
     spill_dir: str | PathLike[str] | None = None,
 ) -> Update:
-    """Combines `updates` in their order. They are borrowed: neither copied nor changed.
+    """Combines `updates` in their order, and returns the result as an `Update`.
+
+    The updates are neither copied nor changed.
 
     Args:
-        updates: `Update`s or pairs (model, samples). A model may be the path of a checkpoint.
-        strategy: `name`, `name:key=value,...`, or an object from `redpoll.strategies`.
-        model: What the updates must match, and what a server optimiser steps from.
-        buffers: Globs or indices of more tensors that a server optimiser leaves to the mean.
-        threads: By default one for each core. The result is the same.
-        spill_dir: Where compressed and PyTorch files are unpacked.
+        updates: `Update` objects, or pairs of `(model, samples)`. A model may be the path of a
+            checkpoint.
+        strategy: How to combine them: `"name"`, `"name:key=value,..."`, or an object from
+            `redpoll.strategies`.
+        model: The current model. The updates must match it, and a server optimiser steps from it.
+        buffers: Globs or indices of more tensors to treat as buffers. A server optimiser gives a
+            buffer the plain weighted mean.
+        threads: How many threads to use; by default one for each core. The result does not depend
+            on this number.
+        spill_dir: The folder in which compressed files and PyTorch files are unpacked.
 
     Raises:
         BadUpdate: An update does not match, or holds a NaN.
@@ -62,10 +68,17 @@ def aggregate(
 
 
 class Aggregator:
-    """Takes updates as they come, and keeps a strategy's state from round to round.
+    """Collects updates as they arrive, and keeps a strategy's state from round to round.
 
-    The arguments are those of `aggregate`. Updates beyond `memory` bytes (128 MiB by default) wait
-    in `spill_dir`, or in the system's temporary folder. Threads may share an aggregator.
+    Call `contribute` for each update, and then `aggregate` to end the round. Threads may share an
+    aggregator.
+
+    `strategy`, `model`, `buffers` and `threads` mean the same as for `redpoll.aggregate`.
+
+    Args:
+        memory: How many bytes of updates to keep in memory; 128 MiB by default.
+        spill_dir: The folder in which further updates wait; by default the system's temporary
+            folder.
     """
 
     def __init__(
@@ -89,19 +102,23 @@ class Aggregator:
         samples: int | None = None,
         metrics: Mapping[str, float] | None = None,
     ) -> None:
-        """Checks and copies an update, in place of any that `peer` gave before in this round.
+        """Checks an update, and adds a copy of it to the open round.
 
-        Without `samples`, `model` is a whole `Update`.
+        The update replaces any that `peer` has already given in this round. If you leave out
+        `samples`, pass a whole `Update` as `model`.
 
         Raises:
-            BadUpdate: It is refused, and the round stays as it was.
+            BadUpdate: The update is refused. The round stays as it was.
         """
         whole = samples is None and metrics is None and isinstance(model, Update | tuple)
         update = model if whole else (model, samples, metrics)
         _warn(self._native.contribute(_checks.text("peer", peer), update))
 
     def aggregate(self) -> Update:
-        """Ends the round; the next one starts empty. After an error the round is still open."""
+        """Combines the open round's updates, returns the result, and starts an empty round.
+
+        After an error, the round is still open.
+        """
         return self._native.aggregate()
 
     def clear(self) -> None:
@@ -110,7 +127,7 @@ class Aggregator:
 
     @property
     def peers(self) -> list[str]:
-        """Who has contributed to the open round, in the order in which they are combined."""
+        """The peers that have contributed to the open round, in the order of combining."""
         return self._native.peers()
 
     @property
@@ -120,7 +137,10 @@ class Aggregator:
         return None if held is None else held.copy()
 
     def snapshot(self) -> bytes:
-        """The strategy, its state, the model and the open round's updates."""
+        """Returns the strategy, its state, the model and the open round's updates as bytes.
+
+        `Aggregator.restore` makes an aggregator from those bytes.
+        """
         return self._native.snapshot()
 
     @classmethod
@@ -132,7 +152,10 @@ class Aggregator:
         memory: int | None = None,
         spill_dir: str | PathLike[str] | None = None,
     ) -> Self:
-        """The aggregator that gave `snapshot`. A strategy of your own must be registered first."""
+        """Returns an aggregator in the state that `snapshot` has recorded.
+
+        If it used a strategy of your own, register that strategy first.
+        """
         aggregator = cls.__new__(cls)
         options = _options(threads=threads, memory=memory, spill_dir=spill_dir)
         aggregator._native = _native.Aggregator(options, bytes(memoryview(snapshot)))

@@ -18,7 +18,10 @@ owners: weakref.WeakValueDictionary[str, "App"] = weakref.WeakValueDictionary()
 
 @dataclass(slots=True)
 class Context:
-    """What a hook knows of the run. Make one yourself to try a hook in a test."""
+    """What a hook knows about the run, and gets as its argument `ctx`.
+
+    To try a hook in a test, you can make a context yourself.
+    """
 
     client: str | Any = None
     """The client's name; None in `setup`, `init` and `test`."""
@@ -27,21 +30,22 @@ class Context:
     clients: int = 1
     """How many clients the roster has."""
     round: int = 0
-    """The round, from 1; 0 in `setup` and `init`."""
+    """The round's number, counted from 1. It is 0 in `setup` and `init`."""
     config: dict[str, Any] = field(default_factory=dict)
     """A copy of the run's config."""
     run_seed: int = 0
-    """The run's seed, for splitting data."""
+    """The run's seed. Use it to split data."""
     seed: int = 0
-    """32 bits from the run's seed, the round and the client's name."""
+    """A 32-bit seed, made from the run's seed, the round and the client's name."""
     device: str = "cpu"
-    """What to compute on, as PyTorch's `.to()` takes it."""
+    """The device to compute on, as a string for PyTorch's `.to()`."""
     cache: Any = field(default=None, repr=False)
     """What `setup` returned in this process."""
     state: dict[Any, Any] = field(default_factory=dict, repr=False)
-    """What the client keeps between rounds. Only changes made in an accepted `train` last."""
+    """Values that the client keeps between rounds. Only changes made in an accepted `train`
+    last."""
     extra: Any = field(default=None, repr=False)
-    """What the round has sent beside the model."""
+    """What the round hook or the strategy has sent along with the model, or None."""
     # `is_coordinator` and `has_asked`. Copies of a context share this dict, and copying does not
     # count as reading `is_coordinator`.
     _role: dict[str, bool] = field(default_factory=dict, repr=False, compare=False)
@@ -50,7 +54,7 @@ class Context:
 
     @property
     def private(self) -> Private:
-        """In `train`, DP-SGD that protects single records: see `Private.opacus`."""
+        """In `train`, the way to use DP-SGD, which protects single records. See its `opacus`."""
         if self._private is None:
             self._private = Private()
         return self._private
@@ -60,9 +64,10 @@ class Context:
 
     @property
     def server(self) -> Server | Any:
-        """In `init`, the run's `Server`; otherwise None. Its first use starts the runner.
+        """In `init`, the run's `Server`, which can call the clients. In other hooks, None.
 
-        Such an `init` is checkpointed, and is not called again when the run is resumed.
+        The first use of it starts the runner. The result of an `init` that uses it is checkpointed,
+        and that `init` is not called again when the run is resumed.
         """
         return None if self._server is None else self._server.get()
 
@@ -75,7 +80,11 @@ class Context:
 
     @property
     def is_coordinator(self) -> bool:
-        """Whether the hook is the coordinator's: `init`, `test`, `duration` and their `setup`."""
+        """Whether the hook runs on the coordinator.
+
+        It is True in `init`, `test`, `duration` and the coordinator's `export`, and in the `setup`
+        that the coordinator runs for those hooks.
+        """
         # If `setup` reads this, its result is not shared between the coordinator and clients.
         self._role["has_asked"] = True
         return self._role.get("is_coordinator", False)
@@ -86,18 +95,23 @@ class Context:
 
 
 class App:
-    """The hooks that a run calls, of which it needs only `train`, and the functions to serve.
+    """Your code: the hooks that a run calls, and the functions that a worker serves.
 
-    Before each hook, Python's, NumPy's and PyTorch's global generators are seeded with `ctx.seed`.
-    On a worker with `--secret-seed`, a client's hooks get secret entropy in its place.
+    Each method is a decorator that registers a function, as in `@app.train`. To train, an app needs
+    only `train`, and a first model from `init` or from the run's `model`.
+
+    Before each hook, the global generators of Python, NumPy and PyTorch are seeded with `ctx.seed`.
+    On a worker with `--secret-seed`, a client's hooks get secret entropy instead.
 
     Args:
-        version: A worker whose app has another is turned away.
-        name: The study's name. Where a run's app and a worker's both have one, they must match.
+        version: The app's version. A run turns away a worker whose app has another version.
+        name: The study's name. If a run's app and a worker's app both have a name, the names must
+            match.
     """
 
     def __init__(self, version: str = "1", *, name: str | None = None) -> None:
         self.version = _checks.text("version", version)
+        """The app's version."""
         self._name = None if name is None else _checks.text("name", name)
         self._hooks: dict[str, Callable[..., Any]] = {}
         self._functions: dict[str, Callable[..., Any]] = {}
@@ -108,47 +122,60 @@ class App:
         self._files: Files | None = None
 
     def setup(self, hook: _Hook) -> _Hook:
-        """`hook(ctx)` runs once in each process, before any other. Its result is `ctx.cache`.
+        """Registers `hook(ctx)`, which runs once in each process, before any other hook.
 
-        That includes the coordinator, if it runs `init` or `test`: see `ctx.is_coordinator`.
+        Other hooks find its result in `ctx.cache`. The hook also runs on the coordinator, if the
+        coordinator runs `init` or `test`. Check `ctx.is_coordinator` to tell the two apart.
         """
         return self._set("setup", hook)
 
     def init(self, hook: _Hook) -> _Hook:
-        """`hook(ctx)` gives the first model, unless the run is given one."""
+        """Registers `hook(ctx)`, which returns the first model, unless the run is given one."""
         return self._set("init", hook)
 
     def train(self, hook: _Hook) -> _Hook:
-        """`hook(model, ctx)` runs on a client, and gives an `Update`, or None to sit out."""
+        """Registers `hook(model, ctx)`, which trains the model on a client.
+
+        The hook returns an `Update`, or None to skip the round.
+        """
         return self._set("train", hook)
 
     def evaluate(self, hook: _Hook) -> _Hook:
-        """`hook(model, ctx)` runs on a client with the new model, and gives a `Score` or None."""
+        """Registers `hook(model, ctx)`, which scores the round's new model on a client.
+
+        The hook returns a `Score`, or None to skip the evaluation.
+        """
         return self._set("evaluate", hook)
 
     def test(self, hook: _Hook) -> _Hook:
-        """`hook(model, ctx)` runs on the coordinator with the new model, and gives metrics."""
+        """Registers `hook(model, ctx)`, which scores the round's new model on the coordinator.
+
+        The hook returns a dict of metrics.
+        """
         return self._set("test", hook)
 
     def export(self, hook: _Hook) -> _Hook:
-        """`hook(model, folder, ctx)` writes the final model in its native form, into a new folder.
+        """Registers `hook(model, folder, ctx)`, which saves the final model in its native form.
 
-        That becomes `export` in the run's folder when a loop of rounds has ended, and a worker's
-        `--save-model` if that has no checkpoint's extension.
+        The hook writes its files into `folder`, which is new. When a loop of rounds has ended, that
+        folder becomes `export` in the run's folder. On a worker, it becomes the path given as
+        `--save-model`, if that path does not have a checkpoint's extension.
         """
         return self._set("export", hook)
 
     def round(self, hook: _Hook) -> _Hook:
-        """`hook(model, server)` runs on the coordinator, and gives the round's model.
+        """Registers `hook(model, server)`, which replaces the built-in round.
 
-        Without it, a round is `return server.train(model).aggregate()`. See `Server`.
+        The hook runs on the coordinator, calls the clients through a `Server`, and returns the new
+        model. The built-in round is `return server.train(model).aggregate()`.
         """
         return self._set("round", hook)
 
     def duration(self, hook: _Hook) -> _Hook:
-        """`hook(ctx)` gives the seconds that a simulated client trains, or None to drop out.
+        """Registers `hook(ctx)`, which returns the seconds that a simulated client takes to train.
 
-        It runs on the coordinator. Deadlines are then judged on a simulated clock: `Round.clock`.
+        If the hook returns None, the client drops out. The hook runs on the coordinator. With it,
+        deadlines are judged on a simulated clock, which `Round.clock` shows.
         """
         return self._set("duration", hook)
 
@@ -157,7 +184,11 @@ class App:
     @overload
     def query(self, *, name: str) -> Callable[[_Hook], _Hook]: ...
     def query(self, hook: Any = None, *, name: str | None = None) -> Any:
-        """`hook(value, ctx)` runs on a client when its name, or `name`, is asked. None sits out."""
+        """Registers `hook(value, ctx)` as a query, which `Run.ask` and `Server.ask` can call.
+
+        The query has the hook's name, unless you give `name`. The hook runs on a client, and
+        returns the client's answer, or None to give no answer.
+        """
         if hook is None and name is not None:
             return lambda hook: self.query(hook, name=name)
         if not callable(hook):
@@ -171,7 +202,10 @@ class App:
     @overload
     def function(self, *, name: str) -> Callable[[_Hook], _Hook]: ...
     def function(self, function: Any = None, *, name: str | None = None) -> Any:
-        """Serves a function under its own name, or `name`. It takes and gives plain values."""
+        """Registers a function for workers to serve. It takes and returns plain values.
+
+        Callers ask for the function by its own name, unless you give `name`.
+        """
         if function is None and name is not None:
             return lambda function: self.function(function, name=name)
         if not callable(function):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 class Error(Exception):
-    """The base of Redpoll's exceptions."""
+    """The base class of Redpoll's exceptions."""
 
     __module__ = "redpoll"
 
@@ -22,22 +22,32 @@ class BadValue(Error, ValueError):
 
 
 class BadUpdate(BadValue):
-    """An update was refused, and the round stays as it was; or a value does not fit a reduction."""
+    """An update was refused, or a value does not fit the others in a reduction.
+
+    After a refused update, the round stays as it was.
+
+    Attributes:
+        peer (str): Who sent the update or the value: a peer's name, a file's path, an index in a
+            list, or a Mapper's key.
+        tensor (str | None): The name of the tensor at fault, if there is one.
+        cause (str): What is wrong.
+    """
 
     __module__ = "redpoll"
 
     def __init__(self, message: str, peer: str, tensor: str | None, cause: str) -> None:
         super().__init__(message, peer, tensor, cause)
         self.peer = peer
-        """Who sent it: a peer's name, a file's path, an index in a list, or a Mapper's key."""
         self.tensor = tensor
-        """The tensor at fault, if one is."""
         self.cause = cause
-        """What is wrong."""
 
 
 class BadFile(BadValue):
-    """A file is damaged, or is not what it should be."""
+    """A file is damaged, or is not what it should be.
+
+    Attributes:
+        path (pathlib.Path): The file's path.
+    """
 
     __module__ = "redpoll"
 
@@ -47,19 +57,24 @@ class BadFile(BadValue):
 
 
 class RunError(Error, RuntimeError):
-    """A run can't go on. What it has committed is still there."""
+    """A run can't go on. The rounds that it has committed are still there."""
 
     __module__ = "redpoll"
 
 
 class CannotResume(RunError, BadValue):
-    """The folder holds a run with another seed, strategy or layout, or with other terms."""
+    """The folder holds a run with another seed, strategy, model layout or privacy terms."""
 
     __module__ = "redpoll"
 
 
 class RoundFailed(RunError):
-    """A round, or another call of clients, ended without a quorum."""
+    """A round, or another call to the clients, ended without a quorum.
+
+    Attributes:
+        round (int): The round's number.
+        failures (dict[str, str]): The cause for each client that failed.
+    """
 
     __module__ = "redpoll"
 
@@ -67,19 +82,21 @@ class RoundFailed(RunError):
         super().__init__(message, round, failures)
         self.round = round
         self.failures = failures
-        """Each failed client's cause."""
 
 
 class BudgetSpent(RunError):
-    """One more release would exceed the run's privacy budget, or that of workers which it needs."""
+    """One more release would exceed a privacy budget.
+
+    That budget is the run's own, or the budget of workers that the run needs.
+    """
 
     __module__ = "redpoll"
 
 
 class SafeError(Error):
-    """Raise it in a hook to tell the run what is wrong: a worker sends its text.
+    """Raise this in a hook to tell the run what is wrong. A worker sends this exception's text.
 
-    Of other exceptions a worker sends only the type, since their text may hold private data.
+    For other exceptions, a worker sends only the type, since their text may hold private data.
     """
 
     __module__ = "redpoll"
@@ -92,7 +109,11 @@ class StoreError(Error, OSError):
 
 
 class KeyInUse(Error):
-    """Another live device has registered the key."""
+    """Another live device has registered this Mapper key.
+
+    Attributes:
+        key (str): The key that is in use.
+    """
 
     __module__ = "redpoll"
 
@@ -102,24 +123,27 @@ class KeyInUse(Error):
 
 
 class MissingKey(Error, KeyError):
-    """The key has no value, or it has expired."""
+    """A Mapper's key has no value, or its value has expired."""
 
     __module__ = "redpoll"
 
 
 class Timeout(Error, TimeoutError):
-    """A wait for peers or for a worker, a lease or a call has run out of time."""
+    """A wait for peers, a wait for a worker, a lease or a call has run out of time.
+
+    Attributes:
+        arrived (list[str]): After `Mapper.all_reduce`, the keys of the peers that reached the step.
+    """
 
     __module__ = "redpoll"
 
     def __init__(self, message: str, arrived: Sequence[str] = ()) -> None:
         super().__init__(message)
         self.arrived = list(arrived)
-        """The keys of the peers that reached the step of `all_reduce`."""
 
 
 class FleetError(Error):
-    """A manager or a worker has trouble."""
+    """Something has gone wrong with a manager or a worker."""
 
     __module__ = "redpoll"
 
@@ -131,30 +155,35 @@ class CannotConnect(FleetError, ConnectionError):
 
 
 class AccessDenied(FleetError, PermissionError):
-    """The token, or the worker, does not allow it."""
+    """The token or the worker does not allow the request."""
 
     __module__ = "redpoll"
 
 
 class WorkerLost(FleetError, ConnectionError):
-    """The session's worker is gone, or the connection to it."""
+    """The session's worker is gone, or the connection to that worker is lost."""
 
     __module__ = "redpoll"
 
 
 class RemoteError(Error):
-    """A function has raised an exception. The message is as much of it as its worker sends."""
+    """A function has raised an exception on a worker.
+
+    The message holds as much of that exception as the worker sends.
+
+    Attributes:
+        type (str): The name of the exception's class, such as `"KeyError"`.
+    """
 
     __module__ = "redpoll"
 
     def __init__(self, message: str, type: str) -> None:
         super().__init__(message, type)
         self.type = type
-        """The name of the exception's class, such as `KeyError`."""
 
 
 class WorkerCrashed(RemoteError):
-    """A function's process has ended. The worker serves on, with a new one."""
+    """The process that ran a function has ended. The worker keeps serving, with a new process."""
 
     __module__ = "redpoll"
 

@@ -13,10 +13,14 @@ def load(
     framework: Literal["numpy", "torch", "jax"] | None = None,
     entry: str | None = None,
 ) -> Any:
-    """Reads a safetensors, npz, npy or PyTorch file, or a Hugging Face folder or index.
+    """Reads a model from a checkpoint.
 
-    Without `framework`, PyTorch's files give its tensors and the others give NumPy's arrays.
-    `entry` names where in a PyTorch file the weights are, such as `"ema"`. So does `FILE#ENTRY`.
+    Args:
+        path: A safetensors, npz, npy or PyTorch file, or a Hugging Face folder or index.
+        framework: The library whose arrays to return. By default, a PyTorch file gives PyTorch
+            tensors, and the other formats give NumPy arrays.
+        entry: Where the weights are in a PyTorch file, such as `"ema"`. A path of the form
+            `FILE#ENTRY` says the same.
     """
     return _native.load(path, framework, entry)
 
@@ -24,8 +28,8 @@ def load(
 def save(
     model: Any, path: str | PathLike[str], *, metadata: Mapping[str, str] | None = None
 ) -> None:
-    """Writes `model` in the format of the path's extension. A failure leaves the old file.
+    """Writes `model` to `path`, in the format that the path's extension names.
 
-    Only safetensors files keep `metadata`.
+    If the write fails, the old file stays. Only safetensors files keep `metadata`.
     """
     _native.save(model, path, None if metadata is None else dict(metadata))

@@ -14,19 +14,24 @@ LeaseOptions = tuple[str | None, int, float | None, float | None]
 
 @dataclass(frozen=True)
 class Measurement:
-    """The seconds that a call took, where it ran."""
+    """How long a call took, in seconds, measured where the call ran."""
 
     results: tuple[float, ...]
-    """One for each repeat: the mean of its calls."""
+    """One time for each repeat, which is the mean of that repeat's calls."""
     mean: float
+    """The mean of `results`."""
     median: float
+    """The median of `results`."""
     min: float
+    """The shortest of `results`."""
     max: float
+    """The longest of `results`."""
     std: float
+    """The standard deviation of `results`."""
 
 
 def get_include() -> Path:
-    """The folder of `redpoll.h`, for compiling a library that a worker can load."""
+    """Returns the folder of `redpoll.h`, for compiling a library that a worker can load."""
     return Path(__file__).with_name("include")
 
 

@@ -14,21 +14,22 @@ _NOTHING: Any = object()
 
 
 class Mapper:
-    """Values that devices share under one name, each under its key.
+    """Shares values between devices through a store. Each device publishes under its own key.
 
-    A value is arrays, tensors, numbers, strings, bytes and None, in lists, tuples and dicts. A
-    reader gets a whole value or an error. Threads and forked processes can share a Mapper.
+    A value is arrays, tensors, numbers, strings, bytes and None, in any nesting of lists, tuples
+    and dicts. A reader gets a whole value or an error, and never part of a value. Threads and
+    forked processes can share a Mapper.
 
     Args:
-        name: What the devices agree to call these values.
-        store: A directory, a URL such as `redis://host:6379`, or a file that holds a URL.
-            By default `./.redpoll`.
-        key: This device's key; by default one that no other has.
-        ttl: The seconds after which what it publishes expires.
+        name: The Mapper's name. Devices that use the same name and store see each other's values.
+        store: A directory, a URL such as `redis://host:6379`, or a file that holds a URL. The
+            default is `./.redpoll`.
+        key: This device's key; by default a new, unique one.
+        ttl: The seconds after which the values that this Mapper publishes expire.
 
     Raises:
-        KeyInUse: A live device in another process has `key`. An older Mapper in this process
-            loses the key instead, with a warning.
+        KeyInUse: A live device in another process has `key`. If an older Mapper in this process has
+            the key, that Mapper loses it instead, with a warning.
     """
 
     def __init__(
@@ -58,7 +59,7 @@ class Mapper:
 
     @property
     def name(self) -> str:
-        """What the devices call these values."""
+        """The name under which the devices share these values."""
         return self._name
 
     @property
@@ -71,7 +72,11 @@ class Mapper:
         self._native.map(value, self._key(key), _checks.seconds("ttl", ttl))
 
     def get(self, key: str | None = None, default: Any = _NOTHING) -> Any:
-        """The value of `key`, or this device's. Without one: `default`, or else `MissingKey`."""
+        """Returns the value of `key`, or by default this device's value.
+
+        Raises:
+            MissingKey: The key has no value, and you gave no `default`.
+        """
         if found := self._native.get(key := self._key(key)):
             return found[0]
         if default is _NOTHING:
@@ -79,20 +84,22 @@ class Mapper:
         return default
 
     def keys(self) -> list[str]:
-        """The keys that have a value, in the order of their bytes."""
+        """Returns the keys that have a value, in byte order."""
         return self._native.keys()
 
     def all_gather(self) -> dict[str, Any]:
-        """Every value, in key order."""
+        """Returns a dict of every value by its key, in key order."""
         return self._native.all_gather()
 
     def reduce(self, op: Op = "sum", initial: Any = None) -> Any:
-        """Combines all values element by element, in key order, without holding them all.
+        """Combines all values element by element, in key order, and returns the result.
 
-        `initial` counts as one more value, ahead of them; a bare number stands for one full of it.
+        The values are not all held in memory at once. `initial` counts as one more value, ahead of
+        the others. If it is a single number, it stands for a value that has this number in every
+        element.
 
         Raises:
-            BadUpdate: A value does not fit the others. Its `peer` is the key.
+            BadUpdate: A value does not fit the others. The error's `peer` is that value's key.
             BadValue: An integer overflows, or there is nothing to reduce.
         """
         return self._native.reduce(_checks.text("op", op), initial, None)
@@ -106,12 +113,13 @@ class Mapper:
         step: int | None = None,
         timeout: float | None = 60,
     ) -> Any:
-        """Waits until `peers` devices have given a value for `step`; all get the same reduction.
+        """Waits until `peers` devices have given a value for `step`, and returns the reduction.
 
-        Without a step, it is the one after this Mapper's last. These values are not among its keys.
+        Every device gets the same result. By default, `step` is the one after this Mapper's last
+        step. These values are kept apart from the values of `map`, and don't appear in `keys`.
 
         Raises:
-            Timeout: Too few came within `timeout` seconds.
+            Timeout: Too few devices came within `timeout` seconds.
         """
         name, peers = _checks.text("op", op), _checks.count("peers", peers, least=1)
         step = None if step is None else _checks.count("step", step)
@@ -120,23 +128,23 @@ class Mapper:
         )
 
     def refresh(self) -> list[str]:
-        """Frees what has expired or been abandoned, and gives the keys."""
+        """Frees the space of expired values and abandoned writes, and returns the keys."""
         return self._native.refresh()
 
     def reset_all(self, value: Any) -> list[str]:
-        """Publishes `value` under every key that has one, and gives those keys."""
+        """Publishes `value` under every key that has a value, and returns those keys."""
         return self._native.reset_all(value)
 
     def remove(self, key: str | None = None) -> bool:
-        """Removes the value of `key`, or this device's, and says whether there was one."""
+        """Removes the value of `key`, or this device's value. Returns whether there was one."""
         return self._native.remove(self._key(key))
 
     def clear(self) -> None:
-        """Removes every value, and what `all_reduce` has left."""
+        """Removes every value, including any that `all_reduce` has left behind."""
         self._native.clear()
 
     def close(self) -> None:
-        """Frees this device's key for another. Its value stays."""
+        """Frees this device's key for another device. The key's value stays."""
         self._native.release()
 
     def _key(self, key: str | None) -> str:

@@ -6,7 +6,11 @@ from redpoll import _checks, _native
 
 
 class Private:
-    """DP-SGD whose noise and batches come from the site's secret key, and go into its ledger."""
+    """DP-SGD, which protects single records. The `train` hook gets this object as `ctx.private`.
+
+    The noise and the batches are drawn from the site's secret key, and the steps are recorded in
+    the site's privacy ledger.
+    """
 
     def __init__(self, native: _native.PrivateTraining | None = None) -> None:
         # A context that a test has made has a key of its own, and no ledger.
@@ -29,15 +33,16 @@ class Private:
         batch_first: bool = True,
         loss_reduction: str = "mean",
     ) -> tuple[Any, Any, Any]:
-        """Gives `(module, optimizer, loader)` as Opacus's `make_private` does, for this `train`.
+        """Returns `(module, optimizer, loader)` for DP-SGD, as Opacus's `make_private` does.
 
-        Each record is in a batch with the chance `loader.batch_size / records`, and an epoch has
-        `ceil(records / loader.batch_size)` batches. Step on each, also on an empty one.
+        They are for this call of `train` only. Each record is in a batch with the probability
+        `loader.batch_size / records`, and an epoch has `ceil(records / loader.batch_size)` batches.
+        Take an optimiser step on every batch, even an empty one.
 
         Args:
-            clip: The norm to which each record's gradient is cut.
-            noise: The noise multiplier, as `redpoll.privacy.noise` gives it.
-            records: About how many records the site has. This number is public, and stands for the
+            clip: The norm to which each record's gradient is clipped.
+            noise: The noise multiplier, as `redpoll.privacy.noise` returns it.
+            records: About how many records the site has. This number is public, and is used as the
                 update's samples. Never take it from the data set's length.
         """
         from redpoll import _opacus

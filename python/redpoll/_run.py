@@ -22,7 +22,10 @@ from redpoll.strategies import Strategy, _spec
 
 @dataclass(frozen=True)
 class Online:
-    """The roster of a fleet that keeps changing: each round samples from whoever is there."""
+    """A roster for a fleet that keeps changing: each round picks from the clients then online.
+
+    Pass it as a run's `clients`.
+    """
 
     at_least: int = 1
     """A round waits until this many clients are online. A simulation has this many."""
@@ -33,83 +36,109 @@ class Online:
 
 @dataclass(frozen=True)
 class Asynchronous:
-    """FedBuff: no client waits for another, and a round is one step after `every` updates."""
+    """Asynchronous rounds (FedBuff), in which no client waits for another.
+
+    Pass it as a run's `asynchronous`. The model takes a step each time that `every` updates have
+    arrived, and each step counts as one round.
+    """
 
     every: int
-    """How many updates a step takes."""
+    """How many updates make one step."""
     concurrency: int
-    """How many clients train at once. One that finishes is replaced."""
+    """How many clients train at once. A client that finishes is replaced."""
     power: float = 0.5
-    """An update that began τ steps ago weighs (1 + τ) ** -power of a fresh one."""
+    """An update that began τ steps ago weighs `(1 + τ) ** -power` times as much as a fresh one."""
     max_staleness: int = 20
-    """An update that began more steps ago is dropped, and its client's state is rolled back."""
+    """An update that began more steps ago than this is dropped. Its client's state is rolled
+    back."""
 
 
 @dataclass(frozen=True)
 class ClientCheck:
-    """What `Run.check` has found of one client. A step is None if the check did not get so far."""
+    """What `Run.check` has found out about one client.
+
+    The field for a step is None if the check did not reach that step.
+    """
 
     client: str | None
-    """Its name; None for the places in a roster of so many that no worker has come for."""
+    """The client's name. If the roster is a count, None stands for the places that no worker has
+    taken."""
     is_there: bool
+    """Whether the client has appeared."""
     has_code: bool | None
-    """Whether it has an app that fits the run, or has approved the shipped one."""
+    """Whether the client has an app that fits the run, or has approved the shipped app."""
     accepts_terms: bool | None
-    """Whether its policy and its privacy terms allow the run."""
+    """Whether the client's policy and its privacy terms allow the run."""
     sets_up: bool | None
-    """Whether its app loads, and gets through `setup`."""
+    """Whether the client's app loads, and its `setup` succeeds."""
     digest: str | None
-    """The digest of that app, on a real worker."""
+    """The digest of the client's app, if the client is a real worker."""
     problem: str | None
-    """Why it is not ready; None if it is."""
+    """Why the client is not ready, or None if it is ready."""
 
 
 class Run:
-    """One training run, which goes on from whatever `out` holds.
+    """One training run of an app. Call `rounds` to train.
+
+    If the folder `out` already holds a run, that run is resumed.
 
     Args:
-        clients: The roster: names, or a count. Simulated clients are then called "0", "1", ...;
-            workers are the first so many to join. Or `Online(at_least)`, for whoever is there.
+        app: The `App` whose hooks the run calls.
+        clients: The roster of all the run's clients: a list of names, or a count. With a count,
+            simulated clients are named `"0"`, `"1"` and so on, and real workers fill the roster in
+            the order in which they join. `Online` takes whichever workers are online.
         fraction: The share of the roster that trains in a round.
-        strategy: `name`, `name:key=value,...`, or an object from `redpoll.strategies`.
+        strategy: How updates are combined: `"name"`, `"name:key=value,..."`, or an object from
+            `redpoll.strategies`.
         seed: Decides every random choice of the run.
-        config: What hooks find in `ctx.config`.
+        config: A dict of values, which hooks read as `ctx.config`.
         quorum: The share of the picked clients that must succeed.
-        deadline: The seconds after which the rest of a round's clients are cut off. In a
-            simulation, each client has so long from its own start.
-        retries: How many more tries a round without quorum gets; `math.inf` for no end.
-        interval: The least seconds from the start of one round to that of the next.
-        max_samples: A client that claims more samples counts as if it had so many.
-        max_reply: The bytes that a reply may take beyond what its client was sent; 64 MiB by
+        deadline: The seconds after which the clients that have not finished a round are cut off. In
+            a simulation, each client's time counts from its own start.
+        retries: How many more tries a round gets if it has no quorum. `math.inf` sets no limit.
+        interval: The minimum seconds from the start of one round to the start of the next.
+        max_samples: The most samples that a client is weighted by. A client that claims more counts
+            as having this many.
+        max_reply: By how many bytes a reply may be larger than what its client was sent; 64 MiB by
             default.
-        evaluate_every: `evaluate` and `test` run in the rounds that this divides; with 0, never.
-        evaluate_fraction: The share of the roster that evaluates.
-        keep_best: The metric that decides `best.safetensors`, such as `"test.accuracy:max"`.
-        out: The run's folder. Without one, nothing outlasts this object.
-        runner: Where clients execute; by default a `LocalRunner()`.
+        evaluate_every: With N, `evaluate` and `test` run in every Nth round. With 0, they never
+            run.
+        evaluate_fraction: The share of the roster that runs `evaluate`.
+        keep_best: The metric that decides which model is kept as `best.safetensors`, such as
+            `"test.accuracy:max"`.
+        out: The run's folder. By default it is a temporary folder, which lasts only as long as this
+            object.
+        runner: Where the clients execute; by default a `LocalRunner`.
         model: The first model or its path, in place of the app's `init`.
-        buffers: Globs or indices of more tensors that get the plain mean, and stay exact.
-        reset_state: The clients that go on with an empty `ctx.state`; `"*"` stands for all. Each
-            is reset once, however often the run is resumed with its name here.
-        secure: True or a `Secure`, so that the coordinator learns only sums of several clients.
-        privacy: A `Privacy`, so that those have noise which protects whole clients.
-        privacy_key: A file of 32 secret bytes for the noise, which is made if it is not there.
-            With the same file a simulation has the same bits. By default a run draws its own.
-        abandon_round: Gives up the sums of a round that was under way, and plays it anew.
+        buffers: Globs or indices of more tensors to treat as buffers. A buffer gets the plain
+            weighted mean under a server optimiser, and is never compressed.
+        reset_state: The clients that go on with an empty `ctx.state`, or `"*"` for all. Each client
+            is reset only once, however often the run is resumed with its name here.
+        secure: True or a `Secure` turns on secure aggregation. The coordinator then learns only
+            sums over several clients.
+        privacy: A `Privacy` turns on differential privacy. The sums then have noise that protects
+            whole clients.
+        privacy_key: A file of 32 secret bytes from which the noise is drawn. It is created if it
+            does not exist. With the same file, a simulation gives bit-identical results. By default
+            a run draws its own key.
+        abandon_round: Gives up the secure sums of a round that was under way, and runs that round
+            again.
         ship: Offers the app's files to the workers that have `--apps`.
-        include: Globs of more files in the app's folder, for its digest and for shipping.
+        include: Globs of more files in the app's folder to ship, and to count in the app's digest.
+            The digest is a hash of the app's files.
         same_code: Turns away a worker whose app has another digest.
         identity: The folder of the `redpoll identity` that signs a shipped app; by default this
-            machine's, if it has one.
-        keep_every: The rounds that this divides are kept whole, for `fork`.
-        fork: The kept round from which this run starts, as in `"runs/old:5"`.
-        patience: The run stops after so many evaluations without a new best by `keep_best`.
+            machine's identity, if it has one.
+        keep_every: With N, keeps all of every Nth round, so that another run can `fork` from it.
+        fork: Starts this run from a round that another run has kept, such as `"runs/old:5"`.
+        patience: Stops the run after this many evaluations without a new best model by `keep_best`.
         deliver: The model that workers with `--save-model` get: `"last"` or `"best"`.
-        evaluate_first: Scores the first model too, as round 0.
+        evaluate_first: Also scores the first model, as round 0.
         compress: How clients compress their updates: `"int8"`, `"int4"` or `"topk:keep=0.01"`.
-        compress_down: The same for the coordinator's step. The run goes on from the model that
-            results.
-        asynchronous: An `Asynchronous`, or its text, so that no client waits for another.
+        compress_down: How the coordinator compresses the model's change that it sends to clients,
+            with the same choices. The run goes on from the model that the compressed change gives.
+        asynchronous: An `Asynchronous`, or the text that `--asynchronous` takes, makes rounds
+            asynchronous. No client then waits for another.
         tensorboard: Also writes the metrics for TensorBoard, to `tensorboard/` in `out`.
     """
 
@@ -215,10 +244,11 @@ class Run:
         weakref.finalize(self, self._native.close)
 
     def rounds(self, last: int) -> Generator[Round, None, None]:
-        """Plays the rounds up to number `last`, and gives each once it is committed.
+        """Runs the rounds up to number `last`, and yields each `Round` once it is committed.
 
-        When the loop ends or is left, the workers end and the folder is free. A later call goes on
-        from the last committed round, unless a round hook or `patience` has stopped the run.
+        When the loop ends or you leave it, the workers end and the run's folder is released. A
+        later call goes on from the last committed round, unless a round hook or `patience` has
+        stopped the run.
 
         Raises:
             RoundFailed: A round ended without a quorum.
@@ -238,9 +268,11 @@ class Run:
             self._native.pause()
 
     def ask(self, name: str, value: Any = None, clients: Iterable[str] | None = None) -> Replies:
-        """Calls the query `name` with `value`, on `clients` or else on all. It changes no state.
+        """Calls the query `name` with `value`, and returns the clients' answers.
 
-        In a loop over `rounds`, it uses that loop's workers. Otherwise it starts and ends its own.
+        The query goes to `clients`, or by default to all clients. It changes no state. Inside a
+        loop over `rounds`, the call uses that loop's workers. Otherwise it starts and ends its own
+        workers.
 
         Raises:
             RoundFailed: Too few clients succeeded for the quorum.
@@ -249,20 +281,26 @@ class Run:
         return Replies(self._native.ask(name, call, self._config))
 
     def evaluate(self, model: Any = None) -> Replies:
-        """Has all clients score a model or its file, or else the run's. It changes no state."""
+        """Has all clients score a model, and returns each client's `Score`. It changes no state.
+
+        `model` is a model or the path of its file; by default the run's current model.
+        """
         return Replies(self._native.evaluate(self._found(model), self._config))
 
     def cross_evaluate(self, model: Any = None) -> dict[str, dict[str, dict[str, float]]]:
         """Has each client train the model, and all clients score each result. It changes no state.
 
-        Gives `{"global" or the client that trained: {the client that scored: metrics}}`.
+        Returns `{trained_by: {scored_by: metrics}}`, where both keys are clients' names. The scores
+        of the original model are under `"global"`.
         """
         return self._native.cross_evaluate(self._found(model), self._config)
 
     def check(self) -> list[ClientCheck]:
-        """Does all that comes before the next round, and says of each client how far it has got.
+        """Checks whether each client is ready for the next round. It changes no state.
 
-        Workers get the run's deadline to appear, or else 15 s. It changes no state.
+        The check does all the steps that come before the round, and reports how far each client
+        got. It waits for workers to appear until the run's deadline, or for 15 s if the run has no
+        deadline.
         """
         return [ClientCheck(*fields) for fields in self._native.check(self._config)]
 
@@ -287,11 +325,11 @@ class Run:
 
     @property
     def history(self) -> list[dict[str, int | float]]:
-        """A flat row for each round that `out` holds, as `pandas.DataFrame` takes them.
+        """A flat row for each round that `out` holds, ready for `pandas.DataFrame`.
 
-        It has `round`, the metrics, the counts of `clients`, `failures` and `samples`, `bytes_up`,
-        `bytes_down`, `seconds`, the Unix `time`, and any simulated `clock` and `epsilon`. Under
-        `privacy` it has no counts and no times.
+        A row has `round`, the metrics, the counts of `clients`, `failures` and `samples`,
+        `bytes_up`, `bytes_down`, `seconds` and the Unix `time`. It also has the simulated `clock`
+        and `epsilon`, if the run has them. Under `privacy`, a row has no counts and no times.
         """
         return _native.history(self._out)
 
@@ -302,7 +340,7 @@ class Run:
 
     @property
     def config(self) -> dict[str, Any]:
-        """Assignments to it apply from the next round, and are checkpointed."""
+        """The run's config. Assignments to it apply from the next round, and are checkpointed."""
         return self._config
 
     @config.setter

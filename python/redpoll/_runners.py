@@ -13,12 +13,17 @@ from redpoll.device import Device
 
 
 class Runner:
-    """The base of Redpoll's runners. It is not meant to be subclassed elsewhere.
+    """The base class of Redpoll's runners. Don't subclass it yourself.
 
-    `LocalRunner` and `FleetRunner` also call an app's functions. On a fleet, each call leases a
-    worker of the kind or name `on` with `priority`, after a wait of up to `request_timeout`
-    seconds, and is made again, up to twice, if that worker is lost. `LocalRunner` ignores those
-    three, so the same code runs on both. `timeout` ends a call that takes longer.
+    Every runner can execute a run's clients. `LocalRunner` and `FleetRunner` can also call an app's
+    functions, through the methods of this class.
+
+    On a fleet, each call leases a worker. `on` is that worker's kind or name, `priority` is the
+    priority of the request, and `request_timeout` is the most seconds to wait for the worker. If
+    the worker is lost, the call is repeated, up to twice. `LocalRunner` ignores those three
+    arguments, so the same code runs on both runners.
+
+    `timeout` ends a call that takes more than that many seconds.
     """
 
     def map(
@@ -31,9 +36,10 @@ class Runner:
         request_timeout: float | None = None,
         timeout: float | None = None,
     ) -> list[Any]:
-        """The function's result for each input, in order. The first error ends the other calls.
+        """Calls the function with each input, and returns the results in order.
 
-        With `more`, it gets an argument from each, as with Python's `map`.
+        The first error ends the other calls. With `more`, the function gets one argument from each
+        iterable, as with Python's `map`.
         """
         lease = _functions.lease_options(on, priority, request_timeout, None)
         options = _functions.call_options(timeout)
@@ -55,7 +61,10 @@ class Runner:
         request_timeout: float | None = None,
         timeout: float | None = None,
     ) -> list[Measurement]:
-        """As `map`, but gives what `WorkerSession.time_evaluator` would for each input."""
+        """Times the function with each input, and returns a `Measurement` for each.
+
+        The inputs are as for `map`. The timing options are as for `WorkerSession.time_evaluator`.
+        """
         options = _functions.timing_options(
             device, number, repeat, min_repeat_ms, cooldown_interval_ms, timeout
         )
@@ -72,7 +81,7 @@ class Runner:
         request_timeout: float | None = None,
         timeout: float | None = None,
     ) -> Callable[..., Any]:
-        """The function as a plain callable, which any thread and any task graph can call."""
+        """Returns the function `name` as a plain callable, for any thread or task graph to call."""
         lease = _functions.lease_options(on, priority, request_timeout, None)
         options = _functions.call_options(timeout)
         caller = self._caller(name)
@@ -92,16 +101,20 @@ class LocalRunner(Runner):
     """Simulates clients, and calls functions, in processes on this machine."""
 
     workers: int | None = None
-    """By default one for each device, or each `threads` cores. With 0, clients run right here."""
+    """How many workers to start. The default is one for each device, or else one for every
+    `threads` cores. With 0, clients run in the calling process."""
     threads: int = 1
-    """The threads of each worker's math libraries, whose sums depend on it."""
+    """How many threads each worker's math libraries use. Their sums depend on this number."""
     devices: Sequence[str] | None = None
-    """Dealt out to the workers as `ctx.device`, such as `["cuda:0", "cuda:1"]`."""
+    """The devices to share out among the workers as `ctx.device`, such as
+    `["cuda:0", "cuda:1"]`."""
     processes: int = field(default=1, kw_only=True)
-    """How many processes each worker is. Several get the environment that `torchrun` gives."""
+    """How many processes make up each worker. If there are several, they get the environment that
+    `torchrun` gives."""
 
     app: App | None = field(default=None, kw_only=True, repr=False)
-    """Whose functions it calls; by default the app that was last given one of that name."""
+    """The app whose functions the runner calls. By default, it is the app that last registered a
+    function of the requested name."""
     _cache: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -137,9 +150,9 @@ class DaskRunner(Runner):
     client: Any
     """A `distributed.Client`, its scheduler's address, or the scheduler's file."""
     threads: int = 1
-    """The threads of each process's math libraries, whose sums depend on it."""
+    """How many threads each process's math libraries use. Their sums depend on this number."""
     devices: Sequence[str] | None = None
-    """Dealt out to the workers as `ctx.device`."""
+    """The devices to share out among the workers as `ctx.device`."""
 
     def __post_init__(self) -> None:
         if isinstance(self.client, str | os.PathLike) and os.fspath(self.client):
@@ -162,10 +175,13 @@ def _check_threads_and_devices(runner: LocalRunner | DaskRunner) -> None:
 
 @dataclass(frozen=True, repr=False)
 class StoreRunner(Runner):
-    """Trains on workers that share only a store: `redpoll worker app.py --store URL`."""
+    """Trains on workers that share only a store with the run.
+
+    Start each worker with `redpoll worker app.py --store URL`.
+    """
 
     url: str | os.PathLike[str]
-    """A directory, a URL such as `redis://host:6379`, or a file that holds a URL."""
+    """The store: a directory, a URL such as `redis://host:6379`, or a file that holds a URL."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "url", _checks.store(self.url))
@@ -176,7 +192,10 @@ class StoreRunner(Runner):
 
 
 class FleetRunner(Runner):
-    """Trains and calls functions on a manager's workers. It takes what `connect_manager` does."""
+    """Trains, and calls functions, on a manager's workers.
+
+    The arguments are those of `redpoll.connect_manager`.
+    """
 
     def __init__(
         self,
@@ -197,15 +216,18 @@ class FleetRunner(Runner):
         cert: str | os.PathLike[str] | None = None,
         key: str | os.PathLike[str] | None = None,
     ) -> Self:
-        """The runner with a manager of its own, which starts when a `Run` is made with it.
+        """Returns a runner with its own manager, which starts when you make a `Run` with it.
 
-        The manager keeps its files in the run's folder, `join.url` among them, and serves for as
-        long as the runner or the run is there.
+        The manager keeps its files, such as `join.url`, in the run's folder. It serves for as long
+        as the runner or the run exists.
 
         Args:
-            address: `HOST:PORT`. Port 0 picks the port of the last start, or else a free one.
-            advertise: The `NAME:PORT` for the URLs, if others reach it under another address.
-            cert, key: Your own certificate and its key, in PEM.
+            address: The `HOST:PORT` to listen on. Port 0 picks the port of the last start, or else
+                a free one.
+            advertise: The `NAME:PORT` to put in the URLs, if others reach the manager at another
+                address.
+            cert: Your own certificate, as a PEM file.
+            key: That certificate's key, as a PEM file.
         """
         chain, secret = _checks.path("cert", cert), _checks.path("key", key)
         if (chain is None) != (secret is None):

@@ -12,10 +12,14 @@ from redpoll.strategies import Strategy, _spec
 
 @dataclass(frozen=True)
 class Each:
-    """In place of a model, an extra or a value: gives each client its own, and picks those."""
+    """Gives each client its own model, extra or query value.
+
+    Pass it to a call in place of the model, the extra or the value. The call then goes to the
+    clients that `values` names.
+    """
 
     values: Mapping[str, Any]
-    """By the clients' names."""
+    """What to send to each client, by the client's name."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.values, Mapping):
@@ -41,13 +45,14 @@ def call_arguments(
 
 
 class Replies(Mapping[str, Any]):
-    """The `Update`, `Score` or value of each client that succeeded and did not sit the call out.
+    """The result of a call: a mapping from each client's name to its `Update`, `Score` or value.
 
-    The clients are in the order of `sorted`. A reply is read each time that it is asked for, so a
-    loop holds one at a time. A round's replies end with that round.
+    It leaves out the clients that failed, and those whose hook returned None. The names are in
+    `sorted` order. A reply is read each time that you ask for it, so a loop holds only one in
+    memory. A round's replies are valid only during that round.
 
-    Under `secure` no single reply can be read. Under `privacy` there are only `aggregate()` and
-    `metrics`.
+    Under `secure`, no single reply can be read. Under `privacy`, only `aggregate()` and `metrics`
+    are available.
     """
 
     __slots__ = ("_native",)
@@ -85,46 +90,48 @@ class Replies(Mapping[str, Any]):
 
     @property
     def samples(self) -> int:
-        """The samples of all replies together. A query's have none."""
+        """The total samples of all replies. A query's replies have no samples."""
         return self._native.samples()
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Each metric's mean, weighted by samples, and the headline of each that pools."""
+        """Each metric's mean, weighted by samples. For a pooled metric, its headline number."""
         return self._native.metrics()
 
     @property
     def pooled(self) -> dict[str, Any]:
-        """The whole of each metric that pools."""
+        """The whole object of each pooled metric. See `redpoll.metrics`."""
         return self._native.pooled()
 
     def aggregate(self, strategy: str | Strategy | None = None) -> Any:
-        """The new model, by `strategy` or else the run's. It steps from the model that was sent.
+        """Combines the updates, by `strategy` or else the run's, and returns the new model.
 
-        If there are no updates, it is that model. A strategy that has state can aggregate only once
-        in a round.
+        The strategy steps from the model that the call sent. If there are no updates, the result is
+        that model. A strategy that keeps state can aggregate only once in a round.
         """
         return self._native.aggregate(None if strategy is None else _spec(strategy))
 
     def sum(self) -> Any:
-        """The sum of the updates' extras, or of a query's values, with no weights.
+        """Returns the unweighted sum of the updates' extras, or of a query's values.
 
-        Those are numbers, arrays and `redpoll.metrics`, in any dicts, lists and tuples. A reply of
-        another form than most, or with a NaN or an infinity, is refused, and its client has failed.
-        If there are no replies, the sum is 0.
+        It adds numbers, arrays and objects from `redpoll.metrics`, in any nesting of dicts, lists
+        and tuples. If there are no replies, the sum is 0.
+
+        A reply is refused if it has a NaN or an infinity, or another structure than most replies.
+        Its client then counts as failed.
 
         Raises:
-            RoundFailed: The other clients lack the quorum.
+            RoundFailed: Too few clients are left for the quorum.
         """
         return self._native.sum()
 
 
 class Server:
-    """What a round hook calls its clients through. In `init` it is `ctx.server`.
+    """The object through which a round hook calls the clients. In `init`, it is `ctx.server`.
 
-    The run's quorum, deadline and retries apply to each call, which raises `RoundFailed` if it has
-    no quorum. After a crash the round is played again from its start, with the state that the
-    server and the clients had then.
+    The run's quorum, deadline and retries apply to each call. A call without a quorum raises
+    `RoundFailed`. After a crash, the round is run again from its start, with the state that the
+    server and the clients had at that start.
     """
 
     __slots__ = ("_config", "_native", "_state")
@@ -140,17 +147,23 @@ class Server:
 
     @property
     def round(self) -> int:
-        """The round, from 1; 0 in `init`."""
+        """The round's number, counted from 1. It is 0 in `init`."""
         return self._native.round()
 
     @property
     def seed(self) -> int:
-        """32 bits from the run's seed and the round. The global generators are seeded with it."""
+        """A 32-bit seed, made from the run's seed and the round's number.
+
+        The global generators are seeded with it.
+        """
         return self._native.seed()
 
     @property
     def clients(self) -> list[str]:
-        """The roster's names or, under `Online`, whoever was there when this round first asked."""
+        """The names of all the run's clients.
+
+        With an `Online` roster, these are the clients that were online when this round first asked.
+        """
         return self._native.clients()
 
     @property
@@ -167,7 +180,10 @@ class Server:
 
     @property
     def config(self) -> dict[str, Any]:
-        """What clients see as `ctx.config`, from the next call on. It is committed too."""
+        """The run's config, which is committed with the round.
+
+        Clients see a change in `ctx.config` from the next call on.
+        """
         if self._config is None:
             self._config = self._native.config()
         return self._config
@@ -179,12 +195,15 @@ class Server:
 
     @property
     def last(self) -> Round | None:
-        """The round before this one, also after a resume."""
+        """The previous `Round`, or None. It is also available after a resume."""
         fields = self._native.last()
         return None if fields is None else Round(**fields)
 
     def pick(self, fraction: float | None = None) -> list[str]:
-        """The clients that the built-in round would call, with `fraction` or else the run's."""
+        """Returns the names of the clients that the built-in round would call.
+
+        `fraction` is the share of the roster to pick; by default the run's `fraction`.
+        """
         share = None if fraction is None else _checks.number("fraction", fraction)
         return self._native.pick(share)
 
@@ -196,27 +215,37 @@ class Server:
         extra: Any = None,
         check: bool = True,
     ) -> Replies:
-        """Calls `train` on `clients`, or else on those of `pick()`. They see `ctx.extra`.
+        """Calls the clients' `train` hook with `model`, and returns their updates.
 
-        With `check=False`, the model and the updates may be any values, of any shape.
+        Args:
+            model: The model to send, or an `Each` of models.
+            clients: The names of the clients to call; by default those of `pick()`.
+            extra: A value that the clients read as `ctx.extra`, or an `Each` of values.
+            check: If False, the model and the updates may be any values, of any shape.
         """
         return self._call(self._native.train, call_arguments(model, extra, clients, check))
 
     def evaluate(self, model: Any, clients: Iterable[str] | None = None) -> Replies:
-        """Calls `evaluate` on `clients`, or else on the run's `evaluate_fraction` of them."""
+        """Calls the clients' `evaluate` hook with `model`, and returns their scores.
+
+        The call goes to `clients`, or by default to the run's `evaluate_fraction` of the roster.
+        """
         return self._call(self._native.evaluate, call_arguments(model, None, clients))
 
     def ask(self, name: str, value: Any = None, clients: Iterable[str] | None = None) -> Replies:
-        """Calls the query `name` with `value`, on `clients` or else on all."""
+        """Calls the query `name` with `value`, and returns the clients' answers.
+
+        The call goes to `clients`, or by default to all clients.
+        """
         name = _checks.text("a query's name", name)
         return self._call(self._native.ask, name, call_arguments(None, value, clients))
 
     def log(self, name: str, value: Any) -> None:
-        """Records the metric `server.NAME`: a number, a list of them, or one that pools."""
+        """Records the metric `server.NAME`: a number, a list of numbers, or a pooled metric."""
         self._native.log(_checks.text("a metric's name", name), value)
 
     def stop(self) -> None:
-        """Makes this round the run's last, also if the run is resumed."""
+        """Makes this round the run's last, even if the run is resumed."""
         self._native.stop()
 
     def _call(self, call: Callable[..., _native.Replies], *arguments: Any) -> Replies:

@@ -26,12 +26,13 @@ def endpoint(url: _Path, ca: _Path | None, via: str | None) -> _native.Endpoint:
 def connect_manager(
     url: _Path, *, ca: _Path | None = None, via: str | None = None
 ) -> "ManagerSession":
-    """Connects to a manager.
+    """Connects to a manager, from which you can then lease workers.
 
     Args:
-        url: Its `admin.url` or that of a lease token: the file, or its text.
-        ca: The authority to trust, if the URL has no fingerprint; by default the system's.
-        via: The `HOST:PORT` of a `redpoll proxy` that leads to it.
+        url: The manager's `admin.url`, or the URL of a lease token. Give the file or its text.
+        ca: The certificate authority to trust if the URL has no fingerprint; by default the
+            system's authorities.
+        via: The `HOST:PORT` of a `redpoll proxy` that leads to the manager.
     """
     return ManagerSession(endpoint(url, ca, via))
 
@@ -39,13 +40,20 @@ def connect_manager(
 def connect_worker(
     url: _Path, *, timeout: float | None = None, ca: _Path | None = None, via: str | None = None
 ) -> "WorkerSession":
-    """Connects to a worker that listens, and waits up to `timeout` while another has it."""
+    """Connects to a worker that was started with `--listen`, without a manager.
+
+    If another user has the worker, the call waits for up to `timeout` seconds. `ca` and `via` are
+    as for `redpoll.connect_manager`.
+    """
     seconds = _checks.seconds("timeout", timeout)
     return WorkerSession(_native.WorkerSession(endpoint(url, ca, via), seconds))
 
 
 class ManagerSession:
-    """What `connect_manager` gives. Threads can share it, and it connects again after a loss."""
+    """A connection to a manager, as `redpoll.connect_manager` returns it.
+
+    Threads can share a session. If the connection is lost, the session connects again.
+    """
 
     def __init__(self, endpoint: _native.Endpoint) -> None:
         self._address = str(endpoint)
@@ -65,13 +73,14 @@ class ManagerSession:
         timeout: float | None = None,
         lease_timeout: float | None = None,
     ) -> "WorkerSession":
-        """Waits for a worker, and leases it until the session is closed.
+        """Waits for a worker, and leases it until the returned session is closed.
 
         Args:
-            kind: A kind or a name; by default any worker will do.
-            priority: Higher goes first; among equals, the older.
+            kind: A kind of worker, or one worker's name. By default any worker will do.
+            priority: Requests with a higher priority are served first. Among equal priorities, the
+                oldest request is served first.
             timeout: The seconds after which the wait ends with `Timeout`.
-            lease_timeout: The seconds after which the lease does.
+            lease_timeout: The seconds after which the lease ends with `Timeout`.
         """
         lease = _functions.lease_options(kind, priority, timeout, lease_timeout)
         return WorkerSession(self._native.request(lease))
@@ -86,7 +95,11 @@ class ManagerSession:
         lease_timeout: float | None = None,
         retries: int = 2,
     ) -> _Result:
-        """Gives `function(worker)`. If the worker is lost, it is called again with another."""
+        """Leases a worker as `request` does, and returns `function(worker)`.
+
+        If the worker is lost, `function` is called again with another worker, up to `retries`
+        times.
+        """
 
         def attempt(leased: _native.WorkerSession) -> _Result:
             with WorkerSession(leased) as worker:
@@ -97,7 +110,10 @@ class ManagerSession:
         return self._native.request_and_run(lease, tries, attempt)
 
     def summary(self) -> dict[str, Any]:
-        """The `workers`, `leases`, `waiting` requests and `offline` names, as plain data."""
+        """Returns the fleet's state as a dict of plain data.
+
+        It has the `workers`, the `leases`, the `waiting` requests and the `offline` names.
+        """
         summary: dict[str, Any] = json.loads(self._native.summary())
         return summary
 
@@ -122,10 +138,11 @@ class _Functions:
         self._session, self._module = session, module
 
     def get_function(self, name: str, *, timeout: float | None = None) -> Callable[..., Any]:
-        """The function called `name`. Its working folder is the scratch folder.
+        """Returns a callable that runs the function `name` on the worker.
 
-        A call that takes over `timeout` seconds raises `Timeout`, and its process is ended with all
-        that it has started. One that fails raises `RemoteError`.
+        The function's working directory is the lease's scratch folder. A call that fails raises
+        `RemoteError`. A call that takes over `timeout` seconds raises `Timeout`, and the worker
+        ends the function's process and every process that it has started.
         """
         return self._callable(name, _functions.call_options(timeout))
 
@@ -140,10 +157,11 @@ class _Functions:
         *,
         timeout: float | None = None,
     ) -> Callable[..., Measurement]:
-        """A function that takes the arguments of `name`, and measures it on the worker.
+        """Returns a callable that times the function `name` on the worker.
 
-        After one call that is not counted, each of `repeat` results is the mean of `number` calls,
-        or of as many as fill `min_repeat_ms`.
+        The callable takes the function's arguments, and returns a `Measurement`. It first makes one
+        warm-up call that is not counted. It then takes `repeat` results, each the mean of `number`
+        calls, or of as many calls as fill `min_repeat_ms`.
         """
         options = _functions.timing_options(
             device, number, repeat, min_repeat_ms, cooldown_interval_ms, timeout
@@ -167,37 +185,53 @@ class _Functions:
 
 
 class RemoteModule(_Functions):
-    """A file that a worker has loaded. It lasts as long as the lease."""
+    """A Python file or a shared library that `WorkerSession.load_module` has loaded on a worker.
+
+    The module lasts as long as the lease.
+    """
 
 
 class WorkerSession(_Functions):
-    """A leased worker. It does one thing at a time, so threads that share it take turns."""
+    """A leased worker, as `ManagerSession.request` and `redpoll.connect_worker` return it.
+
+    The worker does one thing at a time, so threads that share a session take turns. Each lease has
+    a scratch folder on the worker, which holds the files that you upload.
+    """
 
     def __init__(self, session: _native.WorkerSession) -> None:
         super().__init__(session, None)
         profile = json.loads(session.profile())
         self.name: str = profile["name"]
+        """The worker's name."""
         self.kind: str = profile["kind"]
+        """The worker's kind: a label that similar devices share."""
         self.cores: int = profile["cores"]
+        """How many cores the worker has."""
         self.memory: int = profile["memory"]
-        """In bytes."""
+        """The worker's memory, in bytes."""
         self.functions: list[str] = profile["functions"]
-        """The names of its app's functions."""
+        """The names of the functions in the worker's app."""
         self._devices: list[str] = profile["devices"]
 
     @property
     def devices(self) -> list[Device]:
-        """Its hardware."""
+        """The worker's hardware."""
         return [parse_device(name) for name in self._devices]
 
     def device(self, name: str | Device, index: int | None = None) -> Device:
-        """That device, or an error which says what the worker has."""
+        """Returns the worker's device of that name and index.
+
+        If the worker has no such device, the error lists the devices that it has.
+        """
         found = parse_device(name, index)
         self._session.check_device(str(found))
         return found
 
     def upload(self, source: _Path | bytes | bytearray, target: _Path | None = None) -> None:
-        """Copies a file or bytes to `target` in the scratch folder; by default the file's name."""
+        """Copies a file or bytes to `target` in the scratch folder.
+
+        For a file, `target` is the file's name by default. Bytes need a `target`.
+        """
         name = _checks.path("target", target)
         if not isinstance(source, bytes | bytearray):
             self._session.upload(os.fspath(source), name)
@@ -211,14 +245,14 @@ class WorkerSession(_Functions):
     @overload
     def download(self, name: _Path, to: _Path) -> None: ...
     def download(self, name: _Path, to: _Path | None = None) -> bytes | None:
-        """Gives the bytes of a file in the scratch folder, or streams them into the file `to`."""
+        """Returns the bytes of a file in the scratch folder, or streams them into the file `to`."""
         if to is None:
             return self._session.download(os.fspath(name))
         self._session.download_to(os.fspath(name), os.fspath(to))
         return None
 
     def listdir(self, folder: _Path = ".") -> list[str]:
-        """The names in the scratch folder or in one within it, in order."""
+        """Returns the sorted names in the scratch folder, or in a folder within it."""
         return self._session.listdir(os.fspath(folder))
 
     def remove(self, name: _Path) -> None:
@@ -230,7 +264,7 @@ class WorkerSession(_Functions):
         return RemoteModule(self._session, self._session.load_module(os.fspath(name)))
 
     def close(self) -> None:
-        """Ends the lease, and with it the scratch folder and the modules."""
+        """Ends the lease. The worker deletes the scratch folder, and drops the loaded modules."""
         self._session.close()
 
     def __enter__(self) -> Self:

@@ -10,35 +10,43 @@ from redpoll._errors import BadValue
 
 @dataclass(frozen=True)
 class Secure:
-    """Secure aggregation: the coordinator learns only sums of several sites' replies."""
+    """Secure aggregation: the coordinator learns only sums of several sites' replies.
+
+    Pass it as a run's `secure`.
+    """
 
     min: int | Literal["all"] | None = None
-    """The fewest sites in a sum. By default a majority of those picked (under `Privacy`, the
-    quorum), but at most half of `group`. It is never below `colluders + 2`."""
+    """The fewest sites in a sum, or `"all"`. The default is a majority of the picked sites (under
+    `Privacy`, the quorum), but at most half of `group`. It is never below `colluders + 2`."""
     colluders: int = 1
-    """How many sites may side with the coordinator."""
+    """How many sites may side with the coordinator without breaking the protection."""
     group: int = 64
-    """The most sites in one sum. More are cut into several."""
+    """The most sites in one sum. More sites are split into several sums."""
     precision: int = 28
-    """The binary digits that a number keeps after its point."""
+    """How many binary digits each number keeps after its point."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Privacy:
-    """Differential privacy for whole clients. Give `epsilon` and `rounds`, or else `noise`."""
+    """Differential privacy that protects whole clients.
+
+    Pass it as a run's `privacy`. Give `epsilon` and `rounds`, or else `noise`.
+    """
 
     clip: float | Literal["auto"]
-    """The norm to which an update is cut. "auto" follows the median norm."""
+    """The largest norm that an update may have. `"auto"` follows the median of the updates'
+    norms."""
     epsilon: float | None = None
-    """The budget. `BudgetSpent` stops the run before the release that would exceed it."""
+    """The run's budget. The run stops with `BudgetSpent` before a release that would exceed it."""
     delta: float = 1e-5
     """The δ that goes with each ε."""
     rounds: int | None = None
-    """How many releases the budget is to pay for. Each call of `train` is one."""
+    """How many releases the budget must pay for. Each call of `train` is one release."""
     noise: float | None = None
-    """The noise multiplier, in place of the one that `epsilon` and `rounds` give."""
+    """The noise multiplier: the noise's standard deviation divided by `clip`. By default it is
+    computed from `epsilon` and `rounds`."""
     local: bool = False
-    """Whether each site adds all of the noise."""
+    """Whether each site adds all of the noise itself."""
     metrics: Mapping[str, tuple[float, float]] = field(default_factory=dict, hash=False)
     """The metrics of `train` that are released too, each with its lowest and highest value."""
 

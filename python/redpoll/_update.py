@@ -7,24 +7,26 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Update:
-    """A model, and the weight that it carries."""
+    """A trained model and its weight, as the `train` hook returns them."""
 
     model: Any
     """Arrays of NumPy, PyTorch or JAX, in any dicts, lists and tuples; or a checkpoint's path."""
     samples: int
-    """How many samples it was trained on: a positive integer."""
+    """How many samples the model was trained on. This positive integer is the update's weight."""
     metrics: Mapping[str, Any] = field(default_factory=dict)
-    """Numbers, lists of them, or `redpoll.metrics`. An aggregate has their means and sums."""
+    """Metrics by name: numbers, lists of numbers, or objects from `redpoll.metrics`. The result of
+    an aggregation has their means and sums."""
     extra: Any = None
-    """Any value that travels beside the model. `Replies.sum` adds them up."""
+    """Any value that travels along with the model. `Replies.sum` adds up the clients' extras."""
     client: str | None = None
-    """Whose it is. Redpoll sets this on the updates that it gives to a round or a strategy."""
+    """The client's name. Redpoll sets it on the updates that it gives to a round or a strategy."""
 
 
 @dataclass(frozen=True)
 class Score:
-    """How a model did on one client's data."""
+    """How well a model did on one client's data, as the `evaluate` hook returns it."""
 
     samples: int
-    """How many samples it was tried on: the weight of the metrics."""
+    """How many samples the model was scored on. This number is the weight of the metrics."""
     metrics: Mapping[str, Any] = field(default_factory=dict)
+    """Metrics by name: numbers, lists of numbers, or objects from `redpoll.metrics`."""

@@ -1,4 +1,8 @@
-"""Names for hardware, with DLPack's codes. They describe and select it, and load no driver."""
+"""Names for hardware, with DLPack's codes. They describe and select a device, and load no driver.
+
+You can call the module itself: `redpoll.device("cuda:0")` and `redpoll.device.cuda(0)` return the
+same `Device`.
+"""
 
 import importlib
 import sys
@@ -29,14 +33,15 @@ __all__ = [
 
 @dataclass(frozen=True, repr=False)
 class Device:
-    """One piece of hardware. As a string it is `cuda:0`."""
+    """One piece of hardware. Its string form is like `cuda:0`."""
 
     kind: str
-    """By its main name: `gpu`, `cl` and `mtl` become `cuda`, `opencl` and `metal`."""
+    """The main name of the device's kind. The aliases `gpu`, `cl` and `mtl` become `cuda`, `opencl`
+    and `metal`."""
     index: int = 0
-    """Its index among the devices of its kind."""
+    """The device's index among the devices of its kind."""
     code: int = field(init=False)
-    """DLPack's code for its kind."""
+    """DLPack's code for the device's kind."""
 
     def __post_init__(self) -> None:
         name = f"{_checks.text('kind', self.kind)}:{_checks.count('index', self.index)}"
@@ -55,14 +60,20 @@ class Device:
 
 
 def device(name: str | Device, index: int | None = None) -> Device:
-    """The device called `cuda:1`, or `cuda` and 1. Without an index, the first of its kind."""
+    """Returns the device that `device("cuda:1")` or `device("cuda", 1)` names.
+
+    Without an index, it is the first device of its kind.
+    """
     text = str(name) if isinstance(name, Device) else _checks.text("a device", name)
     kind, _, own = _native.parse_device(text)
     return Device(kind, own if index is None else index)
 
 
 def current() -> str:
-    """In a function that a worker serves: what to compute on, as PyTorch's `.to()` takes it."""
+    """Returns the device to compute on, as a string for PyTorch's `.to()`.
+
+    Call it inside a function that a worker serves.
+    """
     return _native.current_device()
 
 
@@ -75,15 +86,25 @@ class _Kind:
 
 
 cpu = _Kind("cpu")
+"""`cpu(index=0)` returns a CPU's `Device`."""
 cuda = gpu = _Kind("cuda")
+"""`cuda(index=0)` or `gpu(index=0)` returns a CUDA `Device`."""
 opencl = cl = _Kind("opencl")
+"""`opencl(index=0)` or `cl(index=0)` returns an OpenCL `Device`."""
 metal = mtl = _Kind("metal")
+"""`metal(index=0)` or `mtl(index=0)` returns a Metal `Device`."""
 rocm = _Kind("rocm")
+"""`rocm(index=0)` returns a ROCm `Device`."""
 vpi = _Kind("vpi")
+"""`vpi(index=0)` returns a VPI `Device`."""
 vulkan = _Kind("vulkan")
+"""`vulkan(index=0)` returns a Vulkan `Device`."""
 ext_dev = _Kind("ext_dev")
+"""`ext_dev(index=0)` returns a `Device` of DLPack's extension kind."""
 hexagon = _Kind("hexagon")
+"""`hexagon(index=0)` returns a Hexagon `Device`."""
 webgpu = _Kind("webgpu")
+"""`webgpu(index=0)` returns a WebGPU `Device`."""
 
 
 class _Callable(ModuleType):

@@ -1,8 +1,10 @@
-"""Metrics that pool: counts or sums of one client's data, which add up to those of all the data.
+"""Pooled metrics: counts or sums of one client's data, which add up to those of all clients' data.
 
-They can stand in any `metrics`, in an extra and in a query's result. In a round, `r.metrics[name]`
-is the headline number and `r.pooled[name]` the whole object. `float(m)` is the headline too, and
-`a + b` pools two.
+You can put one in any `metrics` dict, in an extra, or in a query's result. Each pooled metric has a
+*headline*, which is one number that sums it up.
+
+For a round `r`, `r.metrics[name]` is the headline, and `r.pooled[name]` is the whole object.
+`float(m)` also returns the headline, and `a + b` pools two metrics.
 """
 
 import numbers
@@ -82,7 +84,7 @@ class Sum(_Pooled):
     """
 
     value = _Field[Any]()
-    """A float, or an array of them."""
+    """The sum: a float, or an array of floats."""
 
     def __init__(self, x: Any) -> None:
         if hasattr(x, "isna"):
@@ -100,11 +102,16 @@ class Moments(_Pooled):
     """
 
     count = _Field[Any]()
+    """How many values there are. For a table, there is one entry for each column."""
     missing = _Field[Any]()
+    """How many values are missing. For a table, there is one entry for each column."""
     mean = _Field[Any]()
+    """The mean. For a table, there is one entry for each column."""
     std = _Field[Any]()
-    """With the divisor n - 1, as in pandas."""
+    """The standard deviation, with the divisor n - 1 as in pandas. For a table, there is one entry
+    for each column."""
     columns = _Field[list[str] | None]()
+    """The names of a DataFrame's columns, or None."""
 
     def __init__(self, values: Any) -> None:
         columns = [str(name) for name in values.columns] if hasattr(values, "columns") else None
@@ -112,17 +119,24 @@ class Moments(_Pooled):
 
 
 class Histogram(_Pooled):
-    """How many values lie between each two edges, as in `np.histogram`. The headline is the median.
+    """How many values lie in each bin between `edges`, as in `np.histogram`.
 
-    Values outside the edges count as `below` or `above`, and NaN as `missing`.
+    Values outside the edges count as `below` or `above`, and NaN as `missing`. The headline is the
+    median.
     """
 
     edges = _Field[_Floats]()
+    """The edges of the bins."""
     counts = _Field[_Integers]()
+    """How many values lie in each bin."""
     below = _Field[int]()
+    """How many values lie below the first edge."""
     above = _Field[int]()
+    """How many values lie above the last edge."""
     missing = _Field[int]()
+    """How many values are missing."""
     median = _Field[float]()
+    """The median, which is the headline."""
 
     def __init__(self, values: Any, edges: Any) -> None:
         # The elements of an array are alike, but the columns of a table are not.
@@ -130,19 +144,24 @@ class Histogram(_Pooled):
         self._held = _native.Metrics.histogram(floats, _vector("edges", edges))
 
     def quantile(self, q: float) -> float:
-        """Interpolated within its bin. It is infinite if it lies outside the edges."""
+        """Returns the quantile `q`, interpolated within its bin.
+
+        The result is infinite if the quantile lies outside the edges.
+        """
         return self._held.quantile(_checks.number("q", q))
 
 
 class Counts(_Pooled):
-    """How often each label comes: text, or a whole number. The headline is the total.
+    """How often each label occurs. A label is text or a whole number. The headline is the total.
 
-    Clients may know different labels. With `categories`, any other label is an error. None and NaN
-    count as `missing`. If both 1 and "1" come, they count together, under the text.
+    Clients may know different labels. If you give `categories`, any other label is an error. None
+    and NaN count as `missing`. If both `1` and `"1"` occur, they count together, under the text.
     """
 
     counts = _Field[dict[Any, int]]()
+    """The count of each label."""
     missing = _Field[int]()
+    """How many labels are missing."""
 
     def __init__(self, labels: Any, categories: Iterable[Any] | None = None) -> None:
         known = None if categories is None else _labels("categories", categories)
@@ -150,18 +169,23 @@ class Counts(_Pooled):
 
 
 class Confusion(_Pooled):
-    """A confusion matrix. `classes` is their count, or their labels. The headline is the accuracy.
+    """A confusion matrix of `true` and `predicted` labels. The headline is the accuracy.
 
-    `precision`, `recall` and `f1` have a value for each class, which is 0 where it is undefined.
+    `classes` is the number of classes, or their labels.
     """
 
     classes = _Field[list[Any]]()
+    """The labels of the classes."""
     matrix = _Field[_Integers]()
-    """A row for each true class, and a column for each predicted one."""
+    """The counts, with a row for each true class and a column for each predicted class."""
     accuracy = _Field[float]()
+    """The share of the predictions that are right."""
     precision = _Field[_Floats]()
+    """The precision of each class, or 0 where it is undefined."""
     recall = _Field[_Floats]()
+    """The recall of each class, or 0 where it is undefined."""
     f1 = _Field[_Floats]()
+    """The F1 score of each class, or 0 where it is undefined."""
 
     def __init__(self, true: Any, predicted: Any, classes: int | Iterable[Any]) -> None:
         if isinstance(classes, numbers.Integral):
@@ -173,16 +197,17 @@ class Confusion(_Pooled):
 
 
 class AUC(_Pooled):
-    """The area under the ROC curve, for `true` of 0 or 1 and `scores` from 0 to 1.
+    """The area under the ROC curve, for `true` labels of 0 or 1 and `scores` from 0 to 1.
 
-    Scores in one of the `bins` count as tied. The headline is the area.
+    Scores that fall into the same one of the `bins` count as tied. The headline is the area.
     """
 
     area = _Field[float]()
+    """The area under the curve of the binned scores."""
     error = _Field[float]()
-    """How far at most the area of the exact scores is from `area`."""
+    """The most by which the area for the exact scores can differ from `area`."""
     curve = _Field[tuple[_Floats, _Floats]]()
-    """The rates of false and of true positives, as the threshold falls bin by bin."""
+    """The false positive rates and the true positive rates, as the threshold falls bin by bin."""
 
     def __init__(self, true: Any, scores: Any, bins: int = 4096) -> None:
         self._held = _native.Metrics.auc(
@@ -191,16 +216,18 @@ class AUC(_Pooled):
 
 
 class Survival(_Pooled):
-    """The Kaplan-Meier estimate. `events` is 1 where a time ended in the event, and 0 if censored.
+    """The Kaplan-Meier estimate of a survival curve.
 
-    Each time is rounded up to an edge. The headline is the median time, which is infinite if the
-    curve stays above a half.
+    `events` is 1 where a time ended in the event, and 0 where it was censored. Each time is rounded
+    up to one of the `edges`. The headline is the median time.
     """
 
     edges = _Field[_Floats]()
+    """The times at which the curve is estimated."""
     curve = _Field[_Floats]()
-    """The share that is still without the event just after each edge."""
+    """The share of subjects that are still without the event just after each edge."""
     median = _Field[float]()
+    """The median survival time. It is infinite if the curve stays above a half."""
 
     def __init__(self, times: Any, events: Any, edges: Any) -> None:
         self._held = _native.Metrics.survival(

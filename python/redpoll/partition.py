@@ -1,7 +1,8 @@
 """Splits a data set among simulated clients.
 
-Each function gives every client an array of its samples' indices, in rising order; every sample
-goes to exactly one client. The same arguments give the same split on every machine.
+Each function returns one array for each client, with the indices of that client's samples in rising
+order. Every sample goes to exactly one client. The same arguments give the same split on every
+machine.
 """
 
 from collections.abc import Sized
@@ -16,7 +17,7 @@ __all__ = ["dirichlet", "iid", "shards"]
 
 
 def iid(samples: int | Sized, clients: int, *, seed: int = 0) -> list[NDArray[np.int64]]:
-    """Deals out `samples`, a count or anything with a length, at random and evenly."""
+    """Splits the samples evenly and at random. `samples` is a count, or anything with a length."""
     count = len(samples) if isinstance(samples, Sized) else _checks.count("samples", samples)
     return _native.iid(count, _checks.count("clients", clients), _checks.count("seed", seed))
 
@@ -24,10 +25,10 @@ def iid(samples: int | Sized, clients: int, *, seed: int = 0) -> list[NDArray[np
 def dirichlet(
     labels: ArrayLike, clients: int, alpha: float = 0.5, *, min_size: int = 1, seed: int = 0
 ) -> list[NDArray[np.int64]]:
-    """Divides each label's samples by shares from a Dirichlet distribution.
+    """Divides each label's samples among the clients, in shares from a Dirichlet distribution.
 
-    The smaller `alpha`, the more the clients differ, in labels and in size. A client with fewer
-    than `min_size` samples gets some from the largest.
+    The smaller `alpha` is, the more the clients differ, in labels and in size. A client with fewer
+    than `min_size` samples gets some from the largest client.
     """
     return _native.dirichlet(
         _ranks(labels),
@@ -41,7 +42,8 @@ def dirichlet(
 def shards(
     labels: ArrayLike, clients: int, per_client: int = 2, *, seed: int = 0
 ) -> list[NDArray[np.int64]]:
-    """Sorts the samples by label, cuts them into equal shards, and deals out `per_client` each."""
+    """Sorts the samples by label, cuts them into equal shards, and gives each client
+    `per_client`."""
     return _native.shards(
         _ranks(labels),
         _checks.count("clients", clients),

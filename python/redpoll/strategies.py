@@ -1,6 +1,7 @@
 """The rules that turn a round's updates into the next model.
 
-Wherever one of these objects is taken, so is its text, such as `"fedadam:lr=0.01"`.
+Wherever Redpoll takes one of these objects, it also takes the object's text, such as
+`"fedadam:lr=0.01"`.
 """
 
 import dataclasses
@@ -45,9 +46,13 @@ _FOREIGN_METHODS = ("aggregate", "combine", "configure", "evaluate", "step", "__
 
 @dataclass(frozen=True)
 class Strategy:
-    """The base of the built-in strategies. To write your own, see `register`."""
+    """The base class of the built-in strategies.
+
+    To write your own strategy, use `redpoll.strategies.register`.
+    """
 
     name: ClassVar[str]
+    """The strategy's name in its text form."""
 
     def __post_init__(self) -> None:
         _native.check_strategy(str(self))
@@ -64,17 +69,18 @@ class Strategy:
 
 @dataclass(frozen=True)
 class FedAvg(Strategy):
-    """The mean, weighted by samples (McMahan et al. 2017)."""
+    """The mean of the updates, weighted by samples (McMahan et al. 2017)."""
 
     name = "fedavg"
 
 
 @dataclass(frozen=True)
 class FedProx(Strategy):
-    """FedAvg, with `mu` as the clients' `ctx.config["proximal_mu"]` (Li et al. 2020)."""
+    """FedAvg, for clients that add a proximal term to their loss (Li et al. 2020)."""
 
     name = "fedprox"
     mu: float = _default(name, "mu")
+    """The weight of the proximal term. Clients read it as `ctx.config["proximal_mu"]`."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +89,9 @@ class FedAvgM(Strategy):
 
     name = "fedavgm"
     lr: float = _default(name, "lr")
+    """The server's learning rate."""
     momentum: float = _default(name, "momentum")
+    """The share of the momentum that carries over to the next round."""
 
 
 @dataclass(frozen=True)
@@ -92,9 +100,13 @@ class FedAdam(Strategy):
 
     name = "fedadam"
     lr: float = _default(name, "lr")
+    """The server's learning rate."""
     beta1: float = _default(name, "beta1")
+    """The decay rate of the first moment."""
     beta2: float = _default(name, "beta2")
+    """The decay rate of the second moment."""
     tau: float = _default(name, "tau")
+    """The constant that is added to the square root in the step's divisor."""
 
 
 @dataclass(frozen=True)
@@ -103,9 +115,13 @@ class FedYogi(Strategy):
 
     name = "fedyogi"
     lr: float = _default(name, "lr")
+    """The server's learning rate."""
     beta1: float = _default(name, "beta1")
+    """The decay rate of the first moment."""
     beta2: float = _default(name, "beta2")
+    """The decay rate of the second moment."""
     tau: float = _default(name, "tau")
+    """The constant that is added to the square root in the step's divisor."""
 
 
 @dataclass(frozen=True)
@@ -114,7 +130,9 @@ class FedAdagrad(Strategy):
 
     name = "fedadagrad"
     lr: float = _default(name, "lr")
+    """The server's learning rate."""
     tau: float = _default(name, "tau")
+    """The constant that is added to the square root in the step's divisor."""
 
 
 @dataclass(frozen=True)
@@ -123,14 +141,17 @@ class DiLoCo(Strategy):
 
     name = "diloco"
     lr: float = _default(name, "lr")
+    """The server's learning rate."""
     momentum: float = _default(name, "momentum")
+    """The share of the momentum that carries over to the next round."""
 
 
 @dataclass(frozen=True)
 class Scaffold(Strategy):
-    """FedAvg with controls against the clients' drift (Karimireddy et al. 2020, option II).
+    """FedAvg with control variates against client drift (Karimireddy et al. 2020, option II).
 
-    Clients get the server's control as `ctx.extra`, and return the change of their own as `extra`.
+    Each client gets the server's control variate as `ctx.extra`, and returns the change of its own
+    control variate as the update's `extra`.
     """
 
     name = "scaffold"
@@ -138,24 +159,28 @@ class Scaffold(Strategy):
 
 @dataclass(frozen=True)
 class FedNova(Strategy):
-    """Divides each client's change by its metric `steps` (Wang et al. 2020)."""
+    """Divides each client's change by its number of local steps (Wang et al. 2020).
+
+    Each client reports that number as the metric `steps`.
+    """
 
     name = "fednova"
 
 
 @dataclass(frozen=True)
 class Median(Strategy):
-    """Each element's median, unweighted (Yin et al. 2018)."""
+    """The unweighted median of each element (Yin et al. 2018)."""
 
     name = "median"
 
 
 @dataclass(frozen=True)
 class TrimmedMean(Strategy):
-    """Each element's mean without the share `trim` at each end, unweighted (Yin et al. 2018)."""
+    """The unweighted mean of each element, without its extreme values (Yin et al. 2018)."""
 
     name = "trimmed-mean"
     trim: float = _default(name, "trim")
+    """The share of the values to leave out at each end."""
 
 
 @dataclass(frozen=True)
@@ -164,7 +189,9 @@ class Krum(Strategy):
 
     name = "krum"
     faulty: int = int(_default(name, "faulty"))
+    """The number of bad updates to allow for."""
     keep: int = int(_default(name, "keep"))
+    """How many updates to average."""
 
 
 @dataclass(frozen=True)
@@ -173,6 +200,7 @@ class Bulyan(Strategy):
 
     name = "bulyan"
     faulty: int = int(_default(name, "faulty"))
+    """The number of bad updates to allow for."""
 
 
 def _spec(strategy: object) -> str:
@@ -214,11 +242,16 @@ def register(name: str) -> Callable[[_Step], _Step]: ...
 @overload
 def register(name: str, step: _Step) -> _Step: ...
 def register(name: str, step: Callable[..., Any] | None = None) -> Any:
-    """Makes `step(model, updates, state, round) -> model` a strategy; a decorator without `step`.
+    """Registers your own strategy under `name`. Without `step`, it works as a decorator.
+
+    The strategy is a function `step(model, updates, state, round)` that returns the next model.
 
     `model` is the current model, or None if there is none. `updates` is a lazy sequence of checked
-    `Update`s, in the order of their peers. `state` is a dict that is checkpointed. `round` counts
-    from 1. Further parameters whose defaults are numbers become options: `name:key=value`.
+    `Update` objects, in the order of their peers. `state` is a dict that is checkpointed. `round`
+    counts from 1.
+
+    Any further parameter whose default is a number becomes an option, which users set with
+    `name:key=value`.
     """
     _checks.text("a strategy's name", name)
     if step is None:

@@ -1,4 +1,4 @@
-"""Runs Flower's clients unchanged. It needs the package `flwr`."""
+"""Runs Flower's clients unchanged. This module needs the package `flwr`."""
 
 import functools
 import importlib
@@ -27,14 +27,19 @@ _SERVER = "flower.server"
 def app(
     client_app: ClientApp, run_config: Mapping[str, Any] | None = None, *, version: str = "1"
 ) -> App:
-    """The app whose `train` and `evaluate` call `client_app`, in either of Flower's styles.
+    """Returns an `App` whose `train` and `evaluate` hooks call a Flower client.
 
-    With a `client_fn`, `init` makes a client on the coordinator, and takes its parameters.
-    Otherwise give the run a `model=`, or the app an `init`. Each `@client_app.query(NAME)` is the
-    query NAME, and the one without a name is `default`.
+    If `client_app` has a `client_fn`, the app's `init` makes a client on the coordinator, and takes
+    that client's parameters as the first model. Otherwise, give the run a `model=`, or give the app
+    an `init`.
+
+    Each `@client_app.query(NAME)` becomes the query NAME. A query without a name is called
+    `default`.
 
     Args:
+        client_app: Flower's `ClientApp`, with either a `client_fn` or message handlers.
         run_config: The defaults of `context.run_config`, which the run's config overrides.
+        version: As for `App`.
     """
     if not isinstance(client_app, ClientApp):
         raise TypeError(f"client_app must be a flwr.clientapp.ClientApp, not {client_app!r}")

@@ -43,12 +43,16 @@ _REFUSED_CALLBACKS = (
 
 
 def app(make: Callable[[Context], Any], *, version: str = "1", name: str | None = None) -> App:
-    """An app that trains for the config's `steps` or `epochs` a round; by default, one epoch.
+    """Returns an `App` that trains with Lightning.
+
+    In each round, a client trains for the `steps` or `epochs` in the run's config; by default for
+    one epoch.
 
     Args:
-        make: `make(ctx)` gives a new `(trainer, module, datamodule)` for each call, also on the
-            coordinator. The last may be None, or a loader for training. The trainer's `max_steps`
-            or `max_epochs` is the length of the schedule over all rounds.
+        make: `make(ctx)` returns a new `(trainer, module, datamodule)` each time. It is also called
+            on the coordinator. In place of the data module, it may return None or a loader for
+            training. The trainer's `max_steps` or `max_epochs` is the length of the schedule over
+            all rounds.
         version: As for `App`.
         name: As for `App`.
     """

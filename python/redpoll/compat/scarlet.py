@@ -1,10 +1,12 @@
 """Scarlet's `Mapper` and `Federator`, on Redpoll's stores.
 
-The store comes from `REDIS_HOST`, `REDIS_PORT` and `REDIS_AUTH_TOKEN`, or from `REDIS_DB_HOST`,
-`REDIS_DB_PORT` and `REDIS_DB_PWD`; without a host it is `./.redpoll`. `NODE_ADDRESS` is the
-device's key, and `SCARLET_DATA_EXPIRY` the seconds for which values last.
+The environment names the Redis server: `REDIS_HOST`, `REDIS_PORT` and `REDIS_AUTH_TOKEN`, or else
+`REDIS_DB_HOST`, `REDIS_DB_PORT` and `REDIS_DB_PWD`. Without a host, the store is `./.redpoll`.
+`NODE_ADDRESS` is the device's key, and `SCARLET_DATA_EXPIRY` is the seconds after which values
+expire.
 
-As in Scarlet, a failure is returned, not raised. Scarlet's stored pickles are never read.
+As in Scarlet, a method returns a failure and does not raise it: `ok` is False, and `error` is the
+exception. Redpoll never reads the pickles that Scarlet has stored.
 """
 
 import functools
@@ -59,12 +61,16 @@ def _attempt(work: Callable[[], Any], otherwise: Any) -> tuple[Any, bool, Except
 
 
 class Mapper:
-    """Values that devices share under `scarletName`."""
+    """Shares values between the devices that use the same `scarletName`."""
 
     SUM = staticmethod(operator.add)
+    """The `op` that adds values."""
     MUL = staticmethod(operator.mul)
+    """The `op` that multiplies values."""
     MAX = staticmethod(np.maximum)
+    """The `op` that takes the maximum of each element."""
     MIN = staticmethod(np.minimum)
+    """The `op` that takes the minimum of each element."""
 
     # The key that reductions leave out.
     _result_key: str | None = None
@@ -78,7 +84,7 @@ class Mapper:
         self.key = _setting("NODE_ADDRESS") or self._mapper.key
 
     def refresh(self) -> None:
-        """Frees what has expired. Every call sees the present keys anyway."""
+        """Frees the space of expired values. Every call sees the current keys without this."""
         _attempt(self._mapper.refresh, None)
 
     def _registerNewKey(self, key: str) -> bool:
@@ -90,16 +96,25 @@ class Mapper:
         return key in self._registered
 
     def Map(self, modelLocal: Any, key: str) -> tuple[list[bool], bool, Exception | None]:
-        """Publishes a value. It is stored whole or not at all, so it counts as one chunk."""
+        """Publishes `modelLocal` under `key`, and returns `(chunks, ok, error)`.
+
+        A value is stored whole or not at all, so it counts as one chunk.
+        """
         _, ok, error = _attempt(lambda: self._mapper.map(modelLocal, str(key)), None)
         return [ok], ok, error
 
     def AllGather(self, modelLocal: Any = None) -> tuple[dict[str, Any], bool, Exception | None]:
-        """Every value by its key. `modelLocal` never stands in for a missing one."""
+        """Returns `(values, ok, error)`, where `values` has every value by its key.
+
+        `modelLocal` never stands in for a missing value.
+        """
         return _attempt(self._mapper.all_gather, {})
 
     def Reduce(self, modelLocal: Any, op: _Operation) -> tuple[Any, bool, Exception | None]:
-        """Combines `modelLocal` and all values. After a failure the value is None."""
+        """Combines `modelLocal` and all values with `op`, and returns `(value, ok, error)`.
+
+        After a failure, `value` is None.
+        """
         return _attempt(lambda: self._reduce(modelLocal, op), None)
 
     def _reduce(self, local: Any, op: _Operation) -> Any:
@@ -118,23 +133,23 @@ class Mapper:
             return functools.reduce(op, values)
 
     def resetAll(self, modelLocal: Any) -> tuple[list[bool], Exception | None]:
-        """Publishes `modelLocal` under every key, and gives True for each."""
+        """Publishes `modelLocal` under every key. Returns a True for each key, and any error."""
         keys, _, error = _attempt(lambda: self._mapper.reset_all(modelLocal), [])
         return [True] * len(keys), error
 
     def clearAll(self) -> tuple[list[bool], Exception | None]:
-        """Removes every value, and gives True for each."""
+        """Removes every value. Returns a True for each removed value, and any error."""
         keys, _, _ = _attempt(self._mapper.keys, [])
         _, ok, error = _attempt(self._mapper.clear, None)
         return [ok] * len(keys), error
 
     def performOperation(self, a: Any, b: Any, op: _Operation) -> Any:
-        """`op(a, b)`, or None if `op` is not one of `opArray`."""
+        """Returns `op(a, b)`, or None if `op` is not one of `opArray`."""
         return op(a, b) if op in self.opArray else None
 
 
 class Federator(Mapper):
-    """A Mapper whose values are reduced with one operation, to the key `global`."""
+    """A Mapper that reduces its values with `op`, and publishes the result under `global`."""
 
     _result_key = "global"
 
@@ -143,7 +158,10 @@ class Federator(Mapper):
         self.op = op
 
     def Aggregate(self, modelLocal: Any) -> tuple[Any, bool, Exception | None]:
-        """Reduces from `modelLocal`, and publishes the result, which no later one counts."""
+        """Combines `modelLocal` and all values, publishes the result, and returns it.
+
+        The return value is `(value, ok, error)`. Later reductions leave the published result out.
+        """
         value, ok, error = self.Reduce(modelLocal, self.op)
         if ok:
             _, ok, error = self.Map(value, "global")

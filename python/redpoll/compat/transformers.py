@@ -26,12 +26,15 @@ _PROGRESS = ("epoch", "num_input_tokens_seen")
 
 
 def app(make: Callable[[Context], Any], *, version: str = "1", name: str | None = None) -> App:
-    """An app that trains for the config's `steps` or `epochs` a round; by default, one epoch.
+    """Returns an `App` that trains with a Hugging Face `Trainer`.
+
+    In each round, a client trains for the `steps` or `epochs` in the run's config; by default for
+    one epoch. If the model is a PEFT model, only its adapter is sent.
 
     Args:
-        make: `make(ctx)` gives a new `Trainer` for each call, also on the coordinator. Its
-            `max_steps` or `num_train_epochs` is the length of the schedule over all rounds. Of a
-            PEFT model, only the adapter is sent.
+        make: `make(ctx)` returns a new `Trainer` each time. It is also called on the coordinator.
+            The trainer's `max_steps` or `num_train_epochs` is the length of the schedule over all
+            rounds.
         version: As for `App`.
         name: As for `App`.
     """

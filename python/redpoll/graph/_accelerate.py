@@ -47,9 +47,9 @@ _REPLACEMENTS: dict[str, Callable[..., Any]] = {
 def accelerate_dask() -> contextlib.AbstractContextManager[None]:
     """Makes `get` Dask's default scheduler, and has Dask order, cull and fuse with Redpoll.
 
-    It takes effect at once. Used in a `with`, it is undone at the block's end. A `distributed`
-    client stays the default while it is open. On a release of Dask that Redpoll does not know, it
-    warns and sets only the scheduler.
+    The change takes effect at once. If you use the call in a `with`, the change is undone at the
+    block's end. A `distributed` client stays the default while it is open. On a release of Dask
+    that Redpoll does not know, the call warns and sets only the scheduler.
     """
     import dask
 

@@ -38,11 +38,14 @@ def order(
 def order(
     dsk: Graph, dependencies: Dependencies | None = None, *, return_stats: bool = False
 ) -> dict[Any, int] | dict[Any, Order]:
-    """Each key's index, from 0, in an order that keeps few bytes alive.
+    """Returns each key's index, from 0, in an order of execution that keeps few bytes in memory.
 
-    Which results are large is guessed from the graph's shape and the names of its keys.
+    Redpoll guesses which results are large from the graph's shape and the names of its keys. As in
+    Dask, `dependencies` is not used.
 
-    As in Dask, `dependencies` is not used.
+    With `return_stats`, each key gets a named tuple of `priority`, which is that index, and
+    `critical_path`. The latter says which of the tasks that nothing reads comes next, counted from
+    1.
 
     Raises:
         RuntimeError: The graph has a cycle.
@@ -57,7 +60,9 @@ def order(
 
 
 def toposort(dsk: Graph, dependencies: Dependencies | None = None) -> list[Any]:
-    """The keys, each after those that it reads, or after those that `dependencies` gives for it.
+    """Returns the graph's keys, so that each key comes after the keys that its task reads.
+
+    If you give `dependencies`, each key comes after the keys listed for it there instead.
 
     Raises:
         RuntimeError: The graph has a cycle.
@@ -66,7 +71,7 @@ def toposort(dsk: Graph, dependencies: Dependencies | None = None) -> list[Any]:
 
 
 def cull(dsk: Graph, keys: Any) -> tuple[dict[Any, Any], dict[Any, list[Any]]]:
-    """The part of the graph that `keys` need, and the keys that each of its tasks mentions.
+    """Returns the part of the graph that `keys` need, and the keys that each task there mentions.
 
     Raises:
         KeyError: One of `keys` is not in the graph.
@@ -84,20 +89,22 @@ def fuse(
     max_depth_new_edges: float | _Unset | None = _CONFIG,
     rename_keys: bool | Callable[[list[Any]], Any] | _Unset = _CONFIG,
 ) -> tuple[Any, Any]:
-    """Merges tuple tasks into their only reader, and gives the new graph and each task's inputs.
+    """Merges each tuple task that has only one reader into that reader.
 
-    What is not given comes from Dask's `optimization.fuse` settings, if Dask is imported. If fusing
-    is off, `dsk` and `dependencies` come back as they are; `dependencies` has no other use.
+    Returns the new graph, and each task's inputs. Options that you leave out come from Dask's
+    `optimization.fuse` settings, if Dask is imported. If fusing is off, `dsk` and `dependencies`
+    are returned unchanged. `dependencies` has no other use.
 
     Args:
-        keys: The keys that must stay. Tasks that nothing reads always do.
+        keys: The keys that must stay in the graph. Tasks that nothing reads always stay.
         ave_width: The most tasks for each level of a merged tree. With 1, only chains are merged.
-        max_width: The most leaves of such a tree; by default 1.5 + w ln(w + 1), for `ave_width` w.
-        max_height: Its most levels.
+        max_width: The most leaves of a merged tree; by default 1.5 + w ln(w + 1), where w is
+            `ave_width`.
+        max_height: The most levels of a merged tree.
         max_depth_new_edges: From this many levels on, nothing is merged into a task that adds an
             input from outside the tree; by default 1.5 w.
         rename_keys: Whether a merged task is named after its parts, or a function that names it
-            from their keys. Its old key stays, as an alias.
+            from their keys. The task's old key stays, as an alias.
 
     Raises:
         RuntimeError: The graph has a cycle.

@@ -24,19 +24,23 @@ def get(
     rerun_exceptions_locally: bool | None = None,
     **ignored: Any,
 ) -> Any:
-    """Computes `keys` on threads, and frees every other result after its last use.
+    """Computes `keys` on threads, and returns their results.
 
-    What is not given comes from Dask's config, if Dask is imported. A task's exception arrives as
-    it is. After that, or after Ctrl-C, no task starts, and running ones are not waited for.
+    Every other result is freed after its last use. Options that you leave out come from Dask's
+    config, if Dask is imported.
+
+    If a task raises an exception, the call raises that same exception. After that, or after Ctrl-C,
+    no more tasks start, and the call does not wait for running tasks.
 
     Args:
         dsk: A mapping of keys to tasks, or one of Dask's expressions.
-        keys: A key, or nested lists of keys, for which the results come in nested tuples.
-        cache: Where results are kept. What it holds under other keys, tasks may read.
+        keys: A key, or nested lists of keys. For lists, the results come in nested tuples.
+        cache: The mapping in which results are kept. Tasks may also read what it holds under other
+            keys.
         num_workers: How many tasks run at once; by default one for each core.
         pool: An `Executor` or a `multiprocessing` pool that runs the tasks.
-        callbacks: Tuples of `start`, `start_state`, `pretask`, `posttask` and `finish`, in place
-            of the `dask.callbacks.Callback`s that are active.
+        callbacks: Tuples of `start`, `start_state`, `pretask`, `posttask` and `finish`, to use in
+            place of the active `dask.callbacks.Callback` objects.
         rerun_exceptions_locally: Runs a task that failed again on this thread, for a debugger.
 
     Raises:
