@@ -7,24 +7,20 @@ from urllib.parse import urlsplit
 
 from playwright.sync_api import expect, sync_playwright
 
-# It is to reach nothing but this machine.
-FLAGS = [
-    "--disable-quic",
-    "--disable-background-networking",
-    "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
+FLAGS = ["--disable-quic", "--disable-background-networking", "--no-proxy-server"]
 
 expect.set_options(timeout=30_000)
 
 
 @contextlib.contextmanager
-def chromium():
+def chromium(host="127.0.0.1"):
+    """A browser that can reach nothing but `host`."""
     found = filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"]))
     path = next(found, None)
     assert path, "the tests need Chromium on PATH"
     with sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=path, args=FLAGS)
+        only = f"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE {host}"
+        yield driver.chromium.launch(executable_path=path, args=[*FLAGS, only])
 
 
 @contextlib.contextmanager

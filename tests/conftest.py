@@ -5,8 +5,9 @@ import servers
 from fleets import Fleet
 from hypothesis import settings
 
-# Flower would call home.
+# Flower and MLflow would call home.
 os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true")
 
 # Idle threads of these libraries spin, in thousands of short processes that share a few cores.
 os.environ.update(OPENBLAS_THREAD_TIMEOUT="4", OMP_WAIT_POLICY="passive")
@@ -55,6 +56,15 @@ def store(request, tmp_path):
     found = request.getfixturevalue("shared_server" if request.param == "redis" else "cluster")
     found.flush()
     return found
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Not for the whole session: Playwright keeps an event loop running in the test's thread."""
+    from browser import chromium
+
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture

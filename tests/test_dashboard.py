@@ -1,41 +1,22 @@
-"""The page, in a real browser."""
+"""The dashboard's table of runs, its rounds and its fleet, in a real browser."""
 
+import csv
 import json
 import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
-from browser import address, chromium, opened
+import redpoll
+from browser import opened
 from clients import APP, began, held
+from dashboards import chart, colour_of, run_row, serve, shows_rounds, simulate
 from fleets import Fleet
-from helpers import ROOT, command, history, wait_until, write_history
+from helpers import ROOT, history, write, write_history
 from playwright.sync_api import expect
 
 MARKUP = "<img src=x onerror=\"document.title='hacked'\"></script>"
-INK = """canvas => {
-    const {data} = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
-    const colours = new Set();
-    for (let at = 0; at < data.length; at += 4) {
-        if (data[at + 3] == 255) colours.add(`rgb(${[...data.slice(at, at + 3)].join(", ")})`);
-    }
-    return [...colours];
-}"""
-# Gives each canvas the `labels` that have been drawn on it since it was last cleared.
-RECORD_LABELS = """() => {
-    const context = CanvasRenderingContext2D.prototype, {fillText, clearRect} = context;
-    context.clearRect = function (...all) { this.canvas.labels = []; clearRect.apply(this, all); };
-    context.fillText = function (...all) {
-        this.canvas.labels?.push(String(all[0]));
-        fillText.apply(this, all);
-    };
-}"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture
@@ -44,47 +25,124 @@ def fleet():
         yield fleet
 
 
-def serve(fleet, *flags):
-    return address(fleet.start("dashboard", "--listen=127.0.0.1:0", *flags))
+def train_here(name, rounds=3, **settings):
+    """A run in this process, whose loss is its config's `lr`."""
+    app = redpoll.App()
+    app.train(lambda model, ctx: (model, 1, {"loss": ctx.config["lr"]}))
+    settings |= {"model": np.zeros(1), "out": f"runs/{name}", "runner": redpoll.LocalRunner(0)}
+    run = redpoll.Run(app, 2, **settings)
+    list(run.rounds(rounds))
+    return run
 
 
-def simulate(out, *flags, rounds=3):
-    command("run", "app.py", "--clients=6", f"--rounds={rounds}", f"--out=runs/{out}", *flags)
+def names(page):
+    return page.locator(".run label b")
 
 
-def chart(page, title):
-    return page.locator(f'.chart[data-title="{title}"]')
+def test_settings_and_what_differs(fleet, browser):
+    long = list(range(1000))
+    train_here("a", config={"lr": 0.1, "epochs": 2, "k": "1", "long": long}, seed=2**64 - 1)
+    config = {"lr": 0.5, "epochs": 2, "k": 1, "long": [*long, 0]}
+    run = train_here("b", config=config, seed=2**64 - 2, strategy="fedadam")
+    with opened(browser, serve(fleet) + "?run=a&run=b") as page:
+        table = page.locator("#differences")
+        expect(table.locator("thead th")).to_have_text(
+            ["What differs", "strategy", "seed", "config.k", "config.long", "config.lr"]
+        )
+        one, other = (table.locator("tbody tr").nth(n).locator("td") for n in (0, 1))
+        expect(one).to_have_text(["fedavg", str(2**64 - 1), '"1"', re.compile("hash"), "0.1"])
+        expect(other.first).to_contain_text("fedadam")
+        expect(page.locator(".shared").first).to_contain_text("clients 2config.epochs 2")
+        run.config["lr"] = 0.25
+        list(run.rounds(4))
+        expect(other.last).to_have_text("0.25")
+        page.get_by_label("b", exact=True).uncheck()
+        expect(page.locator(".shared").first).to_contain_text("strategy fedavg")
+
+
+def test_the_view_is_in_the_address(fleet, browser):
+    for name in ["a&b=c", "ü #1", "third", "fourth", "fifth"]:
+        train_here(name, rounds=8, config={"lr": 0.1})
+    url = serve(fleet, "--token-file=token")
+    token = f"#token={Path('token').read_text().strip()}"
+    with opened(browser, url + token) as page:
+        expect(page.locator(".run :checked")).to_have_count(4)
+        page.get_by_label("Tick the listed runs").check()
+        page.get_by_label("Tick the listed runs").uncheck()
+        for name in ["third", "ü #1", "a&b=c"]:
+            page.get_by_label(name, exact=True).check()
+        page.get_by_label("third", exact=True).uncheck()
+        page.locator("#round-run").select_option("a&b=c"), page.locator("#round-number").fill("5")
+        page.get_by_label("from").fill("2"), page.get_by_label("to", exact=True).fill("6")
+        page.get_by_label("log scale").check(), page.get_by_label("order").select_option("slowest")
+        page.get_by_role("button", name="run", exact=True).click()
+        page.get_by_label("Filter").fill("finished")
+        shared, colour = page.url, colour_of(run_row(page, "ü #1"))
+    assert "token" not in shared
+    with opened(browser, shared + token) as page:
+        page.reload()
+        expect(page.locator("#legend button")).to_have_text(["ü #1", "a&b=c"])
+        expect(page.locator("#round-summary")).to_contain_text("Round 5:")
+        expect(page.locator("#round-run")).to_have_value("a&b=c")
+        expect(page.get_by_label("order")).to_have_value("slowest")
+        expect(page.get_by_label("Filter")).to_have_value("finished")
+        expect(page.get_by_label("log scale")).to_be_checked()
+        expect(names(page)).to_have_text(["a&b=c", "fifth", "fourth", "third", "ü #1"])
+        shows_rounds(chart(page, "train.loss"), 2, 6)
+        assert colour_of(run_row(page, "ü #1")) == colour
+        page.goto(url + "?run=gone&run=third&of=gone&round=-1&from=9&to=x&order=x&sort=x")
+        expect(page.locator("#round-summary")).to_contain_text("Round 8:")
+
+
+def test_the_table_sorts_filters_and_downloads(fleet, browser):
+    formula = '=HYPERLINK("x","y")'
+    train_here(formula, config={"lr": 10, "note": "@SUM(1)", "=key": 'a,"b"\n+c;-d'})
+    train_here("süd", config={"lr": -2.5, "note": "-1"}, seed=2**64 - 1)
+    train_here("nan", config={"lr": float("nan")}), train_here("nine", config={"lr": 9})
+    with opened(browser, serve(fleet)) as page:
+        by_loss = page.get_by_role("button", name="train.loss")
+        by_loss.click(), expect(names(page)).to_have_text(["süd", "nine", formula, "nan"])
+        by_loss.click(), expect(names(page)).to_have_text([formula, "nine", "süd", "nan"])
+        page.get_by_label("Filter").fill("LR=9 finished")
+        expect(names(page)).to_have_text(["nine"])
+        page.get_by_label("Filter").fill("note=")
+        with page.expect_download() as download:
+            page.get_by_role("button", name="Download CSV").click()
+        with open(download.value.path(), encoding="utf-8-sig", newline="") as file:
+            first, second = csv.DictReader(file)
+    assert (first["run"], first["config.note"]) == ("'" + formula, "'@SUM(1)")
+    assert first["config.=key"] == "a,\"b\"\n'+c;'-d"
+    assert (second["run"], second["state"], second["round"]) == ("süd", "finished", "3")
+    assert (second["train.loss"], second["config.lr"]) == ("-2.5", "-2.5")
+    assert (second["config.note"], second["seed"]) == ('\'"-1"', str(2**64 - 1))
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_many_runs_with_long_names_stay_readable(fleet, browser, width):
+    for n in range(25):
+        name = f"runs/chest-xray-resnet18-fedadam-dirichlet-0.1-learning-rate-sweep-{n:02}"
+        write_history(name, [{"metrics": {"train.loss": n + 1 / (r + 3)}} for r in range(5)])
+    with opened(browser, serve(fleet) + "?run=", viewport={"width": width, "height": 700}) as page:
+        page.get_by_label("Filter").fill("sweep-1")
+        expect(names(page)).to_have_count(10)
+        page.get_by_label("Tick the listed runs").check()
+        legend, drawn = page.locator("#legend button"), chart(page, "train.loss")
+        expect(legend).to_have_count(10), expect(drawn.locator(".value")).to_have_count(10)
+        assert sorted(x.strip() for x in legend.all_text_contents()) == [
+            f"…1{n}" for n in range(10)
+        ]
+        assert len({colour_of(entry) for entry in legend.all()}) == 10
+        height = drawn.locator("canvas").bounding_box()["height"]
+        for part in (drawn.locator(".readout"), page.locator("#legend")):
+            assert part.bounding_box()["height"] < height / 2
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        page.get_by_label("Filter").fill(""), page.get_by_label("Tick the listed runs").check()
+        expect(legend).to_have_count(24)
+        pens = "all => all.map(it => getComputedStyle(it).borderTop)"
+        assert len(set(legend.locator(".swatch").evaluate_all(pens))) == 24
 
 
 @pytest.mark.slow
-def test_runs_share_a_chart(fleet, browser):
-    simulate("one", "--config=x=1"), simulate("sweep/two", "--config=x=2", rounds=5)
-    with opened(browser, serve(fleet)) as page:
-        lines = chart(page, "train.x").locator(".u-series")
-        expect(lines).to_have_text(["round5", "sweep/two2", "one1"])
-        colours = page.locator(".run i").evaluate_all("all => all.map(i => i.style.background)")
-        drawn = chart(page, "train.calls").locator("canvas").evaluate(INK)
-        assert len(set(colours)) == 2 and set(colours) <= set(drawn)
-
-        chart(page, "train.x").locator(".u-over").click(position={"x": 2, "y": 30})
-        expect(page.locator("#round-number")).to_have_value("1")
-        page.get_by_label("log scale").check()
-        page.get_by_label("sweep/two").first.uncheck()
-        expect(lines).to_have_text(["round3", "one1"])
-
-        # Another run takes the folder.
-        shutil.rmtree("runs/one"), simulate("one", "--config=x=7", rounds=2)
-        expect(lines).to_have_text(["round2", "one7"])
-
-
-def test_the_first_models_score_starts_its_curve(fleet, browser):
-    simulate("one", "--evaluate-first")
-    [title] = history("runs/one")[0]["metrics"]
-    with opened(browser, serve(fleet)) as page:
-        chart(page, title).locator(".u-over").hover(position={"x": 2, "y": 30})
-        expect(chart(page, title).locator(".u-series").first).to_have_text("round0")
-
-
 def test_stragglers_failures_and_poison_stand_out(fleet, browser):
     deeds = "{'1': 'time.sleep(1.5)', '2': 'dict()[\"no data\"]', '4': 'model[\"w\"] += 1000'}"
     flags = ["--quorum=0.5", "--strategy=median", "--workers=3"]
@@ -99,77 +157,98 @@ def test_stragglers_failures_and_poison_stand_out(fleet, browser):
         expect(rows.nth(0)).to_have_text(failed.text_content())
         expect(far.filter(has_text="173")).to_contain_text("4far")
         track = rows.nth(0).locator(".track").first.bounding_box()
-        assert (
-            slow.filter(has_text="1").first.locator("i.slow").bounding_box()["width"]
-            > track["width"] / 2
-        )
-        page.get_by_label("order").select_option("name")
+        bar = slow.filter(has_text="1slow in train").locator("i.slow").first
+        assert bar.bounding_box()["width"] > track["width"] / 2
+        page.get_by_label("order").select_option("by name")
         expect(rows.nth(4)).to_contain_text("4far")
 
 
-@pytest.mark.slow
-def test_a_live_run_and_its_fleet(fleet, browser):
-    hold = held("b-2")
-    run = fleet.run("--clients=a,b", "--rounds=3", "--dashboard=127.0.0.1:0")
-    with opened(browser, address(run)) as page:
-        expect(page.locator(".run")).to_contain_text("waiting for a, b to join")
-        fleet.worker("a", "--kind=pi4", "--hardware=vulkan:0"), fleet.worker("b"), began("b-2")
-        expect(page.locator(".run")).to_contain_text("round 2: train 1/2; still out: b")
-        expect(page.locator(".run .live")).to_be_visible()
-        expect(page.locator("#workers")).to_contain_text("api4freecpu:0, vulkan:0")
-        expect(page.locator("#leases")).to_contain_text("ba run of")
-        fleet.start("run", "app.py", "--manager", fleet.admin, "--clients=b", "--rounds=1")
-        expect(page.locator("#queue")).to_contain_text("the one worker with the name b is leased")
-        fleet.processes[-1].kill(), hold.unlink()
-        run.ends(0)
-        expect(page.locator("#trouble")).to_contain_text("has stopped")
-        expect(page.locator("#round-number")).to_have_value("3")
-        expect(page.locator(".run .live")).to_be_hidden()
+WARMING_UP = """
+    import functools, time
+    import numpy as np, redpoll
 
+    app = redpoll.App()
+    app.init(lambda ctx: np.zeros(3))
+    warm_up = functools.cache(lambda hook: time.sleep(2))
 
-def shows_rounds(chart, first, last):
-    """Waits until the pointer finds these rounds at the chart's two edges."""
-    area, legend = chart.locator(".u-over"), chart.locator(".u-series .u-value").first
+    @app.train
+    def train(model, ctx):
+        warm_up("train")
+        return model + (1e300 if ctx.client == "7" else 1), 1
 
-    def round_at(share):
-        area.hover(position={"x": 1 + share * (area.bounding_box()["width"] - 2), "y": 30})
-        chart.evaluate("() => new Promise(requestAnimationFrame)")
-        return legend.text_content()
-
-    wait_until(lambda: (round_at(0), round_at(1)) == (str(first), str(last)), 30)
+    @app.evaluate
+    def evaluate(model, ctx):
+        time.sleep(3 if ctx.client == "5" else 0)
+        return redpoll.Score(1)
+"""
 
 
 @pytest.mark.slow
-def test_a_live_chart_follows_its_run_and_keeps_a_zoom(fleet, browser):
-    holds = [held("0-4"), held("0-10")]
-    run = fleet.start("run", "app.py", "--clients=1", "--rounds=20", "--out=runs/live")
-    began("0-4")
+def test_tags_are_true(fleet, browser):
+    write("app.py", WARMING_UP), simulate("one", "--workers=2", clients=8, rounds=1)
+    [line] = history("runs/one")
+    assert sorted(name for name, hook in line["first_calls"] if hook == "train") == ["0", "1"]
+    assert list(line["distances"].values()) == pytest.approx(
+        np.array([1] * 7 + [7]) * 3**0.5 * 1e300 / 8
+    )
+    with opened(browser, serve(fleet) + "?order=by+name") as page:
+        tags = page.locator("#clients .client > :first-child")
+        expect(tags).to_contain_text(["0", "1", "5slow in evaluate", "7far"])
+        for first in (tags.nth(0), tags.nth(1)):
+            expect(first).to_contain_text("warm-up"), expect(first).not_to_contain_text("in train")
+        expect(page.locator(".tag.far")).to_have_count(1)
+
+
+DEEP = """
+    def deep(calls):
+        return deeper(calls - 1) if calls else {}["the cause"]
+
+    def deeper(calls):
+        try:
+            return deep(calls)
+        except KeyError as error:
+            raise ValueError("no column\\n  age") from error
+"""
+
+
+@pytest.mark.slow
+def test_the_exception_comes_first_and_its_traceback_stays_where_it_is(fleet, browser):
+    write("app.py", DEEP + APP)
+    hold, deed = held("a-2"), "--config=in_train=ctx.client == 'b' and deep(9)"
+    flags = ["--clients=a,b", "--rounds=4", "--quorum=0.5", "--out=runs/one"]
+    fleet.start("run", "app.py", *flags, deed), began("a-2")
     with opened(browser, serve(fleet)) as page:
-        followed, zoomed = chart(page, "train.round"), chart(page, "train.calls")
-        shows_rounds(followed, 1, 3)
-        holds[0].unlink()
-        shows_rounds(followed, 1, 9), shows_rounds(zoomed, 1, 9)
+        cause = page.locator("#clients .cause")
+        expect(cause.locator("pre").first).to_have_text("ValueError: no column\n  age")
+        cause.get_by_text("Traceback", exact=True).click()
+        traceback = cause.locator("details pre")
+        expect(traceback).to_contain_text("KeyError: 'the cause'")
+        traceback.evaluate("it => it.scrollTop = 50"), hold.unlink()
+        expect(page.locator("#round-summary")).to_contain_text("Round 4:")
+        expect(traceback).to_be_visible()
+        assert traceback.evaluate("it => it.scrollTop") == 50
 
-        box = zoomed.locator(".u-over").bounding_box()
-        page.mouse.move(box["x"] + box["width"] * 0.2, box["y"] + 30), page.mouse.down()
-        page.mouse.move(box["x"] + box["width"] * 0.8, box["y"] + 30, steps=5), page.mouse.up()
-        shows_rounds(zoomed, 3, 7)
 
-        page.evaluate(RECORD_LABELS)
-        holds[1].unlink(), run.ends(0)
-        shows_rounds(followed, 1, 20), shows_rounds(zoomed, 3, 7)
-        # The metric is the round's number, so both axes end on it.
-        assert followed.locator("canvas").evaluate("it => it.labels").count("20") == 2
-        page.get_by_label("log scale").check()
-        shows_rounds(zoomed, 3, 7)
-        zoomed.locator(".u-over").dblclick()
-        shows_rounds(zoomed, 1, 20)
+def test_selected_text_stays_selected(fleet, browser):
+    fleet.start_manager().worker("north")
+    with opened(browser, serve(fleet, "--manager", fleet.admin)) as page:
+        cell = page.locator("#workers").get_by_text("north")
+        cell.dblclick(position={"x": 10, "y": 10}), fleet.worker("east")
+        age = page.locator("#workers tr", has_text="north").locator("td").last
+        expect(page.locator("#workers tbody tr")).to_have_count(2)
+        expect(age).not_to_have_text(age.text_content())
+        assert page.evaluate("String(getSelection())").strip() == "north"
 
 
 def test_text_stays_text(fleet, browser):
     line = {
         "clients": [MARKUP, "__proto__"],
-        "metrics": {f"train.{MARKUP}": 1e308, "train.__proto__": None, "train.tiny": 5e-324},
+        "metrics": {
+            f"train.{MARKUP}": 1e308,
+            "train.__proto__": None,
+            "train.tiny": 5e-324,
+            "constructor": 1,
+        },
         "failures": {"constructor": MARKUP},
         "distances": {MARKUP: None, "__proto__": 1},
     }
@@ -186,13 +265,13 @@ def test_text_stays_text(fleet, browser):
 
 
 def test_a_token(fleet, browser):
-    simulate("one")
+    train_here("one", config={"lr": 1})
     url, token = serve(fleet, "--token-file=token"), Path("token").read_text().strip()
     with opened(browser, url) as page:
-        page.get_by_label("Token").fill("wrong"), page.get_by_role("button").click()
+        page.get_by_label("Token").fill("wrong"), page.get_by_role("button", name="Open").click()
         expect(page.locator("#trouble")).to_have_text("The token is wrong.")
         expect(page.locator("#runs")).to_be_hidden()
-        page.get_by_label("Token").fill(token), page.get_by_role("button").click()
+        page.get_by_label("Token").fill(token), page.get_by_role("button", name="Open").click()
         expect(page.locator(".run")).to_contain_text("round 3")
     with opened(browser, f"{url}#token={token}") as page:
         expect(page.locator(".run")).to_contain_text("round 3")
@@ -205,7 +284,7 @@ def test_many_rounds_and_many_clients(fleet, browser):
     distances = {name: 1 + 9 * (name == "board-777") for name in names}
     write_history("runs/wide", [{"clients": names, "distances": distances}])
     with opened(browser, serve(fleet)) as page:
-        expect(chart(page, "train.loss")).to_contain_text("round10000long9999")
+        expect(chart(page, "train.loss")).to_contain_text("round 10000long 9999")
         page.locator("#round-run").select_option("wide")
         rows = page.locator("#clients .client")
         expect(rows).to_have_count(50), expect(rows.first).to_contain_text("board-777far")
@@ -227,18 +306,3 @@ def test_light_and_dark_and_a_phone(fleet, browser, scheme, width):
         style = page.evaluate("({...getComputedStyle(document.body)})")
         ink, paper = (sum(json.loads(f"[{style[x][4:-1]}]")) for x in ("color", "backgroundColor"))
         assert (paper - ink if scheme == "light" else ink - paper) > 500
-
-
-def test_a_private_run_shows_its_epsilon_and_nothing_of_its_clients(fleet, browser):
-    deed = "--config=in_train=ctx.client == '2' and dict()['no data']"
-    simulate("one", "--privacy=noise=5,clip=1", deed)
-    url = serve(fleet, "runs/one")
-    with opened(browser, url) as page:
-        expect(chart(page, "epsilon spent")).to_be_visible()
-        expect(page.locator(".chart")).to_have_count(1)
-        expect(page.locator("#clients .client")).to_have_count(0)
-        expect(page.locator("body")).not_to_contain_text("no data")
-        scraped = page.request.get(url.rstrip("/") + "/metrics").text()
-    gauges = dict(re.findall(r"^redpoll_(\w+)\S* (\S+)$", scraped, re.M))
-    assert gauges.keys() == {"run_live", "run_round", "run_epsilon"}
-    assert float(gauges["run_epsilon"]) == history("runs/one")[-1]["epsilon"] > 1

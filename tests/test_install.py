@@ -95,7 +95,7 @@ def test_the_tutorial_with_a_wheel():
         dashboard = terminal(look)
         assert f"<{address(dashboard)[:-1]}>" in text
         with opened(browser, address(dashboard)) as page:
-            expect(page.locator('[data-title="test.accuracy"] .u-series')).to_have_count(3)
+            expect(page.locator('[data-title="test.accuracy"] .value')).to_have_count(2)
         dashboard.popen.send_signal(signal.SIGINT), dashboard.ends(130)
 
         coordinator = terminal(train)

@@ -4,7 +4,7 @@ import { digitsFor, number } from "./format.js";
 import { colour, html, Swatch } from "./html.js";
 import { lonePoints, trace } from "./lines.js";
 import { Component, createRef } from "./vendor/preact.js";
-import { change } from "./view.js";
+import { change, view } from "./view.js";
 
 const HEIGHT = 170;
 const FONT = "11px system-ui, sans-serif";
@@ -35,6 +35,9 @@ function linearRange(values, isCount) {
   const margin = most - least > 1e-11 ? (most - least) / 12 : Math.abs(most) / 10 || 1;
   return [least - margin, most + margin];
 }
+
+/** The least value must not lie on the edge, where half of its line would be cut off. */
+const logRange = (_, least, most) => uPlot.rangeLog((least ?? 1) / 1.02, most ?? 10, 10, false);
 
 /** Draws lone points, a cross for each value that has no place, and the limits. */
 function drawExtras(plot, traces, limits, unit) {
@@ -129,7 +132,11 @@ export class Chart extends Component {
         const point = Math.abs(event.offsetX - this.pressedAt) < 4 && this.nearest(event);
         if (point) change({ of: point.name, round: point.round });
       },
-      ondblclick: () => change({ from: null, to: null }),
+      // The clicks of a double click have chosen a round, which is undone.
+      onmousedown: ({ detail }) => {
+        if (detail === 1) this.roundBefore = { of: view.of, round: view.round };
+      },
+      ondblclick: () => change({ from: null, to: null, ...this.roundBefore }),
     });
   }
 
@@ -163,7 +170,7 @@ export class Chart extends Component {
       height: HEIGHT,
       scales: {
         x: { time: false, range: xRange },
-        y: isLog ? { distr: 3 } : { range: () => this.yRange },
+        y: isLog ? { distr: 3, range: logRange } : { range: () => this.yRange },
       },
       axes: [
         { ...axis, size: 24, incrs: WHOLE_STEPS },
@@ -213,7 +220,7 @@ export class Chart extends Component {
     const latest = Math.max(...rounds.filter((round) => round != null));
     const values = lines.map((line, index) => line.values.get(rounds[index]));
     const neighbours = lines.map((line, index) => line.values.get(rounds[index] - 1));
-    const digits = Math.min(digitsFor([...values, ...neighbours]), 9);
+    const digits = Math.min(digitsFor([...values, ...neighbours]), 12);
     const entry = ({ name, label, pen }, index) => {
       const isNamed = lines.length <= MOST_NAMED || name === pointed?.name;
       const when = rounds[index] < latest ? ` (round ${rounds[index]})` : "";

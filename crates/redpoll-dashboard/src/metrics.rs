@@ -1,4 +1,4 @@
-//! What Prometheus scrapes. `docs/operations.md` lists it.
+//! What Prometheus scrapes. `docs/dashboard.md` lists it.
 
 use std::collections::BTreeMap;
 

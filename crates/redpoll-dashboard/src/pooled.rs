@@ -1,6 +1,7 @@
 //! The pooled metrics that the page plots for a round, read back from the history.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 
 use redpoll_aggregate::pooled::Pooled;
 use redpoll_run::watch::History;
@@ -25,11 +26,13 @@ pub(crate) fn plots(history: &mut History, round: u64) -> Result<Vec<Json>, Http
     }
     let (mut lines, mut plots) = (BTreeMap::<u64, Json>::new(), Vec::new());
     for (name, round) in latest {
-        if !lines.contains_key(&round) {
-            let line = history.line(round)?.unwrap_or("{}".into());
-            lines.insert(round, serde_json::from_str::<Json>(&line)?["pooled"].take());
-        }
-        if let Some(metric) = read(&lines[&round][&name]) {
+        let line = match lines.entry(round) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                new.insert(serde_json::from_str(&history.line(round)?.unwrap_or("{}".into()))?)
+            }
+        };
+        if let Some(metric) = read(&line["pooled"][&name]) {
             let summary = to_json_with(&Value::dict(metric.summary()), &elements);
             plots.push(
                 json!({"name": name, "round": round, "kind": metric.kind(), "summary": summary}),

@@ -35,6 +35,10 @@ pub(crate) fn shown_settings(
             }
             (_, Value::None) => {}
             (_, Value::List(items)) if items.is_empty() => {}
+            (name, Value::List(items)) => {
+                let texts = items.iter().map(|item| item.as_str().unwrap_or_default());
+                shown.insert(name, shortened(texts.collect::<Vec<_>>().join(", ")));
+            }
             (name, Value::Str(text)) => _ = shown.insert(name, shortened(text.clone())),
             (name, other) => _ = shown.insert(name, text_of(other)),
         }

@@ -12,7 +12,6 @@ use std::path::Path;
 
 use crate::folder::{HISTORY, RESUME};
 
-pub use crate::folder::status::RunCondition;
 pub(crate) use evidence::known_code;
 pub use evidence::{EvidenceLine, RunEvidence};
 pub use history::History;
