@@ -16,7 +16,7 @@ def _stop_on_sigterm() -> None:
     command = os.getpid()
 
     def stop(*_: object) -> None:
-        # A second one ends the process at once, and so does the first in a hook's fork.
+        # A second SIGTERM ends the process at once. In a hook's fork, the first one does.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if os.getpid() != command:
             signal.raise_signal(signal.SIGTERM)

@@ -23,7 +23,7 @@ def _options(
         "model": model,
         "buffers": _checks.buffers(buffers),
         "threads": None if threads is None else _checks.count("threads", threads, least=1),
-        "memory": None if memory is None else _checks.count("memory", memory),
+        "memory": _checks.optional(_checks.count, "memory", memory),
         "spill_dir": _checks.path("spill_dir", spill_dir),
     }
 

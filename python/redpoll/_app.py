@@ -98,13 +98,13 @@ class App:
 
     def __init__(self, version: str = "1", *, name: str | None = None) -> None:
         self.version = _checks.text("version", version)
-        self._name = None if name is None else _checks.text("name", name)
+        self._name = _checks.optional(_checks.text, "name", name)
         self._hooks: dict[str, Callable[..., Any]] = {}
         self._functions: dict[str, Callable[..., Any]] = {}
         self._queries: dict[str, Callable[..., Any]] = {}
-        # The file that `redpoll run` found it in, as FILE:NAME.
+        # Where `redpoll run` found this app: FILE:NAME, or a Flower project's folder.
         self._source: str | None = None
-        # The files that loading it from there has read.
+        # The files that were imported while the app was loaded from `_source`.
         self._files: Files | None = None
 
     def setup(self, hook: _Hook) -> _Hook:

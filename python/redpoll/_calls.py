@@ -34,7 +34,10 @@ def call(
     threads: int | None,
     seeding: str = "public",
 ) -> Any:
-    """`seeding` is "public", "secret", or "automatic": secret if the app uses a privacy library."""
+    """Calls `hook(*arguments, ctx)` with the global generators seeded.
+
+    `seeding` is "public", "secret", or "automatic": secret if the app uses a privacy library.
+    """
     if in_worker:
         return _seeded(hook, arguments, ctx, seeding, lambda torch: None)
     with contextlib.ExitStack() as undo:
@@ -52,7 +55,7 @@ def call(
 
 
 def call_round(hook: Callable[..., Any], model: Any, native: _native.Server) -> Any:
-    """Calls a round hook, seeded as the others are."""
+    """Calls a round hook, seeded as the other hooks are."""
     server, has_succeeded = Server(native), False
     try:
         result = call(lambda _: hook(model, server), (), Context(seed=server.seed), None)
@@ -84,7 +87,7 @@ def _seeded(
         if wants_secret() and not is_setup:
             _secret_seed.fill_torch(torch)
         else:
-            _seed_torch(torch, ctx.seed)
+            seed_torch(torch, ctx.seed)
 
     if wants_secret() and not is_setup:
         _secret_seed.fill_python_and_numpy()
@@ -113,7 +116,7 @@ def _has_accelerator(torch: Any) -> bool:
     return not hasattr(torch, "accelerator") or bool(torch.accelerator.is_available())
 
 
-def _seed_torch(torch: Any, seed: int) -> None:
+def seed_torch(torch: Any, seed: int) -> None:
     # Seeding every kind of device takes longer than all the rest of a call.
     (torch if _has_accelerator(torch) else torch.default_generator).manual_seed(seed)
 
@@ -133,7 +136,7 @@ def _torch_restored(torch: Any, threads: int | None) -> Iterator[None]:
 
 @functools.lru_cache(maxsize=1)
 def _thread_pools(modules: int) -> Any:
-    """Finding the math libraries is slow, so it is done again only after an import."""
+    """Finding the math libraries is slow. It is repeated only when the count `modules` changes."""
     import threadpoolctl
 
     return threadpoolctl.ThreadpoolController()

@@ -1,12 +1,18 @@
-"""Checks of arguments' types, whose errors name the argument. Their ranges are checked in Rust."""
+"""Checks of arguments' types, with errors that name the argument. Rust checks most ranges."""
 
 import numbers
 import operator
 import os
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 from redpoll._errors import BadValue
+
+_Checked = TypeVar("_Checked")
+
+
+def optional(check: Callable[[str, Any], _Checked], name: str, value: Any) -> _Checked | None:
+    return None if value is None else check(name, value)
 
 
 def count(name: str, value: Any, least: int = 0) -> int:
@@ -28,7 +34,7 @@ def number(name: str, value: Any) -> float:
 
 
 def seconds(name: str, value: Any) -> float | None:
-    return None if value is None else number(name, value)
+    return optional(number, name, value)
 
 
 def text(name: str, value: Any) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 
 class Config(dict[str, Any]):
-    """A dict that hands itself to `save` after each change, and undoes one that is refused."""
+    """A dict that calls `save` after each change, and undoes the change if `save` raises."""
 
     def __init__(self, entries: Mapping[str, Any], save: Callable[["Config"], None]) -> None:
         super().__init__(entries)

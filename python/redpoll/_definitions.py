@@ -16,7 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-# A pickle of more bytes waits for children in a file, and not in the worker's memory.
+# A larger pickle is kept for child processes in a file, and not in the worker's memory.
 _MOST_IN_MEMORY = 1 << 20
 
 # The names that a pickle defines in each module.
@@ -24,7 +24,7 @@ _Names = dict[str, list[str]]
 
 
 def load(pickled: bytes, folder: Path) -> dict[str, Callable[..., Any]]:
-    """The hooks that `_pickling.dumps` was given. `folder` is this process's own."""
+    """The hooks that `_pickling.dumps` was given. `folder` is private to this process."""
     hooks, names = _unpickle(pickled)
     kept: bytes | Path = pickled
     if len(pickled) > _MOST_IN_MEMORY:
@@ -59,7 +59,7 @@ class _ScriptModule(ModuleType):
 
 
 def _module(name: str) -> ModuleType | None:
-    """The module to put a definition in, unless a real one has that name."""
+    """The module to put a definition in; None if an importable module has that name."""
     found = sys.modules.get(name)
     if found is not None:
         return found if isinstance(found, _ScriptModule) or found.__name__ == "__main__" else None
@@ -70,7 +70,7 @@ def _module(name: str) -> ModuleType | None:
 
 
 class _Call:
-    """Unpickling it calls a function."""
+    """An object that calls `function(*arguments)` when it is unpickled."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
         self._reduced = function, arguments

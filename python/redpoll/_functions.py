@@ -38,7 +38,7 @@ def lease_options(
     if not -(2**31) <= priority < 2**31:
         raise BadValue(f"priority must fit 32 bits, and {priority} does not")
     return (
-        None if wanted is None else _checks.text("a kind or a name", wanted),
+        _checks.optional(_checks.text, "a kind or a name", wanted),
         priority,
         _checks.seconds("timeout", wait),
         _checks.seconds("lease_timeout", lease),

@@ -26,7 +26,7 @@ def run(path: Path) -> ModuleType:
     was_imported = name in sys.modules
     parent = importlib.import_module(package) if package else None
     if name in sys.modules and not was_imported:
-        # The package's `__init__.py` has run it.
+        # The package's `__init__.py` has already imported the file.
         return sys.modules[name]
     loader = importlib.machinery.SourceFileLoader(name, str(path))
     is_package = top is not None and loader.is_package(name)
@@ -129,7 +129,7 @@ def _exists(name: str) -> bool:
 
 
 def _is_taken(name: str, path: Path) -> bool:
-    """Whether the standard library has `name`, or a module was imported as that from elsewhere."""
+    """Whether `name` belongs to the standard library, or to a loaded module that is not `path`."""
     if (module := sys.modules.get(name)) is None:
         return name in sys.stdlib_module_names
     locations = [getattr(module, "__file__", None), *getattr(module, "__path__", ())]

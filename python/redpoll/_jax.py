@@ -1,4 +1,4 @@
-"""JAX's arrays. This module is imported only when one is met."""
+"""Converts JAX's arrays to NumPy's and back. It is imported only when a value holds one."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ def plain(array: Any) -> Any:
 
 def adopt(array: Any) -> Any:
     """`array` on JAX's default device."""
-    # Without `jax_enable_x64`, JAX would round it to 32 bits without a word.
+    # Without `jax_enable_x64`, JAX would silently cut a 64-bit array to 32 bits.
     if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
         return array
     return jax.device_put(array)

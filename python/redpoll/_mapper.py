@@ -39,7 +39,7 @@ class Mapper:
         *,
         ttl: float | None = None,
     ) -> None:
-        key = None if key is None else _checks.text("key", key)
+        key = _checks.optional(_checks.text, "key", key)
         self._open(
             _checks.text("name", name), _checks.store(store), key, _checks.seconds("ttl", ttl), True
         )
@@ -114,7 +114,7 @@ class Mapper:
             Timeout: Too few came within `timeout` seconds.
         """
         name, peers = _checks.text("op", op), _checks.count("peers", peers, least=1)
-        step = None if step is None else _checks.count("step", step)
+        step = _checks.optional(_checks.count, "step", step)
         return self._native.all_reduce(
             value, name, peers, step, _checks.seconds("timeout", timeout)
         )

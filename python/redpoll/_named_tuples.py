@@ -19,12 +19,12 @@ _make_class: Any = collections.namedtuple
 
 
 def _name(kind: type) -> str:
-    # An app's file is a module of another name in each way to start it.
+    # A top-level module is left out, since an app's module name depends on how it was started.
     return f"{kind.__module__}:{kind.__name__}" if "." in kind.__module__ else kind.__name__
 
 
 def describe(value: tuple[Any, ...]) -> tuple[str, tuple[str, ...]] | None:
-    """The name of its class and its fields, if it has those."""
+    """The name of a named tuple's class, and its fields; None for any other tuple."""
     kind = type(value)
     fields = getattr(kind, "_fields", None)
     if not isinstance(fields, tuple) or len(fields) != len(value):
@@ -36,7 +36,7 @@ def describe(value: tuple[Any, ...]) -> tuple[str, tuple[str, ...]] | None:
 
 
 def maker(name: str, fields: str, is_own_state: bool) -> Callable[[tuple[Any, ...]], Any]:
-    """What makes a named tuple of that class out of a plain one."""
+    """A function that turns a plain tuple into a named one of the class `name`."""
     kind = _known.get((name, fields)) or _find(name, fields)
     if kind is None and is_own_state and name.startswith("optax."):
         # A hook may import optax after its state has been read. No other module is ever imported,
@@ -53,7 +53,7 @@ def _unpickled(name: str, fields: str, items: tuple[Any, ...]) -> Any:
 
 
 def _find(name: str, fields: str) -> type | None:
-    """The latest class with that name and those fields, from that module if there is one."""
+    """The newest class with this name and these fields. One from the named module is preferred."""
     kinds: list[type] = [tuple]
     for kind in kinds:
         kinds.extend(type.__subclasses__(kind))

@@ -1,3 +1,5 @@
+"""Types of the extension module that `crates/redpoll-python` builds."""
+
 from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
 from pathlib import Path
@@ -11,7 +13,7 @@ from redpoll._config import Config
 from redpoll._functions import LeaseOptions
 from redpoll._runners import LocalRunner, Runner
 from redpoll._update import Update
-from redpoll.graph._threads import Crew
+from redpoll.graph._threads import ThreadGroup
 
 VERSION: str
 
@@ -280,6 +282,6 @@ def get(
     outputs: list[Any],
     threads: int,
     context: object,
-    crew: Crew,
+    group: ThreadGroup,
 ) -> list[Any]: ...
 def cores() -> int: ...

@@ -43,7 +43,7 @@ def private_module(module: Any, optimizer: Any, batch_first: bool, loss_reductio
     if any(p not in own for group in optimizer.param_groups for p in group["params"]):
         raise BadValue("the optimizer has parameters that are not the module's")
     ModuleValidator.validate(module, strict=True)
-    # PyTorch says this of every model under Opacus, whose hooks are meant to fire so.
+    # PyTorch gives this warning for every model under Opacus, where the behaviour is intended.
     warnings.filterwarnings("ignore", "Full backward hook is firing")
     wrapped = GradSampleModule(module, batch_first=batch_first, loss_reduction=loss_reduction)
     wrapped.forbid_grad_accumulation()
@@ -63,7 +63,7 @@ class _Batches:
 
 def private_loader(loader: Any, steps: _native.PrivateSteps, batch_first: bool) -> Any:
     collate = wrap_collate_with_empty(collate_fn=loader.collate_fn, batch_first=batch_first)
-    # Opacus gives an empty batch the form of the first that it has seen.
+    # Opacus gives an empty batch the shapes of the first batch that it has collated.
     collate([loader.dataset[0]])
     options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
     batches = _Batches(steps, loader.dataset)
@@ -71,7 +71,7 @@ def private_loader(loader: Any, steps: _native.PrivateSteps, batch_first: bool) 
 
 
 class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
-    """Clips and sums in float64, and has the sum rounded once and noised in integers."""
+    """Clips and sums in float64. Rust then rounds the sum once, and adds noise in integers."""
 
     def __init__(self, optimizer: Any, steps: _native.PrivateSteps, **settings: Any) -> None:
         super().__init__(optimizer, **settings)

@@ -1,4 +1,4 @@
-"""Pickles a script's or a notebook's hooks for a simulation's workers. No answer is pickled."""
+"""Pickles a script's or a notebook's hooks for a simulation's workers. Replies never use pickle."""
 
 import functools
 import io
@@ -27,7 +27,7 @@ def dumps(hooks: dict[str, Callable[..., Any]]) -> bytes:
         pickled = io.BytesIO()
         pickler = _Pickler(pickled)
         pickler.dump(hooks)
-        # A second pickle, which only points into the first.
+        # The pickler keeps its memo, so this second pickle only refers to objects of the first.
         pickler.dump(pickler.named.copy())
         return pickled.getvalue()
     except Exception as error:
@@ -64,7 +64,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             cached: Any = linecache.cache.get(obj.co_filename, ())
             return _code, (marshal.dumps(obj), cached if cached[1:2] == (None,) else None)
         if isinstance(obj, functools._lru_cache_wrapper) and _goes_by_value(obj.__module__):
-            # It would be pickled by its name, which the worker can't look up.
+            # cloudpickle would send a cached function by its name, which the worker can't look up.
             return _cached, (obj.__wrapped__, obj.cache_parameters())
         return super().reducer_override(obj)
 
@@ -74,7 +74,7 @@ def _goes_by_value(module: str) -> bool:
 
 
 def _has_its_name(definition: Any) -> bool:
-    """Whether `pickle` finds it by its name, as it does not a lambda, or one that was replaced."""
+    """Whether its qualified name leads to `definition`: not for a lambda, or a redefined name."""
     found: Any = sys.modules.get(definition.__module__)
     for part in getattr(definition, "__qualname__", "").split("."):
         found = getattr(found, part, None)

@@ -61,6 +61,6 @@ class Private:
         )
 
     def _end(self) -> None:
-        """Takes Opacus's hooks off, since the next call wraps a module in `ctx.cache` again."""
+        """Removes Opacus's hooks, since the next call may wrap the same module from `ctx.cache`."""
         while self._modules:
             self._modules.pop().to_standard_module()

@@ -15,7 +15,7 @@ from redpoll._on_import import OnImport
 
 
 def prepare() -> None:
-    """Acts for the rest of this process's life, if it is one of several."""
+    """Replaces PyTorch's rendezvous store for good, if this client has several processes."""
     if os.environ.get("TORCHELASTIC_RUN_ID") == "redpoll":
         OnImport({"torch.distributed.rendezvous": _replace_store}).__enter__()
 

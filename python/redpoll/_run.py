@@ -171,13 +171,11 @@ class Run:
             "deadline": _checks.seconds("deadline", deadline),
             "retries": 2**64 - 1 if retries == math.inf else _checks.count("retries", retries),
             "interval": _checks.seconds("interval", interval),
-            "max_samples": None
-            if max_samples is None
-            else _checks.count("max_samples", max_samples),
-            "max_reply": None if max_reply is None else _checks.count("max_reply", max_reply),
+            "max_samples": _checks.optional(_checks.count, "max_samples", max_samples),
+            "max_reply": _checks.optional(_checks.count, "max_reply", max_reply),
             "evaluate_every": _checks.count("evaluate_every", evaluate_every),
             "evaluate_fraction": _checks.number("evaluate_fraction", evaluate_fraction),
-            "keep_best": None if keep_best is None else _checks.text("keep_best", keep_best),
+            "keep_best": _checks.optional(_checks.text, "keep_best", keep_best),
             "out": _checks.path("out", out),
             "model": model,
             "buffers": _checks.buffers(buffers),
@@ -195,15 +193,13 @@ class Run:
             ],
             "same_code": bool(same_code),
             "identity": _checks.path("identity", identity),
-            "keep_every": None if keep_every is None else _checks.count("keep_every", keep_every),
-            "fork": None if fork is None else _checks.text("fork", fork),
-            "patience": None if patience is None else _checks.count("patience", patience),
+            "keep_every": _checks.optional(_checks.count, "keep_every", keep_every),
+            "fork": _checks.optional(_checks.text, "fork", fork),
+            "patience": _checks.optional(_checks.count, "patience", patience),
             "deliver": _checks.text("deliver", deliver),
             "evaluate_first": bool(evaluate_first),
-            "compress": None if compress is None else _checks.text("compress", compress),
-            "compress_down": None
-            if compress_down is None
-            else _checks.text("compress_down", compress_down),
+            "compress": _checks.optional(_checks.text, "compress", compress),
+            "compress_down": _checks.optional(_checks.text, "compress_down", compress_down),
             "asynchronous": _asynchronous_text(asynchronous),
             "tensorboard": bool(tensorboard),
             "files": app._files or _sources.of_imported(app),
@@ -267,7 +263,7 @@ class Run:
         return [ClientCheck(*fields) for fields in self._native.check(self._config)]
 
     def _found(self, model: Any) -> Any:
-        """A bare name, such as `best.safetensors`, may be that of a file in the run's folder."""
+        """`model`, or its path if it is the bare name of a file in the run's folder."""
         is_bare = isinstance(model, str) and os.path.basename(model) == model
         if not is_bare or not (self._out / model).is_file():
             return model

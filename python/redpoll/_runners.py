@@ -212,7 +212,7 @@ class FleetRunner(Runner):
             raise TypeError("give both cert and key, or neither")
         runner = cls.__new__(cls)
         runner._address = _checks.text("address", address)
-        name = None if advertise is None else _checks.text("advertise", advertise)
+        name = _checks.optional(_checks.text, "advertise", advertise)
         own = (chain, secret) if chain and secret else None
         runner._fleet = _native.Caller.listening(address, name, own)
         return runner

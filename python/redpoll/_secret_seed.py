@@ -16,7 +16,7 @@ from redpoll._errors import RunError
 
 # Python, NumPy and PyTorch all use the Mersenne Twister, whose state has this many 32-bit words.
 _WORDS = 624
-# In PyTorch's state they take 64 bits each, and come after the seed and the counters.
+# In PyTorch's state the words take 64 bits each, and come after the seed and the counters.
 _TORCH_WORDS = slice(24, 24 + 8 * _WORDS)
 _TORCH_STATE_BYTES = 5056
 

@@ -131,7 +131,7 @@ class Server:
 
     def __init__(self, native: _native.Server) -> None:
         self._native = native
-        # They are converted only if the hook looks at them.
+        # The state and the config are converted from Rust only if the hook reads them.
         self._state: dict[Any, Any] | None = None
         self._config: dict[str, Any] | None = None
 
@@ -185,7 +185,7 @@ class Server:
 
     def pick(self, fraction: float | None = None) -> list[str]:
         """The clients that the built-in round would call, with `fraction` or else the run's."""
-        share = None if fraction is None else _checks.number("fraction", fraction)
+        share = _checks.optional(_checks.number, "fraction", fraction)
         return self._native.pick(share)
 
     def train(
@@ -222,7 +222,7 @@ class Server:
     def _call(self, call: Callable[..., _native.Replies], *arguments: Any) -> Replies:
         if self._config is not None:
             self._native.set_config(self._config)
-        # Dask's own threads draw from `random` during a call, which must not move the hook's.
+        # Dask's threads draw from `random` during a call. That must not change what the hook draws.
         state = random.getstate()
         try:
             return Replies(call(*arguments))
@@ -230,7 +230,7 @@ class Server:
             random.setstate(state)
 
     def _end(self, has_succeeded: bool) -> None:
-        """Hands the hook's state and config to the run. Later uses reach the ended server."""
+        """Hands the hook's state and config to the run. Later reads go to the ended server."""
         state, config, self._state, self._config = self._state, self._config, None, None
         if has_succeeded and state is not None:
             self._native.set_state(state)
@@ -239,7 +239,7 @@ class Server:
 
 
 class ServerOnDemand:
-    """The server of `init`. Starting it starts the runner, so that waits until it is used."""
+    """The server of `init`. It is made on first use, since making it starts the runner."""
 
     def __init__(self, start: _native.ServerStart) -> None:
         self._start = start

@@ -19,7 +19,7 @@ def endpoint(url: _Path, ca: _Path | None, via: str | None) -> _native.Endpoint:
     if not isinstance(url, str | os.PathLike):
         # The message leaves out the value, which may hold a token.
         raise TypeError(f"url must be a URL or a path, not {type(url).__name__}")
-    gateway = None if via is None else _checks.text("via", via)
+    gateway = _checks.optional(_checks.text, "via", via)
     return _native.Endpoint(os.fspath(url), _checks.path("ca", ca), gateway)
 
 

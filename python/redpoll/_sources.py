@@ -20,19 +20,19 @@ class Files(NamedTuple):
 
 
 def of_loaded_file(path: Path, name: str) -> Files:
-    """Those of the app `name` in `path`, in a process with no other module of the user's."""
+    """The files of the app `name` in `path`, in a process that has loaded no other user code."""
     folder, root = _folders(path, ast.parse(path.read_bytes()))
     return _files(root, path, name, _modules_in(folder))
 
 
 def of_project(folder: Path) -> Files:
-    """Those of a Flower project whose clients' app has just been loaded."""
+    """The files of a Flower project whose clients' app has just been loaded."""
     names = [path.relative_to(folder).as_posix() for path in _modules_in(folder)]
     return Files(folder, ".", ["pyproject.toml", *names])
 
 
 def of_imported(app: object) -> Files | None:
-    """Those of an app that a script has made or imported, if it is a variable of some file.
+    """The files of an app that a script has made or imported, if it is a variable of some file.
 
     The script may have imported other modules from the same folder. So a module counts only if the
     app's file names it, or a module that counts does.
@@ -71,7 +71,7 @@ def _is_named(module: Path, words: set[str], found: list[Path]) -> bool:
 
 
 def _names_in(tree: ast.Module) -> set[str]:
-    """Each part of the names that a file imports, or has as a text that it may import."""
+    """Each part of the names that a file imports, by a statement or by a call with a string."""
     names: list[str] = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
@@ -98,7 +98,7 @@ def _text(path: Path) -> str:
 
 
 def _variables(module: object) -> dict[str, Any]:
-    # Any ordinary look at a lazy module would run it.
+    # An ordinary attribute access would make a lazy module load itself.
     is_a_module = issubclass(type(module), ModuleType)
     return ModuleType.__getattribute__(module, "__dict__") if is_a_module else {}
 

@@ -71,10 +71,10 @@ def privacy_fields(privacy: object) -> dict[str, Any] | None:
     epsilon, rounds, noise = privacy.epsilon, privacy.rounds, privacy.noise
     return {
         "clip": None if privacy.clip == "auto" else _checks.number("clip", privacy.clip),
-        "epsilon": None if epsilon is None else _checks.number("epsilon", epsilon),
+        "epsilon": _checks.optional(_checks.number, "epsilon", epsilon),
         "delta": _checks.number("delta", privacy.delta),
         "rounds": None if rounds is None else _checks.count("rounds", rounds, least=1),
-        "noise": None if noise is None else _checks.number("noise", noise),
+        "noise": _checks.optional(_checks.number, "noise", noise),
         "local": privacy.local,
         "metrics": {
             _checks.text("a metric's name", name): _range(name, ends)

@@ -1,4 +1,4 @@
-"""PyTorch's tensors. This module is imported only when one is met."""
+"""Converts PyTorch's tensors for Rust and back. It is imported only when a value holds one."""
 
 import warnings
 from typing import Any
@@ -10,8 +10,8 @@ MAX_DENSE = 16 << 30
 _SPARSE = ("sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc")
 
 
-def place(tensor: Any) -> str | None:
-    """Where the elements of a tensor on a GPU are. Tied tensors have the same place."""
+def memory_key(tensor: Any) -> str | None:
+    """Identifies the elements of a plain tensor on a GPU. Tied tensors have the same key."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     if not is_plain or tensor.device.type not in ("cuda", "mps", "xpu") or tensor.is_nested:
         return None
@@ -20,7 +20,7 @@ def place(tensor: Any) -> str | None:
 
 
 def plain(tensor: Any) -> tuple[Any, str | None, str | None]:
-    """`tensor` in this process's memory and in order, its device, and any sparse layout."""
+    """`tensor` as a contiguous one on the CPU, its original device, and any sparse layout."""
     if tensor.is_meta:
         raise TypeError("a meta tensor, which has no data")
     if torch.nn.parameter.is_lazy(tensor):
@@ -61,7 +61,7 @@ def sparse(dense: Any, layout: str) -> Any:
         raise ValueError(f"{name!r} is no sparse layout")
     blocksize = tuple(map(int, blocks)) or None
     with warnings.catch_warnings():
-        # That compressed layouts are in beta is no news to whoever made the tensor.
+        # PyTorch warns that compressed layouts are in beta. The user has seen that before.
         warnings.simplefilter("ignore", UserWarning)
         layout = getattr(torch, name)
         return dense.to_sparse(layout=layout, blocksize=blocksize, dense_dim=int(dense_dim))

@@ -52,7 +52,7 @@ def _items(value: Any) -> dict[Any, Any]:
 
 
 def _count_item(room: Iterator[int]) -> None:
-    """`room` yields once for each item that may still be looked at."""
+    """Spends one item of `room`, which yields once for each item that may still be visited."""
     if next(room, None) is None:
         raise NotWeights(f"it has over {_MAX_ITEMS} items, counting each time that one is named")
 
@@ -118,7 +118,7 @@ def _weights(found: Any, path: Path, room: Iterator[int]) -> Any:
             and any(isinstance(it, Unmade) and not it.is_bare_scalar for it in held[other])
         ]
         if others and not _is_module(entries[key]):
-            # The caller may be the command, whose line would tell the user nothing.
+            # The caller may be the `redpoll` command, so a file and a line would not help.
             warnings.warn_explicit(
                 f"{path} has weights in {prefix}{key}, which are read, and in {prefix}{others[0]}: "
                 f"name one, as in {path.name}#{prefix}{key}",
@@ -211,7 +211,7 @@ def _tensors(value: Any) -> Iterator[Any]:
 
 
 def _without_named_tuples(value: Any) -> Any:
-    """`value` with dicts in their place, since `torch.load` refuses unknown classes."""
+    """`value` with its named tuples as dicts, since `torch.load` refuses unknown classes."""
     if hasattr(value, "_fields"):
         value = dict(zip(value._fields, value, strict=True))
     if isinstance(value, list | tuple):

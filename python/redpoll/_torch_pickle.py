@@ -2,8 +2,8 @@
 
 PyTorch's own `weights_only` reader refuses sound files: newer pickle protocols, and subclasses of
 dict or list anywhere in them. Here no name in the file is ever looked up. Each stands for one of
-this module's few functions, which only take notes, or else for an inert object. Tensors are made
-from those notes afterwards, and only for the entry that is wanted.
+this module's few functions, which only record their arguments, or else for an inert object.
+Tensors are made from those records afterwards, and only for the entry that is wanted.
 """
 
 import collections
@@ -24,9 +24,9 @@ from redpoll._torch import MAX_DENSE
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C
 # Deflate can't shrink anything by more than this factor.
 _MAX_RATIO = 1032
-# All views together may be so many times as large as their storages, and so many bytes more.
+# All views together may take _MAX_REPEATS times the bytes of their storages, plus _MAX_EXPANDED.
 _MAX_REPEATS, _MAX_EXPANDED = 64, 1 << 30
-# A tuple can name another twice, and so on, until hashing it takes years.
+# A tuple can hold another tuple twice, level after level, so that hashing it takes years.
 _MAX_KEY_ITEMS = 256
 # A pickle can also give one long list to many calls. All their arguments together may have
 # _MAX_ARGUMENTS items, plus _MAX_ARGUMENTS_PER_BYTE for each byte of the pickle.
@@ -83,7 +83,7 @@ class _Storage(NamedTuple):
 
 
 class Unmade:
-    """A tensor that has only been noted. `make` reads it."""
+    """A tensor whose data has not been read yet. `make` reads it."""
 
     __slots__ = ("is_bare_scalar", "make")
 
@@ -102,7 +102,7 @@ def _refused(what: str) -> Callable[..., Unmade]:
 
 
 def _parameter(data: Unmade, *_: object) -> Unmade:
-    # Even a scalar one is a weight.
+    # A parameter is a weight even if it is a scalar, so `is_bare_scalar` is dropped.
     return Unmade(data.make)
 
 
@@ -119,7 +119,7 @@ def _checked_key(key: Any) -> Any:
 
 
 def _checking_keys(opcode: bytes, keys: slice) -> Callable[[Any], None]:
-    """What the opcode does, after a check of the `keys` on the stack that it hashes."""
+    """The opcode's handler, which first checks the size of the `keys` that it will hash."""
     load = pickle._Unpickler.dispatch[opcode[0]]
 
     def checked(unpickler: Any) -> None:
@@ -131,7 +131,7 @@ def _checking_keys(opcode: bytes, keys: slice) -> Callable[[Any], None]:
 
 
 def _counting_arguments(opcode: bytes, count: int) -> Callable[[Any], None]:
-    """What the opcode does, after counting the `count` values on the stack that it copies."""
+    """The opcode's handler, which first counts the items of the stack's top `count` values."""
     load = pickle._Unpickler.dispatch[opcode[0]]
 
     def counted(unpickler: Any) -> None:
@@ -144,7 +144,7 @@ def _counting_arguments(opcode: bytes, count: int) -> Callable[[Any], None]:
 # The Python implementation, since the one in C allocates as much as a file's memo indices ask for.
 class _Unpickler(pickle._Unpickler):
     dispatch: ClassVar[dict[int, Any]] = pickle._Unpickler.dispatch | {
-        # Python's own allocates as much as the file says, before it reads any of that.
+        # Python's own handler allocates the length that the file claims, before it reads any data.
         pickle.BYTEARRAY8[0]: pickle._Unpickler.dispatch[pickle.BINBYTES8[0]],
         pickle.SETITEM[0]: _checking_keys(pickle.SETITEM, slice(-2, -1)),
         pickle.SETITEMS[0]: _checking_keys(pickle.SETITEMS, slice(0, None, 2)),
@@ -269,9 +269,9 @@ class _Unpickler(pickle._Unpickler):
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[Any]:
-    """What the file holds, with `Unmade` tensors. Those can be made until the block ends."""
+    """What the file holds, with `Unmade` tensors, which can be made until the block ends."""
     with path.open("rb") as file:
-        # The tensors keep the mapping open. PyTorch wants it writable, so it is a private one.
+        # The tensors keep the mapping open. PyTorch needs it writable, so it is copy-on-write.
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         if mapping[:2] != b"PK":
             yield _read_old(mapping)

@@ -54,7 +54,7 @@ def _start(payload: dict[str, Any] | None, crash_log: Path) -> App:
         with contextlib.suppress(OSError):
             os.chdir(payload["folder"])
     if "shipped" in payload:
-        # The folder is to hold only what has been approved.
+        # A shipped app's folder must hold only the approved files, so no `__pycache__` is written.
         sys.dont_write_bytecode = True
         return _loading.app(os.fsdecode(payload["shipped"]))
     if "file" in payload:

@@ -64,7 +64,7 @@ pub(crate) fn aggregate<'py>(
     }
     let mut warnings = combiner.warnings().to_vec();
     warnings.extend(labelled.iter().filter_map(|(update, label)| updates::warning(label, update)));
-    // The combiner ends with the work, so that the result is not shared and need not be copied.
+    // The closure drops the combiner, so that nothing shares the result and it needs no copy.
     let (result, doubts) = detached(py, move || {
         let result =
             combiner.combine(labelled.iter().map(|(update, label)| (label.clone(), update)));

@@ -65,7 +65,7 @@ impl PyHook {
     }
 
     fn call_round(&self, model: Model, server: &Server) -> Result<Model, UserError> {
-        // The hook's model and its aggregate get the memory of the last round's.
+        // The hook's copy of the model, and its aggregate, reuse the last round's buffers.
         redpoll_sys::memory::keep_buffers(2 * model.layout().bytes());
         users_code(|py| {
             let arguments =
@@ -172,7 +172,7 @@ pub(crate) fn from_python(object: &Bound<'_, PyAny>) -> PyResult<App> {
                     false => models::given(&parts.model, &mut files(None))?,
                 };
                 if !had_versions && let Some(warning) = model.layout().warning_of_lost_versions() {
-                    // Python shows it once in each process.
+                    // Python shows this warning once in each process.
                     ctx.py().import("warnings")?.call_method1("warn", (warning,))?;
                 }
                 updates::read(&parts, model, &mut context.skipped_metrics).map(Some)

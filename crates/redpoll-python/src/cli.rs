@@ -70,7 +70,7 @@ fn server_plan(plan: &Bound<'_, PyAny>) -> PyResult<ServerPlan> {
         timeout: plan.getattr("timeout")?.extract()?,
         dropped: plan.getattr("dropped")?.extract()?,
         privacy: plan.getattr("privacy")?.extract()?,
-        plays_rounds: plan.getattr("plays_rounds")?.extract()?,
+        plays_rounds: plan.getattr("runs_rounds")?.extract()?,
     })
 }
 

@@ -237,16 +237,15 @@ pub(crate) fn users_code<T>(code: impl FnOnce(Python<'_>) -> PyResult<T>) -> Res
             if is_a_stop(py, &error) {
                 signals::stop_with(error.clone_ref(py));
             }
-            let described = py.import("redpoll._errors").and_then(|errors| {
-                errors.call_method1("describe", (error.clone_ref(py),))?.extract::<String>()
-            });
+            let text_by = |function: &str| -> PyResult<String> {
+                let errors = py.import("redpoll._errors")?;
+                errors.call_method1(function, (error.clone_ref(py),))?.extract()
+            };
+            let described = text_by("describe").unwrap_or_else(|_| error.to_string());
+            let fault = Fault::new(kind_of(py, &error), &described)
+                .caused_by(full_disk(py, &error).as_ref());
             let fault =
-                Fault::new(kind_of(py, &error), &described.unwrap_or_else(|_| error.to_string()))
-                    .caused_by(full_disk(py, &error).as_ref());
-            let public = py.import("redpoll._errors").and_then(|errors| {
-                errors.call_method1("public_text", (error.clone_ref(py),))?.extract::<String>()
-            });
-            let fault = public.iter().fold(fault, |fault, text| fault.with_public(text));
+                text_by("public_text").iter().fold(fault, |fault, text| fault.with_public(text));
             Fault { original: Some(error.into()), ..fault }.into()
         })
     })

@@ -148,7 +148,7 @@ impl CallOptions {
         Invocation { name: name.into(), action, arguments, timeout, ..Invocation::default() }
     }
 
-    /// The result, or the fields of a measurement.
+    /// The function's result, or a `redpoll.Measurement` if the call was timed.
     pub(crate) fn result<'py>(
         &self,
         py: Python<'py>,

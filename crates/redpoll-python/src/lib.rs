@@ -41,7 +41,7 @@ mod _native {
         functions::{CallOptions, current_device, parse_device},
         graph::{
             fuse::{fuse, fuse_nodes},
-            plan::Plan,
+            plan::StepwiseSchedule,
             serial::{evaluate, evaluate_subgraph},
             structure::{cull, cull_nodes, order, toposort},
             threads::{cores, get},

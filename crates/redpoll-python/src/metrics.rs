@@ -46,7 +46,7 @@ fn made<T: Into<Pooled> + Send>(
     detached(py, make).map(|metric| HeldMetric(metric.into()))
 }
 
-/// Its static methods are what the classes of `redpoll.metrics` call.
+/// A namespace for the functions that the classes of `redpoll.metrics` call.
 #[pyclass(frozen, name = "Metrics", module = "redpoll._native")]
 pub(crate) struct PyMetrics;
 

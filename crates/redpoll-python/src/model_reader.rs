@@ -1,4 +1,4 @@
-//! Converts many models of one form, as the updates of a round are, and builds their layout only once.
+//! Converts many models of one form, such as a round's updates, and builds their layout only once.
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
@@ -10,8 +10,9 @@ use crate::{held_metric, models, python_types, values};
 
 /// Reads a round's updates. Their tensors are later paired by name, so their order does not matter.
 ///
-/// A model that has the first one's containers, keys, constants and specs shares its layout, and with
-/// that its order of keys and its `_metadata`. Any other is converted in full, which names its faults.
+/// A model that has the first one's containers, keys, constants and specs shares the first one's
+/// layout, order of keys and `_metadata`. Any other model is converted in full, so that errors can
+/// name its faults.
 #[derive(Default)]
 pub(crate) struct ModelReader {
     first: Option<(Form, Model)>,
@@ -26,7 +27,7 @@ impl ModelReader {
                 None => models::without_ties(object)?,
             },
             None => {
-                // This has checked the depth and the size before `Form::of` walks the object.
+                // The conversion checks the depth and the size, before `Form::of` walks the object.
                 let model = models::without_ties(object)?;
                 self.first = Some((Form::of(object)?, model.clone()));
                 model
@@ -94,7 +95,7 @@ impl Form {
         })
     }
 
-    /// Whether `object` has this form, and `take` accepts what it has in the place of each array, in order.
+    /// Whether `object` has this form, and `take` accepts each of its arrays, in order.
     fn fits(
         &self,
         object: &Bound<'_, PyAny>,

@@ -61,12 +61,12 @@ pub(crate) fn without_ties(object: &Bound<'_, PyAny>) -> PyResult<Model> {
     model.map_err(|why| PyTypeError::new_err(why.to_string()))
 }
 
-/// `model` as objects of the kind that it came from, which share nothing with it or with each other.
+/// `model` as objects of the types that it came from. They share no memory, even with each other.
 pub(crate) fn to_python(py: Python<'_>, model: Model) -> PyResult<Bound<'_, PyAny>> {
     values::to_python(py, model.into_typed_value())
 }
 
-/// As [`to_python`], and quicker for a model that others hold too.
+/// As [`to_python`], but quicker for a model whose data is shared, and so must be copied.
 pub(crate) fn copy_to_python<'py>(py: Python<'py>, model: &Model) -> PyResult<Bound<'py, PyAny>> {
     to_python(py, detached(py, || copies::copied(model))?)
 }

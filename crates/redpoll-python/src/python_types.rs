@@ -5,12 +5,13 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyTuple, PyType};
 
-/// Which of Python's types a value is to remember. It comes back with plain ones in the place of the others.
+/// Which of Python's special types a value remembers. The others come back as plain ones.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub(crate) enum KeptTypes {
     /// For configs and functions, whose other end may be of the first release or not Python.
     None,
-    /// For what is added up across clients, where one client's `OrderedDict` must pair with another's dict.
+    /// For what is added up across clients, where one client's `OrderedDict` must pair with
+    /// another's dict.
     NamedTuples,
     /// For models and for state.
     All,
@@ -30,7 +31,7 @@ pub(crate) fn describe_tuple(tuple: &Bound<'_, PyAny>) -> PyResult<Option<(Strin
     DESCRIBE.import(tuple.py(), "redpoll._named_tuples", "describe")?.call1((tuple,))?.extract()
 }
 
-/// What makes a named tuple of this `class` out of a plain one.
+/// A function that turns a plain tuple into a named one of this `class`.
 pub(crate) fn tuple_maker<'py>(
     py: Python<'py>,
     class: &str,

@@ -142,8 +142,8 @@ fn model_to_score(given: Option<&Bound<'_, PyAny>>) -> PyResult<Option<Model>> {
 }
 
 impl PyRun {
-    /// Runs `work` with `config`, the run's `redpoll._config.Config`, and brings that up to date.
-    fn play<T: Send>(
+    /// Runs `work` with `config`, the run's `redpoll._config.Config`, and then updates `config`.
+    fn with_config<T: Send>(
         &self,
         config: &Bound<'_, PyAny>,
         work: impl FnOnce(&mut Run) -> Result<T, RunError> + Send,
@@ -151,7 +151,8 @@ impl PyRun {
         let (py, entries) = (config.py(), values::dict_from_python(config, "config")?);
         let mut newer = None;
         let result = detached(py, || self.0.play(entries, &mut newer, work));
-        // Ctrl-C could cut a Python method short, and the stale copy would then undo the commit.
+        // Rust fills the dict, since Ctrl-C could cut a Python method short. A stale `config` would
+        // then overwrite the committed one.
         if let Some(newer) = newer {
             let (newer, config) = (values::plain_dict(py, newer)?, config.cast::<PyDict>()?);
             config.clear();
@@ -194,14 +195,16 @@ impl PyRun {
         Ok(Self(SharedRun::new(run)))
     }
 
-    /// The fields of the next round, unless round `last` has been played.
+    /// The fields of the next round, unless round `last` has been committed.
     fn next_round<'py>(
         &self,
         last: u64,
         config: &Bound<'py, PyAny>,
     ) -> PyResult<Option<Bound<'py, PyDict>>> {
         let py = config.py();
-        let Some(round) = self.play(config, |run| run.next_round(last))? else { return Ok(None) };
+        let Some(round) = self.with_config(config, |run| run.next_round(last))? else {
+            return Ok(None);
+        };
         round.warnings().iter().try_for_each(|warning| warn(py, warning))?;
         round::fields(py, round).map(Some)
     }
@@ -213,7 +216,7 @@ impl PyRun {
         config: &Bound<'_, PyAny>,
     ) -> PyResult<PyReplies> {
         let call = call.into_call(Phase::Query)?;
-        self.play(config, |run| run.ask(name, call)).map(PyReplies)
+        self.with_config(config, |run| run.ask(name, call)).map(PyReplies)
     }
 
     fn evaluate(
@@ -222,7 +225,7 @@ impl PyRun {
         config: &Bound<'_, PyAny>,
     ) -> PyResult<PyReplies> {
         let model = model_to_score(model)?;
-        self.play(config, |run| run.evaluate(model)).map(PyReplies)
+        self.with_config(config, |run| run.evaluate(model)).map(PyReplies)
     }
 
     fn cross_evaluate(
@@ -231,7 +234,7 @@ impl PyRun {
         config: &Bound<'_, PyAny>,
     ) -> PyResult<CrossEvaluation> {
         let model = model_to_score(model)?;
-        self.play(config, |run| run.cross_evaluate(model))
+        self.with_config(config, |run| run.cross_evaluate(model))
     }
 
     fn check(&self, config: &Bound<'_, PyAny>) -> PyResult<Vec<CheckFields>> {
@@ -246,11 +249,11 @@ impl PyRun {
                 it.problem,
             )
         };
-        Ok(self.play(config, Run::check)?.into_iter().map(fields).collect())
+        Ok(self.with_config(config, Run::check)?.into_iter().map(fields).collect())
     }
 
     fn pause(&self, py: Python<'_>) -> PyResult<()> {
-        // This frees what `call_round` has kept.
+        // Frees the buffers that `call_round` has kept for reuse.
         redpoll_sys::memory::keep_buffers(0);
         detached(py, || self.0.pause())
     }
@@ -276,7 +279,7 @@ impl PyRun {
     }
 
     fn set_config(&self, config: &Bound<'_, PyAny>) -> PyResult<()> {
-        // During a round it is not saved, so it is not converted either.
+        // During a round the config is not saved, so it is not converted either.
         if self.0.is_playing() {
             return Ok(());
         }
@@ -289,7 +292,7 @@ impl PyRun {
     }
 }
 
-/// A row for each round in the folder `out`. It does not wait for a round that is being played.
+/// A row for each round in the folder `out`. It does not wait for a round that is under way.
 #[pyfunction]
 pub(crate) fn history(py: Python<'_>, out: PathBuf) -> PyResult<Vec<Bound<'_, PyDict>>> {
     let records = detached(py, || History::of(&out).records().map(<[_]>::to_vec))?;

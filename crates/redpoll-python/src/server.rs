@@ -13,7 +13,7 @@ use crate::errors::Raise;
 use crate::gil::detached;
 use crate::{models, round, updates, values};
 
-/// What `redpoll._server` makes of a call's arguments. With `Each`, the model or the value is a dict by client.
+/// The dict from `redpoll._server.call_arguments`. The `each_` fields are set for an `Each`.
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
 pub(crate) struct GivenCall<'py> {
@@ -58,7 +58,7 @@ impl<'py> GivenCall<'py> {
     }
 }
 
-/// Gives `init` its server, when that is first asked for.
+/// Starts the server of `init` when the hook first reads `ctx.server`.
 #[pyclass(frozen, name = "ServerStart", module = "redpoll._native")]
 pub(crate) struct PyServerStart(pub(crate) Context);
 

@@ -136,8 +136,8 @@ impl PyWorkerSession {
         self.with(py, |session| session.upload(path, target))
     }
 
-    fn upload_bytes(&self, py: Python<'_>, bytes: PyBackedBytes, target: &str) -> PyResult<()> {
-        self.with(py, |session| session.upload_data(Data::from_owner(bytes), target))
+    fn upload_bytes(&self, py: Python<'_>, content: PyBackedBytes, target: &str) -> PyResult<()> {
+        self.with(py, |session| session.upload_data(Data::from_owner(content), target))
     }
 
     fn download<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use pyo3::prelude::*;
 use redpoll_sys::interrupt;
 
-/// How often signals are checked. A check takes the GIL, which a busy thread gives up only every 5
-/// ms.
+/// How often signals are checked. A check takes the GIL, which a busy thread gives up only
+/// every 5 ms.
 const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 thread_local! {

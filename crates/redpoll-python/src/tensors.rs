@@ -19,7 +19,7 @@ use crate::errors::Raise;
 /// Below this many bytes, a copy is quicker than handing a buffer over.
 const SMALL: usize = 16 << 10;
 
-/// The elements of a Python object, which this keeps alive.
+/// The elements of a Python object, and a reference that keeps the object alive.
 struct Borrowed {
     _owner: Py<PyAny>,
     address: usize,
@@ -48,14 +48,14 @@ unsafe fn borrow(owner: &Bound<'_, PyAny>, spec: Spec, address: usize) -> PyResu
 /// Reads the tensors of one value.
 #[derive(Default)]
 pub(crate) struct TensorReader {
-    /// The copies of tensors that are on a device, by where they are there. Tied ones so share one copy. The
-    /// original is kept, so that no later one can take its place.
+    /// The copies of tensors on a GPU, by their `memory_key`, so that tied tensors share one copy.
+    /// Each original is kept alive, so that no later tensor can get its address.
     copies: HashMap<String, (Tensor, Py<PyAny>)>,
 }
 
 impl TensorReader {
-    /// The tensor that `object` is, if it is one, and its layout if it is sparse. For an unsupported tensor,
-    /// the `TypeError` holds a noun phrase that the caller puts in a sentence.
+    /// The tensor that `object` is, if it is one, and its layout if it is sparse. For an
+    /// unsupported tensor, the `TypeError` holds a noun phrase that the caller puts in a sentence.
     pub(crate) fn read(
         &mut self,
         object: &Bound<'_, PyAny>,
@@ -97,8 +97,8 @@ impl TensorReader {
         tensor: &Bound<'_, PyAny>,
     ) -> PyResult<(Tensor, Option<String>)> {
         let helpers = tensor.py().import("redpoll._torch")?;
-        let place: Option<String> = helpers.call_method1("place", (tensor,))?.extract()?;
-        if let Some((copy, _)) = place.as_ref().and_then(|place| self.copies.get(place)) {
+        let key: Option<String> = helpers.call_method1("memory_key", (tensor,))?.extract()?;
+        if let Some((copy, _)) = key.as_ref().and_then(|key| self.copies.get(key)) {
             return Ok((copy.clone(), None));
         }
         let (plain, device, sparse): (Bound<'_, PyAny>, Option<String>, _) =
@@ -108,7 +108,7 @@ impl TensorReader {
             return Err(PyTypeError::new_err(format!("a {class}, which is no plain tensor")));
         }
         let copy = torch.borrow(&plain, device)?;
-        self.copies.extend(place.map(|place| (place, (copy.clone(), tensor.clone().unbind()))));
+        self.copies.extend(key.map(|key| (key, (copy.clone(), tensor.clone().unbind()))));
         Ok((copy, sparse))
     }
 }
@@ -119,7 +119,7 @@ fn loaded_module<'py>(name: &Bound<'py, PyString>) -> PyResult<Option<Bound<'py,
     Ok(MODULES.import(name.py(), "sys", "modules")?.get_item(name)?.filter(|it| !it.is_none()))
 }
 
-/// `object` in order, and in the byte order of `like` if that is given.
+/// `object` as a C-contiguous array. With `like`, it gets that dtype in native byte order.
 fn plain_array<'py>(
     object: &Bound<'py, PyAny>,
     like: Option<&Spec>,
@@ -180,7 +180,7 @@ struct TorchTypes {
 }
 
 impl TorchTypes {
-    /// `None` unless the user has imported it.
+    /// `None` unless the user has imported PyTorch.
     fn loaded(py: Python<'_>) -> PyResult<Option<&Self>> {
         static TORCH: PyOnceLock<TorchTypes> = PyOnceLock::new();
         if let Some(torch) = TORCH.get(py) {
@@ -225,7 +225,8 @@ impl TorchTypes {
         };
         let spec = spec.map_err(Raise::raise)?.at_home(Home::Torch(device.map(Into::into)));
         let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
-        // SAFETY: the tensor is plain, and `spec` has its shape and dtype.
+        // SAFETY: both callers have checked `is_plain`, so the elements lie contiguously in this
+        // process at `data_ptr`, and `spec` has their shape and dtype.
         unsafe { borrow(tensor, spec, address) }
     }
 }
@@ -268,7 +269,8 @@ fn new_array<'py>(py: Python<'py>, spec: &Spec, data: Data) -> PyResult<Bound<'p
         .as_mut()
         .map_or((ptr::null_mut(), 0), |bytes| (bytes.as_mut_ptr(), npyffi::NPY_ARRAY_WRITEABLE));
     // SAFETY: a tensor's bytes fill its shape. NumPy takes over the descriptor, and then either
-    // allocates `len` bytes, which nobody else sees yet, or takes over the object that owns `address`.
+    // allocates `len` bytes, which nobody else sees yet, or uses `address`. The `ArrayBuffer` that
+    // owns `address` becomes the array's base, so it lives as long as the array.
     unsafe {
         let raw = PY_ARRAY_API.PyArray_NewFromDescr(
             py,

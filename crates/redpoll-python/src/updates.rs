@@ -1,4 +1,4 @@
-//! Updates, scores and their metrics.
+//! Converts updates, scores and their metrics between Python and Rust.
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
@@ -86,7 +86,8 @@ pub(crate) fn warning(label: &Label, update: &Update) -> Option<String> {
     let names: Vec<_> = redpoll_aggregate::metrics::not_finite(&update.metrics).collect();
     let names = (!names.is_empty()).then(|| text::some_of(&names))?;
     Some(format!(
-        "{label} has metrics that are NaN or infinite ({names}); their means are those of the other updates"
+        "{label} has metrics that are NaN or infinite ({names}); \
+         their means are those of the other updates"
     ))
 }
 
@@ -108,7 +109,7 @@ pub(crate) fn score_to_python(py: Python<'_>, score: Score) -> PyResult<Bound<'_
     score_class(py)?.call1((score.samples, metrics_to_python(py, score.metrics, score.pooled)?))
 }
 
-/// One dict of both, in which a metric that pools stands whole, and not as its headline.
+/// One dict of `metrics` and `pooled`, in which each pooled metric replaces its headline.
 pub(crate) fn metrics_to_python(
     py: Python<'_>,
     metrics: Metrics,
@@ -138,7 +139,8 @@ fn samples(object: &Bound<'_, PyAny>) -> PyResult<u64> {
     samples_from_value(&values::from_python(object, "samples")?).map_err(PyTypeError::new_err)
 }
 
-/// The numbers and the pooled metrics of a mapping; none for `None`. Its other entries are described in `skipped`.
+/// The numbers and the pooled metrics of a mapping, or of `None`. The mapping's other entries are
+/// described in `skipped`.
 pub(crate) fn metrics(
     object: &Bound<'_, PyAny>,
     skipped: &mut Vec<String>,

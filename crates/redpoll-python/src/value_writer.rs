@@ -12,14 +12,14 @@ use redpoll_tensor::{Home, Typed};
 use crate::errors::{BadValue, Raise};
 use crate::{held_metric, python_types, tensors};
 
-/// The most classes of named tuple in one value. Finding each one searches all subclasses of `tuple`.
+/// The most classes of named tuple in one value. Finding one searches all subclasses of `tuple`.
 const MAX_CLASSES: usize = 1024;
 
 pub(crate) struct ValueWriter<'py> {
     py: Python<'py>,
-    /// Whether the value is a client's own state.
+    /// Whether the value is a client's own state, for whose named tuples optax may be imported.
     is_own: bool,
-    /// By its name and its fields, what makes the named tuples of each class that has been met.
+    /// The constructor of each class of named tuple seen so far, by its name and its fields.
     makers: HashMap<(String, String), Bound<'py, PyAny>>,
 }
 

@@ -73,7 +73,8 @@ pub(crate) fn model_from_python(object: &Bound<'_, PyAny>) -> PyResult<Value> {
     })
 }
 
-/// If a part of `object` can't be converted, `refusal` makes the `TypeError` from its path and its kind.
+/// Converts `object`. If a part of it can't be converted, `refusal` makes the text of the
+/// `TypeError` from that part's path and kind.
 fn read(
     object: &Bound<'_, PyAny>,
     kept: KeptTypes,
@@ -116,9 +117,9 @@ fn check_depth(depth: usize) -> PyResult<()> {
     Ok(())
 }
 
-/// Counts `object` against the limits, and copies nothing: as a `Value` an item takes many times the
-/// memory that it does in a list. A mapping that is no dict may make its entries when it is asked,
-/// so those are counted as they are converted.
+/// Counts `object` against the limits, and copies nothing: as a `Value` an item takes many times
+/// the memory that it does in a list. A mapping that is no dict may make its entries on demand, so
+/// those are counted as they are converted.
 fn measure(object: &Bound<'_, PyAny>, depth: usize, budget: &mut Budget) -> PyResult<()> {
     check_depth(depth)?;
     budget.spend(depth).map_err(Raise::raise)?;
@@ -158,7 +159,7 @@ fn measure_bytes(object: &Bound<'_, PyAny>, budget: &mut Budget) -> PyResult<()>
     budget.spend_bytes(len).map_err(Raise::raise)
 }
 
-/// Room for `count` items. Rust would abort the process where there is none.
+/// An empty `Vec` with room for `count` items. `with_capacity` would abort if memory is short.
 fn reserved<T>(count: usize) -> PyResult<Vec<T>> {
     let mut items = Vec::new();
     items.try_reserve_exact(count).map_err(|_| no_memory())?;
@@ -177,7 +178,7 @@ fn copied(bytes: &[u8]) -> PyResult<Value> {
 
 struct ValueReader {
     kept: KeptTypes,
-    /// After an error, it leads to the object at fault.
+    /// The keys that lead to the object being converted; after an error, to the object at fault.
     path: Vec<Key>,
     budget: Budget,
     tensors: TensorReader,
@@ -198,7 +199,8 @@ impl ValueReader {
         } else if let Ok(value) = object.cast::<PyBytes>() {
             copied(value.as_bytes())?
         } else if let Ok(value) = object.cast::<PyByteArray>() {
-            // SAFETY: this thread is attached, and runs no Python code that could resize it meanwhile.
+            // SAFETY: this thread is attached, and `copied` runs no Python code that could resize
+            // or change the bytearray.
             copied(unsafe { value.as_bytes() })?
         } else if object.is_instance_of::<PyList>() {
             Value::List(self.items(object, depth + 1)?)
@@ -317,7 +319,8 @@ pub(crate) fn duration(name: &str, given: Option<f64>) -> PyResult<Option<Durati
             BadValue::new_err(match cause {
                 BadSeconds::Negative => format!("{name} must be above 0 seconds, not {given:?}"),
                 BadSeconds::TooLong => format!(
-                    "{name} of {given:?} seconds is too long: give less than 2**64, or math.inf for no {name}"
+                    "{name} of {given:?} seconds is too long: give less than 2**64, \
+                     or math.inf for no {name}"
                 ),
             })
         })

@@ -65,7 +65,7 @@ def perform(job: str, message: bytes, shared: bytes | None = None) -> bytes | No
 
 
 def _is_wanted(worker: Any) -> Callable[[], bool]:
-    """Dask can't stop a task's thread, but it marks a task that nobody waits for."""
+    """A check of whether anyone still waits for the current task. Dask can't stop its thread."""
     key = worker.get_current_task()
     return lambda: _is_known(worker, key)
 

@@ -1,6 +1,6 @@
 """The files of an app, for Dask workers that can't see them.
 
-An app is given as a worker's payload has it: as `FILE:NAME`, or as a Flower project's folder.
+`app` is the entry `file` of a worker's payload: `FILE:NAME`, or a Flower project's folder.
 """
 
 import ast
@@ -25,7 +25,7 @@ def collect(app: bytes) -> dict[str, bytes]:
 
 
 def _python_files(top: Path) -> Iterator[Path]:
-    """Those in `top` and in its packages. Folders of data and environments are not searched."""
+    """The Python files in `top` and its packages. Data folders and environments are skipped."""
     loaded = (getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()])
     files = [Path(os.path.normpath(file)) for file in loaded if isinstance(file, str)]
     # A package needs no `__init__.py`, but then only its imported modules show that it is one.

@@ -84,13 +84,13 @@ class PinnedTask:
         return future.result()
 
     def take_outcome(self) -> bytes | BaseException | None:
-        """The answer or the exception, once the task has ended. Dask keeps it on the worker."""
+        """The ended task's answer or exception. The worker keeps a copy until `release`."""
         self._context.downloads.release(self._number)
         outcome, self._outcome = self._outcome, None
         return outcome
 
     def release(self) -> None:
-        """Has Dask forget the task. That stops it, or frees its result."""
+        """Tells Dask to forget the task, which cancels the task or frees its result."""
         self._is_released = True
         self._done.set()
         self.take_outcome()

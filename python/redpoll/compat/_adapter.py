@@ -37,7 +37,8 @@ def app(make: Make, version: str, name: str | None, **hooks: Callable[..., Any])
     made = App(version, name=name)
     for role, hook in hooks.items():
         bound = functools.partial(hook, make)
-        # A hook's module is pickled whole if a worker could not import it. That must be make's.
+        # A hook's module is pickled by value if a worker can't import it. That must apply to the
+        # module of `make`, and not to this one.
         bound.__module__ = getattr(getattr(make, "func", make), "__module__", __name__)
         made._set(role, bound)
     return made
@@ -97,7 +98,7 @@ def seed_all(seed: int) -> None:
 
     random.seed(seed)
     np.random.seed(seed)
-    _calls._seed_torch(torch, seed)
+    _calls.seed_torch(torch, seed)
 
 
 def seed_for_training(ctx: Context) -> None:
@@ -216,7 +217,7 @@ class _OldTrainers:
     """Frees the trainers of earlier calls, whose reference cycles hold weights and data.
 
     With these frameworks imported, a collection takes longer than a small model's whole round. So
-    it waits until there is much to free, or until enough time has passed for its cost to vanish.
+    `free` collects only when there is much to free, or when the last collection is long past.
     """
 
     _MOST_BYTES, _MOST_SECONDS = 128 << 20, 20.0

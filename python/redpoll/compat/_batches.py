@@ -16,7 +16,7 @@ def batch_size(batch: Any, loader: Any, index: int) -> int:
 
 
 def _planned_size(batches: Any, index: int) -> int | None:
-    """A collate function may give a batch any shape, so the sampler knows best."""
+    """The batch's size by its sampler, if known. A collate function may give a batch any shape."""
     from torch.utils.data import BatchSampler
 
     batches = getattr(batches, "whole_sampler", batches)

@@ -39,7 +39,7 @@ class Digests:
 @dataclass
 class Sender:
     queries: set[str]
-    """Those that the ClientApp has."""
+    """The names of the ClientApp's queries."""
     weight: str
     rounds: int | None
     warn: Callable[[str], None]
@@ -97,7 +97,8 @@ class Sender:
             try:
                 replies = server.ask(query, _each(rest, digests))
             except RoundFailed as error:
-                # A failed evaluation costs no round. The others' replies went with the failed call.
+                # A failed evaluation must not fail the round. The failed call has dropped the other
+                # clients' replies, so they are asked again.
                 if query != messages.EVALUATE or not error.failures.keys() & rest.keys():
                     raise
                 failed |= {name: _failure(cause) for name, cause in error.failures.items()}

@@ -14,7 +14,7 @@ from redpoll._errors import BadValue
 from redpoll.compat import _flower_records as records
 from redpoll.compat._flower_thread import ServerThread
 
-# A ServerApp that has slept so many seconds, between looks at the nodes, is waiting for more.
+# A ServerApp that has slept this many seconds between calls of `get_node_ids` is waiting for nodes.
 _LONGEST_WAIT = 3.0
 _SHORTEST_SLEEP = 0.05
 
@@ -39,9 +39,9 @@ def too_few_nodes(count: int) -> BadValue:
 class RunGrid(Grid):  # type: ignore[misc]
     def __init__(self, thread: ServerThread, on_use: Callable[[], None]) -> None:
         self.counts_rounds = True
-        """Whether it decides where a round ends. A strategy that has started does that itself."""
+        """Whether the Grid decides where a round ends, as it does until a strategy starts."""
         self.timeout: float | None = None
-        """The last one that a `send_and_receive` was given."""
+        """The timeout of the latest `send_and_receive`."""
         self._thread, self._on_use = thread, on_use
         self._nodes: list[int] = []
         self._count = 0
@@ -51,7 +51,7 @@ class RunGrid(Grid):  # type: ignore[misc]
         self._sent: dict[Any, tuple[set[int], set[str]]] = {}
         self._looks = 0
         self._looks_at_send: dict[Any, int] = {}
-        # The line of the last look at the nodes, the idle time then, and the sleeps before it.
+        # The last `get_node_ids`: its call stack, the idle time then, and the sleeps before it.
         self._last_look: tuple[Any, float, list[float]] = (None, 0.0, [])
 
     def set_run(self, run: Any) -> None:
@@ -83,7 +83,7 @@ class RunGrid(Grid):  # type: ignore[misc]
         return list(self._nodes)
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        """They leave at the next pull, so that single pushes still run side by side."""
+        """Queues the messages until the next pull, so that separate pushes run side by side."""
         self._on_use()
         messages = list(messages)
         for message in messages:
@@ -153,7 +153,7 @@ class RunGrid(Grid):  # type: ignore[misc]
 
 
 def _stack() -> tuple[Any, ...]:
-    """Where the ServerApp is, with all its callers, since one helper may send for several steps."""
+    """The file and line of every frame. One helper function may send for several steps."""
     frame: FrameType | None = sys._getframe()
     places = []
     while frame is not None:

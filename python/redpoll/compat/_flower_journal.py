@@ -1,4 +1,4 @@
-"""What the run has answered a ServerApp, from which a new process takes it to where it was.
+"""Records the run's answers to a ServerApp, so that a new process can resume the ServerApp.
 
 A resume runs the ServerApp again, and gives it the same answers in place of calling clients. Where
 a loop's state can be saved, that snapshot takes the place of the answers to the loop's rounds.
@@ -21,7 +21,7 @@ _ANEW = "\n  To start anew, choose another --out."
 
 
 def key_of(request: Request, digests: Digests) -> Any:
-    """For messages, their nodes and types, and a digest of their contents."""
+    """What a replayed `send` must match: the nodes and types, and a digest of the contents."""
     if request.kind != "send":
         return None
     outgoing: list[Outgoing] = request.value
@@ -52,7 +52,7 @@ class Journal:
     def checkpoint(self, state: dict[str, Any]) -> None:
         """Replaces the entries of this loop's rounds with a snapshot, if that loses nothing.
 
-        Once they are too many, it does so in any case.
+        Once the entries pass `_MOST_BYTES`, they are replaced even if that loses something.
         """
         loop, at = self._loops[id(state)]
         must = bool(self._left_out) or sum(self._sizes) > _MOST_BYTES
@@ -96,7 +96,7 @@ class Journal:
             self._warn(f"what earlier rounds have changed in {_listed(left_out)} is lost")
         for index, (kind, key, answer) in enumerate(entries):
             request = self._next_request()
-            # With more --rounds, its loop goes on where it had ended.
+            # With more --rounds, the ServerApp's loop goes on where it had ended.
             goes_on = request is not None and request.kind in {"round", "nodes"} - {kind}
             if goes_on and saved["has ended"] and _is_epilogue(entries[index:]):
                 return
@@ -104,14 +104,14 @@ class Journal:
             if request is None or request.kind != kind or (key and key[0] != now[0]):
                 raise CannotResume(
                     "the run can't be resumed: the ServerApp does not send to the same nodes as "
-                    "in the rounds that have been played. Its code or config has changed, or it "
+                    "in the committed rounds. Its code or config has changed, or it "
                     f"draws from an unseeded generator{_ANEW}"
                 )
             if key and key[1] != now[1]:
                 self._warn(
-                    "the ServerApp would now send other contents in the rounds that have been "
-                    "played, and goes on from the replies that it got then. Its code, config or "
-                    "--rounds has changed, or its messages follow from the time or from chance"
+                    "the ServerApp would now send other contents in the committed rounds, and "
+                    "goes on from the replies that it got then. Its code, config or --rounds has "
+                    "changed, or its messages follow from the time or from chance"
                 )
             if kind == "loop":
                 self._restore(self.enter_loop(request.value), answer)
@@ -144,7 +144,7 @@ class Journal:
 
 
 def _is_epilogue(entries: list[tuple[str, Any, Any]]) -> bool:
-    """Whether these came after the last round's loop, and can be left for a later last round."""
+    """Whether `entries` start no round and train nobody, as in the code after the loop."""
     types = (kind for _, key, _ in entries if key for _, kind in key[0])
     is_one_round = all(kind != "round" for kind, _, _ in entries)
     return is_one_round and all(messages.query_for(kind) is not None for kind in types)

@@ -13,7 +13,7 @@ class LoopHost(Protocol):
     """What a loop tells the run."""
 
     def enter_loop(self, state: dict[str, Any]) -> None:
-        """`state` has all that the loop keeps, with its last `round`. A resume fills it in."""
+        """`state` is all that the loop keeps, and its last `round`. A resume overwrites it."""
 
     def begin_round(self, number: int) -> None: ...
 
@@ -35,7 +35,7 @@ def start(
     evaluate_config: ConfigRecord | None = None,
     evaluate_fn: Any = None,
 ) -> Result:
-    """Stands in for `Strategy.start`. The host sees the strategy's results by itself."""
+    """Stands in for `Strategy.start`. The host watches the strategy's methods for results."""
     strategy.summary()
     train_config = ConfigRecord() if train_config is None else train_config
     evaluate_config = ConfigRecord() if evaluate_config is None else evaluate_config

@@ -31,7 +31,7 @@ from flwr.server.workflow import DefaultWorkflow
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from redpoll.compat._flower_privacy import is_own
+from redpoll.compat._flower_privacy import code_objects, is_own
 
 PLAIN = (type(None), bool, int, float, str, bytes)
 MAPPINGS = (
@@ -41,7 +41,7 @@ MAPPINGS = (
 SEQUENCES = (list, set, collections.deque)
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 
-# More items than this are data, which would take too long to compare in each round.
+# Containers beyond this many items in all count as opaque: comparing them each round is too slow.
 _MOST_ITEMS = 200_000
 _STATELESS = (
     *(range, frozenset, enum.Enum, os.PathLike, datetime.date, logging.Logger, ModuleType),
@@ -71,9 +71,9 @@ class LoopObjects:
     def __init__(self, roots: dict[str, Any], project: Path) -> None:
         self.by_path: dict[str, Any] = {}
         self.paths: dict[int, str] = {}
-        """By each object's `id`."""
+        """Each object's path, by its `id`."""
         self.entries: dict[str, tuple[str, Entries]] = {"": ("", _of_mapping(roots, False))}
-        """By a name of their own, with the path of their owner."""
+        """Each group of named values and the path of its owner, under a unique name."""
         self.wholes: dict[str, Any] = {}
         """The sequences, arrays and random generators."""
         self.opaque: list[str] = []
@@ -128,9 +128,7 @@ class LoopObjects:
             return
         self._add_entries(path, _of_mapping(vars(function), False))
         self._follow((path, it) for it in (function.__defaults__, function.__kwdefaults__))
-        codes = [function.__code__]
-        for code in codes:
-            codes.extend(inner for inner in code.co_consts if isinstance(inner, CodeType))
+        codes = code_objects(function)
         # A module that is imported inside a function may not be loaded yet, so its first state is
         # unknown, and a snapshot can't restore it.
         imported = {name for code in codes for name in _imports_of(code, self._project)}
@@ -148,7 +146,7 @@ class LoopObjects:
                     modules.append(vars(value))
 
     def _has_only_attributes(self, value: Any) -> bool:
-        """Whether all of its state is in its `__dict__`."""
+        """Whether all the state of `value` is in its `__dict__`."""
         kinds = type(value).__mro__
         if not (isinstance(value, _FLOWERS) or is_own(kinds[0], self._project)):
             return False
@@ -186,7 +184,7 @@ def _is_in_project(package: str, project: Path) -> bool:
     try:
         spec = importlib.util.find_spec(package)
     except ValueError:
-        # It is loaded, and is from no file.
+        # The package is loaded, but has no spec, so it comes from no file.
         return False
     places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
     return any(
@@ -202,7 +200,7 @@ def _is_stateless(value: Any) -> bool:
     kind = type(value)
     return (
         isinstance(value, _STATELESS)
-        # Its nodes are registered again in each round.
+        # A client manager's nodes are registered again in each round.
         or kind is SimpleClientManager
         or kind.__module__ == "typing"
         or (kind.__module__, kind.__name__) in (("torch", "device"), ("torch", "dtype"))

@@ -41,9 +41,10 @@ _FUNCTIONS = {
     "first_aggregation_rule": "Bulyan selects with Krum",
 }
 
-_DEFAULT_TIMEOUT = 3600
+# The default of Flower's `Strategy.start`, in seconds.
+DEFAULT_TIMEOUT = 3600
 _TRAIN_FRACTION, _TRAIN_LEAST = "fraction_train fraction_fit", "min_train_nodes min_fit_clients"
-# The first asks for one of our strategies. The others hide each client's reply.
+# --strategy asks for one of our strategies. The other two hide each client's reply.
 _NEED_BUILT_IN_ROUND = ("--strategy", "--secure", "--privacy")
 
 
@@ -58,12 +59,12 @@ class Plan:
     timeout: float | None
     dropped: list[str]
     privacy: list[str]
-    plays_rounds: bool = False
-    """Whether the ServerApp's own code plays the rounds."""
+    runs_rounds: bool = False
+    """Whether the ServerApp's own code runs the rounds."""
 
 
 def make(server_app: Any, reading: Reading, project: Path, flags: Collection[str]) -> Plan:
-    """`flags` are those of the command that bear on who plays the rounds."""
+    """`flags` are the command's flags that affect whose code runs the rounds."""
     inner = unwrapped(reading.strategy)
     train = train_sampling(inner)
     evaluate = _sampling(inner, "fraction_evaluate", "min_evaluate_nodes min_evaluate_clients")
@@ -72,7 +73,7 @@ def make(server_app: Any, reading: Reading, project: Path, flags: Collection[str
         timeout = getattr(reading.config, "round_timeout", None)
     else:
         rounds, timeout = reading.arguments.get("num_rounds"), reading.arguments.get("timeout")
-        timeout = None if timeout == _DEFAULT_TIMEOUT else timeout
+        timeout = None if timeout == DEFAULT_TIMEOUT else timeout
     would_run = [reading.strategy, reading.server, reading.workflow, *reading.later]
     plan = Plan(
         _spec(inner),
@@ -109,9 +110,9 @@ def _has_own_rounds(reading: Reading) -> bool:
 
 
 def _for_own_rounds(plan: Plan, reading: Reading, flags: Collection[str]) -> Plan:
-    plan.plays_rounds, plan.strategy = True, None
+    plan.runs_rounds, plan.strategy = True, None
     plan.rounds = plan.rounds if reading.follows_rounds else None
-    # The strategy evaluates within its round, so a second evaluation is made only for these.
+    # The strategy evaluates within its round, so only these flags need a second evaluation.
     if not any(flag in flags for flag in ("--evaluate-first", "--keep-best evaluate")):
         plan.evaluate = 0.0, 0
     name = name_of(reading)
@@ -129,7 +130,7 @@ def _for_own_rounds(plan: Plan, reading: Reading, flags: Collection[str]) -> Pla
 
 
 def name_of(reading: Reading) -> str:
-    """What messages call the code that would play the rounds."""
+    """The name that messages use for the ServerApp's code that would run the rounds."""
     return "main function" if reading.has_own_loop else type(reading.strategy).__name__
 
 
@@ -138,7 +139,7 @@ def train_sampling(strategy: Any) -> tuple[float, int] | None:
 
 
 def set_train_count(strategy: Any, count: int) -> None:
-    """Flower picks its minimum, wherever its fraction gives fewer."""
+    """Makes `strategy` train `count` nodes: Flower uses the minimum if the fraction is less."""
     for names, value in ((_TRAIN_FRACTION, 1e-12), (_TRAIN_LEAST, count)):
         for name in names.split():
             if hasattr(strategy, name):
@@ -214,7 +215,7 @@ def _dropped_of_strategy(strategy: Any) -> Iterator[str]:
 
 
 def _own_methods(strategy: Any) -> list[str]:
-    """Those of Flower's methods that the project has replaced, but for those that only describe."""
+    """The methods of Flower's that the project overrides, except `summary` and special methods."""
     flowers = [kind for kind in type(strategy).__mro__ if _is_flowers(kind)]
     names = {name for kind in flowers for name, value in vars(kind).items() if callable(value)}
     return sorted(

@@ -63,11 +63,17 @@ def _parts(value: Any, project: Path) -> Iterator[Any]:
             yield getattr(value, "__dict__", None)
 
 
-def _used_by(function: FunctionType) -> Iterator[Any]:
-    """The names in its code, their global values, and the values that it has captured."""
+def code_objects(function: FunctionType) -> list[CodeType]:
+    """The code of `function`, and of all that is defined inside it."""
     codes = [function.__code__]
     for code in codes:
         codes.extend(inner for inner in code.co_consts if isinstance(inner, CodeType))
+    return codes
+
+
+def _used_by(function: FunctionType) -> Iterator[Any]:
+    """The names in the function's code, their global values, and the values in its closure."""
+    for code in code_objects(function):
         values = [function.__globals__.get(name) for name in code.co_names]
         yield from (*code.co_names, *values)
         # As in `privacy.wrap(strategy)`, where `privacy` is a module.

@@ -1,6 +1,6 @@
 """Runs a ServerApp's own code, and watches its strategies for their rounds, models and metrics.
 
-The ServerApp first pauses where its rounds would begin. The run then either stops it and plays the
+The ServerApp first pauses where its rounds would begin. The run then either stops it and uses the
 built-in round, or lets it go on.
 """
 
@@ -30,7 +30,7 @@ _FLOWERS_START = Strategy.start
 
 class ServerProgram:
     def __init__(self, context: Context, rounds: int, seed: int, project: Path) -> None:
-        """`rounds` is the run's last round, and `seed` that of its `init`."""
+        """`rounds` is the run's last round, and `seed` is the seed of the run's `init`."""
         self.context, self.rounds, self.project = context, rounds, project
         self.thread = ServerThread(seed, self._patches)
         self.grid = RunGrid(self.thread, self._on_grid_use)
@@ -53,7 +53,7 @@ class ServerProgram:
         """Runs the ServerApp up to its first pause, or to its end."""
 
         def load() -> Callable[[], None]:
-            # Importing it may make the first model too, so that is seeded with the rest.
+            # Importing the ServerApp may make the first model, so the import is seeded too.
             self.server_app = find_server()
             self.reading = Reading(later=[self.server_app._main])
             return self._main
@@ -83,9 +83,9 @@ class ServerProgram:
             self.thread.ask("round")
 
     def _pause(self, reading: Reading, can_follow_rounds: bool) -> bool:
-        """Before a strategy's rounds. Gives whether they are to be those of `--rounds`."""
+        """Pauses before the first strategy's rounds. Gives whether `--rounds` sets their count."""
         if self._has_paused:
-            # The run has checked only what the code names, and not what it has chosen since.
+            # The first pause has checked only the names in the code, and not this later strategy.
             if found := _flower_privacy.find([reading.strategy, reading.workflow], self.project):
                 raise BadValue(f"the ServerApp starts {found[0]}, which Redpoll can't run")
             self._round = None if self._round is None else 0
@@ -147,7 +147,7 @@ class ServerProgram:
         return watched
 
     def _watched(self, name: str, method: Any, /, *positional: Any, **named: Any) -> Any:
-        """Calls a strategy's method. What it calls of the strategies inside it is not reported."""
+        """Calls a strategy's method. Its calls of inner strategies are not reported."""
         if self._is_in_strategy:
             return method(*positional, **named)
         self._on_grid_use()
@@ -193,7 +193,7 @@ class ServerProgram:
         return own if first == encoded else records.decode(*first)
 
     def report(self, phase: str, metrics: Any, arrays: Any = None) -> None:
-        """Takes those of a strategy's results that are metrics and a model."""
+        """Keeps `metrics` if they are a mapping, and `arrays` if they are a model."""
         if hasattr(metrics, "items"):
             self.metrics[phase] = records.numbers(metrics)
         if isinstance(arrays, ArrayRecord) and arrays:

@@ -1,4 +1,4 @@
-"""The app in a Flower project's folder."""
+"""Loads the app of a Flower project from its folder."""
 
 import dataclasses
 import functools
@@ -46,7 +46,7 @@ def load_with_server(
 
 
 def _tell_clients(app: App, more: dict[str, Any]) -> None:
-    """Adds to the config of each call, and not to the run's, which would store it as given."""
+    """Adds `more` to each call's config. In the run's config, it would be stored as the user's."""
     hooks = dict(app._hooks)
 
     def instruct(name: str, ctx: Context) -> dict[str, Any]:

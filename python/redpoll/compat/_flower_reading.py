@@ -17,13 +17,16 @@ _START_PARAMETERS = list(inspect.signature(Strategy.start).parameters)[1:]
 
 @dataclass
 class Reading:
-    """It has no `strategy` if the main function ends, or uses the `Grid`, before it starts one."""
+    """What is known of a ServerApp at its first pause.
+
+    `strategy` is None if the main function ends, or uses the `Grid`, before it starts one.
+    """
 
     strategy: Any = None
     arguments: dict[str, Any] | None = None
-    """Those of the strategy's `start`, in the message API."""
+    """The arguments of the strategy's `start`, in the message API."""
     config: Any = None
-    """The `ServerConfig`, in the older style, which also has the next three."""
+    """The `ServerConfig`. This and the next three fields are set only in the older style."""
     server: Any = None
     client_manager: Any = None
     workflow: Any = None
@@ -34,7 +37,7 @@ class Reading:
     has_own_loop: bool = False
     """Whether the main function uses the `Grid` before or after its first strategy."""
     follows_rounds: bool = False
-    """Whether that strategy can be told to play `--rounds`."""
+    """Whether `--rounds` can set the first strategy's count of rounds."""
 
 
 def arguments(
@@ -132,7 +135,7 @@ def _blocks_at(node: ast.AST, line: int) -> Iterator[tuple[ast.AST, list[ast.stm
 
 
 def _only_reports(statement: ast.stmt) -> bool:
-    """Whether it only prints, logs or returns, so that nothing is lost without it."""
+    """Whether `statement` only prints, logs or returns, so that nothing is lost without it."""
     calls = [node.func for node in ast.walk(statement) if isinstance(node, ast.Call)]
     names = {getattr(call, "id", getattr(call, "attr", "")) for call in calls}
     is_simple = isinstance(statement, ast.Expr | ast.Return | ast.Pass)

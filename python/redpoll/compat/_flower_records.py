@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
+# The entry of `ctx.config` with what a project's ServerApp sends its clients.
+SERVER_ENTRY = "flower.server"
+
 _SCALARS = (bool, int, float, str, bytes)
 _NPY = b"\x93NUMPY"
 
@@ -29,10 +32,13 @@ def to_list(record: ArrayRecord) -> list[Any]:
     return [array.numpy() for array in record.values() if array.data]
 
 
-def like(model: Any, record: ArrayRecord, by_place: bool) -> dict[str, Any]:
-    """A reply's arrays, with the names and dtypes of `model` where Flower would not mind."""
+def to_model_like(model: Any, record: ArrayRecord, by_position: bool) -> dict[str, Any]:
+    """A reply's arrays in the dtypes of `model`, unless a fraction would become an integer.
+
+    With `by_position`, they also take the names of `model`, in order.
+    """
     sent, arrays = named(model), to_model(record)
-    if by_place and len(arrays) == len(sent):
+    if by_position and len(arrays) == len(sent):
         arrays = dict(zip(sent, arrays.values(), strict=True))
     for name in sent.keys() & arrays.keys():
         array, dtype = arrays[name], sent[name].dtype
@@ -53,13 +59,13 @@ def numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
 
 
 def flat(config: Mapping[str, Any], with_lists: bool = False) -> dict[str, Any]:
-    """The entries that Flower's configs can hold. A dict's become `name.key`."""
+    """The entries that Flower's configs can hold. A nested dict's become `name.key`."""
     found: dict[str, Any] = {}
     for name, value in config.items():
         kinds = set(map(type, value)) if with_lists and isinstance(value, list) else {object}
         if isinstance(value, _SCALARS) or (len(kinds) <= 1 and kinds <= set(_SCALARS)):
             found[str(name)] = value
-        elif isinstance(value, dict) and name != "flower.server":
+        elif isinstance(value, dict) and name != SERVER_ENTRY:
             found |= flat({f"{name}.{key}": item for key, item in value.items()}, with_lists)
     return found
 

@@ -1,4 +1,4 @@
-"""The round hook that lets a ServerApp's own code play each round."""
+"""The round hook that lets a ServerApp's own code run each round."""
 
 import logging
 import math
@@ -25,7 +25,7 @@ class OwnRounds:
     def __init__(self, program: ServerProgram, queries: set[str], has_rounds_entry: bool) -> None:
         """`has_rounds_entry` says that `num-server-rounds` follows `--rounds`."""
         self.is_built_in = False
-        """Whether the run's folder holds rounds that the ServerApp has not played."""
+        """Whether the run's folder was trained with the built-in round, which it then keeps."""
         self.tested: dict[str, float] = {}
         """What the ServerApp's own test has given in this round."""
         self.init_model: Any = None
@@ -45,14 +45,14 @@ class OwnRounds:
         self._picked: int | None = None
         self._has_begun = self._has_trained = False
 
-    def play(self, model: Any, server: Server) -> Any:
+    def run_round(self, model: Any, server: Server) -> Any:
         try:
             if not self._has_begun:
                 self._has_begun = True
                 self._begin(model, server)
             if self.is_built_in:
                 return server.train(model).aggregate()
-            return self._play(model, server)
+            return self._run_own_round(model, server)
         except BaseException:
             self._thread.stop()
             raise
@@ -68,7 +68,7 @@ class OwnRounds:
     def _resume(self, server: Server) -> None:
         saved = server.state.get(_STATE, {})
         if saved.get("version", _VERSION) != _VERSION:
-            raise BadValue("a later version of Redpoll has played this run's rounds: upgrade")
+            raise BadValue("a later version of Redpoll has saved this run's rounds: upgrade")
         if saved.get("round") != server.round - 1:
             self.is_built_in = True
             self._thread.stop()
@@ -84,14 +84,14 @@ class OwnRounds:
         if self._thread.request is None:
             raise BadValue(f"the ServerApp has ended with round {saved['round']}, and has no more")
 
-    def _play(self, model: Any, server: Server) -> Any:
+    def _run_own_round(self, model: Any, server: Server) -> Any:
         program, is_last = self._program, server.round >= self._program.rounds
         has_begun = False
         while (request := self._thread.request) is not None:
             if request.kind == "round" and has_begun:
                 if not (is_last and self._has_rounds_entry):
                     break
-                # More --rounds would only make its loop longer.
+                # More --rounds would only lengthen the ServerApp's loop, so the rest runs now.
                 self._warn(
                     f"the ServerApp has more steps than rounds: round {server.round} has the rest"
                 )
@@ -161,7 +161,10 @@ class OwnRounds:
         if trains and self._picked not in (None, trains):
             self._warn("the run's --fraction does not apply: the strategy picks its nodes itself")
         timeout = self._program.grid.timeout
-        if self._program.reading.strategy is None and timeout not in (None, 3600):
+        if self._program.reading.strategy is None and timeout not in (
+            None,
+            _flower_plan.DEFAULT_TIMEOUT,
+        ):
             self._warn(
                 f"the ServerApp's timeout of {timeout} s does not apply, but --deadline does"
             )

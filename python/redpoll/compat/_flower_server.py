@@ -17,7 +17,6 @@ from redpoll.compat import _flower_plan
 from redpoll.compat import _flower_records as records
 from redpoll.compat._flower_program import ServerProgram
 from redpoll.compat._flower_rounds import OwnRounds
-from redpoll.compat.flower import _SERVER
 
 # A run needs a model, also if its ServerApp only asks queries.
 _NO_MODEL = b""
@@ -26,7 +25,7 @@ _NO_MODEL = b""
 @dataclass
 class _Hooks:
     model: Any = None
-    # By the round, and whether it is for training.
+    # Gives the clients' config for a round: that of `train` if the flag is set, else of `evaluate`.
     config: Callable[[int, bool], Any] = lambda round, trains: {}
     test: Callable[[int, Any], Any] = lambda round, model: None
     keys: dict[str, str] = field(default_factory=dict)
@@ -41,7 +40,7 @@ class Command:
     has_rounds_entry: bool
     """Whether `num-server-rounds` follows `rounds`."""
     seed: int
-    """That of the run's `init`."""
+    """The seed of the run's `init`."""
     flags: Collection[str]
 
 
@@ -57,8 +56,8 @@ def follow(
     strategy, given = _flower_plan.unwrapped(reading.strategy), reading.arguments
     hooks = _of_legacy(strategy) if given is None else _of_start(strategy, given)
     ask_a_client = app._hooks.get("init")
-    _add_built_in(app, hooks)
-    if plan.plays_rounds:
+    _add_built_in(app, hooks, ask_a_client)
+    if plan.runs_rounds:
         rounds = OwnRounds(program, set(app._queries), command.has_rounds_entry)
         _add_own(app, rounds, hooks.model, ask_a_client)
         # The run may end before the ServerApp does, whose lifespan must still be closed.
@@ -68,9 +67,7 @@ def follow(
     return plan
 
 
-def _add_built_in(app: App, hooks: _Hooks) -> None:
-    ask_a_client = app._hooks.get("init")
-
+def _add_built_in(app: App, hooks: _Hooks, ask_a_client: Any) -> None:
     @app.init
     def init(ctx: HookContext) -> Any:
         if hooks.model is None and ask_a_client is None:
@@ -82,16 +79,20 @@ def _add_built_in(app: App, hooks: _Hooks) -> None:
         return records.numbers(hooks.test(ctx.round, records.to_record(model)) or {})
 
     def instruct(ctx: HookContext, trains: bool) -> dict[str, Any]:
-        return {_SERVER: {"config": dict(hooks.config(ctx.round, trains) or {}), **hooks.keys}}
+        config = dict(hooks.config(ctx.round, trains) or {})
+        return {records.SERVER_ENTRY: {"config": config, **hooks.keys}}
 
     app._hooks["instruct_train"] = lambda ctx: instruct(ctx, True)
     app._hooks["instruct_evaluate"] = lambda ctx: instruct(ctx, False)
 
 
 def _add_own(app: App, rounds: OwnRounds, first_model: Any, ask_a_client: Any) -> None:
-    """The built-in round's hooks stay behind these, for a folder that has had that round."""
+    """Adds the hooks for the ServerApp's own rounds.
+
+    They fall back on the built-in round's hooks, for a folder that was trained with that round.
+    """
     built_in = dict(app._hooks)
-    app.round(rounds.play)
+    app.round(rounds.run_round)
 
     @app.init
     def init(ctx: HookContext) -> Any:

@@ -65,12 +65,12 @@ class LoopState:
         return {**parts, "table": writer.table}, writer.left_out
 
     def other_arrays(self, snapshot: dict[str, Any]) -> list[str]:
-        """The paths of the arrays that no round has changed, but that now start otherwise."""
+        """The paths of the arrays that no round has changed, but whose first values now differ."""
         then = snapshot["unchanged arrays"]
         return [path for path in then if self._wholes.get(path, then[path]) != then[path]]
 
     def restore(self, snapshot: dict[str, Any]) -> list[str]:
-        """Gives the paths of the restored values that the project has now begun with otherwise.
+        """Applies `snapshot`. Gives the paths of the restored values whose first value has changed.
 
         Raises:
             KeyError: The project no longer has that path.
@@ -113,7 +113,7 @@ def _contents(whole: Any) -> Any:
             raise _CannotSave
         return whole.bit_generator.state
     if isinstance(whole, set) and list(set(list(whole))) != list(whole):
-        # It would come back in another order, and so would what is drawn from it.
+        # The set would be restored in another order, which changes what is drawn from it.
         raise _CannotSave
     return whole.copy(order="K") if isinstance(whole, np.ndarray) else list(whole)
 
@@ -140,7 +140,7 @@ def _address_of_owner(array: Any) -> int:
 
 
 class _Writer:
-    """A plain value stands for itself. Any other is a row of `table`, so it stays one object."""
+    """Writes a plain value as itself, and any other as a row of `table`, to keep its identity."""
 
     def __init__(self, known: LoopObjects) -> None:
         self.table: list[Any] = []
@@ -148,7 +148,7 @@ class _Writer:
         self._known = known
         # Holding each object keeps its id from being used again.
         self._rows: dict[int, tuple[int, Any]] = {}
-        # The arrays that it has met, by the address of the memory that they are views of.
+        # The arrays seen so far, by the address of the memory that they are views of.
         self._views = collections.defaultdict[int, list[Any]](list)
         for whole in known.wholes.values():
             if isinstance(whole, np.ndarray):
@@ -178,7 +178,7 @@ class _Writer:
         return [self._rows[id(value)][0]]
 
     def _array(self, array: Any) -> bytes:
-        """Two arrays that share their elements would come back as two copies."""
+        """The array's bytes. A view of another array is refused: it would come back as a copy."""
         views = self._views[_address_of_owner(array)]
         if any(it is not array and np.may_share_memory(array, it) for it in views):
             raise _CannotSave
@@ -246,7 +246,7 @@ class _Reader:
                 return torch.from_numpy(array)
             return array if kind == "ndarray" else array[()]
         option, items = fields
-        # It is known before its items are read, since they may lead back to it.
+        # The container is registered before its items are read, since they may refer back to it.
         made = self._made[index] = _CONTAINERS[kind]()
         if isinstance(made, collections.deque):
             made = self._made[index] = collections.deque(maxlen=option)

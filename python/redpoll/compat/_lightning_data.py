@@ -9,7 +9,7 @@ from redpoll.compat import _adapter
 
 
 class DataPosition:
-    """Lightning itself starts a resumed epoch from its first batch, in a new order."""
+    """A client's position in its epoch. Lightning would restart the epoch, in a new order."""
 
     def __init__(self, saved: Mapping[str, Any], undo: contextlib.ExitStack) -> None:
         self.batches_in_epoch: int = saved.get("batches_in_epoch", 0)

@@ -20,7 +20,7 @@ def as_numbers(logged: Mapping[str, Any]) -> dict[str, float]:
 class TrainingMetrics:
     """Averages each logged value over the round, and keeps what a plateau scheduler may monitor.
 
-    That is the latest value of each metric, and the sums of an epoch that spans rounds.
+    For the scheduler, it saves each metric's latest value, and the sums of an unfinished epoch.
     """
 
     def __init__(self, trainer: Any, saved: Mapping[str, Any]) -> None:
@@ -87,6 +87,6 @@ class TrainingMetrics:
 
 
 def _add(mean: list[Any], value: Any, weight: int) -> None:
-    # It stays a tensor, since reading a number would make a GPU wait.
+    # The sum stays a tensor, since reading a number would make a GPU wait.
     mean[0] = mean[0] + value.detach().float() * weight
     mean[1] += weight

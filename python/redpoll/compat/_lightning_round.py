@@ -147,7 +147,7 @@ class LightningRound:
         return bool(reloads) and not _adapter.is_secret(self._ctx)
 
     def before_new_loaders(self) -> None:
-        """A loader that is made for each epoch draws anew, and alike in that epoch's rounds."""
+        """Seeds by the epoch, so that a reloaded loader is alike in all rounds of one epoch."""
         if self._reloads_with_a_seed():
             self._seed_after_loaders = random.getrandbits(32)
             first = self._ctx.seed if self._data.seed is None else self._data.seed
@@ -156,7 +156,7 @@ class LightningRound:
     def on_new_loaders(self, loaders: list[Any]) -> None:
         is_first, self._has_loaders = not self._has_loaders, True
         if is_first:
-            # Only now, so that a random split in `setup` is the same in every round.
+            # Seeding waits until now, so that a random split in `setup` is the same in every round.
             _adapter.seed_for_training(self._ctx)
         elif self._reloads_with_a_seed():
             _adapter.seed_all(self._seed_after_loaders)

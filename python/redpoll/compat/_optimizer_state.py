@@ -79,9 +79,9 @@ class OptimizerState:
                 _load_scheduler(scheduler, state)
 
     def _replay_changed_schedules(self, saved: Mapping[str, Any]) -> list[Any]:
-        """Steps schedulers that are now made otherwise to where the old ones were, and gives them.
+        """Steps each scheduler with changed settings to its saved position, and gives those.
 
-        Many compute each rate from the last. So one that has reached 0 would stay there.
+        Many schedulers compute each rate from the last, so a loaded rate of 0 would stay 0.
         """
         old, new, last = (
             it["schedulers"] for it in (saved["initial"], self._initial, saved["settings"])
@@ -116,7 +116,7 @@ def _steers(scheduler: Any, optimizer: Any) -> bool:
 
 
 def _can_replay(scheduler: Any) -> bool:
-    """Whether it is one of PyTorch's own whose steps need no metric."""
+    """Whether `scheduler` is one of PyTorch's own whose steps need no metric."""
     kind = type(scheduler)
     return kind.__module__ == "torch.optim.lr_scheduler" and kind.__name__ != "ReduceLROnPlateau"
 
@@ -131,7 +131,7 @@ def _is_scheduler(value: Any) -> bool:
 
 
 def _scheduler_state(scheduler: Any) -> dict[str, Any]:
-    """Its state dict, with that of each scheduler that it holds, as a wrapper for warm-up does."""
+    """The scheduler's state dict, with those of any inner schedulers, as in a warm-up wrapper."""
     state = scheduler.state_dict()
     return {key: _scheduler_state(it) if _is_scheduler(it) else it for key, it in state.items()}
 
@@ -160,7 +160,7 @@ def _rescaled_rate(
 
 
 def _merged(last: Any, old: Any, new: Any) -> Any:
-    """`last`, which began as `old`, with each part taken from `new` where that is not `old`."""
+    """A three-way merge of `last` and `new`, which both derive from `old`. `new` wins conflicts."""
     if _equal(last, old):
         return new
     if all(isinstance(it, Mapping) for it in (last, old, new)):

@@ -108,7 +108,7 @@ class TrainerWeights:
 
 
 def _save_pretrained(model: Any, folder: Path, **options: Any) -> None:
-    """Of a PEFT model, only the active adapter, and where `from_pretrained(folder)` finds it."""
+    """Saves `model` for `from_pretrained(folder)`. Of a PEFT model, only the active adapter."""
     if not hasattr(model, "get_base_model"):
         model.save_pretrained(folder, **options)
         return

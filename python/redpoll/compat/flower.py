@@ -20,9 +20,6 @@ from redpoll.compat import _flower_records as records
 
 __all__ = ["app"]
 
-# The entry of `ctx.config` with what a project's ServerApp sends its clients.
-_SERVER = "flower.server"
-
 
 def app(
     client_app: ClientApp, run_config: Mapping[str, Any] | None = None, *, version: str = "1"
@@ -86,7 +83,7 @@ class _Client:
             samples = reply["fitres.num_examples"]["num_examples"]
         if samples == 0:
             return None
-        return Update(records.like(model, arrays, self.is_legacy), samples, metrics)
+        return Update(records.to_model_like(model, arrays, self.is_legacy), samples, metrics)
 
     def evaluate(self, model: Any, ctx: HookContext) -> Score | None:
         reply = self._ask("evaluate", self._content("evaluateins", model, ctx), ctx)
@@ -128,11 +125,12 @@ class _Client:
         return records.encode_all(self._ask(kind, content, ctx, message))
 
     def _users_own(self, given: dict[str, Any]) -> dict[str, Any]:
-        """The ServerApp's config overrides the project's entries, but not these other ones."""
+        """The entries that are not the project's. Only these override the ServerApp's config."""
         return {key: value for key, value in given.items() if key not in self.run_config}
 
     def _content(self, legacy_name: str, model: Any, ctx: HookContext) -> RecordDict:
-        server, given = ctx.config.get(_SERVER, {}), records.flat(ctx.config, not self.is_legacy)
+        server = ctx.config.get(records.SERVER_ENTRY, {})
+        given = records.flat(ctx.config, not self.is_legacy)
         if "proximal_mu" in given:
             given["proximal-mu"] = given["proximal_mu"]
         own = self._users_own(given)
@@ -173,7 +171,7 @@ def _only(found: Mapping[str, Any], kind: str) -> Any:
 
 
 def _score(reply: RecordDict, ctx: HookContext) -> tuple[Any, dict[str, float]]:
-    key = ctx.config.get(_SERVER, {}).get("weight", "num-examples")
+    key = ctx.config.get(records.SERVER_ENTRY, {}).get("weight", "num-examples")
     metrics = dict(_only(reply.metric_records, "Metric"))
     if key not in metrics:
         raise BadValue(f"the reply's metrics have no {key}")

@@ -94,7 +94,7 @@ def _train(make: Make, model: Any, ctx: Context) -> Update | None:
 
 
 def _evaluate(make: Make, model: Any, ctx: Context) -> Score | None:
-    # The parts may be slow to make, and this round's training has shown that they are of no use.
+    # `make` may be slow, and this round's training has shown that there is nothing to validate.
     saved = _adapter.load_state(ctx, _NAME)
     if saved.get("round_without_evaluation") == ctx.round:
         return None
@@ -209,7 +209,7 @@ def _constructor(package: Any, made: list[tuple[Any, Any]]) -> Any:
         strategy = options.get("strategy")
         is_ddp = type(strategy) is package.strategies.DDPStrategy or str(strategy).startswith("ddp")
         if is_ddp and count == 1 and options["devices"] == 1:
-            # Alone, it would open a port and change the environment for nothing.
+            # With one process, DDP would open a port and change the environment for nothing.
             options["strategy"] = "auto"
         if options.get("logger") is not False and not options.get("barebones"):
             # A module may use `self.logger`, and some callbacks insist on one.

@@ -65,7 +65,7 @@ def _train(make: Make, model: Any, ctx: Context) -> Update | None:
 
 def _evaluate(make: Make, model: Any, ctx: Context) -> Score | None:
     saved = _adapter.load_state(ctx, _NAME)
-    # A Trainer may be slow to make, and this round's training has shown that it is of no use.
+    # `make` may be slow, and this round's training has shown that there is nothing to evaluate.
     if saved.get("round_without_evaluation") == ctx.round:
         return None
     with _trainer(make, ctx) as trainer:
@@ -84,7 +84,7 @@ def _evaluate(make: Make, model: Any, ctx: Context) -> Score | None:
 
         trainer.evaluation_loop = counting_loop
         _adapter.seed_for_training(ctx)
-        # With it, a loss that is a batch's mean is multiplied by the number of processes.
+        # This option would multiply a loss that is a batch's mean by the number of processes.
         with _adapter.replaced(trainer.args, "average_tokens_across_devices", False):
             evaluated = trainer.evaluate()
         metrics = {
@@ -169,7 +169,7 @@ def _trainer(make: Make, ctx: Context) -> Iterator[Any]:
 
 
 def _quiet_constructor(construct: Any, made: list[Any], ctx: Context) -> Any:
-    """`Trainer.__init__` itself makes a folder and reaches the Hub, so it needs other arguments."""
+    """A `Trainer.__init__` that changes the arguments first, so it makes no folder or Hub call."""
     import transformers
 
     @functools.wraps(construct)

@@ -14,7 +14,7 @@ from redpoll.graph._bags import needed_as_lists
 from redpoll.graph._dask import as_dict, parameters
 from redpoll.graph._get import get
 
-# The releases, as year and month, whose internals do what the replacements do.
+# The releases of Dask, as year and month, whose functions the replacements are known to match.
 _OLDEST, _NEWEST = (2025, 5), (2026, 11)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 
 class Classes(NamedTuple):
-    """Nodes of the exact classes `tasks`, `alias` and `data` are read; any other is called."""
+    """Dask's classes. Rust compiles exactly `tasks`, `alias` and `data`, and calls other nodes."""
 
     node: type
     reference: type

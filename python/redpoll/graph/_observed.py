@@ -14,7 +14,9 @@ from redpoll.graph._pools import Outcome, Submit, submitter
 from redpoll.graph._state import CallbackState
 from redpoll.graph._threads import ThreadGroup
 
+# One callback of Dask's: its five functions, any of which may be None, at the indices below.
 Hooks = Sequence[Any]
+_START, _START_STATE, _PRETASK, _POSTTASK, _FINISH = range(5)
 
 
 def compute(
@@ -35,18 +37,18 @@ def compute(
     failed = True
     try:
         for hooks in callbacks:
-            if hooks[0]:
-                hooks[0](graph)
+            if hooks[_START]:
+                hooks[_START](graph)
             started.append(hooks)
         computation = _Computation(graph, outputs, cache, callbacks)
         if computation.state is not None:
             fields = computation.state.fields
-        _call(callbacks, 1, graph, fields)
+        _call(callbacks, _START_STATE, graph, fields)
         with submitter(pool, threads, group) as (submit, width):
             computation.run(submit, width, rerun, group)
         failed = False
     finally:
-        _call(started, 4, graph, fields, failed)
+        _call(started, _FINISH, graph, fields, failed)
     return [cache[key] for key in outputs]
 
 
@@ -92,7 +94,8 @@ class _Computation:
             while running < width and (step := self.plan.start()) is not None:
                 if self.state is not None:
                     self.state.start(step)
-                    _call(self.callbacks, 2, self.steps[step][0], self.graph, self.state.fields)
+                    key = self.steps[step][0]
+                    _call(self.callbacks, _PRETASK, key, self.graph, self.state.fields)
                 submit(*self._task(step), functools.partial(report, step))
                 running += 1
             if not running:
@@ -122,4 +125,4 @@ class _Computation:
             if self.plan.plans != plans:
                 self.state.reorder(self.plan.ranks())
             self.state.finish(step, released)
-            _call(self.callbacks, 3, key, result, self.graph, self.state.fields, thread)
+            _call(self.callbacks, _POSTTASK, key, result, self.graph, self.state.fields, thread)

@@ -18,7 +18,7 @@ Submit = Callable[[Any, dict[Any, Any], Report], None]
 
 @contextlib.contextmanager
 def submitter(pool: Any, count: int, group: ThreadGroup) -> Iterator[tuple[Submit, int]]:
-    """How to start a task, and how many may run at once."""
+    """Gives the function that starts a task, and how many tasks may run at once."""
     if pool is not None:
         size = getattr(pool, "_max_workers", None) or getattr(pool, "_processes", count)
         yield _submit_to(pool), size
@@ -44,7 +44,7 @@ class _Threads:
     """Starts a thread whenever none is idle. An executor's futures would cost more."""
 
     def __init__(self, group: ThreadGroup) -> None:
-        self._crew = group
+        self._group = group
         self.jobs: queue.SimpleQueue[tuple[Any, ...] | None] = queue.SimpleQueue()
         self._idle: list[None] = []
 
@@ -53,7 +53,7 @@ class _Threads:
         if self._idle:
             self._idle.pop()
         else:
-            self._crew.spawn(self._work)
+            self._group.spawn(self._work)
 
     def _work(self) -> None:
         for context, task, inputs, report in iter(self.jobs.get, None):

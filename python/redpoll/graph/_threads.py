@@ -39,7 +39,7 @@ class ThreadGroup:
                 self.free(mailbox)
 
     def free(self, mailbox: _Mailbox) -> None:
-        """Counts a thread as idle, unless that has been done."""
+        """Marks a thread as idle, unless this group has already given it up."""
         with contextlib.suppress(KeyError):
             self._used.remove(mailbox)
             _idle.append(mailbox)
@@ -60,10 +60,6 @@ class ThreadGroup:
                 raise SystemExit
         elif self._outer not in _groups:
             raise SystemExit
-
-
-Crew = ThreadGroup
-"""The name under which `_native.pyi` imports the class."""
 
 
 def _serve(mailbox: _Mailbox) -> None:

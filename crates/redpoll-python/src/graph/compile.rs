@@ -150,8 +150,8 @@ impl<'py> TaskCompiler<'_, 'py> {
         if dask.is_task(node) {
             let mut function = node.getattr(intern!(py, "func"))?;
             if function.is(&dask.subgraph) {
-                // Dask's own would order the inner graph in Python, which costs more than its
-                // tasks.
+                // Dask's own function would order the inner graph in Python, which costs more
+                // than running its tasks.
                 function = SUBGRAPH.import(py, "redpoll._native", "evaluate_subgraph")?.clone();
             }
             compiled.emit(Constant(function.unbind()));

@@ -8,8 +8,6 @@ use super::compile::compile_and_schedule;
 use super::keys::{Keys, Object};
 use super::size::size_of;
 
-pub(crate) use StepwiseSchedule as Plan;
-
 /// Steps are numbered in the order of the first plan. Plain values are finished from the start.
 #[pyclass(name = "Plan", module = "redpoll._native")]
 pub(crate) struct StepwiseSchedule {
@@ -44,7 +42,7 @@ impl StepwiseSchedule {
         self.schedule.start()
     }
 
-    /// How many plans have been made. The ranks change only with it.
+    /// How many plans have been made. The ranks change only when this count does.
     #[getter]
     fn plans(&self) -> usize {
         self.schedule.plans()

@@ -15,9 +15,10 @@ pub(super) struct ObjectReader<'a, 'py> {
     keys: &'a Keys<'py>,
 }
 
-/// Unlike `isinstance`, this runs no Python.
+/// Whether `object` is an instance of `class`. Unlike `isinstance`, this runs no Python code.
 fn is_a(object: &Object<'_>, class: &Py<PyType>) -> bool {
-    // SAFETY: both are types that live objects refer to, and `object` proves that we are attached.
+    // SAFETY: both pointers are to type objects, which `object` and `class` keep alive, and
+    // `object` proves that this thread is attached.
     unsafe { ffi::PyType_IsSubtype(object.get_type_ptr(), class.as_ptr().cast()) != 0 }
 }
 

@@ -26,7 +26,8 @@ pub(super) fn subgraph<'py>(
     Ok(copy_needed(graph, keys, usize::MAX)?.0)
 }
 
-/// The entries that [`reach`] finds, in an order that changes with the hash seed, and its answer.
+/// The entries that [`reach`] finds, in an order that changes with the hash seed, and whether it
+/// found all of them within `limit`.
 fn copy_needed<'py>(
     graph: &BoundDict<'py>,
     keys: Vec<Object<'py>>,

@@ -20,7 +20,7 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(20);
 /// time.
 const QUICK: Duration = Duration::from_micros(100);
 
-/// The state that the threads share. Each thread calls it, to run tasks until none is left.
+/// The state that the threads share. Each thread calls this object to run tasks until none is left.
 #[pyclass(frozen)]
 struct SharedExecution {
     execution: Execution<Py<PyAny>, PyErr>,
