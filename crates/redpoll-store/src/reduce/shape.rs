@@ -1,5 +1,7 @@
 //! Pairs the numbers and arrays of values: by key in dicts, and by index in lists and tuples.
 
+use std::vec::IntoIter;
+
 use redpoll_sys::text;
 use redpoll_tensor::{Data, Key, Spec, Tensor, Typed, Value};
 
@@ -61,10 +63,30 @@ impl ValueShape {
 
     /// The value of this shape that has these leaves.
     pub(super) fn filled(mut self, numbers: Vec<Value>, arrays: Vec<Data>) -> Value {
-        self.value.data_mut().into_iter().zip(arrays).for_each(|(old, new)| *old = new);
-        let slots = self.value.leaves_mut().into_iter().filter(|leaf| Number::of(leaf).is_some());
-        slots.zip(numbers).for_each(|(old, new)| *old = new);
+        fill(&mut self.value, &mut numbers.into_iter(), &mut arrays.into_iter());
         self.value
+    }
+}
+
+/// Replaces the numbers and arrays of `value`, in the order in which [`pair`] finds them.
+fn fill(value: &mut Value, numbers: &mut IntoIter<Value>, arrays: &mut IntoIter<Data>) {
+    let is_a_state_dict = matches!(Typed::of(value), Some(Typed::OrderedDict { .. }));
+    match value {
+        // A state dict is a tuple of its entries and its `_metadata`, which is not reduced.
+        Value::Dict(typed) if is_a_state_dict => {
+            if let Value::Tuple(parts) = &mut typed[0] {
+                fill(&mut parts[0], numbers, arrays);
+            }
+        }
+        Value::Dict(entries) => entries.values_mut().for_each(|item| fill(item, numbers, arrays)),
+        Value::List(items) | Value::Tuple(items) => {
+            items.iter_mut().for_each(|item| fill(item, numbers, arrays));
+        }
+        Value::Tensor(_) => {
+            value.data_mut().into_iter().zip(arrays).for_each(|(old, new)| *old = new)
+        }
+        _ if Number::of(value).is_some() => *value = numbers.next().unwrap_or_default(),
+        _ => {}
     }
 }
 
@@ -187,5 +209,28 @@ pub(crate) fn arranged_like(result: Value, own: &Value) -> Value {
             Dict(arranged)
         }
         (result, _) => result,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use redpoll_aggregate::fold::Op;
+
+    use super::*;
+    use crate::Mapper;
+
+    #[test]
+    fn a_state_dicts_metadata_is_carried_through_and_takes_no_total() {
+        let model = |weight: f32, steps: i64| {
+            let entries = [("w".into(), Tensor::new(&[1], vec![weight]).unwrap().into())];
+            let metadata = Value::dict([("", Value::dict([("version", Value::Int(1))]))]);
+            let net = Typed::ordered_dict(entries.into(), metadata);
+            Value::dict([("net", net), ("steps", Value::Int(steps))])
+        };
+        let folder = tempfile::tempdir().unwrap();
+        let mapper = Mapper::new("models", folder.path()).unwrap();
+        mapper.map_as("a", &model(1.0, 3), None).unwrap();
+        mapper.map_as("b", &model(2.0, 4), None).unwrap();
+        assert_eq!(mapper.reduce(Op::Sum, None).unwrap(), model(3.0, 7));
     }
 }
