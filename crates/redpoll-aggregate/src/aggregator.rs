@@ -44,19 +44,18 @@ impl Aggregator {
         let label = Label::Peer(peer.to_owned());
         let backend = self.combiner.backend;
         self.folders.check(&label, &update.model)?;
-        let accepted =
-            if let Some(reference) = self.combiner.reference.as_ref().or(self.first.as_ref()) {
-                let paired = reference.pair(label, update)?;
-                reference.check_values(backend, &paired)?;
-                self.keep(paired)?
-            } else {
-                let reference = Reference::new(label.clone(), update.model.clone());
-                let paired = reference.pair(label, update)?;
-                let reference = reference.scanned(backend)?;
-                let kept = self.keep(paired)?;
-                self.first = Some(reference.with_model(update.model.with_data(kept.data.clone())));
-                kept
-            };
+        let accepted = if let Some(reference) = self.reference() {
+            let paired = reference.pair(label, update)?;
+            reference.check_values(backend, &paired)?;
+            self.keep(paired)?
+        } else {
+            let reference = Reference::new(label.clone(), update.model.clone());
+            let paired = reference.pair(label, update)?;
+            let reference = reference.scanned(backend)?;
+            let kept = self.keep(paired)?;
+            self.first = Some(reference.with_model(update.model.with_data(kept.data.clone())));
+            kept
+        };
         let label = accepted.label.clone();
         if let Some(replaced) = self.peers.insert(peer.to_owned(), accepted) {
             self.retention.release(&replaced.data);
@@ -64,6 +63,11 @@ impl Aggregator {
         }
         self.folders.add(&label, &update.model);
         Ok(())
+    }
+
+    /// What updates are checked against: the model or, without one, the round's first update.
+    pub(crate) fn reference(&self) -> Option<&Reference> {
+        self.combiner.reference.as_ref().or(self.first.as_ref())
     }
 
     /// Makes `peer` independent of its sender's arrays and files.
@@ -74,8 +78,7 @@ impl Aggregator {
 
     /// Ends the round; the next one starts empty. After an error the round is still open.
     pub fn aggregate(&mut self) -> Result<Update> {
-        let reference = self.combiner.reference.as_ref().or(self.first.as_ref());
-        let reference = reference.ok_or_else(empty_round)?.clone();
+        let reference = self.reference().ok_or_else(empty_round)?.clone();
         let peers: Vec<_> = self.peers.values().collect();
         self.combiner.end_round(&reference, &peers, true).inspect(|_| self.clear())
     }
@@ -88,12 +91,13 @@ impl Aggregator {
         self.folders = SeenFolders::default();
     }
 
-    /// Who has contributed to the open round, in order.
+    /// The peers that have contributed to the open round, in name order.
     pub fn peers(&self) -> impl ExactSizeIterator<Item = &str> {
         self.peers.keys().map(String::as_str)
     }
 
-    /// The last round's result or, before that, the model it was given. `None` if it was given none.
+    /// The last round's result or, before that, [`Options::model`]. Always `None` if the options
+    /// had no model.
     pub fn model(&self) -> Option<&Model> {
         self.combiner.reference.as_ref().map(|reference| &reference.model)
     }

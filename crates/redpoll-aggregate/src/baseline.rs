@@ -18,10 +18,12 @@ impl Baseline {
         Reference::new(Label::Model, model).scanned(kernel::fastest()).map(Self)
     }
 
-    /// The baseline for updates that started from no one model. A strategy is then given no model.
+    /// The baseline for updates that did not all start from one model: the first update. A strategy
+    /// is then given no model.
     pub fn of_update(first: &Update) -> Result<Self> {
-        let label = Label::Peer(first.client.clone().unwrap_or_default());
-        Reference::new(label, first.model.clone()).scanned(kernel::fastest()).map(Self)
+        Reference::new(Label::of_client(first), first.model.clone())
+            .scanned(kernel::fastest())
+            .map(Self)
     }
 
     /// This baseline as a model that clients can be sent, even if it came from [`Baseline::of_update`].
@@ -42,9 +44,10 @@ impl Baseline {
         Ok(self.model().with_data(peer.data))
     }
 
-    /// Why `strategy` can't use the checked `update`, if that lacks what it needs.
+    /// Why `strategy` can't use the checked `update`, if the update lacks a metric or an extra that
+    /// the strategy needs.
     pub fn lack_of(&self, update: &Update, strategy: &Strategy) -> Result<Option<String>> {
-        let peer = self.0.pair(Label::Peer(update.client.clone().unwrap_or_default()), update)?;
+        let peer = self.0.pair(Label::of_client(update), update)?;
         Ok(strategies::check_peer(strategy, self.model(), &peer)
             .err()
             .map(|bad| bad.cause().into()))
@@ -58,9 +61,7 @@ impl Baseline {
         starts: &[UpdateStart<'_>],
         patterns: &[String],
     ) -> Result<Model> {
-        let label = |update: &Update| Label::Peer(update.client.clone().unwrap_or_default());
-        let peers = updates.iter().map(|update| self.0.pair(label(update), update));
-        let (peers, layout) = (peers.collect::<Result<Vec<_>>>()?, self.model().layout());
+        let (peers, layout) = (self.0.pair_clients(updates)?, self.model().layout());
         let pass = Pass {
             reference: &self.0,
             peers: &peers.iter().collect::<Vec<_>>(),

@@ -1,6 +1,9 @@
-//! Which tensors are buffers: those get the plain mean under every strategy, and are never compressed.
+//! Finds a model's *buffers*: its integer tensors, batch statistics, and tensors that the user
+//! names.
 //!
-//! Buffers are statistics, not weights: momentum would carry a variance below zero.
+//! Buffers are statistics, not weights: momentum would carry a variance below zero. So server
+//! optimisers, FedNova and FedBuff give buffers the plain mean, and compression leaves them exact.
+//! Other strategies, such as the median, treat them like any tensor.
 
 use glob::Pattern;
 use redpoll_sys::text;
@@ -10,8 +13,8 @@ use crate::{Error, Result};
 
 const SUFFIXES: [&str; 4] = ["running_mean", "running_var", "moving_mean", "moving_variance"];
 
-/// Whether `name` is that of a batch statistic in Flax. Linen keeps those under `batch_stats`. NNX has a
-/// `mean` and a `var` beside a layer's parameters.
+/// Whether `name` is that of a batch statistic in Flax. Linen keeps batch statistics under
+/// `batch_stats`. NNX has a `mean` and a `var` beside a layer's parameters.
 fn is_of_flax(name: &str, layout: &Layout) -> bool {
     let is_under = |collection| name.split('.').any(|part| part == collection);
     let has_other = |own, other| {
@@ -21,7 +24,7 @@ fn is_of_flax(name: &str, layout: &Layout) -> bool {
         || !is_under("params") && (has_other(".mean", ".var") || has_other(".var", ".mean"))
 }
 
-/// For each tensor whether it is a buffer, and what the user should hear about `patterns`.
+/// For each tensor whether it is a buffer, and any warnings about `patterns`.
 pub fn find(layout: &Layout, patterns: &[String]) -> Result<(Vec<bool>, Vec<String>)> {
     let is_list = matches!(layout.container(), Container::List | Container::Tuple);
     let mut buffers: Vec<_> = layout

@@ -21,17 +21,17 @@ use crate::{
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
-    /// The rule.
+    /// The rule that combines the updates.
     pub strategy: Strategy,
     /// The model that updates must match, and that a server optimiser starts from.
     pub model: Option<Model>,
-    /// Globs of more tensors that a server optimiser leaves to the plain mean.
+    /// Globs of more tensors that get the plain mean under a server optimiser or FedNova.
     pub buffers: Vec<String>,
     /// How many threads work; by default, one for each core. The result is the same.
     pub threads: Option<NonZero<usize>>,
     /// The bytes of updates that an aggregator keeps in memory; the rest go to disk.
     pub memory: usize,
-    /// The folder for the rest; by default, the system's temporary one.
+    /// The folder for the updates that go to disk; by default, the system's temporary one.
     pub spill_dir: Option<PathBuf>,
 }
 
@@ -135,7 +135,8 @@ impl Combiner {
         strategies::extra_for(&self.strategy, model, &self.state)
     }
 
-    /// Runs `work` with the options of `strategy`, which has the name of this one.
+    /// Runs `work` with the options of `strategy`, which must have the same name as the combiner's
+    /// own.
     pub fn with_options_of<T>(
         &mut self,
         strategy: &Strategy,
@@ -147,17 +148,17 @@ impl Combiner {
         result
     }
 
-    /// What the user should hear about the options.
+    /// Warnings about the options.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
     }
 
-    /// What the user should hear about the updates that [`Combiner::combine`] was last given.
+    /// Warnings about the updates that [`Combiner::combine`] was last given.
     pub fn doubts(&self) -> &[String] {
         &self.doubts
     }
 
-    /// Ends a round with `updates`, whose values are checked in the pass that combines them.
+    /// Combines a round's `updates`, whose values are checked in the pass that combines them.
     pub fn combine<'a>(
         &mut self,
         updates: impl IntoIterator<Item = (Label, &'a Update)>,
@@ -215,8 +216,9 @@ impl Combiner {
         Ok(Update { metrics, pooled, ..Update::new(model, samples) })
     }
 
-    /// Steps from `baseline`, against which `updates` have been checked, in this `round` of a run with
-    /// so many clients on its `roster`. Gives the result, and each update's distance from it.
+    /// Steps from `baseline`, against which `updates` have been checked, in this `round` of a run
+    /// that has `roster` clients. Gives the new model, and each update's distance from the new
+    /// model.
     pub fn step_from(
         &mut self,
         baseline: &Baseline,
@@ -225,9 +227,7 @@ impl Combiner {
     ) -> Result<(Baseline, Vec<f64>)> {
         let reference = &baseline.0;
         self.fit_to(&reference.model)?;
-        let label = |update: &Update| Label::Peer(update.client.clone().unwrap_or_default());
-        let peers = updates.iter().map(|update| reference.pair(label(update), update));
-        let peers = peers.collect::<Result<Vec<_>>>()?;
+        let peers = reference.pair_clients(updates)?;
         let table = (self.strategy.takes_one_pass())
             .then(|| DistanceTable::new(&reference.model, peers.len()))
             .flatten();
@@ -298,7 +298,8 @@ impl Combiner {
         ])
     }
 
-    /// Goes on from what [`Combiner::state`] gave. Fails if that was for another strategy or model.
+    /// Goes on from what [`Combiner::state`] gave. Fails if the state is of another strategy or
+    /// model.
     pub fn set_state(&mut self, mut saved: Value) -> Result<()> {
         let strategy = saved.take::<String>("strategy")?;
         if strategy != self.strategy.to_string() {

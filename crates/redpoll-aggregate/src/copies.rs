@@ -8,7 +8,7 @@ use redpoll_tensor::{Data, Model};
 
 use crate::threads;
 
-/// What [`Model::copied`] gives.
+/// As [`Model::copied`], on all cores.
 pub fn copied(model: &Model) -> Result<Model> {
     if model.any_value().is_some() {
         return model.copied();
@@ -24,7 +24,7 @@ pub fn copied(model: &Model) -> Result<Model> {
 
 /// Whether `model == other`.
 pub fn are_equal(model: &Model, other: &Model) -> Result<bool> {
-    // With the same bytes, this compares all the rest.
+    // Gives both models the same bytes, so that `!=` compares everything but the bytes.
     if !model.layout().is_identical_to(other.layout())
         || other.with_data(model.data().to_vec()) != *model
     {

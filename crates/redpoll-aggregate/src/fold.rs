@@ -23,7 +23,7 @@ pub enum Op {
     Max,
     /// The smallest, or NaN if there is one.
     Min,
-    /// The mean. That of integers is rounded half to even.
+    /// The mean. For integers it is rounded half to even.
     Mean,
 }
 
@@ -83,22 +83,23 @@ impl Fold {
         }
     }
 
-    /// Takes a first value whose floats are all `value`.
+    /// Starts every total of floats at `value`.
     pub fn fill_float(&mut self, value: f64) {
         self.floats.fill(value);
     }
 
-    /// Takes a first value whose integers are all `value`.
+    /// Starts every total of integers at `value`.
     pub fn fill_integer(&mut self, value: i128) {
         self.integers.fill(value);
     }
 
-    /// Takes the elements in `bytes`, the first of which is number `first`.
+    /// Folds the elements in `bytes` into the totals from index `first` on.
     pub fn add(&mut self, first: usize, bytes: &[u8]) {
         self.add_as(self.dtype, first, bytes);
     }
 
-    /// The same for elements of `dtype`, which has floats just if the fold's own has.
+    /// As [`Fold::add`], for elements of `dtype`. It and the fold's own dtype must both be floats,
+    /// or neither.
     pub(crate) fn add_as(&mut self, dtype: DType, first: usize, bytes: &[u8]) {
         let (op, _mode) = (self.op, Ieee::enter());
         let indexes = first..first + bytes.len() / dtype.size();

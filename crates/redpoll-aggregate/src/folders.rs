@@ -12,7 +12,8 @@ use crate::{BadUpdate, Label, Result};
 pub(crate) struct SeenFolders(Vec<(Vec<Label>, Arc<FolderSettings>)>);
 
 impl SeenFolders {
-    /// Fails if the weights of `model` mean something else than those of another update's folder.
+    /// Fails if the weights of `model` mean something other than the weights in another update's
+    /// folder.
     pub(crate) fn check(&self, label: &Label, model: &Model) -> Result<()> {
         let Some(settings) = model.folder_settings() else { return Ok(()) };
         self.0.iter().try_for_each(|(labels, seen)| {

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use redpoll_sys::text;
 
+use crate::Update;
+
 /// What messages call a model.
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs)]
@@ -16,6 +18,11 @@ pub enum Label {
 }
 
 impl Label {
+    /// The label of an update that a run's client has sent.
+    pub(crate) fn of_client(update: &Update) -> Self {
+        Self::Peer(update.client.clone().unwrap_or_default())
+    }
+
     pub(crate) fn name(&self) -> String {
         match self {
             Self::Peer(name) => name.clone(),

@@ -16,7 +16,7 @@ pub struct Output {
     zeroed: AtomicUsize,
 }
 
-/// Bytes of an [`Output`] that nobody else has, and that nobody has written.
+/// An exclusive part of an [`Output`] that has not been written yet.
 pub struct Unwritten<'a> {
     bytes: &'a mut [MaybeUninit<u8>],
     zeroed: &'a AtomicUsize,

@@ -1,4 +1,5 @@
-//! One walk over a round's updates, a block at a time, so that memory follows the model alone.
+//! One walk over a round's updates, a block at a time, so that memory grows with the model's size
+//! and not with the count of updates.
 
 use std::ops::Range;
 
@@ -166,7 +167,7 @@ impl<'a> Pass<'a> {
     }
 
     /// Whether reading a block takes a system call.
-    pub(crate) fn reads_files(&self) -> bool {
+    fn reads_files(&self) -> bool {
         self.peers.iter().flat_map(|peer| &peer.data).any(|data| data.in_memory().is_none())
     }
 
@@ -187,7 +188,8 @@ impl<'a> Pass<'a> {
         self.distances_for(block).map_or(0, |_| most.min(MOST_KEPT) / GROUP * GROUP)
     }
 
-    /// Calls `visit` for each few peers in order, with the first one's index and their bytes of `block`.
+    /// Calls `visit` for each group of peers in order, with the first peer's index and the group's
+    /// bytes of `block`.
     pub(crate) fn for_each_group(
         &self,
         block: &Block<'_>,
@@ -272,7 +274,8 @@ impl<'a> Pass<'a> {
         finite: bool,
         buffers: &mut Buffers,
     ) -> Result<()> {
-        // A reference that is one of the peers has shown its infinities already.
+        // If the reference is one of the peers, its infinities show in the result. A separate model
+        // must be checked for them.
         let apart = !self.checked && matches!(self.reference.label, Label::Model);
         if finite && !(apart && self.is_masked(block, buffers)?) {
             return Ok(());

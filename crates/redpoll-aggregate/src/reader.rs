@@ -7,8 +7,8 @@ use redpoll_tensor::Data;
 use crate::Result;
 
 /// Reads start at an address that is a multiple of this. On AMD processors the kernel copies at half
-/// speed if the target lies 1 to 31 bytes further into its page than the source. That is where
-/// `malloc` puts a large buffer, when the source starts a page.
+/// speed if the target lies 1 to 31 bytes further into its page than the source. `malloc` gives
+/// just such an address to a large buffer, when the source starts a page.
 const ALIGNMENT: usize = 64;
 
 /// Says which bytes a [`BlockReader`] has: any numbers that tell one `Data` from the others.

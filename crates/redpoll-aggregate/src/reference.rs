@@ -19,7 +19,7 @@ pub(crate) struct Reference {
     pub(crate) model: Model,
     /// Which tensors hold infinities. Known once the model has been scanned.
     masks: Option<Vec<bool>>,
-    /// Whether the strategy takes one update whole, so that it does no harm to quantised weights.
+    /// Whether the strategy takes one update whole, and so does no harm to quantised weights.
     pub(crate) picks_one_update: bool,
 }
 
@@ -75,6 +75,11 @@ impl Reference {
         let (metrics, pooled) = (update.metrics.clone(), update.pooled.clone());
         let (extra, site_clients) = (update.extra.clone(), update.site_clients);
         Ok(Peer { label, data, samples, metrics, pooled, extra, client, site_clients })
+    }
+
+    /// [`Reference::pair`] for each of `updates`, labelled by its client.
+    pub(crate) fn pair_clients(&self, updates: &[Update]) -> Result<Vec<Peer>> {
+        updates.iter().map(|update| self.pair(Label::of_client(update), update)).collect()
     }
 
     /// Checks every value of `peer`.
@@ -142,8 +147,9 @@ impl Reference {
 
     /// The first index at which `found` has a NaN, or an infinity that `expected` lacks.
     ///
-    /// A model's infinity may become finite, as the range of an observer does in training. One of a first
-    /// update may not, or the order of arrival would decide whether a round is accepted.
+    /// A model's infinity may become finite, as the range of an observer does in training. If the
+    /// reference is a round's first update, its infinities must stay, or the order of arrival would
+    /// decide whether a round is accepted.
     pub(crate) fn first_fault(
         &self,
         dtype: DType,

@@ -19,7 +19,7 @@ const STATE: Format = Format { name: "strategy state", version: 1 };
 impl Aggregator {
     /// Writes the strategy, its state, the model and the open round's updates.
     pub fn snapshot(&self, writer: &mut impl Write) -> io::Result<()> {
-        let reference = self.combiner.reference.as_ref().or(self.first.as_ref());
+        let reference = self.reference();
         let is_plain = |peer: &Peer| peer.extra == Value::None && peer.pooled.is_empty();
         let updates = reference.into_iter().flat_map(|reference| {
             self.peers.iter().map(|(name, peer)| {
@@ -49,8 +49,8 @@ impl Aggregator {
         format.write_to(content, writer)
     }
 
-    /// The aggregator that wrote `snapshot`. Of `options`, only those that are about this machine
-    /// count: `threads`, `memory` and `spill_dir`.
+    /// The aggregator that wrote `snapshot`. Only the `options` about this machine are used:
+    /// `threads`, `memory` and `spill_dir`.
     pub fn restore(snapshot: &Data, mut options: Options) -> Result<Self> {
         let mut saved = SNAPSHOT.read(snapshot)?;
         let reference = saved.take::<Option<Value>>("reference")?;

@@ -1,4 +1,5 @@
-//! Measures models, for people who wonder which of them to trust.
+//! Measures models: their values that are not finite, their distances from each other, and
+//! outliers.
 
 use redpoll_tensor::{DType, Data, Model, Spec};
 
@@ -25,7 +26,8 @@ pub fn non_finite(spec: &Spec, data: &Data) -> Result<(usize, usize)> {
     Ok((nans, infinities))
 }
 
-/// Whether distances count a tensor of `model`. Counters would drown out the weights.
+/// A test of whether a tensor of `model` is part of distances. Integers are left out if the model
+/// has floats, since counters would outweigh the weights.
 pub fn is_a_weight(model: &Model) -> impl Fn(&Spec) -> bool + use<> {
     let any_float = model.layout().iter().any(|(_, spec)| spec.dtype().is_float());
     move |spec| !any_float || spec.dtype().is_float()
@@ -98,14 +100,15 @@ impl DistanceReaders {
     }
 }
 
-/// The indices of the largest `sizes`, if those are a thousand times what is usual. Less extreme ones are
-/// no outliers: a result may be finite with them.
+/// The indices of the largest `sizes`, if they are over a thousand times the median. Less extreme
+/// ones are no outliers: a result may be finite with them.
 pub(crate) fn outliers(sizes: &[f64]) -> Vec<usize> {
     const FACTOR: f64 = 1000.0;
     let mut ordered = sizes.to_vec();
     ordered.sort_by(f64::total_cmp);
     let Some(largest) = ordered.last() else { return Vec::new() };
-    // Beside clients that have changed nothing, every honest one would be far.
+    // The median counts as at least 1. Otherwise, if most clients changed nothing, every honest one
+    // would be an outlier.
     let usual = ordered[(ordered.len() - 1) / 2].max(1.0);
     let limit = (FACTOR * usual).max((largest / FACTOR).min(f64::MAX));
     let is_usual = |index: &usize| sizes[*index] <= limit;

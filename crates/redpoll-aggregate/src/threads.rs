@@ -1,4 +1,5 @@
-//! Spreads jobs over threads that end with the call, so a forked process finds nothing half alive.
+//! Spreads jobs over threads that end with the call, so no thread pool is left broken in a forked
+//! process.
 
 use std::num::NonZero;
 use std::sync::Mutex;
@@ -44,7 +45,7 @@ pub fn run<Job: Send, Scratch: Default, E: From<Error> + Send>(
         None
     };
     thread::scope(|scope| {
-        // If the system has no more threads to give, those that there are do the work.
+        // If a thread can't be started, the threads that did start do its work.
         let spawn = |_| thread::Builder::new().spawn_scoped(scope, drain).ok();
         let helpers: Vec<_> = (1..threads).map_while(spawn).collect();
         let own = drain();
@@ -56,7 +57,8 @@ pub fn run<Job: Send, Scratch: Default, E: From<Error> + Send>(
 }
 
 /// `torch.set_flush_denormal`, and libraries built with fast math, make a thread treat tiny numbers
-/// as zero. That would change our bits.
+/// as zero. That would change results' bits, so [`Ieee`](float_mode::Ieee) sets the default mode
+/// while it lives.
 pub(crate) mod float_mode {
     pub(crate) struct Ieee(#[cfg(target_arch = "x86_64")] u32);
 
@@ -72,7 +74,8 @@ pub(crate) mod float_mode {
         pub(crate) fn enter() -> Self {
             const DEFAULT: u32 = 0x1f80;
             let mut before = 0_u32;
-            // SAFETY: this writes `before`, then sets the mode that Rust assumes anyway.
+            // SAFETY: both pointers are to live `u32`s. The first instruction saves the mode in
+            // `before`, and the second sets the mode that Rust assumes anyway.
             unsafe {
                 std::arch::asm!("stmxcsr [{}]", "ldmxcsr [{}]", in(reg) &mut before, in(reg) &DEFAULT);
             }
@@ -83,7 +86,8 @@ pub(crate) mod float_mode {
     #[cfg(target_arch = "x86_64")]
     impl Drop for Ieee {
         fn drop(&mut self) {
-            // SAFETY: this puts back the mode that the thread had.
+            // SAFETY: the pointer is to a live `u32`, which holds the valid mode that `enter`
+            // saved.
             unsafe { std::arch::asm!("ldmxcsr [{}]", in(reg) &self.0) }
         }
     }

@@ -9,12 +9,12 @@ use crate::Label;
 use crate::pooled::{Pooled, PooledMetrics};
 
 /// Every count up to here is exact in `f64`.
-pub(crate) const MAX_SAMPLES: u64 = 1 << 53;
+const MAX_SAMPLES: u64 = 1 << 53;
 
 /// Numbers by name, such as a loss.
 pub type Metrics = BTreeMap<String, f64>;
 
-/// A model, and the weight that it carries.
+/// A trained model, with the count of samples that weights it in a mean.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Update {
@@ -22,15 +22,16 @@ pub struct Update {
     pub model: Model,
     /// How many samples it was trained on: from 1 to 2^53.
     pub samples: u64,
-    /// What was measured on the way. An aggregate has the means of the finite ones, weighted by samples.
+    /// The numbers that training measured. An aggregate has the means of the finite values,
+    /// weighted by samples.
     pub metrics: Metrics,
     /// The metrics that pool. An aggregate has their sums.
     pub pooled: PooledMetrics,
     /// Any value that travels beside the model.
     pub extra: Value,
-    /// Whose it is, if it comes from a run's client or an aggregator's peer.
+    /// The name of the run's client or the aggregator's peer that sent the update, if any.
     pub client: Option<String>,
-    /// How many clients the roster of the site has that made it. 1 unless a site did.
+    /// If a site made the update, the count of clients on that site's roster. Otherwise 1.
     #[doc(hidden)]
     pub site_clients: u64,
 }
@@ -82,7 +83,7 @@ impl Peer {
     }
 }
 
-/// The count that `value` holds, or why it is none.
+/// The count of samples in `value`, or why `value` is no valid count.
 pub fn samples_from_value(value: &Value) -> Result<u64, String> {
     let refuse = |found: &dyn fmt::Display| {
         Err(format!("samples must be a positive integer, at most 2^53, not {found}"))
@@ -107,8 +108,8 @@ pub fn samples_from_value(value: &Value) -> Result<u64, String> {
     }
 }
 
-/// Each metric's mean over those who report it, weighted by their samples. NaN and infinities count
-/// only for a metric that has no other values.
+/// Each metric's mean over the reports that have it, weighted by their samples. NaN and infinities
+/// count only for a metric that has no other values.
 pub fn weighted_metrics<'a>(reports: impl IntoIterator<Item = (u64, &'a Metrics)>) -> Metrics {
     // The weighted sum and the weight of the values that are not finite, and of those that are.
     let mut sums = BTreeMap::<&str, [(f64, f64); 2]>::new();

@@ -35,7 +35,7 @@ impl Graph {
     }
 
     /// Adds tasks without inputs, until there are `len` tasks.
-    pub fn pad(&mut self, len: usize) {
+    pub(crate) fn pad(&mut self, len: usize) {
         (self.len()..len).for_each(|_| self.push([]));
     }
 
@@ -60,7 +60,7 @@ impl Graph {
     }
 
     /// The graph with each edge reversed, whose [`Graph::of`] gives a task's readers.
-    pub fn reversed(&self) -> Self {
+    pub(crate) fn reversed(&self) -> Self {
         let mut starts = vec![0; self.starts.len()];
         self.edges.iter().for_each(|input| starts[*input as usize] += 1);
         (1..starts.len()).for_each(|task| starts[task] += starts[task - 1]);
@@ -76,7 +76,7 @@ impl Graph {
 
     /// The graph of `tasks` alone, each numbered by its index in `tasks`. The inputs of each task
     /// must be in `tasks` too.
-    pub fn select(&self, tasks: &[TaskId]) -> Self {
+    pub(crate) fn select(&self, tasks: &[TaskId]) -> Self {
         let indices = self.indices(tasks);
         let inputs = |task: &TaskId| self.of(*task).iter().map(|input| indices[*input as usize]);
         tasks.iter().map(inputs).collect()

@@ -15,7 +15,7 @@ const THRESHOLD_GROWTH: f64 = 1.5;
 /// Before a new plan is made, the live bytes must have grown by this factor, plus one large result.
 const GROWTH: f64 = 1.1;
 /// While no result has this many bytes, the objects themselves take most of the memory. The first
-/// plan keeps their count low, so it stays.
+/// plan keeps the count of objects low, so no new plan is made.
 const MIN_BYTES_TO_REPLAN: f32 = 1024.0;
 
 #[derive(Clone, Copy, Default)]

@@ -1,6 +1,6 @@
 //! The state machine that says which task runs next, and which results can be freed.
 //!
-//! It holds no result and knows of no thread.
+//! A schedule holds no results and starts no threads.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -108,7 +108,7 @@ impl Schedule {
     }
 
     /// The step of each output.
-    pub fn outputs(&self) -> &[TaskId] {
+    pub(crate) fn outputs(&self) -> &[TaskId] {
         &self.outputs
     }
 
@@ -117,7 +117,7 @@ impl Schedule {
         &self.ranks
     }
 
-    /// How many plans have been made. The ranks change only with it.
+    /// How many plans have been made. The ranks change only when this count does.
     pub fn plans(&self) -> usize {
         self.plans
     }
@@ -187,8 +187,8 @@ impl Schedule {
         let mut is_output = vec![false; self.tasks.len()];
         self.outputs.iter().for_each(|step| is_output[*step as usize] = true);
 
-        // What is left of the graph: the live results, and then the waiting steps. Those are in the
-        // order of their tasks, since ties are broken by number.
+        // What is left of the graph: the live results, and then the waiting steps. The waiting
+        // steps are in the order of their tasks, since ties are broken by number.
         let is_alive = |step: &TaskId| !is_waiting(step) && self.uses[*step as usize] > 0;
         let mut steps: Vec<_> = self.inputs.ids().filter(is_alive).collect();
         let given = steps.len();

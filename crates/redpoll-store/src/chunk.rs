@@ -10,7 +10,7 @@ pub(crate) const STRIDE: usize = (512 << 10) - 64;
 /// A chunk ends with the first bytes of the next, so it has all of each element that starts in it.
 const OVERLAP: usize = 7;
 const CHECKSUM: usize = 4;
-/// The stored length of each chunk that has a full one after it.
+/// The stored length of a full chunk, with its overlap and its checksum.
 pub(crate) const STORED: usize = STRIDE + OVERLAP + CHECKSUM;
 /// A value of up to this many bytes is read together with its entry.
 pub(crate) const SMALL: usize = 16 << 10;

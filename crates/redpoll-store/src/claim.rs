@@ -43,7 +43,7 @@ pub struct Holder {
     pub entry: Entry,
     /// What tells this claim from all others.
     pub token: Id,
-    /// When it was made, by the store's clock.
+    /// When the claim was made, by the store's clock.
     pub since: u64,
     /// What the holder has published about itself.
     pub details: Value,
@@ -77,7 +77,7 @@ impl Holder {
     /// All holders in `space` that are not known to be dead, in key order.
     ///
     /// While a store takes no writes it can still be read, but live processes' claims expire in it.
-    /// So this fails with the outage's cause, until they have had time to renew.
+    /// So this fails with the outage's cause, until the holders have had time to renew.
     pub fn all(space: &Space) -> Result<Vec<Self>> {
         let holders = Self::listed(space)?;
         space.check_no_outage(RENEWAL).map(|()| holders)
@@ -120,7 +120,7 @@ pub struct Claim {
     process: u32,
     /// Dropping this sender ends the renewing thread.
     alive: Option<Sender<()>>,
-    /// Setting it ends a renewal that waits for the store.
+    /// Setting this flag ends a renewal that waits for the store.
     stop_renewal: Arc<AtomicBool>,
 }
 

@@ -15,7 +15,7 @@ pub enum Error {
     /// The store does not answer, or can't serve for now, as during a failover. Later it may.
     #[error("{0}")]
     Unreachable(String),
-    /// The store says no: it is full, or the password is wrong.
+    /// The store refuses the request: for example, it is full or the password is wrong.
     #[error("{0}")]
     Refused(String),
     /// A value has been evicted or damaged, and must be written again.
@@ -51,7 +51,7 @@ pub enum Error {
         step: u64,
         /// How many peers it needs.
         peers: usize,
-        /// The keys of those that came.
+        /// The keys of the peers that came.
         arrived: Vec<String>,
         /// The peers that are at other steps, each as "KEY at step N".
         elsewhere: Vec<String>,

@@ -18,7 +18,7 @@ use crate::{Address, Condition, Entry, Error, Id, Listing, Result, Terms, chunk}
 
 /// The bytes of values that are held at a time, while many are read.
 const BATCH: usize = 16 << 20;
-/// How often a read starts over because its value has changed.
+/// The most tries of a read whose value keeps changing.
 const READS: usize = 20;
 
 /// All spaces of one store share its connections.
@@ -68,7 +68,8 @@ impl Space {
         self.store.entry(&self.name, key)
     }
 
-    /// Makes `value` that of `key`, in one step. Gives its id, unless the condition does not hold.
+    /// Stores `value` under `key`, in one atomic step. Gives the new id, or `None` if the condition
+    /// does not hold.
     pub fn put(&self, key: &str, value: &Value, terms: Terms) -> Result<Option<Id>> {
         let value = Encoded::new(value)?;
         if value.size() as u64 > chunk::MAX_SIZE {

@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
+use redpoll_sys::random;
 use redpoll_tensor::codec::Encoded;
 
 use crate::Result;
@@ -67,9 +68,7 @@ pub struct Id(pub(crate) u128);
 impl Id {
     /// A new id. It comes from the system, since a fork would copy a generator's state.
     pub fn new() -> Result<Self> {
-        let mut bytes = [0; 16];
-        getrandom::fill(&mut bytes)
-            .map_err(|cause| crate::Error::Refused(format!("no random numbers: {cause}")))?;
+        let bytes = random::bytes().map_err(|cause| crate::Error::Refused(cause.to_string()))?;
         Ok(Self(u128::from_le_bytes(bytes)))
     }
 }

@@ -13,8 +13,8 @@ use crate::{IoContext, Result};
 /// The prefix of a temporary file's name. A killed process leaves such a file behind.
 pub const DRAFT: &str = ".redpoll-";
 
-/// Writes `path` through `fill`. After a failure, a crash or a power cut, it is the old file or the
-/// new one.
+/// Writes `path` through `fill`. After a failure, a crash or a power cut, `path` holds either the
+/// old file or the whole new one.
 pub fn write<T>(
     path: &Path,
     fill: impl FnOnce(&mut BufWriter<EagerWriter<'_>>) -> io::Result<T>,
@@ -22,7 +22,7 @@ pub fn write<T>(
     replace(path, false, fill).cannot("write", path)
 }
 
-/// As [`write`], for a file that only its owner may read.
+/// As [`write()`], for a file that only its owner may read.
 pub fn write_private(
     path: &Path,
     fill: impl FnOnce(&mut BufWriter<EagerWriter<'_>>) -> io::Result<()>,
@@ -49,7 +49,7 @@ fn replace<T>(
     is_private: bool,
     fill: impl FnOnce(&mut BufWriter<EagerWriter<'_>>) -> io::Result<T>,
 ) -> io::Result<T> {
-    // A link keeps pointing at its file.
+    // Replaces the file that a symbolic link points at, and not the link.
     let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
     let old = fs::metadata(&path).ok();
     if old.as_ref().is_some_and(|old| !old.is_file()) {
@@ -93,8 +93,8 @@ pub fn remove_in(folder: &Path, stale: impl Fn(&str) -> bool) {
     }
 }
 
-/// Removes the file at `path`, if it can. Freeing a large file's blocks takes about as long as writing them, and
-/// happens when it is last closed, so another thread closes it.
+/// Removes the file at `path`, if it can. Freeing a large file's blocks takes about as long as
+/// writing them, and happens when the file is last closed, so another thread closes it.
 pub fn remove(path: &Path) {
     const LARGE: u64 = 8 << 20;
     let is_large = fs::symlink_metadata(path).is_ok_and(|it| it.is_file() && it.len() >= LARGE);
@@ -116,7 +116,8 @@ pub fn sync(file: &File) -> io::Result<()> {
         Errno::from_io_error(error).is_some_and(|code| codes.contains(&code))
     };
     let synced = match file.sync_all() {
-        // On macOS that was F_FULLFSYNC, which SMB and other mounts refuse though they have fsync.
+        // On macOS `sync_all` is F_FULLFSYNC, which SMB and other mounts refuse though they have
+        // fsync.
         Err(error) if is_unsupported(&error) => {
             rustix::io::retry_on_intr(|| rustix::fs::fsync(file)).map_err(io::Error::from)
         }

@@ -3,20 +3,20 @@
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
 
-/// The bytes after which the disk is asked to start on them.
+/// Write-back to the disk is started after each run of this many bytes.
 const STEP: u64 = 2 << 20;
 
-/// A writer to a file.
+/// A writer that starts a file's write-back early, so that the final sync has little left to do.
 pub struct EagerWriter<'a> {
     /// The file, for code that must write to it or sync it directly.
     pub file: &'a File,
     position: u64,
-    /// Where the bytes end that the disk has been asked to start on.
+    /// The offset up to which write-back has been started.
     started: u64,
 }
 
 impl<'a> EagerWriter<'a> {
-    /// For a `file` that is new.
+    /// A writer for a new, empty `file`.
     pub(crate) fn new(file: &'a File) -> Self {
         Self { file, position: 0, started: 0 }
     }

@@ -11,7 +11,7 @@ pub struct Exclusive<T> {
     holder: Mutex<Option<ThreadId>>,
 }
 
-/// The thread asked for a value from within its own work on that value.
+/// The error when a thread calls [`Exclusive::with`] from within its own call of it.
 #[derive(Debug, thiserror::Error)]
 #[error("a hook or a strategy can't use the run, the server or the aggregator that is calling it")]
 pub struct Reentered;

@@ -1,4 +1,4 @@
-//! Puts a whole folder in place, after somebody else's code has filled it.
+//! Replaces a folder as a whole with a draft that users' code has filled.
 
 use std::fs::{self, File};
 use std::io;
@@ -11,13 +11,13 @@ use crate::{IoContext, Result};
 
 /// A new, empty folder on the file system of the folder that it is to become.
 pub struct DraftFolder {
-    /// It also takes the folder that is replaced, and is removed when this is dropped.
+    /// Holds the draft and, after the swap, the old folder. It is removed on drop.
     parent: TempDir,
     path: PathBuf,
 }
 
 impl DraftFolder {
-    /// Makes one within `scratch`.
+    /// Makes a draft folder within `scratch`.
     pub fn within(scratch: &Path) -> Result<Self> {
         let scratch = &std::path::absolute(scratch).cannot("open", scratch)?;
         let parent = TempDir::with_prefix_in(DRAFT, scratch).cannot("make a folder in", scratch)?;
@@ -31,8 +31,8 @@ impl DraftFolder {
         &self.path
     }
 
-    /// Makes it `target`, in the place of any folder there. After a crash, `target` is the old folder, the new
-    /// one or missing, and never a part of one.
+    /// Renames the draft to `target`, in the place of any folder there. After a crash, `target` is
+    /// the old folder, the new one or missing, and never a part of one.
     pub fn replace(self, target: &Path) -> Result<()> {
         for file in files_in(&self.path)? {
             let file = self.path.join(file);

@@ -1,7 +1,7 @@
 //! Lets long work notice Ctrl-C.
 //!
-//! Python handles a signal only when asked, on its main thread. The binding installs a callback
-//! that asks with [`watching`], and loops and waits call [`check`].
+//! Python handles a signal only when asked, on its main thread. The binding uses [`watching`] to
+//! install a callback that asks Python, and loops and waits call [`check`].
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
@@ -36,7 +36,7 @@ pub fn watching_flag<T>(flag: Arc<AtomicBool>, work: impl FnOnce() -> T) -> T {
     watching(|| FLAG.with_borrow(|flag| flag.load(Ordering::Relaxed)), work)
 }
 
-/// Whether [`check`] can fail on this thread. If not, a wait need not wake for it.
+/// Whether [`check`] can fail on this thread. If not, a wait need not wake up to call `check`.
 pub fn is_watched() -> bool {
     SHOULD_STOP.get().is_some()
 }

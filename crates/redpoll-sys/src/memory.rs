@@ -1,4 +1,5 @@
-//! Large buffers. Faulting a fresh one in, 4 KiB at a time, costs several times as much as filling it.
+//! Allocates and reuses large buffers. Faulting a fresh one in, 4 KiB at a time, costs several
+//! times as much as filling it.
 
 use std::collections::HashMap;
 use std::mem::MaybeUninit;
@@ -45,7 +46,7 @@ fn recycled(len: usize) -> Option<Vec<u8>> {
     kept.by_capacity.get_mut(&len)?.pop().inspect(|_| kept.bytes -= len)
 }
 
-/// Room for `len` bytes that is quick to fill, or an error where `vec!` would end the process.
+/// An empty buffer with room for `len` bytes. Fails if memory is short, where `vec!` would abort.
 pub fn reserved(len: usize) -> Result<Vec<u8>> {
     if let Some(bytes) = recycled(len) {
         return Ok(bytes);

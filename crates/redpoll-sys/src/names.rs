@@ -1,4 +1,5 @@
-//! The names that users give to clients, workers, keys and tokens: their limit, and their files.
+//! Checks the names that users give to clients, workers, keys and tokens, and makes file names of
+//! them.
 
 /// The longest name or key, in bytes.
 const MAX_NAME: usize = 1024;

@@ -5,8 +5,8 @@ use std::sync::{Mutex, MutexGuard, Once, OnceLock, PoisonError};
 
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit, test_kill_process};
 
-/// A `T` of this process's own. A fork starts with a new one, and never touches its parent's, whose
-/// lock may be held by a thread that the fork does not have.
+/// A `T` behind a lock, with one instance for each process. A fork starts with a new one, and never
+/// touches its parent's, whose lock may be held by a thread that the fork does not have.
 pub struct PerProcess<T>(OnceLock<Box<Owned<T>>>);
 
 struct Owned<T> {

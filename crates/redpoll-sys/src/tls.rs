@@ -22,8 +22,8 @@ pub fn provider() -> Arc<CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }
 
-/// Trusts the certificates in the file `ca`, or else the system's, and what they have signed. Either
-/// way a server's certificate must be in date, and name the host.
+/// A verifier that trusts the certificates in the file `ca`, or else the system's, and what they
+/// have signed. Either way a server's certificate must be in date, and name the host.
 pub fn authorities(ca: Option<&Path>) -> Result<Arc<dyn ServerCertVerifier>> {
     let trusted = match ca {
         Some(path) => certificates(path)?,
@@ -35,8 +35,8 @@ pub fn authorities(ca: Option<&Path>) -> Result<Arc<dyn ServerCertVerifier>> {
     Ok(verifier(move |certificate, chain, name, now| {
         let parsed = ParsedCertificate::try_from(certificate)?;
         match verify_server_cert_signed_by_trust_anchor(&parsed, &roots, chain, now, algorithms) {
-            // `openssl req -x509` marks its certificates as authorities. webpki objects to that only
-            // after it has checked the dates.
+            // `openssl req -x509` marks its certificates as authorities. webpki objects to the mark
+            // only after it has checked the dates.
             Err(rustls::Error::InvalidCertificate(why)) if is_marked_as_authority(&why) => {
                 if !trusted.contains(certificate) {
                     return Err(CertificateError::UnknownIssuer.into());

@@ -1,7 +1,8 @@
 //! Runs a simple loop on the widest vector instructions that the processor has.
 
-/// Calls `work`, compiled for AVX-512 or AVX2 where there is one. That reaches only what is inlined into
-/// `work`. The result is the same on every processor, since Rust never fuses or reorders floats.
+/// Calls `work`, compiled for AVX-512 or AVX2 if the processor has either. Only code that is
+/// inlined into `work` is compiled that way. The result is the same on every processor, since Rust
+/// never fuses or reorders floats.
 #[inline(always)]
 pub fn on_widest<T>(work: impl FnOnce() -> T) -> T {
     #[cfg(target_arch = "x86_64")]

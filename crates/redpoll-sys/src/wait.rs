@@ -7,7 +7,7 @@ use crate::{Result, interrupt};
 const SHORTEST: Duration = Duration::from_micros(500);
 const LONGEST: Duration = Duration::from_millis(200);
 
-/// A wait whose pauses are a tenth of its length so far, so it ends at most a tenth late.
+/// A polling wait. Each pause is a tenth of the time waited so far, from 0.5 ms to 200 ms.
 pub struct Wait {
     start: Instant,
 }

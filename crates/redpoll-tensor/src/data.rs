@@ -33,7 +33,7 @@ enum Location {
         offset: usize,
         len: usize,
     },
-    /// Only their position in an encoding is known, as in an outline.
+    /// Bytes of an outline: only their position in the encoding is known.
     Absent {
         offset: usize,
         len: usize,
@@ -82,7 +82,7 @@ impl Data {
         Some((source.pooled_path()?, *offset))
     }
 
-    /// The bytes that `file` has now. It needs no name; errors speak of `place`.
+    /// The bytes that `file` has now. The file needs no name; errors show `place` as its path.
     #[doc(hidden)]
     pub fn of_temporary(file: std::fs::File, place: &Path) -> Result<Self> {
         let len = file.metadata().cannot("read", place)?.len();
@@ -131,15 +131,15 @@ impl Data {
         }
     }
 
-    /// A share in the `len` bytes from `start`, if there are that many and they are in memory.
+    /// The `len` bytes from `start`, without a copy, if there are that many and they are in memory.
     #[doc(hidden)]
     pub fn lend(&self, start: usize, len: usize) -> Option<Bytes> {
         if let Location::Memory(bytes) = self.slice(start, len)?.0 { Some(bytes) } else { None }
     }
 
-    /// Whether the bytes are in a file of this process's own, so that keeping them needs no copy.
-    #[doc(hidden)]
-    pub fn is_in_private_file(&self) -> bool {
+    /// Whether the bytes are in one of this process's temporary files, so that keeping them needs
+    /// no copy.
+    pub(crate) fn is_in_private_file(&self) -> bool {
         matches!(&self.0, Location::File { source, .. } if source.is_private())
     }
 
@@ -179,7 +179,7 @@ impl Data {
     }
 
     pub(crate) fn append_to(&self, bytes: &mut Vec<u8>) -> Result<()> {
-        // Long reads, with a look for Ctrl-C between them.
+        // Long reads, with a check for Ctrl-C between them.
         const STEP: usize = 8 << 20;
         (0..self.len()).step_by(STEP).try_for_each(|start| {
             interrupt::check()?;

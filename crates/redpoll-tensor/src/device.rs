@@ -32,7 +32,7 @@ impl Device {
     /// The processor.
     pub const CPU: Self = Self { code: 1, index: 0, kind: "cpu" };
 
-    /// Its kind, by that kind's main name.
+    /// The main name of its kind: `cuda`, also for a device that was parsed from `gpu`.
     pub fn kind(self) -> &'static str {
         self.kind
     }
@@ -58,7 +58,7 @@ impl Device {
         }
     }
 
-    /// Fails unless it is among the `devices` of `owner`.
+    /// Fails unless this device is among the `devices` of `owner`.
     #[doc(hidden)]
     pub fn check_among(self, devices: &[String], owner: &str) -> Result<()> {
         if devices.contains(&self.to_string()) {

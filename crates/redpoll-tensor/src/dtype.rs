@@ -85,7 +85,8 @@ impl DType {
         }
     }
 
-    /// The letter for this type in NumPy's array protocol, where those of `ml_dtypes` count as raw bytes.
+    /// The letter for this type in NumPy's array protocol, where the types of `ml_dtypes` count as
+    /// raw bytes.
     #[doc(hidden)]
     pub const fn numpy_kind(self) -> u8 {
         match self {

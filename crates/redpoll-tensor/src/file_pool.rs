@@ -23,7 +23,7 @@ pub struct FilePool {
 pub struct PooledFile {
     /// `None` only while it is being dropped.
     path: Option<OwnedPath>,
-    /// Where it goes when it is dropped.
+    /// The pool's list of idle files, which the path joins on drop.
     idle: Weak<Mutex<Vec<OwnedPath>>>,
     /// The process's count of forks when the file was taken.
     forks: u64,
@@ -41,12 +41,12 @@ impl FilePool {
         Self { folder: folder.into(), idle: Arc::default() }
     }
 
-    /// Where its files are.
+    /// The folder of the pool's files.
     pub fn folder(&self) -> &Path {
         &self.folder
     }
 
-    /// A file that nobody else has, and that comes back when it is dropped.
+    /// A file that is not in use. It returns to the pool when it is dropped.
     pub fn take(&self) -> PooledFile {
         let path = lock(&self.idle).pop().unwrap_or_else(|| self.new_path());
         PooledFile { path: Some(path), idle: Arc::downgrade(&self.idle), forks: fork_count() }
@@ -70,12 +70,12 @@ impl FilePool {
 }
 
 impl PooledFile {
-    /// Where it is. Another process may write it there, through [`overwrite`].
+    /// The file's path. Another process may write the file, through [`overwrite`].
     pub fn path(&self) -> &Path {
         self.path.as_ref().map_or(Path::new(""), |owned| &owned.path)
     }
 
-    /// Frees the room that it takes, as after a write that has failed for lack of room.
+    /// Removes the file to free its space, as after a write to a full disk.
     pub fn empty(&self) {
         let _ = fs::remove_file(self.path());
     }

@@ -76,7 +76,7 @@ macro_rules! types {
         #[repr(transparent)]
         pub struct $name(pub u8);
 
-        // SAFETY: it is one `u8`, so it has no padding and no uninitialised bytes.
+        // SAFETY: the type is a transparent `u8`, so it has no padding and no uninitialised bytes.
         unsafe impl bytemuck::NoUninit for $name {}
     )*};
 }

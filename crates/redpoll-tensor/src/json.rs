@@ -9,7 +9,7 @@ pub fn to_json(value: &Value) -> Json {
     to_json_with(value, &|_| None)
 }
 
-/// As [`to_json`], but for the parts that `special` has a form for.
+/// As [`to_json`], except that a part for which `special` gives JSON is shown as that JSON.
 pub fn to_json_with(value: &Value, special: &dyn Fn(&Value) -> Option<Json>) -> Json {
     let to_json = |part| to_json_with(part, special);
     if let Some(json) = special(value) {

@@ -12,9 +12,9 @@ use crate::{Container, Spec, Tensor, Value};
 pub struct Layout {
     pub(crate) container: Container,
     pub(crate) specs: IndexMap<String, Spec>,
-    /// What `container` does not say of the model's form.
+    /// The model's containers and other leaves, if `container` alone can't restore its form.
     pub(crate) tree: Option<Tree>,
-    /// By the index of a tensor that was tied with an earlier one, the index of the first.
+    /// Maps the index of a tensor that is tied with an earlier one to the index of the first.
     pub(crate) ties: BTreeMap<usize, usize>,
 }
 
@@ -52,15 +52,14 @@ impl Layout {
         self.tree.as_ref().is_some_and(|tree| tree.is_nested)
     }
 
-    /// The model's value with empty tensors, if its container does not say all.
+    /// The model's value with empty tensors, if the container alone can't restore its form.
     #[doc(hidden)]
     pub fn tree(&self) -> Option<&Value> {
         self.tree.as_ref().map(|tree| &tree.value)
     }
 
     /// The leaves that are not tensors, by their names.
-    #[doc(hidden)]
-    pub fn constants(&self) -> &[(String, Value)] {
+    pub(crate) fn constants(&self) -> &[(String, Value)] {
         self.tree.as_ref().map_or(&[], |tree| &tree.constants)
     }
 

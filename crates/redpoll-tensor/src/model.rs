@@ -13,7 +13,7 @@ use crate::{Container, Data, Home, Layout, Tensor, Typed, Value};
 /// Named tensors, in order. Clones share the elements.
 ///
 /// A [nested](Model::of_value) model's tensors are named by their paths, joined with dots. A model can also
-/// be a value without tensors, such as the bytes of trees. No strategy combines those.
+/// be a value without tensors, such as the bytes of trees. No strategy combines such models.
 #[derive(Clone, Debug, Default)]
 pub struct Model {
     pub(crate) layout: Arc<Layout>,
@@ -62,8 +62,9 @@ impl Model {
         Ok(Self { layout: Arc::new(layout), data, ..Self::default() })
     }
 
-    /// The model that `value` is. Tensors in any nesting of dicts, lists and tuples give named tensors, and
-    /// the other leaves are carried along. Any other value, such as the bytes of trees, is kept as it is.
+    /// Makes a model of `value`. Tensors in any nesting of dicts, lists and tuples give named
+    /// tensors, and the other leaves are carried along. Any other value, such as the bytes of
+    /// trees, is kept as it is.
     pub fn of_value(value: Value) -> Self {
         let may_be_named = value.has_tensors() || flat_container(&value, is_tensor).is_some();
         let named = may_be_named.then(|| Self::from_value(value.clone()).ok()).flatten();
@@ -118,7 +119,7 @@ impl Model {
 /// For the other crates of the workspace.
 #[doc(hidden)]
 impl Model {
-    /// The value that the model is, unless it is named tensors.
+    /// The whole model as a value, or `None` if the model is named tensors.
     pub fn any_value(&self) -> Option<&Value> {
         self.any_value.as_deref()
     }
@@ -141,8 +142,8 @@ impl Model {
         Self { layout, data, metadata, any_value, settings }
     }
 
-    /// As [`Model::to_value`], with all the [`Typed`] forms of a flat model too. A tensor that nothing else
-    /// shares stays so.
+    /// As [`Model::to_value`], with all the [`Typed`] forms of a flat model too. The tensors are
+    /// moved, so bytes that had one owner still have one.
     pub fn into_typed_value(self) -> Value {
         if let Some(value) = self.any_value {
             return Arc::unwrap_or_clone(value);
@@ -160,14 +161,16 @@ impl Model {
         }
     }
 
-    /// Whether a worker of the first release, which knows only flat models and its own dtypes, can take it.
+    /// Whether a worker of the first release, which knows only flat models and its own dtypes, can
+    /// read the model.
     pub fn is_of_version_1(&self) -> bool {
         self.any_value.is_none()
             && !self.layout.is_nested()
             && self.layout.specs.values().all(|spec| spec.is_of_version_1())
     }
 
-    /// The model with the form of `tree`, which is what [`Layout::tree`] gave. Fails if that has other names.
+    /// The model with the form of `tree`, which is what [`Layout::tree`] gave. Fails if the tree's
+    /// tensors have other names than the model's.
     pub fn in_tree(&self, tree: Value) -> Result<Self> {
         let (tree, container, places) = Tree::split(tree)?;
         let tensors = places.into_iter().map(|(name, _)| match self.get(&name) {

@@ -6,18 +6,20 @@ use redpoll_sys::{Error, Result};
 
 use crate::{Container, Model, Value, tree};
 
-/// How many times as large as its short record a model can be. Each name gets a copy in a hook.
+/// The most by which ties may multiply the bytes of a short record, since a hook gets a copy for
+/// each name.
 const MAX_REPEATS: usize = 64;
 
 #[doc(hidden)]
 impl Model {
-    /// All of the model as a value, for formats that give it back as it was. The first release reads that of
-    /// a flat model, and ignores its `tree` and `ties`.
+    /// All of the model as a value, for formats that give it back as it was. The first release can
+    /// read a flat model's record, and ignores its `tree` and `ties`.
     pub fn to_record(&self) -> Value {
         self.record_with(&self.ties(), false)
     }
 
-    /// As [`Model::to_record`], with the bytes of tied tensors only once. The first release would misread it.
+    /// As [`Model::to_record`], with the bytes of tied tensors only once. The first release would
+    /// misread this record.
     pub fn to_short_record(&self) -> Value {
         let ties = self.ties();
         let repeated: usize = ties.keys().map(|index| self.data[*index].len()).sum();
@@ -25,7 +27,7 @@ impl Model {
         self.record_with(&ties, bytes / MAX_REPEATS <= bytes - repeated)
     }
 
-    /// The record that notes `ties`. If it `is_short`, it lacks the later tensor of each.
+    /// The record that notes `ties`. If `is_short`, the later tensor of each tie is left empty.
     fn record_with(&self, ties: &BTreeMap<usize, usize>, is_short: bool) -> Value {
         let metadata = self.metadata.iter().map(|(key, text)| (key.as_str(), text.as_str().into()));
         let mut tensors = self.to_value();

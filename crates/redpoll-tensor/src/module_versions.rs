@@ -9,7 +9,7 @@ const NORM_TENSORS: [&str; 5] =
 
 #[doc(hidden)]
 impl Layout {
-    /// Whether it is a state dict with `_metadata`.
+    /// Whether the model is a state dict with `_metadata`.
     pub fn has_module_versions(&self) -> bool {
         self.module_metadata().is_some()
     }
@@ -34,7 +34,8 @@ impl Layout {
         }
     }
 
-    /// PyTorch's batch and instance norms are of version 2, and load the same without knowing it.
+    /// PyTorch's batch and instance norms are of version 2, but load correctly when taken for
+    /// version 1.
     fn is_a_norm(&self, module: &str) -> bool {
         let prefix = if module.is_empty() { String::new() } else { format!("{module}.") };
         let mut own =

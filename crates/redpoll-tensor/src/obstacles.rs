@@ -25,12 +25,14 @@ impl Model {
         Some((Some(self.layout.name(index)), cause.into()))
     }
 
-    /// The settings of its Hugging Face folder, if it has been opened as an update from one.
+    /// The settings of the model's Hugging Face folder, if the model was opened from one as an
+    /// update.
     pub fn folder_settings(&self) -> Option<&Arc<FolderSettings>> {
         self.settings.as_ref()
     }
 
-    /// A warning about combining this model with `reference`. The caller puts the model's name before it.
+    /// A warning about combining this model with `reference`. The caller puts the model's name
+    /// before the text.
     pub fn doubt_about(&self, reference: &Self) -> Option<String> {
         self.settings.as_ref()?.doubt_about(reference.settings.as_ref()?)
     }

@@ -16,7 +16,7 @@ const WRAPPERS: &[(&str, &str)] =
 /// How a model differs from its reference.
 #[derive(Clone, Debug)]
 pub struct Mismatch {
-    /// What the first fault is in: a tensor, or an entry that is none.
+    /// What the message calls the item at fault: "tensor", or "entry" for any other leaf.
     noun: &'static str,
     /// Each name at fault, with its cause. Never empty.
     faults: Vec<(String, String)>,
@@ -99,7 +99,7 @@ impl Model {
 }
 
 impl Layout {
-    /// Whether it is one named tuple that holds only tensors.
+    /// Whether the model is one named tuple that holds only tensors.
     #[doc(hidden)]
     pub fn is_a_named_tuple(&self) -> bool {
         let typed = self.tree().and_then(Typed::of);
@@ -107,7 +107,8 @@ impl Layout {
         items.iter().all(|item| matches!(item, Value::Tensor(_)))
     }
 
-    /// Whether it is a named tuple of tensors, and `other` has as many tensors, named `0`, `1` and so on.
+    /// Whether the model is a named tuple of tensors, and `other` has as many tensors, named `0`,
+    /// `1` and so on.
     #[doc(hidden)]
     pub fn is_named_form_of(&self, other: &Self) -> bool {
         self.is_a_named_tuple()
@@ -125,7 +126,8 @@ impl Layout {
     }
 }
 
-/// Whether one is a named tuple of tensors and the other a plain one, which is how the first release stored it.
+/// Whether one layout is a named tuple of tensors and the other a plain tuple, as which the first
+/// release stored named tuples.
 fn pair_by_position(own: &Layout, reference: &Layout) -> bool {
     own.is_named_form_of(reference) || reference.is_named_form_of(own)
 }

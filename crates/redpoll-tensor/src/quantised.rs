@@ -11,7 +11,8 @@ const BESIDE_PACKED: [&str; 2] = [".absmax", ".quant_map"];
 const SCALES: [&str; 5] = ["weight_scale", "weight_scale_inv", "scale_weight", "SCB", "scales"];
 
 /// The indices of the tensors that must be equal in all updates: packed integers, and the scales of 8-bit
-/// weights. If the model's config says that it `is_quantised`, its other small integers and 8-bit floats count too.
+/// weights. If `is_quantised`, as the model's config says, its other small integers and 8-bit
+/// floats count too.
 pub(crate) fn fixed_tensors(layout: &Layout, is_quantised: bool) -> Vec<usize> {
     let mut fixed = Vec::new();
     for (index, (name, spec)) in layout.iter().enumerate() {

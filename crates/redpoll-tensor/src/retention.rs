@@ -5,7 +5,7 @@ use redpoll_sys::Result;
 use crate::codec::{Encoded, decode};
 use crate::{Data, Spool, Value};
 
-/// Makes what it is given independent of its sender's arrays and files.
+/// Copies models and values, so that they no longer depend on their sender's arrays and files.
 pub struct Retention {
     budget: usize,
     in_memory: usize,
@@ -17,9 +17,9 @@ pub struct Retention {
 /// A value that is read when it is asked for.
 #[derive(Clone)]
 pub enum KeptValue {
-    /// It takes next to no memory as it is.
+    /// A value that takes next to no memory: a number, or tensors that lie in temporary files.
     Decoded(Value),
-    /// Its encoding.
+    /// The encoding of any other value.
     Encoded(Data),
 }
 
@@ -39,7 +39,8 @@ impl Retention {
         Self { budget, in_memory: 0, spool, adopts_files: true }
     }
 
-    /// The same, for copies that must outlast the folder of this process's temporary files.
+    /// Makes it copy even bytes that lie in temporary files, for copies that must outlast the
+    /// folder of this process's temporary files.
     pub fn copying_files(self) -> Self {
         Self { adopts_files: false, ..self }
     }
@@ -83,7 +84,7 @@ impl Retention {
         self.in_memory -= parts.iter().filter_map(Data::in_memory).map(<[u8]>::len).sum::<usize>();
     }
 
-    /// Gives back the whole budget, and lets the file go.
+    /// Gives back the whole budget, and starts a new temporary file with the next copy.
     pub fn reset(&mut self) {
         self.spool.reset();
         self.in_memory = 0;

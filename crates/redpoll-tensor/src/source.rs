@@ -26,7 +26,7 @@ pub(crate) struct Source {
 enum Owner {
     /// Somebody else's file, which must stay as it was when opened.
     User(FileVersion),
-    /// A pool's file, which goes back there after its last use.
+    /// A pool's file, which returns to the pool after its last use.
     Pool(#[expect(dead_code, reason = "it is held until it is dropped")] PooledFile),
     /// A file without a name.
     Nobody,
@@ -56,7 +56,7 @@ impl Source {
         Ok((Self::new(path, held, owner), metadata.len()))
     }
 
-    /// Takes a file that has no name; errors speak of its `folder`.
+    /// Takes a file that has no name; errors show `folder` as its path.
     pub(crate) fn anonymous(file: File, folder: &Path) -> Self {
         Self::new(folder.to_owned(), Some(file), Owner::Nobody)
     }

@@ -38,19 +38,20 @@ impl Spool {
         Self { folder, file: None }
     }
 
-    /// Keeps what `fill` writes. If it fails, the next append takes the same space.
+    /// Keeps what `fill` writes. If `fill` fails, the next append takes the same space.
     pub fn append(&mut self, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<Data> {
         self.try_append(fill).cannot("write a temporary file in", &self.folder)
     }
 
     /// Keeps a copy of each of `parts`.
-    pub fn append_all(&mut self, parts: &[Data]) -> Result<Vec<Data>> {
+    pub(crate) fn append_all(&mut self, parts: &[Data]) -> Result<Vec<Data>> {
         let whole =
             self.append(|writer| parts.iter().try_for_each(|part| part.write_to(writer)))?;
         Ok(whole.cut_like(parts))
     }
 
-    /// Starts a new file with the next append, so that this one can go.
+    /// Starts a new file with the next append, so that the current file is freed after its last
+    /// use.
     pub fn reset(&mut self) {
         self.file = None;
     }

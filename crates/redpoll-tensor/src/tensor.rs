@@ -7,7 +7,7 @@ use redpoll_sys::{Error, Result};
 use crate::{DType, Data, Element, with_element};
 
 /// NumPy's own limit.
-pub(crate) const MAX_DIMENSIONS: usize = 64;
+const MAX_DIMENSIONS: usize = 64;
 
 /// The library that a tensor came from, so that Python gets back the kind that it gave.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -62,7 +62,7 @@ impl Spec {
     }
 
     /// The spec of a complex64 tensor of `shape`. Its dtype is `F32`, and it has a further last dimension
-    /// for the real and the imaginary part, so that it is combined as any other.
+    /// for the real and the imaginary part, so that it is combined like any other tensor.
     pub fn complex(shape: &[usize]) -> Result<Self> {
         Ok(Self { is_complex: true, ..Self::new(DType::F32, &[shape, &[2]].concat())? })
     }
@@ -89,7 +89,7 @@ impl Spec {
         self.dtype.size() * if self.is_complex { 2 } else { 1 }
     }
 
-    /// The spec of a sum of such tensors: that of integers is `int64`.
+    /// The spec of a sum of such tensors. Integers and bools are summed as `int64`.
     #[doc(hidden)]
     pub fn of_sums(&self) -> Result<Self> {
         match self.dtype.is_float() {
@@ -118,7 +118,7 @@ impl Spec {
         self.shape.iter().product()
     }
 
-    /// How many bytes they take.
+    /// How many bytes the elements take.
     pub fn bytes(&self) -> usize {
         self.elements() * self.dtype.size()
     }

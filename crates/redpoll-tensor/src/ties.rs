@@ -25,7 +25,7 @@ impl Layout {
 
 #[doc(hidden)]
 impl Model {
-    /// The model with a tie for those of PyTorch's tensors that lie in the same memory.
+    /// The model with a tie noted between any PyTorch tensors that lie in the same memory.
     pub fn with_ties_in_memory(mut self) -> Self {
         let (mut seen, mut ties) = (HashMap::new(), BTreeMap::new());
         for (index, ((_, spec), data)) in self.layout().iter().zip(self.data()).enumerate() {
@@ -41,7 +41,8 @@ impl Model {
         self
     }
 
-    /// The model with those ties of [`Layout::tied_names`] that fit its tensors.
+    /// The model with the ties in `names`, as [`Layout::tied_names`] gives them. Ties that don't
+    /// fit its tensors are ignored.
     pub fn with_tied_names(mut self, names: &BTreeMap<String, String>) -> Self {
         let specs = &self.layout().specs;
         let ties = names.iter().filter_map(|(later, first)| {
@@ -77,7 +78,8 @@ impl Model {
     }
 
     /// The value of an update for a coordinator whose model has the ties `known`. It leaves out each tensor
-    /// that the coordinator can take from another, since that pairs an update by its names alone.
+    /// that the coordinator can take from another, since the coordinator pairs an update's tensors
+    /// by their names alone.
     pub fn to_value_without(&self, known: &BTreeMap<String, String>) -> Value {
         let is_repeated = |name: &str| {
             let first = known.get(name).and_then(|first| self.get(first));

@@ -15,18 +15,18 @@ const MAX_CONSTANTS: usize = 100_000;
 
 type NamedTensors = Vec<(String, Tensor)>;
 
-/// A model's containers, with an empty tensor in the place of each of its own.
+/// A model's containers, with an empty tensor in the place of each real one.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Tree {
     pub(crate) value: Value,
     /// The other leaves, by their names.
     pub(crate) constants: Vec<(String, Value)>,
-    /// Whether it is more than one container of tensors. A flat model has a tree only for `_metadata` or
-    /// sparse tensors, which can be done without.
+    /// Whether the model is more than one container of tensors. A flat model has a tree only for
+    /// `_metadata` or sparse tensors, and is usable without the tree.
     pub(crate) is_nested: bool,
 }
 
-/// What stands for a tensor that is elsewhere.
+/// The empty tensor that stands for one whose bytes are stored elsewhere.
 pub(crate) fn placeholder() -> Tensor {
     let spec = Spec::new(DType::U8, &[0]).expect("the shape is small");
     Tensor { spec, data: Vec::new().into() }

@@ -11,7 +11,7 @@ use crate::{Dict, Key, Tensor, Value};
 const ORDERED_DICT: &str = "redpoll.ordered_dict";
 const SPARSE: &str = "redpoll.sparse ";
 
-/// A value that stands for one of those types.
+/// A value that stands for a named tuple, a state dict or a sparse tensor.
 #[allow(missing_docs)]
 pub enum Typed<'a> {
     /// `fields` has the names of the items, with commas between them.

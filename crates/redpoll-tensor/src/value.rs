@@ -106,7 +106,7 @@ impl Value {
         Self::Dict(entries.into_iter().map(|(key, value)| (key.into(), value)).collect())
     }
 
-    /// The number that this is: a bool, an integer, a float, or a tensor without dimensions.
+    /// The value as a number, if it is a bool, an integer, a float, or a tensor without dimensions.
     pub fn as_f64(&self) -> Option<f64> {
         match self {
             Self::Bool(value) => Some(f64::from(*value)),
@@ -200,7 +200,7 @@ impl Value {
         contents.collect()
     }
 
-    /// The value with those bytes and tensors read to memory that are in files.
+    /// The value with any bytes and tensors that lie in files read into memory.
     #[doc(hidden)]
     pub fn loaded(mut self) -> Result<Self> {
         for data in self.data_mut().into_iter().filter(|data| data.in_memory().is_none()) {
@@ -209,7 +209,8 @@ impl Value {
         Ok(self)
     }
 
-    /// Whether nobody could tell the two apart. Unlike `==`, this minds order and −0, and not NaN.
+    /// Whether the two have the same bits. Unlike under `==`, the order of keys counts, −0 differs
+    /// from 0, and a NaN equals itself.
     #[doc(hidden)]
     pub fn is_identical(&self, other: &Self) -> bool {
         match (self, other) {

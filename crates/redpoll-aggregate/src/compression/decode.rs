@@ -24,8 +24,8 @@ pub(super) fn is_codable(scheme: Scheme, spec: &Spec) -> bool {
         && scheme.coded_len(count) < spec.bytes()
 }
 
-/// The bytes of the tensor of `spec` whose difference from `base` is in `blocks`. An error about
-/// the blocks reads on from the tensor's name.
+/// The bytes of the tensor of `spec` whose difference from `base` is in `blocks`. The caller puts
+/// the tensor's name before an error's text.
 pub(super) fn decoded(scheme: Scheme, spec: &Spec, base: &Data, blocks: &Data) -> Result<Data> {
     let (dtype, elements) = (spec.dtype(), spec.elements());
     if !is_codable(scheme, spec) {

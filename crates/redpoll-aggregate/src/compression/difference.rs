@@ -6,7 +6,8 @@ use redpoll_tensor::{Data, Model, Spec, Tensor, Value};
 use super::decode::decoded;
 use super::scheme::Compression;
 
-/// What makes one model of another, its *base*. It has an entry for each tensor, in the base's order.
+/// A model's coded difference from another model, its *base*. It has an entry for each tensor, in
+/// the base's order.
 #[derive(Clone, Debug)]
 pub struct CodedDifference {
     pub(super) compression: Compression,
@@ -19,12 +20,12 @@ pub(super) enum CodedTensor {
     Exact(Tensor),
     /// The blocks of its difference.
     Blocks(Data),
-    /// It has the same bytes as the earlier tensor with this index.
+    /// The tensor has the same bytes as the earlier tensor with this index.
     Tied(usize),
 }
 
 impl CodedDifference {
-    /// The form in which it travels. It does not name its scheme.
+    /// The difference as a value to send. The value does not name the scheme.
     pub fn to_value(&self) -> Value {
         let entry = |tensor: &CodedTensor| match tensor {
             CodedTensor::Exact(tensor) => tensor.clone().into(),
@@ -34,7 +35,7 @@ impl CodedDifference {
         Value::List(self.tensors.iter().map(entry).collect())
     }
 
-    /// Reads what [`CodedDifference::to_value`] gave, and may come from anyone.
+    /// Reads what [`CodedDifference::to_value`] gave. The value is untrusted.
     pub fn from_value(compression: Compression, value: Value) -> Result<Self> {
         let misplaced =
             |value: &Value| Error::invalid(format!("{} is no compressed tensor", value.kind()));

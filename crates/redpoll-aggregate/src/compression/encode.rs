@@ -41,7 +41,7 @@ struct OpenTensor<'a> {
     base: &'a Data,
     new: &'a Data,
     feedback: Option<&'a Data>,
-    /// Whether it has turned out to hold a value that can't be coded.
+    /// Set if the tensor turns out to hold a value that can't be coded, so that it travels exactly.
     is_exact: AtomicBool,
 }
 
@@ -116,7 +116,8 @@ struct EncodingScratch {
 }
 
 impl EncodingScratch {
-    /// Writes the blocks of `span` to `coded`, and its feedback to `lost` unless that is empty.
+    /// Writes the blocks of `span` to `coded`, and its feedback to `lost`, which is empty for a
+    /// scheme without feedback.
     fn encode_span(
         &mut self,
         scheme: Scheme,
@@ -141,7 +142,7 @@ impl EncodingScratch {
         Ok(())
     }
 
-    /// Sets `differences` to those of the elements in `range`, with their feedback.
+    /// Sets `differences` to new − base + feedback, for the elements in `range`.
     fn subtract(&mut self, tensor: &OpenTensor<'_>, range: Range<usize>) -> Result<()> {
         let Self { read: [for_base, for_new, for_feedback], wide, differences } = self;
         let bytes = |size: usize| range.start * size..range.end * size;

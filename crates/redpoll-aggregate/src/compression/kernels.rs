@@ -1,6 +1,6 @@
 //! Codes and decodes whole blocks, in loops that the compiler turns into vector instructions.
 //!
-//! `scalar.rs` says the same plainly, and the tests compare the bits.
+//! `scalar.rs` has the same schemes as plain loops, and the tests compare the bits.
 
 use redpoll_sys::vectors::on_widest;
 
@@ -9,14 +9,15 @@ use super::scheme::{INT4_BLOCK, INT8_BLOCK, SCALE, Scheme, TOP_K_BLOCK};
 /// A larger difference is not coded, since a level times its scale could overflow.
 pub(super) const LARGEST: f32 = f32::MAX / 2.0;
 
-/// Adding this rounds a small number to an integer, half to even, and leaves that in the low bits.
+/// Adding this rounds a small number to an integer, half to even, and leaves the integer in the low
+/// bits.
 const ROUNDER: f32 = (3 << 22) as f32;
 
 /// The elements that are compared with a threshold at once.
 const LANES: usize = 16;
 
-/// Codes `differences`, which start a block, and leaves in each what its code has lost. Gives false,
-/// and nothing of use, if one of them is NaN or past [`LARGEST`].
+/// Codes `differences`, which start a block, and leaves in each what its code has lost. Returns
+/// false if a difference is NaN or past [`LARGEST`], and both buffers are then garbage.
 pub(super) fn encode(scheme: Scheme, differences: &mut [f32], coded: &mut [u8]) -> bool {
     let coded = coded.chunks_mut(scheme.coded_len(scheme.block()));
     let mut blocks = differences.chunks_mut(scheme.block()).zip(coded);
@@ -68,7 +69,7 @@ impl Levels {
         (largest <= LARGEST.to_bits()).then_some(Self { top, scale, divisor })
     }
 
-    /// The level of `value` in two's complement. What that loses stays in `value`.
+    /// The level of `value` in two's complement. The rounding error is left in `value`.
     #[inline(always)]
     fn take(self, value: &mut f32) -> u8 {
         // A subnormal scale is so coarse that the quotient can be past the top.

@@ -1,7 +1,7 @@
 //! Codes a model as its difference from another, in a fraction of its bytes.
 //!
 //! A `scheme` says how each block of a tensor is coded. `encode` codes a whole model with the `kernels`,
-//! and gives a `difference`. That is read back through `decode`, a block at a time.
+//! and gives a `difference`. A difference is read back through `decode`, a block at a time.
 
 mod decode;
 mod difference;

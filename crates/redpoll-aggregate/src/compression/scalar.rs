@@ -3,7 +3,7 @@
 use super::kernels::LARGEST;
 use super::scheme::Scheme;
 
-/// The coded bytes of `differences`, and the differences that those stand for.
+/// The coded bytes of `differences`, and the differences that the bytes decode to.
 pub(super) fn code(scheme: Scheme, differences: &[f32]) -> Option<(Vec<u8>, Vec<f32>)> {
     if differences.iter().any(|value| value.is_nan() || value.abs() > LARGEST) {
         return None;

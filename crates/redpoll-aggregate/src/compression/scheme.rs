@@ -15,7 +15,7 @@ use crate::{Error, Result};
 pub(super) const SCALE: usize = size_of::<f32>();
 pub(super) const INT8_BLOCK: usize = 256;
 pub(super) const INT4_BLOCK: usize = 64;
-/// It is a multiple of the other two.
+/// A multiple of the other two block lengths.
 pub(super) const TOP_K_BLOCK: usize = 4096;
 
 const DEFAULT_KEEP: f64 = 0.01;
@@ -63,7 +63,7 @@ impl Compression {
         self.0 != Scheme::Int8
     }
 
-    /// Whether it leaves most elements unchanged.
+    /// Whether the scheme leaves most elements unchanged.
     #[doc(hidden)]
     pub fn is_sparse(self) -> bool {
         matches!(self.0, Scheme::TopK { .. })

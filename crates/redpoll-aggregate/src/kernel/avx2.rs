@@ -53,7 +53,8 @@ impl Avx2 {
             mean::add_rows::<Avx2>(dtype, rows, weights, sums, ends);
         }
         let kernel = if self.has_avx512 { avx512 } else { avx2 };
-        // SAFETY: `detect` found AVX2, F16C and FMA, and set `has_avx512` only if it found the others.
+        // SAFETY: `detect` found AVX2, F16C and FMA, and set `has_avx512` only if it also found
+        // AVX-512F and AVX-512VL.
         unsafe { kernel(dtype, rows, weights, sums, ends) }
     }
 }
@@ -108,7 +109,7 @@ fn to_odd(values: __m256d) -> __m128 {
     let nearest = _mm256_cvtpd_ps(values);
     let back = _mm256_cvtps_pd(nearest);
     let sign = _mm256_set1_pd(-0.0);
-    // Each mask is −1 where it holds.
+    // Each mask is −1 in the lanes where its comparison holds.
     let grew =
         _mm256_cmp_pd::<_CMP_GT_OQ>(_mm256_andnot_pd(sign, back), _mm256_andnot_pd(sign, values));
     let inexact = _mm256_cmp_pd::<_CMP_NEQ_UQ>(back, values);

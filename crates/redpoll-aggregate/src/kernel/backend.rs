@@ -9,7 +9,7 @@ pub(crate) const TILE: usize = 256;
 /// The elements whose squared differences are summed, in four lanes, before they join a total.
 pub(crate) const STRIP: usize = 512;
 
-/// What a sum starts from. Unlike +0, it changes nothing that is added to it.
+/// What a sum starts from. Unlike +0, −0 keeps the sign of a sum of negative zeros.
 pub(crate) const EMPTY_SUM: f64 = -0.0;
 
 /// One row of a tile.
@@ -67,8 +67,8 @@ impl Rule {
 pub(crate) struct Ends<'a> {
     /// These rows are the first, so the sums' old values are ignored.
     pub(crate) starts: bool,
-    /// If they are the last: the total weight, and where the rounded mean goes. The sums are then
-    /// left in no useful state.
+    /// If the rows are the last: the total weight, and where the rounded mean goes. The sums are
+    /// then left in no useful state.
     pub(crate) mean: Option<(f64, &'a mut [u8])>,
 }
 
@@ -131,7 +131,7 @@ pub(crate) trait Backend: Sync {
         new: [&mut [u8]; 3],
     );
 
-    /// Orders each column of `tile`, which has no NaN, as far as `network` is asked to.
+    /// Orders each column of `tile`, which has no NaN, at least in the ranks that `network` wants.
     fn sort(&self, dtype: DType, network: &Network, tile: &mut [TileRow]);
 
     /// Adds the squared distance of each two `strips` a > b to `totals[a * (a - 1) / 2 + b]`.
@@ -145,12 +145,12 @@ pub(crate) trait Backend: Sync {
     fn squares_from(&self, dtype: DType, centre: &[u8], rows: &[&[u8]], squares: &mut [f64]);
 }
 
-/// What an optimiser keeps the moments of a tensor of `dtype` in.
+/// The dtype of an optimiser's moments for a tensor of `dtype`.
 pub(crate) fn moment_dtype(dtype: DType) -> DType {
     if dtype == DType::F64 { DType::F64 } else { DType::F32 }
 }
 
-/// Where the distance between `a` and `b`, which differ, is kept.
+/// The index of the distance between two different peers, in a triangular table.
 pub(crate) fn pair(a: usize, b: usize) -> usize {
     let (a, b) = (a.max(b), a.min(b));
     a * (a - 1) / 2 + b

@@ -1,5 +1,5 @@
 //! Batcher's odd-even merge sort. Its comparisons don't depend on the data, so one instruction
-//! makes the same one in many columns.
+//! makes the same comparison in many columns.
 
 use std::ops::Range;
 

@@ -1,4 +1,5 @@
-//! The kernels as plainly as they can be written: what the vector code is held to.
+//! The kernels as plainly as they can be written: the reference that tests compare the vector code
+//! with.
 
 use half::{bf16, f16};
 use redpoll_tensor::{DType, Element, float8, with_element};

@@ -64,7 +64,8 @@ pub(super) fn take_labels(fields: &mut Value, name: &str) -> Result<Vec<Key>> {
     labels.map_or_else(|| invalid(format!("{name} has None")), Ok)
 }
 
-/// Each of `labels`, which errors call `what`, with a value that its index gives.
+/// Maps each of `labels` to `value(index)`. Fails if a label comes twice; the error calls the
+/// labels `what`.
 pub(super) fn distinct<T>(
     what: &str,
     labels: &[Key],
@@ -80,8 +81,9 @@ pub(super) fn distinct<T>(
 }
 
 impl Counts {
-    /// Counts `labels`, of which `None` is missing. With `categories`, the counts have those in their
-    /// order, and any other label is an error. Without, they have the labels that there are, sorted.
+    /// Counts `labels`, of which `None` is missing. With `categories`, the counts are of exactly
+    /// these labels, in this order, and any other label is an error. Without, they are of the
+    /// labels that occur, sorted.
     pub fn new(
         labels: impl IntoIterator<Item = Option<Key>>,
         categories: Option<&[Key]>,

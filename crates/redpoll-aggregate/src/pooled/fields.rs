@@ -14,17 +14,17 @@ pub(super) type Fields = Vec<(&'static str, Value)>;
 
 /// What each kind of pooled metric can do.
 pub(super) trait Poolable: Sized {
-    /// The one number that stands for it.
+    /// The one number that stands for the metric.
     fn headline(&self) -> f64;
-    /// How it differs from `expected`, if the two can't be added.
+    /// How the metric differs from `expected`, if the two can't be added.
     fn difference_from(&self, expected: &Self) -> Option<String>;
-    /// Adds `other`, which does not differ.
+    /// Adds `other`, for which `difference_from` is `None`.
     fn add(&mut self, other: &Self);
-    /// What travels and is stored.
+    /// The fields that are sent and stored.
     fn fields(&self) -> Fields;
     /// Reads the dict of `fields`, which may come from anyone.
     fn from_fields(fields: &mut Value) -> Result<Self>;
-    /// What users read from it.
+    /// The results that users read, by name.
     fn summary(&self) -> Fields;
     /// Whether its sums are all finite.
     fn is_finite(&self) -> bool {

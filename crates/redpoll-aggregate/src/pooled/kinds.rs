@@ -39,7 +39,7 @@ macro_rules! kinds {
         })*
 
         impl Pooled {
-            /// The one number that stands for it among a round's metrics.
+            /// The one number that stands for the metric among a round's metrics.
             pub fn headline(&self) -> f64 {
                 match self { $(Self::$kind(it) => it.headline(),)* }
             }
@@ -50,7 +50,7 @@ macro_rules! kinds {
                 match self { $(Self::$kind(_) => $name,)* }
             }
 
-            /// What users read from it, by name.
+            /// The results that users read, by name.
             #[doc(hidden)]
             pub fn summary(&self) -> Vec<(&'static str, Value)> {
                 match self { $(Self::$kind(it) => it.summary(),)* }
@@ -81,7 +81,7 @@ macro_rules! kinds {
                 }
             }
 
-            /// Adds `other`, which does not differ.
+            /// Adds `other`, for which `difference_from` is `None`.
             pub(crate) fn add_alike(&mut self, other: &Self) {
                 match (self, other) {
                     $((Self::$kind(it), Self::$kind(other)) => it.add(other),)*
@@ -98,7 +98,8 @@ kinds!(
 );
 
 impl Pooled {
-    /// Adds `other`, as if both had been made of the same data. Fails if their kinds or bins differ.
+    /// Adds `other`, which gives the metric of both sets of data together. Fails if their kinds or
+    /// bins differ.
     pub fn add(&mut self, other: &Self) -> Result<()> {
         if let Some(how) = other.difference_from(self) {
             return invalid(format!("the metrics can't be pooled: the second {how}"));
@@ -107,14 +108,15 @@ impl Pooled {
         Ok(())
     }
 
-    /// Whether its form tells of the data: it is a `Counts` of whichever labels there were.
+    /// Whether the metric is a `Counts` without categories, whose labels alone reveal something of
+    /// the data.
     #[doc(hidden)]
     pub fn has_labels_from_data(&self) -> bool {
         matches!(self, Self::Counts(counts) if !counts.has_categories)
     }
 
-    /// How many samples it rests on: for a table, in the column that has the fewest but some. A `Sum`
-    /// does not know.
+    /// How many samples the metric rests on. For a table it is the lowest count of a column that is
+    /// not empty, and for a `Sum` it is `None`.
     #[doc(hidden)]
     pub fn samples(&self) -> Option<u64> {
         let total = |counts: &[u64]| counts.iter().fold(0, |sum: u64, n| sum.saturating_add(*n));

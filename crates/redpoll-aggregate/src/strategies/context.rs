@@ -8,7 +8,8 @@ pub(crate) struct RoundContext<'a> {
     /// How many clients the run has; `None` outside a run.
     pub(crate) roster: Option<usize>,
     pub(crate) state: &'a Dict,
-    /// For an optimiser, the state from the round before `state`, whose memory it may use.
+    /// For an optimiser, the state that came before `state`. Its memory may be reused for the new
+    /// state.
     pub(crate) spare: Dict,
     /// For a strategy that steps from the model, whether each tensor is a buffer.
     pub(crate) buffers: &'a [bool],

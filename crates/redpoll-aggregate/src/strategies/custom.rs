@@ -19,7 +19,8 @@ pub struct Step<'a> {
     pub model: Option<&'a Model>,
     /// The checked updates, in the order of their peers. Those on disk are read when they are used.
     pub updates: &'a [Update],
-    /// Yours to keep things in. It is saved in snapshots and checkpoints, unless the step fails.
+    /// The strategy's own state between rounds. It is saved in snapshots and checkpoints. If the
+    /// step fails, its changes are dropped.
     pub state: &'a mut Dict,
     /// The round, from 1.
     pub round: u64,
@@ -66,7 +67,8 @@ pub(super) fn step(
     // A state that can't be saved is refused now, not when the round is over.
     codec::Encoded::new(&Value::Dict(state.clone()))?;
 
-    // No update can cause other names or shapes, but a huge one can cause an overflow.
+    // Wrong names or shapes are the strategy's fault, and so `Invalid`. An overflow may come from a
+    // huge update, and so only fails the round.
     let blame = |kind: fn(String) -> Error| {
         move |error| match error {
             Error::BadUpdate(bad) => kind(refusal(bad.cause())),
@@ -98,7 +100,7 @@ fn to_dtypes(pass: &Pass<'_>, model: &Model) -> Result<Model> {
             let fits = |(value, rounded): &(&f64, f64)| (*value - rounded).abs() <= 0.5;
             if let Some((value, _)) = values.iter().zip(rounded.to_f64()?).find(|pair| !fits(pair))
             {
-                let (name, dtype): (_, DType) = (text::line(name), dtype);
+                let name = text::line(name);
                 let cause = format!("tensor {name} holds {value}, which is no {dtype}");
                 return Err(Error::Round(refusal(&cause)));
             }

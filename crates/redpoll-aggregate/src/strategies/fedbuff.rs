@@ -9,11 +9,11 @@ use super::mean::{self, BLOCK, Sums, Weights};
 use crate::Result;
 use crate::pass::Pass;
 
-/// Where an update has started from, and how much its age leaves of its weight.
+/// The model that an update started from, and the discount for its staleness.
 pub struct UpdateStart<'a> {
     /// The model that its client was sent. It has the layout of the current one.
     pub model: &'a Model,
-    /// From 0 to 1.
+    /// The factor on the update's weight, from 0 to 1.
     pub discount: f64,
 }
 

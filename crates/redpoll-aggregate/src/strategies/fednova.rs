@@ -13,7 +13,7 @@ use crate::{BadUpdate, Result};
 const STEPS: &str = "steps";
 
 pub(super) fn steps_of(peer: &Peer) -> Result<f64, BadUpdate> {
-    // More steps than this are no count, and would make the weights overflow.
+    // Steps outside this range would make the weights overflow.
     let found = match peer.metrics.get(STEPS) {
         Some(steps) if (1e-9..=1e15).contains(steps) => return Ok(*steps),
         Some(steps) => format!("it is {steps}"),

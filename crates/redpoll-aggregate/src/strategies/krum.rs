@@ -14,12 +14,12 @@ use crate::{Result, threads};
 
 /// The memory for the partial sums of distances.
 const PARTS_BUDGET: usize = 32 << 20;
-/// The elements in the pieces that parts are made of.
+/// The elements in one piece of a tensor. A part, which one thread sums, is a run of pieces.
 const PIECE: usize = 8 * STRIP;
 /// Strips lie this far apart, so that they don't compete for the same lines of the cache.
 const STRIDE: usize = STRIP + 8;
-/// Stands for an infinity. Two updates that both keep it don't differ there, and one that has
-/// replaced it is far from them.
+/// Stands for an infinity. Two updates that both keep the infinity don't differ there, and an
+/// update that has made it finite is far from both.
 const FAR: f64 = 1e100;
 
 /// The squared distance of each two peers, at [`pair`].
@@ -103,7 +103,7 @@ fn score(distances: &[f64], peer: usize, nearest: impl Iterator<Item = u16>) -> 
     nearest.map(|other| distances[pair(peer, other.into())]).sum()
 }
 
-/// Calls `combine` with a pass over the `chosen` peers, in their first order.
+/// Calls `combine` with a pass over the `chosen` peers, in their original order.
 fn among(
     pass: Pass<'_>,
     mut chosen: Vec<usize>,

@@ -1,5 +1,5 @@
 //! FedAvg: McMahan et al. 2017, "Communication-Efficient Learning of Deep Networks from
-//! Decentralized Data". The other strategies end in its sums.
+//! Decentralized Data". The other strategies use this file's sums too.
 
 use redpoll_tensor::{DType, Data};
 
@@ -33,8 +33,8 @@ impl Weights {
         }
     }
 
-    /// Whether `f64` serves. An integer's sum is then exact, and its quotient is too far from a
-    /// half for the division's rounding to matter.
+    /// Whether the mean can be computed in `f64`. A sum of integers is then exact, and its quotient
+    /// is too far from a half for the division's rounding to matter.
     fn fit_f64(&self, dtype: DType) -> bool {
         dtype.is_float() || u128::from(self.total) << (8 * dtype.size()) <= 1 << 51
     }

@@ -30,7 +30,8 @@ pub fn register_strategy(
         )));
     }
     let options = options.iter().map(|(key, value)| (key.to_string(), *value)).collect();
-    // The one that is replaced is dropped after the lock, since that may run the user's code.
+    // The replaced strategy is dropped after the lock is released, since dropping it may run the
+    // user's code.
     let _replaced = registry().insert(name.to_owned(), (options, Arc::new(step)));
     Ok(())
 }

@@ -1,8 +1,8 @@
 //! SCAFFOLD, option II: Karimireddy et al. 2020, "SCAFFOLD: Stochastic Controlled Averaging for
 //! Federated Learning".
 //!
-//! The server's control is the mean of all clients' controls. Clients get it as their extra, and send
-//! the change of their own as theirs. The model is FedAvg's.
+//! The server's control is the mean of all clients' controls. Clients get it as their extra. Each
+//! update's extra is the change of that client's own control. The model is FedAvg's.
 
 use std::collections::BTreeMap;
 
@@ -145,7 +145,8 @@ fn moved(
     Ok(bytes.into())
 }
 
-/// The error for a control whose tensor `name` would not be finite: a client's, if its change is not.
+/// The error for a control whose tensor `name` would not be finite: it names the first client whose
+/// change is not finite, if there is one.
 fn overflow(pass: &Pass<'_>, changes: &[Model], name: &str) -> Error {
     let is_bad = |change: &Model| {
         let found = change.get(name).map(|it| survey::non_finite(it.spec(), it.data()));

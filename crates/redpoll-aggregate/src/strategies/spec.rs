@@ -89,7 +89,8 @@ const BUILT_IN: &[BuiltIn] = &[
 /// Krum and Bulyan keep a distance for each two updates: 1 GiB at this many.
 const MAX_COMPARED: usize = 16_384;
 
-/// Programs for the first release may register these names, and their own strategy then goes first.
+/// These names were free in the first release, so a program may register them. Its own strategy
+/// then takes precedence.
 const FREE_IN_THE_FIRST_RELEASE: [&str; 3] = ["scaffold", "fednova", "diloco"];
 
 /// Whether no strategy of the user's may have this name.
@@ -98,7 +99,7 @@ pub(super) fn is_reserved(name: &str) -> bool {
         && !FREE_IN_THE_FIRST_RELEASE.contains(&name)
 }
 
-/// What a built-in strategy's option must be, if `value` is not that.
+/// What a built-in strategy's option must be, if `value` breaks that rule.
 fn broken_rule(option: &str, value: f64) -> Option<&'static str> {
     let whole = value.fract() == 0.0 && value <= 1e9;
     let (holds, rule) = match option {
@@ -198,25 +199,25 @@ impl Strategy {
         matches!(self.kind, Kind::Optimiser(_) | Kind::Scaffold | Kind::Custom(_))
     }
 
-    /// Whether its result depends on the model that the clients started from.
+    /// Whether the strategy's result depends on the model that the clients started from.
     #[doc(hidden)]
     pub fn steps_from_model(&self) -> bool {
         matches!(self.kind, Kind::Optimiser(_) | Kind::FedNova)
     }
 
-    /// Whether clients get an extra from it.
+    /// Whether the strategy sends clients an extra.
     #[doc(hidden)]
     pub fn sends_an_extra(&self) -> bool {
         matches!(self.kind, Kind::Scaffold)
     }
 
-    /// Whether it looks at updates' extras and pooled metrics.
+    /// Whether the strategy reads updates' extras and pooled metrics.
     #[doc(hidden)]
     pub fn reads_extras(&self) -> bool {
         matches!(self.kind, Kind::Scaffold | Kind::Custom(_))
     }
 
-    /// Whether it compares updates one by one, so that their sum won't do.
+    /// Whether the strategy compares single updates, and so can't work from their sum.
     #[doc(hidden)]
     pub fn needs_each_update(&self) -> bool {
         matches!(
@@ -225,13 +226,14 @@ impl Strategy {
         )
     }
 
-    /// Whether it sorts the updates' values of each element.
+    /// Whether the strategy sorts the updates' values of each element.
     #[doc(hidden)]
     pub fn ranks_elements(&self) -> bool {
         matches!(self.kind, Kind::Median | Kind::TrimmedMean { .. } | Kind::Bulyan { .. })
     }
 
-    /// Whether it is the built-in FedNova, which a site must apply to its own clients too.
+    /// Whether the strategy is the built-in FedNova, which a site must apply to its own clients
+    /// too.
     #[doc(hidden)]
     pub fn is_fednova(&self) -> bool {
         matches!(self.kind, Kind::FedNova)

@@ -1,4 +1,5 @@
-//! Adds arrays side by side, a block at a time, so that memory follows one array and not their count.
+//! Adds arrays side by side, a block at a time, so that memory does not grow with the count of
+//! arrays.
 
 use redpoll_sys::memory::zeroed;
 use redpoll_tensor::{Spec, Tensor};
@@ -10,9 +11,9 @@ use crate::{Error, Result, kernel, threads};
 /// Elements summed at a time: their sums stay in a core's cache, and the reads are long.
 const BLOCK: usize = 16 << 10;
 
-/// The sum of `arrays`, in their order. They have the shape of `spec`, and either its dtype of floats, to
-/// which the sum is rounded once, or any of integers and bools, whose sum is `int64`. An
-/// [`Error::Round`] says that the sum is not finite, or does not fit.
+/// The sum of `arrays`, in their order. All have the shape of `spec`. Floats have its dtype too,
+/// and their sum is rounded once. Integers and bools may have any dtypes, and their sum is `int64`.
+/// An [`Error::Round`] says that the sum is not finite, or does not fit.
 pub(crate) fn sum_arrays(spec: &Spec, arrays: &[Tensor]) -> Result<Tensor> {
     let result = spec.of_sums()?;
     let dtype = result.dtype();

@@ -3,11 +3,11 @@
 /// The most forms that get a total. An item of a further form is left out.
 const MOST_FORMS: usize = 64;
 
-/// What can be added to others of its form.
+/// An item that can be added to others of the same form.
 pub(super) trait Summand {
     /// How it differs from `expected`, if the two can't be added.
     fn difference_from(&self, expected: &Self) -> Option<String>;
-    /// Adds `other`, which does not differ.
+    /// Adds `other`, for which `difference_from` is `None`.
     fn add(&mut self, other: Self);
 }
 
@@ -24,7 +24,7 @@ impl<T> Default for Majority<T> {
 }
 
 impl<T: Summand> Majority<T> {
-    /// Adds the item with this `number`, or notes why it is no item at all.
+    /// Adds the item with this `number`, or notes the error for which it is left out.
     pub(super) fn add(&mut self, number: usize, item: Result<T, String>) {
         let item = match item {
             Ok(item) => item,
@@ -43,8 +43,8 @@ impl<T: Summand> Majority<T> {
         }
     }
 
-    /// The total of the commonest form, of which a tie takes the first. Also each other item's number,
-    /// and why it is left out.
+    /// The total of the commonest form, and each other item's number with why it is left out. In a
+    /// tie, the form that came first wins.
     pub(super) fn finish(mut self) -> (Option<T>, Vec<(usize, String)>) {
         self.forms.sort_by_key(|(_, numbers)| std::cmp::Reverse(numbers.len()));
         let mut forms = self.forms.into_iter();

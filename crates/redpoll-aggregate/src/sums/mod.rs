@@ -1,7 +1,7 @@
 //! Adds up what clients send beside their models: values of any nesting, and pooled metrics.
 //!
-//! No model says what these must look like. So the form that most clients share is the right one,
-//! and the others are named.
+//! No model says what these must look like. So the form that most clients share counts as right,
+//! and the other clients are left out and reported.
 
 mod arrays;
 mod majority;

@@ -11,7 +11,7 @@ use crate::integers::integer;
 use crate::pooled::Pooled;
 use crate::{Error, Result, survey};
 
-/// What came of [`sum_values`].
+/// The result of [`sum_values`].
 pub struct ValueSum {
     /// `None` if no value can be added.
     pub total: Option<Value>,
@@ -19,9 +19,9 @@ pub struct ValueSum {
     pub left_out: Vec<(usize, String)>,
 }
 
-/// Adds the `count` values that `read` gives, in their order. Only one of them is in memory at a time,
-/// without its arrays. It leaves out those of another form than most, those with a NaN or an infinity,
-/// and outliers with which the sum overflows.
+/// Adds the `count` values that `read` gives, in their order. Values are read one at a time, and
+/// their arrays stay where they are until the end. A value is left out if its form differs from the
+/// commonest, if it has a NaN or an infinity, or if it is an outlier that makes the sum overflow.
 pub fn sum_values(count: usize, read: impl Fn(usize) -> Result<Value>) -> Result<ValueSum> {
     let sum = |scans_arrays, outliers: &BTreeMap<usize, String>| {
         let mut majority = Majority::default();
@@ -74,11 +74,11 @@ enum Total {
     None,
     Int(i128),
     Float(f64),
-    /// One or more, which are added at the end.
+    /// One or more arrays, which are added at the end.
     Arrays(Vec<Tensor>),
     Pooled(Box<Pooled>),
     List(Vec<Total>),
-    /// With the key that names its class, if it is a named one.
+    /// The items and, for a named tuple, the key that names its class.
     Tuple(Vec<Total>, Option<Key>),
     Dict(IndexMap<Key, Total>),
 }

@@ -2,7 +2,7 @@
 
 use super::kind::TaskKind;
 
-/// The first byte of an encoding. That of a string or a tuple ends in [`END`].
+/// The first byte of an encoding. The encoding of a string or a tuple ends in [`END`].
 const INTEGER: u8 = 1;
 const FLOAT: u8 = 2;
 const TEXT: u8 = 3;

@@ -14,7 +14,8 @@ pub(crate) const SMALL: f32 = 1.0 / 128.0;
 pub(super) struct SizeGuesses {
     /// Assumes that a result with a single reader is small.
     pub(super) low: Vec<f32>,
-    /// Assumes so only if no result downstream is shared, as in the tree of a final sum.
+    /// Assumes that a result with a single reader is small only if no result downstream is shared,
+    /// as in the tree of a final sum.
     pub(super) high: Vec<f32>,
 }
 

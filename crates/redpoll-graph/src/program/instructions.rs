@@ -12,7 +12,7 @@ pub enum Instruction<C> {
     Input(TaskId),
     /// Calls the first value with the others.
     Call(u32),
-    /// The same, but the last value is a dict of keyword arguments.
+    /// As `Call`, but the last value is a dict of keyword arguments.
     CallWithKeywords(u32),
     /// Builds a list.
     List(u32),

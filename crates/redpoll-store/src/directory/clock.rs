@@ -20,7 +20,7 @@ pub(super) struct Clock {
 
 struct ClockReading {
     at: Instant,
-    /// This machine's time then.
+    /// This machine's time at the reading.
     local: u64,
     /// How far the server was ahead.
     lead: i64,
@@ -40,7 +40,7 @@ impl Clock {
         let mut last = self.last.lock();
         let local = millis(SystemTime::now());
         let is_fresh = |reading: &ClockReading| {
-            // This machine's clock may have been set since.
+            // This machine's clock may have been set since the reading.
             let expected = reading.local + reading.at.elapsed().as_millis() as u64;
             reading.at.elapsed() < MAX_AGE && expected.abs_diff(local) < TOLERANCE_MS
         };

@@ -60,8 +60,9 @@ impl SpaceFolder {
 
     /// The values' files. A copy under another name, as sync tools make them, is not one.
     pub(super) fn files(&self) -> Result<impl Iterator<Item = Result<ValueFile>>> {
-        // Without the lock, a listing may miss a name or have it twice during a rename. That is
-        // still better than failing, as on a read-only mount.
+        // Without the lock, a listing may miss a name or have it twice during a rename. Such a
+        // listing is still better than none, where the lock can't be taken, as on a read-only
+        // mount.
         let mut names =
             self.locked_within(READER_LOCK_TIMEOUT, || self.names()).or_else(|_| self.names())?;
         names.sort_unstable();

@@ -46,7 +46,8 @@ impl Directory {
         Ok(condition == Condition::unchanged(found.map(|file| file.entry.id)))
     }
 
-    /// The live entries of `folder`. Those that have expired are removed, if that is allowed.
+    /// The live entries of `folder`. Expired values are removed, if the lock is free and the folder
+    /// is writable.
     fn entries(&self, folder: &SpaceFolder, now: u64) -> Result<Vec<Entry>> {
         let mut entries = Vec::new();
         for file in folder.files()? {

@@ -1,9 +1,9 @@
 //! One peer's part in a step of `all_reduce`.
 //!
 //! Each peer puts a contribution under `STEP TOKEN KEY`. The last to arrive reduces them and puts
-//! the result under `STEP`; if it fails to, another does, and the first result stands. So each
-//! value is read once, and all peers get the same bits. A contribution counts only while its peer's
-//! claim is live, so what a killed job has left never enters the next one.
+//! the result under `STEP`. If that peer fails to, another does, and the first result stands. So
+//! each value is read once, and all peers get the same bits. A contribution counts only while its
+//! peer's claim is live, so what a killed job has left never enters the next one.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -66,7 +66,7 @@ struct Participant<'a> {
     /// A result of this step that does not include this peer's contribution, if one has been seen.
     foreign: Option<(Entry, StepResult)>,
     wait: Wait,
-    /// How long it had waited when enough peers were there.
+    /// How long this peer had waited when enough peers were first there.
     complete_at: Option<Duration>,
     /// The keys of the peers that have contributed.
     arrived: Vec<String>,
@@ -74,7 +74,8 @@ struct Participant<'a> {
 
 impl Mapper {
     /// Waits until `peers` devices have given a value for `step`, and gives each the same reduction of
-    /// them. Without a step, it is the one after this Mapper's last. These values are not among its keys.
+    /// them. Without a step, it is the one after this Mapper's last. These values are kept apart
+    /// from those that [`Mapper::map`] publishes.
     pub fn all_reduce(
         &self,
         value: &Value,
@@ -123,7 +124,7 @@ fn take_part(mapper: &Mapper, value: &Value, step: u64, options: StepOptions) ->
             break (id, step_result, entries);
         }
         if is_last_poll {
-            // The contribution stays, for those who come later.
+            // The contribution stays, for peers that come later.
             mapper.own.lock().step_state.leftover_digest = digest(value).ok();
             let timeout = options.timeout.unwrap_or_default();
             let others =

@@ -50,8 +50,8 @@ struct Registration {
 }
 
 impl Mapper {
-    /// The Mapper called `name` in `store`: a directory, a URL, or a file that holds a URL. Its key is
-    /// one that no other has. The store is not touched until it is needed.
+    /// The Mapper called `name` in `store`: a directory, a URL, or a file that holds a URL. It gets
+    /// a unique key. The store is not touched until it is needed.
     pub fn new(name: &str, store: impl AsRef<OsStr>) -> Result<Self> {
         check_name("a Mapper's name", name).map_err(Error::Invalid)?;
         if name.contains("://") && name.starts_with("redis") {
@@ -90,7 +90,7 @@ impl Mapper {
         Ok(mapper)
     }
 
-    /// Lets the values that it publishes expire after `ttl`.
+    /// Lets the values that this Mapper publishes expire after `ttl`.
     pub fn with_ttl(self, ttl: Duration) -> Self {
         Self { ttl: Some(ttl), ..self }
     }
@@ -110,7 +110,8 @@ impl Mapper {
         self.map_as(&self.key, value, None)
     }
 
-    /// Publishes `value` under `key`. Without a `ttl` it has the Mapper's; `Duration::MAX` is forever.
+    /// Publishes `value` under `key`. Without a `ttl`, the Mapper's own applies; `Duration::MAX` is
+    /// forever.
     pub fn map_as(&self, key: &str, value: &Value, ttl: Option<Duration>) -> Result<()> {
         check_name("a key", key).map_err(Error::Invalid)?;
         let ttl = ttl.or(self.ttl).filter(|ttl| *ttl != Duration::MAX);
@@ -214,7 +215,7 @@ impl Mapper {
         Ok(Reduction { op, initial, label: |key| key }.run(&self.values, &entries)?.0)
     }
 
-    /// Whether it took its key from an older Mapper in this process.
+    /// Whether this Mapper took its key from an older Mapper in this process.
     pub fn has_displaced(&self) -> bool {
         self.own.lock().claim.as_ref().is_some_and(|claim| claim.has_displaced())
     }

@@ -2,7 +2,7 @@
 //!
 //! A space's index lies in one slot, and only `space.lua` changes it. A large value's chunks lie
 //! wherever their keys hash to. They are written under a lease before the index names them, and
-//! deleted once it no longer does and no reader has them pinned.
+//! deleted once the index no longer names them and no reader has them pinned.
 
 mod connection;
 mod index;

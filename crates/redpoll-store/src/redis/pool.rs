@@ -41,7 +41,8 @@ struct PoolState {
     idle: Vec<Connections>,
     topology: Option<Arc<Topology>>,
     is_stale: bool,
-    /// How often the idle connections have been dropped. One that was in use then is not kept either.
+    /// How often the idle connections have been dropped. A connection that was in use at such a
+    /// time is not kept either.
     generation: u64,
     /// When a server was last unavailable on a new connection too, and why.
     outage: Option<(Instant, String)>,

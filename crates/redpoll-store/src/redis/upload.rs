@@ -41,7 +41,7 @@ pub(super) fn upload(
         None => index.on_chunk("PERSIST", id, number, NO_ARGUMENTS),
     };
     index.run_all((0..count).map(keep), |_| Ok(()))?;
-    // A value that has already lost a chunk must not replace a whole one.
+    // A value that has already lost a chunk must not replace an intact value.
     index.run_all(
         (0..count).map(|number| index.on_chunk("EXISTS", id, number, NO_ARGUMENTS)),
         |exists| {

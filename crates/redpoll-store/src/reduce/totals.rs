@@ -9,7 +9,8 @@ use crate::{Error, Misfit, Result};
 
 pub(crate) struct Reduction<'a> {
     pub(crate) op: Op,
-    /// It counts as one more value. A bare number stands for an array full of it.
+    /// The initial value, which counts as one more value. A bare number stands for an array full of
+    /// it.
     pub(crate) initial: Option<&'a Value>,
     /// Turns a key of the space into the name that errors show.
     pub(crate) label: fn(&str) -> &str,

@@ -1,6 +1,7 @@
 //! Puts a model that is not named tensors into a safetensors file, as one tensor of bytes.
 //!
-//! The bytes are the value's encoding, and the metadata says so. The file stays what its name says.
+//! The bytes are the value's encoding, and the metadata says so. The file is still valid
+//! safetensors.
 
 use redpoll_sys::Result;
 
@@ -19,7 +20,8 @@ pub(super) fn wrap(value: &Value) -> Result<Model> {
     Ok(model.with_metadata([(MARK.0.into(), MARK.1.into())].into()))
 }
 
-/// The model that a file's `tensors` stand for: what [`wrap`] was given, or else they themselves.
+/// The model that a file's `tensors` stand for: the value that [`wrap`] was given or, if the file
+/// is not marked, the tensors themselves.
 pub(super) fn unwrap(tensors: Model) -> Result<Model> {
     let is_marked = tensors.metadata().get(MARK.0).is_some_and(|text| text == MARK.1);
     match tensors.get(TENSOR) {

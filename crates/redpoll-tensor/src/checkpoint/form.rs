@@ -1,7 +1,8 @@
-//! The text by which a file restores a nested model: its tree's encoding, in Base64.
+//! Reads and writes a nested model's *form*: the encoding of its tree, in Base64.
 //!
-//! A safetensors file has it in its metadata. The zip files of NumPy and PyTorch have it as their comment,
-//! where their own readers don't see it. A comment has only 64 KiB, so there the encoding is compressed.
+//! A safetensors file has the form in its metadata. The zip files of NumPy and PyTorch have it as
+//! their comment, which those libraries ignore. A comment has only 64 KiB, so there the encoding is
+//! compressed.
 
 use std::io::{self, Read, Seek, SeekFrom, Write};
 
@@ -57,12 +58,12 @@ fn in_tree(tensors: Model, tree: io::Result<Vec<u8>>) -> Result<Model> {
     })
 }
 
-/// The form in a zip file's `comment`, if that is one.
+/// The form in a zip file's `comment`, if the comment holds one.
 pub(super) fn in_comment(comment: &[u8]) -> Option<&[u8]> {
     comment.strip_prefix(KEY.as_bytes())?.strip_prefix(b" ")
 }
 
-/// Gives the zip file that has just been written, without a comment, the form of `model` as one.
+/// Adds the form of `model` as the comment of a zip file that has just been written without one.
 pub(super) fn add_comment(model: &Model, file: &mut (impl Write + Seek)) -> io::Result<()> {
     let Some(tree) = encoded(model)? else { return Ok(()) };
     let packed = read_all(ZlibEncoder::new(tree.as_slice(), Compression::best()))?;

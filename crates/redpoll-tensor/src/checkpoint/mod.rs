@@ -30,8 +30,9 @@ pub use settings::FolderSettings;
 pub trait Torch: Sync {
     /// Whether PyTorch is installed. This does not import it.
     fn is_installed(&self) -> bool;
-    /// The model in the file at `path`, or `None` if PyTorch is not installed. `entry` says where in the
-    /// file it is, by keys with dots between them. With none, the reader looks for the weights.
+    /// The model in the file at `path`, or `None` if PyTorch is not installed. `entry` says where
+    /// in the file the model is, by keys with dots between them. Without an entry, the reader looks
+    /// for the weights.
     fn load(&self, path: &Path, entry: Option<&str>) -> io::Result<Option<Model>>;
 
     /// Writes `model` into `file`, or gives `None` if PyTorch is not installed.
@@ -79,7 +80,7 @@ impl Files {
         Self { spool: spill_dir.map_or_else(Spool::default, Spool::new), torch, entry: None }
     }
 
-    /// Has it read this `entry` of PyTorch's files, unless their paths name another.
+    /// Sets the `entry` to read from PyTorch's files whose paths name none.
     pub fn with_entry(self, entry: Option<String>) -> Self {
         Self { entry, ..self }
     }

@@ -22,7 +22,7 @@ pub(super) fn is_of_torch(data: &Data) -> Result<bool> {
     Ok(archive.file_names().flatten().any(|name| name.ends_with("/data.pkl")))
 }
 
-/// The form of a nested model in the zip file `data`, if it is one and has that.
+/// The form of a nested model, if `data` is a zip file that has one in its comment.
 pub(super) fn form_in(data: &Data) -> Option<Vec<u8>> {
     form::in_comment(ZipArchive::new(BufReader::new(data.reader())).ok()?.comment()).map(Into::into)
 }

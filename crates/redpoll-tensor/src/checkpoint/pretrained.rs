@@ -11,7 +11,7 @@ use crate::{Data, Model};
 
 /// The extensions of configs, tokenizers, chat templates and a model's own code.
 const COPIED: [&str; 8] = ["json", "txt", "model", "jinja", "py", "tiktoken", "spm", "codes"];
-/// What describes the old weights, or one site's training.
+/// The endings of files that describe the old weights or one site's training, and are not copied.
 const LEFT_OUT: [&str; 3] = [".index.json", "trainer_state.json", "_results.json"];
 /// The starts of the names that `from_pretrained` looks for by itself.
 #[rustfmt::skip]
@@ -20,7 +20,8 @@ const LOADED: [&str; 15] = [
     "tokenizer", "special_tokens_map.json", "added_tokens.json", "vocab.", "merges.txt", "spiece.model",
     "sentencepiece.", "chat_template.", "additional_chat_templates", "modules.json",
 ];
-/// Extensions that Redpoll can't write. Whoever gives one means a file, so no folder is made.
+/// Extensions that Redpoll can't write. A path with one of them is meant as a file, so no folder is
+/// made.
 const FILE_EXTENSIONS: [&str; 6] = ["safetensor", "gguf", "onnx", "h5", "keras", "pkl"];
 
 /// The folder and the stem of the checkpoint at `path`, if Hugging Face's libraries have named it.

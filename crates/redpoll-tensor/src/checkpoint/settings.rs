@@ -13,7 +13,7 @@ use crate::codec::sealed::checksum_of_path;
 const MAX_BYTES: usize = 256 << 20;
 pub(super) const ADAPTER_CONFIG: &str = "adapter_config.json";
 const QUANTISATION: &str = "quantization_config";
-/// Where the export of an adapter has a base model that can't be loaded by its name.
+/// The subfolder in which an exported adapter keeps a base model that can't be loaded by its name.
 pub(super) const BASE: &str = "base";
 
 /// For each file, the entries that change what a weight means without changing its shape.
@@ -40,9 +40,9 @@ const INITS_OF_THE_BASE: [&str; 6] = ["pissa", "olora", "corda", "astra", "loftq
 /// The settings that must be the same in all folders of a mean.
 #[derive(Debug, Default, PartialEq)]
 pub struct FolderSettings {
-    /// By their file and their name. A file that the folder lacks has none.
+    /// The config entries, by file and name. A file that the folder lacks has no entries.
     entries: BTreeMap<(&'static str, &'static str), Json>,
-    /// By the tokenizer's files, a hash of the number that each token has.
+    /// For each tokenizer file, a hash of its map from tokens to ids.
     vocabularies: BTreeMap<&'static str, String>,
     /// The name or path of an adapter's base model.
     base: Option<String>,
@@ -63,7 +63,8 @@ fn read_text(path: &Path) -> Result<Option<String>> {
 
 fn read_json(path: &Path) -> Result<Option<Json>> {
     let Some(json) = read_text(path)? else { return Ok(None) };
-    // Python writes infinities and NaN, which JSON lacks. Inside strings this changes all folders alike.
+    // Python writes infinities and NaN, which JSON lacks. The replacement also changes strings, but
+    // in all folders alike, so comparisons still hold.
     let json = json.replace(" Infinity", " 1e308");
     let json = json.replace(" -Infinity", " -1e308").replace(" NaN", " null");
     serde_json::from_str(&json).map(Some).map_err(|error| {
@@ -113,7 +114,7 @@ impl FolderSettings {
         for (file, names) in MUST_MATCH {
             let Some(config) = read_json(&folder.join(file))? else { continue };
             for name in names {
-                // Transformers 5 has moved this one.
+                // Transformers 5 has moved `rope_theta` into `rope_parameters`.
                 let moved = config["rope_parameters"].get(name).filter(|_| *name == ROPE);
                 let value = match moved.unwrap_or(&config[name]) {
                     value if is_unset(value) => Json::Null,
@@ -146,9 +147,9 @@ impl FolderSettings {
             let expected = expected.entries.get(key).filter(|expected| *expected != found)?;
             let one_lacks_it = found.is_null() || expected.is_null();
             let may_differ = match *name {
-                // Of two quantised models, the tensors decide.
+                // If both models are quantised, their tensors are compared instead.
                 QUANTISATION => !one_lacks_it,
-                // Labels that nobody has named say nothing.
+                // Default labels, such as `LABEL_0`, are no evidence of a difference.
                 "id2label" => one_lacks_it || found["0"] == "LABEL_0" || expected["0"] == "LABEL_0",
                 // Releases of Transformers differ in which entries of a config they write.
                 _ => one_lacks_it && *file != ADAPTER_CONFIG,

@@ -38,7 +38,7 @@ impl<'a> Encoded<'a> {
         self.budget.items
     }
 
-    /// Whether nearly all of the encoding is in files of this process's own already.
+    /// Whether nearly all of the encoding already lies in this process's temporary files.
     pub(crate) fn is_in_private_files(&self) -> bool {
         const SMALL_PART: usize = 256;
         self.head.len() <= self.size() / SMALL_PART

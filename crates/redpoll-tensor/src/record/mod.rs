@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 
 use crate::Value;
 
-/// `record` as a value. A count above `i64::MAX` becomes that.
+/// `record` as a value. A count above `i64::MAX` is clamped to `i64::MAX`.
 ///
 /// # Panics
 /// If the type has a form that no record uses, such as an enum with fields or a map with list keys.
