@@ -56,7 +56,7 @@ impl Error {
 
     /// Whether a new connection may work. A wrong certificate after a right one can be a network's
     /// login page.
-    pub(crate) fn is_passing(&self, has_connected: bool) -> bool {
+    pub(crate) fn is_transient(&self, has_connected: bool) -> bool {
         matches!(self, Self::Unreachable(_) | Self::Other(_))
             || has_connected && matches!(self, Self::Untrusted(_))
     }
@@ -98,7 +98,7 @@ pub(crate) fn cause(mut error: &dyn std::error::Error) -> String {
         error = inner;
     }
     let message = error.to_string();
-    // The libraries' words for an end that has stopped, which sound like faults of their own.
+    // rustls and hyper use these words when the peer has closed, and they sound like local faults.
     let is_an_end = ["close_notify", "channel closed"].iter().any(|words| message.contains(words));
     if is_an_end { "the other end has closed it".into() } else { text::line(&message) }
 }
@@ -138,7 +138,7 @@ impl From<Error> for Status {
 
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
-        let message = text::block(&redpoll_worker::Fault::new("", &failure.message).detail);
+        let message = text::block(&Fault::new("", &failure.message).detail);
         match failure.cause() {
             Cause::Other => Self::Other(message),
             Cause::Invalid => Self::Invalid(message),
@@ -156,7 +156,7 @@ impl From<Failure> for Error {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        let mut message = redpoll_worker::Fault::new("", &error.to_string()).detail;
+        let mut message = Fault::new("", &error.to_string()).detail;
         let (cause, kind) = match error {
             Error::Invalid(_) | Error::Data(redpoll_sys::Error::Invalid(_)) => {
                 (Cause::Invalid, None)

@@ -29,7 +29,7 @@ const TICK: Duration = Duration::from_millis(50);
 
 pub(crate) struct Hub {
     pub(crate) runtime: Handle,
-    /// Whether it is a listening worker's.
+    /// Whether this manager is part of a listening worker, and has only that worker.
     pub(super) is_a_worker: bool,
     pub(super) tokens: Mutex<Tokens>,
     /// Taken before `state` where both are needed.
@@ -76,7 +76,7 @@ impl Hub {
         })
     }
 
-    /// Every use of the state goes through here, so that no effect is left lying.
+    /// Every use of the state goes through here, so that the queue's effects are always passed on.
     pub(super) fn change<T>(&self, change: impl FnOnce(&mut HubState, Time) -> T) -> T {
         let mut state = lock(&self.state);
         let result = change(&mut state, self.start.elapsed());
@@ -102,12 +102,16 @@ impl Hub {
         if binding.is_some_and(|binding| !names.holds(&binding)) {
             return Err(released(&name).into());
         }
-        let id = self.change(|state, since| {
+        let (id, is_profile_update) = self.change(|state, since| {
+            // A worker announces a changed profile by joining again on the same connection.
+            let earlier = state.by_name.get(&profile.name).and_then(|id| state.members.get(id));
+            let is_profile_update = earlier.is_some_and(|it| it.connection == caller.connection);
             // The worker's old connection may be dead without anyone knowing yet.
             let why =
                 format!("another process has joined as {name}, with a copy of this one's --dir");
             state.dismiss_named(&profile.name, Status::already_exists(why));
-            // Runs ask for their workers by name, and to others one that only trains is of no use.
+            // A worker that only trains is queued without its kind: runs ask for it by name, and other users
+            // can't use it.
             let kind = (self.is_a_worker || !profile.train_only).then_some(profile.kind.as_str());
             let id = state.queue.on_join(Some(&profile.name), kind, since);
             state.by_name.insert(profile.name.clone(), id);
@@ -116,10 +120,10 @@ impl Hub {
                 id,
                 JoinedWorker { profile, address, connection, since, lingering: None, summonses },
             );
-            id
+            (id, is_profile_update)
         });
         drop(names);
-        if !self.is_a_worker {
+        if !self.is_a_worker && !is_profile_update {
             (self.log)(&format!("worker {name} has joined from {}", caller.address));
         }
         let membership = Membership(self.clone(), id, caller);

@@ -1,4 +1,4 @@
-//! Keeps the way to a run's manager open, and sees who is there.
+//! Keeps a run connected to its manager, and polls which workers are there.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -49,8 +49,8 @@ impl ManagerWatch {
         Self { run, view, announced: HashMap::new() }
     }
 
-    /// Ends only with an error that the run can't outlast. A run that `is_resumed` waits for its
-    /// manager without end, since both may be coming back from one power cut.
+    /// Watches the manager, and ends only with an error that is fatal to the run. A run that `is_resumed` waits
+    /// for its manager without a limit, since both may be coming back from the same power cut.
     pub(super) async fn keep(mut self, route: Route, is_resumed: bool) {
         let (start, mut backoff, mut has_connected) = (Instant::now(), Backoff::default(), false);
         let mut has_failed = false;
@@ -66,7 +66,7 @@ impl ManagerWatch {
             self.view.send_replace(FleetView::of_nothing());
             has_failed = true;
             let waits = has_connected || is_resumed || start.elapsed() < FIRST_CONTACT;
-            if !waits || !error.is_passing(has_connected) {
+            if !waits || !error.is_transient(has_connected) {
                 break error;
             }
             self.run.report(RunEvent::Notice(format!("{error}; trying again")));

@@ -1,6 +1,6 @@
 //! Keeps a worker joined to its manager, and gets it one lease after another.
 //!
-//! That is a task's work, so it also goes on while the worker trains for a run whose line has been cut.
+//! This runs as a task, so it also goes on while the worker trains for a run whose connection has been lost.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -90,7 +90,7 @@ impl ManagerLine {
     async fn next_lease(&mut self, profile: &Profile) -> Result<Link> {
         loop {
             let trouble = match self.attend(profile).await {
-                Err(error) if error.is_passing(self.has_connected) => {
+                Err(error) if error.is_transient(self.has_connected) => {
                     format!("{error}; trying again")
                 }
                 other => return other,
@@ -114,8 +114,9 @@ impl ManagerLine {
             none => none.insert((route.open().await?, Instant::now())),
         };
         self.has_connected = true;
-        // The worker joins anew when its apps have changed.
-        self.joined.take_if(|(announced, _)| announced != profile);
+        // The worker joins again when its apps have changed. The old stream stays open until the manager
+        // has replaced it, so that the manager never sees the worker leave.
+        let outdated = self.joined.take_if(|(announced, _)| announced != profile);
         let (_, summonses) = match &mut self.joined {
             Some(joined) => joined,
             none => {
@@ -124,13 +125,17 @@ impl ManagerLine {
                 let request =
                     JoinRequest { profile: Some(profile.clone()), secret: secret.clone().into() };
                 let summonses = access.join(request).await?;
-                log(&format!("worker {} {notice}", text::line(&profile.name)));
+                if outdated.is_none() {
+                    log(&format!("worker {} {notice}", text::line(&profile.name)));
+                }
                 none.insert((profile.clone(), summonses))
             }
         };
+        drop(outdated);
         let dropped = || Error::Unreachable("the manager has dropped this worker".into());
         let summons = summonses.next().await.ok_or_else(dropped)??;
-        // A line that drops often is of use all the same, so the next try follows soon.
+        // A connection that has brought a summons is useful even if it drops often, so the backoff starts
+        // again.
         self.backoff = Backoff::default();
         let link = access.attend();
         audit.record(|| json!({"message": "welcome", "content": profile}))?;
