@@ -23,7 +23,7 @@ const MAX_CHANGES: usize = 100;
 pub struct ServedWith {
     /// The app.
     pub app: AppIdentity,
-    /// Whether that was shipped, and not the site's own.
+    /// Whether the app was shipped, and not the site's own.
     pub is_shipped: bool,
     /// The run's config, as JSON.
     pub config: String,
@@ -38,6 +38,7 @@ pub struct DeliveredModel {
     pub round: u64,
     /// The hash that the run's history has for it.
     pub sha256: String,
+    /// Where it was saved, or where it was moved to make room for a later model.
     pub path: String,
 }
 
@@ -87,7 +88,7 @@ impl ServedRun {
         FORMAT.save_private(record::to_value(self), &Self::path(dir, &self.id))
     }
 
-    /// Notes what the run is served with now, and gives whether that is news.
+    /// Notes what the run is served with now, and gives whether that has changed.
     pub(crate) fn note(&mut self, now: ServedWith) -> bool {
         let is_news = self.served_with.last().is_none_or(|(_, last)| *last != now);
         if is_news {

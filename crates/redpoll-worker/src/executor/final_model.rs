@@ -8,7 +8,7 @@ use redpoll_sys::{Error, IoContext, Result, atomic, sha256, text};
 use redpoll_tensor::checkpoint::{Files, names_a_file, safetensors};
 use redpoll_tensor::codec::sealed::{Format, checksum_of_path};
 use redpoll_tensor::kept_folders::{free_place, keep_folder};
-use redpoll_tensor::{Model, Value, record};
+use redpoll_tensor::{Data, Model, Value, record};
 use serde::{Deserialize, Serialize};
 
 use crate::RunInfo;
@@ -85,12 +85,13 @@ pub(super) fn unknown_field(template: &Path) -> Option<String> {
 /// How the model gets to its place.
 pub(super) enum ModelWriter<'a> {
     File(&'a Files),
-    /// An export has filled it.
+    /// A folder that the app's `export` has filled.
     Folder(DraftFolder),
 }
 
 impl ModelWriter<'_> {
-    /// The place with this `tag` beside `path`. No folder is replaced there, since somebody may have added to it.
+    /// The path with this `tag` beside `path`. A folder that is there is not replaced, since somebody may have
+    /// added to it.
     fn beside(&self, path: &Path, tag: &str) -> Result<PathBuf> {
         match self {
             Self::File(_) => Ok(tagged(path, tag)),
@@ -197,7 +198,7 @@ impl<'a> FinalModel<'a> {
                 output.beside(path, &format!("unfinished-{}", short_hash(&self.run_copy())))?;
             return self.write(output, &beside).map(|()| (beside.clone(), self.log_line(&beside)));
         }
-        let old = match (origin, &output) {
+        let old = match (&origin, &output) {
             // Only a run's own earlier model is replaced.
             (Some(old), _) if old.run == self.run_copy() && old.round <= self.ending.round => {
                 return self.replace(output, dir).map(|_| (path.clone(), self.log_line(path)));
@@ -218,6 +219,8 @@ impl<'a> FinalModel<'a> {
         };
         let kept = keep(path, old)?;
         if self.replace(output, dir)? != old {
+            // Both models are safe by now, so a damaged record must not fail the delivery.
+            let _ = record_move(dir, origin.as_ref(), path, &kept);
             let kept = text::path(&kept);
             let report = format!("{}, and the one that was there in {kept}", self.log_line(path));
             return Ok((path.clone(), report));
@@ -243,6 +246,34 @@ fn keep(path: &Path, checksum: u32) -> Result<PathBuf> {
     }
     atomic::write(&kept, |to| io::copy(&mut fs::File::open(path)?, to).map(drop))?;
     Ok(kept)
+}
+
+/// Updates the records in the worker's folder `dir` for a model that has moved `from` one path `to`
+/// another, so that `redpoll report` names the new one.
+fn record_move(dir: &Path, origin: Option<&ModelOrigin>, from: &Path, to: &Path) -> Result<()> {
+    let (from, mut runs) = (text::path(from), ServedRun::all(dir)?);
+    runs.retain(|run| run.delivered.as_ref().is_some_and(|model| model.path == from));
+    // Earlier models may have had the same path and been taken away, so the hash must match too.
+    let moved = match origin {
+        _ if runs.is_empty() => None,
+        Some(origin) => {
+            let run = runs.iter().find(|run| origin.run.starts_with(&run.id));
+            run.and_then(|run| Some(run.delivered.as_ref()?.sha256.clone()))
+        }
+        // A record has the hash of its model as safetensors, so this finds no file of another format.
+        None => {
+            let data = Data::open(to)?;
+            Some(sha256::of_written(|hash| data.write_to(hash)).cannot("read", to)?)
+        }
+    };
+    for run in &mut runs {
+        if let Some(model) = run.delivered.as_mut().filter(|it| Some(&it.sha256) == moved.as_ref())
+        {
+            model.path = text::path(to);
+            run.save(dir)?;
+        }
+    }
+    Ok(())
 }
 
 /// Eight hexadecimal digits that stand for `text`, which a coordinator has chosen.
