@@ -1,4 +1,4 @@
-//! The way to a manager: a connection, or calls within its own process.
+//! Reaches a manager, over a connection or by calls within the manager's own process.
 
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -45,7 +45,7 @@ impl Route {
     }
 }
 
-/// It is closed when it, and every link on it, has been dropped.
+/// A connection to a manager. It closes once it and every link on it have been dropped.
 pub(crate) struct Connection {
     channel: AuthorizedChannel,
     origin: http::Uri,
@@ -116,11 +116,11 @@ impl Connection {
         self.client_within(wire::MAX_LISTING)
     }
 
-    /// The frames that the method at `path` gives. It is called when they are first asked for.
+    /// The frames that the gRPC method at `path` returns. The method is called when the stream is first polled.
     fn frames(self: &Arc<Self>, path: &'static str, sent: ReceiverStream<Frame>) -> Frames {
         let (connection, request) = (self.clone(), grpc::request(&self.origin, path, sent));
         let response = self.channel.clone().oneshot(request).map(grpc::frames_of_response);
-        // The stream holds the connection, which stays open for as long.
+        // The stream holds the connection, to keep it open.
         stream::once(response).try_flatten().inspect(move |_| _ = &connection).boxed()
     }
 }

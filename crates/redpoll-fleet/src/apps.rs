@@ -1,4 +1,4 @@
-//! A worker's apps, as its profile has them.
+//! Converts between a worker's apps and its profile, and checks a profile against a run.
 
 use redpoll_worker::apps::{AppIdentity, Obstacle, RunHeader, ServedApps};
 use redpoll_worker::capabilities;
@@ -6,6 +6,10 @@ use redpoll_worker::capabilities;
 use crate::wire::{AppProfile, Profile};
 
 impl Profile {
+    pub(crate) fn has_capability(&self, capability: &str) -> bool {
+        self.capabilities.iter().any(|own| own == capability)
+    }
+
     pub(crate) fn with_apps(self, served: ServedApps) -> Self {
         let ServedApps { own, takes_offers, approved, waiting: waiting_offers } = served;
         let apps = own.into_iter().map(|AppIdentity { name, version, digest }| AppProfile {

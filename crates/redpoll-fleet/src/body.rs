@@ -11,7 +11,7 @@ use crate::net::flow::MAX_FRAME;
 use crate::wire::Frame;
 use crate::wire::frame::Head;
 
-/// The most of a body in one frame: few hand-overs, and still within a core's cache.
+/// The most bytes of a body in one frame: enough for few hand-overs, and still within a core's cache.
 const CHUNK: usize = 4 * MAX_FRAME as usize;
 /// A part in memory that is at least this long is sent as it is, and a shorter one is copied.
 const LENT: usize = 16 << 10;
@@ -60,7 +60,7 @@ impl Body {
         let mut splitter = BodySplitter { parts, at: 0, copies: VecDeque::new() };
         std::iter::from_fn(move || {
             let (size, data) = match head {
-                // A frame with a head is copied on both ends, so it takes little.
+                // A frame with a head is copied on both ends, so it carries little data.
                 Some(_) => (size, splitter.copy(2 * LENT)),
                 None if splitter.parts.is_empty() => return None,
                 None => (0, splitter.lend().map_or_else(|| splitter.copy(CHUNK), Ok)),
@@ -75,7 +75,7 @@ struct BodySplitter {
     parts: VecDeque<Data>,
     /// How much of the first part has been taken.
     at: usize,
-    /// The pieces that were copied. One that has been sent lends its buffer to the next.
+    /// The pieces that were copied. Once a piece has been sent, its buffer is reused for the next.
     copies: VecDeque<Bytes>,
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::{Error, Result};
 
-/// Seconds from a message. A time too long to count has no end.
+/// Converts seconds from a message. 10^9 seconds or more give `None`, which means no limit.
 pub(crate) fn duration(seconds: Option<f64>) -> Result<Option<Duration>> {
     match seconds {
         Some(seconds) if seconds.is_nan() || seconds < 0.0 => {

@@ -25,14 +25,14 @@ const IN_MEMORY: u64 = 1 << 20;
 
 pub(crate) type Frames = BoxStream<'static, Result<Frame>>;
 
-/// Dropping it ends the session.
+/// One end of a session. Dropping it ends the session.
 pub(crate) struct Link {
     pub(crate) out: mpsc::Sender<Frame>,
     pub(crate) inbox: Inbox,
 }
 
 pub(crate) struct Inbox {
-    /// `None` once it has ended.
+    /// `None` once the stream has ended.
     frames: Option<Frames>,
     /// What has been looked at and not taken.
     next: Option<Result<Frame>>,
@@ -52,15 +52,15 @@ impl Link {
     }
 
     /// A link that receives `frames`, and the stream of the frames that are sent on it.
-    pub(crate) fn hearing(
+    pub(crate) fn receiving(
         frames: impl Stream<Item = Result<Frame>> + Send + 'static,
     ) -> (Self, ReceiverStream<Frame>) {
         let (out, sent) = mpsc::channel(QUEUE);
         (Self { out, inbox: Inbox { frames: Some(frames.boxed()), next: None } }, sent.into())
     }
 
-    /// Sends a message. It stops early at the end of the link, and at a frame with a head that
-    /// `is_an_end`; either is then the next thing to be received. Other frames are dropped.
+    /// Sends a message. Stops early if the link ends, or if a frame with a head arrives for which `is_an_end`
+    /// is true; `receive` then gives that end or frame next. Other frames that arrive are dropped.
     pub(crate) async fn send(
         &mut self,
         id: u64,
@@ -120,13 +120,13 @@ impl Inbox {
         self.next.as_ref()?.as_ref().ok()
     }
 
-    /// Drops that message. The rest of its body is dropped as it comes.
+    /// Drops the message that `peek` gives. The rest of its body is dropped as it arrives.
     pub(crate) fn skip(&mut self) {
         self.next.take_if(|next| next.is_ok());
     }
 
-    /// Hands `keep` each piece of the body that `first` begins. If a head cuts it off, this gives
-    /// false, and that is the next frame.
+    /// Hands `keep` each piece of the body that `first` begins. Gives false if a new message cuts the body off;
+    /// that message is then the next to be received.
     pub(crate) async fn body(
         &mut self,
         first: &Frame,

@@ -13,7 +13,8 @@ use crate::wire::BodyPosition;
 
 pub(crate) const WRITING: &str = "write a temporary file in";
 
-/// All but a short one lie in a file, so a size that its sender claims allocates no memory.
+/// A body that is arriving. Unless it is short it is kept in a file, so a size that its sender claims allocates
+/// no memory.
 pub(crate) struct PartialBody {
     id: String,
     size: u64,
@@ -25,8 +26,8 @@ pub(crate) struct PartialBody {
 }
 
 impl PartialBody {
-    /// The body of which `more` bytes are about to come, from `start`: a new one, or else `earlier`.
-    /// `None` if those bytes don't go on from where that ends.
+    /// The body that is about to get `more` bytes from `start`: a new body at offset 0, or else `earlier`.
+    /// `None` if those bytes don't continue `earlier`.
     pub(crate) fn at(
         start: BodyPosition,
         more: u64,
@@ -36,13 +37,13 @@ impl PartialBody {
         if start.offset > 0 {
             return earlier.filter(|it| it.position() == start && it.size - it.received == more);
         }
-        // Its file is used again.
+        // Dropping the earlier body first lets the pool reuse its file.
         drop(earlier);
         let file = (more > StagedValue::SHORT as u64).then(|| files.take());
         Some(Self { id: start.id, size: more, received: 0, short: Vec::new(), file, writer: None })
     }
 
-    /// Where what has come ends.
+    /// The position after the last byte received.
     pub(crate) fn position(&self) -> BodyPosition {
         BodyPosition { id: self.id.clone(), offset: self.received }
     }
@@ -68,7 +69,7 @@ impl PartialBody {
         })?)
     }
 
-    /// Ends a try.
+    /// Closes the file until the next try.
     pub(crate) fn close(&mut self) {
         self.writer = None;
     }

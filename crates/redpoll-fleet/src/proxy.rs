@@ -51,7 +51,7 @@ async fn serve(mut listener: Listener, to: HostPort, log: Notify) {
     let trouble = Arc::new(std::sync::Mutex::new(None));
     loop {
         let (socket, _) = listener.accept().await;
-        let Ok(place) = room.clone().try_acquire_owned() else {
+        let Ok(permit) = room.clone().try_acquire_owned() else {
             listener.warn_of_limit(MAX_CONNECTIONS);
             continue;
         };
@@ -65,7 +65,7 @@ async fn serve(mut listener: Listener, to: HostPort, log: Notify) {
             if let Ok(upstream) = upstream {
                 splice(socket, upstream).await;
             }
-            drop(place);
+            drop(permit);
         });
     }
 }

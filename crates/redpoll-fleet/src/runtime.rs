@@ -1,4 +1,4 @@
-//! Where blocking callers meet tokio.
+//! Runs tokio for callers that block: its threads, its tasks, and waits that Ctrl-C interrupts.
 
 use std::cell::Cell;
 use std::pin::pin;
@@ -43,7 +43,7 @@ pub struct Threads {
 }
 
 impl Threads {
-    /// Starts them.
+    /// Starts the threads.
     pub fn start() -> Result<Self> {
         let mut builder = Builder::new_multi_thread();
         builder.enable_all().max_blocking_threads(8).thread_name("redpoll-net");
@@ -88,8 +88,8 @@ impl Drop for OwnedTask {
     }
 }
 
-/// A thread whose last wait was shorter than this stays awake for as long. In a series of quick calls,
-/// waking an idle core takes longer than the work.
+/// If a thread's last wait was shorter than this, it spins for this long before it parks. In a series of quick
+/// calls, waking an idle core takes longer than the work.
 const BRIEF: Duration = Duration::from_micros(500);
 
 struct Waiter {
@@ -135,7 +135,7 @@ pub fn wait<T>(runtime: &Handle, work: impl Future<Output = Result<T>>) -> Resul
     }
 }
 
-/// Sleeps, but for Ctrl-C.
+/// Sleeps for `time`. Fails on Ctrl-C.
 pub(crate) fn pause(runtime: &Handle, time: Duration) -> Result<()> {
     wait(runtime, async {
         tokio::time::sleep(time).await;

@@ -1,4 +1,4 @@
-//! Where a manager is, and how to get in. No error here repeats what it was given.
+//! Parses a manager's URL and address. No error here repeats its input, which may hold a token.
 
 use std::ffi::OsStr;
 use std::fmt;
@@ -78,7 +78,7 @@ impl Url {
         })
     }
 
-    /// All of it, with the token.
+    /// The whole URL, with the token.
     pub(crate) fn reveal(&self) -> String {
         let fingerprint = self.fingerprint.map(|bytes| format!("/{}", hex::encode(bytes)));
         format!("{SCHEME}{}@{}{}", self.token, self.address, fingerprint.unwrap_or_default())
@@ -116,7 +116,7 @@ impl Endpoint {
         Ok(Self { via: Some(gateway.parse()?), ..self })
     }
 
-    /// What its file says now, or else what it said.
+    /// The URL that its file holds now. Without a readable file, the URL that it was made with.
     pub(crate) fn url(&self) -> Url {
         self.file.as_deref().and_then(|file| read(file).ok()).unwrap_or_else(|| self.url.clone())
     }
@@ -124,7 +124,7 @@ impl Endpoint {
 
 fn read(path: &Path) -> Result<Url> {
     if !path.is_file() {
-        // It may be a token alone, so it is named only if it looks like a path.
+        // The argument may be a bare token, so the error names it only if it looks like a path.
         let is_a_path = path.extension().is_some() || path.exists();
         let name = if is_a_path { text::path(path) } else { "that".into() };
         return Err(Error::Invalid(format!(

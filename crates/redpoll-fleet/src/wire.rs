@@ -27,7 +27,7 @@ pub(crate) const BEAT: Duration = Duration::from_secs(5);
 /// After this long without a byte, the other end counts as gone.
 pub(crate) const SILENCE: Duration = Duration::from_secs(20);
 
-/// The beats of one end.
+/// The heartbeats that one end of a connection sends.
 pub(crate) fn beats() -> impl futures_util::Stream<Item = Nothing> {
     use futures_util::StreamExt;
     let mut interval = tokio::time::interval(BEAT);

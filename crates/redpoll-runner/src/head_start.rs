@@ -32,7 +32,8 @@ pub struct HeadStart {
 }
 
 impl HeadStart {
-    /// The time runs from the first call of [`HeadStart::is_over`].
+    /// Workers get the time `to_appear`, and then `to_prepare`. It runs from the first call of
+    /// [`HeadStart::is_over`].
     pub fn new(to_appear: Duration, to_prepare: Option<Duration>) -> Self {
         Self { to_appear, to_prepare, since: None, is_first: true, cut_off: HashMap::new() }
     }

@@ -1,4 +1,4 @@
-//! A runner at work: calls go in, and replies come out.
+//! The interface of a started runner: calls go in, and replies come out.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -17,7 +17,7 @@ use crate::apps::shortened;
 use crate::client::messages::{RoundInput, entry};
 use crate::{RunInfo, Worker};
 
-/// The version of a line.
+/// The version of the audit's line format.
 pub const FORMAT: u64 = 1;
 
 /// The audit's file, if the worker keeps one. Clones add to the same file.
@@ -59,7 +59,7 @@ impl Audit {
         })
     }
 
-    #[allow(missing_docs)]
+    /// Whether the worker keeps an audit.
     pub fn is_kept(&self) -> bool {
         self.file.is_some()
     }

@@ -8,7 +8,7 @@ use redpoll_sys::text;
 use crate::client::details::{CUSTOM_EVALUATE, CUSTOM_TRAIN, QUERY};
 
 /// The worker keeps a client's state in the slot that the run names, and stamps it.
-pub const STATE_SLOTS: &str = "state-slots";
+const STATE_SLOTS: &str = "state-slots";
 /// The worker seeds the hooks' generators from secret entropy when the run's opening asks for that.
 pub const SECRET_SEED: &str = "secret-seed";
 /// The worker answers queries, and takes extras, models of any shape or form, and several calls in a round.

@@ -3,7 +3,8 @@
 use crate::apps::{Obstacle, short_digest};
 use crate::{CallError, Fault};
 
-/// Users see it as the `RunnerError` of the same name.
+/// A worker's error. Users see each variant as the `RunnerError` of the same name, and `Unapproved` as
+/// `TurnedAway`.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// A setting is not valid.

@@ -8,9 +8,9 @@ use redpoll_tensor::{Model, Tensor, Value};
 use crate::child::StagedValue;
 use crate::sent_model::{STEP, TENSORS, hash_of, model_record, model_record_mut, tensors_in};
 
-/// A long one stays in the temporary file that it came in.
+/// A model that a worker was sent. A long one stays in the temporary file that it came in.
 pub struct LastModel {
-    /// As its run gave it.
+    /// The model's hash, as the run gave it.
     pub hash: String,
     record: Value,
 }

@@ -37,7 +37,7 @@ pub fn for_call(seed: u64, round: u64, purpose: &str, name: &str) -> u32 {
 }
 
 /// The seed that `client` gets in the call with this number.
-pub fn for_client(seed: u64, round: u64, call: u64, client: &str) -> u32 {
+pub(crate) fn for_client(seed: u64, round: u64, call: u64, client: &str) -> u32 {
     match call {
         0 => for_call(seed, round, CLIENT, client),
         _ => for_call(seed, round, &format!("{CLIENT} {call}"), client),

@@ -19,7 +19,7 @@ pub(crate) const STEP: &str = "step";
 
 /// What a runner knows of the model in a shared value.
 pub struct SentModel {
-    /// What tells it from other models.
+    /// The hash of the model's tensors.
     pub hash: Arc<str>,
     /// The bytes of its tensors.
     pub bytes: usize,
@@ -29,7 +29,7 @@ pub struct SentModel {
 
 /// What turns one model into the next.
 pub struct ModelStep {
-    /// The hash of the first.
+    /// The hash of the model that the step starts from.
     pub base: Arc<str>,
     #[allow(missing_docs)]
     pub difference: CodedDifference,
@@ -63,7 +63,7 @@ impl SentModel {
         }
     }
 
-    /// `shared`, which holds this model, with only what `transfer` takes of that.
+    /// A copy of `shared`, which holds this model, with only as much of the model as `transfer` says.
     pub fn abridge(&self, shared: &Value, transfer: ModelTransfer) -> Value {
         let mut shared = shared.clone();
         if let Value::Dict(model) = model_record_mut(&mut shared)

@@ -18,7 +18,7 @@ pub const CHECK: &str = "check";
 pub(crate) const EXPORT: &str = "export";
 
 /// The name under which a service is called with an invocation of one of its functions.
-pub(crate) const VERB: &str = "invoke";
+pub(crate) const INVOKE: &str = "invoke";
 
 /// The functions that a runner calls.
 pub trait Service {
@@ -105,7 +105,7 @@ pub enum Seeding {
 
 impl Seeding {
     /// The seeding of a real worker, whose coordinator is another party.
-    pub fn on_a_device(secret_seed: bool) -> Self {
+    pub(crate) fn on_a_device(secret_seed: bool) -> Self {
         if secret_seed { Self::Secret } else { Self::Automatic }
     }
 

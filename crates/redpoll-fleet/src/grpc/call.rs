@@ -43,7 +43,7 @@ pub(crate) fn request(
     request
 }
 
-/// The answer that sends `frames`, and then ends well.
+/// The response that sends `frames`, and then the status OK.
 pub(crate) fn response(frames: impl Stream<Item = Frame> + Send + 'static) -> Response<Body> {
     let trailers = HeaderMap::from_iter([(Status::GRPC_STATUS, 0.into())]);
     let mut response = Response::new(body(frames, Some(trailers)));

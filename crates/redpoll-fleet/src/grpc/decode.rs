@@ -39,7 +39,7 @@ impl FrameDecoder {
             let have = self.partial.len();
             let wanted = match self.message_len()? {
                 None => PREFIX - have,
-                // Byte by byte, so that none of its data is copied.
+                // A long message's header is read byte by byte, so that none of its data is copied.
                 Some(len) if len > SHORT && have < PREFIX + LONGEST_DATA_HEADER => 1,
                 Some(len) => PREFIX + len - have,
             };

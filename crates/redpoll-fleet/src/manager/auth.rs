@@ -20,7 +20,7 @@ use crate::net::{Listener, ReadTurns, Watched, flow, serve_http2};
 
 /// The time that a connection has to show a token.
 const PATIENCE: Duration = Duration::from_secs(10);
-/// The time that a connection with a bad token is kept, so that it hears why.
+/// How long a connection with a bad token stays open, so that the client receives the refusal.
 const REFUSAL_TIME: Duration = Duration::from_secs(1);
 /// The calls that a worker's connection may have open.
 const MAX_WORKERS_CALLS: usize = 16;
@@ -37,7 +37,7 @@ struct IncomingConnection {
     turns: ReadTurns,
 }
 
-/// All connections end when this is dropped.
+/// Accepts and serves connections. All of them end when this future is dropped.
 pub(super) async fn serve(mut listener: Listener, acceptor: TlsAcceptor, hub: Arc<Hub>) {
     let (unauthenticated, mut connections) = (Unauthenticated::default(), JoinSet::new());
     let turns = ReadTurns::default();

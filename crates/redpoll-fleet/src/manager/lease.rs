@@ -47,7 +47,7 @@ impl Hub {
         frames: impl Stream<Item = Result<Frame>> + Send + 'static,
         caller: RpcCaller,
     ) -> ReceiverStream<Frame> {
-        let ((mut user, sent), hub) = (Link::hearing(frames), self.clone());
+        let ((mut user, sent), hub) = (Link::receiving(frames), self.clone());
         self.runtime.spawn(async move {
             if let Err(error) = hub.serve(&mut user, &caller).await {
                 let _ = timeout(SILENCE, user.out.send(Head::Failure(error.into()).into())).await;
@@ -56,13 +56,13 @@ impl Hub {
         sent
     }
 
-    /// Hands the lease that `frames` names its worker's end, and gives the frames for that worker.
+    /// Takes a worker's end of a session, whose first frame names its lease. Gives the frames for that worker.
     pub(crate) fn attend(
         self: &Arc<Self>,
         frames: impl Stream<Item = Result<Frame>> + Send + 'static,
         caller: RpcCaller,
     ) -> ReceiverStream<Frame> {
-        let ((mut worker, sent), hub) = (Link::hearing(frames), self.clone());
+        let ((mut worker, sent), hub) = (Link::receiving(frames), self.clone());
         self.runtime.spawn(async move {
             let Some(Head::Summons(summons)) = first_head(&mut worker).await else { return };
             let refused_for = hub.change(|state, _| {
@@ -85,7 +85,7 @@ impl Hub {
         sent
     }
 
-    /// Ends well if the user is the one who ends it.
+    /// Serves one lease. Returns `Ok` if the user is the one who ends it.
     async fn serve(self: Arc<Self>, user: &mut Link, caller: &RpcCaller) -> Result<()> {
         let Some(Head::Lease(request)) = first_head(user).await else {
             return Err(Error::garbled("a lease begins with its request"));
@@ -183,8 +183,8 @@ impl Lease {
         });
     }
 
-    /// Waits for a worker, and for its end of the session. One that has lingered gives no welcome,
-    /// so its profile comes along.
+    /// Waits for a worker, and for its end of the session. A session that was left open sends no new welcome,
+    /// so the worker's profile is returned with it.
     async fn attendance(&mut self) -> Result<(Box<Link>, RpcCaller, Option<Box<Profile>>)> {
         loop {
             let event = match &self.worker {

@@ -48,12 +48,12 @@ pub struct Listen {
 }
 
 impl Listen {
-    /// At `address`, with a certificate of its own making.
+    /// Listens at `address`, with a self-signed certificate.
     pub fn new(address: impl Into<String>) -> Self {
         Self { address: address.into(), advertise: None, certificate: None, tvm_port: None }
     }
 
-    /// What others are to dial, if it has been bound to `bound`.
+    /// The address that others are to dial, given that the socket is bound to `bound`.
     fn advertised(&self, bound: &HostPort) -> Result<HostPort> {
         let is_any = bound.host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_unspecified());
         match &self.advertise {
@@ -77,8 +77,8 @@ pub struct Manager {
 }
 
 impl Manager {
-    /// Starts one that keeps its identity in `dir`, and writes `join.url` and `admin.url` there.
-    /// `log` hears who comes and goes.
+    /// Starts a manager that keeps its identity in `dir`, and writes `join.url` and `admin.url` there. `log`
+    /// gets a line for each worker that joins or leaves.
     pub fn start(
         listen: &Listen,
         dir: impl Into<PathBuf>,
@@ -89,7 +89,7 @@ impl Manager {
         Ok(Self { _threads: Some(threads), ..manager })
     }
 
-    /// Starts one that only a worker in this process can join.
+    /// Starts a manager that only a worker in this process can join.
     pub(crate) fn of_one_worker(listen: &Listen, dir: PathBuf, log: Notify) -> Result<Self> {
         Self::on(&runtime::shared()?, listen, dir, true, log)
     }
@@ -151,7 +151,7 @@ impl Manager {
         self.tvm_port
     }
 
-    /// What gives its summary, at any time.
+    /// A function that gives the manager's current summary.
     #[doc(hidden)]
     pub fn summaries(&self) -> impl Fn() -> Result<Summary> + Send + Sync + use<> {
         let hub = self.hub.clone();

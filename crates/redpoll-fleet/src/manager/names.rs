@@ -58,7 +58,7 @@ impl Names {
         Ok(names)
     }
 
-    /// Binds a name to its device. If that is new, it must be saved at the path that this gives.
+    /// Binds a name to its device. For a new binding, gives the path at which the caller must save it.
     pub(super) fn bind(&mut self, binding: &Binding) -> Result<Option<PathBuf>> {
         let (name, kind) = (text::line(&binding.name), text::line(&binding.kind));
         let old = self.bound.get(&binding.name);

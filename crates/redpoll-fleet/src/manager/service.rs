@@ -46,7 +46,7 @@ fn open<T>(request: Request<T>) -> Result<(T, RpcCaller), Status> {
 }
 
 impl GrpcService {
-    /// Does what writes to the disk, and logs the `action`.
+    /// Runs `work` on a thread that may block on the disk, and logs the `action` if it succeeds.
     async fn manage<T: Send + 'static>(
         &self,
         action: String,

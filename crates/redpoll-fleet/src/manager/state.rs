@@ -38,7 +38,8 @@ pub(super) struct Requester {
 }
 
 impl HubState {
-    /// Takes a worker off the list, and ends its stream: with `status`, or so that it joins again.
+    /// Takes a worker off the list, ends its stream, and gives its name. With a `status` the worker gets that
+    /// error; without one it joins again.
     pub(super) fn dismiss(&mut self, id: WorkerId, status: Option<Status>) -> Option<String> {
         let member = self.members.remove(&id)?;
         self.by_name.remove(&member.profile.name);
@@ -64,14 +65,14 @@ impl HubState {
                 Some(session) => drop(
                     user.events.send(LeaseEvent::Resumed(session, member.profile.clone().into())),
                 ),
-                // A worker that reads none of them is dismissed when it fails to attend.
+                // A worker that reads no summonses is dismissed when it fails to attend.
                 None => drop(member.summonses.try_send(Ok(Summons { lease }))),
             }
         }
     }
 }
 
-/// What a request hears.
+/// What the task that serves a request is told.
 pub(super) enum LeaseEvent {
     /// The request has got the worker with this id and name.
     Granted(WorkerId, String),
@@ -82,7 +83,7 @@ pub(super) enum LeaseEvent {
 
 /// A worker's end of a session whose lease is over.
 pub(super) struct Lingering {
-    /// The connection that had it. No other may hear what is left in it.
+    /// The connection of the session's last user. No other user may receive what is left in the session.
     pub(super) user: u64,
     pub(super) link: Box<Link>,
     /// Keeps the worker's stream counted against its connection's limit.

@@ -1,4 +1,4 @@
-//! Who may do what.
+//! A manager's tokens and their roles: issues, checks, stores and revokes them.
 
 use std::collections::HashMap;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -46,12 +46,12 @@ pub(crate) struct Credential {
     pub(super) token: Token,
     pub(super) role: Role,
     pub(super) revoked: CancellationToken,
-    /// Kept only for the two whose URLs the manager writes at each start.
+    /// Kept only for the `join` and `admin` tokens, whose URLs the manager writes at each start.
     secret: Option<String>,
 }
 
 pub(super) struct Tokens {
-    /// By the hash of their secrets, so that the time of a search tells nothing of those.
+    /// Keyed by the hash of the secret, so that a lookup's timing reveals nothing about the secrets.
     credentials: HashMap<String, Credential>,
     folder: ManagerFolder,
 }
@@ -164,7 +164,8 @@ impl Tokens {
         let (hash, credential) = hash
             .and_then(|hash| self.credentials.remove_entry(&hash))
             .ok_or_else(|| Error::Invalid(format!("no token is called {}", text::line(name))))?;
-        // If it can't be saved it stays, so that it does not seem revoked until the next start.
+        // If the list can't be saved, the token stays valid. It would otherwise seem revoked, and work again
+        // after a restart.
         self.save().inspect_err(|_| drop(self.credentials.insert(hash, credential.clone())))?;
         credential.revoked.cancel();
         if credential.secret.is_some() {

@@ -9,7 +9,7 @@ pub(crate) const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
 /// under 64 KiB; a fourth record would need a second.
 pub(crate) const MAX_FRAME: u32 = (48 << 10) - 9;
 
-/// The window of each stream on a short line.
+/// The window of each stream on a connection with a short round trip.
 pub(crate) const LEAST_WINDOW: u32 = 1 << 20;
 
 /// The window of each stream, on a line with this `round_trip`.

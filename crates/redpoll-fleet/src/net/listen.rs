@@ -1,4 +1,4 @@
-//! Takes connections.
+//! Binds a listening socket, and accepts its connections.
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -15,7 +15,7 @@ use crate::{Error, Result};
 const BACKLOG: u32 = 4096;
 const BETWEEN_WARNINGS: Duration = Duration::from_secs(60);
 
-/// Listens at `address`, and gives the port. It also takes all the open files that the system allows.
+/// Listens at `address`, and gives the port. Also raises the process's limit on open files as far as it can.
 pub async fn bind(address: &HostPort) -> Result<(TcpListener, u16)> {
     redpoll_sys::process::allow_all_open_files();
     let listen = async {
@@ -44,7 +44,7 @@ impl Listener {
         Self { socket, log, last_warning: None }
     }
 
-    /// The next connection. Errors pass, as when the process is out of files.
+    /// The next connection. After an error, as when the process is out of files, it logs and tries again.
     pub async fn accept(&mut self) -> (TcpStream, SocketAddr) {
         loop {
             let error = match self.socket.accept().await {
@@ -55,7 +55,7 @@ impl Listener {
                 Err(error) => error,
             };
             match Errno::from_io_error(&error) {
-                // The peer has left while it waited.
+                // The peer closed the connection before it was accepted.
                 Some(Errno::CONNABORTED) => {}
                 Some(Errno::MFILE) => {
                     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);

@@ -1,4 +1,4 @@
-//! Whom a connection trusts.
+//! Sets up TLS for both ends, and decides which certificates a client trusts.
 
 use std::io::ErrorKind;
 use std::path::Path;

@@ -27,7 +27,8 @@ impl EmbeddedManager {
         Self { listen, log, started: Mutex::default() }
     }
 
-    /// Starts it in `out`. One that serves already goes on, so that its workers stay for the next run.
+    /// Starts the manager in `out`. One that is already serving is reused, so that its workers stay for the
+    /// next run.
     pub(super) fn start(&self, out: &Path) -> Result<()> {
         // A notebook's cell makes its run anew while the last one is still there.
         static ALL: PerProcess<Vec<Weak<StartedManager>>> = PerProcess::new();

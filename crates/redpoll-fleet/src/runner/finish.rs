@@ -23,9 +23,9 @@ use crate::wire::SILENCE;
 use crate::wire::hook::Step;
 
 impl FleetSession {
-    /// A member that is away gets the time to come back. One that is busy, or slow, is waited for
-    /// only if the end matters to it, and up to the deadline. Its line may drop meanwhile, for up to
-    /// [`SILENCE`] at a time.
+    /// Tells each worker that the run has ended. A member that is away gets time to come back. One that is busy
+    /// or slow is waited for only if it saves the model or has `--once`, and only up to the deadline. Its
+    /// connection may drop meanwhile, for up to [`SILENCE`] at a time.
     pub(super) fn end(&mut self, result: &Value, model: Option<Arc<SentModel>>) -> Result<()> {
         if !self.is_own_process() {
             return Ok(());
@@ -39,7 +39,7 @@ impl FleetSession {
         // Without a round there has been no time for workers to come.
         let awaits_anyone = missing.is_empty() && self.head_start.is_first();
         let (mut told, mut looked) = (HashSet::new(), None);
-        // The workers to which the end matters, and when each was last there.
+        // The workers that save the model or have `--once`, and when each was last seen.
         let mut wanting = HashMap::new();
         run.has_ended.store(true, Ordering::Relaxed);
         self.open.clear();

@@ -1,9 +1,8 @@
 //! Trains, and calls functions, on a manager's workers.
 //!
-//! A run's `session` is driven by its caller's polls. Each call is a `pending_call`: a task that leases
-//! its worker for as long as the call takes, and whose `transfer` outlasts a cut line. The
-//! `manager_watch` keeps the connection to the manager
-//! open, and gives a `view` of who is there.
+//! A run's `session` is driven by its caller's polls. Each call is a `pending_call`: a task that leases its
+//! worker for as long as the call takes, and whose `transfer` resumes after a lost connection. The
+//! `manager_watch` keeps the connection to the manager open, and gives a `view` of its workers.
 
 mod embedded_manager;
 mod finish;
@@ -57,7 +56,7 @@ impl FleetRunner {
         Self::listen_with_log(listen, Arc::new(|_| ()))
     }
 
-    /// As [`FleetRunner::listen`], and `log` hears who comes and goes.
+    /// As [`FleetRunner::listen`], and `log` gets a line for each worker that joins or leaves.
     #[doc(hidden)]
     pub fn listen_with_log(listen: Listen, log: Notify) -> Self {
         Self::of(ManagerSource::Own(Arc::new(EmbeddedManager::new(listen, log))))
@@ -74,7 +73,7 @@ impl FleetRunner {
         own.started().ok().map(|started| (started.manager.address(), started.dir.clone()))
     }
 
-    /// The way to its manager, for those who are not its runs.
+    /// The endpoint of the runner's manager, for users other than the runner's own runs.
     #[doc(hidden)]
     pub fn endpoint(&self) -> Result<Endpoint> {
         match &self.manager {

@@ -96,7 +96,7 @@ impl PendingCall {
                 }
                 tokio::time::sleep(backoff.next()).await;
             };
-            // A signature may have approved it at once.
+            // A signature may have approved the app at once, so the worker's profile is read again first.
             tokio::time::sleep(QUIET).await;
             pending.run.look_now.notify_one();
             tokio::time::sleep(QUIET).await;
@@ -145,15 +145,15 @@ impl PendingCall {
         }
     }
 
-    /// A try that has reached its worker may have carried a part, so the next one follows soon.
+    /// Resets the backoff if the try had reached its worker, since a part of the transfer may have arrived.
     fn on_loss(&self, backoff: &mut Backoff) {
         if lock(&self.leased_since).take().is_some() {
             *backoff = Backoff::default();
         }
     }
 
-    /// Fails unless the worker with this `profile` is to get the request. Gives what the profile has against
-    /// the run, if the worker is to check that itself.
+    /// Fails unless the worker with this `profile` is to get the request. Gives the obstacle that the profile
+    /// shows, if the request is sent despite it.
     fn check(&self, profile: &Profile) -> Result<Option<Obstacle>> {
         let header = &self.run.header;
         let lacking = capabilities::shortfall(&self.run.needs, &profile.capabilities);
@@ -162,8 +162,7 @@ impl PendingCall {
             other => other,
         };
         // A worker checks its own app, since the file may have changed. An older one knows no digests.
-        let checks_its_app =
-            !header.same_code || profile.capabilities.iter().any(|it| it == capabilities::SITES);
+        let checks_its_app = !header.same_code || profile.has_capability(capabilities::SITES);
         match (&obstacle, self.step) {
             (None | Some(Obstacle::Code(_)), Step::Offer) => {
                 return Err(Error::Lost("it needs no offer".into()));
@@ -228,7 +227,7 @@ impl PendingCall {
         known: Option<Holdings>,
     ) -> Result<RawReply> {
         let RunShared { hook, began, opening, files, .. } = &*self.run;
-        let resumes = exchange.profile.capabilities.iter().any(|it| it == capabilities::RESUME);
+        let resumes = exchange.profile.has_capability(capabilities::RESUME);
         // An offer is the shared value for a worker that can resume, and the argument for any other.
         let (argument, shared) = match (self.step, resumes) {
             (Step::Offer, true) => (Value::None, self.shared.as_deref()),

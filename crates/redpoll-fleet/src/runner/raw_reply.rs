@@ -7,13 +7,13 @@ use redpoll_worker::{Fault, Origin, Outcome};
 
 /// The bytes that a reply may take beyond its limit, for its metrics.
 pub(super) const EXTRA_BYTES: usize = 1 << 20;
-/// The items that it may have beyond its limit, for the same.
+/// The items that a reply may have beyond its limit, for its metrics.
 pub(super) const EXTRA_ITEMS: usize = 1 << 15;
 
 pub(super) enum RawReply {
-    /// An encoded value, which may have so many items.
+    /// An encoded value, and the most items that it may have.
     Body(Data, usize, Origin),
-    /// With the hash of the model that has spared the worker the whole one, if any has.
+    /// A failure, and the hash of the model that the worker already held, if the transfer relied on one.
     Failed(Outcome, Option<String>),
 }
 

@@ -26,7 +26,7 @@ use crate::runtime::{OwnedTask, wait};
 use crate::wire::Hook;
 use crate::wire::hook::Step;
 
-/// How long a question for who is there waits for the manager.
+/// How long `look` waits for a new view from the manager.
 const LOOKING: Duration = Duration::from_secs(1);
 
 /// How long a worker that has just been in a call gets to come back, before it counts as absent.
@@ -167,7 +167,7 @@ impl FleetSession {
         self.open.values().filter(|(_, call)| call.is_none()).map(|(handle, _)| handle)
     }
 
-    /// A fork leaves the workers to its parent.
+    /// Whether this process started the session. A forked process leaves the workers to its parent.
     pub(super) fn is_own_process(&self) -> bool {
         self.watch.is_own()
     }
@@ -190,7 +190,8 @@ impl FleetSession {
         }
     }
 
-    /// The targets of the open calls that `counts` picks, if none of those has its worker.
+    /// The targets of the open calls that `counts` picks, or `None` if any of those calls has leased its
+    /// worker.
     fn stuck(&self, counts: &dyn Fn(&Call) -> bool) -> Option<Vec<&str>> {
         let calls = self.open.values().filter(|(_, call)| call.as_ref().is_some_and(counts));
         let handle = calls.map(|(handle, _)| handle);
@@ -252,7 +253,8 @@ impl Session for FleetSession {
         self.set_answer_aside(Duration::ZERO)?;
         let view = self.run.view.borrow();
         let mut presence = self.presence_in(&view);
-        // At the run's own manager, each such worker gets a notice of its own instead.
+        // The address says how many workers have another app. At the run's own manager, each of them gets a
+        // notice instead.
         let Hook { version, alone, .. } = &self.run.hook;
         let unfit =
             view.workers.values().filter(|seen| matches!(seen.obstacle, Some(Obstacle::Code(_))));
@@ -273,9 +275,7 @@ impl Session for FleetSession {
 
     fn has_capability(&self, target: &str, capability: &str) -> bool {
         let view = self.run.view.borrow();
-        view.workers
-            .get(target)
-            .is_some_and(|it| it.profile.capabilities.iter().any(|own| own == capability))
+        view.workers.get(target).is_some_and(|it| it.profile.has_capability(capability))
     }
 
     fn expect_newcomers(&mut self) {
@@ -409,7 +409,8 @@ impl Session for FleetSession {
 
 impl Drop for FleetSession {
     fn drop(&mut self) {
-        // If the process ended first, its workers would take that for a cut line, and train on.
+        // Waits for the calls to be cancelled. If the process ended first, its workers would assume a lost
+        // connection, and go on training.
         self.open.clear();
         let start = Instant::now();
         while Arc::strong_count(&self.run.lease_token) > 1

@@ -35,10 +35,10 @@ pub(super) struct RunShared {
     /// What the manager calls the run.
     pub(super) user: String,
     pub(super) roster: Mutex<ExpectedWorkers>,
-    /// Whether the run has played its rounds, and is telling its workers so.
+    /// Whether the run has finished its rounds, and is telling its workers so.
     pub(super) has_ended: AtomicBool,
     pub(super) contacts: Mutex<HashMap<String, WorkerContact>>,
-    /// Each lease of a request holds a clone.
+    /// Each request's lease holds a clone, so the count tells whether any lease is left.
     pub(super) lease_token: Arc<()>,
     pub(super) view: watch::Receiver<FleetView>,
     /// Asks for a new view.
@@ -85,7 +85,7 @@ impl RunShared {
         self.expects(name) || matches!(*lock(&self.roster), ExpectedWorkers::Newcomers)
     }
 
-    /// Whether the roster has that very name.
+    /// Whether the roster lists `name`. An open roster lists nobody.
     pub(super) fn names(&self, name: &str) -> bool {
         self.expects(name) && !self.has_open_roster()
     }

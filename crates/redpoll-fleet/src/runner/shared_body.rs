@@ -14,7 +14,7 @@ pub(super) struct SharedBody {
     with_step: Body,
     without_model: Body,
     pub(super) model: Option<Arc<SentModel>>,
-    /// It follows from the content, so a download also goes on in a later call, or for a new coordinator.
+    /// A hash of the content, so that a download can resume in a later call, or for a new coordinator.
     id: String,
 }
 

@@ -18,13 +18,14 @@ use crate::{Error, Result};
 /// A shorter shared value is sent at once. Asking first what the worker has would save nothing.
 const WORTH_ASKING: usize = 256 << 10;
 
-/// A worker may lack the model that it was thought to hold, and may then fail to apply a step.
+/// The most tries on one lease. A worker may lack the model that it was thought to hold, and may then fail to
+/// apply a step.
 const MOST_ASKS: usize = 4;
 
 /// How far a request has come.
 #[derive(Default)]
 pub(super) struct Transfer {
-    /// `None` until its first try.
+    /// The request's id; `None` until the first try.
     request: Option<String>,
     /// The hash of the model from which the worker was to complete the shared value.
     pub(super) base: Option<String>,
@@ -32,8 +33,8 @@ pub(super) struct Transfer {
 }
 
 impl Transfer {
-    /// Asks a worker that can resume, until it gives more than its holdings. `known` are its holdings as
-    /// of its last answer.
+    /// Sends the request to a worker that can resume, and again each time that the worker answers only with its
+    /// holdings. `known` are its holdings as of its last answer.
     pub(super) async fn ask(
         &mut self,
         exchange: &mut Exchange,
@@ -94,7 +95,7 @@ impl Transfer {
 pub(super) struct CallLease {
     /// `None` once it has been taken.
     pub(super) exchange: Option<Exchange>,
-    /// It is held until the worker has been told.
+    /// A clone of the run's `lease_token`, held until the worker has been told.
     pub(super) token: Arc<()>,
 }
 

@@ -51,7 +51,7 @@ pub(crate) fn user() -> String {
     format!("{login}{}:{}", redpoll_sys::process::host_name(), std::process::id())
 }
 
-/// A way to a manager, which threads can share. It connects again after a loss, or a fork.
+/// A connection to a manager, which threads can share. It connects again after a loss, or a fork.
 pub struct ManagerSession {
     endpoint: Endpoint,
     connection: PerProcess<Option<Arc<Connection>>>,

@@ -22,7 +22,7 @@ const MAX_ANSWER: u64 = 64 << 30;
 /// How long the end of a lease waits to be confirmed.
 const CLOSING: Duration = Duration::from_secs(2);
 
-/// A function on a worker. It serves for as long as the session that found it.
+/// A function on a worker. It is valid for as long as the session that found it.
 #[derive(Clone, Debug)]
 pub struct RemoteFunction {
     function: wire::Function,
@@ -124,7 +124,7 @@ impl WorkerSession {
         received.and(written.map_err(Error::from))
     }
 
-    /// The names in a folder of the scratch folder, in order; `.` is that itself.
+    /// The names in `folder`, in order. `.` stands for the scratch folder itself.
     pub fn listdir(&mut self, folder: &str) -> Result<Vec<String>> {
         let names = decode(&self.fetch(Head::Listdir(path(folder)?), Body::default())?)?;
         Ok(Value::dict([("names", names)]).take("names")?)

@@ -17,8 +17,7 @@ use crate::{Error, Profile, Result};
 /// A call is given up if its run has not asked for it for so long.
 const ORPHANED: Duration = Duration::from_secs(10 * 60);
 
-/// For so long, other runs are told to try again, so that the call's own run can connect again and get
-/// its turn.
+/// For this long, other runs are told to try again, so that the call's own run can reconnect and get a lease.
 const RESERVED: Duration = SILENCE;
 
 pub(super) struct CallWatch<'a> {
@@ -46,7 +45,7 @@ pub(super) struct WatchFindings {
 }
 
 impl CallWatch<'_> {
-    /// It never waits.
+    /// Whether the run still wants the call. Never blocks.
     pub(super) fn is_wanted(&mut self) -> bool {
         let is_wanted = self.found.fatal.is_none()
             && self.look().unwrap_or_else(|error| {
@@ -93,7 +92,8 @@ impl CallWatch<'_> {
         Ok(self.found.lost_since.is_none_or(|since| since.elapsed() < ORPHANED))
     }
 
-    /// Deals with the request that has come, unless it calls the running one off. Gives whether it has.
+    /// Answers a request that arrives during the running call. Gives false, and leaves the request unread, if
+    /// it cancels that call.
     fn serve(&mut self, id: u64, hook: Hook) -> Result<bool> {
         let is_own_coordinator =
             (&hook.run, &hook.coordinator) == (&self.hook.run, &self.hook.coordinator);
@@ -104,7 +104,7 @@ impl CallWatch<'_> {
             return Ok(true);
         }
         let answer = if is_own_coordinator && hook.step() == Step::Begin {
-            // A run tells this to each worker that has joined anew.
+            // A run sends `Begin` to each worker that has joined again.
             Head::Done(Done::default())
         } else if hook.run != self.hook.run
             && !hook.alone

@@ -1,4 +1,4 @@
-//! What a worker keeps for each run, so that nothing travels twice: its model, and what a cut has left open.
+//! What a worker keeps for each run, so that nothing travels twice: the last model, and interrupted transfers.
 
 use redpoll_worker::last_model::LastModel;
 
@@ -8,7 +8,7 @@ use crate::wire::frame::Head;
 use crate::wire::hook::Step;
 use crate::wire::{BodyPosition, Holdings, Hook};
 
-/// So many runs can take turns at a worker, and each still finds what it has left there.
+/// The most runs for which a worker keeps holdings at once.
 const MOST_RUNS: usize = 4;
 
 #[derive(Default)]
@@ -60,7 +60,7 @@ impl RunHoldings {
 }
 
 impl HeldForRun {
-    /// What its run is told.
+    /// The holdings as they are reported to the run.
     pub(super) fn describe(&self) -> Holdings {
         let model = self.model.as_ref().map(|model| model.hash.clone());
         Holdings { model, shared: self.download.as_ref().map(PartialBody::position) }

@@ -1,4 +1,4 @@
-//! Receives a run's request, of which the worker may have a part already, or answers it from what it keeps.
+//! Receives a run's request, resumes one that was cut off, or repeats an answer that the worker has kept.
 
 use redpoll_tensor::Value;
 use redpoll_tensor::codec::decode;
@@ -26,7 +26,8 @@ pub(super) enum ReceivedBody {
 }
 
 impl LeaseSession<'_, '_> {
-    /// Sends what the run lacks of the answer to `hook`, if the worker has that answer. Gives whether it has.
+    /// If the worker has kept the answer to `hook`, sends the part that the run lacks. Gives whether it had
+    /// one.
     pub(super) fn answer_again(&mut self, hook: &Hook) -> Result<bool> {
         if hook.request.is_empty() {
             return Ok(false);

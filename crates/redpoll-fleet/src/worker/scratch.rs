@@ -24,7 +24,7 @@ pub(super) struct Scratch {
     limit: u64,
 }
 
-/// An error of the system's, without the worker's own paths.
+/// Converts an I/O error to one that names none of the worker's own paths.
 fn trouble(action: &str, name: &str) -> impl Fn(io::Error) -> Error {
     let (action, name) = (action.to_owned(), text::line(name));
     move |error| match error.kind() {

@@ -44,7 +44,7 @@ pub(super) struct LeaseSession<'a, 'w> {
     pub(super) frame_id: Option<u64>,
     /// What the request that is being answered is about, for the audit.
     pub(super) subject: serde_json::Value,
-    /// Their files. The first has the number 1; one that failed to load has none.
+    /// The files of the loaded modules. The first has the number 1; one that failed to load is `None`.
     modules: Vec<Option<PathBuf>>,
     scratch: Scratch,
 }
@@ -106,7 +106,7 @@ impl<'a, 'w> LeaseSession<'a, 'w> {
         Ok(self.transmit(head, body))
     }
 
-    /// Sends an answer, or the rest of one, that the audit has.
+    /// Sends an answer, or the rest of one, that has already been recorded in the audit.
     pub(super) fn transmit(&mut self, head: Head, body: Body) -> Result<()> {
         let Some(id) = self.frame_id else { return Ok(()) };
         wait(&self.state.runtime, self.link.send(id, head, body, |_| true))
@@ -163,7 +163,7 @@ impl<'a, 'w> LeaseSession<'a, 'w> {
         let number = self.modules.len() + 1;
         let file = self.scratch.set_aside(name, number)?;
         self.modules.push(None);
-        // A search loads it.
+        // Searching the module for a function loads it.
         let search = Invocation {
             name: name.into(),
             action: Action::Find,
@@ -242,7 +242,7 @@ impl<'a, 'w> LeaseSession<'a, 'w> {
         result.map_or(Ok(None), |result| done(Body::of(&result)?))
     }
 
-    /// Any message from the user, and the end of the lease, call it off.
+    /// Runs `invocation`. Any message from the user cancels it, and so does the end of the lease.
     fn invoke(&mut self, mut invocation: Invocation) -> Result<Option<Value>> {
         invocation.folder = Some(self.scratch.folder()?);
         let name = invocation.name.clone();
@@ -262,7 +262,8 @@ fn timing(given: wire::Timing) -> Result<Timing> {
 
 impl Drop for LeaseSession<'_, '_> {
     fn drop(&mut self) {
-        // Before the folder goes, so that nothing writes to it any more.
+        // The modules' process ends before the scratch folder is removed, so that nothing writes there any
+        // more.
         self.state.executor.unload_modules();
     }
 }

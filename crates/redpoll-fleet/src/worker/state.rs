@@ -104,7 +104,7 @@ impl<'a> FleetWorker<'a> {
     }
 }
 
-/// What proves that this is the device that first had its name.
+/// The secret that proves to a manager that this is the device that first had the worker's name.
 fn secret(worker: &Worker) -> Result<Vec<u8>> {
     let path = worker.dir.join("identity");
     if !path.exists() {

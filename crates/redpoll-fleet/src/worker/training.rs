@@ -1,4 +1,4 @@
-//! The requests of a run.
+//! Answers a run's requests on a fleet's worker.
 
 use std::time::Instant;
 
@@ -72,7 +72,8 @@ impl LeaseSession<'_, '_> {
         }
         match &answer {
             Err(error @ Error::Runner(RunnerError::TurnedAway(why))) => {
-                // No other run will come to that manager, though this one may be started with another app.
+                // A run's own manager gets no other run, so the worker stops, unless the run may be started
+                // again with an app that fits.
                 if hook.alone && !self.state.executor.served().waits_after(&run.header) {
                     self.state.stop = Some(Err(RunnerError::TurnedAway(why.clone()).into()));
                 } else {
@@ -85,7 +86,7 @@ impl LeaseSession<'_, '_> {
         answer
     }
 
-    /// Keeps what the request `hook` has come to, in case its line is cut before that has arrived.
+    /// Keeps the answer to `hook`, in case the connection is lost before the answer has arrived.
     fn keep(&mut self, hook: &Hook, answer: &mut RequestResult) -> Result<()> {
         let (head, body) = match answer {
             Ok(Some((done, body))) => {
@@ -106,7 +107,7 @@ impl LeaseSession<'_, '_> {
         Ok(())
     }
 
-    /// `error`, with no more of the worker's own files in it than may leave the device.
+    /// `error`, without details of the worker's own files that may not leave the device.
     pub(super) fn without_paths(&self, error: Error) -> Error {
         let Error::Data(cause) = &error else { return error };
         self.state.executor.file_trouble(cause).map_or(error, Error::Other)

@@ -82,7 +82,7 @@ impl Host {
         is_wanted: IsWanted<'_>,
     ) -> Result<Vec<u8>> {
         if let Some(shared) = shared {
-            // The old one's file is used again.
+            // Dropping the old value first lets the pool reuse its file.
             self.shared = None;
             self.shared = Some(StagedValue::of_parts(&[shared], &self.files)?.into());
         }

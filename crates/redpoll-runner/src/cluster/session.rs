@@ -27,8 +27,8 @@ use crate::{Call, Error, Job, Reply, Result, Session};
 
 /// How often the cluster is asked who is there. A member whose message was lost gets none till then.
 const MEMBER_CHECK: Duration = Duration::from_millis(500);
-/// If every member has lost this many messages in a row, or so many have left over one call with no
-/// answer in between, it is not chance.
+/// The run fails once every member has lost this many messages in a row, or this many members have left during
+/// one call with no answer in between.
 const MAX_LOSSES: u32 = 10;
 const MAX_BATCH: usize = 1024;
 /// A host cuts a call off at the deadline. One that has not answered this much later may be frozen.
@@ -46,7 +46,8 @@ pub(super) struct ClusterSession {
     has_no_members: bool,
     /// With a deadline there are no batches, so that a call that hangs keeps no other's answer back.
     deadline: Option<Duration>,
-    /// It doubles each time that it runs out, in case the model travels slowly and no member is frozen.
+    /// How long past the deadline a member may stay silent. It doubles each time that it runs out, in case the
+    /// model travels slowly and no member is frozen.
     grace: Duration,
     start_times: StartTimes,
     /// Whether calls have been made.
@@ -356,8 +357,8 @@ impl ClusterSession {
         Ok(())
     }
 
-    /// The first calls wait for one member. Under a deadline they wait for all that are starting,
-    /// which would slow them down.
+    /// Whether calls can be made. The first calls wait for one member. Under a deadline they wait for all
+    /// members that are starting, since those starts would slow the calls down.
     fn is_ready(&self) -> bool {
         let is_awaited = |state: &MemberState| {
             matches!(

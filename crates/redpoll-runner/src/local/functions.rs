@@ -17,7 +17,7 @@ use crate::{Error, Result, Runner};
 
 /// Calls an app's functions on this machine. A process starts when it is first needed.
 pub struct LocalFunctions {
-    /// Each with its device. The one that was used last is at the end, and is taken first.
+    /// The idle processes, each with its device. The one that was used last is at the end, and is taken first.
     idle: Mutex<Vec<(Supervisor, String)>>,
     returned: Condvar,
     workers: usize,

@@ -38,7 +38,7 @@ pub(super) struct Pool {
 struct PoolWorker {
     process: ClientProcess,
     call: Option<Call>,
-    /// When the start began that has been reported as overdue.
+    /// The start time of the process, once it has been reported as overdue.
     overdue: Option<Instant>,
 }
 

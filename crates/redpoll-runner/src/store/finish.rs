@@ -14,7 +14,7 @@ use redpoll_worker::{END, Outcome};
 
 use crate::{Call, Result, Session};
 
-/// Calls each worker that `wants` the `result`. Workers get the time `to_appear`, and those that are
+/// Sends the `result` to each worker that `wants` it. Workers get the time `to_appear`, and those that are
 /// there are waited for up to the `deadline` beyond that.
 pub(super) fn deliver<S: Session>(
     session: &mut S,

@@ -23,9 +23,9 @@ pub(super) struct ClaimDetails {
     /// Why a worker won't serve the run that it has heard of.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) objection: Option<String>,
-    /// The coordinator that it has said that to.
+    /// The coordinator to which `objection` applies.
     pub(super) objects_to: Option<Id>,
-    /// Whether that is about the run's code, and not about its terms.
+    /// Whether `objection` is about the run's code, and not about its terms.
     pub(super) objects_to_code: bool,
     /// A worker's apps. The first release has only `version`.
     pub(super) apps: Option<ServedApps>,
@@ -104,7 +104,7 @@ pub(super) struct PostedCall {
     pub(super) argument: Value,
     /// The key of its shared value.
     pub(super) shared: Id,
-    /// The hash of the model in that.
+    /// The hash of the model in the shared value.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) model: Option<String>,
     /// The hash of a model that the worker is thought to hold, and the key of the abridged shared value that

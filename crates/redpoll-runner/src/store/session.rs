@@ -1,4 +1,4 @@
-//! The coordinator's side. The caller's polls drive it.
+//! The coordinator's side of a store: posts calls and reads replies, driven by the caller's polls.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::path::PathBuf;
@@ -55,11 +55,11 @@ pub(super) struct StoreSession {
     /// The keys of replies that have been seen, with the times at which they came.
     arrived: VecDeque<(String, Instant)>,
     spool: Spool,
-    /// How many replies are in its file.
+    /// How many replies are in the spool's file.
     spooled: usize,
     scratch: PathBuf,
     workers: WorkerClaims,
-    /// `None` calls for a check at once.
+    /// When the store was last checked. `None` forces a check at once.
     checked: Option<Instant>,
     /// When the store last failed or lost something. Workers' claims take a while to come back.
     troubled: Option<Instant>,
@@ -139,7 +139,7 @@ impl StoreSession {
             )));
         }
         match work(self) {
-            Err(error) if spaces::is_passing(&error) && self.losses < MAX_LOSSES => {
+            Err(error) if spaces::is_transient(&error) && self.losses < MAX_LOSSES => {
                 self.losses += usize::from(!matches!(error, StoreError::Unreachable(_)));
                 (self.troubled, self.checked) = (Some(Instant::now()), None);
                 self.notices.say(format!("{error}; trying again"));
@@ -161,7 +161,7 @@ impl StoreSession {
         matches!(error, StoreError::Data(DataError::Io { path, .. }) if *path == self.scratch)
     }
 
-    /// What shows that the store is full, though this side's last request has worked.
+    /// Why the store counts as full, if it does although the coordinator's last request has worked.
     fn lack_of_room(&self) -> Option<String> {
         let is_stuck =
             |open: &&StoreCall| self.workers.lacks_room(&open.call.target, open.message.id);

@@ -4,7 +4,7 @@ use redpoll_store::{Address, Condition, Error, Result, Space};
 
 /// The key of the coordinator's claim.
 pub(super) const COORDINATOR: &str = "coordinator";
-/// Beside it, the key that is written when a run has played its rounds.
+/// The key that is written beside the coordinator's claim when a run has finished its rounds.
 pub(super) const ENDED: &str = "ended";
 
 pub(super) struct RunSpaces {
@@ -26,14 +26,14 @@ impl RunSpaces {
         Self { address: address.clone(), run, workers, shared, calls, replies }
     }
 
-    /// Removes all that is on its way.
+    /// Removes all calls, replies and shared values.
     pub(super) fn clear(&self) -> Result<()> {
         [&self.calls, &self.replies, &self.shared].into_iter().try_for_each(Space::clear)
     }
 }
 
 /// Whether the same request may work in a moment.
-pub(super) fn is_passing(error: &Error) -> bool {
+pub(super) fn is_transient(error: &Error) -> bool {
     matches!(error, Error::Unreachable(_) | Error::Damaged(_) | Error::Contended(_))
 }
 

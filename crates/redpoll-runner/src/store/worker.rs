@@ -212,7 +212,7 @@ impl StoreWorker<'_> {
             staged = held.complete(abridged, hash, files)?;
             self.completed_from = staged.is_some().then(|| base.clone());
         }
-        // The old model's file is used again.
+        // Dropping the old model first lets the pool reuse its file.
         self.held.take_if(|_| call.model.is_some());
         if staged.is_none() {
             staged = self
@@ -243,7 +243,8 @@ impl StoreWorker<'_> {
         })
     }
 
-    /// Prepares for the coordinator that is there, unless that is the one that it follows.
+    /// Prepares for the coordinator that is there, unless the worker already follows it. Gives whether it has
+    /// prepared.
     fn follow(&mut self) -> Result<bool> {
         self.executor.unload_revoked();
         self.announce_apps()?;
@@ -317,7 +318,7 @@ impl StoreWorker<'_> {
         self.announce_apps()
     }
 
-    /// Stores the files that are under the key `offer`, unless it has.
+    /// Stores the shipped app under the key `offer`, once for each coordinator.
     fn take_offer(&mut self, token: Id, run: &RunInfo, offer: Option<Id>) -> Result<bool> {
         let offer = offer.filter(|_| self.offered_by != Some(token));
         let Some(offer) = offer.map(|key| self.link.shared(key)).transpose()?.flatten() else {

@@ -45,7 +45,7 @@ fn fetch(space: &Space, key: &str) -> Result<Option<Value>> {
     Ok(spaces::read_or_discard(space, key, |space| space.get(key))?.map(|(_, value)| value))
 }
 
-/// An error that ends the worker, where others of a file are tried again.
+/// A failed write to the audit ends the worker. It is not an `Error::Data`, since those are tried again.
 fn audit_failed(error: redpoll_sys::Error) -> Error {
     Error::Invalid(error.to_string())
 }
@@ -97,7 +97,7 @@ impl<'a> StoreLink<'a> {
         Ok(fetch(&self.spaces.calls, &self.worker.name)?.map(record::from_value).transpose()?)
     }
 
-    /// Whether `call` is still to be executed, and since when it has been `missing`.
+    /// Whether `call` is still to be executed. `missing` tracks since when the store has lacked it.
     pub(super) fn still_wants(&self, call: &PostedCall, missing: &mut Option<Instant>) -> bool {
         match self.call() {
             Ok(None) => missing.get_or_insert_with(Instant::now).elapsed() < GRACE,
@@ -152,7 +152,7 @@ impl<'a> StoreLink<'a> {
                 }
                 // Each try fills what room there is, which others need for their claims.
                 interrupt::sleep(FULL_PAUSE)?;
-            } else if !spaces::is_passing(&error) && !terms.vital {
+            } else if !spaces::is_transient(&error) && !terms.vital {
                 let cause = format!("its reply could not be sent: {error}");
                 (self.log)(&cause);
                 reply = self.audited(&subject, Outcome::Raised(Fault::new("Error", &cause)))?;

@@ -71,7 +71,7 @@ impl StoredApp {
     }
 }
 
-/// The folder.
+/// An `--apps` folder, by its path.
 pub struct AppsFolder(pub PathBuf);
 
 impl AppsFolder {
@@ -170,7 +170,7 @@ impl AppsFolder {
         Ok(self.get(digest)?.filter(|app| app.may_run(signers)))
     }
 
-    /// The digests that such a worker announces as approved, in order, and how many offers wait.
+    /// The sorted digests that a worker which trusts `signers` announces as approved, and how many offers wait.
     pub(crate) fn announced(&self, signers: &[PublicKey]) -> (Vec<String>, u32) {
         let apps = self.list().unwrap_or_default().0;
         let waiting = apps.iter().filter(|app| app.verdict(signers).is_none()).count();
@@ -221,7 +221,8 @@ impl AppsFolder {
         Ok(app.verdict(signers))
     }
 
-    /// Fails if too many offers wait. One that `is_signed` takes the place of the oldest such.
+    /// Fails if too many unsigned offers wait. If the new offer `is_signed`, the oldest signed offer is removed
+    /// instead.
     fn make_room(&self, is_signed: bool) -> Result<()> {
         let mut apps = self.list()?.0;
         apps.retain(|app| app.approval.is_none() && app.signature.is_some() == is_signed);

@@ -20,7 +20,7 @@ pub struct AppIdentity {
 }
 
 impl AppIdentity {
-    /// As much of it as a site keeps.
+    /// The identity with each text cut to the length that a site stores.
     pub(crate) fn shortened(&self) -> Self {
         let [name, digest] = [&self.name, &self.digest].map(|it| it.as_deref().map(shortened));
         Self { name, version: shortened(&self.version), digest }
@@ -49,7 +49,7 @@ pub struct RunHeader {
 }
 
 impl RunHeader {
-    /// That of a run of the first release, which gives only its app's `version`.
+    /// The header of a run of the first release, which gives only its app's `version`.
     pub fn of_version(version: &str) -> Self {
         let app = AppIdentity { version: version.into(), ..AppIdentity::default() };
         Self { app, ..Self::default() }
@@ -60,7 +60,7 @@ impl RunHeader {
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ServedApps {
-    /// Those that it was started with.
+    /// The apps that it was started with.
     pub own: Vec<AppIdentity>,
     /// Whether it takes offers.
     pub takes_offers: bool,
@@ -114,13 +114,13 @@ impl fmt::Display for Obstacle {
     }
 }
 
-/// As much of a digest as people read out to each other.
+/// The first 16 digits of a digest, which people compare with each other.
 pub fn short_digest(digest: &str) -> String {
     text::line(&digest.chars().take(16).collect::<String>())
 }
 
 impl ServedApps {
-    /// Those of a worker of the first release, which gives only its app's `version`.
+    /// The apps of a worker of the first release, which gives only its app's `version`.
     pub fn of_version(version: &str) -> Self {
         Self { own: vec![RunHeader::of_version(version).app], ..Self::default() }
     }

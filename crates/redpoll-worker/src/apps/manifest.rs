@@ -56,7 +56,7 @@ impl AppSource {
     }
 
     /// Whether `pattern` finds any file.
-    pub fn has_match(&self, pattern: &str) -> bool {
+    pub(crate) fn has_match(&self, pattern: &str) -> bool {
         self.matches_of(pattern).is_ok()
     }
 

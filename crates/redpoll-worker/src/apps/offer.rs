@@ -17,7 +17,7 @@ use super::names;
 const MAX_FILES: usize = 1000;
 const MAX_BYTES: usize = 32 << 20;
 
-/// Someone's word that an app is theirs.
+/// A signature of an app's digest.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct AppSignature {
     /// The key of the signer's `redpoll identity`.

@@ -74,7 +74,7 @@ impl Launch {
     }
 }
 
-/// What Python hashes strings with. The order of a set must be the same in every worker.
+/// The `PYTHONHASHSEED` for children, so that a Python set has the same order in every worker.
 pub fn hash_seed() -> String {
     // 6640 is not the user's choice: Dask sets it in the process that starts its workers.
     std::env::var("PYTHONHASHSEED").ok().filter(|seed| seed != "6640").unwrap_or("0".into())

@@ -14,6 +14,7 @@ mod tree;
 
 pub use launch::{Code, Launch, Program, check_processes, check_threads, hash_seed};
 pub use messages::ChildInput;
-pub use serve::{is_unprepared_child, refuse_while_loading, serve};
+pub(crate) use serve::is_unprepared_child;
+pub use serve::{refuse_while_loading, serve};
 pub use staged::StagedValue;
 pub use supervisor::{Activity, IsWanted, LOOK, Supervisor};

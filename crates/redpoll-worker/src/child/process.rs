@@ -36,7 +36,8 @@ pub(super) struct Child {
     /// For each message that has no answer yet: the file for its answer, and its own if it has one.
     unanswered: VecDeque<(PooledFile, Option<PooledFile>)>,
     folder: TempDir,
-    /// What it had started when it was dismissed. After its exit, not all of that can be traced to it.
+    /// The processes that the child had started when it was dismissed. After its exit, not all can be traced to
+    /// it.
     descendants: Vec<Descendant>,
     killed: bool,
 }

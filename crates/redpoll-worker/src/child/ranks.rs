@@ -21,7 +21,7 @@ const LOOK: Duration = Duration::from_millis(50);
 
 pub(super) struct Ranks {
     children: Vec<Child>,
-    /// Each one's answer to the oldest message that not all have answered.
+    /// Each rank's answer to the oldest message that not all ranks have answered.
     answers: Vec<Option<Outcome>>,
     /// The serial number of the shared value that they have; 0 for none.
     pub(super) shared: u64,

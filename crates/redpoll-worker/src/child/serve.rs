@@ -23,12 +23,13 @@ use crate::{Error, Fault, Outcome, Request, Service};
 static HAS_SERVICE: AtomicBool = AtomicBool::new(false);
 
 /// Whether a runner started this process, and it is still loading the code that it is to serve.
-pub fn is_unprepared_child() -> bool {
+pub(crate) fn is_unprepared_child() -> bool {
     !HAS_SERVICE.load(Ordering::Relaxed)
         && std::env::var(PARENT).is_ok_and(|parent| parent == parent_id().to_string())
 }
 
-/// Fails in such a child. If its code started workers too, they would do the same, without end.
+/// Fails in a child that is still loading its code. If that code started workers, each of them would do the
+/// same, without end.
 pub fn refuse_while_loading() -> crate::Result<()> {
     if is_unprepared_child() {
         return Err(Error::Invalid(

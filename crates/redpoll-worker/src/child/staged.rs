@@ -15,7 +15,7 @@ use super::messages::SharedBytes;
 /// The encoding: in a pool's file, or in memory if it is short.
 pub struct StagedValue {
     data: Data,
-    /// Tells it from all other values, since a later one may lie in the same file.
+    /// Unique among staged values. The file is not, since a later value may reuse it.
     pub(super) serial: u64,
     decoded: OnceLock<Value>,
 }

@@ -17,7 +17,7 @@ use super::launch::{Code, Launch};
 use super::messages::{ChildCall, Preparation, ToChild};
 use super::ranks::Ranks;
 use super::staged::StagedValue;
-use crate::service::VERB;
+use crate::service::INVOKE;
 use crate::{CHECK, Outcome, Request, Result, Service, ServiceOptions};
 
 /// How often a wait for the service asks whether its answer is still wanted.
@@ -52,18 +52,18 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    /// Starts nothing yet.
+    /// A supervisor whose service is down until it is loaded.
     pub fn new(launch: Launch) -> Self {
         Self { launch, child: None, here: None, begun: VecDeque::new(), exit_by: None }
     }
 
     /// A supervisor of the same code, whose service is down.
-    pub fn another(&self) -> Self {
+    pub(crate) fn another(&self) -> Self {
         Self::new(self.launch.clone())
     }
 
     /// Whether some answer is still to come.
-    pub fn is_busy(&self) -> bool {
+    pub(crate) fn is_busy(&self) -> bool {
         !self.begun.is_empty()
     }
 
@@ -73,11 +73,6 @@ impl Supervisor {
             self.child.take_if(|child| child.has_any_exited());
         }
         !self.is_busy() && (self.child.is_some() || self.here.is_some())
-    }
-
-    /// See [`Service::passes_calls_on`].
-    pub fn passes_calls_on(&self) -> bool {
-        self.here.as_ref().is_some_and(|here| here.passes_calls_on())
     }
 
     /// The socket that becomes readable when there is something to poll for.
@@ -103,7 +98,7 @@ impl Supervisor {
 
     /// Loads the code anew. The answer is the service's [`Description`](crate::Description).
     pub fn begin_loading(&mut self) -> Result<()> {
-        // The old one frees its memory first.
+        // The old service frees its memory first.
         self.stop();
         let answer = match &self.launch.code {
             Code::Here(make) => Some(record::to_value(&self.here.insert(make()).describe())),
@@ -153,8 +148,8 @@ impl Supervisor {
             let bytes = || shared.map(StagedValue::for_child).unwrap_or_default();
             let is_new = serial != child.shared;
             let message = |rank| {
-                // A function is no hook, and runs once.
-                let function = if rank > 0 && function == VERB { CHECK } else { function };
+                // A function runs only in rank 0. The other ranks answer a check.
+                let function = if rank > 0 && function == INVOKE { CHECK } else { function };
                 let (target, function, argument) =
                     (target.into(), function.into(), argument.clone());
                 let call =

@@ -21,11 +21,11 @@ pub struct Answer {
     pub compressed: Option<Value>,
     /// The extra of its update, or the value of its query.
     pub extra: Option<Value>,
-    /// With an extra, how many clients the site has that answers.
+    /// With an extra, how many clients the answering site has.
     pub site_clients: Option<u64>,
     /// Whether it has saved a new state.
     pub saved: bool,
-    /// Whether that is the save that it was told to make. The first release chooses its own slot.
+    /// Whether the state went into the save that the run named. The first release chooses its own slot.
     pub stamped: bool,
     /// Why there is no reply to send: it is too large, or the app lacks the query.
     pub misfit: Option<String>,
@@ -91,7 +91,7 @@ impl Answer {
             record_uses: self.record_uses,
             state: self.state,
         });
-        // serde would have to copy these.
+        // The large fields are moved in here, since serde would copy them.
         if let Value::Dict(fields) = &mut value {
             let large =
                 [("model", self.model), ("compressed", self.compressed), ("extra", self.extra)];

@@ -8,7 +8,7 @@ pub const TRAIN: &str = "train";
 pub const EVALUATE: &str = "evaluate";
 /// The name under which any of its queries is called.
 pub const QUERY: &str = "query";
-/// `train` with details or an extra. A released worker would ignore those, but refuses this name.
+/// `train` with details or an extra. A worker of the first release would ignore those, but refuses this name.
 pub const CUSTOM_TRAIN: &str = "train/2";
 /// The same for `evaluate`.
 pub const CUSTOM_EVALUATE: &str = "evaluate/2";

@@ -21,7 +21,7 @@ pub struct Hooks {
 }
 
 impl Hooks {
-    /// Runs nothing yet.
+    /// The hooks of `app`. Its `setup` does not run yet.
     pub fn new(app: App) -> Arc<Self> {
         Arc::new(Self { app, caches: <_>::default() })
     }

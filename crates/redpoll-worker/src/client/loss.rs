@@ -35,8 +35,8 @@ impl StateLoss {
         all.into_iter().find(|loss| loss.kind() == kind)
     }
 
-    /// Why the state of `save` is gone, and the way on. The client `was_reset` if `reset_state` has
-    /// been applied to it, and is still given.
+    /// Why the state of `save` is gone, and what the user can do. `was_reset` says that `reset_state` names the
+    /// client and has already been applied.
     pub fn explain(self, save: &Save, is_simulated: bool, was_reset: bool) -> String {
         let cause = match (self, is_simulated) {
             (Self::Missing, true) => {
@@ -47,7 +47,7 @@ impl StateLoss {
             }
             (Self::Damaged, _) => "is damaged",
             (_, true) => {
-                "has been replaced by another round's: this folder is a torn copy, made while its run was playing. `redpoll backup` makes whole ones"
+                "has been replaced by another round's: this folder is a torn copy, made while its run was going on. `redpoll backup` makes whole ones"
             }
             (Self::Outdated, false) => {
                 "is newer than what its worker has: the worker's --dir was restored from an older copy"

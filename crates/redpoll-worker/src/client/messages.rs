@@ -23,7 +23,7 @@ pub struct Opening {
     /// whenever a worker starts.
     #[serde(with = "record::raw")]
     pub config: Dict,
-    /// The least secrecy, which a site asks of its clients.
+    /// The least secret seeding that clients may use. A site sets it for its own clients.
     #[serde(default)]
     pub seeding: Seeding,
     /// The run's privacy terms, if it has any.
@@ -35,7 +35,7 @@ pub struct Opening {
 #[allow(missing_docs)]
 pub struct RoundInput {
     pub round: u64,
-    /// A query's is empty.
+    /// The model, which is empty for a query.
     pub model: Model,
     /// What is sent beside the model, or a query's value.
     pub extra: Value,
@@ -76,7 +76,8 @@ struct RoundRecord {
 }
 
 impl RoundInput {
-    /// The form in which it travels. The first release can't read one that `has_ties_once`.
+    /// The form in which it travels. With `has_ties_once`, tied tensors travel once, which the first release
+    /// can't read.
     pub fn into_value(self, has_ties_once: bool) -> Value {
         let Self { round, model, extra, config, clients, call, limit, compress } = self;
         let model = if has_ties_once { model.to_short_record() } else { model.to_record() };
@@ -102,7 +103,7 @@ impl RoundInput {
     }
 
     /// The details in the `shared` value of a call.
-    pub fn details_in(shared: &Value) -> CallDetails {
+    pub(crate) fn details_in(shared: &Value) -> CallDetails {
         let details = entry(shared, "call").and_then(|call| record::from_value(call.clone()).ok());
         details.unwrap_or_default()
     }

@@ -30,7 +30,7 @@ pub struct EncodingSettings {
 }
 
 /// The terms in a run's `opening`.
-pub fn terms_in(opening: &Value) -> Result<PrivacyTerms> {
+pub(crate) fn terms_in(opening: &Value) -> Result<PrivacyTerms> {
     entry(opening, "terms").cloned().map_or(Ok(PrivacyTerms::default()), record::from_value)
 }
 
@@ -55,7 +55,7 @@ pub fn request_digest(
     Ok(roster.iter().fold(hasher, FieldHasher::bytes).digest())
 }
 
-/// What a site says back to a protected call. With neither a ticket nor words, it sits out.
+/// What a site says back to a protected call. An answer with neither a ticket nor words sits the call out.
 #[derive(Default, Serialize, Deserialize)]
 pub struct ProtectedAnswer {
     /// Under secure aggregation.

@@ -38,8 +38,8 @@ pub fn file_name(client: &str, save: &Save) -> String {
     format!("{}.{}", &blake3::hash(client.as_bytes()).to_hex()[..32], save.slot)
 }
 
-/// The state of the client's save `wanted`. A run of the first release, which never
-/// `knows_losses`, hears of every loss as one kind.
+/// The state of the client's save `wanted`. Without `knows_losses`, as for a run of the first release, every
+/// loss is reported as one kind.
 pub fn load(dir: &Path, client: &str, wanted: &Save, knows_losses: bool) -> Result<Dict, Fault> {
     load_with_history(dir, client, wanted, knows_losses).map(|(state, _)| state)
 }
@@ -75,7 +75,7 @@ pub(crate) fn save_feedback(
     )?)
 }
 
-/// The tensors stay in the file.
+/// Opens the client's save `wanted`, whose tensors stay in the file.
 fn open(dir: &Path, client: &str, wanted: &Save, knows_losses: bool) -> Result<StateFile, Fault> {
     let path = dir.join(file_name(client, wanted));
     let (loss, what) = match FORMAT.open(&path).and_then(record::from_value::<StateFile>) {

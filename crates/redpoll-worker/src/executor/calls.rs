@@ -14,7 +14,7 @@ use crate::client::messages::ClientInput;
 use crate::client::state;
 use crate::guard::{Admission, GuardError};
 use crate::served_runs::ServedRun;
-use crate::service::{EXPORT, VERB};
+use crate::service::{EXPORT, INVOKE};
 use crate::stages::{HookCall, compress};
 use crate::{CHECK, END, Fault, Origin, Outcome, Result, RunInfo};
 
@@ -35,13 +35,14 @@ impl Executor {
         is_wanted: IsWanted<'_>,
     ) -> Result<Option<Outcome>> {
         self.last_code = None;
-        if [VERB, END, EXPORT].contains(&function) {
+        if [INVOKE, END, EXPORT].contains(&function) {
             // A run must not get at functions, or at modules, by way of a hook's name.
             return Ok(Some(Outcome::Raised(Fault::new("Error", "that is no hook"))));
         }
         let (hook, value) = (text::line(hook_of(function)), shared.value()?);
         if [MASK, OPEN].contains(&function) {
-            // These reach no app, but send what one has made.
+            // `mask` and `open` reach no app, but they send what an app has made, so that app must still be
+            // approved.
             if let Err(unapproved @ Obstacle::Unapproved(_)) = self.apps.choose(run)? {
                 return Err(unapproved.into());
             } else if self.was_last_served_by_a_revoked_app(run)? {
@@ -111,7 +112,7 @@ impl Executor {
         let released = self.guard.release(*call, outcome);
         let is_abandoned = !released.as_ref().is_ok_and(|it| !it.is_in_place_of_a_failure);
         if is_abandoned && self.guard.counts_steps() && hook == TRAIN {
-            // Steps that nobody has paid for may be in its memory.
+            // The app's memory may hold private steps that were never charged to the ledger.
             self.apps.all[index].copies.current.app.stop();
         }
         let outcome = match self.outcome_of(&hook, released.map(|it| it.answer))? {

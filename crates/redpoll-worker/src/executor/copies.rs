@@ -19,9 +19,10 @@ pub(super) struct AppCopy {
     pub(super) loaded: Instant,
     /// The run and the coordinator whose opening it has heard.
     pub(super) serves: Option<(String, String)>,
-    /// That opening. A call's hash covers the one that comes with it, so the two must be the same.
+    /// The opening that the copy was prepared with. A call's hash covers the call's own opening, so the two
+    /// must be the same.
     pub(super) opening: Value,
-    /// What it was when it was loaded. Another copy may have been loaded from other files since.
+    /// The app's identity when this copy was loaded. Another copy may have been loaded from other files since.
     pub(super) identity: AppIdentity,
     /// Whether the worker's record of the run has this copy.
     pub(super) is_recorded: bool,
@@ -44,7 +45,7 @@ impl AppCopy {
 
 pub(super) struct AppCopies {
     pub(super) current: AppCopy,
-    /// The one that was used last is at the end.
+    /// The copies of other runs. The one that was used last is at the end.
     parked: VecDeque<AppCopy>,
     /// How many may be parked.
     most_parked: usize,

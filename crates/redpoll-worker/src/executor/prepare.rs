@@ -70,7 +70,8 @@ impl Executor {
         }
     }
 
-    /// Has the app load and run its `setup` for `run`, unless it has, and does not wait for that.
+    /// Starts loading the app and running its `setup` for `run`, if that is still needed. Gives the app's index
+    /// without waiting.
     pub fn begin_preparing(&mut self, run: &RunInfo) -> Result<usize> {
         let index = self.admit(run)?;
         // `setup` must not see a config that the site does not allow.
@@ -80,8 +81,8 @@ impl Executor {
         let ServedApp { copies, identity, .. } = &mut self.apps.all[index];
         copies.switch_to(run);
         let copy = &mut copies.current;
-        // The guard signs for this run's state and opening, so the app must have been prepared with
-        // exactly those. A coordinator could give the same name for itself in two runs.
+        // The guard signs for this run's state and opening, so the app must have been prepared with exactly
+        // those. The run's id is compared too, since a coordinator could use one id for itself in two runs.
         let has_heard = copy.follows(&run.coordinator)
             && !copy.is_of_another(&run.id)
             && copy.opening.is_identical(&run.opening);

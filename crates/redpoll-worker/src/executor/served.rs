@@ -68,7 +68,7 @@ impl ServedApp {
     }
 }
 
-/// The worker's own apps come first in `all`.
+/// The apps that a worker serves. Its own come first in `all`.
 pub(super) struct AppList {
     pub(super) all: Vec<ServedApp>,
     pub(super) own_count: usize,
@@ -137,7 +137,7 @@ impl AppList {
         Ok(())
     }
 
-    /// As `describe`, where it is the app's current copy that has `loaded`.
+    /// As `describe`, and also sets the identity of the app's current copy, which is the one that has `loaded`.
     pub(super) fn describe_current(
         &mut self,
         index: usize,

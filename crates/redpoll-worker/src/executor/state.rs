@@ -26,7 +26,8 @@ pub struct Executor {
     pub(super) passes_calls_on: bool,
     /// Uploaded modules have a child of their own, so that none outlasts its sender's lease.
     pub(super) modules: Option<Supervisor>,
-    /// The last coordinator whose app made it look at its own apps' files again.
+    /// The last coordinator for which the worker has read its own apps' files again, because none of the apps
+    /// fitted.
     pub(super) checked_for: String,
     /// The digest of the app that has answered the last call, if an app has.
     pub(super) last_code: Option<String>,
@@ -119,7 +120,7 @@ impl Executor {
         &self.files
     }
 
-    /// Loads its own apps anew. One that fails does not keep the others from that.
+    /// Loads the worker's own apps again. If one fails, the others are still loaded.
     pub fn reload(&mut self) -> Result<()> {
         let count = self.apps.own_count;
         let reload = |index| self.load(index, &mut || true)?.map(Outcome::into_started).transpose();

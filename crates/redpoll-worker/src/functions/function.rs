@@ -28,7 +28,7 @@ pub trait Module: Send + Sync {
 }
 
 /// A closure over positional arguments, as a function.
-pub struct Closure<F>(pub F);
+pub(crate) struct Closure<F>(pub(crate) F);
 
 impl<F: Fn(&[Value]) -> Result<Value, Fault> + Send + Sync> Function for Closure<F> {
     fn call(&self, arguments: Arguments, _: Device) -> Result<Value, Fault> {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Timing;
 use crate::child::{IsWanted, Supervisor};
-use crate::service::VERB;
+use crate::service::INVOKE;
 use crate::{CallError, Fault, Outcome};
 
 /// What a function is called with.
@@ -59,13 +59,13 @@ pub struct Invocation {
     pub name: String,
     pub action: Action,
     pub arguments: Arguments,
-    /// When its process is ended.
+    /// How long the call may take before its process is ended.
     pub timeout: Option<Duration>,
     /// What to compute on, as PyTorch names it; if empty, what its process has been given.
     pub device: String,
     /// Its working folder.
     pub folder: Option<PathBuf>,
-    /// The file that has it, unless the app does.
+    /// The module that has the function; `None` for the app's own.
     pub module: Option<PathBuf>,
 }
 
@@ -118,7 +118,7 @@ impl Invocation {
         Ok(Self { name, action, arguments, timeout: None, device, folder, module })
     }
 
-    /// Has `service`, which is up, do it. `None` if that was no longer wanted.
+    /// Has the loaded `service` perform the invocation. `None` if its answer was no longer wanted.
     pub fn perform(
         self,
         service: &mut Supervisor,
@@ -127,7 +127,7 @@ impl Invocation {
         let (start, timeout, name) = (Instant::now(), self.timeout, text::line(&self.name));
         let overdue = || timeout.filter(|timeout| start.elapsed() >= *timeout);
         let mut goes_on = || overdue().is_none() && is_wanted();
-        let outcome = service.call("", VERB, self.into_value(), None, &mut goes_on)?;
+        let outcome = service.call("", INVOKE, self.into_value(), None, &mut goes_on)?;
         // A call that ended after its timeout, but before the next check, has still timed out.
         if let Some(seconds) = overdue().map(|timeout| timeout.as_secs_f64()) {
             let message = format!("{name} took longer than its timeout of {seconds} s");

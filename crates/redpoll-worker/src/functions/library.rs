@@ -144,7 +144,7 @@ impl Function for LibraryFunction {
     }
 }
 
-/// Room for the next result, or null. A timed call gets the room that the one before had.
+/// Gives the library a buffer for its next result, or null. A timed call reuses the buffers of the call before.
 ///
 /// # Safety
 /// `call` is what the function was given, and `shape` has `ndim` entries.
@@ -154,11 +154,12 @@ unsafe extern "C" fn result(
     ndim: i32,
     shape: *const i64,
 ) -> *mut c_void {
-    // SAFETY: as above; nothing else uses the call while the library has it.
+    // SAFETY: the library passes back the `call` that it was given, as `redpoll.h` requires, and no Rust code
+    // uses that `RedpollCall` until the library's function returns.
     let call = unsafe { &mut *call };
     let mut room = || {
         let dtype = *DType::ALL.iter().find(|known| in_dlpack(**known) == dtype)?;
-        // SAFETY: as above.
+        // SAFETY: `axis` is below `ndim`, and `redpoll.h` requires `shape` to have `ndim` entries.
         let size = |axis| usize::try_from(unsafe { *shape.add(axis) }).ok();
         let shape: Option<Vec<_>> = (0..usize::try_from(ndim).ok()?).map(size).collect();
         let spec = Spec::new(dtype, &shape?).ok()?;

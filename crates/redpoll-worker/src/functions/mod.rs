@@ -7,7 +7,8 @@ mod registry;
 mod spread;
 mod timing;
 
-pub use function::{Closure, Function, Module};
+pub(crate) use function::Closure;
+pub use function::{Function, Module};
 pub use invocation::{Action, Arguments, Invocation};
 pub use registry::{Functions, Importer, current_device};
 pub use spread::spread;

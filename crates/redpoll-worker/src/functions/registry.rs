@@ -9,7 +9,7 @@ use redpoll_sys::{IoContext, text};
 use redpoll_tensor::{Device, Value};
 
 use super::{Action, Function, Invocation, Module, library};
-use crate::service::VERB;
+use crate::service::INVOKE;
 use crate::{Fault, Request};
 
 /// Runs a Python file.
@@ -26,7 +26,7 @@ pub fn current_device() -> String {
 /// The part of a service that answers [`Invocation`]s.
 #[derive(Clone, Default)]
 pub struct Functions {
-    /// The app's.
+    /// The app's own functions.
     pub own: BTreeMap<String, Arc<dyn Function>>,
     /// `None` in a program without Python.
     pub importer: Option<Importer>,
@@ -35,12 +35,12 @@ pub struct Functions {
 
 impl Functions {
     /// Whether `request` holds an invocation.
-    pub fn is_invocation(request: &Request<'_>) -> bool {
-        request.function == VERB
+    pub(crate) fn is_invocation(request: &Request<'_>) -> bool {
+        request.function == INVOKE
     }
 
-    /// Answers such a request.
-    pub fn serve(&mut self, request: Request<'_>) -> Result<Value, Fault> {
+    /// Answers a request that holds an invocation.
+    pub(crate) fn serve(&mut self, request: Request<'_>) -> Result<Value, Fault> {
         let invocation = Invocation::from_value(request.argument)?;
         let Some(folder) = &invocation.folder else { return self.invoke(invocation) };
         // Hooks go on finding their files where the worker was started.

@@ -8,8 +8,8 @@ use redpoll_sys::{Error, interrupt};
 
 const MAX_THREADS: usize = 1024;
 
-/// The result of `call` for each input, in order, with up to `width` under way. That is asked again
-/// now and then, since workers come and go. The first error, or Ctrl-C, interrupts the other calls.
+/// The result of `call` for each input, in order, with up to `width` calls under way. `width` is asked again
+/// each second, since workers come and go. The first error, or Ctrl-C, interrupts the other calls.
 pub fn spread<I: Send, T: Send, E: From<Error> + Send>(
     inputs: Vec<I>,
     mut width: impl FnMut() -> Result<usize, E>,

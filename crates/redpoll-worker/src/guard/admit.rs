@@ -51,8 +51,8 @@ pub(super) struct CallProtection {
     pub(super) encoding: CallEncoding,
     pub(super) request: Digest,
     pub(super) clip: f64,
-    /// The state that the call starts from, where each `train` must make a save: so that no save
-    /// tells of a failure, and so that all sites' states have one history.
+    /// The state that the call starts from, if each `train` must make a save. A missing save would otherwise
+    /// reveal a failure, and the sites' states would not share one history.
     pub(super) state: Option<Dict>,
     /// Under `min=all`, that state's history.
     pub(super) history: Option<Digest>,
@@ -151,7 +151,7 @@ impl Guard {
         let field = |name| entry(call.shared, name).cloned().unwrap_or_default();
         let (roster, count): (Vec<String>, Option<usize>) =
             (record::from_value(field("roster"))?, record::from_value(field("clients"))?);
-        // Whatever differed from site to site could single one of them out.
+        // An input that differed from site to site could single one of them out.
         let (Some(index), Some(id), None) =
             (roster.iter().position(|name| *name == self.name), input.id.take(), &input.extra)
         else {

@@ -28,7 +28,7 @@ pub(super) struct JournalEntry {
     /// Its `number` is 0 for a call that is not protected.
     pub(super) id: CallId,
     pub(super) request: Digest,
-    /// Its place in the ledger, if it is charged.
+    /// Its index among the ledger's releases, if it is charged.
     pub(super) place: Option<u64>,
     pub(super) ticket: Option<HeldTicket>,
     #[serde(with = "record::raw")]
@@ -88,7 +88,7 @@ impl Journal {
         self.folder_of(&id.run).join(format!("{}.{name}", branch_name(id)))
     }
 
-    /// A call without a number is told by its request.
+    /// The file of a call's entry. A call without a number is identified by its request's hash.
     fn entry_of(&self, id: &CallId, request: &Digest) -> PathBuf {
         let call = if id.number == 0 { request.to_hex() } else { id.number.to_string() };
         self.file_of(id, &format!("{}.{call}", id.round))
@@ -117,8 +117,8 @@ impl Journal {
         ENTRY.save_private(record::to_value(entry), &path)
     }
 
-    /// Keeps a pending entry if it is among the ledger's so many `releases`, and else drops it. So the
-    /// ledger's one write commits both the charge and the release.
+    /// Keeps a pending entry if its index is below the ledger's count of `releases`, and else drops it. So one
+    /// write of the ledger commits both the charge and the release.
     pub(super) fn settle(&self, releases: u64) -> Result<()> {
         let pending = self.0.join(PENDING);
         match read::<JournalEntry>(&ENTRY, &pending)? {

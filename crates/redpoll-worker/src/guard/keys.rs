@@ -15,7 +15,7 @@ pub const PRIVACY_KEY: &str = "privacy.key";
 /// The name of the file with a site's [`SigningKey`].
 pub const SIGNING_KEY: &str = "signing.key";
 /// The name of the file with the keys that a site without `--peers` has met.
-pub const PINNED_PEERS: &str = "pinned-peers.txt";
+pub(super) const PINNED_PEERS: &str = "pinned-peers.txt";
 
 const SIGNING_FORMAT: Format = Format { name: "signing key", version: 1 };
 /// Room for 100,000 sites.

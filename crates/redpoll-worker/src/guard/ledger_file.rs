@@ -54,7 +54,8 @@ impl StoredLedger {
     }
 }
 
-/// A worker that has no privacy flags and has released nothing keeps both only in memory.
+/// The ledger and its key. A worker that has no privacy flags and has released nothing keeps both only in
+/// memory.
 pub(super) struct LedgerFile {
     path: PathBuf,
     pub(super) key: PrivacyKey,
@@ -92,7 +93,7 @@ impl LedgerFile {
         Ok(())
     }
 
-    /// Replaces the ledger. After a failure the file may be either, so it is read again.
+    /// Replaces the ledger. After a failure the file may hold the old or the new one, so it is read again.
     pub(super) fn replace(&mut self, ledger: StoredLedger) -> Result<()> {
         self.store()?;
         let saved = FORMAT.save_private(record::to_value(&ledger), &self.path);

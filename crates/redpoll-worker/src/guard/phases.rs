@@ -29,7 +29,8 @@ impl Guard {
             Some((held, words)) if held.ticket.claims.call == *id => (held.clone(), words.take()),
             _ => self.journalled(id).map(|(held, words)| (held, Some(words)))?,
         };
-        // The others rely on the floor that the ticket states, and the owner on the one of today.
+        // Other sites rely on the floor that the ticket states, and this site's owner on the current one, so
+        // the two must be the same.
         if held.ticket.claims.floor != self.policy.floor()
             || self.policy.least_terms().is_some_and(|it| !held.terms().meets(&it))
         {

@@ -41,7 +41,8 @@ impl Guard {
             failed => return Err(GuardError::Failed(failed)),
         };
         let mut spendings = self.record_spendings(&call, &mut answer)?;
-        // Whether the update fits the encoding tells something of it, so the budget comes first.
+        // Whether the update fits the encoding reveals something about the data, so the budget is checked
+        // first.
         if protection.is_some() && !spendings.is_empty() {
             self.file.ledger.spent.after(&spendings, self.policy.budget.as_ref())?;
         }

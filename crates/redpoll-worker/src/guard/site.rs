@@ -20,7 +20,7 @@ pub(crate) struct Guard {
     pub(super) name: String,
     pub(super) dir: PathBuf,
     pub(super) policy: SitePolicy,
-    /// It is made when it is first needed.
+    /// The site's signing key, which is made when it is first needed.
     signer: Option<SigningKey>,
     pub(super) file: LedgerFile,
     pub(super) journal: Journal,
@@ -70,7 +70,7 @@ pub(super) fn refuse<T>(why: impl Into<String>) -> Result<T, GuardError> {
 /// What one release under `terms` costs a site that adds noise itself.
 pub(super) fn client_spending(terms: &PrivacyTerms, clip: f64) -> Option<Spending> {
     let privacy = terms.privacy.as_ref().filter(|_| terms.are_applied_at_sites())?;
-    // A site knows when it is called, so no lot is a secret from the coordinator.
+    // The coordinator knows which sites it calls, so sampling gives no amplification: the rate is 1.
     let charge = redpoll_privacy::accounting::Charge { rate: 1.0, ..privacy.charge(1) };
     Some(Spending { unit: Unit::Client, charge, clip, trusts_peers: terms.noise_shares() > 1 })
 }

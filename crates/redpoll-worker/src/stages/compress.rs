@@ -1,7 +1,7 @@
 //! The stage that codes an update as its difference from the model that the client was sent.
 //!
 //! It comes last, so it sees only what may leave. Its error feedback is saved in the file of the client's
-//! state, and so is committed, rolled back and backed up with that.
+//! state, and so is committed, rolled back and backed up with the state.
 
 use redpoll_aggregate::buffers;
 use redpoll_aggregate::compression::{CodedDifference, Compression, Feedback, encode};

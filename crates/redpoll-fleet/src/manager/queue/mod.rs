@@ -10,7 +10,7 @@ use std::time::Duration;
 /// The most requests that may wait.
 const MAX_WAITING: usize = 100_000;
 
-/// Since any fixed moment.
+/// The time since some fixed moment.
 pub(super) type Time = Duration;
 pub(super) type WorkerId = u64;
 /// Ids rise, so a lower one is an older request. A lease keeps its request's id.
@@ -32,7 +32,7 @@ pub(super) struct LeaseTerms {
     pub(super) lease_timeout: Option<Duration>,
 }
 
-/// What has become of a request. All but the first are its end.
+/// What has become of a request. Every effect but `Granted` ends the request.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Effect {
     Granted(WorkerId),
@@ -60,19 +60,19 @@ pub(super) struct QueuedRequest {
 }
 
 struct QueuedWorker {
-    /// What it is an answer to.
+    /// The filters that this worker matches.
     meets: Vec<WorkerFilter>,
     state: WorkerUse,
 }
 
 #[derive(Clone, Copy)]
 enum WorkerUse {
-    /// Since this turn. The one that has been free the longest goes first.
+    /// Free since this turn. The worker that has been free the longest is leased first.
     Free(u64),
     Leased(RequestId),
 }
 
-/// The workers and requests for one thing that can be wanted. `free` or `waiting` is empty.
+/// The workers and requests of one filter. At least one of `free` and `waiting` is empty.
 #[derive(Default)]
 struct WaitList {
     workers: usize,
@@ -102,7 +102,7 @@ impl Queue {
         std::mem::take(&mut self.effects)
     }
 
-    /// One without a kind meets only requests for its name.
+    /// Adds a worker. One without a `kind` matches only requests for its name.
     pub(super) fn on_join(
         &mut self,
         name: Option<&str>,
@@ -225,7 +225,7 @@ impl Queue {
         }
     }
 
-    /// `None` unless it waits. Those ahead are counted up to a hundred.
+    /// Why the request waits, or `None` if it does not. At most a hundred requests ahead of it are counted.
     pub(super) fn why(&self, id: RequestId) -> Option<WaitReason> {
         let request = self.requests.get(&id).filter(|request| request.worker.is_none())?;
         let list = self.wait_lists.get(&request.terms.wanted)?;

@@ -126,7 +126,7 @@ proptest! {
                 }
                 Event::Release(pick) if !model.requests.is_empty() => {
                     let entry = pick % model.requests.len();
-                    // The second is what a user does whose lease has run out just before.
+                    // The second release is that of a user whose lease has just run out.
                     (0..2).for_each(|_| queue.on_release(model.requests[entry].0, now));
                     model.release(entry, now);
                 }

@@ -66,7 +66,7 @@ fn text(json: &Json) -> Option<String> {
     json.as_str().filter(|text| text.len() <= MAX_TEXT).map(str::to_owned)
 }
 
-/// Some servers send it as a string.
+/// Reads a port, which some servers send as a string.
 fn port(json: &Json) -> Option<Json> {
     let number = json.as_u64().or_else(|| json.as_str()?.parse().ok())?;
     u16::try_from(number).ok().map(Json::from)
