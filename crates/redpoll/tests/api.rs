@@ -150,3 +150,14 @@ fn a_site_applies_its_policy_and_gets_the_best_model() {
     assert!((0..600).any(is_saved));
     assert_eq!(Model::load(path("got.npz")).unwrap(), scalar(2.0));
 }
+
+#[test]
+fn the_rounds_end_after_an_error() {
+    let app = App::new("1").init(|_| Ok(scalar(0.0)));
+    let app = app.train(|model, _| Ok(Some(Update::new(model, 1))));
+    let app = app.export(|_, _, _| Err("no export".into()));
+    let runner = LocalRunner::default().workers(0);
+    let mut run = Run::new(app, Settings::new(Roster::Count(1)), runner).unwrap();
+    let outcomes: Vec<_> = run.rounds(1).take(5).map(|round| round.is_ok()).collect();
+    assert_eq!(outcomes, [true, false]);
+}

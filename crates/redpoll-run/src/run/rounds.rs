@@ -15,10 +15,11 @@ use crate::settings::check_can_play;
 use crate::{Deliver, Error, Result, Round, round};
 
 impl Run {
-    /// Plays the rounds up to number `last`, or until the run is stopped. When the iterator is dropped or has
-    /// given an error, the workers end and the folder is free; a later call goes on from the last committed round.
+    /// Runs the rounds up to number `last`, or until the run is stopped. When the iterator is dropped or
+    /// has given an error, the workers end and the folder is free; a later call goes on from the last
+    /// committed round.
     pub fn rounds(&mut self, last: u64) -> Rounds<'_> {
-        Rounds { run: self, last }
+        Rounds { run: self, last: Some(last) }
     }
 
     /// Whether its round hook or its `patience` has stopped the run, so that it has no more rounds.
@@ -83,7 +84,7 @@ impl Run {
         ActiveRun::start(&mut self.state, &*self.runner, folder, true).map(Some)
     }
 
-    /// Plays one round, unless round `last` has been played. The run stays active after a round.
+    /// Runs one round, unless round `last` has been run. The run stays active after a round.
     #[doc(hidden)]
     pub fn next_round(&mut self, last: u64) -> Result<Option<Round>> {
         self.show_warnings();
@@ -177,10 +178,11 @@ impl Run {
     }
 }
 
-/// The rounds of a [`Run`], each given once it is committed.
+/// The rounds of a [`Run`], each given once it is committed. The iterator ends after an error.
 pub struct Rounds<'a> {
     run: &'a mut Run,
-    last: u64,
+    /// `None` after an error.
+    last: Option<u64>,
 }
 
 impl Rounds<'_> {
@@ -194,7 +196,7 @@ impl Iterator for Rounds<'_> {
     type Item = Result<Round>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        self.run.next_round(self.last).inspect_err(|_| self.last = 0).transpose()
+        self.run.next_round(self.last?).inspect_err(|_| self.last = None).transpose()
     }
 }
 

@@ -1,4 +1,4 @@
-//! The settings with which a folder's last round was played.
+//! The settings with which a folder's last round was run.
 
 use std::path::Path;
 
@@ -6,7 +6,7 @@ use redpoll_privacy::terms::PrivacyTerms;
 use redpoll_tensor::{Dict, Value};
 
 use crate::Roster;
-use crate::folder::{Checkpoint, RESUME};
+use crate::folder::RunFolder;
 
 /// Those of a run's settings that an app can bring along, or that a query of its clients must share.
 #[doc(hidden)]
@@ -27,7 +27,7 @@ pub struct StoredSettings {
 impl StoredSettings {
     /// `None` unless `out` has a checkpoint that opens. Resuming says why one does not.
     pub fn of(out: &Path) -> Option<Self> {
-        let saved = Checkpoint::open(&out.join(RESUME).join("checkpoint")).ok()?;
+        let saved = RunFolder::unlocked(out).checkpoint().ok()??;
         let share = |name: &str| saved.settings.get(name)?.as_f64();
         let (fraction, evaluate_fraction) = (share("fraction")?, share("evaluate_fraction")?);
         let clients = Roster::from_record(saved.settings.get("clients")?)?;
