@@ -1,6 +1,6 @@
 //! Why a setting, a request or a reply is refused.
 
-/// Why a privacy setting, or something that is asked under it, is refused.
+/// Why a privacy setting, or a request under it, is refused.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {

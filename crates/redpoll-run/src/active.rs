@@ -22,9 +22,10 @@ use crate::shown_settings::shown_settings;
 use crate::simulated_time::SimulatedTime;
 use crate::{Error, Result, Round, config, watch};
 
-/// The fields are dropped in their order, so the workers end before the folder is let go.
+/// A run that holds its folder and its workers. The fields are dropped in their order, so the workers
+/// end before the folder is unlocked.
 pub(crate) struct ActiveRun {
-    /// `None` while a server has them.
+    /// `None` while a server has the tools.
     pub(crate) tools: Option<ServerTools>,
     /// `server.state`, as of the last commit.
     pub(crate) state: Dict,
@@ -34,7 +35,8 @@ pub(crate) struct ActiveRun {
     /// The saves of the kept rounds, which real workers must not overwrite.
     pub(crate) kept: Vec<Arc<Saves>>,
     pub(crate) known_code: KnownCode,
-    /// While a round is finished under its saved config: that, and the one that it would have had.
+    /// While an interrupted round is finished with the config that it began with: that config, and the
+    /// one that the round would have had otherwise.
     postponed_config: Option<(Dict, Dict)>,
     /// The saves that the folder had when the run took it.
     resumed_with: Arc<Saves>,
@@ -103,8 +105,8 @@ fn in_use() -> Error {
 }
 
 impl ActiveRun {
-    /// Starts the workers of `run`, which has caught up with its locked `folder`. Unless it is to
-    /// `play`, nothing in the folder changes.
+    /// Starts the workers of `run`, which has caught up with its locked `folder`. `plays` says whether
+    /// rounds follow. If none do, nothing in the folder changes.
     pub(crate) fn start(
         run: &mut RunState,
         runner: &dyn Runner,
@@ -198,7 +200,7 @@ impl ActiveRun {
         if !plan.settings.reset_state.is_empty() {
             reset = plan.reset_state(Arc::make_mut(&mut saves), &last.reset)?;
         }
-        // Such a call only sees the state as it will be.
+        // A call outside of a round sees the emptied state, but does not record the reset.
         reset.retain(|_| occasion != Occasion::Aside);
         let mut warnings = self.backed_up.refresh(&self.folder);
         warnings.retain(|warning| plan.is_new(warning));
@@ -278,7 +280,7 @@ fn begin_under_terms(
     let is_under_way =
         !ledger.calls.is_empty() && (ledger.round > checkpoint.round || !checkpoint.is_committed());
     if std::mem::take(&mut run.abandons) && is_under_way {
-        (run.plan.notify)(&format!("round {} is abandoned, and is played anew", ledger.round));
+        (run.plan.notify)(&format!("round {} is abandoned, and is run again", ledger.round));
         privacy.drop_calls();
         privacy.save()?;
     } else if is_under_way {
@@ -297,7 +299,7 @@ fn begin_under_terms(
 
 /// Says so if a simulation goes on with real workers, or the reverse, as after a forgotten flag.
 fn notice_a_change_of_runner(RunState { plan, checkpoint, .. }: &RunState) {
-    // Only workers that were not named leave a trace: the roster.
+    // The checkpoint has a roster only for real workers that the run was not given by name.
     let was_named = matches!(checkpoint.settings.get("clients"), Some(Value::List(_)));
     if !checkpoint.is_committed() || was_named {
         return;

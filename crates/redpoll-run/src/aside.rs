@@ -11,13 +11,15 @@ use crate::{Error, Result, Run};
 /// What stands for the run's own model in a [`CrossEvaluation`].
 const GLOBAL: &str = "global";
 
-/// For `global` and each client that has trained, its model's metrics on each client's data.
+/// The result of [`Run::cross_evaluate`]: metrics by the model's owner, and then by the client whose
+/// data has scored that model. The owner `global` stands for the model that the clients started from.
 pub type CrossEvaluation = BTreeMap<String, BTreeMap<String, Metrics>>;
 
 impl Run {
     /// Calls the query `name`: on the clients that `call` names, or else on all. It changes no state.
     ///
-    /// Between rounds it uses their workers. At other times it starts them, and ends them again.
+    /// Between the rounds of a loop it uses the loop's workers. At other times it starts workers for
+    /// this call alone.
     pub fn ask(&mut self, name: &str, call: impl Into<ServerCall>) -> Result<Replies> {
         let subject = format!("query {}", redpoll_sys::text::line(name));
         self.aside(&subject, 0, |server, _| server.ask(name, call))
@@ -25,7 +27,8 @@ impl Run {
 
     /// Has all clients score `model`, or else the run's. It changes no state.
     ///
-    /// A model with the names and shapes of the run's, as from one of its files, gets the run's form.
+    /// If `model` has the names and shapes of the run's model, as one from the run's files does, it is
+    /// given the same container and the same framework's tensors.
     pub fn evaluate(&mut self, model: Option<Model>) -> Result<Replies> {
         self.aside("evaluate", 0, |server, own| server.evaluate(in_form_of(server, own, model)?))
     }
@@ -45,7 +48,8 @@ impl Run {
     }
 }
 
-/// `model` in the form of the run's `own` as far as it fits that, or else `own`.
+/// `model` in the form of the run's `own` model, as far as the two match. Without a `model`, it is
+/// `own`.
 fn in_form_of(server: &Server, own: Option<&Model>, model: Option<Model>) -> Result<Model> {
     let (own, model) = match (own, model) {
         (Some(own), Some(model)) if own.any_value().or(model.any_value()).is_none() => (own, model),

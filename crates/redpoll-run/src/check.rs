@@ -28,7 +28,8 @@ const TO_SETTLE: Duration = Duration::from_secs(3);
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct ClientCheck {
-    /// Its name; `None` for a place in a roster of so many that no worker has come for.
+    /// The client's name. It is `None` for the entry that stands for the workers that have yet to join,
+    /// if the run was given only their count.
     pub client: Option<String>,
     /// Whether its worker has joined.
     pub is_there: bool,
@@ -49,7 +50,8 @@ impl ClientCheck {
         Self { problem: Some("its worker has not joined".into()), ..Self::default() }
     }
 
-    /// A client that has got through so many of the three steps, and then has any `problem`.
+    /// A client that has passed the first `steps` of the three steps, and has this `problem` at the
+    /// next.
     fn after(steps: usize, problem: Option<String>) -> Self {
         let [has_code, accepts_terms, sets_up] =
             [0, 1, 2].map(|step| (step <= steps).then_some(step < steps));

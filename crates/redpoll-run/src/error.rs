@@ -10,14 +10,14 @@ use redpoll_worker::Fault;
 /// Whose failure it is when `test` fails.
 pub(crate) const COORDINATOR: &str = "coordinator";
 
-/// Why a run stopped. What it had committed is still there.
+/// Why a run stopped. The rounds that it had committed are still in its folder.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// A setting is not valid, or does not suit the app.
     #[error("{0}")]
     Invalid(String),
-    /// The folder holds something that this run can't go on from.
+    /// The run can't be resumed from what its folder holds.
     #[error("cannot resume the run in {}: {reason}", text::path(out))]
     #[non_exhaustive]
     CannotResume {
@@ -26,7 +26,7 @@ pub enum Error {
         /// What does not match.
         reason: String,
     },
-    /// Another run is at work in the folder.
+    /// Another run is using the folder.
     #[error("another run is using {}: wait for it, or choose another folder", text::path(.0))]
     InUse(PathBuf),
     /// Too few clients succeeded.
@@ -42,9 +42,9 @@ pub enum Error {
     #[error("the app's {hook} failed: {fault}")]
     #[non_exhaustive]
     Hook {
-        /// Which one.
+        /// The hook's name.
         hook: &'static str,
-        /// How.
+        /// What the hook raised or returned as its error.
         fault: Fault,
     },
     /// The updates could not be combined.
@@ -59,7 +59,8 @@ pub enum Error {
 }
 
 impl Error {
-    /// The failure of `hook`. If that only passes on an error of its `Server`, it is that error.
+    /// The failure of `hook`. If the hook has only passed on an error of its `Server`, that error is
+    /// given.
     pub(crate) fn of_hook(hook: &'static str, mut fault: Fault) -> Self {
         match fault.original.take().map(|error| error.downcast::<Self>()) {
             Some(Ok(error)) => *error,
@@ -89,9 +90,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct RoundFailed {
-    /// Its number.
+    /// The round's number.
     pub round: u64,
-    /// What it lacked.
+    /// Why the replies were not enough.
     pub reason: String,
     /// Each failed client's cause.
     pub failures: BTreeMap<String, String>,

@@ -74,7 +74,8 @@ impl RoundEvidence {
     }
 }
 
-/// A real worker has cut the text of such a failure down to its public part already.
+/// The part of `fault` that holds nothing private. A real worker has already cut a safe error or a
+/// refusal down to that part.
 fn public_cause(fault: &Fault) -> Option<String> {
     let is_cut = [Fault::SAFE, Fault::REFUSED].contains(&&*fault.kind);
     fault.public.as_deref().or(is_cut.then_some(&*fault.detail)).map(Into::into)

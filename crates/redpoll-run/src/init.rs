@@ -15,7 +15,8 @@ use crate::resume::RunState;
 use crate::server::{Occasion, Server, StartServer};
 use crate::{Error, Result, round};
 
-/// Hears that the runner has been told the run's folder, and whether `init` is waiting for its workers.
+/// Called once the runner has been told the run's folder. It gets that folder, and whether `init` is
+/// waiting for workers.
 pub(crate) type OnAttach = Box<dyn FnOnce(&Path, bool) + Send>;
 
 /// A run that is being made.

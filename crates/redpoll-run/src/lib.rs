@@ -1,7 +1,7 @@
 //! Rounds of federated training.
 //!
-//! A [`Run`] plays each `round` as a function over a [`Server`], and commits it to its `folder`. The server
-//! calls clients through a runner, as its `policy` says. A [`Site`] uses the same server.
+//! A [`Run`] runs each `round` as a function over a [`Server`], and commits it to its `folder`. The
+//! server calls clients through a runner, as its `policy` says. A [`Site`] uses the same server.
 
 mod active;
 mod aside;

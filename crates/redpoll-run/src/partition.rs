@@ -9,7 +9,7 @@ use redpoll_worker::seeds;
 
 use crate::{Error, Result};
 
-/// Deals `samples` out at random. The clients' counts differ by one at most.
+/// Shares the indices below `samples` out at random. The clients' counts differ by one at most.
 pub fn iid(samples: usize, clients: usize, seed: u64) -> Result<Vec<Vec<usize>>> {
     check(samples, clients, 1)?;
     let mut indices = Vec::new();

@@ -30,7 +30,8 @@ const ALL: &str = "*";
 
 const SETUP_HINT: &str = "This setup ran on the coordinator, for the app's init, test or duration, where no worker's --set applies. ctx.is_coordinator tells setup where it runs.";
 
-/// Clones share all but `names`, `is_open`, `seeding` and the callbacks that are set on them later.
+/// A run's checked settings, terms and hooks. Clones share all but `names`, `is_open`, `seeding` and the
+/// callbacks that are set on them later.
 #[derive(Clone)]
 pub(crate) struct Plan {
     pub(crate) settings: Arc<Settings>,
@@ -218,7 +219,7 @@ impl Plan {
         }
     }
 
-    /// Whether `warning` has not been given yet. From now on it has.
+    /// Whether `warning` has not been given yet. It is then marked as given.
     pub(crate) fn is_new(&self, warning: &str) -> bool {
         const REMEMBERED: usize = 1000;
         let mut warned = lock(&self.warned);

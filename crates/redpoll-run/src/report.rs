@@ -18,20 +18,20 @@ use crate::evidence::RoundEvidence;
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Round {
-    /// Its number, from 1. With `evaluate_first`, round 0 has the first model and its scores.
+    /// The round's number, from 1. With `evaluate_first`, round 0 has the first model and its scores.
     pub number: u64,
-    /// The model that it made.
+    /// The model that the round made.
     pub model: Model,
-    /// `train.loss`, `evaluate.accuracy`, `test.accuracy` and so on. Clients' are weighted by samples,
-    /// without those that are NaN or infinite.
+    /// The round's metrics, such as `train.loss`, `evaluate.accuracy` and `test.accuracy`. A metric of
+    /// the clients is their mean, weighted by samples, without the values that are NaN or infinite.
     pub metrics: Metrics,
-    /// The whole of each metric that pools, whose headline is in `metrics` under the same name.
+    /// Each pooled metric in full. Its headline number is in `metrics`, under the same name.
     pub pooled: PooledMetrics,
     /// The clients whose updates were combined, in the roster's order. If the round has trained
     /// more than once, this, `samples`, `distances` and the `train.` metrics are of the last time. In an
     /// asynchronous run they are in the order of arrival, and one can come more than once.
     pub clients: Vec<String>,
-    /// The samples of those updates together.
+    /// The total samples of the combined updates.
     pub samples: u64,
     /// Each client's own metrics, under the same names.
     pub client_metrics: BTreeMap<String, Metrics>,
@@ -39,13 +39,13 @@ pub struct Round {
     pub failures: BTreeMap<String, String>,
     /// How far the weights of each update lie from those of `model`.
     pub distances: BTreeMap<String, f64>,
-    /// How long it took, up to its commit.
+    /// How long the round took, up to its commit.
     pub seconds: f64,
     /// The seconds on the simulated clock at its end, in a simulation that has a `duration` or is asynchronous.
     pub clock: Option<f64>,
     /// The bytes of the updates, extras and values that clients have sent, compressed or not.
     pub bytes_up: u64,
-    /// The bytes of the models, steps, extras and values that they were sent.
+    /// The bytes of the models, steps, extras and values that clients were sent.
     pub bytes_down: u64,
     /// In an asynchronous run, for each of `clients`, the steps since the model that it started from.
     pub staleness: Vec<u64>,
@@ -98,7 +98,7 @@ impl Round {
         self.warnings_about(&format!("round {}", self.number))
     }
 
-    /// The same, for calls that were no round but this `subject`.
+    /// As `warnings`, for calls outside of a round, which the texts call `subject`.
     pub(crate) fn warnings_about(&self, subject: &str) -> Vec<String> {
         let failures = format!("{subject} went on despite:{}", describe_failures(&self.failures));
         let of_round = format!("round {}", self.number);

@@ -113,7 +113,7 @@ impl RunState {
         };
         match self.difference_from(&saved) {
             Some(what) if folder.is_bound_by(&saved)? => return Err(mismatch(what)),
-            // That start came to nothing.
+            // The earlier start has committed and released nothing, so this run replaces it.
             Some(_) => return Ok(()),
             None if saved.is_committed() => {}
             None if self.checkpoint.is_committed() => {
@@ -160,7 +160,8 @@ impl RunState {
         Ok(())
     }
 
-    /// What a resume must keep of `saved`, and this run does not.
+    /// Describes the seed, the strategy or the terms of `saved`, if this run has others. A resume must
+    /// keep all three.
     fn difference_from(&self, saved: &Checkpoint) -> Option<String> {
         let Plan { settings, terms, .. } = &self.plan;
         if saved.seed != settings.seed {
@@ -206,20 +207,21 @@ impl RunState {
         (!described.is_empty()).then(|| text::first_of(&described, 10))
     }
 
-    /// Warns once of changed settings, which a round is about to use unless `last` has been played.
+    /// Warns once of changed settings, which a round is about to use unless round `last` has been run.
     pub(crate) fn warn_of_changes(&mut self, last: u64) {
         let Some(changes) = self.changed_settings.take() else { return };
         let (out, round) = (text::path(&self.out), self.round());
         self.warnings.push(match round < last {
             true => format!("the run in {out} goes on after round {round} with other settings: {changes}"),
             false => format!(
-                "the run in {out} has had round {round}, so its results are those of other settings: {changes}. To use the new ones, play more rounds or choose another folder"
+                "the run in {out} has had round {round}, so its results are those of other settings: {changes}. To use the new ones, run more rounds or choose another folder"
             ),
         });
     }
 
-    /// Checkpoints what must be settled before a client saves its state: the branch of a folder that
-    /// may be a copy, if real workers serve it or it has a secret key, and which entries of `reset_state` are no longer given.
+    /// Checkpoints two things before any client saves its state. A folder that may be a copy gets a new
+    /// branch, if real workers serve it or it has a secret key. Entries of `reset_state` that are no
+    /// longer given are forgotten.
     pub(crate) fn settle_saves(&mut self, folder: &RunFolder) -> Result<()> {
         let (home, mut settled) = (Some(folder.home()?), self.checkpoint.clone());
         settled.reset.retain(|name| self.plan.settings.reset_state.contains(name));

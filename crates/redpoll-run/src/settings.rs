@@ -1,4 +1,4 @@
-//! What decides a run, and the checks of it.
+//! A run's settings, and their checks.
 
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -21,46 +21,46 @@ const DEFAULT_MAX_REPLY: u64 = 64 << 20;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Roster {
-    /// So many clients: simulated ones called `0`, `1`, ..., or the first workers to join.
+    /// This many clients: simulated ones called `0`, `1`, ..., or the first workers to join.
     Count(usize),
-    /// These clients.
+    /// The clients with these names.
     Names(Vec<String>),
     /// Whichever workers are there when a round starts. A simulation has `at_least` clients.
     Online {
-        /// A round waits for so many.
+        /// A round waits until this many workers are online.
         at_least: usize,
     },
 }
 
-/// All that decides a run, beside its app. Make it with [`Settings::new`] and set what you need.
+/// The settings of a run. Make them with [`Settings::new`], and set the fields that you need.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Settings {
-    /// The roster.
+    /// The roster: the clients that may take part.
     pub clients: Roster,
     /// The share of the roster that trains in a round: the nearest count, and at least one client.
     pub fraction: f64,
     /// How updates are combined.
     pub strategy: Strategy,
-    /// Globs of more tensors that a server optimiser leaves to the plain mean.
+    /// Globs of tensors to treat as buffers too: a server optimiser gives them the plain mean.
     pub buffers: Vec<String>,
-    /// The source of every random choice of the run.
+    /// The seed for the run's random choices. The noise and the sampling of privacy don't come from it.
     pub seed: u64,
-    /// What hooks find in their context.
+    /// The config that hooks find in their context.
     pub config: Dict,
     /// The share of the picked clients that must succeed.
     pub quorum: f64,
     /// How long a try at a round may take; in a simulation, each call. Evaluation gets as long again.
     pub deadline: Option<Duration>,
-    /// How many more tries a round without quorum gets; `u64::MAX` for no end.
+    /// How often a round that misses its quorum is tried again; `u64::MAX` for no limit.
     pub retries: u64,
     /// The least time from the start of one round to that of the next.
     pub interval: Option<Duration>,
-    /// A client that claims more samples counts as if it had so many.
+    /// The most samples that a client counts for, however many it claims.
     pub max_samples: Option<u64>,
     /// The bytes that a reply may take beyond what its client was sent; 64 MiB by default.
     pub max_reply: u64,
-    /// `evaluate` and `test` run in the rounds that this divides; with 0, in none.
+    /// `evaluate` and `test` run in every round whose number is a multiple of this; with 0, in none.
     pub evaluate_every: u64,
     /// The share of the roster that evaluates.
     pub evaluate_fraction: f64,
@@ -80,7 +80,7 @@ pub struct Settings {
     /// A file of 32 secret bytes for the run's noise and lots, which is made if it is not there. With the
     /// same file, a simulation has the same bits. By default each run draws a key of its own.
     pub privacy_key: Option<PathBuf>,
-    /// Whether to give up the sums of a round that was under way, and play it anew.
+    /// Whether to discard the secure sums of an interrupted round, and run it again.
     pub abandon_round: bool,
     /// Whether workers that take shipped apps are offered the app's files.
     pub ship: bool,
@@ -90,7 +90,8 @@ pub struct Settings {
     pub same_code: bool,
     /// The folder of the `redpoll identity` that signs a shipped app; by default this machine's, if it has one.
     pub identity: Option<PathBuf>,
-    /// The rounds that this divides are kept whole, so that a run can be forked from them.
+    /// Every round whose number is a multiple of this is kept whole, so that a run can be forked from
+    /// it.
     pub keep_every: Option<u64>,
     /// The kept round from which a new run starts, as in `runs/old:5`.
     pub fork: Option<String>,
@@ -114,10 +115,10 @@ pub struct Settings {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub enum Deliver {
-    /// That of the last round.
+    /// The model of the last round.
     #[default]
     Last,
-    /// The best by `keep_best`.
+    /// The best model by `keep_best`.
     Best,
 }
 
@@ -309,7 +310,7 @@ impl Settings {
     }
 }
 
-/// Fails unless `app` can play rounds. One that can't may still evaluate, and answer queries.
+/// Fails unless `app` can run rounds. An app that can't may still evaluate, and answer queries.
 pub(crate) fn check_can_play(app: &App) -> Result<()> {
     match app.train.is_some() || app.round_hook.is_some() {
         true => Ok(()),

@@ -15,7 +15,7 @@ fn main() -> ExitCode {
 
     let (stop, status) = (Arc::new(AtomicBool::new(false)), Arc::new(AtomicUsize::new(0)));
     for signal in [SIGINT, SIGTERM] {
-        // The first asks for a clean stop, and a second ends the process at once.
+        // The first signal asks for a clean stop, and a second ends the process at once.
         let _ = flag::register_conditional_default(signal, stop.clone())
             .and_then(|_| flag::register_usize(signal, status.clone(), 128 + signal as usize))
             .and_then(|_| flag::register(signal, stop.clone()));

@@ -11,7 +11,7 @@ use redpoll_sys::process::lock;
 
 use crate::{Dict, Model, Run, RunError, Value};
 
-/// A run that plays one round at a time, and whose progress can be read during a round.
+/// A run that does one round at a time, and whose progress can be read during a round.
 pub struct SharedRun {
     /// `None` once it is closed.
     run: Exclusive<Option<Run>>,
@@ -27,7 +27,7 @@ pub struct SharedRun {
 pub enum SharedRunError {
     /// A round is under way, or this process is a fork.
     #[error(
-        "a run plays one round at a time, in the process that made it; within a round, its hook calls clients through its server"
+        "a run does one round at a time, in the process that made it; within a round, its hook calls clients through its server"
     )]
     Busy,
     /// The run was called from its own callback.
@@ -92,8 +92,8 @@ impl SharedRun {
 
     /// Saves `config`, and runs `work` that calls clients, such as a round.
     ///
-    /// If the run's config has changed, `newer` gets what must replace the caller's. That holds after
-    /// an error too, which may have come after the commit.
+    /// If `work` changes the run's config, `newer` gets the config that must replace the caller's copy.
+    /// That holds after an error too, which may have come after the commit.
     pub fn play<T>(
         &self,
         config: Dict,

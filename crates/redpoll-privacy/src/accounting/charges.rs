@@ -9,10 +9,12 @@ use crate::error::{Result, invalid};
 /// The δ wherever none is given.
 pub const DEFAULT_DELTA: f64 = 1e-5;
 const MIN_DELTA: f64 = 1e-20;
+/// The most pairs of noise and rate that one party may use, since each makes its ε slower to compute.
+pub const MAX_CHARGES: usize = 1000;
 /// The multipliers, as powers of ten, for which the clip's norm has enough integers and fits a word.
 const NOISE_DECADES: std::ops::RangeInclusive<i32> = -3..=4;
 const MAX_RELEASES: u64 = 1_000_000_000;
-/// Below it a loss would overflow, so sampling earns nothing.
+/// Below this noise a privacy loss would overflow, so the accounting ignores sampling.
 const MIN_SAMPLED_NOISE: f64 = 0.05;
 /// A lower rate would get lost beside 1, and counts as this one.
 const MIN_RATE: f64 = 1e-9;
@@ -92,8 +94,9 @@ pub fn epsilon_of(charges: &[Charge], delta: f64) -> f64 {
     sampled.min(unsampled) * MARGIN
 }
 
-/// The ε at `delta` of so many `rounds` with this `noise` multiplier, in each of which a client or a
-/// record takes part with the secret chance `fraction`. It may be a little too high, and is never too low.
+/// The ε at `delta` after this many `rounds` with this `noise` multiplier. In each round, a client or a
+/// record takes part with the secret probability `fraction`. The result may be a little too high, and is
+/// never too low.
 pub fn epsilon(noise: f64, fraction: f64, rounds: u64, delta: f64) -> Result<f64> {
     let charge = Charge { noise, rate: fraction, count: rounds };
     charge.check().and(check_delta(delta)).map(|()| epsilon_of(&[charge], delta))
@@ -106,7 +109,8 @@ fn three_digits(index: i32) -> f64 {
     if exponent < 0 { digits / power } else { digits * power }
 }
 
-/// The least noise multiplier of three digits for which [`epsilon`] gives at most this `epsilon`.
+/// The least noise multiplier, to three significant digits, for which [`epsilon`] gives at most this
+/// `epsilon`.
 pub fn noise(epsilon: f64, fraction: f64, rounds: u64, delta: f64) -> Result<f64> {
     check_epsilon(epsilon)?;
     if rounds == 0 {

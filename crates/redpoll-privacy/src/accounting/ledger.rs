@@ -4,13 +4,10 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::charges::{Charge, DEFAULT_DELTA, add_charge, epsilon_of};
+use super::charges::{Charge, DEFAULT_DELTA, MAX_CHARGES, add_charge, epsilon_of};
 use crate::bytes::Digest;
 use crate::error::{Error, Result, invalid};
 use crate::terms::{PrivacyBudget, Unit};
-
-/// The most pairs of noise and rate in an account, each of which makes its ε slower to compute.
-const MAX_CHARGES: usize = 1000;
 
 /// What a release costs in one unit.
 #[derive(Clone, Debug)]
@@ -35,7 +32,7 @@ pub struct Account {
     pub epsilon: Option<f64>,
     pub delta: f64,
     pub charges: Vec<Charge>,
-    /// That of the last release.
+    /// The clip of the last release.
     pub clip: Option<f64>,
     /// Whether any release has relied on other sites' noise.
     pub trusts_peers: bool,

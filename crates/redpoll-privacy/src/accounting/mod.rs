@@ -6,6 +6,6 @@ mod gaussian;
 mod ledger;
 mod loss_distribution;
 
-pub use charges::{Charge, DEFAULT_DELTA, add_charge, epsilon, epsilon_of, noise};
+pub use charges::{Charge, DEFAULT_DELTA, MAX_CHARGES, add_charge, epsilon, epsilon_of, noise};
 pub(crate) use charges::{check_delta, check_epsilon};
 pub use ledger::{Account, Spending, WorkerLedger};

@@ -61,3 +61,23 @@ impl CallLists {
         others
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::masking::HeldTicket;
+
+    #[test]
+    fn tickets_are_cut_evenly() {
+        let terms = SecureTerms { min: 4, colluders: 1, group: 8, precision: 28 };
+        let tickets: Vec<_> =
+            (0..40).rev().map(|site| HeldTicket::of_test_site(site, terms).ticket).collect();
+        for count in 1..=40 {
+            let lists = CallLists::cut(tickets[..count].to_vec(), &terms);
+            let lens: Vec<_> = lists.lists().iter().map(|list| list.0.len()).collect();
+            assert!(lists.names().is_sorted() && lens.iter().sum::<usize>() == count);
+            assert_eq!(lens.len(), count.div_ceil(8));
+            assert!(lens.iter().max().unwrap() - lens.iter().min().unwrap() <= 1);
+        }
+    }
+}

@@ -107,6 +107,9 @@ impl HeldTicket {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::masking::Openings;
+    use crate::terms::SecureTerms;
+    use crate::words::{ListSum, WordSum};
 
     #[test]
     fn shared_secrets_are_those_of_rfc_7748() {
@@ -132,6 +135,31 @@ mod tests {
                     found.iter().all(|other| neighbours(*other, len, colluders).contains(&own))
                 );
             }
+        }
+    }
+
+    #[test]
+    fn an_upload_less_its_private_mask_is_still_masked_and_the_sum_is_right() {
+        let terms = SecureTerms { min: 3, colluders: 1, group: 64, precision: 28 };
+        for count in 3..=20 {
+            let sites: Vec<_> =
+                (0..count).map(|site| HeldTicket::of_test_site(site, terms)).collect();
+            let list = TicketList(sites.iter().map(|held| held.ticket.clone()).collect());
+            let mut sum = ListSum::default();
+            for (site, held) in (1_u64..).zip(&sites) {
+                let update = [site, 0, 0].map(u64::to_le_bytes).concat();
+                let mut upload = update.clone();
+                apply_masks(&held.masks(&list, &Peers::default()).unwrap(), &mut upload).unwrap();
+                let key = Openings::default().open(held, &list.digest()).unwrap();
+                assert!(site == 1 || !sum.is_intact(3).unwrap());
+                sum.add(upload.clone().into(), Some(key.clone()));
+                apply_masks(&[Mask { key, adds: false }], &mut upload).unwrap();
+                assert!(
+                    upload.chunks(8).zip(update.chunks(8)).all(|(masked, plain)| masked != plain)
+                );
+            }
+            let expected = (1..=i128::from(count)).sum::<i128>();
+            assert_eq!(WordSum(vec![sum]).read_all(0..3).unwrap(), [expected, 0, 0]);
         }
     }
 }

@@ -116,3 +116,14 @@ impl HeldTicket {
         self.terms
     }
 }
+
+#[cfg(test)]
+impl HeldTicket {
+    /// The ticket of a site whose name and keys follow from its `number`.
+    pub(super) fn of_test_site(number: u8, terms: SecureTerms) -> Self {
+        let secret = |purpose| FieldHasher::new(purpose).number(number.into()).digest();
+        let claims = TicketClaims { name: format!("{number:03}"), ..TicketClaims::default() };
+        let secrets = TicketSecrets { exchange: secret("exchange"), mask: secret("mask") };
+        Self::issue(claims, terms, secrets, &SigningKey::new(&secret("signer")))
+    }
+}

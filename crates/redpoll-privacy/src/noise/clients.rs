@@ -11,7 +11,8 @@ use redpoll_tensor::Model;
 use super::sampler::WIDTH;
 use crate::error::{Result, bad_reply};
 use crate::terms::{CLIPS, NoiseTerms, check_clip};
-use crate::words::{BlockScratch, CHECK_WORDS, ModelWords, Word, WordSum};
+use crate::word::Word;
+use crate::words::{BlockScratch, CHECK_WORDS, ModelWords, WordSum};
 
 /// Where `clip=auto` starts. Andrew et al. 2021, "Differentially Private Learning with Adaptive Clipping".
 pub const FIRST_AUTO_CLIP: f64 = 0.1;
@@ -146,7 +147,7 @@ impl ClientMechanism {
     }
 }
 
-/// In lanes, so that it is vectorised and still the same on every processor.
+/// Sums in eight lanes, so that the loop is vectorised and gives the same bits on every processor.
 fn sum_of_squares(values: &[f64]) -> f64 {
     let (rows, rest) = values.as_chunks::<8>();
     let mut lanes = [0.0; 8];

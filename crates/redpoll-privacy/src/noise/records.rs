@@ -98,8 +98,8 @@ impl PrivateTraining {
     }
 }
 
-/// The batches and the noise of one optimiser. It works until its call of `train` ends, and its steps are
-/// charged with that call's update.
+/// The batches and the noise of one optimiser. They can be drawn until the call of `train` ends, and the
+/// steps are charged with that call's update.
 pub struct PrivateSteps {
     log: Arc<Mutex<StepLog>>,
     index: usize,

@@ -13,12 +13,12 @@ use crate::bytes::Digest;
 use crate::error::{Error, Result};
 use crate::hashing::FieldHasher;
 use crate::keystream::RandomWords;
-use crate::words::Word;
+use crate::word::Word;
 
 const TABLE_BITS: u32 = 6;
 const UNIFORM_BITS: u32 = 18;
 /// The standard deviation of all noise.
-pub const WIDTH: f64 = (1 << (TABLE_BITS + UNIFORM_BITS)) as f64;
+pub(super) const WIDTH: f64 = (1 << (TABLE_BITS + UNIFORM_BITS)) as f64;
 /// So many values share a stream, so that threads don't change the result.
 const BLOCK: usize = 1 << 16;
 /// The bits of a word that are left beside `u` and the sign.

@@ -18,7 +18,7 @@ use crate::error::{Error, Result, invalid};
 pub enum Unit {
     /// All of a client's data.
     Client,
-    /// One record of it.
+    /// One record of a client's data.
     Record,
 }
 
@@ -48,14 +48,14 @@ impl fmt::Display for Unit {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct PrivacyBudget {
-    /// The most ε.
+    /// The highest ε that the worker may spend.
     pub epsilon: f64,
-    /// The δ that goes with it; 1e-5 by default.
+    /// The δ at which ε is measured; 1e-5 by default.
     pub delta: f64,
-    /// What it protects.
+    /// Whether the budget protects the whole client or each record.
     pub unit: Unit,
-    /// Another name starts a new budget, which adds to the earlier ones. Other values under the same
-    /// name keep what has been spent.
+    /// The budget's name. A new name starts a new budget, which adds to the earlier ones. Changing the
+    /// values under the same name keeps what has been spent.
     pub name: String,
 }
 

@@ -26,9 +26,9 @@ const MAX_METRICS: usize = 100;
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Clip {
-    /// This one.
+    /// A fixed norm.
     Norm(f64),
-    /// One that follows the median of the updates' norms.
+    /// A norm that follows the median of the updates' norms.
     Auto,
 }
 
@@ -199,6 +199,7 @@ impl fmt::Display for NoiseTerms {
     }
 }
 
+#[doc(hidden)]
 impl From<NoiseTerms> for Privacy {
     fn from(terms: NoiseTerms) -> Self {
         let NoiseTerms { epsilon, delta, rounds, local, metrics, .. } = terms;

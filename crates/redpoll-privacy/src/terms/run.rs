@@ -17,13 +17,13 @@ pub struct Participation {
     pub roster: usize,
     /// The run's `fraction`.
     pub fraction: f64,
-    /// How many that is.
+    /// How many clients a round picks.
     pub picked: usize,
     /// How many of them must succeed.
     pub quorum: usize,
     /// Whether the roster is whoever is online, so that the three counts are only the least.
     pub is_online: bool,
-    /// The last round that the run is to play, if that is known.
+    /// The last round that the run is to reach, if that is known.
     pub rounds: Option<u64>,
 }
 
@@ -68,7 +68,7 @@ impl PrivacyTerms {
         self.privacy.iter().try_for_each(NoiseTerms::check)
     }
 
-    /// Whether there are any.
+    /// Whether the run has secure aggregation or privacy.
     pub fn any(&self) -> bool {
         self.secure.is_some() || self.privacy.is_some()
     }

@@ -15,7 +15,7 @@ const MAX_PRECISION: u32 = 56;
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum MinSites {
-    /// So many.
+    /// This many sites.
     Count(usize),
     /// For a run, its whole roster. For a worker, all of its peers.
     All,
@@ -26,8 +26,8 @@ pub enum MinSites {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Secure {
-    /// By default a majority of the picked clients (under privacy, the quorum), but at most half of
-    /// `group`. It is never below `colluders + 2`.
+    /// The fewest sites in a sum. By default it is a majority of the picked clients (under privacy, the
+    /// quorum), but at most half of `group`. It is never below `colluders + 2`.
     pub min: Option<MinSites>,
     /// How many sites may side with the coordinator; 1 by default.
     pub colluders: usize,
@@ -129,7 +129,7 @@ impl SecureTerms {
     }
 
     /// The magnitude that a word must stay below, so that `group` of them can't overflow.
-    pub fn word_limit(&self) -> i64 {
+    pub(crate) fn word_limit(&self) -> i64 {
         ((1_u64 << 63) / self.group as u64) as i64
     }
 }
@@ -141,6 +141,7 @@ impl fmt::Display for SecureTerms {
     }
 }
 
+#[doc(hidden)]
 impl From<SecureTerms> for Secure {
     fn from(SecureTerms { min, colluders, group, precision }: SecureTerms) -> Self {
         Self { min: Some(MinSites::Count(min)), colluders, group, precision }

@@ -10,6 +10,5 @@ mod wide;
 pub use layout::ReplyLayout;
 pub(crate) use model::{BlockScratch, ModelWords};
 pub use reply::{ReplyEncoding, ReplySum};
-pub use sum::{CHECK_WORDS, ListSum, WordSum};
-
-pub use crate::word::Word;
+pub(crate) use sum::CHECK_WORDS;
+pub use sum::{ListSum, WordSum};

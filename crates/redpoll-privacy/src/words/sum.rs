@@ -13,7 +13,7 @@ use crate::masking::Mask;
 use crate::word::{Word, combine};
 
 /// Each vector ends in so many zeros. Their sum is zero only if all masks have cancelled.
-pub const CHECK_WORDS: usize = 2;
+pub(crate) const CHECK_WORDS: usize = 2;
 
 /// Words summed at a time: their sums stay in a core's cache, and the reads are long.
 pub(super) const BLOCK: usize = 16 << 10;

@@ -1,4 +1,4 @@
-//! Copies a run's last committed round while the run may be playing, and has its state kept.
+//! Copies a run's last committed round, even while the run is in progress.
 //!
 //! Clients' state never leaves real workers, so a backup can't hold it. Instead the backup leaves its
 //! checkpoint in the run's `resume/backups/`, and the run does not let those saves be overwritten.
@@ -46,7 +46,7 @@ pub fn back_up(out: &Path, to: &Path) -> Result<Backup> {
             text::path(to)
         )));
     }
-    // Made here, the lock might belong to another user than the run's.
+    // The lock's file is not made here, since it might then belong to another user than the run's.
     let lock = source.resume.join(COMMIT_LOCK).exists().then(|| source.lock_commits(|| ()));
     let lock = match lock.transpose() {
         Err(Error::Data(error)) if is_read_only(&error) => None,
@@ -203,7 +203,8 @@ impl RunFolder {
         Ok(checkpoint.save(&self.record_of(checkpoint.round))?)
     }
 
-    /// The newest are told by their files' times, since a restored run counts its rounds again.
+    /// Keeps only the newest records. Their files' times decide, since a restored run counts its rounds
+    /// again.
     fn drop_old_records(&self) -> Result<()> {
         let mut records: Vec<_> =
             self.recorded_rounds()?.into_iter().map(|round| self.record_of(round)).collect();

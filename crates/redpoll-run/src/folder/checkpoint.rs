@@ -38,7 +38,7 @@ pub(crate) struct Checkpoint {
     pub(crate) strategy: String,
     /// The checksum of the model's file.
     pub(crate) checksum: u32,
-    /// The settings that the round was played with.
+    /// The settings that the round was run with.
     #[serde(with = "record::raw")]
     pub(crate) settings: Dict,
     /// The config for the next round.
@@ -65,7 +65,7 @@ pub(crate) struct Checkpoint {
     /// Whether the round is to be kept whole.
     #[serde(default)]
     pub(crate) is_kept: bool,
-    /// Each app that the coordinator has had, with the first round that it has played.
+    /// Each app that the coordinator has had, with the first round that it has run.
     #[serde(default)]
     pub(crate) apps: Vec<(u64, AppIdentity)>,
     /// The id of each run that this one is a fork of, and the round; its parent first.
@@ -79,13 +79,13 @@ pub(crate) struct Checkpoint {
     /// Whether the round has a file with the server's state.
     #[serde(default)]
     pub(crate) has_server_state: bool,
-    /// Whether it has one with the calls under way.
+    /// Whether the round has a file with the calls under way.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) has_calls: bool,
     /// The earlier rounds whose models those calls started from, each with its file's checksum.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) starting_models: Vec<(u64, u32)>,
-    /// Whether it has one with the feedback of `compress_down`.
+    /// Whether the round has a file with the feedback of `compress_down`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) has_feedback: bool,
     /// The round since which `compress` has had error feedback, if it has.
@@ -97,7 +97,8 @@ pub(crate) struct Checkpoint {
     pub(crate) clock: Option<SimulatedTime>,
     #[serde(default)]
     pub(crate) beyond_the_line: BeyondTheLine,
-    /// A run with terms saves a checkpoint for the sake of this and its id, before it has committed anything.
+    /// The run's terms and what it has spent. A run with terms saves a checkpoint for this field and its
+    /// id, before it has committed anything.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) privacy: Option<PrivacyProgress>,
     /// The id of the client table that has the rest of `roster`, `saves` and the `clients` setting.
@@ -189,7 +190,7 @@ impl Checkpoint {
             None => WITHOUT_PRIVACY,
         };
         match self.privacy {
-            // Its saves tell who has trained.
+            // The saves tell which clients have trained, so only the owner may read the file.
             Some(_) => format.save_private(record::to_value(self), path),
             None => format.save(record::to_value(self), path),
         }

@@ -48,7 +48,7 @@ impl ForkSource {
             Some(own) => self.check_is_parent_of(own, out)?,
             None => self.copy(plan, out)?,
         };
-        // It follows the checkpoint, since a history without one is a sign of damage.
+        // The history is copied after the checkpoint, since a history without one is a sign of damage.
         let (from, to) = (self.parent.join(HISTORY), out.join(HISTORY));
         if checkpoint.round == self.round && !to.exists() && from.exists() {
             history::copy_up_to(&from, self.round, &to)?;

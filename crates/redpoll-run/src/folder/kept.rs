@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use redpoll_sys::Result;
 
-use super::checkpoint::Checkpoint;
+use super::{CHECKPOINT, Checkpoint, RESUME};
 
 pub(crate) const KEPT: &str = "kept";
 
@@ -17,7 +17,7 @@ pub(crate) fn folder_of(out: &Path, round: u64) -> PathBuf {
 
 /// The checkpoint in such a `folder`.
 pub(crate) fn checkpoint_in(folder: &Path) -> Result<Checkpoint> {
-    Checkpoint::open(&folder.join("resume/checkpoint"))
+    Checkpoint::open(&folder.join(RESUME).join(CHECKPOINT))
 }
 
 /// The rounds that the run in `out` keeps, in order.

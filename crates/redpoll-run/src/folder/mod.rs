@@ -51,10 +51,10 @@ pub(crate) const SCRATCH: &str = "scratch";
 pub(crate) const CHECKPOINT: &str = "checkpoint";
 const FIRST_ID: &str = "first-id";
 const FIRST_ID_FORMAT: Format = Format { name: "run's first id", version: 1 };
-/// A commit and a backup each hold it, so that neither sees half of the other.
+/// The lock that a commit and a backup each hold, so that neither sees half of the other.
 const COMMIT_LOCK: &str = "commit-lock";
 
-const TORN: &str = "If this folder was copied while its run was playing, the copy is torn: `redpoll backup` makes whole ones.";
+const TORN: &str = "If this folder was copied while its run was in progress, the copy is torn: `redpoll backup` makes whole ones.";
 
 /// A run's folder. If it is locked, no other run can use it until this is dropped or its process ends.
 pub(crate) struct RunFolder {
@@ -73,7 +73,7 @@ impl RunFolder {
             Lock::try_take(&resume.join("lock"))?.ok_or_else(|| Error::InUse(out.to_owned()))?;
         let folder = Self { out: out.to_owned(), resume, lock: Some(lock), table: None.into() };
         Lock::try_take(&folder.resume.join(COMMIT_LOCK))?;
-        // What a killed run had under way.
+        // Removes the temporary files that a killed run has left.
         let _ = fs::remove_dir_all(folder.scratch());
         atomic::remove_drafts(&folder.clients());
         fs::create_dir_all(folder.scratch()).cannot("make the folder", &folder.scratch())?;

@@ -146,7 +146,8 @@ impl RunFolder {
         let put_in_place = || {
             atomic::sync_folder(&draft.out)?;
             fs::create_dir_all(atomic::folder_of(&target))?;
-            // That of another history, if this folder was restored from an older copy.
+            // The target holds a round of another history, if this folder was restored from an older
+            // copy.
             let _ = fs::remove_dir_all(&target);
             fs::rename(&draft.out, &target)?;
             atomic::sync_folder(atomic::folder_of(&target))

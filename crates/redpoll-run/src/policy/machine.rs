@@ -54,7 +54,8 @@ enum PolicyState {
     Calling(OpenCalls),
     /// Holds the clients whose calls are given up, and the cause.
     GivingUp(Vec<usize>, String),
-    /// No call is open. If the last try was not needed after all, this has whom it could have called.
+    /// No call is open. If a further try was granted but not needed, this holds the clients that it
+    /// could call.
     Judging(Option<Vec<usize>>),
 }
 
@@ -167,13 +168,14 @@ impl CallPolicy {
         self.state = PolicyState::Calling(OpenCalls::new(clients, self.rules.deadline, now));
     }
 
-    /// Hears, at `now`, of a call that ended `at` that time. Gives its result, which is to be checked and
-    /// passed to `on_result`, or `None` if the call is to be made again.
+    /// Takes the reply that is read at `now`, of a call that ended at the time `at`. Gives the result,
+    /// which is to be checked and passed to `on_result`, or `None` if the call is to be made again.
     pub(crate) fn on_reply(
         &mut self,
         client: usize,
         outcome: Outcome,
-        (at, now): (Instant, Instant),
+        at: Instant,
+        now: Instant,
         held_up_until: Option<Instant>,
     ) -> Option<Result<Value, Fault>> {
         let PolicyState::Calling(calls) = &mut self.state else { return None };
@@ -190,7 +192,8 @@ impl CallPolicy {
     /// open call has a worker.
     pub(crate) fn on_silence(
         &mut self,
-        (since, now): (Instant, Instant),
+        since: Instant,
+        now: Instant,
         are_all_absent: impl Fn() -> bool,
         held_up_until: impl Fn(usize) -> Option<Instant>,
     ) {
@@ -213,7 +216,8 @@ impl CallPolicy {
     }
 }
 
-/// Clients that fail at once, and for long, must not keep the run spinning.
+/// The pause before the next try. It grows, so that clients which keep failing at once don't make the
+/// run spin.
 pub(crate) fn pause_after(tries: u64) -> Duration {
     match tries {
         0..2 => Duration::ZERO,

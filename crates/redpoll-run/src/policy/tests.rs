@@ -23,7 +23,7 @@ fn rules() -> CallRules {
     }
 }
 
-/// Plays the server's part, for a roster of ten.
+/// Stands in for the server, with a roster of ten.
 struct Driver {
     policy: CallPolicy,
     now: Instant,
@@ -63,7 +63,7 @@ impl Driver {
     /// Gives "again", "ok" or the cause of the failure. The value `None` sits the round out.
     fn reply(&mut self, client: usize, outcome: Outcome) -> String {
         let held_up = self.held_up.filter(|(whose, _)| *whose == client).map(|(_, until)| until);
-        let Some(result) = self.policy.on_reply(client, outcome, (self.now, self.now), held_up)
+        let Some(result) = self.policy.on_reply(client, outcome, self.now, self.now, held_up)
         else {
             return "again".into();
         };
@@ -90,7 +90,7 @@ impl Driver {
         for _ in 0..seconds {
             self.now += SECOND;
             let held_up = |client| self.held_up.filter(|it| it.0 == client).map(|it| it.1);
-            self.policy.on_silence((self.now, self.now), || are_all_absent, held_up);
+            self.policy.on_silence(self.now, self.now, || are_all_absent, held_up);
         }
         self.step()
     }

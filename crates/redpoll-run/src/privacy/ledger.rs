@@ -36,7 +36,8 @@ pub(crate) struct RunLedger {
     pub(crate) config: Dict,
     pub(crate) roster: Vec<String>,
     pub(crate) calls: Vec<CallRecord>,
-    /// The keys that have signed tickets, for the report. Under privacy that has no names.
+    /// The keys that have signed tickets, for the report. Under privacy it stays empty, since the report
+    /// names no site.
     pub(crate) peers: Peers,
 }
 
@@ -171,7 +172,7 @@ impl RunPrivacy {
 
     /// Says which run, and which copy of its folder, makes the calls from now on.
     pub(crate) fn set_run(&mut self, id: &str, branch: &str) {
-        // Those of a start that came to nothing.
+        // Drops the calls of an earlier start that had another id, and never committed anything.
         self.ledger.calls.retain(|call| call.id.run == id);
         self.run = (id.into(), branch.into());
     }
@@ -260,7 +261,8 @@ impl RunPrivacy {
         &self,
         place: u64,
         ClientRelease { update, clip }: &ClientRelease,
-        (succeeded, progress): (BTreeMap<String, Option<Save>>, &PrivacyProgress),
+        succeeded: BTreeMap<String, Option<Save>>,
+        progress: &PrivacyProgress,
     ) -> Result<()> {
         let (model, metrics, records) =
             (update.model.to_record(), update.metrics.clone(), progress.records.clone());

@@ -3,13 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use redpoll_privacy::accounting::{Charge, DEFAULT_DELTA, add_charge, epsilon_of};
+use redpoll_privacy::accounting::{Charge, DEFAULT_DELTA, MAX_CHARGES, add_charge, epsilon_of};
 use redpoll_privacy::noise::RecordUse;
 use redpoll_privacy::terms::PrivacyTerms;
 use serde::{Deserialize, Serialize};
-
-/// The most pairs of noise and rate for one client, each of which makes its ε slower to compute.
-const MAX_CHARGES: usize = 1000;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -17,7 +14,7 @@ pub(crate) struct PrivacyProgress {
     pub(crate) terms: PrivacyTerms,
     /// How many releases the ledger had. It never has fewer.
     pub(crate) releases: u64,
-    /// Where `clip=auto` has come to.
+    /// The current clip of `clip=auto`.
     pub(crate) clip: Option<f64>,
     /// When the round began, in Unix seconds, since a private history has no times.
     pub(crate) began: Option<f64>,
@@ -30,7 +27,7 @@ pub(crate) struct RecordCharges {
     /// How many calls of `train` have had such steps.
     pub(crate) calls: u64,
     pub(crate) charges: Vec<Charge>,
-    /// That of the last steps.
+    /// The clip of the last steps.
     pub(crate) clip: f64,
 }
 
@@ -71,7 +68,7 @@ impl PrivacyProgress {
             ([a], [b]) => a.noise <= b.noise && a.rate >= b.rate && a.count >= b.count,
             (a, b) => a == b,
         };
-        // Only those that no other covers need their ε.
+        // The ε is slow to compute, so it is skipped for a client whose charges are at most another's.
         let mut worst: Vec<&RecordCharges> = Vec::new();
         for own in self.records.values() {
             if !worst.iter().any(|other| covers(other, own)) {

@@ -53,7 +53,8 @@ fn stored_model(run: &RunState, active: &ActiveRun) -> Result<Option<Model>> {
         .transpose()
 }
 
-/// Plays the round after the run's last. Unless it is committed, the run stays as it was.
+/// Runs the round after the last committed one. Unless the new round is committed, the run stays as it
+/// was.
 pub(crate) fn play(run: &mut RunState, active: &mut ActiveRun) -> Result<Round> {
     let plan = &run.plan;
     if let Some(interval) = plan.settings.interval.filter(|_| !plan.has_simulated_clock())

@@ -29,7 +29,7 @@ use crate::{Error, Phase, Progress, Result, Settings};
 
 pub use rounds::Rounds;
 
-/// One training run, which goes on from whatever its folder holds.
+/// One training run. If its folder already holds rounds, it resumes after the last of them.
 pub struct Run {
     state: RunState,
     active: Option<ActiveRun>,
@@ -58,7 +58,7 @@ pub struct RunOptions {
     pub never_plays: bool,
     /// Whether rounds follow at once, so that workers which `init` has started can stay.
     pub plays_at_once: bool,
-    /// The last round that is to be played, which stands for the `rounds` of a new run's privacy.
+    /// The last round that is to be run, which is the default for the `rounds` of a new run's privacy.
     pub last_round: Option<u64>,
 }
 
@@ -142,8 +142,9 @@ impl Run {
         &self.state.model
     }
 
-    /// Does all that comes before the next round, and says of each client how far it has got. It changes
-    /// no state. Workers get the run's deadline to appear, or else 15 s.
+    /// Checks, without running a round, whether each client has joined, has the code, accepts the terms
+    /// and gets through `setup`. It changes no state. Workers get the run's deadline to appear, or else
+    /// 15 s.
     pub fn check(&mut self) -> Result<Vec<ClientCheck>> {
         let check = |state: &RunState, session: &mut dyn Session| {
             let Checkpoint { round, config, roster, .. } = &state.checkpoint;
@@ -173,7 +174,7 @@ impl Run {
         &self.state.out
     }
 
-    /// Each round that the folder holds, those from before a resume too.
+    /// The record of each round in the folder, including those from before a resume.
     pub fn history(&self) -> Result<Vec<Record>> {
         Ok(History::of(&self.state.out).records()?.to_vec())
     }
@@ -227,7 +228,7 @@ impl Run {
         end.roster.take().into_iter().for_each(|roster| self.state.keep_roster(roster));
         self.show_warnings();
         if result.is_err() {
-            // The error names them.
+            // The error already names the failed clients.
             end.round.failures.clear();
         }
         let warn = self.warn.as_ref().unwrap_or(&self.state.plan.notify);
@@ -246,7 +247,8 @@ impl Run {
             .for_each(|warning| warn(&warning));
     }
 
-    /// Sets where the run says what it is waiting for; by default, to standard error.
+    /// Sets the function that gets the run's notices, such as what it is waiting for. By default they go
+    /// to standard error.
     pub fn on_notice(&mut self, show: impl Fn(&str) + Send + Sync + 'static) {
         self.state.plan.notify = self.state.plan.status.also_to(Arc::new(show));
     }

@@ -26,8 +26,11 @@ impl ServerCore {
     /// error is the client's failure.
     pub(super) fn accept(
         &mut self,
-        (input, results): (&CallInput, &mut CallResults),
-        (index, next, limit): (usize, Save, ReplyLimit),
+        input: &CallInput,
+        results: &mut CallResults,
+        index: usize,
+        next: Save,
+        limit: ReplyLimit,
         answer: Value,
     ) -> Result<Result<Success, String>> {
         let mut answer = match self.read(answer, limit) {

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-/// How often the run looks.
+/// How often the run checks which workers are there.
 const LOOK: Duration = Duration::from_secs(1);
 
-/// How often it does with no call under way, so as not to miss a worker whose line is up only briefly.
+/// How often the run checks while no call is under way, so as not to miss a worker that connects only
+/// briefly.
 const IDLE_LOOK: Duration = Duration::from_millis(50);
 
 /// A worker that has been away for longer is not just connecting again.
@@ -16,7 +17,7 @@ const LONGEST_ABSENCE: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub(super) struct Attendance {
     away_since: BTreeMap<usize, Instant>,
-    /// Those whose absence the user has been told of.
+    /// The workers whose absence the user has been told of.
     reported: BTreeSet<usize>,
     looked: Option<Instant>,
 }
@@ -30,7 +31,7 @@ impl Attendance {
         self.looked.is_none_or(|at| at.elapsed() > if is_idle { IDLE_LOOK } else { LOOK })
     }
 
-    /// Hears that these workers of a roster of so many are `present`.
+    /// Records which workers are `present`, in a roster of `roster` clients.
     pub(super) fn on_look(&mut self, present: &BTreeSet<usize>, roster: usize) {
         let now = Instant::now();
         let since = |index| (index, self.away_since.get(&index).copied().unwrap_or(now));

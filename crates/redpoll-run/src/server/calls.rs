@@ -26,7 +26,8 @@ impl ServerCore {
     /// Makes a call of `phase`, which needs the run's quorum. A query has a name.
     pub(super) fn call(
         &mut self,
-        (phase, query): (Phase, Option<&str>),
+        phase: Phase,
+        query: Option<&str>,
         call: ServerCall,
     ) -> Result<Arc<SharedResults>> {
         self.check_hook(phase, query)?;
@@ -57,7 +58,7 @@ impl ServerCore {
         let goal = self.goal_of(&input);
         let (mut results, collected) = self.make_call(&mut input, goal)?;
         results.sent_strategys_extra = extra.is_some();
-        // A hook may catch this, and go on.
+        // A round hook may catch the error and go on, so the failures are recorded now.
         if let Err(Error::RoundFailed(failed)) = &collected {
             let label = results.label.clone();
             self.record_failures(&mut results, &label)?;
@@ -74,7 +75,8 @@ impl ServerCore {
         } else {
             let label = results.label.clone();
             self.record_failures(&mut results, &label)?;
-            // In a round, that may be the hook's design.
+            // In a round, the hook may intend every client to sit out, so only other calls get a
+            // warning.
             if matches!(self.start.occasion, Occasion::Aside | Occasion::Init)
                 && results.in_name_order().is_empty()
                 && !results.policy.results().succeeded.is_empty()
@@ -96,9 +98,9 @@ impl ServerCore {
             self.finish_open_training()?;
         }
         if self.start.plan.terms.any() {
-            let delivery = self.begin_delivery(input)?;
+            let (call, record) = self.begin_delivery(input)?;
             let mut results = self.new_results(input, goal);
-            let outcome = self.call_protected(input, delivery, &mut results);
+            let outcome = self.call_protected(input, &call, record, &mut results);
             return Ok((results, outcome));
         }
         let mut results = self.new_results(input, goal);
@@ -205,7 +207,7 @@ impl ServerCore {
                 check(model)?;
                 Ok(ForClients::All(self.baseline_of(model)?.into()))
             }
-            // No strategy steps from these, so they need no copy.
+            // No strategy steps from a client's own model, so these models need no copy.
             ForClients::Each(models) => {
                 let (mut made, mut baselines) = (HashMap::new(), BTreeMap::new());
                 for (client, model) in models {
@@ -228,7 +230,7 @@ impl ServerCore {
         self.calls += 1;
         let is_aside = self.start.occasion == Occasion::Aside;
         match &self.start.occasion {
-            // As `SiteClients::train` chooses its strategy.
+            // This must agree with how `SiteClients::train` chooses its strategy.
             Occasion::Site(details) if is_train && self.start.plan.terms.any() => {
                 let own = &self.start.plan.settings.strategy;
                 let fednova =

@@ -223,7 +223,8 @@ impl ServerCore {
                 index,
                 stamp,
                 key.as_ref(),
-                (self.start.number, input.details.number),
+                self.start.number,
+                input.details.number,
             );
             let own = ClientInput { extra: share.own_value, id: id.cloned(), ..own };
             share.shared.into_call(index, &plan.names[index], function, own)
@@ -233,20 +234,21 @@ impl ServerCore {
 
     /// The part of a call's input that every kind of call has, for the client at `index`.
     ///
-    /// A simulated client that trains needs `key` for `ctx.private`. Its own key is derived from that and
-    /// from `call`, which is the call's round and its number.
+    /// A simulated client that trains needs `key` for `ctx.private`. Its own key is derived from `key`,
+    /// the call's `round` and the call's `number`.
     pub(super) fn client_input(
         &self,
         index: usize,
         stamp: Stamp,
         key: Option<&PrivacyKey>,
-        call: (u64, u64),
+        round: u64,
+        number: u64,
     ) -> ClientInput {
         let client = &self.start.plan.names[index];
         let (accepted, next) =
             (self.start.saves.get(client).cloned(), self.next_save(index, stamp));
-        let steps_key =
-            key.map(|it| it.for_steps(client, self.start.privacy.place_of(client), call));
+        let steps_key = key
+            .map(|it| it.for_steps(client, self.start.privacy.place_of(client), (round, number)));
         ClientInput {
             index,
             accepted,
@@ -259,8 +261,8 @@ impl ServerCore {
         }
     }
 
-    /// The key behind their `ctx.private`. Only a round's places in the ledger move on, so any other call
-    /// has a new one.
+    /// The key for simulated clients' `ctx.private`. Only rounds and `init` advance the ledger, so any
+    /// other call gets a new random key.
     pub(super) fn key_of_simulated_clients(&self) -> Result<PrivacyKey> {
         Ok(match self.start.occasion {
             Occasion::Round | Occasion::Init => self.tools.privacy.key(),
@@ -306,7 +308,7 @@ impl ServerCore {
             None => {
                 let held_up_until = |index: usize| session.held_up_until(&names[index]);
                 let are_all_absent = || session.are_all_absent(&|call| !UnderWay::owns(call));
-                results.policy.on_silence((since, now), are_all_absent, held_up_until);
+                results.policy.on_silence(since, now, are_all_absent, held_up_until);
                 return Ok(());
             }
             Some(reply) => reply,
@@ -322,11 +324,11 @@ impl ServerCore {
             self.round.bytes_up += answer_bytes(answer);
         }
         self.round.evidence.add(&call.target, attempt.input.phase, &outcome, origin)?;
-        let result = match results.policy.on_reply(call.id, outcome, (at, now), held_up_until) {
+        let result = match results.policy.on_reply(call.id, outcome, at, now, held_up_until) {
             None => return Ok(self.tools.session.submit(call)?),
             Some(Err(fault)) => match &attempt.input.delivery {
                 CallDelivery::Protected(protected) if StateLoss::of_kind(&fault.kind).is_none() => {
-                    self.on_protected_failure((protected, results), call.id, fault.detail)?
+                    self.on_protected_failure(protected, results, call.id, fault.detail)?
                 }
                 _ => Err(self.cause_of(&mut attempt.lost, call.id, fault)),
             },
@@ -334,10 +336,10 @@ impl ServerCore {
                 let (index, next) = (call.id, self.next_save(call.id, attempt.stamp));
                 match &attempt.input.delivery {
                     CallDelivery::Plain => {
-                        self.accept((attempt.input, results), (index, next, call.limit), answer)?
+                        self.accept(attempt.input, results, index, next, call.limit, answer)?
                     }
                     CallDelivery::Protected(call) => {
-                        self.accept_protected((call, results), (index, next), answer)?
+                        self.accept_protected(call, results, index, next, answer)?
                     }
                     CallDelivery::Step(step) => results.accept_step(step, index, answer)?,
                 }

@@ -94,7 +94,8 @@ impl ServerCore {
     /// The new model, by `strategy`. If all clients sat out, the model that they were sent.
     pub(super) fn aggregate(
         &mut self,
-        (results, is_earlier): (&mut CallResults, bool),
+        results: &mut CallResults,
+        is_earlier: bool,
         strategy: &Strategy,
     ) -> Result<Model> {
         let Some(sent) = results.baseline.clone() else {
@@ -116,7 +117,7 @@ impl ServerCore {
         if let Some(baseline) = sent.for_all().filter(|_| results.sum.is_some()) {
             return self.aggregate_sum(results, strategy, baseline);
         }
-        // A hook may have caught this from an earlier `sum` or `aggregate`.
+        // A hook may have caught a lost quorum's error from an earlier `sum` or `aggregate`.
         results.check_quorum()?;
         loop {
             let clients = results.in_name_order();
@@ -141,7 +142,7 @@ impl ServerCore {
             let refusals = refusals.into_iter().map(|(number, why)| {
                 (clients[number], format!("{}: {why}", refusal(Phase::Train)))
             });
-            self.refuse((results, is_earlier), refusals.collect())?;
+            self.refuse(results, is_earlier, refusals.collect())?;
             match results.repeatable.take().filter(|_| !results.is_summed) {
                 Some(input) => {
                     self.collect(&input, results)?;
@@ -200,7 +201,8 @@ impl ServerCore {
         Ok((model, distances))
     }
 
-    /// A site has combined its clients' updates before a hook names its strategy.
+    /// Warns if a hook aggregates sites' updates by FedNova: each site has already combined its clients'
+    /// updates by another strategy.
     fn check_fednova_at_sites(&mut self, strategy: &Strategy, updates: &[Update]) {
         if strategy.is_fednova()
             && self.start.occasion == Occasion::Round
@@ -214,23 +216,24 @@ impl ServerCore {
     }
 
     /// The sum of the extras or values in `results`, without those that it refuses.
-    pub(super) fn sum(&mut self, (results, is_earlier): (&mut CallResults, bool)) -> Result<Value> {
+    pub(super) fn sum(&mut self, results: &mut CallResults, is_earlier: bool) -> Result<Value> {
         let (total, refusals) = sum(results)?;
         if results.combined.is_some() && !refusals.is_empty() {
             self.warn_once(
                 "sum() has refused a client whose update is in the model that aggregate() gave before: take the sum first",
             );
         }
-        self.refuse((results, is_earlier), refusals)?;
+        self.refuse(results, is_earlier, refusals)?;
         results.check_quorum()?;
         results.is_summed = true;
         Ok(total)
     }
 
-    /// Takes clients out of `results`, which are of an `earlier` train if another has followed it.
+    /// Takes clients out of `results`. `is_earlier` says that a later `train` has followed their call.
     fn refuse(
         &mut self,
-        (results, is_earlier): (&mut CallResults, bool),
+        results: &mut CallResults,
+        is_earlier: bool,
         refusals: Refusals,
     ) -> Result<()> {
         if is_earlier && !refusals.is_empty() {

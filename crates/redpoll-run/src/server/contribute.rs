@@ -55,14 +55,16 @@ impl ServerCore {
     /// Takes the answer of the client at `index`, which was told to make the save `next`.
     pub(super) fn accept_protected(
         &mut self,
-        (call, results): (&ProtectedCall, &mut CallResults),
-        (index, next): (usize, Save),
+        call: &ProtectedCall,
+        results: &mut CallResults,
+        index: usize,
+        next: Save,
         answer: Value,
     ) -> Accepted {
         let (phase, mut success) = (results.phase, Success::default());
         let contributed = match call.is_at_sites {
-            true => self.take_from_site((call, results), (index, next), answer, &mut success),
-            false => self.encode_for_client((call, results), (index, next), answer, &mut success),
+            true => self.take_from_site(call, results, index, next, answer, &mut success),
+            false => self.encode_for_client(call, results, index, next, answer, &mut success),
         };
         let cause = match contributed {
             Ok(has_reply) => {
@@ -76,13 +78,14 @@ impl ServerCore {
             }
             Err(error) => return Err(error),
         };
-        self.on_protected_failure((call, results), index, cause)
+        self.on_protected_failure(call, results, index, cause)
     }
 
     /// Under privacy, a client whose hook has failed adds a zero update. A real site sees to that itself.
     pub(super) fn on_protected_failure(
         &mut self,
-        (call, results): (&ProtectedCall, &mut CallResults),
+        call: &ProtectedCall,
+        results: &mut CallResults,
         index: usize,
         cause: String,
     ) -> Accepted {
@@ -90,15 +93,18 @@ impl ServerCore {
             return Ok(Err(cause));
         }
         self.round.add_failure(&results.names[index], cause);
-        self.add_answer((call, results), index, Answer::default())?;
+        self.add_answer(call, results, index, Answer::default())?;
         Ok(Ok(Success { score: Some(Score::new(0)), save: None }))
     }
 
-    /// Gives whether the site has a reply.
+    /// Keeps the ticket or the words that a real site has made itself. Gives whether the site has a
+    /// reply.
     fn take_from_site(
         &mut self,
-        (call, results): (&ProtectedCall, &mut CallResults),
-        (index, next): (usize, Save),
+        call: &ProtectedCall,
+        results: &mut CallResults,
+        index: usize,
+        next: Save,
         answer: Value,
         success: &mut Success,
     ) -> Result<bool> {
@@ -137,11 +143,14 @@ impl ServerCore {
         Ok(true)
     }
 
-    /// Gives whether the client has a reply.
+    /// Turns a client's plain answer into words on the coordinator. Gives whether the client has a
+    /// reply.
     fn encode_for_client(
         &mut self,
-        (call, results): (&ProtectedCall, &mut CallResults),
-        (index, next): (usize, Save),
+        call: &ProtectedCall,
+        results: &mut CallResults,
+        index: usize,
+        next: Save,
         answer: Value,
         success: &mut Success,
     ) -> Result<bool> {
@@ -154,12 +163,13 @@ impl ServerCore {
                 Some(self.decompress(sent, compressed, &mut results.retention)?.1.to_value());
         }
         call.encoding.lacking_metrics(&answer).inspect(|why| self.warn_once(why));
-        self.add_answer((call, results), index, answer)
+        self.add_answer(call, results, index, answer)
     }
 
     fn add_answer(
         &mut self,
-        (call, results): (&ProtectedCall, &mut CallResults),
+        call: &ProtectedCall,
+        results: &mut CallResults,
         index: usize,
         answer: Answer,
     ) -> Result<bool> {

@@ -76,7 +76,7 @@ pub(super) struct SumPart {
 pub(super) struct CallSum {
     /// By the clients' indices, until they have been added up.
     pub(super) contributions: BTreeMap<usize, SumPart>,
-    /// Those of the contributions, by their hashes.
+    /// The layouts of the contributions, by their hashes.
     pub(super) layouts: HashMap<Digest, ReplyLayout>,
     /// The mean and the sums, unless there are no replies.
     pub(super) update: Option<Update>,

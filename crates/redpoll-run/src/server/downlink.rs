@@ -94,7 +94,8 @@ impl ModelDescriber {
         Ok(Some(SentModel { hash: self.hash(tensors)?, bytes, step }.into()))
     }
 
-    /// A simulation only counts bytes by it, so a checksum will do there, and is quicker.
+    /// The hash of a model's `tensors`. A simulation uses it only to count bytes, so a quicker checksum
+    /// does there.
     fn hash(&self, tensors: &Value) -> Result<Arc<str>> {
         if !self.simulates {
             return Ok(hash_of(tensors)?.into());

@@ -39,10 +39,11 @@ impl AppRound for App {
     }
 }
 
-/// What one round calls its clients through. The run's quorum, deadline and retries apply to each call.
+/// The handle through which one round calls its clients. The run's quorum, deadline and retries apply to
+/// each call.
 ///
-/// After a crash the round is played again from its start, with the state that the server and the
-/// clients had then. Once the round has ended, the methods that can fail do.
+/// After a crash the round is run again from its start, with the state that the server and the clients
+/// had then. Once the round has ended, each method that returns a `Result` fails.
 #[derive(Clone)]
 pub struct Server {
     core: SharedCore,
@@ -75,7 +76,8 @@ impl Server {
         self.seed
     }
 
-    /// The roster or, if that is open, whoever was online when this round first asked.
+    /// The names of all clients. With [`Roster::Online`](crate::Roster::Online), they are the clients
+    /// that were online when this round first needed them.
     pub fn clients(&self) -> Result<Vec<String>> {
         self.core.with(|core| core.listed().map(|indices| core.names_of(indices)))
     }
@@ -131,7 +133,7 @@ impl Server {
                 Occasion::Aside => RepliesOwner::Nobody(core.start.plan.notify.clone()),
                 _ => RepliesOwner::Round(self.core.clone()),
             };
-            Ok(Replies::new(core.call((phase, query), call)?, phase, owner))
+            Ok(Replies::new(core.call(phase, query, call)?, phase, owner))
         })
     }
 
@@ -209,7 +211,8 @@ impl Server {
 
 /// A copy of `entries` that depends on nobody's arrays. Fails if it can't be stored.
 fn storable(name: &str, entries: Dict) -> Result<Dict> {
-    // Its file and its calls put it in a few records, which count towards the nesting.
+    // The state's file and the calls wrap the entries in a few records, which count towards the limit on
+    // nesting.
     const WRAPPERS: usize = 4;
     let wrapped = (0..WRAPPERS).fold(entries.clone().into(), |inner, _| Value::List(vec![inner]));
     match Encoded::new(&wrapped) {

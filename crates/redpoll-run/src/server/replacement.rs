@@ -1,4 +1,5 @@
-//! Keeps an asynchronous run's places filled: finds out who is there, and begins idle clients' calls.
+//! Keeps `concurrency` calls of an asynchronous run under way: finds out who is there, and calls idle
+//! clients.
 
 use std::collections::BTreeSet;
 
@@ -102,7 +103,7 @@ impl ServerCore {
         Ok(true)
     }
 
-    /// The clients of a fixed roster whose workers are there, and all that the runner knows.
+    /// The clients of a fixed roster whose workers are there, and the runner's whole list of workers.
     fn present_members(&mut self) -> Result<(BTreeSet<usize>, Option<Presence>)> {
         let presence = self.tools.session.presence()?;
         let names = presence.iter().flat_map(|it| &it.names);

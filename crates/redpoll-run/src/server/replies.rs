@@ -31,7 +31,8 @@ pub struct Replies {
 
 pub(super) enum RepliesOwner {
     Round(SharedCore),
-    /// The call was made outside a round, which would record what is refused. So this hears of it.
+    /// The call was made outside of a round, so no round records a refused reply. A warning goes here
+    /// instead.
     Nobody(Notify),
 }
 
@@ -55,15 +56,16 @@ impl Replies {
         self.read(|results| Ok(results.sum.is_some()))
     }
 
-    /// Runs `work` with the round too. It hears whether these are of a `train` that another has followed.
+    /// Runs `work` on the round and the results. Its last argument says whether they are of a `train`
+    /// that another has followed.
     fn in_round<T>(
         &self,
         core: &SharedCore,
-        work: impl FnOnce(&mut ServerCore, (&mut CallResults, bool)) -> Result<T>,
+        work: impl FnOnce(&mut ServerCore, &mut CallResults, bool) -> Result<T>,
     ) -> Result<T> {
         core.with(|core| {
             let is_earlier = core.is_earlier_train(&self.results, self.phase);
-            self.read(|results| work(core, (results, is_earlier)))
+            self.read(|results| work(core, results, is_earlier))
         })
     }
 
@@ -160,7 +162,7 @@ impl Replies {
         self.read(|results| Ok(results.metrics()?.metrics.clone()))
     }
 
-    /// The whole of each metric that pools.
+    /// Each pooled metric in full.
     pub fn pooled(&self) -> Result<PooledMetrics> {
         self.read(|results| Ok(results.metrics()?.pooled.clone()))
     }
@@ -181,16 +183,17 @@ impl Replies {
         let RepliesOwner::Round(core) = &self.owner else {
             return Err(Error::Invalid("only the replies of train can be aggregated".into()));
         };
-        self.in_round(core, |core, results| {
+        self.in_round(core, |core, results, is_earlier| {
             let settings = core.start.plan.settings.clone();
-            core.aggregate(results, strategy.unwrap_or(&settings.strategy))
+            core.aggregate(results, is_earlier, strategy.unwrap_or(&settings.strategy))
         })
     }
 
     /// The sum of the updates' extras, or of a query's values, with no weights; 0 if there are no replies.
     ///
-    /// A reply of another form than most, or with a NaN or an infinity, is refused. Its client has then
-    /// failed, and this fails if the others lack the quorum.
+    /// A reply is refused if its structure differs from that of most replies, or if it has a NaN or an
+    /// infinity. Its client then counts as failed, and the sum fails if the other clients lack the
+    /// quorum.
     pub fn sum(&self) -> Result<Value> {
         match &self.owner {
             RepliesOwner::Round(core) => self.in_round(core, ServerCore::sum),

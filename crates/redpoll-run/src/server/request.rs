@@ -20,7 +20,8 @@ impl<T> ForClients<T> {
         Self::Each(own.into_iter().map(|(client, it)| (client.into(), it.into())).collect())
     }
 
-    /// That of `client`, who is one of [`ServerCall::named_clients`] if each has its own.
+    /// The item for `client`. If each client has its own, `client` must be one of
+    /// [`ServerCall::named_clients`].
     pub(super) fn of(&self, client: &str) -> &Arc<T> {
         match self {
             Self::All(same) => same,
@@ -79,7 +80,7 @@ impl ServerCall {
         Self { value: ForClients::All(Arc::new(value.into())), ..self }
     }
 
-    /// Gives each of these clients such a value of its own, and has the call go to those clients.
+    /// Gives each of these clients a value of its own, and sends the call to those clients.
     pub fn with_each_value(
         self,
         values: impl IntoIterator<Item = (impl Into<String>, impl Into<Arc<Value>>)>,
@@ -87,7 +88,7 @@ impl ServerCall {
         Self { value: ForClients::each(values), ..self }
     }
 
-    /// Has the call go to these clients.
+    /// Sends the call to these clients only.
     pub fn to(self, clients: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { clients: Some(clients.into_iter().map(Into::into).collect()), ..self }
     }

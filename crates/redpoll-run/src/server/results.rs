@@ -70,7 +70,7 @@ pub(super) struct CallResults {
     pub(super) is_summed: bool,
     /// Whether the clients were told that the strategy is FedNova.
     pub(super) is_per_step: bool,
-    /// Under privacy terms there is this, and nothing is `kept`.
+    /// The sum of the replies under privacy terms, where nothing is `kept`.
     pub(super) sum: Option<CallSum>,
     /// The next two follow from `kept`, and are made when they are first needed.
     pub(super) metrics: Option<CallMetrics>,
@@ -194,7 +194,7 @@ impl CallResults {
             pool.add(index, own);
         }
         let (mut pooled, mut left_out) = pool.finish();
-        // Where some clients give a plain number under such a name, the greater party counts.
+        // If some clients pool a metric and others give a plain number, the larger group counts.
         for (name, poolers) in poolers {
             let plain = scores.iter().filter(|(index, _)| !poolers.contains(index));
             let plain = plain.filter_map(|(index, score)| {

@@ -105,10 +105,10 @@ pub(crate) struct RoundEnd {
     pub(crate) is_init: bool,
 }
 
-/// A call's results, until their round ends. Whoever needs the core too takes that first.
+/// A call's results, until their round ends. Code that needs the core too must lock the core first.
 pub(super) type SharedResults = Exclusive<Option<CallResults>>;
 
-/// The other files of this folder add its calls.
+/// The state of one round. The other files of this folder add the methods that call clients.
 pub(super) struct ServerCore {
     /// Its config, state, clock, saves and roster change as the round goes on.
     pub(super) start: RoundStart,

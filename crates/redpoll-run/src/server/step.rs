@@ -29,7 +29,8 @@ const MOST_RESTING: usize = 1000;
 /// The updates that a step has taken so far.
 struct OpenStep {
     setting: Asynchronous,
-    /// Its indices and names are those of the answers, in the order of arrival.
+    /// The results, whose indices and names stand for answers in the order of arrival, and not for the
+    /// roster.
     results: CallResults,
     /// For each answer, its client's index in the roster and the round in which its call began.
     sources: Vec<(usize, u64)>,
@@ -167,7 +168,7 @@ impl ServerCore {
                 let input =
                     Self::training_input(&self.tools.under_way.starts[&call.round].baseline);
                 // Even a stale answer is read, since its private steps count.
-                self.accept((&input, &mut step.results), (at, next, limit), answer)?
+                self.accept(&input, &mut step.results, at, next, limit, answer)?
             }
         };
         if !lost.is_empty() {
@@ -237,8 +238,8 @@ impl ServerCore {
         let (clients, updates): (Vec<_>, Vec<_>) = farthest.into_iter().unzip();
         for (number, why) in culprits(error, &settings.strategy, baseline, &updates)? {
             let index = clients[number];
-            // Of its client's states only the committed one is sure to be still there. So all that the client
-            // has done in this step goes, and so does a call that builds on that.
+            // Only the client's committed state is sure to be still there. So all of its updates in this
+            // step are dropped, and so is an open call that builds on them.
             for at in (0..step.sources.len()).rev().filter(|at| step.sources[*at].0 == index) {
                 self.roll_back(results, at);
                 results.refuse(at, format!("{}: {why}", refusal(Phase::Train)));

@@ -18,7 +18,7 @@ pub(crate) struct RunStrategies {
     others: BTreeMap<String, Combiner>,
     /// The saved state of others that have not been used since the run was resumed.
     pub(crate) saved: Dict,
-    /// Those whose state has moved on in this round.
+    /// The strategies whose state has changed in this round.
     stepped: HashSet<String>,
 }
 

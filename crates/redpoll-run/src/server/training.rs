@@ -95,7 +95,7 @@ impl ServerCore {
             self.tools.under_way.calls[&index].record.clone();
         let key = self.start.plan.simulates.then(|| self.key_of_simulated_clients()).transpose()?;
         let own =
-            self.client_input(index, Stamp::new(self.start.number)?, key.as_ref(), (round, count));
+            self.client_input(index, Stamp::new(self.start.number)?, key.as_ref(), round, count);
         let (next, own) = (own.next.clone(), ClientInput { count: Some(count), ..own });
         Ok((
             self.shared_input(round)?.into_call(UnderWay::id_of(index), &client, CUSTOM_TRAIN, own),

@@ -120,8 +120,9 @@ impl UnderWay {
         }
     }
 
-    /// Takes over the calls in `record` whose clients are in the roster `names`. `model_of` gives a round's
-    /// model. A simulation has a reading `now`, at which calls end that real workers had.
+    /// Takes over the calls in `record` whose clients are in the roster `names`. `model_of` gives a
+    /// round's model. In a simulation `now` is the clock's time, and calls that real workers had begun
+    /// end then.
     pub(crate) fn restore(
         &mut self,
         record: CallsRecord,
@@ -179,7 +180,7 @@ impl UnderWay {
     }
 
     pub(super) fn add(&mut self, index: usize, record: RecordedCall) {
-        // The bits of numbers that are not negative have their order.
+        // Floats that are not negative sort as their bits do.
         self.turns.extend(record.end.map(|end| (end.to_bits(), record.client.clone(), index)));
         let failed =
             record.failure.as_ref().map(|cause| EndedTraining::failed(cause, Instant::now()));

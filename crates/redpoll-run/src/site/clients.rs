@@ -58,11 +58,11 @@ pub(super) struct SiteApp {
 pub(super) struct SiteClients {
     site: Arc<Site>,
     plan: Plan,
-    /// `None` while a server has them.
+    /// `None` while a server has the tools.
     tools: Option<ServerTools>,
     /// The workers that have joined; `None` until the first call.
     roster: Option<Vec<String>>,
-    /// Where its state is.
+    /// The folder of the site's state.
     dir: PathBuf,
     /// For a fork, where its state is for the runs before that.
     earlier_dirs: Vec<PathBuf>,
@@ -116,7 +116,8 @@ impl SiteClients {
         if let Some(shipped) = &served.shipped {
             (plan.code, plan.settings) = (shipped.clone(), settings.into());
         }
-        // The larger run knows the seeds of the clients that this site simulates, too.
+        // The larger run also knows the seeds of the clients that this site simulates, so its demand for
+        // secret seeds applies to them.
         (plan.notify, plan.seeding) = (site.notify.clone(), options.seeding.max(opening.seeding));
         let scratch =
             TempDir::new_in(&served.scratch).cannot("make a folder in", &served.scratch)?;

@@ -78,7 +78,7 @@ pub struct RunEvidence {
     pub is_private: bool,
     /// Each app that the coordinator has had, with its first round.
     pub apps: Vec<(u64, AppIdentity)>,
-    /// Those of the last round.
+    /// The settings of the last round.
     pub settings: Json,
     /// The best round by `keep_best`.
     pub best: Option<u64>,
@@ -87,7 +87,7 @@ pub struct RunEvidence {
 }
 
 impl RunEvidence {
-    /// That of the run in `out`, if there is one.
+    /// The evidence of the run in `out`, if there is a run.
     pub fn of(out: &Path) -> Result<Option<Self>> {
         let Some(checkpoint) = RunFolder::unlocked(out).checkpoint()? else { return Ok(None) };
         let is_private = checkpoint.terms().privacy.is_some();

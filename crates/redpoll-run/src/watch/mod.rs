@@ -1,4 +1,5 @@
-//! Reads a run's folder from outside, while the run may be playing. Nothing here changes it.
+//! Reads a run's folder from outside, even while the run is in progress. Nothing here changes the
+//! folder.
 
 mod evidence;
 mod history;

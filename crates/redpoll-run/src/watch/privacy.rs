@@ -16,7 +16,7 @@ pub struct SpentPrivacy {
     pub terms: PrivacyTerms,
     /// How many noised results there have been, those of rounds that were never committed included.
     pub releases: u64,
-    /// Where `clip=auto` has come to.
+    /// The current clip of `clip=auto`.
     pub clip: Option<f64>,
     /// The charges and the clip of the client that reports the most spent through `ctx.private`.
     pub records: Option<(Vec<Charge>, f64)>,
@@ -25,7 +25,7 @@ pub struct SpentPrivacy {
 }
 
 impl SpentPrivacy {
-    /// That of the run in `out`, if there is one. Fails if its ledger is lost or damaged.
+    /// What the run in `out` has spent, if there is a run. Fails if its ledger is lost or damaged.
     pub fn of(out: &Path) -> Result<Option<Self>> {
         let Some(checkpoint) = RunFolder::unlocked(out).checkpoint()? else { return Ok(None) };
         let RunLedger { releases, peers, .. } =

@@ -28,13 +28,13 @@ pub(super) struct AggregateArguments {
     /// The current model, which the files must match and a server optimiser steps from
     #[arg(long, value_name = "FILE")]
     model: Option<PathBuf>,
-    /// Where a server optimiser keeps its state between calls; made by the first
+    /// The file in which a server optimiser keeps its state between calls. The first call makes it
     #[arg(long, value_name = "FILE")]
     state: Option<PathBuf>,
     /// A Python file that registers a strategy of your own
     #[arg(long, value_name = "FILE")]
     import: Vec<OsString>,
-    /// How many threads work; the result is the same [default: one for each core]
+    /// How many threads to use; the result does not depend on it [default: one for each core]
     #[arg(long, value_name = "N")]
     threads: Option<NonZero<usize>>,
     /// Where compressed and PyTorch files are unpacked [default: the temporary folder]
@@ -77,7 +77,7 @@ pub(super) fn run(arguments: AggregateArguments, host: &dyn CommandHost) -> Resu
         .into());
     }
     strategy.check_count(inputs.len())?;
-    // The config and the tokenizer are the reference's, or the first input's if that has none.
+    // The config and the tokenizer come from --model or, if that has none, from the first input.
     let folder = match inputs.first().filter(|_| !names_a_file(&out)) {
         Some(first) => {
             let of_model =

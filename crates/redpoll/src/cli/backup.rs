@@ -1,4 +1,4 @@
-//! `redpoll backup`: copies a run's folder, even while the run is playing.
+//! `redpoll backup`: copies a run's folder, even while the run is in progress.
 
 use std::path::PathBuf;
 
@@ -11,9 +11,9 @@ use super::output::counted;
 
 #[derive(clap::Args)]
 pub(super) struct BackupArguments {
-    /// The run's folder, its --out. The run may be playing
+    /// The run's folder (its --out). The run may be in progress
     run: PathBuf,
-    /// The new folder. To restore it, copy it to where the run's folder was, or to any other --out
+    /// A new folder for the backup. To restore the run, copy the backup to the old --out or to any other
     backup: PathBuf,
 }
 

@@ -18,13 +18,13 @@ const ADDRESS: &str = "127.0.0.1:7401";
 pub(super) struct DashboardArguments {
     /// A run's folder, or a folder of runs [default: runs]
     runs: Option<PathBuf>,
-    /// Where to listen. Beyond loopback it asks for a token
+    /// The address to listen at. Unless it is a loopback address, visitors need a token
     #[arg(long, value_name = "HOST:PORT", default_value = ADDRESS)]
     listen: String,
     /// Ask for the token in this file, which is made if it is missing [default: RUNS/dashboard.token, beyond loopback]
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
-    /// Show this manager's fleet too: its admin.url, or that of a lease token
+    /// Also show a manager's fleet: give its admin.url, or the URL of a lease token
     #[arg(long, value_name = "URL")]
     manager: Option<OsString>,
     #[command(flatten)]
@@ -46,7 +46,7 @@ pub(super) fn run(arguments: DashboardArguments) -> Result {
 #[group(skip)]
 #[command(next_help_heading = "Watching it")]
 pub(super) struct DashboardFlags {
-    /// Serve the dashboard, and /metrics. Beyond loopback it asks for a token
+    /// Serve the dashboard and /metrics. Unless the address is a loopback one, visitors need a token
     #[arg(long, value_name = "HOST:PORT", num_args = 0..=1, default_missing_value = ADDRESS)]
     dashboard: Option<String>,
     /// Ask for the token in this file, which is made if it is missing [default: dashboard.token in its folder, beyond loopback]

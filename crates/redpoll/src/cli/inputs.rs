@@ -12,13 +12,14 @@ use super::{Result, client_list};
 
 #[derive(clap::Args)]
 pub(super) struct Inputs {
-    /// Checkpoints, each with its count of samples or all without
+    /// The checkpoints. Give each one a count of samples, or give none a count
     #[arg(value_name = "FILE[:SAMPLES]", required_unless_present = "from")]
     files: Vec<OsString>,
-    /// A CSV file with the columns path and samples; paths start from its folder
+    /// A CSV file with the columns path and samples. Its paths are relative to its folder
     #[arg(long, value_name = "CSV")]
     from: Option<PathBuf>,
-    /// Where the weights are in PyTorch's files, as in ema or model.generator. FILE#ENTRY says it for one
+    /// The entry that holds the weights in PyTorch's files, as in ema or model.generator. FILE#ENTRY
+    /// sets it for one file
     #[arg(long, value_name = "ENTRY")]
     pub(super) entry: Option<String>,
 }

@@ -16,12 +16,12 @@ pub(super) struct ManagerArguments {
     /// Where to listen: 0.0.0.0 for all interfaces, port 0 for a free one
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7400")]
     listen: String,
-    /// Where it keeps its identity and tokens, and writes join.url and admin.url
+    /// The folder where the manager keeps its identity and tokens, and writes join.url and admin.url
     #[arg(long, default_value = "redpoll-manager")]
     dir: PathBuf,
     #[command(flatten)]
     listener: ListenFlags,
-    /// Be a tracker for TVM's servers and clients too. That protocol has no authentication
+    /// Also act as a tracker for TVM's servers and clients. TVM's protocol has no authentication
     #[arg(long, value_name = "PORT")]
     tvm_port: Option<u16>,
     #[command(flatten)]

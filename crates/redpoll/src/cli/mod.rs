@@ -60,7 +60,7 @@ struct CommandLine {
         help_heading = "Options"
     )]
     log_format: log::LogFormat,
-    /// Take flags from this TOML file, as in min-samples = 20. A flag that is given here overrides it
+    /// Take flags from this TOML file, as in min-samples = 20. The command line overrides the file
     #[arg(long, global = true, value_name = "FILE", display_order = 997, help_heading = "Options")]
     settings: Option<PathBuf>,
 }
@@ -74,7 +74,7 @@ enum Command {
     Apps(apps::AppsCommand),
     /// Ask an app's clients one of its queries, and add up their answers
     Ask(Box<study::AskArguments>),
-    /// Copy a run's folder whole, even while the run is playing
+    /// Back up a run's folder, even while the run is in progress
     Backup(backup::BackupArguments),
     /// Print a shell's script for completing this command
     Completions {
@@ -87,23 +87,23 @@ enum Command {
     Evaluate(Box<study::EvaluateArguments>),
     /// Print a site's name and key, for other sites' --peers
     Identity(identity::IdentityArguments),
-    /// Show what checkpoints hold, how they differ, and which lies far from the rest
+    /// Show what checkpoints hold, how they differ, and which of them are outliers
     Inspect(inspect::InspectArguments),
-    /// Know a fleet's workers, and lease them out
+    /// Start a manager, which keeps track of a fleet's workers and leases them out
     Manager(manager::ManagerArguments),
-    /// Write a small app that runs as it is
+    /// Write a small app that is ready to run
     New(new::NewArguments),
-    /// Be the gateway through which a closed network's workers reach their manager
+    /// Start a gateway through which a closed network's workers reach their manager
     Proxy(proxy::ProxyArguments),
     /// Let another device take a worker's name
     Release(token::ReleaseArguments),
-    /// Say which code, settings, sites and privacy terms made which model, for a run or a worker
+    /// Report the code, settings, sites and privacy terms behind a run's models, or a worker's runs
     Report(report::ReportArguments),
-    /// Train an app, or go on with its run
+    /// Train an app, or resume its run
     Run(Box<run::RunArguments>),
     /// Show a manager's workers and leases, and why each request waits
     Status(status::StatusArguments),
-    /// Look at the values that devices share, and change them
+    /// List, read, write and remove the values that devices share
     #[command(subcommand)]
     Store(store::StoreCommand),
     /// Issue, list and revoke a manager's tokens
@@ -154,7 +154,7 @@ fn completions(shell: clap_complete::Shell) -> Result {
     Ok(())
 }
 
-/// The exit status for arguments that make no sense, as clap has it.
+/// The exit status for a mistake in the arguments. It is the same as clap's.
 const USAGE: u8 = 2;
 
 /// The exit status of a command that was asked to stop.

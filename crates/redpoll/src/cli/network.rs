@@ -8,7 +8,7 @@ use crate::{Endpoint, Listen, ManagerSession};
 
 #[derive(Clone, clap::Args)]
 pub(super) struct ConnectFlags {
-    /// The authority to trust, in PEM, if the URL has no fingerprint [default: the system's]
+    /// The certificate authority to trust, in PEM, if the URL has no fingerprint [default: the system's]
     #[arg(long, value_name = "FILE")]
     ca: Option<PathBuf>,
     /// Connect to this `redpoll proxy`, and not to the URL's address
@@ -25,7 +25,7 @@ impl ConnectFlags {
 
 #[derive(clap::Args)]
 pub(super) struct ManagerFlags {
-    /// The manager's admin.url, or its text
+    /// The manager's admin.url, or the URL in that file
     url: OsString,
     #[command(flatten)]
     connect: ConnectFlags,
@@ -39,13 +39,13 @@ impl ManagerFlags {
 
 #[derive(clap::Args)]
 pub(super) struct ListenFlags {
-    /// The address for the URLs, if others reach it under another, as behind NAT
+    /// The address to put in the URLs, if it differs from --listen, as behind NAT
     #[arg(long, value_name = "NAME:PORT")]
     advertise: Option<String>,
     /// Your own certificate and its chain, in PEM. The URLs then have no fingerprint
     #[arg(long, value_name = "FILE", requires = "key")]
     cert: Option<PathBuf>,
-    /// That certificate's key, in PEM
+    /// The private key of --cert, in PEM
     #[arg(long, value_name = "FILE", requires = "cert")]
     key: Option<PathBuf>,
 }

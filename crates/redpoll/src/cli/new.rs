@@ -23,7 +23,7 @@ enum Template {
 pub(super) struct NewArguments {
     /// The folder for app.py
     name: PathBuf,
-    /// What the app trains with
+    /// The framework that the app trains with
     #[arg(long, value_enum, default_value = "numpy")]
     template: Template,
 }

@@ -9,7 +9,7 @@ use super::Result;
 
 #[derive(clap::Args)]
 pub(super) struct ProxyArguments {
-    /// Where workers connect
+    /// The address at which workers connect to the proxy
     #[arg(long, value_name = "HOST:PORT")]
     listen: String,
     /// The manager's address

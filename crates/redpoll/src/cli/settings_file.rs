@@ -10,7 +10,7 @@ use redpoll_tensor::Data;
 use serde_json::Value as Json;
 use toml::{Table, Value as Toml};
 
-use super::Result;
+use super::{Result, run};
 
 const FLAG: &str = "settings";
 const MAX_BYTES: usize = 1 << 20;
@@ -18,27 +18,9 @@ const MAX_BYTES: usize = 1 << 20;
 const CONFIGS: [&str; 2] = ["config", "set"];
 /// The flags of one word that protect a site.
 const PROTECTIVE: [&str; 6] = ["apps", "audit", "budget", "peers", "privacy", "secure"];
-/// The commands that can use a run's file.
+/// The commands that can use a run's file. They ignore the flags that only `run` has, unless a flag is
+/// protective.
 const BESIDE_A_RUN: [&str; 2] = ["ask", "evaluate"];
-/// The keys of that file which they pass over. None of them protects anyone.
-const ONLY_FOR_ROUNDS: [&str; 16] = [
-    "buffers",
-    "dashboard",
-    "deliver",
-    "evaluate-every",
-    "evaluate-first",
-    "evaluate-fraction",
-    "fork",
-    "fraction",
-    "framework",
-    "interval",
-    "keep-best",
-    "keep-every",
-    "model",
-    "patience",
-    "rounds",
-    "strategy",
-];
 
 /// `arguments` with the flags of their `--settings` file, if they name one. Only then is `define`
 /// called, which builds the definition of all commands.
@@ -120,13 +102,21 @@ fn flags_of(table: &Table, command: &Command, given: &ArgMatches) -> Result<File
         .get_positionals()
         .any(|arg| arg.is_required_set() && !is_given(arg) && !table.contains_key(key_of(arg)));
     let is_leading = |arg: &Arg| lacks_one && arg.get_index() == Some(1) && is_given(arg);
+    let of_a_run = BESIDE_A_RUN.contains(&command.get_name()).then(run::flags).unwrap_or_default();
+    let is_ignored =
+        |key: &str| of_a_run.iter().any(|arg| key_of(arg) == key && !run::is_protective(arg));
     for (spelling, value) in table {
         let key = spelling.replace('_', "-");
-        let is_for_a_run =
-            BESIDE_A_RUN.contains(&command.get_name()) && ONLY_FOR_ROUNDS.contains(&&*key);
         let arg = match known.iter().find(|arg| key_of(arg) == key) {
             Some(arg) => arg,
-            None if is_for_a_run => continue,
+            None if is_ignored(&key) => {
+                // A `secure` or a `privacy` below `[asynchronous]` must not be ignored with that table.
+                if let Toml::Table(entries) = value {
+                    check_not_misplaced(entries, &Vec::from_iter(&of_a_run))
+                        .map_err(|why| format!("{key} {why}"))?;
+                }
+                continue;
+            }
             None => return Err(unknown(&key, value, command, &known)),
         };
         if seen.contains(&key) {

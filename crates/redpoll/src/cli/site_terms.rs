@@ -16,7 +16,8 @@ pub(super) struct SiteTermsFlags {
     /// Keep the apps that runs ship in this folder, and run those that `redpoll apps approve` has approved
     #[arg(long, value_name = "DIR")]
     apps: Option<PathBuf>,
-    /// Also run those that this `redpoll identity` has signed: its key, its line, or a file of such lines
+    /// Also run the apps that this `redpoll identity` has signed: give its key, its line, or a file of
+    /// such lines
     #[arg(long, value_name = "KEY", requires = "apps")]
     approve_from: Vec<String>,
     /// Refuse a run whose config has any other key; '' allows none
@@ -28,17 +29,19 @@ pub(super) struct SiteTermsFlags {
     /// Send no update, score or pooled metric that rests on fewer samples
     #[arg(long, value_name = "N")]
     min_samples: Option<u64>,
-    /// Train at most so often for one run, restarts and repeated rounds included
+    /// Train at most this many times for one run, restarts and repeated rounds included
     #[arg(long, value_name = "N")]
     max_rounds: Option<u64>,
-    /// The line that `redpoll identity` prints at each site [default: pin keys as they are first seen]
+    /// A file with the line that `redpoll identity` prints at each site [default: pin keys as they are
+    /// first seen]
     #[arg(long, value_name = "FILE")]
     peers: Option<PathBuf>,
-    /// Refuse every unmasked call, and weaker terms than min=N|all, colluders=1, group=64, precision=28
+    /// Refuse unmasked calls, and secure aggregation that is weaker than this: min=N|all, colluders=1,
+    /// group=64, precision=28
     #[arg(long, value_name = "KEY=VALUE,...", num_args = 0..=1, default_missing_value = "")]
     require_secure: Option<RequireSecure>,
-    /// Spend at most this over all runs: epsilon=E, delta=1e-5, unit=client, name=default.
-    /// For ctx.private, give unit=record
+    /// The privacy budget for all runs together: epsilon=E, delta=1e-5, unit=client, name=default. For
+    /// ctx.private, give unit=record
     #[arg(long, value_name = "KEY=VALUE,...")]
     budget: Option<PrivacyBudget>,
     /// Answer evaluate and queries, which get no noise, in spite of --budget
@@ -90,7 +93,7 @@ impl SiteTermsFlags {
             || self.allow_unnoised
     }
 
-    /// The first of the other flags that is given.
+    /// The first given flag that `has_privacy_terms` does not cover.
     pub(super) fn other_given(&self) -> Option<&'static str> {
         let flags = [
             ("--apps", self.apps.is_some()),

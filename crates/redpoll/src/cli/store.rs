@@ -20,7 +20,7 @@ use crate::{Mapper, Model, Value};
 pub(super) enum StoreCommand {
     /// List the Mappers in a store, or the keys of one
     Ls {
-        /// A directory, a URL, or a file that holds one
+        /// The store: a directory, a URL, or a file that holds one
         store: OsString,
         /// The Mapper's name
         name: Option<String>,
@@ -34,7 +34,7 @@ pub(super) enum StoreCommand {
         mapper: MapperFlags,
         /// The value's key
         key: String,
-        /// Save a model as a checkpoint, or bytes as they are
+        /// Save the value to this file: a model as a checkpoint, or bytes as they are
         #[arg(short, long, value_name = "FILE")]
         out: Option<PathBuf>,
     },
@@ -45,13 +45,13 @@ pub(super) enum StoreCommand {
         mapper: MapperFlags,
         /// The value's key
         key: String,
-        /// A checkpoint
+        /// The checkpoint to publish
         #[arg(required_unless_present = "value", conflicts_with = "value")]
         file: Option<PathBuf>,
-        /// JSON or text, in place of a file
+        /// The value to publish in place of a file, as JSON or text
         #[arg(long)]
         value: Option<String>,
-        /// Let it expire
+        /// Let the value expire after this time
         #[arg(long, value_name = "SECONDS", value_parser = seconds)]
         ttl: Option<Duration>,
     },
@@ -59,10 +59,10 @@ pub(super) enum StoreCommand {
     Rm {
         #[command(flatten)]
         mapper: MapperFlags,
-        /// Their keys
+        /// The keys of the values to remove
         #[arg(required_unless_present = "all", conflicts_with = "all")]
         keys: Vec<String>,
-        /// Remove all that the Mapper has
+        /// Remove all of the Mapper's values
         #[arg(long)]
         all: bool,
     },
@@ -70,7 +70,7 @@ pub(super) enum StoreCommand {
 
 #[derive(clap::Args)]
 pub(super) struct MapperFlags {
-    /// A directory, a URL, or a file that holds one
+    /// The store: a directory, a URL, or a file that holds one
     store: OsString,
     /// The Mapper's name
     name: String,

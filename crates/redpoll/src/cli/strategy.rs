@@ -6,10 +6,11 @@ use crate::Strategy;
 /// The flags that say how updates are combined.
 #[derive(clap::Args)]
 pub(super) struct StrategyFlags {
-    /// fedavg, fedprox, fedavgm, fedadam, fedyogi, fedadagrad, diloco, scaffold, fednova, median, trimmed-mean, krum or bulyan [default: fedavg]
+    /// How updates are combined: fedavg, fedprox, fedavgm, fedadam, fedyogi, fedadagrad, diloco,
+    /// scaffold, fednova, median, trimmed-mean, krum or bulyan [default: fedavg]
     #[arg(long, value_name = "NAME[:KEY=VALUE,...]")]
     pub(super) strategy: Option<String>,
-    /// More tensors that a server optimiser leaves to the plain mean
+    /// Treat these tensors as buffers too: a server optimiser gives them the plain mean
     #[arg(long, value_name = "GLOB", value_delimiter = ',')]
     pub(super) buffers: Vec<String>,
 }

@@ -13,16 +13,17 @@ use super::output::{json, print, table, time};
 
 #[derive(clap::Subcommand)]
 pub(super) enum TokenCommand {
-    /// Make a token, and print its URL. It can't be shown again
+    /// Make a token, and print its URL. The URL can't be shown again
     Issue {
         #[command(flatten)]
         manager: ManagerFlags,
-        /// What to list and revoke it as
+        /// The name under which the token is listed and revoked
         name: String,
-        /// join: be a worker; lease: use workers and see them; admin: that, and manage tokens
+        /// What the token allows. join: serve as a worker; lease: see and use workers; admin: see and
+        /// use workers, and manage tokens
         #[arg(long, default_value = "join", value_parser = ["join", "lease", "admin"])]
         role: String,
-        /// The only name under which it may join
+        /// The only name under which a worker may join with this token
         #[arg(long, value_name = "NAME")]
         worker: Option<String>,
         /// Write the URL to a file that only you can read, and don't print it
@@ -37,7 +38,7 @@ pub(super) enum TokenCommand {
         #[arg(long)]
         json: bool,
     },
-    /// Make a token worthless, and disconnect those who use it
+    /// Revoke a token, and disconnect those who use it
     Revoke {
         #[command(flatten)]
         manager: ManagerFlags,

@@ -24,7 +24,7 @@ pub(super) struct WorkerArguments {
     /// Count these files in the app's folder towards its digest, as the run's --include does
     #[arg(long, value_name = "GLOB", requires = "app")]
     include: Vec<String>,
-    /// Join a manager: its join.url, or that file's text
+    /// Join a manager: give its join.url, or the URL in that file
     #[arg(long, value_name = "URL")]
     join: Option<OsString>,
     /// Listen for users, with no manager, and write admin.url in --dir
@@ -33,31 +33,32 @@ pub(super) struct WorkerArguments {
     /// Train for the runs that use this directory or Redis
     #[arg(long, value_name = "URL", requires = "code", conflicts_with_all = ["kind", "hardware", "allow_code", "max_upload", "ca", "via"])]
     store: Option<OsString>,
-    /// What it is called, as a worker and as a client [default: the machine's name]
+    /// The worker's name, which is also its name as a client [default: the machine's name]
     #[arg(long)]
     name: Option<String>,
-    /// The kind of device under which users can ask for it [default: its processor's]
+    /// The kind of device, by which users can ask for this worker [default: its processor's]
     #[arg(long)]
     kind: Option<String>,
-    /// Where it keeps its identity and the client's state [default: .redpoll/NAME]
+    /// The folder where the worker keeps its identity and the client's state [default: .redpoll/NAME]
     #[arg(long)]
     dir: Option<PathBuf>,
-    /// What to compute on, as ctx.device. With --processes, cuda gives each its own, as does a list
+    /// The device to compute on, which hooks see as ctx.device. With --processes, cuda or a list gives
+    /// each process its own
     #[arg(long, default_value = "cpu")]
     device: String,
-    /// Hardware to report beside what it finds itself, as in opencl:0,vulkan:0
+    /// Hardware to report beside what the worker finds itself, as in opencl:0,vulkan:0
     #[arg(long, value_name = "DEVICE,...", value_delimiter = ',')]
     hardware: Vec<Device>,
-    /// Threads for math libraries, whose sums depend on it [default: all]
+    /// How many threads the math libraries use; their results can depend on it [default: all]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
-    /// Make the client this many processes, with the environment that torchrun gives
+    /// Run the client as this many processes, with the environment that torchrun gives
     #[arg(long, default_value_t = 1, value_name = "N", requires = "code")]
     processes: usize,
-    /// Override an entry of ctx.config, as JSON or text. It never leaves the device
+    /// Override an entry of ctx.config, as JSON or text. The value never leaves the device
     #[arg(long, value_name = "KEY=VALUE", value_parser = config)]
     set: Vec<Dict>,
-    /// Let those who lease it run the code that they upload, with all of your rights
+    /// Let users who lease this worker upload code and run it, with all of your rights
     #[arg(long)]
     allow_code: bool,
     /// The most that one lease may upload, or one call may send, as in 500M [default: 64G]
@@ -66,13 +67,14 @@ pub(super) struct WorkerArguments {
     /// Send a failure's text, which may hold private data, and not only its type
     #[arg(long)]
     send_tracebacks: bool,
-    /// Fill the global random generators from secret entropy, so that the run can't cancel the app's noise
+    /// Seed the global random generators from secret entropy, so that the run can't cancel the app's
+    /// noise
     #[arg(long, requires = "code")]
     secret_seed: bool,
     /// Stop once a run has ended
     #[arg(long)]
     once: bool,
-    /// Refuse all but training: no files, and no functions
+    /// Serve only training, and refuse files and functions
     #[arg(long, requires = "code", conflicts_with = "allow_code")]
     train_only: bool,
     /// Add a line to this file for each message, before it is sent

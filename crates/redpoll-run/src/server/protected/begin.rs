@@ -131,8 +131,8 @@ impl ServerCore {
         ))
     }
 
-    /// The record from an earlier play of the round, if `call` `is_replayed` and has one that still
-    /// holds, or else a new one.
+    /// The record of `call` from an earlier attempt at the round, if the call `is_replayed` and that
+    /// record still holds. Otherwise a new record.
     fn record_of(&mut self, call: Digest, is_replayed: bool) -> Result<CallRecord> {
         let (plan, round, privacy) = (&self.start.plan, self.start.number, &mut self.tools.privacy);
         let opening = record::to_value(&plan.opening());

@@ -53,20 +53,21 @@ impl ServerCore {
     pub(in crate::server) fn call_protected(
         &mut self,
         input: &CallInput,
-        (call, mut record): (Arc<ProtectedCall>, CallRecord),
+        call: &ProtectedCall,
+        mut record: CallRecord,
         results: &mut CallResults,
     ) -> Result<()> {
         results.policy.require(self.start.plan.terms.secure.map_or(0, |terms| terms.min));
         let update = match &call.encoding.scheme {
             EncodingScheme::Exact(encoding) => {
-                self.add_up((input, &call, results), &mut record).and_then(|found| {
+                self.add_up(input, call, results, &mut record).and_then(|found| {
                     let Some((layout, sum)) = found else { return Ok(None) };
                     self.tools.privacy.mark_done(&record);
                     Ok(Some(self.warn_of_gaps(encoding.decode(&layout, &sum)?, input.phase)))
                 })
             }
             EncodingScheme::Clipped(mechanism) => {
-                self.release((input, &call, results), &mut record, mechanism)
+                self.release(input, call, results, &mut record, mechanism)
             }
         };
         results.retention.reset();
@@ -80,7 +81,9 @@ impl ServerCore {
     /// The layout and the sum of the clients' words, unless there are no replies or too few scores.
     fn add_up(
         &mut self,
-        (input, call, results): (&CallInput, &ProtectedCall, &mut CallResults),
+        input: &CallInput,
+        call: &ProtectedCall,
+        results: &mut CallResults,
         record: &mut CallRecord,
     ) -> Result<Option<(ReplyLayout, WordSum)>> {
         let secure = self.start.plan.terms.secure;
@@ -132,9 +135,7 @@ impl ServerCore {
         };
         let layout = ReplyLayout::from_value(saved.layout.clone())?;
         let words = call.encoding.words(&layout);
-        Ok(self
-            .open_lists((input, call, results), (record, saved), words)?
-            .map(|sum| (layout, sum)))
+        Ok(self.open_lists(input, call, results, record, saved, words)?.map(|sum| (layout, sum)))
     }
 
     /// Gives `results` what the first phase had brought before a crash.
@@ -167,7 +168,9 @@ impl ServerCore {
     /// The noised mean of a `train`. It is stored and charged before any hook sees it.
     fn release(
         &mut self,
-        (input, call, results): (&CallInput, &ProtectedCall, &mut CallResults),
+        input: &CallInput,
+        call: &ProtectedCall,
+        results: &mut CallResults,
         record: &mut CallRecord,
         mechanism: &ClientMechanism,
     ) -> Result<Option<Update>> {
@@ -178,7 +181,7 @@ impl ServerCore {
             self.restore_successes(results, succeeded, |_| true)?;
             release
         } else {
-            let Some((_, sum)) = self.add_up((input, call, results), record)? else {
+            let Some((_, sum)) = self.add_up(input, call, results, record)? else {
                 return Ok(None);
             };
             let plan = &self.start.plan;
@@ -205,7 +208,8 @@ impl ServerCore {
             self.tools.privacy.save_release(
                 call.place,
                 &release,
-                (Self::succeeded(results), &self.start.privacy),
+                Self::succeeded(results),
+                &self.start.privacy,
             )?;
             (record.place, record.lists, record.is_done) = (Some(call.place), None, true);
             self.save_record(record, input.phase).map(|()| release)?

@@ -37,6 +37,16 @@ struct Gathered {
 /// A request, for each list that lacks answers to it, and the sites that owe them.
 type StepRequests = Vec<(Value, Vec<String>)>;
 
+/// One `mask` or `open`, for the sites that have yet to answer it.
+struct SiteStep {
+    function: &'static str,
+    requests: StepRequests,
+    /// The length of each answer.
+    bytes: usize,
+    /// Absent sites are waited for only while more than this many have not answered.
+    spare: usize,
+}
+
 impl Gathered {
     /// What is to be asked next: nothing once all lists are open.
     fn next_step(
@@ -81,8 +91,11 @@ impl ServerCore {
     /// if a round's evaluation has lost too many sites.
     pub(super) fn open_lists(
         &mut self,
-        (input, call, results): (&CallInput, &ProtectedCall, &mut CallResults),
-        (record, mut saved): (&mut CallRecord, SavedLists),
+        input: &CallInput,
+        call: &ProtectedCall,
+        results: &mut CallResults,
+        record: &mut CallRecord,
+        mut saved: SavedLists,
         words: usize,
     ) -> Result<Option<WordSum>> {
         let (mut gathered, mut notices) =
@@ -104,21 +117,14 @@ impl ServerCore {
             let (spare, is_opening) = (results.policy.results().spare(), saved.lists.is_opening());
             let (is_open, failures) = match step {
                 Some((function, requests)) => {
-                    let patience = match saved.lists.lists() {
+                    let spare = match saved.lists.lists() {
                         _ if is_opening => usize::MAX,
                         [only] => spare.min(only.0.len().saturating_sub(min)),
                         _ => spare,
                     };
                     let bytes = if function == MASK { 8 * words } else { size_of::<StreamKey>() };
-                    (
-                        false,
-                        self.ask_sites(
-                            (input, results),
-                            (function, requests, bytes),
-                            patience,
-                            (&saved.lists, &mut gathered),
-                        )?,
-                    )
+                    let step = SiteStep { function, requests, bytes, spare };
+                    (false, self.ask_sites(input, results, step, &saved.lists, &mut gathered)?)
                 }
                 None => (true, spoilt_lists(&saved.lists, &gathered, words)?),
             };
@@ -135,7 +141,7 @@ impl ServerCore {
             let is_enough = !shorter.lists().is_empty() && failures.len() + others.len() <= spare;
             if !is_enough && is_open {
                 return Err(results.failed(
-                    format!("its sum is spoilt. To play the round anew, give {ABANDON}"),
+                    format!("its sum is spoilt. To run the round again, give {ABANDON}"),
                     failures,
                 ));
             } else if !is_enough && is_opening {
@@ -156,7 +162,8 @@ impl ServerCore {
                 ),
             };
             if !is_enough {
-                // Its next play gathers tickets anew, since other sites may be there by then.
+                // The next attempt at the round gathers new tickets, since other sites may be there by
+                // then.
                 record.lists = None;
                 self.save_record(record, input.phase)?;
             }
@@ -177,14 +184,14 @@ impl ServerCore {
         }
     }
 
-    /// Sends `requests`, adds the answers of so many `bytes` to `gathered`, and gives the failures. As with a
-    /// quorum, it waits for absent sites only while more than `spare` of them have not answered.
+    /// Sends the requests of `step`, adds the answers to `gathered`, and gives the failures.
     fn ask_sites(
         &mut self,
-        (input, results): (&CallInput, &mut CallResults),
-        (function, requests, bytes): (&'static str, StepRequests, usize),
-        spare: usize,
-        (lists, gathered): (&CallLists, &mut Gathered),
+        input: &CallInput,
+        results: &mut CallResults,
+        SiteStep { function, requests, bytes, spare }: SiteStep,
+        lists: &CallLists,
+        gathered: &mut Gathered,
     ) -> Result<BTreeMap<String, String>> {
         let mut shared = HashMap::new();
         for (request, names) in requests {

@@ -15,7 +15,7 @@ use super::{Result, log};
 
 #[derive(clap::Args)]
 pub(super) struct ChosenApp {
-    /// The worker's --apps
+    /// The folder that the worker is given as --apps
     folder: PathBuf,
     /// The start of the app's digest, as `list` shows it
     digest: String,
@@ -25,7 +25,7 @@ pub(super) struct ChosenApp {
 pub(super) enum AppsCommand {
     /// Show each app that has been offered, and whether it is approved
     List {
-        /// The worker's --apps
+        /// The folder that the worker is given as --apps
         folder: PathBuf,
         /// Print JSON
         #[arg(long)]
@@ -39,9 +39,9 @@ pub(super) enum AppsCommand {
         #[arg(long)]
         all: bool,
     },
-    /// Let workers run an app, with all of their rights
+    /// Let workers run an app, with all the rights of their user
     Approve(ChosenApp),
-    /// Stop an app from its next call on, or turn its offer down
+    /// Withdraw an app's approval from its next call on, or refuse an app that is offered
     Revoke(ChosenApp),
 }
 

@@ -24,7 +24,8 @@ pub(super) fn state_of(app: &StoredApp) -> &'static str {
     }
 }
 
-/// Prints the app whose digest begins with `start`: `whole`, or else against the last approved one.
+/// Prints the app whose digest begins with `start`: every file if `whole`, and otherwise the changes
+/// since the last approved app.
 pub(super) fn show(folder: &AppsFolder, start: &str, whole: bool) -> Result {
     let app = folder.find(start)?;
     let offer = folder.read(&app)?;
@@ -77,7 +78,7 @@ fn last_approved(folder: &AppsFolder, app: &StoredApp) -> Result<Option<(StoredA
     let last = others
         .into_iter()
         .max_by(|a, b| approved_at(a).unwrap_or(0.0).total_cmp(&approved_at(b).unwrap_or(0.0)));
-    // Files that have been edited since their approval are nothing to compare with.
+    // An app whose files were edited after its approval can't serve as the base of a diff.
     Ok(last.and_then(|base| folder.read(&base).ok().map(|offer| (base, offer.files().clone()))))
 }
 

@@ -19,7 +19,7 @@ use super::show::section;
 use crate::cli::Result;
 use crate::cli::output::counted;
 
-/// The messages that come of a `train`.
+/// The messages that a site sends in the course of a `train`.
 const OF_TRAIN: [&str; 3] = ["train", "mask", "open"];
 
 #[derive(Default, Deserialize)]
@@ -50,7 +50,7 @@ pub(super) struct AuditCheck {
     site: Option<String>,
     /// The rounds whose hashes of this site's replies are all in the audit.
     matched_rounds: Vec<u64>,
-    /// How many models that the site was sent are those of the run's rounds.
+    /// How many of the models that the site was sent are the models of the run's rounds.
     matched_models: usize,
     /// Where the two contradict each other. It is empty if the audit checks.
     pub(super) problems: Vec<String>,
@@ -76,7 +76,7 @@ fn read(path: &Path, run: &str) -> Result<Vec<AuditLine>> {
             Ok(line) if line.format > 0 => {
                 found.extend((line.run.as_deref() == Some(run)).then_some(line))
             }
-            // A power cut has torn it, so its message was never sent.
+            // A power cut has torn the line, so its message was never sent.
             Err(error) if error.is_eof() && line.starts_with('{') => {}
             _ => return Err(refuse("is not a line of an audit, in UTF-8").into()),
         }
@@ -107,7 +107,7 @@ fn rounds(rounds: &BTreeSet<u64>) -> String {
 #[derive(Default)]
 struct AuditWalk<'a> {
     site: &'a str,
-    /// The site's replies that have come of a `train`, by the rounds in which their calls began.
+    /// The site's replies in the course of a `train`, by the rounds in which their calls began.
     replies: BTreeMap<u64, Vec<&'a AuditLine>>,
     /// The site's code, as the history has it so far.
     code: Option<String>,
@@ -115,9 +115,9 @@ struct AuditWalk<'a> {
     configs: BTreeMap<u64, BTreeMap<String, Json>>,
     /// The rounds for which the history has no hash, although it names the site.
     unhashed: BTreeSet<u64>,
-    /// Those in which the site has sent a reply that the history does not have.
+    /// The rounds in which the site has sent a reply that the history does not have.
     unused: BTreeSet<u64>,
-    /// Those whose config is not the history's, and the keys that differ.
+    /// The rounds whose config is not the history's, and the keys that differ.
     other_config: (BTreeSet<u64>, BTreeSet<String>),
 }
 

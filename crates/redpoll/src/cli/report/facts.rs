@@ -26,14 +26,14 @@ pub(super) struct PrivacyReport {
 
 #[derive(Serialize)]
 pub(super) struct BudgetReport {
-    /// That of a worker's budget.
+    /// The budget's name, if it is a worker's.
     pub(super) name: Option<String>,
     pub(super) unit: Unit,
     pub(super) trusted: String,
     pub(super) epsilon_allowed: Option<f64>,
     pub(super) epsilon_spent: f64,
     pub(super) delta: f64,
-    /// That of the last release.
+    /// The clip of the last release.
     pub(super) clip: Option<f64>,
     pub(super) clip_is_auto: bool,
     pub(super) releases: Vec<Charge>,

@@ -26,12 +26,12 @@ const FORMAT: u64 = 1;
 
 #[derive(clap::Args)]
 pub(super) struct ReportArguments {
-    /// A run's --out, or a worker's --dir. Either may be at work
+    /// A run's --out, or a worker's --dir. The run or the worker may be running
     folder: PathBuf,
-    /// Check a site's audit against the run, and fail if they disagree
+    /// Check a site's --audit file against the run, and fail if they disagree
     #[arg(long, value_name = "FILE")]
     audit: Vec<PathBuf>,
-    /// Print it as JSON
+    /// Print the report as JSON
     #[arg(long)]
     json: bool,
 }

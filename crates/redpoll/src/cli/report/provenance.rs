@@ -20,7 +20,7 @@ pub(super) struct Provenance {
     round: u64,
     forked_from: Option<Json>,
     code: Vec<CodeReport>,
-    /// Those of the last round.
+    /// The settings of the last round.
     settings: Json,
     /// For each round that has any, what has changed, as the history has it.
     changes: BTreeMap<u64, Map<String, Json>>,
@@ -66,7 +66,8 @@ struct SiteCode {
 }
 
 impl SiteReport {
-    /// Notes that the site has run `new` in `round`, or else what it ran before, while the run had `runs`.
+    /// Records the site's code in `round`: the digest `new`, or else the same as before. `runs` is the
+    /// digest of the run's own code in that round.
     fn note_code(&mut self, round: u64, new: Option<String>, runs: Option<&String>) {
         let last = self.code.last();
         let Some(digest) = new.or_else(|| last.map(|it| it.digest.clone())) else { return };

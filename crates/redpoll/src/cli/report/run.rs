@@ -9,7 +9,7 @@ use super::facts::{BudgetReport, PrivacyReport};
 use crate::Unit;
 use crate::cli::Result;
 
-/// That of the run in `out`, if there is one.
+/// The privacy report of the run in `out`, if there is a run.
 pub(super) fn report(out: &Path) -> Result<Option<PrivacyReport>> {
     let Some(spent) = is_a_run(out).then(|| SpentPrivacy::of(out)).transpose()?.flatten() else {
         return Ok(None);

@@ -10,6 +10,7 @@ mod site;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
+use clap::{Arg, Args, Command};
 use redpoll_run::RunOptions;
 use redpoll_sys::{interrupt, text};
 use tracing::info;
@@ -24,13 +25,14 @@ pub(super) struct RunArguments {
     /// The Python file of the app, FILE:NAME if it has several, or a Flower project's folder. A site with --apps needs none
     #[arg(required_unless_present = "apps")]
     app: Option<OsString>,
-    /// The last round to play
+    /// The number of the last round to run
     #[arg(long, value_name = "N", required_unless_present_any = ["join", "check"])]
     rounds: Option<u64>,
-    /// Play no round, but say of each client whether it is there, has the code, accepts the terms and gets through setup
+    /// Run no round, but report whether each client has joined, has the code, accepts the terms and gets
+    /// through setup
     #[arg(long)]
     check: bool,
-    /// The run's folder; the run goes on from what it holds [default: runs/APP]
+    /// The run's folder. If it already holds a run, that run is resumed [default: runs/APP]
     #[arg(short, long, value_name = "DIR")]
     out: Option<PathBuf>,
     #[command(flatten)]
@@ -46,7 +48,22 @@ pub(super) struct RunArguments {
     dashboard: dashboard::DashboardFlags,
 }
 
-/// The folder of a run of `app` that is given none.
+/// The flags and the arguments of `redpoll run`.
+pub(super) fn flags() -> Vec<Arg> {
+    flags_of::<RunArguments>()
+}
+
+/// Whether this `flag` of `redpoll run` protects anyone: `--privacy`, and each flag of a site.
+pub(super) fn is_protective(flag: &Arg) -> bool {
+    flag.get_id() == "privacy"
+        || flags_of::<site::SiteFlags>().iter().any(|own| own.get_id() == flag.get_id())
+}
+
+fn flags_of<T: Args>() -> Vec<Arg> {
+    T::augment_args(Command::new("run")).get_arguments().cloned().collect()
+}
+
+/// The folder of a run of `app` that has no `--out`.
 pub(super) fn default_out(app: &OsStr) -> PathBuf {
     let path = Path::new(app);
     let path = if path.is_dir() { path.canonicalize().unwrap_or_default() } else { path.into() };
@@ -81,7 +98,7 @@ pub(super) fn run(arguments: RunArguments, host: &dyn CommandHost) -> Result {
     }
     let connect = arguments.runner.connect.clone();
     let (runner, fleet) = arguments.runner.into_runner(host)?;
-    // Which workers are leased would show who has drawn a lot.
+    // Under privacy the fleet is hidden, since its leases would show which clients were sampled.
     let shown_fleet = fleet.clone().filter(|_| settings.privacy.is_none());
     let show = |out: &Path| arguments.dashboard.start(dashboard::sources(out, shown_fleet), out);
     let own_copy = arguments.app.filter(|_| !settings.ship);
@@ -94,7 +111,7 @@ pub(super) fn run(arguments: RunArguments, host: &dyn CommandHost) -> Result {
                 .iter()
                 .try_for_each(|fleet| runner::print_join_command(fleet, own_copy.as_deref()))?;
             let _dashboard = show(&out)?;
-            return arguments.site.serve(site, connect, (settings, &out), host);
+            return arguments.site.serve(site, connect, settings, &out, host);
         }
     };
 

@@ -1,4 +1,4 @@
-//! Plays a run's rounds, with a line for each and a progress bar.
+//! Runs the rounds, with a line for each and a progress bar.
 
 use std::time::Duration;
 
@@ -27,7 +27,7 @@ pub(super) fn play(run: &mut Run, last: u64) -> Result {
     if is_json() {
         bar.set_draw_target(ProgressDrawTarget::hidden());
     }
-    crate::cli::output::print_above(&bar);
+    output::print_above(&bar);
     run.on_warning(|warning| warn!("{warning}"));
     if !bar.is_hidden() {
         let bar = bar.clone();

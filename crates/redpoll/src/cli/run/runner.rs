@@ -22,32 +22,33 @@ const SIMULATING: [&str; 5] = ["workers", "threads", "devices", "processes", "da
 #[group(skip)]
 #[command(next_help_heading = "Where the clients are [default: simulated on this machine]")]
 pub(in crate::cli) struct RunnerFlags {
-    /// Wait here for workers to join, and write join.url in --out: 0.0.0.0 for all interfaces
+    /// Listen at this address for workers, and write join.url in --out. Use 0.0.0.0 for all interfaces
     #[arg(long, value_name = "HOST:PORT", conflicts_with_all = SIMULATING, conflicts_with_all = ["manager", "store"])]
     listen: Option<String>,
     #[command(flatten)]
     listener: ListenFlags,
-    /// Train on a standing manager's workers: its admin.url, or that of a lease token
+    /// Use the workers of a running manager: give its admin.url, or the URL of a lease token
     #[arg(long, value_name = "URL", conflicts_with_all = SIMULATING, conflicts_with = "store")]
     manager: Option<OsString>,
     #[command(flatten)]
     pub(super) connect: ConnectFlags,
-    /// Train on the workers that share this directory or Redis
+    /// Use the workers that share this directory or Redis
     #[arg(long, value_name = "URL", conflicts_with_all = SIMULATING)]
     store: Option<OsString>,
     /// Simulate the clients on a Dask cluster: its scheduler's address, or its scheduler file
     #[arg(long, value_name = "ADDRESS", conflicts_with = "workers", value_parser = NonEmptyStringValueParser::new())]
     dask: Option<String>,
-    /// Worker processes; 0 runs clients in this one [default: one for each device, or for each --threads cores]
+    /// How many worker processes to start; with 0, clients run in this process [default: one for each
+    /// device, or for each --threads cores]
     #[arg(long, value_name = "N")]
     workers: Option<usize>,
-    /// Threads for each worker's math libraries
+    /// How many threads each worker's math libraries use
     #[arg(long, default_value_t = 1, value_name = "N")]
     threads: usize,
-    /// The devices to deal out to the workers, as in cuda:0,cuda:1
+    /// The devices to share out among the workers, as in cuda:0,cuda:1
     #[arg(long, value_name = "DEVICE,...", value_delimiter = ',')]
     devices: Vec<String>,
-    /// Make each worker this many processes, with the environment that torchrun gives
+    /// Run each worker as this many processes, with the environment that torchrun gives
     #[arg(long, default_value_t = 1, value_name = "N", conflicts_with = "dask")]
     processes: usize,
 }

@@ -19,19 +19,19 @@ pub struct ServerInputs {
     pub rounds: u64,
     /// The seed of the run's `init`, since the `ServerApp` makes the first model.
     pub init_seed: u32,
-    /// The given flags that bear on whether its own code can play the rounds.
+    /// The given flags that decide whether the `ServerApp`'s own code can run the rounds.
     pub flags: Vec<&'static str>,
 }
 
 /// What a `ServerApp` would do under Flower.
 pub struct ServerPlan {
-    /// Its strategy as `--strategy` takes it, if we have that strategy.
+    /// The strategy as `--strategy` takes it, if Redpoll has that strategy.
     pub strategy: Option<String>,
     /// How many clients train.
     pub train: Option<Sampling>,
     /// How many clients evaluate.
     pub evaluate: Option<Sampling>,
-    /// How many rounds it plays.
+    /// How many rounds the `ServerApp` would run.
     pub rounds: Option<u64>,
     /// The seconds that it gives a round, unless that is Flower's default.
     pub timeout: Option<f64>,
@@ -39,7 +39,7 @@ pub struct ServerPlan {
     pub dropped: Vec<String>,
     /// Its wrappers for differential privacy, and its workflows for secure aggregation.
     pub privacy: Vec<String>,
-    /// Whether its own code plays the rounds, and so does the evaluating.
+    /// Whether the `ServerApp`'s own code runs the rounds, and so does the evaluating.
     pub plays_rounds: bool,
 }
 

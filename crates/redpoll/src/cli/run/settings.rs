@@ -23,10 +23,10 @@ pub(super) struct SettingsFlags {
     fraction: Option<f64>,
     #[command(flatten)]
     strategy_flags: StrategyFlags,
-    /// Decides every random choice of the run
+    /// The seed for the run's random choices
     #[arg(long, default_value_t = 0, value_name = "N")]
     seed: u64,
-    /// An entry of ctx.config, as JSON or text; or all of them, as a JSON object
+    /// Set an entry of ctx.config, as JSON or text; or set several, as a JSON object
     #[arg(long, value_name = "KEY=VALUE", value_parser = config)]
     config: Vec<Dict>,
     #[command(flatten)]
@@ -37,7 +37,8 @@ pub(super) struct SettingsFlags {
     /// Compress the coordinator's step, for workers that hold the last model
     #[arg(long, value_name = "int8|int4|topk:keep=0.01")]
     compress_down: Option<Compression>,
-    /// Let no client wait for another: every=N,concurrency=N, power=0.5, max_staleness=20
+    /// Train asynchronously, so that no client waits for another: every=N,concurrency=N, power=0.5,
+    /// max_staleness=20
     #[arg(long, value_name = "KEY=VALUE,...")]
     asynchronous: Option<Asynchronous>,
     /// The least time from the start of one round to that of the next
@@ -55,7 +56,7 @@ pub(super) struct SettingsFlags {
     /// Stop after so many evaluations without a new best
     #[arg(long, value_name = "N", requires = "keep_best")]
     patience: Option<u64>,
-    /// The model that workers with --save-model get [default: last]
+    /// Which model the workers that have --save-model get at the end [default: last]
     #[arg(long, value_name = "last|best")]
     deliver: Option<Deliver>,
     /// Score the first model too, as round 0
@@ -75,19 +76,23 @@ pub(super) struct SettingsFlags {
     /// The first model, in place of the app's init
     #[arg(long, value_name = "FILE")]
     model: Option<PathBuf>,
-    /// Whose tensors the hooks get from --model [default: torch for its own files, else numpy]
+    /// The framework whose tensors the hooks get from --model [default: torch for PyTorch's files, else
+    /// numpy]
     #[arg(long, value_parser = ["numpy", "torch", "jax"], requires = "model")]
     framework: Option<String>,
-    /// Let these clients go on with an empty ctx.state, once; * for all
+    /// Empty the ctx.state of these clients, once; * stands for all
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     reset_state: Vec<String>,
-    /// Add noise for whole clients: epsilon=E or noise=Z, clip=NORM|auto, delta=1e-5, rounds=N, local=true, metrics.NAME=LOW:HIGH
+    /// Protect whole clients with differential privacy: epsilon=E or noise=Z, clip=NORM|auto,
+    /// delta=1e-5, rounds=N, local=true, metrics.NAME=LOW:HIGH
     #[arg(long, value_name = "KEY=VALUE,...")]
     privacy: Option<Privacy>,
-    /// 32 secret bytes for the noise, with which a simulation repeats; made if not there [default: new ones]
+    /// A file of 32 secret bytes for the noise, which makes a simulation repeatable. It is made if it is
+    /// missing [default: a new key]
     #[arg(long, value_name = "FILE")]
     privacy_key: Option<PathBuf>,
-    /// Give up the sums of the round under way, as when a site that must open one is gone for good
+    /// Discard the secure sums of the interrupted round and run it again, as when a site that must open
+    /// one is gone for good
     #[arg(long)]
     abandon_round: bool,
 }
@@ -96,10 +101,11 @@ pub(super) struct SettingsFlags {
 #[derive(clap::Args)]
 #[group(skip)]
 pub(in crate::cli) struct CodeFlags {
-    /// Offer the app's files to the workers that have --apps. Each runs them once its site has approved them
+    /// Offer the app's files to the workers that have --apps. A worker runs them once its site has
+    /// approved them
     #[arg(long)]
     ship: bool,
-    /// More files in the app's folder, which count towards its digest and are shipped with it
+    /// Count these files in the app's folder towards its digest too, and ship them with it
     #[arg(long, value_name = "GLOB")]
     include: Vec<String>,
     /// Turn away a worker whose app has another digest
@@ -127,19 +133,20 @@ pub(in crate::cli) struct CallFlags {
     /// The share of the picked clients that must succeed
     #[arg(long, default_value_t = 1.0, value_name = "SHARE")]
     quorum: f64,
-    /// Cut off the clients that take longer
+    /// Cut off the clients that take longer than this
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     deadline: Option<Duration>,
-    /// How many more tries a call without quorum gets; inf for no end
+    /// How often to try a call again that misses its quorum; inf for no limit
     #[arg(long, default_value_t = 0, value_name = "N", value_parser = retries)]
     retries: u64,
-    /// A client that claims more samples counts as if it had so many
+    /// The most samples that a client counts for, however many it claims
     #[arg(long, value_name = "N")]
     max_samples: Option<u64>,
-    /// The bytes that a reply may take beyond what its client was sent [default: 64M]
+    /// How many bytes a reply may have beyond what its client was sent [default: 64M]
     #[arg(long, value_name = "BYTES", value_parser = bytes)]
     max_reply: Option<u64>,
-    /// Learn only sums of several clients: min=N|all, colluders=1, group=64, precision=28
+    /// Use secure aggregation, so that the run sees only sums of several clients: min=N|all,
+    /// colluders=1, group=64, precision=28
     #[arg(long, value_name = "KEY=VALUE,...", num_args = 0..=1, default_missing_value = "")]
     secure: Option<Secure>,
 }

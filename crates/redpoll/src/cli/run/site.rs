@@ -19,10 +19,11 @@ use crate::{Settings, Venue, Worker};
 #[group(skip)]
 #[command(next_help_heading = "As one site of a larger run")]
 pub(super) struct SiteFlags {
-    /// Pass the model of the run at this join.url down to the clients, and their mean up, until it ends
+    /// Join the run at this join.url as one site: pass its model down to the clients, and their mean up,
+    /// until it ends
     #[arg(long, value_name = "URL", conflicts_with_all = ["rounds", "seed", "interval", "evaluate_every", "keep_best", "model", "keep_every", "fork", "patience", "deliver", "evaluate_first", "check"])]
     join: Option<OsString>,
-    /// The client that this site is there [default: the machine's name]
+    /// This site's name as a client of the larger run [default: the machine's name]
     #[arg(long, requires = "join")]
     name: Option<String>,
     /// Add a line to this file for each message, before it is sent up
@@ -31,7 +32,7 @@ pub(super) struct SiteFlags {
     /// Send a failure's text, which names the site's clients, and not only its type
     #[arg(long, requires = "join")]
     send_tracebacks: bool,
-    /// Fill the global random generators of the site's clients from secret entropy
+    /// Seed the global random generators of the site's clients from secret entropy
     #[arg(long, requires = "join")]
     secret_seed: bool,
     #[command(flatten)]
@@ -66,7 +67,8 @@ impl SiteFlags {
         self,
         mut site: Site,
         connect: ConnectFlags,
-        (settings, out): (Settings, &Path),
+        settings: Settings,
+        out: &Path,
         host: &dyn CommandHost,
     ) -> Result {
         let mut worker = Worker::new(self.name.unwrap_or_else(redpoll_sys::process::host_name));

@@ -18,9 +18,9 @@ use crate::{RunError, Value};
 pub(in crate::cli) struct AskArguments {
     /// The Python file of the app, FILE:NAME if it has several, or a Flower project's folder
     app: OsString,
-    /// The query
+    /// The query's name
     name: String,
-    /// What the query is given, as JSON or text [default: None]
+    /// The value to pass to the query, as JSON or text [default: None]
     #[arg(long)]
     value: Option<String>,
     /// Print each client's value in place of their sum

@@ -26,7 +26,8 @@ pub(in crate::cli) struct EvaluateArguments {
     /// Also have each client train the model, and score each result on each client's data
     #[arg(long)]
     cross: bool,
-    /// Whose tensors the hooks get [default: as the app's init gives them, or as the file has them]
+    /// The framework whose tensors the hooks get [default: as the app's init gives them, or as the file
+    /// has them]
     #[arg(long, value_parser = ["numpy", "torch", "jax"])]
     framework: Option<String>,
     #[command(flatten)]

@@ -25,10 +25,10 @@ pub(super) struct StudyFlags {
     /// The folder of the run whose config, state and join.url the clients use [default: runs/APP]
     #[arg(short, long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// The source of all chance [default: that of the folder's run, or 0]
+    /// The seed for the random choices [default: that of the folder's run, or 0]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// An entry of ctx.config, as JSON or text; or all of them, as a JSON object
+    /// Set an entry of ctx.config, as JSON or text; or set several, as a JSON object
     #[arg(long, value_name = "KEY=VALUE", value_parser = config)]
     config: Vec<Dict>,
     #[command(flatten)]
