@@ -1,5 +1,6 @@
 """Timing, peak memory and the report that the benchmarks share."""
 
+import json
 import os
 import statistics
 import subprocess
@@ -15,7 +16,11 @@ print(usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
 sys.exit(os.waitstatus_to_exitcode(status))
 """
 
+# The variable that names a file to which each figure is added too, as a line of JSON.
+FIGURES_FILE = "REDPOLL_FIGURES"
+
 _missed: list[str] = []
+_headings: list[str] = [""]
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -50,11 +55,15 @@ def chosen(*parts: str) -> list[str]:
 
 
 def heading(text: str) -> None:
+    _headings.append(text)
     print(f"\n{text}", flush=True)
 
 
 def figure(name: str, value: float, unit: str, note: str = "") -> None:
     print(f"  {name:46} {value:10,.2f} {unit:4} {note}".rstrip(), flush=True)
+    if path := os.environ.get(FIGURES_FILE):
+        with open(path, "a") as file:
+            print(json.dumps([_headings[-1], name, unit, float(value)]), file=file)
 
 
 def at_least(name: str, value: float, unit: str, target: float) -> None:

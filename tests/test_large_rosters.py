@@ -7,6 +7,7 @@ import pytest
 import redpoll
 from helpers import ROOT, bits, command, history
 from samples.roster import NAMES, play
+from studies import write_app
 
 
 def tables(out="out"):
@@ -93,3 +94,10 @@ def test_the_sample_goes_on_to_the_same_bits():
     play("new", 2)
     old, new = (play(out, 3, fraction=1).model for out in ("out", "new"))
     assert bits(old) == bits(new)
+
+
+def test_a_query_finds_the_clients_of_a_large_run():
+    app, clients = write_app(), ",".join(f"phone-{number}" for number in range(1000))
+    flags = ["--out=out", "--workers=0"]
+    command("run", app, f"--clients={clients}", "--rounds=1", "--fraction=0.002", *flags)
+    assert tables() and '"sum": 1000' in command("ask", app, "count", "--json", *flags)

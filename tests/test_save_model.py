@@ -8,6 +8,7 @@ from clients import APP
 from fleets import Fleet
 from helpers import bits
 from redpoll._loading import app as load_app
+from studies import report_of
 
 
 @pytest.fixture
@@ -54,6 +55,8 @@ def test_another_runs_model_is_kept(worker):
     worker.says(f"and the one that was there in {next(iter(beside))}")
     play("two", 2, seed=1)
     assert saved() == (second, beside)
+    delivered = [run["delivered"]["path"] for run in report_of(".redpoll/a")["runs"]]
+    assert delivered == [*beside, "final.npz"]
 
 
 def test_a_file_of_unknown_origin_is_kept(worker):

@@ -98,9 +98,16 @@ def test_ask_and_evaluate_take_a_runs_file():
     command("run", "--settings=run.toml")
     assert '"sum": 3' in command("ask", "--settings", "run.toml", "count", "--json")
     assert "error" in command("evaluate", "model.safetensors", "--settings=run.toml")
-    write("run.toml", "privacy = 'epsilon=1'")
-    said = command("ask", "study/app.py", "count", "--settings=run.toml", status=2)
-    assert "`redpoll ask` has no setting privacy" in said
+    ask = ["ask", "study/app.py", "count", "--clients=3", "--json", "--settings=run.toml"]
+    write("run.toml", "compress = 'int8'\ntensorboard = true\n[asynchronous]\nevery = 2")
+    assert '"sum": 3' in command(*ask)
+    for text, words in [
+        ("privacy = 'epsilon=1'", "`redpoll ask` has no setting privacy"),
+        ("min-samples = 5", "has no setting min-samples"),
+        ("[asynchronous]\nevery = 2\nsecure = true", "looks like the setting secure"),
+    ]:
+        write("run.toml", text)
+        assert words in command(*ask, status=2)
 
 
 def test_a_second_file_is_refused():

@@ -59,6 +59,7 @@ def test_an_app_runs_only_while_it_is_approved(way):
         assert [x["round"] for x in audit_of("a") if "code" in x] == [1, 1]
         approve("a", digest)
         run.ends(0)
+        assert run.log.count("worker a has joined") == (way == "listen")
     assert redpoll.load("a.safetensors")["w"].tolist() == [6] * 3
     [audit] = report_of("out", "--audit=a.jsonl")["audits"]
     assert (audit["matched_rounds"], audit["problems"], audit["notes"]) == ([1, 2, 3], [], [])

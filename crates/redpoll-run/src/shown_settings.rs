@@ -36,7 +36,9 @@ pub(crate) fn shown_settings(
             (_, Value::None) => {}
             (_, Value::List(items)) if items.is_empty() => {}
             (name, Value::List(items)) => {
-                let texts = items.iter().map(|item| item.as_str().unwrap_or_default());
+                let texts = items
+                    .iter()
+                    .filter_map(|it| if let Value::Str(text) = it { Some(&**text) } else { None });
                 shown.insert(name, shortened(texts.collect::<Vec<_>>().join(", ")));
             }
             (name, Value::Str(text)) => _ = shown.insert(name, shortened(text.clone())),

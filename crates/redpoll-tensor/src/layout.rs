@@ -59,7 +59,8 @@ impl Layout {
     }
 
     /// The leaves that are not tensors, by their names.
-    pub(crate) fn constants(&self) -> &[(String, Value)] {
+    #[doc(hidden)]
+    pub fn constants(&self) -> &[(String, Value)] {
         self.tree.as_ref().map_or(&[], |tree| &tree.constants)
     }
 

@@ -27,6 +27,8 @@ const STEPS: &str = "steps";
 pub struct ReplyEncoding {
     terms: SecureTerms,
     model: ModelWords,
+    /// The entries of the model that are not arrays.
+    constants: Vec<Value>,
     /// Under FedNova, whether each tensor is a buffer.
     fednova_buffers: Option<Vec<bool>>,
 }
@@ -43,7 +45,8 @@ pub struct ReplySum {
 impl ReplyEncoding {
     /// For replies to a call that has `sent` this model to be trained, or an empty one.
     pub fn new(terms: SecureTerms, sent: &Model, fednova_buffers: Option<Vec<bool>>) -> Self {
-        Self { terms, model: ModelWords::new(sent, |_| true), fednova_buffers }
+        let constants = sent.layout().constants().iter().map(|(_, it)| it.clone()).collect();
+        Self { terms, model: ModelWords::new(sent, |_| true), constants, fednova_buffers }
     }
 
     /// How many words a reply of this `layout` has.
@@ -63,7 +66,7 @@ impl ReplyEncoding {
             (_, Some(steps)) if (1e-9..=1e15).contains(steps) => *steps,
             _ => return bad_reply(format!("fednova needs the metric {STEPS}, a count above 0")),
         };
-        let rest = beside_the_model(update)?;
+        let rest = beside_the_model(update, &self.constants)?;
         let mut vector = zeroed(8 * self.words(&rest.layout))?;
         let (words, other_words) = vector.as_chunks_mut().0.split_at_mut(self.model.words());
         self.model.encode(words, |block, words, scratch| {
@@ -104,7 +107,7 @@ impl ReplyEncoding {
     }
 }
 
-fn beside_the_model(update: &Update) -> Result<FlatValue> {
+fn beside_the_model(update: &Update, constants: &[Value]) -> Result<FlatValue> {
     let samples = record::to_value(&update.samples);
     // Each metric has its own weight, since a NaN counts for nothing.
     let metrics = update.metrics.iter().map(|(name, value)| {
@@ -119,5 +122,6 @@ fn beside_the_model(update: &Update) -> Result<FlatValue> {
     flat.add("clients", record::to_value(&update.site_clients.saturating_sub(1)))?;
     flat.add("metrics", Value::dict(metrics))?;
     flat.add("metrics", Pooled::all_to_value(&update.pooled))?;
+    flat.constants = constants.to_vec();
     flat.add("its value", update.extra.clone()).map(|()| flat)
 }

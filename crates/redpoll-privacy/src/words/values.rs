@@ -86,6 +86,8 @@ pub(super) struct FlatValue {
     pub(super) layout: ReplyLayout,
     /// For each item of the layout, its path and its numbers.
     leaves: Vec<(String, Value)>,
+    /// The entries of the sent model that are not arrays. The coordinator knows them, so they may show.
+    pub(super) constants: Vec<Value>,
 }
 
 impl FlatValue {
@@ -130,6 +132,10 @@ impl FlatValue {
                     Key::Str(text) => (Some(text.clone()), 0),
                 });
                 self.add_items(LayoutItem::Dict(entries.keys().cloned().collect()), path, entries)?;
+            }
+            // An extra in the model's form, as SCAFFOLD's is, has the model's texts too.
+            Value::Str(_) if self.constants.iter().any(|it| it.is_identical(&value)) => {
+                self.push(LayoutItem::Fixed(value), path, Value::None)
             }
             Value::BigInt(_) => return bad_reply(format!("{path} is an int of over 64 bits")),
             other => {

@@ -13,7 +13,7 @@ use crate::{Error, Result, Roster, Settings};
 pub(crate) struct TermsContext {
     /// Those of the run that is resumed.
     pub(crate) stored: PrivacyTerms,
-    /// The last round that is to be played, if that is known.
+    /// The last round that is to be run, if that is known.
     pub(crate) last_round: Option<u64>,
 }
 

@@ -49,7 +49,7 @@ pub struct LiveStatus {
 }
 
 /// `None` unless a process is running the run in `out`. Fails if this user may not find out.
-pub fn live_status(out: &Path) -> io::Result<Option<LiveStatus>> {
+pub(super) fn live_status(out: &Path) -> io::Result<Option<LiveStatus>> {
     let path = out.join(RESUME).join(SCRATCH).join(FILE);
     let opened = path.metadata().and_then(|it| it.is_file().then(|| File::open(path)).transpose());
     let mut file = match opened {

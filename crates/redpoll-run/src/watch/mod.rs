@@ -17,7 +17,7 @@ pub(crate) use evidence::known_code;
 pub use evidence::{EvidenceLine, RunEvidence};
 pub use history::History;
 pub(crate) use live::LiveStatusFile;
-pub use live::{LiveStatus, live_status};
+
 pub use overview::{RunOverview, RunWatcher};
 pub use privacy::SpentPrivacy;
 pub use record::Record;

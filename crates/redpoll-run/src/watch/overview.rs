@@ -6,7 +6,8 @@ use std::time::SystemTime;
 
 use redpoll_privacy::accounting::epsilon_of;
 
-use super::{History, LiveStatus, Record, SpentPrivacy, live_status};
+use super::live::{LiveStatus, live_status};
+use super::{History, Record, SpentPrivacy};
 use crate::folder::status::{RunCondition, StatusRecord};
 use crate::folder::{CHECKPOINT, RESUME, RunFolder};
 use crate::privacy::LEDGER;

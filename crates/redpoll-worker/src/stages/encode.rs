@@ -73,13 +73,21 @@ impl CallEncoding {
     /// What to log if `answer` lacks a metric that privacy is to release, since nobody else can tell.
     pub fn lacking_metrics(&self, answer: &Answer) -> Option<String> {
         let EncodingScheme::Clipped(mechanism) = &self.scheme else { return None };
-        let lacking = mechanism.lacking(&answer.score.as_ref()?.metrics);
-        (!lacking.is_empty()).then(|| {
-            format!(
+        let score = answer.score.as_ref()?;
+        let mut lacking = mechanism.lacking(&score.metrics);
+        lacking.retain(|name| !score.pooled.contains_key(*name));
+        let pooled: Vec<_> = score.pooled.keys().collect();
+        let warnings = [
+            (!lacking.is_empty()).then(|| format!(
                 "train gives no metric {}, which privacy declares: it counts as the middle of its range",
                 text::first_of(&lacking, 10)
-            )
-        })
+            )),
+            (!pooled.is_empty()).then(|| format!(
+                "privacy withholds the pooled metric {}: it releases only plain numbers, so a declared one counts as the middle of its range",
+                text::first_of(&pooled, 10)
+            )),
+        ];
+        warnings.into_iter().flatten().reduce(|first, second| format!("{first}; {second}"))
     }
 
     /// The layout and the words of `answer`, or `None` if it sits out. Under privacy that is a zero update.

@@ -300,7 +300,13 @@ impl AuditCheck {
             (counted(self.matched_rounds.len(), "round"), counted(self.matched_models, "model"));
         let mut lines = vec![
             verdict.into(),
-            format!("matched    its updates of {rounds}, and {models} that it was sent"),
+            match self.matched_rounds.is_empty() {
+                // A run under privacy keeps no hashes of updates.
+                true => format!("matched    {models} that it was sent, and no updates"),
+                false => {
+                    format!("matched    its updates of {rounds}, and {models} that it was sent")
+                }
+            },
         ];
         lines.extend(self.problems.iter().take(20).map(|it| format!("problem    {it}")));
         let more = self.problems.get(20..).filter(|rest| !rest.is_empty());
