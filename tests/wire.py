@@ -3,9 +3,11 @@
 import contextlib
 import io
 import queue
+import re
 import struct
 
 import grpc
+import numpy as np
 from fleets import token_of
 
 
@@ -26,7 +28,11 @@ def message(**fields):
 
 def fields(encoded):
     """The inverse of `message`, by number. A float stays its bytes."""
-    found, stream = {}, io.BytesIO(encoded)
+    return dict(each_field(encoded))
+
+
+def each_field(encoded):
+    stream = io.BytesIO(encoded)
 
     def number():
         [byte] = stream.read(1)
@@ -34,7 +40,34 @@ def fields(encoded):
 
     while stream.tell() < len(encoded):
         field, kind = divmod(number(), 8)
-        found[field] = number() if kind == 0 else stream.read(8 if kind == 1 else number())
+        yield field, number() if kind == 0 else stream.read(8 if kind == 1 else number())
+
+
+def schema_of(proto):
+    """The messages and enums in a .proto file's text, as `{NAME: {NUMBER: (TYPE, FIELD)}}`."""
+    schema, scopes = {}, []
+    pattern = r"(\w+) (\w+) \{|(\})|(?:(\w[\w ]*) )?(\w+) = (\d+);"
+    for opens, name, closes, kind, field, number in re.findall(pattern, re.sub("//.*", "", proto)):
+        if opens:
+            scopes.append(scopes[-1] if opens == "oneof" else schema.setdefault(name, {}))
+        elif closes:
+            scopes.pop()
+        else:
+            scopes[-1][int(number)] = kind, field
+    return schema
+
+
+def named(schema, kind, encoded):
+    """The fields of a message of this `kind` by name, without those that `schema` lacks."""
+    found = {}
+    for number, value in each_field(encoded):
+        if number not in schema[kind]:
+            continue
+        label, name = schema[kind][number]
+        inner = label.split()[-1]
+        if isinstance(value, bytes) and inner in schema:
+            value = named(schema, inner, value)
+        found[name] = [*found.get(name, []), value] if "repeated" in label else value
     return found
 
 
@@ -60,6 +93,39 @@ def encoded(value):
 
     head = structure(value)
     return b"RPV\1" + struct.pack("<I", len(head)) + head + b"".join(contents)
+
+
+def decoded(whole):
+    """The value with these bytes. An array becomes `(DTYPE, SHAPE, BYTES)`."""
+    assert whole[:4] == b"RPV\1", whole[:20]
+    structure, contents = io.BytesIO(whole[8:]), io.BytesIO(whole)
+    contents.seek(8 + int.from_bytes(whole[4:8], "little"))
+    dtypes = ["?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", None, "f4", "f8"]
+
+    def number(form="<q"):
+        return struct.unpack(form, structure.read(struct.calcsize(form)))[0]
+
+    def value():
+        match tag := number("B"):
+            case 0 | 1 | 2:
+                return [None, False, True][tag]
+            case 3 | 5:
+                return number("<q" if tag == 3 else "<d")
+            case 4:
+                return int.from_bytes(structure.read(number()), "little", signed=True)
+            case 6:
+                return structure.read(number()).decode()
+            case 7:
+                return contents.read(number())
+            case 8 | 9:
+                dtype, shape = dtypes[number("B")], [number() for _ in range(number("B"))]
+                return dtype, shape, contents.read(np.empty(shape, dtype).nbytes)
+            case 11 | 12:
+                return (list if tag == 11 else tuple)(value() for _ in range(number()))
+        assert tag == 13, tag
+        return {value(): value() for _ in range(number())}
+
+    return value()
 
 
 class Stream(contextlib.AbstractContextManager):

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from redpoll._errors import SafeError
 from redpoll.compat import _flower_records as records
 
 ROUNDS = "num-server-rounds"
@@ -17,6 +18,7 @@ LEGACY_TYPES = ("evaluate", "get_parameters", "get_properties")
 EVALUATE = "flower.evaluate"
 
 _MARK = "flower.message"
+_VERSION = 1
 
 
 def node_id(client: str) -> int:
@@ -37,11 +39,20 @@ def message(
 ) -> dict[str, Any]:
     """`weight` is the metric that counts samples, and `rounds` the client's `num-server-rounds`."""
     fields = {"type": kind, "group": group, "content": content, "weight": weight, "rounds": rounds}
-    return {_MARK: 1, **fields}
+    return {_MARK: _VERSION, **fields}
 
 
 def is_message(value: Any) -> bool:
-    return isinstance(value, dict) and _MARK in value
+    """Whether `value` is a ServerApp's own message. One of a later version is an error."""
+    if not isinstance(value, dict) or _MARK not in value:
+        return False
+    if value[_MARK] != _VERSION:
+        # The text of any other exception would stay at the worker.
+        raise SafeError(
+            f"the run's Flower message has version {value[_MARK]!r}, and this worker reads only "
+            f"version {_VERSION}: upgrade Redpoll at the worker"
+        )
+    return True
 
 
 def split_arrays(whole: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
