@@ -14,7 +14,7 @@ from browser import address, chromium, get, opened
 from clients import APP, began, held
 from dashboards import chart, serve
 from fleets import Fleet
-from helpers import REDPOLL, run, wait_until, write, write_history
+from helpers import REDPOLL, ROOT, history, run, wait_until, write, write_history
 from playwright.sync_api import expect
 
 pytestmark = pytest.mark.slow
@@ -47,7 +47,7 @@ def test_beyond_loopback():
 
 
 def visit_from_another_host():
-    """Runs in an empty network namespace. The dashboard gets another, and one cable joins the two."""
+    """Runs in an empty network namespace. The dashboard gets another, joined by a cable."""
     with Fleet() as fleet, chromium("10.9.0.1") as browser:
         server = fleet.start(
             "dashboard", "--listen=0.0.0.0:7401", program=["unshare", "--net", *REDPOLL]
@@ -95,10 +95,8 @@ def test_behind_nginx_with_tls_and_a_prefix(fleet, browser):
     folders = " ".join(
         f"{x}_temp_path .;" for x in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     )
-    write(
-        "nginx.conf",
-        f"daemon off; master_process off; pid nginx.pid; events {{}} http {{ access_log off; {folders} {site} }}",
-    )
+    alone = "daemon off; master_process off; pid nginx.pid; events {}"
+    write("nginx.conf", f"{alone} http {{ access_log off; {folders} {site} }}")
     listens(
         fleet.start("-p", Path.cwd(), "-c", "nginx.conf", "-e", "stderr", program=["nginx"]), port
     )

@@ -38,7 +38,9 @@ def overviews(url):
 def test_how_each_run_has_ended(fleet, browser):
     simulate("finished")
     simulate("patient", "--keep-best=train.x:max", "--patience=1", rounds=200)
-    simulate("unready", "--config=in_setup=if not ctx.is_coordinator: import no_such_package", status=1)
+    simulate(
+        "unready", "--config=in_setup=if not ctx.is_coordinator: import no_such_package", status=1
+    )
     deed = "--config=in_train=ctx.round == 7 and ctx.client == '1' and dict()['no data']"
     simulate("failed", deed, rounds=200, status=1)
     shutil.copytree(ROOT / "tests/samples/v1/run", "runs/older")

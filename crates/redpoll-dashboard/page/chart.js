@@ -13,6 +13,8 @@ const WHOLE_STEPS = [0, 1, 2, 3, 4, 5, 6, 7, 8].flatMap((power) =>
 );
 /** With more lines than this, their names would take more room than the chart. */
 const MOST_NAMED = 3;
+/** Has `uPlot.join` widen a gap over the rounds that only other lines have. It would bridge those. */
+const WIDEN_GAPS = 2;
 
 /**
  * `range` is the rounds to show. `limits` are drawn as level lines. A count starts at 0.
@@ -115,7 +117,10 @@ export class Chart extends Component {
       points.map(([round]) => round),
       points.map(([, value]) => value && value / this.unit),
     ];
-    const data = uPlot.join(this.traces.map(columns));
+    const data = uPlot.join(
+      this.traces.map(columns),
+      lines.map(() => [0, WIDEN_GAPS]),
+    );
 
     // A plot that stays keeps the pointer and a drag that is under way.
     const shape = JSON.stringify([lines.map(({ pen }) => pen), isLog, width]);
