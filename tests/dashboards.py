@@ -17,11 +17,11 @@ RECORD_LABELS = """{
 INK = """(chart, [colour, count]) => {
     const [canvas, area] = ["canvas", ".u-over"].map(part => chart.querySelector(part));
     const heights = x => {
-        const {data} = canvas.getContext("2d").getImageData(x, area.offsetTop, 1, area.offsetHeight);
-        const at = y => `rgb(${[...data.slice(4 * y, 4 * y + 3)].join(", ")})`;
-        const isNear = y => data[4 * y + 3] > 100 && at(y).match(/\\d+/g).every(
-            (part, index) => Math.abs(part - colour.match(/\\d+/g)[index]) < 30);
-        return [...Array(area.offsetHeight).keys()].filter(isNear).map(y => 1 - y / area.offsetHeight);
+        const height = area.offsetHeight;
+        const {data} = canvas.getContext("2d").getImageData(x, area.offsetTop, 1, height);
+        const isNear = y => data[4 * y + 3] > 100 && colour.match(/\\d+/g).every(
+            (part, index) => Math.abs(part - data[4 * y + index]) < 30);
+        return [...Array(height).keys()].filter(isNear).map(y => 1 - y / height);
     };
     return Array.from({length: 2 * count - 1}, (_, index) =>
         heights(area.offsetLeft + Math.round((area.offsetWidth - 1) * index / (2 * count - 2))));

@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from traceback import format_exc
 
 import numpy as np
 import pytest
@@ -195,7 +196,10 @@ def test_tags_are_true(fleet, browser):
         tags = page.locator("#clients .client > :first-child")
         expect(tags).to_contain_text(["0", "1", "5slow in evaluate", "7far"])
         for first in (tags.nth(0), tags.nth(1)):
-            expect(first).to_contain_text("warm-up"), expect(first).not_to_contain_text("in train")
+            (
+                expect(first).to_contain_text("first call"),
+                expect(first).not_to_contain_text("in train"),
+            )
         expect(page.locator(".tag.far")).to_have_count(1)
 
 
@@ -227,6 +231,17 @@ def test_the_exception_comes_first_and_its_traceback_stays_where_it_is(fleet, br
         expect(page.locator("#round-summary")).to_contain_text("Round 4:")
         expect(traceback).to_be_visible()
         assert traceback.evaluate("it => it.scrollTop") == 50
+
+
+def test_the_exceptions_of_a_group_come_first(fleet, browser):
+    try:
+        raise ExceptionGroup("both", [KeyError("a"), ValueError("b")])
+    except ExceptionGroup:
+        write_history("runs/one", [{"failures": {"0": format_exc()}}])
+    with opened(browser, serve(fleet)) as page:
+        expect(page.locator(".cause pre").first).to_have_text(
+            "ExceptionGroup: both (2 sub-exceptions)\nKeyError: 'a'\nValueError: b"
+        )
 
 
 def test_selected_text_stays_selected(fleet, browser):

@@ -100,8 +100,8 @@ def test_a_value_stands_only_under_its_own_round(fleet, browser):
         for number, texts in {
             4: ["5", "1"],
             5: ["5", "0"],
-            6: ["5", "–"],
-            9: ["NaN/∞", "–"],
+            6: ["5", "\N{EN DASH}"],
+            9: ["NaN/∞", "\N{EN DASH}"],
         }.items():
             point_at(drawn, (number - 1) / 9, 0.2)
             expect(drawn.locator(".readout .quiet")).to_have_text(f"round {number}")
@@ -138,6 +138,8 @@ def test_a_short_run_beside_a_long_one(fleet, browser):
         page.get_by_role("button", name="All rounds").click()
         page.get_by_label("from").fill("2990")
         shows_rounds(drawn, 2990, 3000)
+        page.get_by_label("from").fill("9" * 17)
+        shows_rounds(drawn, 3000, 3000)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from browser import address, get, opened
 from clients import APP, began, held
 from dashboards import chart, run_row, serve, simulate
 from fleets import Fleet
-from helpers import ROOT, history, write_history
+from helpers import REDPOLL, ROOT, history, write, write_history
 from playwright.sync_api import expect
 from studies import Study, approve, shipped_by
 
@@ -79,6 +79,66 @@ def test_a_python_loop_records_its_end_too():
     assert (status_of("out")["state"], status_of("out")["last_round"]) == ("stopped", 5)
     list(run.rounds(3))
     assert (status_of("out")["state"], status_of("out")["last_round"]) == ("finished", 3)
+
+
+def test_a_failed_export_or_init_is_recorded():
+    app, broken = redpoll.App(), [True]
+    app.train(lambda model, ctx: (model, 1))
+    app.query(lambda *_: 1, name="one")
+    app.export(lambda model, folder, ctx: Path(folder, "x").write_text(str(1 / (not broken))))
+    settings = {"runner": redpoll.LocalRunner(0)}
+    run = redpoll.Run(app, 2, model=np.zeros(1), out="out", **settings)
+    with pytest.raises(ZeroDivisionError):
+        list(run.rounds(2))
+    assert status_of("out")["state"] == "failed" and "export failed" in status_of("out")["cause"]
+    broken.clear(), list(run.rounds(2))
+    assert (status_of("out")["state"], status_of("out")["cause"]) == ("finished", None)
+
+    app.init(lambda ctx: np.full(1, np.nan * ctx.server.ask("one").sum()))
+    with pytest.raises(redpoll.BadValue, match="NaN"):
+        redpoll.Run(app, 2, out="other", **settings)
+    assert status_of("other")["state"] == "failed" and "NaN" in status_of("other")["cause"]
+
+
+@pytest.mark.parametrize("retries", ["0", "inf"])
+@pytest.mark.slow
+def test_all_clients_that_have_failed_are_counted(fleet, browser, retries):
+    flags = ["--clients=300", "--rounds=1", f"--retries={retries}", "--config=in_train=1 / 0"]
+    fleet.start("run", "app.py", *flags)
+    with opened(browser, serve(fleet)) as page:
+        expect(page.locator(".run")).to_contain_text("And 290 more clients.")
+
+
+def test_a_killed_run_is_killed_although_its_fork_lives(fleet):
+    script = (
+        APP
+        + """
+    @app.test
+    def test(model, ctx):
+        if (child := os.fork()) == 0:
+            time.sleep(120), os._exit(0)
+        Path("fork.began").write_text(str(child)), time.sleep(120)
+"""
+    )
+    write("app.py", script)
+    run, url = fleet.start("run", "app.py", "--clients=1", "--rounds=1"), serve(fleet)
+    fleet.callback(os.kill, began("fork"), signal.SIGKILL)
+    assert overviews(url)["app"]["state"] == "running"
+    run.kill()
+    assert overviews(url)["app"]["state"] == "killed"
+
+
+@pytest.mark.slow
+def test_the_fleet_is_withheld_from_a_user_who_cannot_tell_that_a_private_run_runs(fleet):
+    fleet.start_manager().worker("north"), held("north-1")
+    flags = ["--clients=north", "--rounds=1", "--privacy=noise=5,clip=1"]
+    fleet.start("run", "app.py", "--manager", fleet.admin, *flags), began("north-1")
+    os.chmod("runs/app/resume", 0), fleet.callback(os.chmod, "runs/app/resume", 0o700)
+    # In a user namespace that maps nobody, even root has only the rights of a file's mode.
+    flags = ["--listen=127.0.0.1:0", "--manager", fleet.admin]
+    url = address(fleet.start("dashboard", *flags, program=["unshare", "--user", *REDPOLL]))
+    assert overviews(url)["app"]["state"] == "unknown"
+    assert json.loads(get(url + "api/fleet")[1]) == {"is_withheld": True}
 
 
 def test_the_samples_of_the_status_are_read(fleet, browser):

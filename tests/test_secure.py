@@ -376,13 +376,14 @@ def test_scaffold_takes_a_model_with_a_text_and_no_other_text_gets_out():
     def run(note, **settings):
         def train(model, ctx):
             model["net"]["w"] += ctx.index + ctx.extra["net"]["w"]
-            change = {"net": {"w": np.full(2, ctx.index / 4)}, "kind": note}
+            change = {"net": {"w": np.full(2, ctx.index / 4)}, "kind": note, "rival": "tree"}
             return redpoll.Update(model, 1, extra=change)
 
-        model = {"net": {"w": np.zeros(2)}, "kind": "linear"}
+        model = {"net": {"w": np.zeros(2)}, "kind": "linear", "rival": "tree"}
         *_, last = simulate(train, model, 3, strategy="scaffold", **settings).rounds(2)
         return last.model["net"]["w"].tolist(), last.model["kind"]
 
     assert run("linear", secure=True) == run("linear") == ([2.25, 2.25], "linear")
-    with pytest.raises(redpoll.RoundFailed, match="not a number"):
-        run("a patient's name", secure=True)
+    for note in ("a patient's name", "tree"):
+        with pytest.raises(redpoll.RoundFailed, match="not a number"):
+            run(note, secure=True)

@@ -83,7 +83,7 @@ def test_a_file_that_cannot_be_written_costs_only_a_warning(caplog):
     Path("out").mkdir(), Path("out/tensorboard").touch()
     assert len(train(3)) == 3
     assert caplog.text.count("TensorBoard's file is not up to date") == 1
-    with pytest.raises(redpoll.BadValue, match="tensorboard .* needs out"):
+    with pytest.raises(redpoll.BadValue, match=r"tensorboard .* needs out"):
         train(1, out=None)
 
 

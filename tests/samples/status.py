@@ -3,6 +3,7 @@
 Run it in an empty folder, with the folder to write as its argument.
 """
 
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -16,8 +17,9 @@ app = redpoll.App()
 @app.train
 def train(model, ctx):
     if ctx.round == 2 and ctx.client == "b":
-        line = Path("out/resume/scratch/status").read_text().splitlines()[0]
-        Path(sys.argv[1], "live").write_text(line + "\n")
+        line = json.loads(Path("out/resume/scratch/status").read_text().splitlines()[0])
+        line["process"] = ["another machine", 1]
+        Path(sys.argv[1], "live").write_text(json.dumps(line) + "\n")
         raise redpoll.SafeError("no data")
     return model, 1
 

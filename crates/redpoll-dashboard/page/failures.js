@@ -1,15 +1,22 @@
 // Shows why something has failed: the exception first, and its traceback on request.
 
-import { listed } from "./format.js";
+import { counted, listed } from "./format.js";
 import { html } from "./html.js";
 
 const TRACEBACK = "Traceback (most recent call last):";
+/** The most causes, and the most clients for each. */
+const MOST_SHOWN = 10;
 
 /** What came before a traceback, and the exception that ends it. @type {(cause: string) => string} */
 function headline(cause) {
   if (!cause.includes(TRACEBACK)) return cause;
+  if (cause.includes(`Exception Group ${TRACEBACK}`)) {
+    // A group's lines all start with a bar, and its frames are indented behind that.
+    const exceptions = [...cause.matchAll(/^ +\| (\S.*)/gm)].map((match) => match[1]);
+    return exceptions.filter((line) => !line.endsWith(TRACEBACK)).join("\n") || cause;
+  }
   const last = cause.slice(cause.lastIndexOf(TRACEBACK)).split("\n").slice(1);
-  // Frames are indented. A line of dots stands for the middle of a long traceback.
+  // Frames are indented.
   const afterFrames = last.slice(last.findLastIndex((line) => line.startsWith('  File "')) + 1);
   const start = afterFrames.findIndex((line) => /^\S/.test(line));
   const before = cause.slice(0, cause.indexOf(TRACEBACK));
@@ -23,13 +30,18 @@ export function Cause({ cause }) {
   return html`<div class="cause"><pre>${first}</pre>${first !== cause && rest}</div>`;
 }
 
-/** Each cause once, with the clients that had it. @type {(props: {failures: Record<string, string>}) => any} */
-export function Failures({ failures }) {
+/**
+ * Each cause once, with the first clients that had it. `count` is how many clients have failed in all.
+ * @type {(props: {failures: Record<string, string>, count: number}) => any}
+ */
+export function Failures({ failures, count }) {
   const groups = new Map();
   for (const [client, cause] of Object.entries(failures)) {
-    groups.set(cause, [...(groups.get(cause) ?? []), client]);
+    groups.set(cause, [...(groups.get(cause) ?? []), client].slice(0, MOST_SHOWN));
   }
+  const shown = [...groups].slice(0, MOST_SHOWN);
+  const others = count - shown.flatMap(([, clients]) => clients).length;
   const group = ([cause, clients]) =>
     html`<div class="failure" key=${clients[0]}><b>${listed(clients)}</b><${Cause} cause=${cause} /></div>`;
-  return [...groups].slice(0, 10).map(group);
+  return [shown.map(group), others > 0 && html`<p>And ${counted(others, "more client")}.</p>`];
 }

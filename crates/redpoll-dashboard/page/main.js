@@ -66,7 +66,7 @@ function Banner() {
   if (!(trouble instanceof Unreachable)) return html`<p class="error">${trouble.message}${old}</p>`;
   // `redpoll run --dashboard` closes its dashboard when it ends.
   const hasEnded = known.runs?.length === 1 && known.runs[0].state === "finished";
-  if (hasEnded) return html`<p>The run has finished, and the server is gone.${old}</p>`;
+  if (hasEnded) return html`<p>The run has finished, and the server no longer answers.${old}</p>`;
   return html`<p class="error">The server does not answer.${old}</p>`;
 }
 

@@ -81,7 +81,10 @@ export class Metrics extends Component {
       Math.min(...runs.map((run) => run.rounds[0])),
       Math.max(...runs.map((run) => run.rounds.at(-1))),
     ];
-    const shared = { range: [view.from ?? first, view.to ?? last], version, limits: [] };
+    const range = [view.from ?? first, view.to ?? last].map((round) =>
+      Math.min(Math.max(round, first), last),
+    );
+    const shared = { range, version, limits: [] };
     const names = [...new Set(runs.flatMap((run) => [...run.metrics.keys()]))].sort(byName);
     const metric = (name) =>
       html`<${Chart} key="metric ${name}" ...${shared} title=${name} lines=${linesOf(runs, "metrics", name)} isLog=${view.log} />`;

@@ -77,11 +77,16 @@ function survival({ median, edges, curve }) {
 function histogram({ median, edges, counts, below, above, missing }) {
   const bins = counts.map((count, index) => ({ count, from: edges[index], to: edges[index + 1] }));
   // A bin that reaches to an infinity can't be drawn, so it counts as outside.
-  const outside = (side) => bins.find((bin) => bin[side] == null)?.count ?? 0;
+  const outside = (open, closed) =>
+    bins.find((bin) => bin[open] == null && bin[closed] != null)?.count ?? 0;
   const drawn = bins.filter(({ from, to }) => from != null && to != null);
   const captions = [
     `median ${median == null ? "unknown" : number(median)}`,
-    ...countsAboveZero({ below: below + outside("from"), above: above + outside("to"), missing }),
+    ...countsAboveZero({
+      below: below + outside("from", "to"),
+      above: above + outside("to", "from"),
+      missing,
+    }),
   ];
   if (!drawn.length) return [captions];
   const outline = ({ count, from, to }) =>

@@ -74,7 +74,7 @@ function Client({ client, seconds, farthest }) {
     <span title=${title.join("\n")}>
       ${name}${isFailed && html`<${Tag} kind="failed" />`}${isFar && html`<${Tag} kind="far" />`}
       ${[...slowHooks].map((hook) => html`<${Tag} kind="slow">slow in ${hook}<//>`)}
-      ${isWarmUp && html`<${Tag} kind="warm-up" />`}
+      ${isWarmUp && html`<${Tag} kind="first-call">first call<//>`}
       ${staleness && html`<${Tag} kind="staleness">staleness ${staleness.join(", ")}<//>`}
     </span>
     <span class="track">${calls.map(callBar)}</span>

@@ -47,7 +47,7 @@ function Running({ run }) {
     ${isNews && html`<p>${notice}</p>`}
     ${retry && html`<p><${Tag} kind="warning">tried again<//> Try ${retry[0]} has failed: ${retry[1]}</p>`}
     ${Object.entries(obstacles).map(obstacle)}
-    <${Failures} failures=${failures} />`;
+    <${Failures} failures=${failures} count=${run.live.failure_count} />`;
 }
 
 /** Whether `Details` has anything to say. @type {(run: object) => boolean} */
@@ -65,5 +65,5 @@ export function Details({ run }) {
     ${live && html`<${Running} run=${run} />`}
     ${state === "killed" && html`<p>${KILLED}</p>`}
     ${state === "failed" ? failed : cause && html`<p>${cause}</p>`}
-    <${Failures} failures=${failures} />`;
+    <${Failures} failures=${failures} count=${run.failure_count} />`;
 }

@@ -26,7 +26,7 @@ function numberOrText(text) {
 /** @type {(name: string) => Column} */
 const settingColumn = (name) => ({
   name,
-  value: (run) => numberOrText(run.settings[name]),
+  value: (run) => (name === "version" ? run.settings[name] : numberOrText(run.settings[name])),
   show: (run) => run.settings[name],
 });
 

@@ -1,6 +1,6 @@
 // The settings of the ticked runs side by side, with those that differ first.
 
-import { byName, shortNames } from "./format.js";
+import { byName, listed, shortNames } from "./format.js";
 import { html, Swatch } from "./html.js";
 import { penOf } from "./view.js";
 
@@ -23,12 +23,15 @@ export function settingNames(runs) {
   return [...main, ...[...names].sort(byName)];
 }
 
+const hasSettings = (run) => run.settings.seed != null;
+
 /** A run whose settings can't be read differs from none. @type {(runs: object[], name: string) => boolean} */
 export const differs = (runs, name) =>
-  new Set(runs.filter((run) => run.settings.seed).map((run) => run.settings[name])).size > 1;
+  new Set(runs.filter(hasSettings).map((run) => run.settings[name])).size > 1;
 
 /** @type {(props: {runs: object[]}) => any} */
-export function Settings({ runs }) {
+export function Settings({ runs: ticked }) {
+  const runs = ticked.filter(hasSettings);
   const names = settingNames(runs);
   const different = names.filter((name) => differs(runs, name));
   const same = names.filter((name) => !different.includes(name));
@@ -47,7 +50,8 @@ export function Settings({ runs }) {
   return html`<section id="settings" hidden=${!names.length}>
     <h2>Settings</h2>
     ${different.length > 0 && table}
-    <p class="shared">${runs.length > 1 && html`<b class="setting">The same in all:</b>`}${same.filter(isMain).map(shared)}</p>
+    <p class="shared">${runs.length > 1 && html`<b class="setting">The same in these:</b>`}${same.filter(isMain).map(shared)}</p>
+    ${runs.length < ticked.length && html`<p class="quiet">No settings can be read of ${listed(ticked.filter((run) => !hasSettings(run)).map((run) => run.name))}.</p>`}
     <details><summary>More</summary><p class="shared">${same.filter((name) => !isMain(name)).map(shared)}</p></details>
   </section>`;
 }

@@ -22,6 +22,7 @@ pub(crate) fn row(name: &str, run: &RunOverview) -> Json {
         "state": run.state,
         "cause": run.cause,
         "failures": run.failures,
+        "failure_count": run.failure_count,
         "round": last.map(|last| last.round),
         "last_round": run.last_round,
         "time": last.filter(|last| !last.is_private()).map(|last| last.time),

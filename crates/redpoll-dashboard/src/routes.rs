@@ -103,7 +103,6 @@ impl Routes {
                 *lock(&self.last_poll) = Some(Instant::now());
                 let row = |(name, run): (String, _)| page_data::row(&name, &run);
                 let rows: Vec<_> = self.overviews().into_iter().map(row).collect();
-
                 json!({"runs": self.runs.is_some().then_some(rows), "has_fleet": self.sources.fleet.is_some()}).to_string()
             }
             "/api/curves" => {
@@ -135,5 +134,5 @@ impl Routes {
 
 /// While a private run is running, the leases would show which clients it has picked.
 fn withhold_the_fleet(runs: &BTreeMap<String, RunOverview>) -> bool {
-    runs.values().any(|run| run.is_private && run.live.is_some())
+    runs.values().any(|run| run.is_private && run.may_be_running())
 }

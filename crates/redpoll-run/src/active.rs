@@ -113,7 +113,9 @@ impl ActiveRun {
         folder: RunFolder,
         plays: bool,
     ) -> Result<Self> {
-        run.plan.status.open(&folder.scratch());
+        if plays {
+            run.plan.status.open(&folder.scratch());
+        }
         let mut active = Self {
             tools: None,
             state: Dict::new(),

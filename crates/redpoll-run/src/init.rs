@@ -79,7 +79,12 @@ impl NewRun {
         let model = guarded(|| init(&mut context)).map_err(|it| Error::of_hook(seeds::INIT, it));
         let mut run = shared.with(Option::take).ok().flatten().ok_or_else(ended)?;
         let model = model.and_then(|model| round::refuse_none(seeds::INIT, model));
-        run.take_first(model).map(|()| run)
+        let taken = run.take_first(model);
+        match &mut run.active {
+            Some(active) => active.record_failure(taken),
+            None => taken,
+        }
+        .map(|()| run)
     }
 
     fn take_first(&mut self, model: Result<Model>) -> Result<()> {
@@ -88,7 +93,7 @@ impl NewRun {
         };
         let model = model.and_then(|model| server.end_function(&model, None));
         let end = active.close_server(server);
-        let (model, end) = active.record_failure(model.and_then(|model| Ok((model, end?))))?;
+        let (model, end) = (model?, end?);
         self.state.set_first_model(model.clone())?;
         let round = if self.plays {
             round::commit(&mut self.state, active, model, end)?

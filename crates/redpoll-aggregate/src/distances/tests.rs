@@ -126,9 +126,18 @@ fn every_strategy_on_mixed_dtypes() {
 
 #[test]
 fn squares_that_overflow_or_underflow() {
-    for (dtype, scale) in [(DType::F32, 1e30), (DType::F32, 1e-21), (DType::F64, 1e200)] {
+    for (dtype, scale) in [(DType::F32, 1e30), (DType::F32, 1e-21), (DType::F64, 1e150)] {
         check("fedavg", &[(dtype, 20_001), (dtype, 27)], 6, scale);
     }
+}
+
+#[test]
+fn a_distance_whose_square_overflows_f64_is_finite() {
+    let (tensors, scale) = ([(DType::F64, 20_001), (DType::F64, 27)], 2.0_f64.powi(900));
+    let expected = scale * plain_distance(&model(&tensors, 0, 1.0), &model(&tensors, 1, 1.0));
+    let [centre, update] = [0, 1].map(|seed| model(&tensors, seed, scale));
+    let found = survey::distances(&centre, &[update.data()]).unwrap()[0];
+    assert!((found / expected - 1.0).abs() < 1e-12, "{found} is not {expected}");
 }
 
 #[test]

@@ -27,8 +27,8 @@ const STEPS: &str = "steps";
 pub struct ReplyEncoding {
     terms: SecureTerms,
     model: ModelWords,
-    /// The entries of the model that are not arrays.
-    constants: Vec<Value>,
+    /// The entries of the model that hold text.
+    texts: BTreeMap<String, String>,
     /// Under FedNova, whether each tensor is a buffer.
     fednova_buffers: Option<Vec<bool>>,
 }
@@ -45,8 +45,12 @@ pub struct ReplySum {
 impl ReplyEncoding {
     /// For replies to a call that has `sent` this model to be trained, or an empty one.
     pub fn new(terms: SecureTerms, sent: &Model, fednova_buffers: Option<Vec<bool>>) -> Self {
-        let constants = sent.layout().constants().iter().map(|(_, it)| it.clone()).collect();
-        Self { terms, model: ModelWords::new(sent, |_| true), constants, fednova_buffers }
+        Self {
+            terms,
+            model: ModelWords::new(sent, |_| true),
+            texts: texts_of(sent),
+            fednova_buffers,
+        }
     }
 
     /// How many words a reply of this `layout` has.
@@ -66,7 +70,7 @@ impl ReplyEncoding {
             (_, Some(steps)) if (1e-9..=1e15).contains(steps) => *steps,
             _ => return bad_reply(format!("fednova needs the metric {STEPS}, a count above 0")),
         };
-        let rest = beside_the_model(update, &self.constants)?;
+        let rest = beside_the_model(update, &self.texts)?;
         let mut vector = zeroed(8 * self.words(&rest.layout))?;
         let (words, other_words) = vector.as_chunks_mut().0.split_at_mut(self.model.words());
         self.model.encode(words, |block, words, scratch| {
@@ -107,7 +111,16 @@ impl ReplyEncoding {
     }
 }
 
-fn beside_the_model(update: &Update, constants: &[Value]) -> Result<FlatValue> {
+/// The entries of `model` that hold text, by their names.
+fn texts_of(model: &Model) -> BTreeMap<String, String> {
+    let text = |(name, value): &(String, Value)| match value {
+        Value::Str(text) => Some((name.clone(), text.clone())),
+        _ => None,
+    };
+    model.layout().constants().iter().filter_map(text).collect()
+}
+
+fn beside_the_model(update: &Update, models_texts: &BTreeMap<String, String>) -> Result<FlatValue> {
     let samples = record::to_value(&update.samples);
     // Each metric has its own weight, since a NaN counts for nothing.
     let metrics = update.metrics.iter().map(|(name, value)| {
@@ -122,6 +135,8 @@ fn beside_the_model(update: &Update, constants: &[Value]) -> Result<FlatValue> {
     flat.add("clients", record::to_value(&update.site_clients.saturating_sub(1)))?;
     flat.add("metrics", Value::dict(metrics))?;
     flat.add("metrics", Pooled::all_to_value(&update.pooled))?;
-    flat.constants = constants.to_vec();
+    // An extra in the model's form, as SCAFFOLD's is, has each of the model's texts in the same place.
+    flat.are_texts_public = !models_texts.is_empty()
+        && Model::from_value(update.extra.clone()).is_ok_and(|it| texts_of(&it) == *models_texts);
     flat.add("its value", update.extra.clone()).map(|()| flat)
 }

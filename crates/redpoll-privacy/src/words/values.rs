@@ -86,8 +86,8 @@ pub(super) struct FlatValue {
     pub(super) layout: ReplyLayout,
     /// For each item of the layout, its path and its numbers.
     leaves: Vec<(String, Value)>,
-    /// The entries of the sent model that are not arrays. The coordinator knows them, so they may show.
-    pub(super) constants: Vec<Value>,
+    /// Whether the coordinator knows each text in the value already, so that the layout may hold it.
+    pub(super) are_texts_public: bool,
 }
 
 impl FlatValue {
@@ -133,8 +133,7 @@ impl FlatValue {
                 });
                 self.add_items(LayoutItem::Dict(entries.keys().cloned().collect()), path, entries)?;
             }
-            // An extra in the model's form, as SCAFFOLD's is, has the model's texts too.
-            Value::Str(_) if self.constants.iter().any(|it| it.is_identical(&value)) => {
+            Value::Str(_) if self.are_texts_public => {
                 self.push(LayoutItem::Fixed(value), path, Value::None)
             }
             Value::BigInt(_) => return bad_reply(format!("{path} is an int of over 64 bits")),

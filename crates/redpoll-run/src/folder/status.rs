@@ -42,8 +42,9 @@ pub(crate) struct StatusRecord {
     pub(crate) state: RunCondition,
     pub(crate) last_round: Option<u64>,
     pub(crate) cause: Option<String>,
-    /// The causes of the clients that have made a round fail.
+    /// The causes of the first clients that have made a round fail, and how many those are in all.
     pub(crate) failures: BTreeMap<String, String>,
+    pub(crate) failure_count: usize,
     /// For the time before the run's first commit, which has them too.
     pub(crate) settings: BTreeMap<String, String>,
     pub(crate) is_private: bool,
@@ -75,6 +76,13 @@ impl StatusWriter {
         writer
     }
 
+    /// Takes up the record of the run in `out` again, if that has ended in `state` on its way to round `last`.
+    pub(crate) fn reopen(out: &Path, state: RunCondition, last: u64) -> Option<Self> {
+        let record =
+            StatusRecord::of(out).filter(|it| (it.state, it.last_round) == (state, Some(last)))?;
+        Some(Self { path: out.join(FILE), record, process: std::process::id() })
+    }
+
     pub(crate) fn set_last_round(&mut self, last: u64) {
         if self.record.last_round.replace(last) != Some(last) {
             self.write();
@@ -102,6 +110,7 @@ impl StatusWriter {
             Error::BudgetSpent(why) => (RunCondition::Stopped, Some(why.clone())),
             Error::RoundFailed(failed) => {
                 record.failures = failed.failures.clone().into_iter().take(MOST_FAILURES).collect();
+                record.failure_count = failed.failures.len();
                 (RunCondition::Failed, Some(failed.headline()))
             }
             other => (RunCondition::Failed, Some(other.to_string())),

@@ -8,6 +8,7 @@ use redpoll_worker::sent_model::SentModel;
 
 use super::Run;
 use crate::active::ActiveRun;
+use crate::folder::status::{RunCondition, StatusWriter};
 use crate::folder::{Checkpoint, RunFolder};
 use crate::resume::{RunState, no_model};
 use crate::server::Downlink;
@@ -108,7 +109,9 @@ impl Run {
         if self.round() >= self.last && !self.must_score_first() {
             self.pause();
             redpoll_sys::interrupt::check()?;
-            self.export()?;
+            let exported = self.export();
+            self.record_export(&exported, last);
+            exported?;
         }
         let Some(mut active) = self.active.take() else { return Ok(None) };
         let play = if self.must_score_first() { round::score_first } else { round::play };
@@ -116,6 +119,16 @@ impl Run {
         let round = active.record_failure(round)?;
         (self.active, self.last) = (Some(active), self.end_of(last));
         Ok(Some(round))
+    }
+
+    /// An export comes after the rounds have finished. If it fails, so has the run, until a later export works.
+    fn record_export(&self, exported: &Result<()>, last: u64) {
+        let outdated = if exported.is_ok() { RunCondition::Failed } else { RunCondition::Finished };
+        match (StatusWriter::reopen(&self.state.out, outdated, last), exported) {
+            (Some(mut status), Ok(())) => status.on_end(self.round(), self.reason_to_stop()),
+            (Some(mut status), Err(error)) => status.on_error(error),
+            (None, _) => {}
+        }
     }
 
     /// Ends the workers and frees the folder.

@@ -27,7 +27,6 @@ use super::under_way::UnderWay;
 use crate::error::describe_failures;
 use crate::policy::{NextStep, Success};
 use crate::report::seconds;
-
 use crate::{Phase, Progress, Result};
 
 /// The calls of one client that a round's timeline keeps, since tries may have no end.
@@ -359,7 +358,10 @@ impl ServerCore {
         result: Result<Success, String>,
     ) {
         attempt.unanswered.remove(&client);
-        self.start.plan.status.on_result(&self.start.plan.names[client], result.as_ref().err());
+        let (plan, failed) = (&self.start.plan, &results.policy.results().failures);
+        let others = failed.len() - usize::from(failed.contains_key(&client));
+        let cause = result.as_ref().err();
+        plan.status.on_result(&plan.names[client], cause, others + usize::from(cause.is_some()));
         self.show_progress(attempt);
         self.record_timing(client, attempt.input.phase, time, result.is_ok());
         results.policy.on_result(client, result);

@@ -162,7 +162,7 @@ impl ServerCore {
             answer.model =
                 Some(self.decompress(sent, compressed, &mut results.retention)?.1.to_value());
         }
-        call.encoding.lacking_metrics(&answer).inspect(|why| self.warn_once(why));
+        call.encoding.warning_about_metrics(&answer).inspect(|why| self.warn_once(why));
         self.add_answer(call, results, index, answer)
     }
 

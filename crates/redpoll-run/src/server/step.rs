@@ -176,7 +176,9 @@ impl ServerCore {
         }
         let (staleness, most) = (self.start.number - call.round, step.setting.max_staleness);
         self.record_timing(index, Phase::Train, time, accepted.is_ok() && staleness <= most);
-        self.start.plan.status.on_result(client, accepted.as_ref().err());
+        let is_new_failure = accepted.is_err() && !self.round.failures.contains_key(client);
+        let failed = self.round.failures.len() + usize::from(is_new_failure);
+        self.start.plan.status.on_result(client, accepted.as_ref().err(), failed);
         match accepted {
             Err(cause) => {
                 self.round.add_failure(client, cause);

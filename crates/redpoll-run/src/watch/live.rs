@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use redpoll_sys::notice::Notify;
-use redpoll_sys::process::lock;
+use redpoll_sys::process::{self, lock};
 use redpoll_worker::apps::Obstacle;
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +30,9 @@ const OBSTACLES_INTERVAL: Duration = Duration::from_millis(200);
 pub struct LiveStatus {
     /// Whether the run protects whole clients. All other fields are then empty.
     pub is_private: bool,
+    /// The run's process: its `id_space` and its id. A fork of it holds the lock too, and may outlive it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    process: Option<(String, u32)>,
     round: u64,
     /// The hook that is being called, or `mask` or `open` in a secure sum.
     phase: String,
@@ -44,6 +47,8 @@ pub struct LiveStatus {
     retry: Option<(u64, String)>,
     /// The first of the clients that have failed in the phase, with the causes.
     failures: BTreeMap<String, String>,
+    /// How many have failed in all.
+    failure_count: usize,
     /// The first of the workers that don't serve the run: `approval`, `code` or `terms`, and the cause.
     obstacles: BTreeMap<String, (String, String)>,
 }
@@ -63,8 +68,11 @@ pub(super) fn live_status(out: &Path) -> io::Result<Option<LiveStatus>> {
         let mut line = Vec::new();
         file.rewind()?;
         BufReader::new((&file).take(MAX_LINE)).read_until(b'\n', &mut line)?;
-        if let Ok(status) = serde_json::from_slice(&line) {
-            return Ok(Some(status));
+        if let Ok(mut status) = serde_json::from_slice::<LiveStatus>(&line) {
+            let is_gone = |(space, id): (String, u32)| {
+                Some(space) == process::id_space() && process::is_gone(id.into())
+            };
+            return Ok((!status.process.take().is_some_and(is_gone)).then_some(status));
         }
     }
     Ok(Some(LiveStatus::default()))
@@ -90,7 +98,8 @@ impl LiveStatusFile {
 
     /// The run counts as running until `scratch` is removed, or this process ends.
     pub(crate) fn open(&self, scratch: &Path) {
-        let status = LiveStatus { is_private: self.is_private, ..LiveStatus::default() };
+        let process = process::id_space().map(|space| (space, std::process::id()));
+        let status = LiveStatus { is_private: self.is_private, process, ..LiveStatus::default() };
         let open = File::create(scratch.join(FILE)).map(|file| OpenStatusFile {
             file,
             status,
@@ -107,9 +116,11 @@ impl LiveStatusFile {
         }
     }
 
-    /// Forgets the failures and the retries of the phase that has ended.
+    /// Forgets the calls, the failures and the retries of the phase that has ended.
     pub(crate) fn on_phase_end(&self) {
-        self.change(|status| (status.retry, status.failures) = Default::default());
+        self.change(|status| {
+            (status.calls, status.retry, status.failures, status.failure_count) = Default::default()
+        });
     }
 
     /// `done` of the `calls` of this `phase` have ended. The clients that are `out` have not answered.
@@ -128,9 +139,11 @@ impl LiveStatusFile {
         });
     }
 
-    /// The call of `client` has failed for `cause`, or has succeeded. It shows with the next progress.
-    pub(crate) fn on_result(&self, client: &str, cause: Option<&String>) {
+    /// The call of `client` has failed for `cause`, or has succeeded. That makes `count` clients that have
+    /// failed. It shows with the next progress.
+    pub(crate) fn on_result(&self, client: &str, cause: Option<&String>, count: usize) {
         if let Some(open) = lock(&self.open).as_mut().filter(|_| !self.is_private) {
+            open.status.failure_count = count;
             let failures = &mut open.status.failures;
             failures.remove(client);
             let cause = cause.filter(|_| failures.len() < MOST_NAMED);
@@ -141,7 +154,8 @@ impl LiveStatusFile {
     /// So many `tries` of the phase have failed, the last one for this `reason` and with these `failures`.
     pub(crate) fn on_retry(&self, tries: u64, reason: &str, failures: &BTreeMap<String, String>) {
         self.change(|status| {
-            status.retry = Some((tries, reason.to_owned()));
+            (status.retry, status.failure_count) =
+                (Some((tries, reason.to_owned())), failures.len());
             let first = failures.iter().take(MOST_NAMED);
             status.failures =
                 first.map(|(client, cause)| (client.clone(), cause.clone())).collect();

@@ -11,13 +11,13 @@ mod stored;
 
 use std::path::Path;
 
+use crate::folder::status::StatusRecord;
 use crate::folder::{HISTORY, RESUME};
 
 pub(crate) use evidence::known_code;
 pub use evidence::{EvidenceLine, RunEvidence};
 pub use history::History;
 pub(crate) use live::LiveStatusFile;
-
 pub use overview::{RunOverview, RunWatcher};
 pub use privacy::SpentPrivacy;
 pub use record::Record;
@@ -25,5 +25,7 @@ pub use stored::StoredSettings;
 
 /// Whether a run has used `folder`.
 pub fn is_a_run(folder: &Path) -> bool {
-    folder.join(HISTORY).is_file() || folder.join(RESUME).join("lock").is_file()
+    folder.join(HISTORY).is_file()
+        || folder.join(RESUME).join("lock").is_file()
+        || StatusRecord::of(folder).is_some()
 }

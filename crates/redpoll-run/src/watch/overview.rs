@@ -21,6 +21,8 @@ pub struct RunOverview {
     pub cause: Option<String>,
     /// The causes of the clients that have made it fail.
     pub failures: BTreeMap<String, String>,
+    /// How many clients those are. `failures` has only the first.
+    pub failure_count: usize,
     /// The round that it was asked to reach.
     pub last_round: Option<u64>,
     /// Its last committed round, or why the history can't be read.
@@ -35,6 +37,14 @@ pub struct RunOverview {
     pub epsilon: Option<f64>,
     /// The most ε that it may spend.
     pub epsilon_budget: Option<f64>,
+}
+
+impl RunOverview {
+    /// Whether it is running, or its status says so and this user may not check that.
+    pub fn may_be_running(&self) -> bool {
+        self.state == RunCondition::Running
+            || self.state == RunCondition::Unknown && self.last_round.is_some()
+    }
 }
 
 /// What a checkpoint says.
@@ -75,7 +85,7 @@ impl RunWatcher {
             }
             _ => {}
         }
-        let StatusRecord { state, last_round, cause, failures, .. } = status;
+        let StatusRecord { state, last_round, cause, failures, failure_count, .. } = status;
         let started = CommittedFacts {
             settings: status.settings,
             is_private: status.is_private,
@@ -94,6 +104,7 @@ impl RunWatcher {
             state,
             cause,
             failures,
+            failure_count,
             last_round,
             last,
             live,
@@ -153,8 +164,9 @@ fn status_of(out: &Path) -> (StatusRecord, Option<LiveStatus>) {
     let (status, live) = Some(look()).filter(|it| !seems_killed(it)).unwrap_or_else(look);
     match (live, status.state) {
         (Ok(Some(live)), _) => {
-            let (state, (cause, failures)) = (RunCondition::Running, Default::default());
-            (StatusRecord { state, cause, failures, ..status }, Some(live))
+            let (state, (cause, failures, failure_count)) =
+                (RunCondition::Running, Default::default());
+            (StatusRecord { state, cause, failures, failure_count, ..status }, Some(live))
         }
         (live, RunCondition::Running) => {
             let state = if live.is_ok() { RunCondition::Killed } else { RunCondition::Unknown };

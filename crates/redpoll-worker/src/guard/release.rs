@@ -59,7 +59,7 @@ impl Guard {
                 .skipped
                 .iter()
                 .for_each(|why| (self.log)(&format!("metrics are left out: {why}")));
-            protection.encoding.lacking_metrics(&answer).inspect(|why| (self.log)(why));
+            protection.encoding.warning_about_metrics(&answer).inspect(|why| (self.log)(why));
             let encoded = match protection.encoding.encode(answer) {
                 Err(PrivacyError::BadReply(why)) if is_clipped => {
                     (entry.state, has_failed) = (None, true);

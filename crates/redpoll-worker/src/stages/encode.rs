@@ -70,8 +70,8 @@ impl CallEncoding {
         }
     }
 
-    /// What to log if `answer` lacks a metric that privacy is to release, since nobody else can tell.
-    pub fn lacking_metrics(&self, answer: &Answer) -> Option<String> {
+    /// What to log if `answer` lacks a metric that privacy declares, or has one that pools. Nobody else can tell.
+    pub fn warning_about_metrics(&self, answer: &Answer) -> Option<String> {
         let EncodingScheme::Clipped(mechanism) = &self.scheme else { return None };
         let score = answer.score.as_ref()?;
         let mut lacking = mechanism.lacking(&score.metrics);
