@@ -233,6 +233,19 @@ def test_the_exception_comes_first_and_its_traceback_stays_where_it_is(fleet, br
         assert traceback.evaluate("it => it.scrollTop") == 50
 
 
+def test_a_clients_exception_is_in_sight_when_a_round_hook_has_failed_of_it(fleet, browser):
+    app = redpoll.App()
+    app.train(lambda model, ctx: {}["age"])
+    app.round(lambda model, server: server.train(model).aggregate())
+    run = redpoll.Run(app, ["a"], model=np.zeros(1), out="runs/a", runner=redpoll.LocalRunner(0))
+    with pytest.raises(redpoll.RoundFailed):
+        list(run.rounds(1))
+    with opened(browser, serve(fleet)) as page:
+        first = page.locator(".run .cause pre").first
+        expect(first).to_contain_text("the quorum is 1 client a: KeyError: 'age'")
+        expect(first).not_to_contain_text("File")
+
+
 def test_the_exceptions_of_a_group_come_first(fleet, browser):
     try:
         raise ExceptionGroup("both", [KeyError("a"), ValueError("b")])

@@ -203,7 +203,7 @@ def test_sites_that_have_not_approved_or_refuse_the_terms(browser, roster):
         study.site("c", "study/app.py", "--budget=epsilon=1,unit=client")
         with opened(browser, address(run)) as page:
             obstacles = page.locator(".obstacle")
-            unapproved = f"not approved it has not approved app {digest[:8]}"
+            unapproved = f"not approved (it has not approved app {digest[:8]}"
             expect(obstacles).to_contain_text([f"a {unapproved}", f"b {unapproved}"])
             approve("a", digest), approve("b", digest)
             expect(obstacles).to_have_text([re.compile("^c refuses the terms .*budget")])
@@ -221,6 +221,11 @@ def test_a_secure_round_shows_its_phase_and_nothing_of_single_updates(fleet, bro
         expect(row).to_contain_text("secure round 2: masking 2/3; waiting for a")
         expect(page.locator("#clients .client")).to_have_count(3)
         expect(page.locator("#round")).to_contain_text("A secure sum has no distances")
+        assert [call[0] for call in history("out")[0]["timeline"]["a"][:3]] == [
+            "train",
+            "mask",
+            "open",
+        ]
         assert not "".join(page.locator("#clients .distance").all_text_contents())
         line = page.request.get(address(run) + "api/round?run=out&round=1").json()["line"]
         assert (
@@ -248,7 +253,7 @@ def test_a_private_run_shows_its_budget_and_nothing_of_its_clients(fleet, browse
         )
 
     with opened(browser, url) as page:
-        spent = np.ceil(history("runs/app")[-1]["epsilon"] * 1000) / 1000
+        spent = np.ceil(history("runs/app")[-1]["epsilon"] * 1e4) / 1e4
         expect(page.locator(".run")).to_contain_text(f"runninground 2 of 9ε {spent} of 8")
         expect(chart(page, "ε spent").locator(".value b")).to_have_text(str(spent))
         expect(page.locator(".chart")).to_have_count(1)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from helpers import ROOT, command, history
-from studies import Study, audit_of, report_of, write_app
+from studies import APP, Study, audit_of, report_of, write_app
 
 pytestmark = pytest.mark.slow
 
@@ -163,3 +163,21 @@ def test_a_run_of_the_first_release_has_a_report():
     shutil.copytree(ROOT / "tests/samples/v1-caeea8e/study/out", "old")
     found = report_of("old")["run"]
     assert (found["code"], found["models"]) == ([], {}) and found["sites"]
+
+
+def test_the_final_model_is_checked_when_a_private_runs_hook_sends_none_of_the_history():
+    write_app(
+        app=APP + "    app.round(lambda m, server: server.train({'w': m['w'] + 1}).aggregate())\n",
+        folder="hooked",
+    )
+    with Study("store") as study:
+        study.site("x", "hooked/app.py", "--audit=x.jsonl", "--save-model=x.safetensors")
+        study.site("y", "hooked/app.py", "--audit=y.jsonl")
+        flags = ["--clients=x,y", "--rounds=2", "--privacy=noise=5,clip=1"]
+        study.play(*flags, app="hooked/app.py", out="private").ends(0)
+    said = command("report", "private", "--audit=x.jsonl")
+    assert "it checks against the run\n  matched    1 model that it was sent" in said
+    assert "no hash in common" in command("report", "private", "--audit=y.jsonl")
+    other = {"asked": {"model_sha256": "0" * 64}}
+    rewrite("x.jsonl", lambda lines: [x | other if x["message"] == "end" else x for x in lines])
+    assert "given at the end" in command("report", "private", "--audit=x.jsonl", status=1)

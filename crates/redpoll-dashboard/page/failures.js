@@ -15,12 +15,16 @@ function headline(cause) {
     const exceptions = [...cause.matchAll(/^ +\| (\S.*)/gm)].map((match) => match[1]);
     return exceptions.filter((line) => !line.endsWith(TRACEBACK)).join("\n") || cause;
   }
-  const last = cause.slice(cause.lastIndexOf(TRACEBACK)).split("\n").slice(1);
-  // Frames are indented.
-  const afterFrames = last.slice(last.findLastIndex((line) => line.startsWith('  File "')) + 1);
-  const start = afterFrames.findIndex((line) => /^\S/.test(line));
-  const before = cause.slice(0, cause.indexOf(TRACEBACK));
-  return start < 0 ? cause : before + afterFrames.slice(start).join("\n");
+  // Of chained exceptions, the last one follows the last frame that is indented least.
+  const lines = cause.split("\n");
+  const start = lines.findLastIndex((line) => line.startsWith('  File "'));
+  const last = start < 0 ? cause.slice(cause.indexOf(TRACEBACK)).split("\n") : lines.slice(start);
+  // That exception's text may quote tracebacks, as a failed round does of its clients.
+  const exception = last.join("\n").replace(/^( *)File ".*\n(\1 .*\n)*/gm, "");
+  return (
+    cause.slice(0, cause.indexOf(TRACEBACK)) +
+    exception.replace(/Traceback \(most recent call last\):\s*/g, "")
+  );
 }
 
 /** @type {(props: {cause: string}) => any} */

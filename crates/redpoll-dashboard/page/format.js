@@ -29,7 +29,7 @@ export function digitsFor(values) {
 }
 
 /** An ε is never shown lower than it is. @type {(value: number) => string} */
-export const epsilon = (value) => number(Math.ceil(value * 1000 - 1e-9) / 1000, 7);
+export const epsilon = (value) => number(Math.ceil(value * 1e4 - 1e-9) / 1e4, 8);
 
 /** @type {(seconds: number) => string} */
 export function duration(seconds) {

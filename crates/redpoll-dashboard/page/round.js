@@ -117,7 +117,7 @@ function Clients({ line, clients, isSecure }) {
       <span>Client</span>
       <span class="axis">
         <span>0 s</span>
-        <span><i class="train" /> train <i class="evaluate" /> evaluate, query <i class="failed" /> failed</span>
+        <span><i class="train" /> train <i class="evaluate" /> other calls <i class="slow" /> slow <i class="failed" /> failed</span>
         <span>${duration(line.seconds)}</span>
       </span>
       <span>${isSecure ? "A secure sum has no distances" : "Distance from the aggregate"}</span>

@@ -36,11 +36,11 @@ function activity({ live: { round, phase, done, calls, out }, settings }) {
 /** @type {(props: {run: object}) => any} */
 function Running({ run }) {
   if (run.is_private) {
-    return html`<p class="quiet">Privacy withholds whom it calls and waits for. The run's log has that.</p>`;
+    return html`<p class="quiet">This run is private, so only its log says which sites it is waiting for.</p>`;
   }
   const { calls, notice, retry, failures, obstacles } = run.live;
   const obstacle = ([name, [kind, cause]]) =>
-    html`<p key=${name} class="obstacle"><b>${name}</b> <${Tag} kind="warning">${OBSTACLES[kind]}<//> ${cause}</p>`;
+    html`<p key=${name} class="obstacle"><b>${name}</b> <${Tag} kind="warning">${OBSTACLES[kind]}<//> (${cause})</p>`;
   const isNews = notice && !(retry && notice.includes(retry[1]));
   return html`
     ${calls > 0 && html`<p>${activity(run)}</p>`}

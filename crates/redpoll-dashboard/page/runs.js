@@ -8,7 +8,7 @@ import { differs, settingNames } from "./settings.js";
 import { change, penOf, tick, view } from "./view.js";
 
 /** The most settings, and the most metrics, that get a column on the page. The CSV file has them all. */
-const MOST_COLUMNS = 6;
+const MOST_COLUMNS = 30;
 /** The most runs that the box in the table's head ticks. */
 const MOST_TICKED = 24;
 
@@ -59,8 +59,8 @@ function shownColumns(runs, now) {
     { name: "state", value: stateOf, show: (run) => html`<${Tag} kind=${stateOf(run)} />` },
     { name: "round", value: (run) => run.round, show: progress },
     ...(runs.some((run) => (run.epsilon ?? run.epsilon_budget) != null) ? [spent] : []),
-    ...metricColumns(runs).slice(0, MOST_COLUMNS).map(withDigits),
     ...settings.slice(0, MOST_COLUMNS).map(settingColumn),
+    ...metricColumns(runs).slice(0, MOST_COLUMNS).map(withDigits),
     { name: "time", value: (run) => run.time, show: age },
   ];
 }
@@ -156,5 +156,6 @@ export function Runs({ runs, now }) {
     <div class="scroll">
       ${listed.length ? html`<${FirstItems} items=${listed} draw=${table} />` : html`<p class="quiet">${none}</p>`}
     </div>
+    ${columns.length > MOST_COLUMNS && html`<p class="quiet">The table has at most ${MOST_COLUMNS} settings and ${MOST_COLUMNS} metrics. The CSV file has all.</p>`}
   </section>`;
 }

@@ -23,25 +23,32 @@ export function settingNames(runs) {
   return [...main, ...[...names].sort(byName)];
 }
 
+const isWithheld = (run, name) => run.is_private && name === "clients";
 const hasSettings = (run) => run.settings.seed != null;
 
-/** A run whose settings can't be read differs from none. @type {(runs: object[], name: string) => boolean} */
+/** A setting that can't be read, or is withheld, differs from none. @type {(runs: object[], name: string) => boolean} */
 export const differs = (runs, name) =>
-  new Set(runs.filter(hasSettings).map((run) => run.settings[name])).size > 1;
+  new Set(
+    runs
+      .filter((run) => hasSettings(run) && !isWithheld(run, name))
+      .map((run) => run.settings[name]),
+  ).size > 1;
 
 /** @type {(props: {runs: object[]}) => any} */
 export function Settings({ runs: ticked }) {
   const runs = ticked.filter(hasSettings);
   const names = settingNames(runs);
   const different = names.filter((name) => differs(runs, name));
-  const same = names.filter((name) => !different.includes(name));
+  const same = names.filter(
+    (name) => !different.includes(name) && !runs.some((run) => isWithheld(run, name)),
+  );
   const isMain = (name) => MAIN.includes(name) || name.startsWith("config.");
   const shared = (name) =>
     html`<span key=${name} class="setting"><span class="quiet">${name}</span> ${runs.find((run) => run.settings[name] != null).settings[name]}</span>`;
   const labels = shortNames(runs.map((run) => run.name));
   const row = (run, index) => html`<tr key=${run.name}>
     <th title=${run.name}><${Swatch} pen=${penOf(run.name)} /> ${labels[index]}</th>
-    ${different.map((name) => html`<td>${run.settings[name] ?? "–"}</td>`)}
+    ${different.map((name) => html`<td>${isWithheld(run, name) ? "withheld" : (run.settings[name] ?? "–")}</td>`)}
   </tr>`;
   const table = html`<div class="scroll"><table id="differences">
     <thead><tr><th>What differs</th>${different.map((name) => html`<th>${name}</th>`)}</tr></thead>

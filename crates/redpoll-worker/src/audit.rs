@@ -86,7 +86,9 @@ impl Audit {
             }
         }
         let query = RoundInput::details_in(holder).query;
-        if let Some(model) = given(holder, "model").filter(|_| query.is_none()) {
+        // The message at a run's end has the final model's entries beside its own.
+        let final_model = given(holder, "tensors").map(|_| holder);
+        if let Some(model) = given(holder, "model").or(final_model).filter(|_| query.is_none()) {
             asked["model_sha256"] =
                 safetensors::sha256(&Model::from_record(model.clone())?)?.into();
         }

@@ -363,14 +363,14 @@ impl ServerCore {
         let cause = result.as_ref().err();
         plan.status.on_result(&plan.names[client], cause, others + usize::from(cause.is_some()));
         self.show_progress(attempt);
-        self.record_timing(client, attempt.input.phase, time, result.is_ok());
+        self.record_timing(client, attempt.input.name(), time, result.is_ok());
         results.policy.on_result(client, result);
     }
 
     pub(super) fn record_timing(
         &mut self,
         client: usize,
-        phase: Phase,
+        hook: &'static str,
         time: Range<Instant>,
         has_succeeded: bool,
     ) {
@@ -378,7 +378,7 @@ impl ServerCore {
             [time.start, time.end].map(|at| seconds(at.saturating_duration_since(self.began)));
         let timings = self.round.timeline.entry(self.start.plan.names[client].clone()).or_default();
         timings.drain(..timings.len().saturating_sub(MAX_TIMINGS - 1));
-        timings.push((phase.name(), start, end, has_succeeded));
+        timings.push((hook, start, end, has_succeeded));
     }
 
     /// What to say of a client's `fault`. If its state is lost through the run's own folder, and so by
@@ -409,11 +409,7 @@ impl ServerCore {
         let (phase, calls, done) = (input.phase, *calls, calls - unanswered.len());
         (self.start.plan.on_progress)(Progress { phase, done, calls });
         let out = unanswered.iter().map(|index| &self.start.plan.names[*index]);
-        let phase = if let CallDelivery::Step(step) = &input.delivery {
-            step.function
-        } else {
-            phase.name()
-        };
-        self.start.plan.status.on_progress(self.round.number, phase, (done, calls), out);
+
+        self.start.plan.status.on_progress(self.round.number, input.name(), (done, calls), out);
     }
 }

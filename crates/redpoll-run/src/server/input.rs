@@ -81,6 +81,14 @@ impl SharedInput {
 }
 
 impl CallInput {
+    /// What the timeline and the live status call it: its hook, or its step of a secure sum.
+    pub(super) fn name(&self) -> &'static str {
+        match &self.delivery {
+            CallDelivery::Step(step) => step.function,
+            _ => self.phase.name(),
+        }
+    }
+
     /// The name under which workers are called: the hook's own, if a released worker can serve it.
     pub(super) fn function(&self, settings: &TrySettings) -> &'static str {
         let is_plain_model = |model: &Arc<Model>| {

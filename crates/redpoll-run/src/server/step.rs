@@ -175,7 +175,7 @@ impl ServerCore {
             return Err(step.results.failed(STATE_IS_LOST.into(), lost));
         }
         let (staleness, most) = (self.start.number - call.round, step.setting.max_staleness);
-        self.record_timing(index, Phase::Train, time, accepted.is_ok() && staleness <= most);
+        self.record_timing(index, Phase::Train.name(), time, accepted.is_ok() && staleness <= most);
         let is_new_failure = accepted.is_err() && !self.round.failures.contains_key(client);
         let failed = self.round.failures.len() + usize::from(is_new_failure);
         self.start.plan.status.on_result(client, accepted.as_ref().err(), failed);

@@ -256,13 +256,17 @@ impl AuditCheck {
             evidence.for_each_line(|line| walk.step(line, &evidence.id, &mut check))?;
             check.notes.extend(walk.notes());
         }
-        if check.problems.is_empty() && check.matched_rounds.is_empty() && check.matched_models == 0
-        {
+        // With a round hook of its own, a private run may send no model that its history has.
+        if check.problems.is_empty() && !check.has_matches() && !evidence.is_private {
             check
                 .problems
                 .push("none of its updates and none of its models is in the history".into());
         }
         Ok(check)
+    }
+
+    fn has_matches(&self) -> bool {
+        !self.matched_rounds.is_empty() || self.matched_models > 0
     }
 
     fn compare_models(&mut self, lines: &[AuditLine], provenance: &Provenance) {
@@ -274,9 +278,9 @@ impl AuditCheck {
             let round = line.round.as_u64().unwrap_or_default();
             if known.contains(hash) {
                 matched.insert(hash);
-            } else if line.message == "end" {
+            } else if line.message == "end" && provenance.models.contains_key(&round) {
                 self.problems.push(format!(
-                    "the model that it was given at the end, {}, is no round's",
+                    "the model that it was given at the end, {}, is not in the history",
                     short_digest(hash)
                 ));
             } else if round > 1 || round == 1 && line.message != "train" {
@@ -286,15 +290,15 @@ impl AuditCheck {
         }
         self.matched_models = matched.len();
         self.notes.extend((!others.is_empty()).then(|| {
-            format!("{}: the site was sent a model that is no round's, as after a crash or from a round hook", rounds(&others))
+            format!("{}: the site was sent a model that is not in the history, as after a crash or from a round hook", rounds(&others))
         }));
     }
 
     pub(super) fn text(&self) -> String {
-        let verdict = if self.problems.is_empty() {
-            "it checks against the run"
-        } else {
-            "it does NOT check against the run"
+        let verdict = match (self.problems.is_empty(), self.has_matches()) {
+            (true, true) => "it checks against the run",
+            (true, false) => "it does not contradict the run, but the two have no hash in common",
+            (false, _) => "it does NOT check against the run",
         };
         let (rounds, models) =
             (counted(self.matched_rounds.len(), "round"), counted(self.matched_models, "model"));
