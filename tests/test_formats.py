@@ -25,7 +25,7 @@ def test_a_run(sample):
     assert bits(make.play(sample / "run", 6).model) == bits(make.play("new", 6).model)
     for old, new in zip(history(sample / "run"), history("new"), strict=True):
         # The old run records its app in the first round that this release plays.
-        keys = old.keys() - {"format", "time", "seconds", "timeline", "run", "app"}
+        keys = old.keys() - {"format", "time", "seconds", "timeline", "first_calls", "run", "app"}
         assert all(new[key] == old[key] for key in keys)
     assert bits(redpoll.load(sample / "run/best.safetensors")) == bits(
         redpoll.load("new/best.safetensors")

@@ -51,7 +51,7 @@ def test_the_one_line_round_is_the_built_in_one(strategy):
         settings = {"fraction": 0.6, "strategy": strategy, "model": "first.safetensors"}
         play(hook, 2, train, 7, out=out, **settings), play(hook, 4, train, 7, out=out, **settings)
     for own, built_in in zip(history("own"), history("built-in"), strict=True):
-        keys = own.keys() - {"time", "seconds", "timeline", "run"}
+        keys = own.keys() - {"time", "seconds", "timeline", "first_calls", "run"}
         assert all(own[key] == built_in[key] for key in keys)
     assert (
         Path("own/model.safetensors").read_bytes()

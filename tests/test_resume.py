@@ -16,10 +16,8 @@ from test_run import INLINE, app_of, noisy
 
 
 def files(out):
-    lines = [
-        {k: v for k, v in line.items() if k not in ("time", "seconds", "timeline", "run")}
-        for line in history(out)
-    ]
+    varying = ("time", "seconds", "timeline", "first_calls", "run")
+    lines = [{k: v for k, v in line.items() if k not in varying} for line in history(out)]
     return lines, [Path(out, f"{name}.safetensors").read_bytes() for name in ("model", "best")]
 
 

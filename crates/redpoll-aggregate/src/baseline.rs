@@ -21,7 +21,7 @@ impl Baseline {
     /// The baseline for updates that did not all start from one model: the first update. A strategy
     /// is then given no model.
     pub fn of_update(first: &Update) -> Result<Self> {
-        Reference::new(Label::of_client(first), first.model.clone())
+        Reference::new(first.client_label(), first.model.clone())
             .scanned(kernel::fastest())
             .map(Self)
     }
@@ -47,7 +47,7 @@ impl Baseline {
     /// Why `strategy` can't use the checked `update`, if the update lacks a metric or an extra that
     /// the strategy needs.
     pub fn lack_of(&self, update: &Update, strategy: &Strategy) -> Result<Option<String>> {
-        let peer = self.0.pair(Label::of_client(update), update)?;
+        let peer = self.0.pair(update.client_label(), update)?;
         Ok(strategies::check_peer(strategy, self.model(), &peer)
             .err()
             .map(|bad| bad.cause().into()))

@@ -5,8 +5,6 @@ use std::path::PathBuf;
 
 use redpoll_sys::text;
 
-use crate::Update;
-
 /// What messages call a model.
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs)]
@@ -18,11 +16,6 @@ pub enum Label {
 }
 
 impl Label {
-    /// The label of an update that a run's client has sent.
-    pub(crate) fn of_client(update: &Update) -> Self {
-        Self::Peer(update.client.clone().unwrap_or_default())
-    }
-
     pub(crate) fn name(&self) -> String {
         match self {
             Self::Peer(name) => name.clone(),

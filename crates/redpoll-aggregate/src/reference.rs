@@ -79,7 +79,7 @@ impl Reference {
 
     /// [`Reference::pair`] for each of `updates`, labelled by its client.
     pub(crate) fn pair_clients(&self, updates: &[Update]) -> Result<Vec<Peer>> {
-        updates.iter().map(|update| self.pair(Label::of_client(update), update)).collect()
+        updates.iter().map(|update| self.pair(update.client_label(), update)).collect()
     }
 
     /// Checks every value of `peer`.

@@ -37,6 +37,11 @@ pub struct Update {
 }
 
 impl Update {
+    /// What errors call it, as the update of a run's client.
+    pub(crate) fn client_label(&self) -> Label {
+        Label::Peer(self.client.clone().unwrap_or_default())
+    }
+
     /// An update without metrics.
     pub fn new(model: Model, samples: u64) -> Self {
         let (metrics, pooled, extra, client) = Default::default();
