@@ -9,7 +9,9 @@ install_with() {
     case $1 in
     apt-get)
         as_root apt-get update -q
-        as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends "$2"
+        # Prometheus recommends an exporter, which would start as a service.
+        alone=$([ "$2" = prometheus ] && echo --no-install-recommends)
+        as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qy $alone "$2"
         ;;
     dnf | yum | zypper) as_root "$1" install -y "$2" ;;
     apk) as_root apk add "$2" ;;
