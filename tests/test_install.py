@@ -32,8 +32,12 @@ def build(*arguments):
 
 def repository():
     """A git repository of the project's files as they are now."""
-    ignored = (line.strip("/") for line in (ROOT / ".gitignore").read_text().split())
-    shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".git", *ignored))
+    listed = run(
+        ["git", "-C", ROOT, "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    )
+    for name in (name for name in listed.split("\0") if (ROOT / name).is_file()):
+        Path("source", name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, Path("source", name))
     git = ["git", "-C", "source", "-c", "user.name=test", "-c", "user.email=test@example.org"]
     for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
         run([*git, *step])
