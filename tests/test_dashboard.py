@@ -78,7 +78,7 @@ def test_the_view_is_in_the_address(fleet, browser):
         page.get_by_label("log scale").check(), page.get_by_label("order").select_option("slowest")
         page.get_by_role("button", name="run", exact=True).click()
         page.get_by_label("Filter").fill("finished")
-        shared, colour = page.url, colour_of(run_row(page, "ü #1"))
+        shared, colour = page.evaluate("location.href"), colour_of(run_row(page, "ü #1"))
     assert "token" not in shared
     with opened(browser, shared + token) as page:
         page.reload()
@@ -145,7 +145,7 @@ def test_many_runs_with_long_names_stay_readable(fleet, browser, width):
 
 @pytest.mark.slow
 def test_stragglers_failures_and_poison_stand_out(fleet, browser):
-    deeds = "{'1': 'time.sleep(1.5)', '2': 'dict()[\"no data\"]', '4': 'model[\"w\"] += 1000'}"
+    deeds = "{'1': 'time.sleep(4)', '2': 'dict()[\"no data\"]', '4': 'model[\"w\"] += 1000'}"
     flags = ["--quorum=0.5", "--strategy=median", "--workers=3"]
     simulate("one", *flags, f"--config=in_train=exec({deeds}.get(ctx.client, ''))", rounds=1)
     with opened(browser, serve(fleet, "runs/one")) as page:
@@ -159,7 +159,10 @@ def test_stragglers_failures_and_poison_stand_out(fleet, browser):
         expect(far.filter(has_text="173")).to_contain_text("4far")
         track = rows.nth(0).locator(".track").first.bounding_box()
         bar = slow.filter(has_text="1slow in train").locator("i.slow").first
-        assert bar.bounding_box()["width"] > track["width"] / 2
+        [line] = history("runs/one")
+        _, start, end, _ = line["timeline"]["1"][0]
+        share = (end - start) / line["seconds"]
+        assert bar.bounding_box()["width"] == pytest.approx(share * track["width"], abs=1)
         page.get_by_label("order").select_option("by name")
         expect(rows.nth(4)).to_contain_text("4far")
 
