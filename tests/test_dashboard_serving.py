@@ -16,6 +16,7 @@ from dashboards import chart, serve
 from fleets import Fleet
 from helpers import REDPOLL, ROOT, history, run, wait_until, write, write_history
 from playwright.sync_api import expect
+from servers import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -24,11 +25,6 @@ pytestmark = pytest.mark.slow
 def fleet():
     with Fleet(app=APP) as fleet:
         yield fleet
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def listens(process, port):

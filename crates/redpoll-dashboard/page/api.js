@@ -1,9 +1,12 @@
 // Asks the server for JSON, with the token if there is one.
 
-export class Unauthorized extends Error {}
+/** A failure of the connection, not of one run. The banner reports it, and the page keeps what it has. */
+export class NoAccess extends Error {}
+
+export class Unauthorized extends NoAccess {}
 
 /** The server has not answered, or a proxy has answered in its place. */
-export class Unreachable extends Error {}
+export class Unreachable extends NoAccess {}
 
 /** @type {(token: string) => void} */
 export const setToken = (token) => sessionStorage.setItem("token", token);

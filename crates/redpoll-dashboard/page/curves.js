@@ -1,6 +1,6 @@
 // Fetches each ticked run's numbers, and afterwards only the rounds that are new.
 
-import { ask, Unauthorized, Unreachable } from "./api.js";
+import { ask, NoAccess } from "./api.js";
 
 /**
  * Each column has a value for each of `rounds`: a number, NaN, or null if the round lacks it.
@@ -37,8 +37,7 @@ async function catchUp({ name, stamp }) {
     const more = await ask("curves", { run: name, after: old.stamp ?? "" });
     curves.set(name, extended(more.is_whole ? NONE : old, more));
   } catch (error) {
-    // The banner says that the server is gone, and what the page has stays in sight.
-    if (error instanceof Unreachable || error instanceof Unauthorized) return;
+    if (error instanceof NoAccess) return;
     curves.set(name, { ...NONE, error: error.message });
   }
 }

@@ -11,9 +11,13 @@ import { Settings } from "./settings.js";
 import { render } from "./vendor/preact.js";
 import { tickNewRuns, view, watchView } from "./view.js";
 
-/** In seconds: the pause between polls, when an unanswered one makes the page old, and when it is given up. */
+/** The seconds between two polls. */
 const PAUSE = 1;
+/** The seconds without an answer after which the page marks its data as old. */
 const OLD_AFTER = 3;
+/** The seconds without an answer about the fleet after which the page says that the manager is slow. */
+const MANAGER_SLOW_AFTER = 6;
+/** The seconds after which a poll is given up. */
 const TIMEOUT = 20;
 
 /** What the server last said, and when. `runs` is null if it shows none. */
@@ -46,7 +50,7 @@ const updateRound = oneAtATime(() => fetchRound(ticked(known.runs ?? [])));
 const updateFleet = oneAtATime(async () => {
   const late = setTimeout(() => {
     known.fleet = trouble ? known.fleet : { error: "The manager is slow to answer." };
-  }, 2000 * OLD_AFTER);
+  }, 1000 * MANAGER_SLOW_AFTER);
   known.fleet = await ask("fleet", {}, TIMEOUT).catch(() => known.fleet);
   clearTimeout(late);
 });

@@ -1,6 +1,6 @@
 // One round of one run: when each client worked, why it failed, how far its update lies, and the pooled metrics.
 
-import { ask, Unauthorized, Unreachable } from "./api.js";
+import { ask, NoAccess } from "./api.js";
 import { clientsOf } from "./clients.js";
 import { curves } from "./curves.js";
 import { Cause } from "./failures.js";
@@ -39,8 +39,8 @@ export async function fetchRound(runs) {
     const answer = run?.stamp ? await ask("round", { run: run.name, round }) : {};
     fetched = { request, name: run?.name, ...answer, clients: clientsOf(answer.line ?? {}) };
   } catch (error) {
-    const isGone = error instanceof Unreachable || error instanceof Unauthorized;
-    if (!isGone) fetched = { name: run.name, error: error.message };
+    if (error instanceof NoAccess) return;
+    fetched = { name: run.name, error: error.message };
   }
 }
 

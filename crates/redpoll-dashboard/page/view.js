@@ -10,7 +10,7 @@ const query = new URLSearchParams(location.search);
 const whole = (name) => (/^\d+$/.test(query.get(name)) ? Number(query.get(name)) : null);
 
 export const view = {
-  /** The ticked runs. An index is a colour, so an unticked run leaves "" behind. @type {string[]} */
+  /** The ticked runs. A run's index picks its colour, so an unticked run leaves "" behind to keep the others' colours. @type {string[]} */
   ticked: query.getAll("run"),
   /** The run and the round whose clients are shown. A round of null follows the run. */
   of: query.get("of"),

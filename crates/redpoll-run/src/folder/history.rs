@@ -138,8 +138,7 @@ impl HistoryScan {
             if len == 0 {
                 break;
             }
-            // An editor may have put a byte-order mark first.
-            let json = &line[Encoding::for_bom(&line).map_or(0, |(_, len)| len)..];
+            let json = without_mark(&line);
             start += len as u64;
             let at = start - json.len() as u64..start;
             let round = round_of(&json[..json.len().min(HEAD)])
@@ -156,6 +155,11 @@ impl HistoryScan {
         found.is_tidy &= start == file.metadata()?.len();
         Ok(found)
     }
+}
+
+/// `line` without the byte-order mark that an editor may have put first.
+pub(crate) fn without_mark(line: &[u8]) -> &[u8] {
+    &line[Encoding::for_bom(line).map_or(0, |(_, len)| len)..]
 }
 
 fn round_of(head: &[u8]) -> Option<u64> {

@@ -45,7 +45,7 @@ pub(crate) struct StatusRecord {
     /// The causes of the first clients that have made a round fail, and how many those are in all.
     pub(crate) failures: BTreeMap<String, String>,
     pub(crate) failure_count: usize,
-    /// For the time before the run's first commit, which has them too.
+    /// This field and the next two are for readers that have no checkpoint to read them from.
     pub(crate) settings: BTreeMap<String, String>,
     pub(crate) is_private: bool,
     pub(crate) epsilon_budget: Option<f64>,
@@ -76,7 +76,7 @@ impl StatusWriter {
         writer
     }
 
-    /// Takes up the record of the run in `out` again, if that has ended in `state` on its way to round `last`.
+    /// Opens the record in `out` to correct it. `None` unless it has this `state`, and `last` as its last round.
     pub(crate) fn reopen(out: &Path, state: RunCondition, last: u64) -> Option<Self> {
         let record =
             StatusRecord::of(out).filter(|it| (it.state, it.last_round) == (state, Some(last)))?;
@@ -117,7 +117,8 @@ impl StatusWriter {
         };
     }
 
-    /// A run does not stop for this file. If it can't be written, as on a full disk, none is better than a false one.
+    /// A failure to write, as on a full disk, does not stop the run. The old file is then removed, since it
+    /// would give a wrong state.
     fn write(&self) {
         let text = serde_json::to_string_pretty(&self.record).unwrap_or_default();
         if atomic::write(&self.path, |file| writeln!(file, "{text}")).is_err() {

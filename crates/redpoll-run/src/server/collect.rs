@@ -358,13 +358,11 @@ impl ServerCore {
         result: Result<Success, String>,
     ) {
         attempt.unanswered.remove(&client);
-        let (plan, failed) = (&self.start.plan, &results.policy.results().failures);
-        let others = failed.len() - usize::from(failed.contains_key(&client));
-        let cause = result.as_ref().err();
-        plan.status.on_result(&plan.names[client], cause, others + usize::from(cause.is_some()));
-        self.show_progress(attempt);
         self.record_timing(client, attempt.input.name(), time, result.is_ok());
         results.policy.on_result(client, result);
+        let (plan, failures) = (&self.start.plan, &results.policy.results().failures);
+        plan.status.on_result(&plan.names[client], failures.get(&client), failures.len());
+        self.show_progress(attempt);
     }
 
     pub(super) fn record_timing(

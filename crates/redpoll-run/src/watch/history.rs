@@ -9,9 +9,9 @@ use std::time::SystemTime;
 
 use redpoll_sys::{Error, IoContext, Result, interrupt};
 
-use super::record::{Record, without_mark};
+use super::record::Record;
 use crate::folder::HISTORY;
-use crate::folder::history::last_line;
+use crate::folder::history::{last_line, without_mark};
 
 const MAX_LINE: u64 = 4 << 30;
 /// Enough of a line to hold its time or its model's hash, which tells it from the line of another run.

@@ -28,7 +28,7 @@ const OBSTACLES_INTERVAL: Duration = Duration::from_millis(200);
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
 pub struct LiveStatus {
-    /// Whether the run protects whole clients. All other fields are then empty.
+    /// Whether the run protects whole clients. The run then fills in nothing else but `process`.
     pub is_private: bool,
     /// The run's process: its `id_space` and its id. A fork of it holds the lock too, and may outlive it.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -139,8 +139,8 @@ impl LiveStatusFile {
         });
     }
 
-    /// The call of `client` has failed for `cause`, or has succeeded. That makes `count` clients that have
-    /// failed. It shows with the next progress.
+    /// Notes that the call of `client` has failed for `cause`, or has succeeded. `count` is how many clients
+    /// have now failed. The file is not written until the next call of `on_progress`.
     pub(crate) fn on_result(&self, client: &str, cause: Option<&String>, count: usize) {
         if let Some(open) = lock(&self.open).as_mut().filter(|_| !self.is_private) {
             open.status.failure_count = count;
@@ -162,7 +162,7 @@ impl LiveStatusFile {
         });
     }
 
-    /// Shows the workers that don't serve the run, unless that has just been done. The iterator is lazy.
+    /// Shows the workers that don't serve the run. If that has just been done, `all` is not even iterated.
     pub(crate) fn show_obstacles<'a>(&self, all: impl Iterator<Item = (&'a String, Obstacle)>) {
         match lock(&self.open).as_mut() {
             Some(open) if open.obstacles_at.is_none_or(|at| at.elapsed() > OBSTACLES_INTERVAL) => {

@@ -21,7 +21,7 @@ pub struct RunOverview {
     pub cause: Option<String>,
     /// The causes of the clients that have made it fail.
     pub failures: BTreeMap<String, String>,
-    /// How many clients those are. `failures` has only the first.
+    /// How many clients have made it fail. `failures` may hold fewer.
     pub failure_count: usize,
     /// The round that it was asked to reach.
     pub last_round: Option<u64>,
@@ -29,7 +29,7 @@ pub struct RunOverview {
     pub last: Result<Option<Record>, String>,
     /// What it is doing, if it is running.
     pub live: Option<LiveStatus>,
-    /// Those of its last committed round, or else those that it was started with.
+    /// The settings of its last committed round or, before any commit, those that it was started with.
     pub settings: BTreeMap<String, String>,
     /// Whether it protects whole clients.
     pub is_private: bool,

@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use encoding_rs::Encoding;
 use redpoll_aggregate::Metrics;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use crate::folder::history::PRIVATE_LINE_FORMAT;
+use crate::folder::history::{PRIVATE_LINE_FORMAT, without_mark};
 
 /// A committed round, in brief. Under privacy, its times and counts are 0.
 #[derive(Clone, Debug)]
@@ -70,11 +69,6 @@ struct HistoryLine {
     staleness: Vec<f64>,
     #[serde(default)]
     pooled: BTreeMap<String, IgnoredAny>,
-}
-
-/// `line` without the byte-order mark that an editor may have put first.
-pub(super) fn without_mark(line: &[u8]) -> &[u8] {
-    &line[Encoding::for_bom(line).map_or(0, |(_, len)| len)..]
 }
 
 impl Record {
